@@ -1,0 +1,1 @@
+"""Tilewise beside its peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,44 @@
+"""A peer is a module with `start(setup)`, which gives its version, and `prepare(row, srcs, dst, setup)`.
+
+`srcs` and `dst` are raw bytes on the host or in CUDA tensors. A peer declines a row with NotImplementedError.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ..data import Array
+
+MODULES = {
+    "tilewise": "ours",
+    "tilewise-alloc": "ours",
+    "oneDNN": "onednn",
+    "PyTorch": "pytorch",
+    "PyTorch-alloc": "pytorch",
+    "torch.compile": "pytorch",
+    "NumPy": "ufuncs",
+    "NumPy-alloc": "ufuncs",
+    "CuPy": "ufuncs",
+    "numexpr": "expressions",
+    "pyopencl": "opencl_copy",
+}
+
+
+@dataclass(frozen=True)
+class Setup:
+    peer: str
+    device: str
+    threads: int
+    offset: int
+
+    @property
+    def allocates(self) -> bool:
+        return self.peer.endswith("-alloc")
+
+
+@dataclass(frozen=True)
+class Job:
+    """`fetch` takes what `run` returned and gives the result's bytes, if they are not in `dst`."""
+
+    run: Callable[[], object]
+    fetch: Callable[[Array], Array] | None = None
+    implementation: str = ""

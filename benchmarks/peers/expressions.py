@@ -1,0 +1,28 @@
+"""numexpr, on the fused rows."""
+
+from functools import partial
+
+import numexpr
+import numpy as np
+
+from ..data import Array, view
+from ..workloads import STEP, Row
+from . import Job, Setup
+
+
+def start(setup: Setup) -> str:
+    numexpr.set_num_threads(setup.threads)
+    return numexpr.__version__
+
+
+def prepare(row: Row, srcs: list[Array], dst: Array, setup: Setup) -> Job:
+    names = dict(zip("abcd", map(view, srcs, row.srcs), strict=False))
+    # Literals would be doubles, and would widen the whole expression.
+    names |= {"step": np.float32(STEP), "low": np.float32(0), "high": np.float32(127)}
+    if row.op == "normalise":
+        text, names["a"] = "(a - b) / c", names["a"][:, ::-1]
+    elif row.op == "residual":
+        text = "round(minimum(maximum((a * b + c + d) / step, low), high))"
+    else:
+        raise NotImplementedError("no bf16" if row.op == "swiglu" else "only fused rows are compared")
+    return Job(partial(numexpr.evaluate, text, names, out=view(dst, row.dst), casting="unsafe"))

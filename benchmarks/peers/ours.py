@@ -1,0 +1,115 @@
+"""Tilewise: bound primitives for the core rows, array functions for the rest and for allocating calls."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import tilewise as tw
+
+from ..data import Array, view
+from ..devices import device
+from ..workloads import GROUP, STEP, SUM_SCALES, Row, Tensor
+from . import Job, Setup
+
+
+def normalise(pixels: Array, mean: Array, std: Array) -> Array:
+    return (pixels - mean) / std
+
+
+def swiglu(a: Array, b: Array) -> Array:
+    return tw.eltwise("swish", a) * b
+
+
+def residual(x: Array, scale: Array, shift: Array, skip: Array) -> Array:
+    return tw.quantize(tw.eltwise("relu", x * scale + shift + skip), STEP)
+
+
+def start(setup: Setup) -> str:
+    tw.set_num_threads(setup.threads)
+    return getattr(tw, "__version__", "")
+
+
+def prepare(row: Row, srcs: list[Array], dst: Array, setup: Setup) -> Job:
+    engine = device("opencl").engine if setup.device == "opencl" else tw.engine(setup.device, 0)
+    # Reading the pointers of hundreds of tensors takes longer than a GPU needs to move their contents.
+    bound = not row.extended or (row.op == "concat" and setup.device == "cuda")
+    if bound and not setup.allocates:
+        return _bind(row, srcs, dst, engine, setup)
+    typed = view
+    if setup.device == "cuda":
+        from .pytorch import typed
+    call = _array_call(row, list(map(typed, srcs, row.srcs)))
+    if setup.allocates:
+        return Job(partial(call, dtype=row.dst.dtype, layout=row.dst.layout), _stored_bytes)
+    out = typed(dst, row.dst) if row.dst.strided else engine.create_memory(_desc(row.dst), dst)
+    return Job(partial(call, out=out))
+
+
+def _desc(tensor: Tensor) -> tw.MemoryDesc:
+    return tw.MemoryDesc(tensor.shape, tensor.dtype, tensor.layout)
+
+
+def _stored_bytes(result: Array) -> np.ndarray:
+    if isinstance(result, np.ndarray):
+        return result.ravel("K").view("B")
+    return np.frombuffer(result.tobytes(), "B")
+
+
+def _operation(row: Row) -> Any:
+    srcs, dst = [_desc(tensor) for tensor in row.srcs], _desc(row.dst)
+    match row.op:
+        case "reorder":
+            return tw.Reorder(srcs[0], dst)
+        case "quantize_channels":
+            return tw.Reorder(srcs[0], dst, attr=tw.Attr(dst=tw.Scale(srcs[1], axis=1)))
+        case "concat":
+            return tw.Concat(srcs, 1, dst=dst)
+        case "sum":
+            return tw.Sum(srcs, SUM_SCALES, dst=dst)
+        case "add":
+            return tw.Binary("add", *srcs, dst=dst)
+    return tw.Eltwise(row.op, srcs[0], dst=dst)
+
+
+def _bind(row: Row, srcs: list[Array], dst: Array, engine: Any, setup: Setup) -> Job:
+    def memory(raw: Array, tensor: Tensor) -> tw.Memory:
+        desc = _desc(tensor)
+        if setup.device != "opencl":
+            return engine.create_memory(desc, raw)
+        return tw.reorder(tw.engine("cpu", 0).create_memory(desc, raw), out=engine.create_memory(desc))
+
+    pd, out = engine.primitive_desc(_operation(row)), memory(dst, row.dst)
+    run = pd.create().bind(*map(memory, srcs, row.srcs), dst=out)
+    return Job(run, (lambda _: _stored_bytes(out)) if setup.device == "opencl" else None, pd.name)
+
+
+def _array_call(row: Row, srcs: list[Array]) -> Callable[..., Array]:
+    match row.op:
+        case "reorder":
+            return partial(tw.reorder, *srcs)
+        case "quantize_channels":
+            return partial(tw.quantize, *srcs, axis=1)
+        case "quantize_groups":
+            return partial(tw.quantize, *srcs, block=(1, GROUP))
+        case "dequantize_blocks":
+            return partial(tw.dequantize, *srcs, block=(GROUP, GROUP))
+        case "concat":
+            return partial(tw.concat, srcs, 1)
+        case "sum":
+            return partial(tw.sum, srcs, SUM_SCALES)
+        case "add":
+            return partial(tw.binary, "add", *srcs)
+        case "normalise":
+            pixels = srcs[0]
+            if not isinstance(pixels, np.ndarray):  # A PyTorch tensor cannot have a negative stride.
+                import cupy
+
+                pixels = cupy.from_dlpack(pixels)
+            return partial(tw.fuse(normalise), pixels[:, ::-1], *srcs[1:])
+        case "swiglu":
+            return partial(tw.fuse(swiglu), *srcs)
+        case "residual":
+            return partial(tw.fuse(residual), *srcs)
+    return partial(tw.eltwise, row.op, *srcs)

@@ -1,0 +1,200 @@
+"""The suites that run the workload table: peers take turns on each row."""
+
+import contextlib
+import statistics
+import tempfile
+import time
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+from tqdm import tqdm
+
+from . import calls, reference, workloads
+from .peers import Setup
+from .suite import Options, Result, bullets, table
+from .timing import SLOW
+from .worker import Worker
+
+ALLOCATING = ("tilewise-alloc", "PyTorch-alloc", "NumPy-alloc")
+
+
+class Suite(NamedTuple):
+    device: str
+    size: str
+    extended: bool
+    peers: tuple[str, ...]
+
+
+SUITES = {
+    "large": Suite("cpu", "large", True, ("tilewise", "oneDNN", "PyTorch", "NumPy", "numexpr", *ALLOCATING)),
+    "cache": Suite("cpu", "cache", False, ("tilewise", "oneDNN")),
+    "gpu": Suite("cuda", "gpu", True, ("tilewise", "PyTorch", "torch.compile", "CuPy")),
+    "opencl": Suite("opencl", "large", False, ("tilewise", "pyopencl")),
+}
+
+
+def measure(options: Options) -> Result:
+    suite = SUITES[options.suite]
+    size = options.size or suite.size
+    rows = workloads.core(size) + (workloads.extended(size) if suite.extended else [])
+    # Every share depends on the copy, so it is measured both first and last, and the faster counts.
+    rows = [workloads.copy(size), *(row for row in rows if options.rows in row.name), workloads.copy(size)]
+    result: Result = {"size": size, "versions": {}, "missing": {}, "rows": []}
+    with contextlib.ExitStack() as stack:
+        path = stack.enter_context(tempfile.TemporaryDirectory()) + "/expected.npy"
+        workers = {}
+        for peer in options.peers or suite.peers:
+            workers[peer] = Worker(Setup(peer, suite.device, options.threads, options.offset))
+            stack.callback(workers[peer].close)
+        for peer in list(workers):
+            answer = workers[peer].receive()
+            if "version" in answer:
+                result["versions"][peer.removesuffix("-alloc")] = answer["version"]
+                result["device"] = answer["device"]
+            else:
+                result["missing"][peer] = answer
+                del workers[peer]
+        for row in (progress := tqdm(rows if workers else [], options.suite, leave=False, unit="row")):
+            progress.set_postfix_str(row.name)
+            if suite.device != "cuda":
+                np.save(path, reference.expected(row))
+            cells = _take_turns(workers, row, path, options)
+            result["rows"].append(
+                {"name": row.name, "extended": row.extended, "bytes": row.nbytes, "peers": cells}
+            )
+    if result["rows"]:
+        first = result["rows"][0]["peers"]
+        for peer, cell in result["rows"].pop()["peers"].items():
+            first[peer] = min(first[peer], cell, key=lambda cell: cell.get("seconds", 0))
+    if suite.device == "cuda" and "tilewise" in workers and options.rows in "launch":
+        result["launch"] = calls.launch_costs(options)
+    return result
+
+
+def _take_turns(workers: dict[str, Worker], row: workloads.Row, path: str, options: Options) -> Result:
+    for worker in workers.values():
+        worker.send("prepare", row, path)
+    cells = {peer: worker.receive() for peer, worker in workers.items()}
+    samples: dict[str, list[float]] = {peer: [] for peer, cell in cells.items() if "implementation" in cell}
+    for _ in range(options.rounds):
+        for peer, seconds in list(samples.items()):
+            if sum(seconds) > 2 * SLOW:  # Far behind the rest: more precision is not worth the wait.
+                continue
+            time.sleep(0.01)  # The last peer's threads spin for a while before they sleep.
+            workers[peer].send("time", options.budget)
+            if "seconds" in (answer := workers[peer].receive()):
+                seconds.append(answer["seconds"])
+            else:
+                cells[peer] = answer
+                del samples[peer]
+    for peer, seconds in samples.items():
+        cells[peer]["seconds"] = statistics.median(seconds)
+    return cells
+
+
+def rate(row: Result, peer: str) -> float | None:
+    """In GB/s."""
+    seconds = row["peers"].get(peer, {}).get("seconds")
+    return row["bytes"] / seconds / 1e9 if seconds else None
+
+
+def format_rate(speed: float) -> str:
+    return f"{speed:,.{0 if speed >= 100 else 1 if speed >= 1 else 2}f}"
+
+
+def copy_limit(result: Result) -> float | None:
+    first = result["rows"][0]
+    return max(filter(None, (rate(first, peer) for peer in first["peers"])), default=None)
+
+
+def _ratio(row: Result, ours: str, *others: str) -> float | None:
+    """Our speed over that of the fastest of `others`."""
+    best = max(filter(None, (rate(row, peer) for peer in others)), default=None)
+    return own / best if best and (own := rate(row, ours)) else None
+
+
+def _is_reference_loop(row: Result) -> bool:
+    name = row["peers"].get("oneDNN", {}).get("implementation", "")
+    return "ref" in name or (rate(row, "oneDNN") or 0) < 1
+
+
+def _cell(row: Result, peer: str) -> str:
+    if speed := rate(row, peer):
+        return format_rate(speed)
+    return "failed" if "failed" in row["peers"][peer] else "-"
+
+
+def _table(result: Result, peers: list[str], limit: float | None) -> str:
+    ours, *others = peers
+    columns = {"GB/s": lambda row: row["name"]}
+    for peer in peers:
+        columns[peer] = lambda row, peer=peer: _cell(row, peer)
+    if ours == "tilewise" and limit:
+        columns["of copy"] = lambda row: f"{speed / limit:.0%}" if (speed := rate(row, ours)) else "-"
+    if ours.startswith("tilewise") and others not in ([], ["pyopencl"]):
+        columns["vs best"] = lambda row: f"{ratio:.2f}x" if (ratio := _ratio(row, ours, *others)) else "-"
+    if "oneDNN" in peers:
+        columns["oneDNN kernel"] = lambda row: row["peers"]["oneDNN"].get("implementation", "-")
+    return table(list(columns), [[column(row) for column in columns.values()] for row in result["rows"]])
+
+
+def _mean(title: str, ratios: dict[str, float | None], form: str = "{:.2f}x") -> list[str]:
+    known = sorted((ratio, name) for name, ratio in ratios.items() if ratio)
+    if not known:
+        return []
+    mean = form.format(statistics.geometric_mean(ratio for ratio, _ in known))
+    worst = ", ".join(f"{form.format(ratio)} ({name})" for ratio, name in known[:2])
+    return [f"{title}: geometric mean **{mean}** over {len(known)} rows; worst {worst}."]
+
+
+def _summary(result: Result, limit: float | None) -> list[str]:
+    rows = result["rows"][1:]
+    core = [row for row in rows if not row["extended"]]
+    groups = {"core rows": core} | ({"all rows": rows} if len(rows) > len(core) else {})
+
+    def against(peer: str, title: str, chosen: list[Result]) -> list[str]:
+        ours = "tilewise-alloc" if peer in ALLOCATING else "tilewise"
+        return _mean(f"Against {peer}, {title}", {row["name"]: _ratio(row, ours, peer) for row in chosen})
+
+    lines = []
+    if limit:
+        lines.append(f"The fastest copy moves {limit:,.1f} GB/s.")
+        for title, chosen in groups.items():
+            shares = {row["name"]: (rate(row, "tilewise") or 0) / limit for row in chosen}
+            lines += _mean(f"Share of that copy, {title}", shares, "{:.0%}")
+    lines += against("oneDNN", "core rows that it runs", core)
+    optimised = [row for row in core if not _is_reference_loop(row)]
+    lines += against("oneDNN", "core rows where it is not a reference loop", optimised)
+    lines += against("PyTorch", "core rows", core) if "all rows" in groups else []
+    for peer in ("PyTorch", "torch.compile", "CuPy", "NumPy", "numexpr", *ALLOCATING[1:]):
+        lines += against(peer, "all rows that it runs", rows)
+    return lines
+
+
+def _gaps(result: Result) -> list[str]:
+    names = defaultdict(list)
+    for row in result["rows"]:
+        for peer, cell in row["peers"].items():
+            for outcome in cell.keys() & {"declined", "failed"}:
+                names[peer, outcome, cell[outcome]].append(row["name"])
+    return [f"{peer} is missing: {next(iter(why.values()))}." for peer, why in result["missing"].items()] + [
+        f"{peer} {outcome} {', '.join(rows) if len(rows) < 4 else f'{len(rows)} rows'}: {why}."
+        for (peer, outcome, why), rows in names.items()
+    ]
+
+
+def present(result: Result) -> list[str]:
+    if not result["rows"]:
+        return [bullets(_gaps(result))]
+    peers, limit = list(result["rows"][0]["peers"]), copy_limit(result)
+    blocks = []
+    if preallocated := [peer for peer in peers if peer not in ALLOCATING]:
+        blocks.append(_table(result, preallocated, limit))
+    if allocating := [peer for peer in peers if peer in ALLOCATING]:
+        blocks += [
+            "Without `out=`, so that each call allocates its result:",
+            _table(result, allocating, limit),
+        ]
+    blocks.append(bullets(_summary(result, limit) + _gaps(result)))
+    return blocks + (calls.present(result["launch"]) if "launch" in result else [])

@@ -1,0 +1,32 @@
+"""The median time of a call."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+Call = Callable[[], object]
+Clock = Callable[[Call, int], float]  # The seconds that so many back-to-back calls take.
+
+SLOW = 0.15  # Seconds. A call this long gains nothing from a warm-up.
+
+
+def wall_clock(run: Call, count: int, wait: Call = lambda: None) -> float:
+    """`wait` returns once asynchronous work has ended."""
+    wait()
+    start = time.perf_counter()
+    for _ in range(count):
+        run()
+    wait()
+    return time.perf_counter() - start
+
+
+def median_seconds(run: Call, budget: float, clock: Clock = wall_clock) -> float:
+    """Spend about `budget` seconds on batches long enough to hide the cost of the clock."""
+    if (first := clock(run, 1)) > SLOW:
+        return first
+    count, samples = 1, []
+    while len(samples) < 3 or sum(samples) < budget:
+        samples.append(clock(run, count))
+        if samples[-1] < budget / 16:  # Any batch may show this: the first ones pay for waking threads.
+            count, samples = count * 2, []
+    return statistics.median(samples) / count

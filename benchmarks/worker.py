@@ -1,0 +1,119 @@
+"""One peer in a process of its own, so that its thread pool, or its crash, touches no other."""
+
+import contextlib
+import importlib
+import os
+import subprocess
+import sys
+import traceback
+from multiprocessing.connection import Connection, Pipe
+from typing import Any
+
+from .data import POISON, random_block, tile
+from .devices import device
+from .peers import MODULES, Setup, onednn
+from .reference import WrongResult
+from .suite import ROOT, describe
+from .timing import median_seconds
+from .workloads import Row
+
+TIMEOUT = 120  # Seconds for any one answer, compiling included.
+
+
+class Server:
+    """The worker's side: each method is a request, and returns its answer."""
+
+    def start(self, setup: Setup) -> dict[str, Any]:
+        self.setup = setup
+        self.peer = importlib.import_module(f"{__package__}.peers.{MODULES[setup.peer]}")
+        self.device = device(setup.device)
+        return {"version": self.peer.start(setup), "device": self.device.name}
+
+    def prepare(self, row: Row, reference_path: str) -> dict[str, Any]:
+        self.job = self.buffers = None
+        self.device.release()
+        self.buffers = [self.device.empty(t.nbytes, self.setup.offset) for t in (*row.srcs, row.dst)]
+        *srcs, dst = self.buffers
+        for seed, (raw, tensor) in enumerate(zip(srcs, row.srcs, strict=True)):
+            tile(raw, self.device.upload(random_block(tensor, seed)))
+        dst[:] = POISON
+        self.job = self.peer.prepare(row, srcs, dst, self.setup)
+        returned = self.job.run()
+        self.device.wait()
+        self.device.check(row, srcs, self.job.fetch(returned) if self.job.fetch else dst, reference_path)
+        return {"implementation": self.job.implementation}
+
+    def time(self, budget: float) -> dict[str, Any]:
+        return {"seconds": median_seconds(self.job.run, budget, self.device.clock)}
+
+
+def _failure(error: Exception, setup: Setup) -> dict[str, Any]:
+    ours = setup.peer.startswith("tilewise")
+    if isinstance(error, ImportError | NotImplementedError) and not ours:
+        return {"declined": str(error)}
+    if ours and not isinstance(error, ImportError | WrongResult):
+        traceback.print_exception(error)
+    try:
+        device(setup.device).wait()
+    except Exception:  # A fault on a GPU leaves its context unusable: the next row needs a new process.
+        return {"failed": describe(error), "restart": True}
+    return {"failed": describe(error)}
+
+
+def serve(connection: Connection) -> None:
+    server = Server()
+    while True:
+        method, args = connection.recv()
+        try:
+            answer = getattr(server, method)(*args)
+        except Exception as error:
+            answer = _failure(error, server.setup)
+        connection.send(answer)
+
+
+class Worker:
+    """The driver's side. Sending and receiving are apart so that all peers can prepare a row at once."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        self._spawn()
+
+    def _spawn(self) -> None:
+        self.connection, theirs = Pipe()
+        threads = str(self.setup.threads)
+        env = os.environ | {"OMP_NUM_THREADS": threads, "NUMEXPR_MAX_THREADS": threads}
+        env |= {
+            "TORCHINDUCTOR_COMPILE_THREADS": "1"
+        }  # A pool takes longer to start than one kernel to build.
+        env |= onednn.environment() if self.setup.peer == "oneDNN" else {}
+        command = [sys.executable, "-m", __name__, str(theirs.fileno())]
+        self.process = subprocess.Popen(command, cwd=ROOT, env=env, pass_fds=[theirs.fileno()])
+        theirs.close()
+        self.send("start", self.setup)
+
+    def send(self, method: str, *args: object) -> None:
+        if self.process.returncode is not None:
+            self._spawn()
+            self.receive()
+        with contextlib.suppress(OSError):  # If the process is dead, `receive` says so.
+            self.connection.send((method, args))
+
+    def receive(self) -> dict[str, Any]:
+        try:
+            late = {"failed": f"no answer in {TIMEOUT} s", "restart": True}
+            answer = self.connection.recv() if self.connection.poll(TIMEOUT) else late
+        except (EOFError, OSError):
+            answer = {"failed": f"its process ended with status {self.process.wait()}", "restart": True}
+        if answer.pop("restart", False):
+            self.close()
+        return answer
+
+    def close(self) -> None:
+        self.process.kill()
+        self.process.wait()
+        self.connection.close()
+
+
+if __name__ == "__main__":
+    with contextlib.suppress(EOFError, KeyboardInterrupt):
+        serve(Connection(int(sys.argv[1])))
