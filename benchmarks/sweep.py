@@ -74,7 +74,7 @@ def measure(options: Options) -> Result:
     for case in tqdm(cases[:20] if options.quick else cases, "sweep", leave=False, unit="problem"):
         try:
             rows.append({"name": str(case), **_rates(case, options)})
-        except Exception as error:
+        except Exception as error:  # noqa: BLE001
             rows.append({"name": str(case), "failed": describe(error)})
     return {"limit": limit, "rows": rows}
 
@@ -87,11 +87,11 @@ def present(result: Result) -> list[str]:
         return [bullets(failures)]
     share = statistics.median(row["tilewise"] for row in rows) / limit
     ratios = sorted((row["tilewise"] / row["NumPy"], row["name"]) for row in rows)
+    median = statistics.median(ratio for ratio, _ in ratios)
     slower = [f"Slower than NumPy: `{name}`, {ratio:.2f}x." for ratio, name in ratios if ratio < 1]
     summary = [
         f"The median of {len(rows)} problems reaches **{share:.0%}** of a copy's {limit:.1f} GB/s.",
-        f"Against `np.copyto`: median {statistics.median(ratio for ratio, _ in ratios):.1f}x, "
-        f"worst {ratios[0][0]:.2f}x; {len(slower)} slower.",
+        f"Against `np.copyto`: median {median:.1f}x, worst {ratios[0][0]:.2f}x; {len(slower)} slower.",
         f"To run one again: `python -m benchmarks sweep --rows '{rows[0]['name'].split()[0]}'`.",
     ]
     worst = [
