@@ -1,0 +1,91 @@
+"""Compiled kernels, kept in memory and on disk."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import tempfile
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+import platformdirs
+
+MAX_BYTES = 256 << 20
+_DIGEST = hashlib.sha256().digest_size
+
+# One thread compiles at a time, and a fork waits for it: a child must not inherit a compiler's locks.
+compiling = threading.RLock()
+os.register_at_fork(
+    before=compiling.acquire, after_in_parent=compiling.release, after_in_child=compiling.release
+)
+
+
+def directory() -> Path:
+    return Path(os.environ.get("TILEWISE_CACHE_DIR") or platformdirs.user_cache_path("tilewise")) / "kernels"
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256("\0".join(map(str, parts)).encode()).hexdigest()[:32]
+
+
+def fetch(key: str, build: Callable[[], bytes]) -> bytes:
+    """The bytes stored under `key`, or those that `build` makes. Trouble with the disk only costs time."""
+    folder = directory()
+    with contextlib.suppress(OSError):
+        stored = (_private(folder) / key).read_bytes()
+        if stored[:_DIGEST] == _checksum(key, stored[_DIGEST:]):
+            with contextlib.suppress(OSError):
+                os.utime(folder / key)
+            return stored[_DIGEST:]
+    built = build()
+    with contextlib.suppress(OSError):
+        _store(folder, key, _checksum(key, built) + built)
+        _prune(folder)
+    return built
+
+
+def save_source(key: str, source: str) -> str:
+    """Keep the source of a failed build, and say where."""
+    try:
+        return f"its source is in {_store(directory(), f'{key}.failed.txt', source.encode())}"
+    except OSError as error:
+        return f"its source could not be saved: {error}"
+
+
+def _checksum(key: str, content: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + content).digest()
+
+
+def _private(folder: Path) -> Path:
+    """The cache holds code that will run, so it is used only if nobody else can write to it."""
+    status = folder.stat()
+    if status.st_uid != os.getuid() or status.st_mode & 0o022:
+        raise PermissionError(f"{folder} can be written by other users")
+    return folder
+
+
+def _store(folder: Path, name: str, content: bytes) -> Path:
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    handle, partial = tempfile.mkstemp(dir=_private(folder), suffix=".partial")
+    try:
+        with open(handle, "wb") as file:
+            file.write(content)
+        os.replace(partial, folder / name)
+    except BaseException:
+        os.unlink(partial)
+        raise
+    return folder / name
+
+
+def _prune(folder: Path) -> None:
+    """Remove the least recently used entries that do not fit."""
+    entries = sorted(
+        ((entry.stat(), entry.path) for entry in os.scandir(folder)), key=lambda e: -e[0].st_mtime
+    )
+    total = 0
+    for status, path in entries:
+        total += status.st_size
+        if total > MAX_BYTES:
+            os.unlink(path)

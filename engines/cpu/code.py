@@ -1,0 +1,124 @@
+"""The CPU's basic operations: explicit vectors, memory, and the instructions that replace composites."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ...memory.dtypes import F16
+from ...primitives.expression import Value, bits_of
+from ..llvm import Llvm, typed
+from .compiler import Target
+
+LINE = 64
+
+
+class CpuCode(Llvm):
+    """Addresses are i64 values. Those of a packed tensor count half bytes."""
+
+    def __init__(self, target: Target) -> None:
+        super().__init__()
+        self.target = target
+
+    @contextlib.contextmanager
+    def function(self, name: str, *parameters: str) -> Iterator[list[Value]]:
+        listed = ", ".join(f"i64 %{parameter}" for parameter in parameters)
+        with self.define(f'void @{name}.UNIQUE({listed}) nounwind noinline "min-legal-vector-width"="512"'):
+            yield [Value(self, "i64", f"%{parameter}") for parameter in parameters]
+
+    def apply(self, op: str, type: str, args: Sequence[Value], literal: Any = None) -> Value:
+        if literal is F16 and self.target.has_half:
+            if op == "decode":
+                return args[0].op("bitcast", "f16").op("fpext", "f32")
+            return args[0].op("fptrunc", "f16").op("bitcast", "i16")
+        if op == "fma" and type == "f32" and not self.target.has_fma:  # the product is exact in f64
+            a, b, c = (arg.resized("f64") for arg in args)
+            return (a * b + c).resized("f32")
+        if op == "udiv" and type == "i32" and self.lanes > 1:  # only floats divide in vectors
+            return (args[0].op("uitofp", "f64") / args[1].op("uitofp", "f64")).op("fptoui", type)
+        return super().apply(op, type, args, literal)
+
+    def pointer(self, address: Value) -> str:
+        return f"ptr {self.scalars.assign('ptr', f'inttoptr {typed(address)} to ptr').ref}"
+
+    def load(self, address: Value, type: str) -> Value:
+        return self.assign(type, f"load {self.spell(type)}, {self.pointer(address)}, align 1")
+
+    def store(self, address: Value, value: Value) -> None:
+        self.line(f"store {typed(value)}, {self.pointer(address)}, align 1")
+
+    def word(self, table: Value, index: Value | int) -> Value:
+        return self.scalars.load(table + index * 8, "i64")
+
+    def scratch(self, nbytes: int) -> Value:
+        return self.scalars.assign("i64", f"ptrtoint ptr {self.stack(f'[{nbytes} x i8]', LINE)} to i64")
+
+    def copy_bytes(self, target: Value, source: Value, nbytes: Value) -> None:
+        self.declare("declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)")
+        self.line(
+            f"call void @llvm.memcpy.p0.p0.i64({self.pointer(target)}, {self.pointer(source)}, {typed(nbytes)}, i1 0)"
+        )
+
+    def stream(self, address: Value, value: Value) -> None:
+        """Store past the cache, in pieces of 16 bytes: NumPy promises no better alignment."""
+        count = lanes_of(value) * bits_of(value.type) // 32
+        words = self.vectors(count).assign("i32", f"bitcast {typed(value)} to <{count} x i32>")
+        self.declare("!0 = !{i32 1}")
+        for start in range(0, count, 4):
+            piece = typed(self.shuffle(words, words, range(start, start + 4)))
+            self.line(f"store {piece}, {self.pointer(address + 4 * start)}, align 16, !nontemporal !0")
+
+    def prefetch(self, address: Value, write: bool = False) -> None:
+        self.declare("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
+        self.line(
+            f"call void @llvm.prefetch.p0({self.pointer(address)}, i32 {int(write)}, i32 {2 + write}, i32 1)"
+        )
+
+    def shuffle(self, a: Value, b: Value, picks: Sequence[int]) -> Value:
+        mask = f"<{len(picks)} x i32> <{','.join(f'i32 {pick}' for pick in picks)}>"
+        return self.vectors(len(picks)).assign(a.type, f"shufflevector {typed(a)}, {typed(b)}, {mask}")
+
+    def join(self, parts: Sequence[Value]) -> Value:
+        """Vectors of one length end to end, padded with repeats to a power of two of them."""
+        while len(parts) > 1:
+            pairs = zip(parts[::2], [*parts[1::2], parts[-1]], strict=False)
+            parts = [self.shuffle(a, b, range(2 * lanes_of(a))) for a, b in pairs]
+        return parts[0]
+
+    def splat(self, scalar: Value) -> Value:
+        first = self.assign(
+            scalar.type, f"insertelement {self.spell(scalar.type)} poison, {typed(scalar)}, i32 0"
+        )
+        return self.shuffle(first, first, [0] * self.lanes)
+
+    def load_element(self, address: Value, bits: int) -> Value:
+        if bits == 4:
+            return self.scalars.load(address >> 1, "i8") >> ((address & 1) << 2).resized("i8") & 0xF
+        return self.scalars.load(address, f"i{bits}")
+
+    def store_element(self, address: Value, bits: int, value: Value) -> None:
+        if bits == 4:
+            shift = ((address & 1) << 2).resized("i8")
+            value = self.scalars.load(address >> 1, "i8") & (value.like(0xF0) >> shift) | value << shift
+        self.store(address >> 1 if bits == 4 else address, value)
+
+    def load_elements(self, address: Value, bits: int) -> Value:
+        """A vector of consecutive elements. Half bytes start on a byte, and each gets a lane."""
+        if bits != 4:
+            return self.load(address, f"i{bits}")
+        pairs = self.vectors(self.lanes // 2).load(address >> 1, "i8").resized("i16")
+        return self.assign("i8", f"bitcast {typed((pairs | pairs << 4) & 0x0F0F)} to {self.spell('i8')}")
+
+    def packed(self, value: Value, bits: int) -> Value:
+        """A vector as it is stored."""
+        if bits != 4:
+            return value
+        halves = self.vectors(lanes_of(value) // 2)
+        pairs = halves.assign("i16", f"bitcast {typed(value)} to {halves.spell('i16')}")
+        return (pairs | pairs >> 4).resized("i8")
+
+
+def lanes_of(value: Value) -> int:
+    assert isinstance(value.builder, Llvm)
+    return value.builder.lanes

@@ -1,0 +1,88 @@
+"""Compiles LLVM IR for the host with Numba. Every use of Numba on the CPU is here."""
+
+from __future__ import annotations
+
+import functools
+import marshal
+from typing import Any, NamedTuple
+
+from ...memory.errors import DeviceError
+from .. import cache
+
+_loaded: dict[str, Any] = {}  # Numba never frees machine code, so neither does this
+
+
+class Target(NamedTuple):
+    """The CPU that code is made for: the host, unless NUMBA_CPU_NAME and NUMBA_CPU_FEATURES say otherwise."""
+
+    triple: str
+    cpu: str
+    features: frozenset[str]
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def vector_bytes(self) -> int:
+        return 64 if "avx512bw" in self.features else 32 if "avx2" in self.features else 16
+
+    @property
+    def has_half(self) -> bool:
+        """Without the instructions, LLVM would call a helper that the process does not have."""
+        return "f16c" in self.features or self.triple.startswith(("aarch64", "arm64"))
+
+    @property
+    def has_fma(self) -> bool:
+        return "fma" in self.features or not self.is_x86
+
+
+@functools.cache
+def _codegen() -> Any:
+    with cache.compiling:
+        from numba.core.codegen import JITCPUCodegen
+
+        return JITCPUCodegen("tilewise")
+
+
+@functools.cache
+def target() -> Target:
+    triple, cpu, features = _codegen().magic_tuple()
+    return Target(triple, cpu, frozenset(name[1:] for name in features.split(",") if name.startswith("+")))
+
+
+def load(source: str, *names: str) -> list[int]:
+    """Compile `source`, or fetch it from the cache, and give the addresses of its functions or variables.
+
+    In the source they are called `name.UNIQUE`. All modules share one namespace, so the suffix becomes a
+    hash of everything that shapes the code.
+    """
+    with cache.compiling:
+        import llvmlite
+        import numba
+        from numba.core.compiler_lock import global_compiler_lock
+
+        codegen = _codegen()
+        key = cache.digest(source, codegen.magic_tuple(), numba.__version__, llvmlite.__version__)
+        if key not in _loaded:
+            with global_compiler_lock:
+                stored = cache.fetch(key, lambda: _compile(source.replace(".UNIQUE", f".{key}"), key))
+                if key not in _loaded:
+                    _loaded[key] = codegen.unserialize_library(marshal.loads(stored))
+        return [_loaded[key].get_pointer_to_function(f"{name}.{key}") for name in names]
+
+
+def _compile(source: str, key: str) -> bytes:
+    import llvmlite.binding
+
+    try:
+        module = llvmlite.binding.parse_assembly(f'target triple = "{target().triple}"\n{source}')
+        module.verify()
+    except RuntimeError as error:
+        raise DeviceError(
+            f"a CPU kernel failed to build; {cache.save_source(key, source)}\n{error}"
+        ) from None
+    library = _loaded[key] = _codegen().create_library(key)
+    library.enable_object_caching()
+    library.add_llvm_module(module)
+    return marshal.dumps(library.serialize_using_object_code())

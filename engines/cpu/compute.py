@@ -1,0 +1,139 @@
+"""The step that evaluates a program along rows in which every operand is contiguous or constant."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ...primitives.expression import Program, Value, bits_of, select
+from .code import LINE, CpuCode
+from .compiler import Target
+
+# The step's parameters, in words. Then come a slot and a prefetch distance for each operand, and then
+# for each row an offset for each operand.
+LENGTH, ROWS, STREAMS, OPERANDS = range(4)
+
+
+def lane_count(program: Program, target: Target) -> int:
+    """Lanes a step: two registers or more of the widest type, and 16 bytes or more of the first output."""
+    widest = max(bits_of(instruction.type) for instruction in program.code)
+    return max(
+        16, min(2 * target.vector_bytes, LINE) * 8 // max(widest, 8), 128 // program.operands[0].dtype.bits
+    )
+
+
+class Compute(NamedTuple):
+    """The key of a kernel. A row is at least `lane_count` long."""
+
+    program: Program
+    bits: tuple[int, ...]  # of each operand where it is read: a staged half byte takes a whole one
+    constant: tuple[bool, ...]  # along a row
+
+    def source(self, target: Target) -> str:
+        code = CpuCode(target)
+        with code.function("step", "parameters", "slots") as (parameters, slots):
+            count = len(self.bits)
+            length, streams = code.word(parameters, LENGTH), code.word(parameters, STREAMS)
+            bases = [code.word(slots, code.word(parameters, OPERANDS + 2 * n)) for n in range(count)]
+            aheads = [code.word(parameters, OPERANDS + 2 * n + 1) for n in range(count)]
+            table = parameters + 8 * (OPERANDS + 2 * count)
+            with code.loop(table, table + code.word(parameters, ROWS) * (8 * count), 8 * count) as offsets:
+                starts = [base + code.word(offsets, n) for n, base in enumerate(bases)]
+                _Row(self, code, starts, length).emit(streams > 0, aheads)
+        return code.source()
+
+
+class _Row:
+    """One row: a body of whole vectors, and the edges before and after it.
+
+    An edge is evaluated as whole vectors that overlap the body. That comes first, into a buffer, because
+    the body may overwrite its inputs.
+    """
+
+    def __init__(self, kernel: Compute, code: CpuCode, starts: list[Value], length: Value) -> None:
+        self.kernel, self.code, self.starts, self.length = kernel, code, starts, length
+        self.lanes = lane_count(kernel.program, code.target)
+        self.vectors = code.vectors(self.lanes)
+        self.outputs = range(kernel.program.outputs)
+        self.constants = {
+            n: self.vectors.splat(code.load_element(starts[n], kernel.bits[n]))
+            for n, constant in enumerate(kernel.constant)
+            if constant
+        }
+
+    def size(self, n: int, count: Value) -> Value:
+        """The bytes that `count` elements of an operand take."""
+        return count >> 1 if self.kernel.bits[n] == 4 else count * (self.kernel.bits[n] // 8)
+
+    def address(self, n: int, index: Value) -> Value:
+        return (self.starts[n] >> 1 if self.kernel.bits[n] == 4 else self.starts[n]) + self.size(n, index)
+
+    def evaluate(self, index: Value) -> list[Value]:
+        bits = self.kernel.bits
+        inputs = [
+            self.constants[n]
+            if n in self.constants
+            else self.vectors.load_elements(self.starts[n] + index * max(bits[n] // 8, 1), bits[n])
+            for n in range(len(self.outputs), len(bits))
+        ]
+        results = self.kernel.program.evaluate(self.vectors, inputs)
+        return [self.code.packed(result, bits[n]) for n, result in enumerate(results)]
+
+    def bounds(self, may_stream: Value) -> tuple[Value, Value, Value]:
+        """Whether the body bypasses the cache, and where it starts and stops.
+
+        A cached store and a streaming one must not meet in a line, so with edges the body is whole lines.
+        """
+        length, lanes, bits = self.length, self.lanes, self.kernel.bits[0]
+        address, grain = self.address(0, length.like(0)), max(lanes, LINE * 8 // bits)
+        edgeless = (address & 15 | length & lanes - 1).eq(0)
+        aligned = (address & max(bits // 8, 1) - 1).eq(0)
+        if any(self.kernel.bits[n] == 4 for n in range(1, len(self.starts)) if n not in self.constants):
+            aligned = aligned & (address & 2 * max(bits // 8, 1) - 1).eq(0)  # half bytes are read in pairs
+        peeled = may_stream & ~edgeless & aligned & (length >= 4 * grain)
+        start = select(peeled, (-address & LINE - 1) * 8 // bits, 0)
+        stop = start + (length - start & select(peeled, length.like(-grain), -lanes))
+        return may_stream & edgeless | peeled, start, stop
+
+    def emit(self, may_stream: Value, aheads: list[Value]) -> None:
+        code, lanes, length = self.code, self.lanes, self.length
+        streaming, start, stop = self.bounds(may_stream)
+        # The buffers hold the first and the last `room` elements of the row, one after the other.
+        room = max(lanes, LINE * 8 // self.kernel.bits[0])
+        buffers = [code.scratch(2 * room * max(self.kernel.bits[n] // 8, 1)) for n in self.outputs]
+        heads = start + (lanes - 1) & -lanes
+        with code.loop(0, heads + (length - stop), lanes) as done:
+            in_head = done < heads
+            back = done - heads + lanes
+            results = self.evaluate(select(in_head, done, length - back))
+            for n in self.outputs:
+                code.store(buffers[n] + self.size(n, select(in_head, done, 2 * room - back)), results[n])
+
+        def body(store_first: Callable[[Value, Value], None], prefetch: bool) -> None:
+            with code.loop(start, stop, lanes) as index:
+                for n in range(1, len(self.starts)) if prefetch else ():
+                    if n not in self.constants:
+                        for line in range(0, lanes * self.kernel.bits[n] // 8, LINE):
+                            code.prefetch(self.address(n, index) + (aheads[n] + line))
+                for n, result in enumerate(self.evaluate(index)):
+                    (code.store if n else store_first)(self.address(n, index), result)
+
+        with code.when(streaming):
+            with code.when(stop < length):
+                code.prefetch(self.address(0, stop), write=True)
+            with code.when(start > 0):
+                code.prefetch(self.address(0, length.like(0)) + aheads[0], write=True)
+            body(code.stream, True)
+            for n in self.outputs:
+                with code.when(start > 0):
+                    code.copy_bytes(self.address(n, length.like(0)), buffers[n], self.size(n, start))
+                with code.when(stop < length):
+                    tail = buffers[n] + self.size(n, 2 * room - (length - stop))
+                    code.copy_bytes(self.address(n, stop), tail, self.size(n, length - stop))
+        with code.when(~streaming):
+            body(code.store, False)
+            with code.when(stop < length):
+                for n in self.outputs:
+                    last = code.vectors(lanes * self.kernel.bits[n] // 8)
+                    tail = last.load(buffers[n] + self.size(n, length.like(2 * room - lanes)), "i8")
+                    code.store(self.address(n, length - lanes), tail)

@@ -1,0 +1,43 @@
+"""The CPU's implementation list: fastest first, the reference last."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from ...primitives.plan import Stage
+from ..implementation import Generated, Launcher
+from ..patterns import Pattern, decline_unless
+from .launcher import CpuLauncher
+from .reference import Interpreter
+
+
+@dataclass(frozen=True, repr=False)
+class _Native(Generated):
+    name: str
+    pattern: Pattern | None  # what it is for; None takes everything
+
+    def decline_stage(self, stage: Stage, engine: Any) -> str | None:
+        return decline_unless(self.pattern, stage)
+
+    def compile(self, stage: Stage, engine: Any) -> Launcher:
+        return CpuLauncher(self.name, stage, shuffles=self.pattern is not None)
+
+
+class _Reference(Generated):
+    name = "cpu:numpy_reference"
+
+    def decline_stage(self, stage: Stage, engine: Any) -> str | None:
+        return None
+
+    def compile(self, stage: Stage, engine: Any) -> Launcher:
+        return Interpreter(self.name, stage)
+
+
+IMPLEMENTATIONS = (
+    _Native("cpu:vector", Pattern.CONTIGUOUS),
+    _Native("cpu:interleave", Pattern.INTERLEAVED),
+    _Native("cpu:transpose", Pattern.TRANSPOSED),
+    _Native("cpu:strided", None),
+    _Reference(),
+)

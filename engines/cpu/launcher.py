@@ -1,0 +1,160 @@
+"""Turns a stage into the job tables that the native driver runs."""
+
+from __future__ import annotations
+
+import array
+import ctypes
+import functools
+import math
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from ...primitives.boxes import Box, whole_bytes
+from ...primitives.expression import Program
+from ...primitives.plan import Stage
+from ..implementation import Launcher
+from ..streams import Stream
+from . import compiler, runtime
+from .code import LINE
+from .steps import Steps, Tile, choose_steps
+from .tiling import tiles
+
+# Measured on two and on sixteen cores; see the performance manual.
+LARGE_BYTES = 24 << 20  # moved by a stage that no longer runs from the cache
+THREAD_BYTES = 96 << 10  # the least work that pays for another thread
+ROUND_BYTES = 128 << 10
+_OPERATIONS_A_BYTE = 1.0  # that take as long as moving it in the cache
+
+
+class _Tiling(NamedTuple):
+    offsets: tuple[int, ...]  # from the start of the box
+    tile: Tile
+    steps: Steps
+    serial: bool  # neighbouring tiles may write halves of one byte
+
+
+@functools.cache
+def _address(kind: type, kernel: Any) -> int:
+    return compiler.load(kernel.source(compiler.target()), "step")[0]
+
+
+def _tilings(program: Program, box: Box, large: bool, shuffles: bool, misalignment: int) -> list[_Tiling]:
+    found = []
+    for part, outer in tiles(program, box, misalignment):
+        tile = Tile(program, part, outer, large, shuffles, compiler.target())
+        packed = [n for n in range(program.outputs) if program.operands[n].dtype.is_packed]
+        serial = not all(whole_bytes(part._replace(loops=(*part.loops, *outer)), n) for n in packed)
+        moved = tuple(after - before for after, before in zip(part.offsets, box.offsets, strict=True))
+        found.append(_Tiling(moved, tile, choose_steps(tile), serial))
+    return found
+
+
+def schedule(stage: Stage, shuffles: bool, misalignment: int = 0) -> list[tuple[Box, _Tiling]]:
+    """Every box of the stage with each of its tilings. Boxes of one geometry share them."""
+    large = stage.nbytes >= LARGE_BYTES
+    known: dict[Any, list[_Tiling]] = {}
+    entries = []
+    for program, boxes in stage.sweeps:
+        halves = [operand.dtype.is_packed for operand in program.operands]
+        for box in boxes:
+            skew = box.offsets[0] % LINE if large and box.loops and box.loops[0].extent > LINE else 0
+            key = (
+                program,
+                box.loops,
+                skew,
+                *(at % 2 for at, half in zip(box.offsets, halves, strict=True) if half),
+            )
+            if key not in known:
+                known[key] = _tilings(program, box, large, shuffles, misalignment if large else -1)
+            entries += [(box, tiling) for tiling in known[key]]
+    return entries
+
+
+def _job(entries: Sequence[tuple[Box, _Tiling]], serial: bool) -> array.array[int]:
+    table = array.array("q", [0] * (runtime.JOB_HEADER + len(entries)))
+    positions: dict[int, int] = {}
+    work = most = scratch = 0
+    for index, (box, tiling) in enumerate(entries):
+        tile = tiling.tile
+        count = math.prod(loop.extent for loop in tile.outer)
+        if id(tiling) not in positions:
+            positions[id(tiling)] = _append_tiling(table, tiling, count)
+        table[runtime.JOB_HEADER + index] = 8 * len(table)
+        table.append(positions[id(tiling)])
+        for arg, start, moved in zip(box.args, box.offsets, tiling.offsets, strict=True):
+            table.extend((arg, start + moved))
+        widths = sum(operand.dtype.width for operand in tile.program.operands if not operand.is_scalar)
+        effort = (
+            widths + sum(tiling.steps.buffers) / tile.box.size + len(tile.program.code) / _OPERATIONS_A_BYTE
+        )
+        work += int(count * tile.box.size * effort)
+        most, scratch = max(most, count), max(scratch, sum(tiling.steps.buffers))
+    threads = 1 if serial else max(work // THREAD_BYTES, 1)
+    rounds = max(min(most, work // max(ROUND_BYTES, 2048 * len(entries)), 1 << 24), min(most, threads, 16))
+    chunk = max(min(len(entries) * rounds * ROUND_BYTES // max(work, 1), len(entries) * rounds // threads), 1)
+    table[: runtime.JOB_HEADER] = array.array(
+        "q", (len(entries), rounds, chunk, min(threads, len(entries) * rounds), scratch)
+    )
+    return table
+
+
+def _append_tiling(table: array.array[int], tiling: _Tiling, count: int) -> int:
+    (steps, buffers), tile, calls = tiling.steps, tiling.tile, []
+    for kernel, parameters, once in steps:
+        calls += [_address(type(kernel), kernel), 8 * len(table), once]
+        table.extend(parameters)
+    position, operands = 8 * len(table), tile.program.operands
+    table.extend((count, len(operands), len(buffers), len(tile.outer), len(steps)))
+    table.extend(
+        runtime.BY_VALUE
+        if operand.is_scalar
+        else runtime.HALF_BYTES
+        if operand.dtype.is_packed
+        else runtime.BYTES
+        for operand in operands
+    )
+    table.extend(sum(buffers[:index]) for index in range(len(buffers)))
+    for extent, strides in tile.outer:
+        table.extend((extent, *strides))
+    table.extend(calls)
+    return position
+
+
+class CpuLauncher(Launcher):
+    def __init__(self, name: str, stage: Stage, shuffles: bool) -> None:
+        self.name, self._stage, self._shuffles = name, stage, shuffles
+        self._launch, self._pack = runtime.launch_function(), struct.Struct(f"{len(stage.args)}Q").pack
+        # A large stage has tables for each alignment of its first output, which is argument 0.
+        self._mask = LINE - 1 if stage.nbytes >= LARGE_BYTES else 0
+        self._jobs: dict[int, list[tuple[int, Any]]] = {}
+        self._prepare(0)
+
+    def _prepare(self, misalignment: int) -> list[tuple[int, Any]]:
+        entries = schedule(self._stage, self._shuffles, misalignment)
+        phases = (
+            (serial, [entry for entry in entries if entry[1].serial == serial]) for serial in (False, True)
+        )
+        tables = [_job(phase, serial) for serial, phase in phases if phase]
+        return self._jobs.setdefault(misalignment, [(table.buffer_info()[0], table) for table in tables])
+
+    def _jobs_for(self, words: Sequence[int]) -> list[tuple[int, Any]]:
+        misalignment = words[0] & self._mask if words else 0
+        return self._jobs.get(misalignment) or self._prepare(misalignment)
+
+    def launch(self, words: Sequence[int], stream: Stream) -> None:
+        packed = self._pack(*words)
+        for address, _ in self._jobs_for(words) if self._mask else self._jobs[0]:
+            self._launch(runtime.POOL, address, packed, None)
+
+    def bind(self, words: Sequence[int]) -> Callable[[Stream], None]:
+        jobs = self._jobs_for(words)
+        if len(jobs) != 1:
+            return super().bind(words)
+        pointers = map(ctypes.c_void_p, (runtime.POOL, jobs[0][0]))
+        return functools.partial(self._launch, *pointers, ctypes.c_char_p(self._pack(*words)))
+
+    def source(self) -> str:
+        steps = (step for _, tiling in schedule(self._stage, self._shuffles) for step in tiling.steps.steps)
+        kernels = dict.fromkeys((type(step.kernel), step.kernel) for step in steps)
+        return "\n".join(f"; {kind.__name__}\n{kernel.source(compiler.target())}" for kind, kernel in kernels)

@@ -1,0 +1,208 @@
+"""The steps that move a tile's bits between a tensor and a buffer. They know widths, not types."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ...primitives.expression import Value, at_most
+from .code import LINE, CpuCode, lanes_of
+from .compiler import Target
+
+# A mover's parameters, in words. A (source, target) offset for each plane follows, then its own words.
+SOURCE, TARGET, AHEAD, TARGET_AHEAD, PLANES, TABLE = range(6)
+
+
+class _Mover(CpuCode):
+    @contextlib.contextmanager
+    def step(self) -> Iterator[Value]:
+        """The function; yields the address of the mover's own words."""
+        with self.function("step", "parameters", "slots") as (parameters, slots):
+            self._bases = [self.word(slots, self.word(parameters, side)) for side in (SOURCE, TARGET)]
+            self.ahead, self.target_ahead = self.word(parameters, AHEAD), self.word(parameters, TARGET_AHEAD)
+            self._table = parameters + 8 * TABLE
+            self._own: Value = self._table + self.word(parameters, PLANES) * 16
+            yield self._own
+
+    @contextlib.contextmanager
+    def planes(self) -> Iterator[list[Value]]:
+        with self.loop(self._table, self._own, 16) as entry:
+            yield [base + self.word(entry, side) for side, base in enumerate(self._bases)]
+
+    @contextlib.contextmanager
+    def blocks(self, count: Value, size: int) -> Iterator[Value]:
+        """Blocks that cover `count`, which is at least `size`. The last overlaps the one before it."""
+        with self.loop(0, count, size) as start:
+            yield at_most(start, count - size)
+
+    def fetch(self, address: Value, nbytes: Value, write: bool = False) -> None:
+        """Prefetch what the next tile has in place of these bytes."""
+        ahead = self.target_ahead if write else self.ahead
+        with (
+            self.when(~ahead.eq(0)),
+            self.loop(address + ahead & -LINE, address + ahead + nbytes, LINE) as line,
+        ):
+            self.prefetch(line, write)
+
+
+class Rows(NamedTuple):
+    """Copies one contiguous row a plane. Its own word is the row's size in bytes."""
+
+    def source(self, target: Target) -> str:
+        code = _Mover(target)
+        with code.step() as own:
+            nbytes, widest = code.word(own, 0), target.vector_bytes
+            for size in (1 << shift for shift in range(widest.bit_length())):
+                fits = nbytes >= size if size == widest else (nbytes >= size) & (nbytes < 2 * size)
+                with code.when(fits), code.planes() as (src, dst):
+                    code.prefetch(src + code.ahead)
+                    code.prefetch(dst + (nbytes + code.target_ahead - 1), write=True)
+                    piece = code.vectors(size)
+                    with (
+                        code.loop(0, nbytes - size, size)
+                        if size == widest
+                        else contextlib.nullcontext(0) as at
+                    ):
+                        if size == widest:
+                            code.prefetch(src + at + (code.ahead + size))
+                        code.store(dst + at, piece.load(src + at, "i8"))
+                    code.store(dst + (nbytes - size), piece.load(src + (nbytes - size), "i8"))
+        return code.source()
+
+
+class Elements(NamedTuple):
+    """Copies one strided row a plane. Its own words are the count and the two strides."""
+
+    source_bits: int
+    target_bits: int
+
+    def source(self, target: Target) -> str:
+        code = _Mover(target)
+        with code.step() as own:
+            count, src_stride, dst_stride = (code.word(own, index) for index in range(3))
+            general = count > 0
+            if self.source_bits == self.target_bits != 4:
+                width = self.source_bits // 8
+                vectors = code.vectors(lanes := 16 // width)
+                dense = dst_stride.eq(width) & (count >= lanes)
+                with code.when(dense & src_stride.eq(0)), code.planes() as (src, dst):
+                    value = vectors.splat(code.load_element(src, self.source_bits))
+                    with code.blocks(count, lanes) as at:
+                        code.store(dst + at * width, value)
+                with code.when(dense & src_stride.eq(-width)), code.planes() as (src, dst):
+                    code.fetch(src - (count - 1) * width, count * width)
+                    with code.blocks(count, lanes) as at:
+                        value = vectors.load_elements(src - (at + (lanes - 1)) * width, self.source_bits)
+                        code.store(dst + at * width, code.shuffle(value, value, range(lanes)[::-1]))
+                general = ~(dense & (src_stride.eq(0) | src_stride.eq(-width)))
+
+            def move(src: Value, dst: Value, at: Value) -> None:
+                value = code.load_element(src + at * src_stride, self.source_bits)
+                code.store_element(dst + at * dst_stride, self.target_bits, value)
+
+            with code.when(general), code.planes() as (src, dst):
+                with code.loop(0, count & -4, 4) as at:
+                    if self.source_bits != 4:
+                        code.prefetch(src + at * src_stride + code.ahead)
+                    for offset in range(4):
+                        move(src, dst, at + offset)
+                with code.loop(count & -4, count) as at:
+                    move(src, dst, at)
+        return code.source()
+
+
+class Transpose(NamedTuple):
+    """Turns source rows, one for each x and contiguous along y, into target rows, one for each y.
+
+    Its own words are the two counts, the offset of each source row, and the offset of each target row.
+    Through those tables, x and y can each stand for several loops.
+    """
+
+    bits: int
+    block_x: int
+    block_y: int
+
+    def source(self, target: Target) -> str:
+        code = _Mover(target)
+        width, block_x, block_y = max(self.bits // 8, 1), self.block_x, self.block_y
+        with code.step() as own:
+            count_x, count_y = code.word(own, 0), code.word(own, 1)
+            src_rows = own + 16
+            dst_rows = src_rows + count_x * 8
+            with code.planes() as (src, dst), code.blocks(count_x, block_x) as x:
+                rows = [src + code.word(src_rows, x + n) for n in range(block_x)]
+                if self.bits != 4:
+                    with (
+                        code.when(~code.ahead.eq(0)),
+                        code.loop(0, count_y * width + (LINE - 1), LINE) as line,
+                    ):
+                        for row in rows:
+                            code.prefetch(row + (at_most(line, count_y * width - 1) + code.ahead))
+                column = dst + x * width
+                with code.blocks(count_y, block_y) as y:
+                    loaded = [code.vectors(block_y).load_elements(row + y * width, self.bits) for row in rows]
+                    offsets = [code.word(dst_rows, y + n) for n in range(block_y)]
+                    for offset, turned in zip(offsets, _turn(code, loaded), strict=True):
+                        code.store(column + offset, turned)
+        return code.source()
+
+
+def _turn(code: CpuCode, rows: list[Value]) -> list[Value]:
+    """Transpose in registers, with only the shuffles that stay inside 16 bytes.
+
+    Rows n, n + size, n + 2 * size... share a register. Then log2(size) rounds of zipping register n with
+    register n + size / 2 transpose each square of `size` lanes, and the squares lie side by side.
+    """
+    size = lanes_of(rows[0])
+    registers = [code.join(rows[n::size]) for n in range(size)]
+    lanes, half = len(rows), size // 2
+    zips = [
+        [square + skip + n // 2 + n % 2 * lanes for square in range(0, lanes, size) for n in range(size)]
+        for skip in (0, half)
+    ]
+    for _ in range(size.bit_length() - 1):
+        registers = [
+            code.shuffle(registers[n], registers[n + half], picks) for n in range(half) for picks in zips
+        ]
+    return registers
+
+
+class Interleave(NamedTuple):
+    """Weaves `ways` rows into one, as from planes to pixels, or with `splits` does the reverse.
+
+    Its own words are the length of the separate rows, and the offset of each.
+    """
+
+    bits: int
+    ways: int
+    splits: bool
+
+    def lanes(self, target: Target) -> int:
+        return min(target.vector_bytes, 32) * 8 // self.bits
+
+    def source(self, target: Target) -> str:
+        code, ways, lanes, width = _Mover(target), self.ways, self.lanes(target), self.bits // 8
+        with code.step() as own:
+            count, offsets = code.word(own, 0), [code.word(own, 1 + way) for way in range(ways)]
+            with code.planes() as (src, dst), code.blocks(count, lanes) as at:
+                if self.splits:
+                    start = src + at * (ways * width)
+                    for line in range(0, ways * lanes * width, LINE):
+                        code.prefetch(start + (code.ahead + line))
+                    woven = code.vectors(ways * lanes).load_elements(start, self.bits)
+                    for way, offset in enumerate(offsets):
+                        code.store(
+                            dst + offset + at * width,
+                            code.shuffle(woven, woven, range(way, ways * lanes, ways)),
+                        )
+                else:
+                    starts = [src + offset + at * width for offset in offsets]
+                    for start in starts:
+                        code.prefetch(start + code.ahead)
+                    rows = [code.vectors(lanes).load_elements(start, self.bits) for start in starts]
+                    rows += [rows[-1]] * ((1 << (ways - 1).bit_length()) - ways)
+                    halves = code.join(rows[: len(rows) // 2]), code.join(rows[len(rows) // 2 :])
+                    picks = [way * lanes + lane for lane in range(lanes) for way in range(ways)]
+                    code.store(dst + at * (ways * width), code.shuffle(*halves, picks))
+        return code.source()

@@ -1,0 +1,105 @@
+"""Interprets a plan with NumPy, a slab at a time. It is slow, and needs no compiler."""
+
+from __future__ import annotations
+
+import ctypes
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ...primitives import composites
+from ...primitives.boxes import Box
+from ...primitives.expression import Operand, Program, Value, bits_of
+from ...primitives.plan import Stage
+from ..implementation import Launcher
+from ..streams import Stream
+
+_SLAB = 1 << 14
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{op: getattr(operator, op) for op in ("add", "sub", "mul", "neg", "abs", "xor", "lt", "le", "eq")},
+    **{"and": operator.and_, "or": operator.or_, "div": operator.truediv, "udiv": operator.floordiv},
+    **{"shl": operator.lshift, "lshr": operator.rshift, "ashr": operator.rshift, "ult": operator.lt},
+    **{"sqrt": np.sqrt, "rint": np.rint, "select": np.where},
+}
+_SIGNED = ("lt", "le", "ashr", "sext", "sitofp")
+
+
+def _dtype(type: str, signed: bool = False) -> np.dtype[Any]:
+    return np.dtype(
+        bool if type == "i1" else f"{'f' if type[0] == 'f' else 'i' if signed else 'u'}{bits_of(type) // 8}"
+    )
+
+
+class _Arrays:
+    """A builder whose values are arrays."""
+
+    def apply(self, op: str, type: str, args: Sequence[Value], literal: Any = None) -> Value:
+        if op in ("decode", "encode", "exp2"):
+            return composites.expand(op, args[0], literal)
+        arrays = [arg.ref.view(_dtype(arg.type, op in _SIGNED)) for arg in args]
+        if op == "const":
+            result = np.array([literal], _dtype(f"i{bits_of(type)}"))
+        elif op == "bitcast":
+            result = arrays[0]
+        elif op == "fma":
+            a, b, c = (array.astype(np.float64 if type == "f32" else np.longdouble) for array in arrays)
+            result = (a * b + c).astype(_dtype(type))
+        elif op in _FUNCTIONS:
+            result = _FUNCTIONS[op](*arrays)
+        else:
+            result = arrays[0].astype(_dtype(type, op in ("sext", "fptosi")))
+        return Value(self, type, result.view(_dtype(type)))
+
+
+class _Elements:
+    """Some elements of one operand, by their offsets."""
+
+    def __init__(self, operand: Operand, word: int, offsets: np.ndarray[Any, Any]) -> None:
+        self.operand, self.word, self.packed = operand, word, operand.dtype.is_packed
+        self.shifts = (offsets % 2 * 4).astype(np.uint8)
+        starts = offsets // 2 if self.packed else offsets
+        low, width = int(starts.min()), operand.dtype.width
+        self.places = starts[:, None] - low + np.arange(width)
+        if not operand.is_scalar:
+            span = (ctypes.c_uint8 * (int(starts.max()) - low + width)).from_address(word + low)
+            self.memory = np.frombuffer(span, np.uint8)
+
+    def read(self) -> np.ndarray[Any, Any]:
+        if self.operand.is_scalar:
+            return np.array([self.word], _dtype(self.operand.register))
+        bits = self.memory[self.places].view(_dtype(self.operand.register))[:, 0]
+        return bits >> self.shifts & 0xF if self.packed else bits
+
+    def write(self, bits: np.ndarray[Any, Any]) -> None:
+        bits = np.ascontiguousarray(np.broadcast_to(bits, len(self.places)))
+        if self.packed:
+            np.bitwise_and.at(self.memory, self.places[:, 0], 0xF0 >> self.shifts)
+            np.bitwise_or.at(self.memory, self.places[:, 0], bits << self.shifts)
+        else:
+            self.memory[self.places] = bits.view(np.uint8).reshape(self.places.shape)
+
+
+def _interpret(program: Program, box: Box, words: Sequence[int], points: np.ndarray[Any, Any]) -> None:
+    offsets = np.array(box.offsets)[:, None] + np.zeros_like(points)
+    for extent, strides in box.loops:
+        points, index = np.divmod(points, extent)
+        offsets += np.outer(strides, index)
+    elements = list(map(_Elements, program.operands, (words[arg] for arg in box.args), offsets))
+    builder = _Arrays()
+    inputs = [Value(builder, part.operand.register, part.read()) for part in elements[program.outputs :]]
+    for part, result in zip(elements, program.evaluate(builder, inputs), strict=False):
+        part.write(result.ref)
+
+
+class Interpreter(Launcher):
+    def __init__(self, name: str, stage: Stage) -> None:
+        self.name, self._stage = name, stage
+
+    def launch(self, words: Sequence[int], stream: Stream) -> None:
+        with np.errstate(all="ignore"):
+            for program, boxes in self._stage.sweeps:
+                for box in boxes:
+                    for start in range(0, box.size, _SLAB):
+                        _interpret(program, box, words, np.arange(start, min(start + _SLAB, box.size)))

@@ -1,0 +1,282 @@
+"""The native driver: walks a job's tiles, calls their steps, and spreads them over threads.
+
+Numba's threading layers abort on concurrent calls or in forked children, so the threads are our own. They
+never touch Python. A worker spins briefly for the next job and then sleeps. The pool serves one caller at a
+time; any other runs its job alone. The caller works too, and takes over from workers that are slow to wake.
+
+A job is a table of 64-bit words, in which a position is a byte offset from its start.
+
+    job      BOXES, ROUNDS, CHUNK, THREADS, SCRATCH, then the position of each box
+    box      the position of its tiling, then (argument, offset) for each operand
+    tiling   TILES, OPERANDS, BUFFERS, LOOPS, STEPS, then each operand's addressing, each buffer's offset,
+             each loop's (extent, strides...), and each step's (function, parameters, once)
+
+Work item i is share i // BOXES, out of ROUNDS, of the tiles of box i % BOXES. Boxes therefore advance
+together, and those that write the same cache lines do so at about the same time.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+from typing import Any
+
+from ...memory.errors import InvalidArguments
+from ...primitives.expression import Value, at_most, select
+from ..llvm import Variable, typed
+from . import compiler
+from .code import LINE, CpuCode
+
+BOXES, ROUNDS, CHUNK, THREADS, SCRATCH, JOB_HEADER = range(6)
+TILES, OPERANDS, BUFFERS, LOOPS, STEPS, TILING_HEADER = range(6)
+BYTES, HALF_BYTES, BY_VALUE = range(3)  # an operand's addressing
+MAX_SLOTS = 256
+MAX_THREADS = 256
+
+# The pool is a header and a seat for each thread, with the words that threads contend for on separate lines.
+_LIMIT, _BUSY, _HEADER = 0, 16, 32
+_STATE, _JOB, _WORDS, _SEATS, _LOCK, _NEXT, _END, _SEAT = 0, 1, 2, 3, 4, 16, 17, 32
+_IDLE, _POSTED, _RUNNING, _ASLEEP = range(4)
+_SPINS = 4000  # about 100 microseconds
+_DEFAULT_MXCSR = 0x1F80
+
+_pool = (ctypes.c_int64 * (_HEADER + _SEAT * MAX_THREADS + 16))()
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(_pool))  # workers outlive the interpreter
+_SKEW = -ctypes.addressof(_pool) % (2 * LINE) // 8
+POOL = ctypes.addressof(_pool) + 8 * _SKEW
+_requested: int | None = None
+
+
+def set_num_threads(count: int | None) -> None:
+    """Use at most `count` threads for each CPU primitive, those already created included.
+
+    None restores the default: TILEWISE_NUM_THREADS, or else the CPUs that the process may run on.
+    """
+    global _requested
+    if count is not None and (not isinstance(count, int) or count < 1):
+        raise InvalidArguments(f"the thread count must be a positive integer, not {count!r}")
+    _requested = count
+    _pool[_SKEW + _LIMIT] = min(count or _default_threads(), MAX_THREADS)
+
+
+def get_num_threads() -> int:
+    """The most threads that a CPU primitive uses."""
+    if not _pool[_SKEW + _LIMIT]:
+        set_num_threads(_requested)
+    return int(_pool[_SKEW + _LIMIT])
+
+
+def _default_threads() -> int:
+    text = os.environ.get("TILEWISE_NUM_THREADS")
+    if not text:
+        return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if not text.isdecimal() or int(text) < 1:
+        raise InvalidArguments(f"TILEWISE_NUM_THREADS must be a positive integer, not {text!r}")
+    return int(text)
+
+
+def _forget_workers() -> None:
+    started = _pool[_SKEW + _LIMIT]
+    ctypes.memset(_pool, 0, ctypes.sizeof(_pool))
+    if started:
+        get_num_threads()
+
+
+os.register_at_fork(after_in_child=_forget_workers)
+
+
+@functools.cache
+def launch_function() -> Any:
+    """`launch(pool, job, words, stream)`, which releases the GIL. It ignores the stream."""
+    get_num_threads()
+    (address,) = compiler.load(source(compiler.target()), "launch")
+    return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p, ctypes.py_object)(
+        address
+    )
+
+
+def source(target: compiler.Target) -> str:
+    code = _Driver(target)
+    code.emit_items()
+    code.emit_share()
+    code.emit_worker()
+    code.emit_launch()
+    return code.source()
+
+
+class _Driver(CpuCode):
+    def invoke(self, name: str, *args: Value) -> None:
+        self.call("void", f"{name}.UNIQUE", *args, defined=True)
+
+    def put(self, table: Value, index: Value | int, value: Value | int) -> None:
+        self.store(table + index * 8, table.like(value))
+
+    def observe(self, table: Value, index: int) -> Value:
+        return self.assign("i64", f"load atomic i64, {self.pointer(table + 8 * index)} acquire, align 8")
+
+    def exchange(self, op: str, table: Value, index: int, value: Value | int) -> Value:
+        return self.assign(
+            "i64", f"atomicrmw {op} {self.pointer(table + 8 * index)}, {typed(table.like(value))} seq_cst"
+        )
+
+    def replace(self, table: Value, index: int, old: int, new: int) -> Value:
+        pair = self.assign(
+            "", f"cmpxchg {self.pointer(table + 8 * index)}, i64 {old}, i64 {new} seq_cst seq_cst"
+        )
+        return self.assign("i1", f"extractvalue {{i64, i1}} {pair.ref}, 1")
+
+    def pause(self) -> None:
+        if self.target.is_x86:
+            self.call("void", "llvm.x86.sse2.pause")
+
+    def control_register(self, op: str, address: Value) -> None:
+        self.declare(f"declare void @llvm.x86.sse.{op}(ptr)")
+        self.line(f"call void @llvm.x86.sse.{op}({self.pointer(address)})")
+
+    def emit_items(self) -> None:
+        """Run the work items from `first` to `last`."""
+        with self.function("items", "job", "words", "first", "last") as (job, words, first, last):
+            boxes, rounds = self.word(job, BOXES), self.word(job, ROUNDS)
+            area = self.assign("ptr", f"alloca i8, {typed(self.word(job, SCRATCH))}, align {LINE}")
+            scratch = self.assign("i64", f"ptrtoint ptr {area.ref} to i64")
+            bases, slots = self.scratch(8 * MAX_SLOTS), self.scratch(8 * MAX_SLOTS)
+            with self.loop(first, last) as item:
+                turn = item // boxes
+                box = job + self.word(job, item - turn * boxes + JOB_HEADER)
+                tiling = job + self.word(box, 0)
+                tiles, operands = self.word(tiling, TILES), self.word(tiling, OPERANDS)
+                each = tiles // rounds
+                spare = tiles - each * rounds
+                start, stop = (n * each + n * spare // rounds for n in (turn, turn + 1))
+                with self.when(start < stop):
+                    modes = tiling + 8 * TILING_HEADER
+                    with self.loop(0, operands) as n:
+                        word, mode = words + self.word(box, 2 * n + 1) * 8, self.word(modes, n)
+                        address = (self.word(word, 0) << (mode & HALF_BYTES)) + self.word(box, 2 * n + 2)
+                        self.put(bases, n, select(mode.eq(BY_VALUE), word, address))
+                    slot_count = operands + self.word(tiling, BUFFERS)
+                    with self.loop(operands, slot_count) as n:
+                        self.put(slots, n, scratch + self.word(modes, n))
+                    self._emit_tiles(job, tiling, modes + slot_count * 8, (bases, slots), (start, stop))
+
+    def _emit_tiles(
+        self, job: Value, tiling: Value, loops: Value, arrays: tuple[Value, Value], span: tuple[Value, Value]
+    ) -> None:
+        (bases, slots), operands = arrays, self.word(tiling, OPERANDS)
+        loop_size = (operands + 1) * 8
+        steps = loops + self.word(tiling, LOOPS) * loop_size
+        with self.loop(*span) as tile:
+            with self.loop(0, operands) as n:
+                self.put(slots, n, self.word(bases, n))
+            rest = Variable(self, tile)
+            with self.loop(loops, steps, loop_size) as loop:
+                outer = rest.get() // self.word(loop, 0)
+                index = rest.get() - outer * self.word(loop, 0)
+                rest.set(outer)
+                with self.loop(0, operands) as n:
+                    self.put(slots, n, self.word(slots, n) + index * self.word(loop, n + 1))
+            with (
+                self.loop(steps, steps + self.word(tiling, STEPS) * 24, 24) as step,
+                self.when(self.word(step, 2).eq(0) | tile.eq(span[0])),
+            ):
+                function = self.pointer(self.word(step, 0)).removeprefix("ptr ")
+                self.line(f"call void {function}({typed(job + self.word(step, 1))}, {typed(slots)})")
+
+    def emit_share(self) -> None:
+        """Run one seat's items, and then whatever the other seats have not reached."""
+        with self.function("share", "pool", "job", "words", "seat", "seats") as (
+            pool,
+            job,
+            words,
+            seat,
+            seats,
+        ):
+            saved = self.scratch(8)
+            if self.target.is_x86:  # a thread that flushes subnormals would change the results
+                self.control_register("stmxcsr", saved)
+                altered = ~(self.load(saved, "i32") & 0xFFC0).eq(_DEFAULT_MXCSR)
+                with self.when(altered):
+                    self.store(saved + 4, self.number(_DEFAULT_MXCSR, "i32"))
+                    self.control_register("ldmxcsr", saved + 4)
+            with self.when(seats.eq(1)):
+                self.invoke(
+                    "items", job, words, seats.like(0), self.word(job, BOXES) * self.word(job, ROUNDS)
+                )
+            with self.when(seats > 1), self.loop(seat, seat + seats) as turn:
+                other = _seat(pool, select(turn < seats, turn, turn - seats))
+                chunk, end = self.word(job, CHUNK), self.word(other, _END)
+                with self.repeat() as proceed_if:
+                    proceed_if(self.observe(other, _NEXT) < end)
+                    first = self.exchange("add", other, _NEXT, chunk)
+                    self.invoke("items", job, words, first, at_most(first + chunk, end))
+            if self.target.is_x86:
+                self.call("void", "llvm.x86.sse.sfence")  # streaming stores are otherwise unordered
+                with self.when(altered):
+                    self.control_register("ldmxcsr", saved)
+
+    def emit_worker(self) -> None:
+        with self.function("worker", "seat") as (seat,), self.repeat():
+            spins = Variable(self, self.number(_SPINS))
+            with self.repeat() as proceed_if:
+                proceed_if(~self.observe(seat, _STATE).eq(_POSTED) & (spins.get() > 0))
+                spins.set(spins.get() - 1)
+                self.pause()
+            with self.when(spins.get().eq(0)), self.when(self.replace(seat, _STATE, _IDLE, _ASLEEP)):
+                self.call("i32", "PyThread_acquire_lock", self.word(seat, _LOCK), self.number(1, "i32"))
+            with self.when(self.replace(seat, _STATE, _POSTED, _RUNNING)):
+                index, seats = self.word(seat, _SEATS) >> 32, self.word(seat, _SEATS) & 0xFFFFFFFF
+                pool = seat - (index * _SEAT + _HEADER) * 8
+                self.invoke("share", pool, self.word(seat, _JOB), self.word(seat, _WORDS), index, seats)
+                self.exchange("xchg", seat, _STATE, _IDLE)
+
+    def _emit_start(self, seat: Value) -> None:
+        """Start a seat's thread. If that fails, the caller goes on doing the seat's work itself."""
+        with self.when(self.word(seat, _LOCK).eq(0)):
+            state = self.call("i32", "PyGILState_Ensure")
+            lock = self.call("i64", "PyThread_allocate_lock")
+            with self.when(~lock.eq(0)):
+                self.call("i32", "PyThread_acquire_lock", lock, self.number(1, "i32"))
+                self.put(seat, _LOCK, lock)
+                self.call(
+                    "i64",
+                    "PyThread_start_new_thread",
+                    self.assign("i64", "ptrtoint ptr @worker.UNIQUE to i64"),
+                    seat,
+                )
+            self.call("void", "PyGILState_Release", state)
+
+    def emit_launch(self) -> None:
+        with self.function("launch", "pool", "job", "words") as (pool, job, words):
+            wanted = at_most(self.word(job, THREADS), self.word(pool, _LIMIT))
+            granted = Variable(self, self.number(1))
+            with self.when(wanted > 1), self.when(self.replace(pool, _BUSY, 0, 1)):
+                granted.set(wanted)
+            seats, items = granted.get(), self.word(job, BOXES) * self.word(job, ROUNDS)
+            with self.when(seats > 1), self.loop(0, seats) as index:
+                self.put(_seat(pool, index), _NEXT, items * index // seats)
+                self.put(_seat(pool, index), _END, items * (index + 1) // seats)
+            with self.loop(1, seats) as index:
+                seat = _seat(pool, index)
+                self._emit_start(seat)
+                for field, value in ((_JOB, job), (_WORDS, words), (_SEATS, index << 32 | seats)):
+                    self.put(seat, field, value)
+                with self.when(self.exchange("xchg", seat, _STATE, _POSTED).eq(_ASLEEP)):
+                    self.call("void", "PyThread_release_lock", self.word(seat, _LOCK))
+            self.invoke("share", pool, job, words, seats.like(0), seats)
+            with self.loop(1, seats) as index:
+                seat, spins = _seat(pool, index), Variable(self, self.number(_SPINS))
+                with self.when(self.observe(seat, _STATE).eq(_POSTED)):
+                    self.replace(seat, _STATE, _POSTED, _IDLE)
+                with self.repeat() as proceed_if:
+                    proceed_if(self.observe(seat, _STATE).eq(_RUNNING))
+                    spins.set(spins.get() - 1)
+                    self.pause()
+                    with self.when(spins.get() < 0):  # the worker may be waiting for this very core
+                        self.call("i32", "sched_yield")
+            with self.when(seats > 1):
+                self.exchange("xchg", pool, _BUSY, 0)
+
+
+def _seat(pool: Value, index: Value) -> Value:
+    return pool + (index * _SEAT + _HEADER) * 8

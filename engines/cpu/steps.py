@@ -1,0 +1,238 @@
+"""Chooses the steps that process one tile, and lays out their parameters.
+
+The program only ever runs along rows that are contiguous or constant. Any other operand is staged: a mover
+copies its part of the tile to a buffer in the first-level cache, in the order of the destination.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ...primitives.boxes import Box, Loop, chain, simplified, whole_bytes
+from ...primitives.expression import Program
+from ..patterns import MAX_WAYS
+from .code import LINE
+from .compiler import Target
+from .compute import Compute, lane_count
+from .movers import Elements, Interleave, Rows, Transpose
+
+_NEAR = 2048  # how far ahead to prefetch within a long contiguous run, in bytes
+
+
+class Step(NamedTuple):
+    kernel: Any
+    parameters: list[int]
+    once: bool = False  # it fills its buffer the same way for every tile
+
+
+class Steps(NamedTuple):
+    steps: list[Step]
+    buffers: list[int]  # their sizes; their slots follow the operands'
+
+
+class Tile(NamedTuple):
+    """A tile, and its place among the others."""
+
+    program: Program
+    box: Box
+    outer: Sequence[Loop]  # the loops over tiles
+    large: bool  # the data comes from memory, not from a cache
+    shuffles: bool  # whether to transpose and interleave in registers
+    target: Target
+
+    def bits(self, operand: int) -> int:
+        return self.program.operands[operand].dtype.bits
+
+    def ahead(self, operand: int) -> int:
+        """The distance to prefetch at: to the same place in the next tile."""
+        moving = [loop.strides[operand] for loop in self.outer if loop.strides[operand]]
+        return moving[0] // (2 if self.bits(operand) == 4 else 1) if self.large and moving else 0
+
+    def on_bytes(self, operand: int, dim: int = 0) -> bool:
+        """Whether a packed operand's runs along a loop are whole bytes in every tile."""
+        loops = self.box.loops
+        turned = (*loops[dim : dim + 1], *loops[:dim], *loops[dim + 1 :], *self.outer)
+        return whole_bytes(self.box._replace(loops=turned), operand)
+
+
+def offsets(loops: Sequence[Loop], operand: int) -> list[int]:
+    """An operand's offset at each point of some loops, the innermost fastest."""
+    table = [0]
+    for extent, strides in loops:
+        stride = strides[operand]
+        table = [offset + index * stride for index in range(extent) for offset in table]
+    return table
+
+
+def _interleaved(columns: Sequence[Sequence[int]]) -> list[int]:
+    return [value for row in zip(*columns, strict=True) for value in row]
+
+
+def choose_steps(tile: Tile) -> Steps:
+    program, loops = tile.program, tile.box.loops
+    count, lanes = len(program.operands), lane_count(program, tile.target)
+    depth, access = min(
+        (
+            (depth, [_access(tile, n, depth, lanes) for n in range(count)])
+            for depth in range(bool(loops), len(loops) + 1)
+        ),
+        key=lambda choice: _cost(tile, *choice, lanes),
+    )
+    if program.is_move and "staged" in access and (not tile.large or access[0] == "staged"):
+        pairs = [Loop(extent, (strides[0], strides[1])) for extent, strides in loops]
+        return Steps([_mover(tile, pairs, 1, 0)], [])
+
+    before: list[Step] = []
+    after: list[Step] = []
+    buffers: list[int] = []
+    places, columns, bits = [], [], []
+    for n, how in enumerate(access):
+        if how != "staged":
+            ahead = tile.ahead(n)
+            places += [n, _NEAR if ahead and n and len(loops) == depth else ahead]
+            columns.append(offsets(loops[depth:], n))
+            bits.append(tile.bits(n))
+            continue
+        width, slot = program.operands[n].dtype.width, count + len(buffers)
+        dense = [width * math.prod(loop.extent for loop in loops[:dim]) for dim in range(len(loops))]
+        pairs = [
+            Loop(loop.extent, (stride, loop.strides[n])) for loop, stride in zip(loops, dense, strict=True)
+        ]
+        if n < program.outputs:
+            after.append(_mover(tile, [Loop(extent, strides[::-1]) for extent, strides in pairs], slot, n))
+        else:
+            before.append(_mover(tile, pairs, n, slot)._replace(once=_invariant(tile, n)))
+        buffers.append(-(-max(tile.box.size, lanes) * width // LINE) * LINE)
+        places += [slot, 0]
+        columns.append(offsets(pairs[depth:], 0))
+        bits.append(8 * width)
+    kernel = Compute(program, tuple(bits), tuple(how == "constant" for how in access))
+    length = max(math.prod(loop.extent for loop in loops[:depth]), lanes)
+    streams = tile.large and access[0] == "direct" and _streams(tile, depth)
+    parameters = [length, len(columns[0]), streams, *places, *_interleaved(columns)]
+    return Steps([*before, Step(kernel, parameters), *after], buffers)
+
+
+def _streams(tile: Tile, depth: int) -> bool:
+    """Streaming stores pay only where they fill whole lines, or nearly so."""
+    loops, bits = tile.box.loops, tile.bits(0)
+    contiguous = math.prod(loops[dim].extent for dim in chain(loops, 0, max(bits // 8, 1))) * bits // 8
+    return contiguous >= 4 * LINE or contiguous % LINE == 0
+
+
+def _invariant(tile: Tile, operand: int) -> bool:
+    return not any(loop.strides[operand] for loop in tile.outer)
+
+
+def _access(tile: Tile, n: int, depth: int, lanes: int) -> str:
+    """How operand `n` is reached if the innermost `depth` loops make a row."""
+    operand, row = tile.program.operands[n], tile.box.loops[:depth]
+    if operand.is_scalar or (row and n >= tile.program.outputs and not any(loop.strides[n] for loop in row)):
+        return "constant"
+    if math.prod(loop.extent for loop in row) < lanes or chain(row, n, operand.dtype.width) != list(
+        range(depth)
+    ):
+        return "staged"
+    if any(loop.strides[n] < 0 for loop in row):
+        return "staged"
+    if operand.dtype.is_packed:
+        merged = Loop(math.prod(loop.extent for loop in row), row[0].strides)
+        if not tile._replace(box=tile.box._replace(loops=(merged, *tile.box.loops[depth:]))).on_bytes(n):
+            return "staged"
+    return "direct"
+
+
+def _cost(tile: Tile, depth: int, access: Sequence[str], lanes: int) -> float:
+    """About how many passes over the tile this choice takes."""
+    loops = tile.box.loops
+    length = math.prod(loop.extent for loop in loops[:depth])
+    if length < lanes and depth < len(loops):
+        return math.inf
+    staging = sum(0.2 if _invariant(tile, n) else 1.0 for n, how in enumerate(access) if how == "staged")
+    ragged = length % lanes != 0
+    return staging + lanes * (2 + ragged * (12 if tile.large else 2)) / max(length, lanes)
+
+
+def _mover(tile: Tile, loops: Sequence[Loop], source: int, target: int) -> Step:
+    """The step that copies between two slots. Each loop's strides are (target, source)."""
+    count = len(tile.program.operands)
+    width = tile.program.operands[min(source, target)].dtype.width
+    bits = [tile.bits(slot) if slot < count else 8 * width for slot in (source, target)]
+    box = simplified(Box(tuple(loops), (0, 0), (0, 0)))
+    chosen = _copy_rows(box, bits, width)
+    if chosen is None and tile.shuffles and bits[1] != 4:
+        packed_rows = bits[0] != 4 or any(tile.on_bytes(source, dim) for dim in range(len(tile.box.loops)))
+        chosen = _shuffle(box, bits[0], width, tile.target) if packed_rows else None
+    kernel, box, used, own = chosen or _copy_elements(box, bits, width)
+    rest = [loop for dim, loop in enumerate(box.loops) if dim not in used]
+    planes = [[box.offsets[side] + offset for offset in offsets(rest, side)] for side in (1, 0)]
+    aheads = [tile.ahead(slot) if slot < count and tile.bits(slot) != 4 else 0 for slot in (source, target)]
+    return Step(kernel, [source, target, *aheads, len(planes[0]), *_interleaved(planes), *own])
+
+
+# A mover's kernel, the box as it walks it, the loops that it covers itself, and its own words.
+_Choice = tuple[Any, Box, Sequence[int], list[int]]
+
+
+def _copy_rows(box: Box, bits: Sequence[int], width: int) -> _Choice | None:
+    if 4 in bits or not box.loops or box.loops[0].strides != (width, width):
+        return None
+    return Rows(), box, [0], [box.loops[0].extent * width]
+
+
+def _copy_elements(box: Box, bits: Sequence[int], width: int) -> _Choice:
+    if not box.loops:
+        return Elements(*bits), box, [], [1, 0, 0]
+    longest = max(range(len(box.loops)), key=lambda dim: box.loops[dim].extent)
+    dim = 0 if box.loops[0].extent * width >= 16 and box.loops[0].strides[1] in (0, -width) else longest
+    dim = 0 if box.loops[0].extent >= 16 else dim
+    extent, (target_stride, source_stride) = box.loops[dim]
+    return Elements(*bits), box, [dim], [extent, source_stride, target_stride]
+
+
+def _shuffle(box: Box, bits: int, width: int, target: Target) -> _Choice | None:
+    along_x, along_y = chain(box.loops, 0, width), chain(box.loops, 1, width)
+    if not along_x or not along_y or along_x[0] == along_y[0]:
+        return None
+    # Share the loops out: the side that is shorter so far takes its next, unless the other has it.
+    xs, ys = along_x[:1], along_y[:1]
+
+    def length(dims: Sequence[int]) -> int:
+        return math.prod(box.loops[dim].extent for dim in dims)
+
+    while True:
+        open_sides = [
+            (length(taken), whole[len(taken)], taken)
+            for taken, whole in ((xs, along_x), (ys, along_y))
+            if len(taken) < len(whole) and whole[len(taken)] not in (*xs, *ys)
+        ]
+        if not open_sides:
+            break
+        _, dim, taken = min(open_sides)
+        taken.append(dim)
+    for dim in along_y:  # walk the source forwards; the target's table takes up the reversal
+        extent, strides = box.loops[dim]
+        if strides[1] < 0 and dim in ys:
+            last = box.part(dim, extent - 1, extent)
+            backwards = Loop(extent, (-strides[0], -strides[1]))
+            box = last._replace(loops=(*box.loops[:dim], backwards, *box.loops[dim + 1 :]))
+    rows_x, rows_y = ([box.loops[dim] for dim in dims] for dims in (xs, ys))
+
+    for splits, (short, long) in enumerate(((xs, ys), (ys, xs))):
+        weave, run = Interleave(bits, length(short), bool(splits)), box.loops[long[0]]
+        woven = run.strides[splits] == weave.ways * width and run.strides[1 - splits] == width
+        if woven and bits != 4 and weave.ways <= MAX_WAYS and run.extent >= weave.lanes(target):
+            table = offsets(rows_y, 0) if splits else offsets(rows_x, 1)
+            return weave, box, [*short, long[0]], [run.extent, *table]
+    block_y = min(16 // width, _power_of_two_in(min(length(xs), length(ys))))
+    block_x = min(max(target.vector_bytes // width, block_y), 16, _power_of_two_in(length(xs)))
+    if bits == 4 and block_y < 4:
+        return None
+    own = [length(xs), length(ys), *offsets(rows_x, 1), *offsets(rows_y, 0)]
+    return Transpose(bits, block_x, block_y), box, [*xs, *ys], own
+
+
+def _power_of_two_in(count: int) -> int:
+    return 1 << count.bit_length() - 1

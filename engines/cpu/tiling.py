@@ -1,0 +1,112 @@
+"""Cuts a box into tiles that use whole cache lines of every operand and fit the first-level cache."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+from ...primitives.boxes import Box, Loop
+from ...primitives.expression import Program
+from .code import LINE
+
+# Contiguous bytes to aim for in one tile: of the first output, and of each input.
+WRITE_RUN, READ_RUN = 512, 256
+STAGED_BYTES = 16 << 10  # in buffers, aimed for
+MAX_STAGED_BYTES = 48 << 10
+DIRECT_BYTES = 64 << 10  # moved by a tile that needs no buffer
+MAX_ROWS = 128
+_SHORT_ROW = 64
+
+
+def _plain(program: Program, box: Box, operand: int) -> bool:
+    """Whether an operand is contiguous or constant along the innermost loop."""
+    return not box.loops or box.loops[0].strides[operand] in (0, program.operands[operand].dtype.width)
+
+
+def tile_shape(program: Program, box: Box) -> list[int]:
+    """The tile's extent along each loop."""
+    loops, widths = box.loops, [operand.dtype.width for operand in program.operands]
+    tensors = [n for n, operand in enumerate(program.operands) if not operand.is_scalar]
+    short = not loops or loops[0].extent < _SHORT_ROW
+    packed = [n for n in tensors if program.operands[n].dtype.is_packed]
+    staged = sum(widths[n] for n in tensors if short or n in packed or not _plain(program, box, n))
+    wanted = STAGED_BYTES // staged if staged else DIRECT_BYTES // sum(widths[n] for n in tensors)
+    # An operand that is repeated many times over stays in the cache, whatever the order.
+    reach = {n: math.prod(loop.extent for loop in loops if loop.strides[n]) for n in tensors}
+    streamed = [n for n in tensors if 8 * reach[n] > box.size]
+    shrink = 1
+    while True:
+        shape = [1] * len(loops)
+        for n in streamed:
+            _grow_run(shape, loops, n, max((READ_RUN if n else WRITE_RUN) // widths[n] // shrink, 1))
+        if math.prod(shape) <= max(MAX_STAGED_BYTES // staged if staged else 4 * wanted, 1):
+            break
+        shrink *= 2
+    for dim, loop in enumerate(loops):
+        spare = wanted // math.prod(shape)
+        if dim and loops[0].strides[0] * loops[0].extent != loops[1].strides[0]:
+            spare = min(spare, MAX_ROWS // math.prod(shape[1:]))
+        if spare >= 2:
+            shape[dim] = _round_extent(loop.extent, shape[dim] * spare)
+        if shape[dim] < loop.extent:
+            break
+    return shape
+
+
+def _grow_run(shape: list[int], loops: Sequence[Loop], operand: int, count: int) -> None:
+    """Grow the tile until it holds `count` elements that are neighbours in one operand."""
+    span = 0
+    for dim in sorted(range(len(loops)), key=lambda dim: abs(loops[dim].strides[operand])):
+        extent, stride = loops[dim].extent, abs(loops[dim].strides[operand])
+        if not stride:
+            continue
+        if count <= 1 or stride > max(2 * span, LINE):
+            return
+        shape[dim] = max(shape[dim], _round_extent(extent, count))
+        count, span = -(-count // shape[dim]), stride * extent
+
+
+def _round_extent(extent: int, wanted: int) -> int:
+    """An extent near `wanted`: whole vectors if it is long enough, and leaving no remainder if one does."""
+    if extent <= wanted * 3 // 2:
+        return extent
+    grain = 64 if wanted >= 256 else 16 if wanted >= 16 else 2 if wanted >= 2 else 1
+    nearest = max(wanted // grain, 1) * grain
+    choices = (nearest + step * grain for step in (0, -1, 1, -2, 2, -3, 3))
+    return next(
+        (
+            size
+            for size in choices
+            if wanted * 3 // 4 <= size <= wanted * 3 // 2 and size and extent % size == 0
+        ),
+        nearest,
+    )
+
+
+def tiles(program: Program, box: Box, misalignment: int = 0) -> Iterator[tuple[Box, list[Loop]]]:
+    """Pairs of a tile and the loops that repeat it, which together cover the box.
+
+    `misalignment` is how far the first output's buffer starts past a cache line. Where it can, the first
+    tile is cut short so that the others start on a line.
+    """
+    shape, width = tile_shape(program, box), program.operands[0].dtype.width
+    if box.loops and shape[0] < box.loops[0].extent and not program.operands[0].dtype.is_packed:
+        inner, *outer = box.loops
+        head, odd = divmod(-(misalignment + box.offsets[0]) % LINE, width)
+        in_step = inner.strides[0] == width and not any(loop.strides[0] % LINE for loop in outer)
+        if head and not odd and in_step and misalignment >= 0 and inner.extent > 2 * head:
+            yield from tiles(program, box.part(0, 0, head), -1)
+            box = box.part(0, head, inner.extent - head)
+    for dim, size in enumerate(shape):
+        whole = box.loops[dim].extent // size * size or box.loops[dim].extent
+        shape[dim] = min(size, whole)
+        if whole < box.loops[dim].extent:
+            yield from tiles(program, box.part(dim, whole, box.loops[dim].extent - whole), -1)
+            box = box.part(dim, 0, whole)
+    inside = tuple(Loop(size, loop.strides) for size, loop in zip(shape, box.loops, strict=True) if size > 1)
+    outside = [
+        Loop(loop.extent // size, tuple(stride * size for stride in loop.strides))
+        for size, loop in zip(shape, box.loops, strict=True)
+        if loop.extent > size
+    ]
+    yield box._replace(loops=inside), outside

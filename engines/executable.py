@@ -1,0 +1,216 @@
+"""Runs the stages of a plan on addresses: scalars, temporaries, overlap and tracing."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..memory.desc import MemoryDesc, first_byte, is_strided
+from ..memory.dlpack import unsigned_view
+from ..memory.errors import InvalidArguments, Unimplemented
+from ..memory.storage import Buffer, Memory
+from ..primitives.operations import Operation, Reorder
+from ..primitives.plan import Passed, Plan, Stage
+from . import scalars
+from .engine import Engine, listed
+from .implementation import Generated, Implementation, Launcher
+from .streams import Stream
+
+VERBOSE = os.environ.get("TILEWISE_VERBOSE", "0") not in ("", "0")
+
+
+class Executable:
+    """A plan with its stages compiled. `words` are the inputs' addresses or numbers, then the outputs'."""
+
+    def __init__(self, plan: Plan, engine: Engine, launchers: Sequence[Launcher], label: str) -> None:
+        self.plan, self.engine, self.launchers, self.label = plan, engine, launchers, label
+        self._given = plan.inputs + plan.outputs
+        self._extra = [0] * (len(plan.args) - self._given)
+        self._scalars = [
+            (number, arg.source, scalars.encoder(arg.dtype))
+            for number, arg in enumerate(plan.args)
+            if isinstance(arg, Passed)
+        ]
+        spans = [
+            (number, first_byte(arg), arg.nbytes)
+            for number, arg in enumerate(plan.args[: self._given])
+            if isinstance(arg, MemoryDesc) and arg.nbytes
+        ]
+        self._writes = [span for span in spans if span[0] >= plan.inputs]
+        self._spans = spans
+        last_use = {arg: position for position, stage in enumerate(plan.stages) for arg in stage.args}
+        # For each stage: the temporaries that it is first to use, and those that it is last to use.
+        self._lifetimes: list[tuple[list[int], list[int]]] = [([], []) for _ in plan.stages]
+        for position, stage in enumerate(plan.stages):
+            for arg in stage.args:
+                if arg >= self._given and isinstance(plan.args[arg], MemoryDesc) and arg in last_use:
+                    self._lifetimes[position][0].append(arg)
+                    self._lifetimes[last_use.pop(arg)][1].append(arg)
+        self._single = len(launchers) == 1 and not self._lifetimes[0][0] and not VERBOSE
+
+    def _complete(self, words: list[Any]) -> list[Any]:
+        words = words + self._extra
+        for number, source, encode in self._scalars:
+            words[number] = encode(words[source])
+        return words
+
+    def _conflicts(self, words: Sequence[Any]) -> list[tuple[int, int, int]]:
+        """The spans of the inputs that an output would overwrite before they are read."""
+        found = []
+        for target, low, high in self._writes:
+            address = words[target]
+            low, high = address + low, address + high
+            for span in self._spans:
+                source, first, end = span
+                other = words[source]
+                if other + first < high and low < other + end and source != target:
+                    if source >= self.plan.inputs:
+                        args = self.plan.args
+                        if share_memory(args[source], other, args[target], address):
+                            raise InvalidArguments("two outputs overlap each other")
+                    elif (
+                        other != address or (source, target) not in self.plan.in_place
+                    ) and span not in found:
+                        found.append(span)
+        return found
+
+    def run(self, words: list[Any], stream: Stream, events: list[Any] | None = None) -> None:
+        """Launch the stages. `events`, if given, gains a (start, end) pair for each."""
+        conflicts = self._conflicts(words)
+        if self._extra:
+            words = self._complete(words)
+        if self._single and not conflicts and events is None:
+            self.launchers[0].launch([words[arg] for arg in self.plan.stages[0].args], stream)
+        else:
+            self._run_stages(list(words), conflicts, stream, events)
+
+    def bind(self, words: list[Any]) -> Callable[[Stream], None]:
+        conflicts, complete = self._conflicts(words), self._complete(words)
+        if self._single and not conflicts:
+            return self.launchers[0].bind([complete[arg] for arg in self.plan.stages[0].args])
+        return lambda stream: self._run_stages(list(complete), conflicts, stream)
+
+    def _run_stages(
+        self,
+        words: list[Any],
+        conflicts: list[tuple[int, int, int]],
+        stream: Stream,
+        events: list[Any] | None = None,
+    ) -> None:
+        if VERBOSE:
+            stream.synchronize()
+        started = time.perf_counter()
+        held: dict[int, Buffer] = {}
+        for source, first, end in conflicts:
+            skipped = first - first % 64  # whole lines, so that the copy is aligned as its descriptor expects
+            held[source] = self.engine.allocate(end - skipped, stream)
+            _byte_copy(self.engine, end - first).run(
+                [words[source] + first, held[source].address + first - skipped], stream
+            )
+            words[source] = held[source].address - skipped
+        for position, (stage, launcher) in enumerate(zip(self.plan.stages, self.launchers, strict=True)):
+            born, dying = self._lifetimes[position]
+            for arg in born:
+                held[arg] = self.engine.allocate(self.plan.args[arg].nbytes, stream)  # type: ignore[union-attr]
+                words[arg] = held[arg].address
+            before = None if events is None else stream.record()
+            launcher.launch([words[arg] for arg in stage.args], stream)
+            if events is not None:
+                events.append((before, stream.record()))
+            for arg in dying:
+                del held[arg]
+        if VERBOSE:
+            stream.synchronize()
+            self._report(time.perf_counter() - started)
+
+    def _report(self, seconds: float) -> None:
+        def listing(args: Sequence[Any]) -> str:
+            descs = [arg for arg in args if isinstance(arg, MemoryDesc)]
+            return " ".join(map(repr, descs[:4])) + (f" and {len(descs) - 4} more" if descs[4:] else "")
+
+        inputs, outputs = self.plan.args[: self.plan.inputs], self.plan.args[self.plan.inputs : self._given]
+        names = "+".join(dict.fromkeys(launcher.name for launcher in self.launchers))
+        fields = (self.label, f"{listing(inputs)} -> {listing(outputs)}", names, f"{seconds * 1e3:.4f} ms")
+        print("tilewise", *fields, sep=" | ", file=sys.stderr)
+
+
+def share_memory(a: Any, a_address: int, b: Any, b_address: int) -> bool:
+    """Whether two tensors whose spans meet really overlap. The views are never read."""
+    if not (is_strided(a) and is_strided(b)):
+        return True
+    base = min(a_address, b_address) - 4096
+    return np.shares_memory(
+        *(unsigned_view(d, at - base, True, None) for d, at in ((a, a_address), (b, b_address)))
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def _byte_copy(engine: Engine, nbytes: int) -> Executable:
+    return first_accepting(Reorder(MemoryDesc((nbytes,), "u8")), engine)
+
+
+class Foreign(Launcher):
+    """Calls a user's function with a Memory for each tensor, and the value of each number."""
+
+    def __init__(self, name: str, args: Sequence[Any], engine: Engine, function: Callable[..., None]) -> None:
+        self.name, self._args, self._engine, self._function = name, args, engine, function
+
+    def launch(self, words: Sequence[Any], stream: Stream) -> None:
+        *inputs, dst = (
+            Memory(arg, self._engine, self._engine.at(word, arg.nbytes))
+            if isinstance(arg, MemoryDesc)
+            else word
+            for arg, word in zip(self._args, words, strict=True)
+        )
+        self._function(*inputs, dst=dst, stream=stream)
+
+
+def for_operation(op: Operation, engine: Engine, implementation: Implementation) -> Executable:
+    label = " ".join(filter(None, (op.kind, getattr(op, "name", ""))))
+    if isinstance(implementation, Generated):
+        return Executable(op.plan, engine, [implementation.compile(s, engine) for s in op.plan.stages], label)
+    # A user's implementation is one opaque stage. No input shares memory with its output.
+    args = (*op.operands, op.dst)
+    read = [
+        n
+        for n, arg in enumerate(op.operands[: len(op.operands) - op.reads_dst])
+        if isinstance(arg, MemoryDesc)
+    ]
+    stage = Stage(0, label, (), (*read, len(op.operands)), 0)
+    launcher = Foreign(implementation.name, (*op.inputs, op.dst), engine, implementation.create(op, engine))
+    in_place = frozenset([(len(op.operands) - 1, len(op.operands))] * op.reads_dst)
+    return Executable(Plan(args, len(op.operands), 1, (stage,), in_place), engine, [launcher], label)  # type: ignore[arg-type]
+
+
+def first_accepting(op: Operation, engine: Engine) -> Executable:
+    return for_operation(op, engine, engine.primitive_desc(op).implementation)
+
+
+def for_plan(plan: Plan, engine: Engine, label: str) -> Executable:
+    """Give each stage to the first generating implementation that accepts it."""
+    return Executable(plan, engine, [_launcher(plan, stage, engine) for stage in plan.stages], label)
+
+
+def _launcher(plan: Plan, stage: Stage, engine: Engine) -> Launcher:
+    if stage.custom is not None:
+        return Foreign("custom", [plan.args[arg] for arg in stage.args], engine, stage.custom.run)
+    return choose(stage, engine).compile(stage, engine)
+
+
+def choose(stage: Stage, engine: Engine) -> Generated:
+    reasons = []
+    for entry in listed(engine.implementation_list()):
+        if isinstance(entry, Generated):
+            reason = entry.decline_stage(stage, engine)
+            if reason is None:
+                return entry
+            reasons.append(f"{entry.name}: {reason}")
+    raise Unimplemented(
+        f"{engine!r} cannot run {stage.name}: {'; '.join(reasons) or 'it generates no kernels'}"
+    )

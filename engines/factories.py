@@ -1,0 +1,77 @@
+"""Engine factories, by kind. A device's libraries are imported only when its factory is asked."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+from ..memory.errors import DeviceError, InvalidArguments
+from .cache import compiling
+from .engine import Engine
+
+
+class EngineFactory:
+    """Counts and creates the engines of one kind. Subclass it to add a kind."""
+
+    kind: str
+
+    def count(self) -> int:
+        raise NotImplementedError
+
+    def create(self, index: int = 0) -> Engine:
+        raise NotImplementedError
+
+
+class _BuiltIn(EngineFactory):
+    """Its package's `engine` module has `device_count()`, and `open_device(index)`. A device has one engine."""
+
+    def __init__(self, kind: str) -> None:
+        self.kind = kind
+        self._engines: dict[int, Engine] = {}
+
+    def _module(self) -> Any:
+        try:
+            return importlib.import_module(f".{self.kind}.engine", __package__)
+        except ImportError as error:
+            raise DeviceError(
+                f"the {self.kind} engine needs the extra tilewise[{self.kind}]: {error}"
+            ) from error
+
+    def count(self) -> int:
+        try:
+            return int(self._module().device_count())
+        except DeviceError:
+            return 0
+
+    def create(self, index: int = 0) -> Engine:
+        if type(index) is int and index in self._engines:
+            return self._engines[index]
+        with compiling:
+            count = self._module().device_count()
+            if not isinstance(index, int) or not 0 <= index < count:
+                raise InvalidArguments(f"there is no {self.kind} engine {index!r}; the count is {count}")
+            if index not in self._engines:
+                self._engines[index] = self._module().open_device(index)
+            return self._engines[index]
+
+
+FACTORIES: dict[str, EngineFactory] = {kind: _BuiltIn(kind) for kind in ("cpu", "cuda", "opencl")}
+
+
+def engine_factory(kind: str) -> EngineFactory:
+    if not isinstance(kind, str) or kind not in FACTORIES:
+        raise InvalidArguments(f"unknown engine kind {kind!r}; the kinds are {' '.join(FACTORIES)}")
+    return FACTORIES[kind]
+
+
+def register_engine_factory(factory: EngineFactory) -> None:
+    """Add a new kind of engine."""
+    if not isinstance(factory, EngineFactory) or not isinstance(getattr(factory, "kind", None), str):
+        raise InvalidArguments("a factory is an instance of a tw.EngineFactory with a kind")
+    if FACTORIES.setdefault(factory.kind, factory) is not factory:
+        raise InvalidArguments(f"the engine kind {factory.kind!r} is already taken")
+
+
+def engine(kind: str = "cpu", index: int = 0) -> Engine:
+    """Short for `engine_factory(kind).create(index)`."""
+    return engine_factory(kind).create(index)

@@ -1,0 +1,171 @@
+"""Writes LLVM IR from the basic operations. The CPU and CUDA engines both build on it."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import itertools
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self
+
+from ..primitives import composites
+from ..primitives.expression import Value, bits_of, constant
+
+_FLOATS = {"f16": "half", "f32": "float", "f64": "double"}
+_CASTS = ("sext", "zext", "trunc", "bitcast", "sitofp", "uitofp", "fptosi", "fptoui", "fpext", "fptrunc")
+_INTRINSICS = {"sqrt": "sqrt", "fma": "fma", "rint": "rint", "abs": "fabs"}
+_INTEGER_TESTS = {"lt": "slt", "le": "sle", "eq": "eq", "ult": "ult"}
+
+
+class Variable:
+    """A value that may change. LLVM turns its stack slot into a register."""
+
+    def __init__(self, code: Llvm, initial: Value) -> None:
+        self._code, self._type = code, initial.type
+        self._slot = code.stack(code.spell(initial.type))
+        self.set(initial)
+
+    def get(self) -> Value:
+        spelled = self._code.spell(self._type)
+        return self._code.assign(self._type, f"load {spelled}, {spelled}* {self._slot}")
+
+    def set(self, value: Value) -> None:
+        self._code.line(f"store {typed(value)}, {self._code.spell(self._type)}* {self._slot}")
+
+
+def typed(value: Value) -> str:
+    assert isinstance(value.builder, Llvm)
+    return f"{value.builder.spell(value.type)} {value.ref}"
+
+
+class Llvm:
+    """One module under construction. Its values have `lanes` lanes; `vectors` gives a wider view of it."""
+
+    def __init__(self) -> None:
+        self.lanes = 1
+        self.scalars = self
+        self._globals: dict[str, None] = {}
+        self._entry: list[str] = []
+        self._body: list[str] = []
+        self._names = itertools.count()
+
+    def vectors(self, lanes: int) -> Self:
+        sibling = copy.copy(self)
+        sibling.lanes = lanes
+        return sibling
+
+    def source(self) -> str:
+        return "\n".join(self._globals) + "\n"
+
+    def spell(self, type: str) -> str:
+        scalar = _FLOATS.get(type, type)
+        return scalar if self.lanes == 1 else f"<{self.lanes} x {scalar}>"
+
+    def declare(self, text: str) -> None:
+        self._globals[text] = None
+
+    def line(self, text: str) -> None:
+        self._body.append(f"  {text}")
+
+    def assign(self, type: str, text: str) -> Value:
+        name = f"%v{next(self._names)}"
+        self.line(f"{name} = {text}")
+        return Value(self, type, name)
+
+    def stack(self, spelled: str, align: int = 8) -> str:
+        name = f"%s{next(self._names)}"
+        self._entry.append(f"  {name} = alloca {spelled}, align {align}")
+        return name
+
+    def call(self, type: str, function: str, *args: Value, defined: bool = False) -> Value:
+        """Call `function`, which is declared unless this module defines it."""
+        returns = "void" if type == "void" else self.spell(type)
+        if not defined:
+            self.declare(
+                f"declare {returns} @{function}({', '.join(typed(a).rsplit(' ' + a.ref)[0] for a in args)})"
+            )
+        text = f"call {returns} @{function}({', '.join(map(typed, args))})"
+        if type == "void":
+            self.line(text)
+            return Value(self, type, None)
+        return self.assign(type, text)
+
+    @contextlib.contextmanager
+    def define(self, header: str, footer: str = "ret void") -> Iterator[None]:
+        yield
+        self.declare(
+            "\n".join([f"define {header} {{", "entry:", *self._entry, *self._body, f"  {footer}", "}"])
+        )
+        del self._entry[:], self._body[:]
+
+    def number(self, number: float, type: str = "i64") -> Value:
+        return constant(self, type, number)
+
+    def apply(self, op: str, type: str, args: Sequence[Value], literal: Any = None) -> Value:
+        if op == "const":
+            return Value(self, type, self._literal(type, literal))
+        if op in ("decode", "encode", "exp2"):
+            return composites.expand(op, args[0], literal)
+        first, floats = typed(args[0]), args[0].type[0] == "f"
+        if op in _INTRINSICS:
+            suffix = type if self.lanes == 1 else f"v{self.lanes}{type}"
+            return self.call(type, f"llvm.{_INTRINSICS[op]}.{suffix}", *args)
+        if op in _CASTS:
+            return self.assign(type, f"{op} {first} to {self.spell(type)}")
+        if op == "select":
+            return self.assign(type, f"select {', '.join(map(typed, args))}")
+        if op == "neg":
+            return self.assign(type, f"fsub {typed(self.number(-0.0, type))}, {args[0].ref}")
+        if op in _INTEGER_TESTS:
+            op = f"fcmp o{op}" if floats else f"icmp {_INTEGER_TESTS[op]}"
+        elif floats:
+            op = f"f{op}"
+        return self.assign(type, f"{op} {first}, {args[1].ref}")
+
+    def _literal(self, type: str, bits: int) -> str:
+        if type == "f32":  # LLVM spells every float as the bits of a double
+            bits = struct.unpack("Q", struct.pack("d", *struct.unpack("f", struct.pack("I", bits))))[0]
+        sign = 1 << bits_of(type) - 1
+        text = f"0x{bits:016X}" if type[0] == "f" else str((bits ^ sign) - sign)
+        return (
+            text
+            if self.lanes == 1
+            else "<" + ",".join([f"{_FLOATS.get(type, type)} {text}"] * self.lanes) + ">"
+        )
+
+    def _label(self) -> str:
+        return f"b{next(self._names)}"
+
+    @contextlib.contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        then, after = self._label(), self._label()
+        self._body += [f"  br {typed(condition)}, label %{then}, label %{after}", f"{then}:"]
+        yield
+        self._body += [f"  br label %{after}", f"{after}:"]
+
+    @contextlib.contextmanager
+    def repeat(self) -> Iterator[Callable[[Value], None]]:
+        """An endless loop. Calling what it yields leaves the loop unless the condition holds."""
+        top, after = self._label(), self._label()
+
+        def proceed_if(condition: Value) -> None:
+            onward = self._label()
+            self._body += [f"  br {typed(condition)}, label %{onward}, label %{after}", f"{onward}:"]
+
+        self._body += [f"  br label %{top}", f"{top}:"]
+        yield proceed_if
+        # Loops come already vectorised and unrolled; LLVM doing either again only slows the compile.
+        self.declare('!100 = !{!"llvm.loop.disable_nonforced"}')
+        identity = 101 + next(self._names)
+        self.declare(f"!{identity} = distinct !{{!{identity}, !100}}")
+        self._body += [f"  br label %{top}, !llvm.loop !{identity}", f"{after}:"]
+
+    @contextlib.contextmanager
+    def loop(self, start: Value | int, stop: Value, step: Value | int = 1) -> Iterator[Value]:
+        counter = Variable(self, stop.like(start))
+        with self.repeat() as proceed_if:
+            index = counter.get()
+            proceed_if(index < stop)
+            yield index
+            counter.set(index + step)

@@ -1,0 +1,51 @@
+"""How a stage's operands lie relative to its destination, which is what implementations accept or decline."""
+
+from __future__ import annotations
+
+import enum
+
+from ..primitives.boxes import Box, chain
+from ..primitives.expression import Program
+from ..primitives.plan import Stage
+
+MAX_WAYS = 7  # the longest axis that counts as short
+
+
+class Pattern(enum.Enum):
+    """From the easiest to the one that most decides a kernel's shape."""
+
+    CONTIGUOUS = "every operand is contiguous or constant along the innermost loop"
+    STRIDED = "an operand has gaps or runs backwards along the innermost loop"
+    INTERLEAVED = "a short axis is woven into a long one, or out of it"
+    TRANSPOSED = "an operand is contiguous along another axis than the destination"
+
+
+_ORDER = list(Pattern)
+
+
+def operand_pattern(program: Program, box: Box, operand: int) -> Pattern:
+    loops, width = box.loops, program.operands[operand].dtype.width
+    if not loops or loops[0].strides[operand] in (0, width):
+        return Pattern.CONTIGUOUS
+    own = chain(loops, operand, width)
+    if not own or own[0] == 0 or loops[0].strides[0] != program.operands[0].dtype.width:
+        return Pattern.STRIDED
+    inner, other = loops[0], loops[own[0]]
+    splits = other.extent <= MAX_WAYS and inner.strides[operand] == other.extent * width
+    weaves = inner.extent <= MAX_WAYS and other.strides[0] == inner.extent * inner.strides[0]
+    long = inner.extent if splits else other.extent
+    return Pattern.INTERLEAVED if (splits or weaves) and long >= 32 else Pattern.TRANSPOSED
+
+
+def box_pattern(program: Program, box: Box) -> Pattern:
+    return max((operand_pattern(program, box, n) for n in range(len(program.operands))), key=_ORDER.index)
+
+
+def decline_unless(pattern: Pattern | None, stage: Stage) -> str | None:
+    """Why an implementation for `pattern` is not the one for this stage. None accepts any."""
+    if pattern is None:
+        return None
+    geometries = {(program, box.loops): box for program, boxes in stage.sweeps for box in boxes}
+    patterns = (box_pattern(program, box) for (program, _), box in geometries.items())
+    found = max(patterns, key=_ORDER.index, default=Pattern.CONTIGUOUS)
+    return None if found is pattern else found.value

@@ -1,0 +1,58 @@
+"""Reorders between engines. Only dense bytes cross, and the conversion runs on the device."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from ..memory.desc import MemoryDesc, has_spare_half, is_dense
+from ..primitives.operations import Reorder
+from .engine import Engine, bytes_of
+from .executable import first_accepting
+from .streams import Stream
+
+
+def _dense(desc: MemoryDesc) -> MemoryDesc:
+    return desc if is_dense(desc) else MemoryDesc(desc.shape, desc.dtype, desc.layout)
+
+
+class Transfer:
+    """Stands in for the Executable of a reorder whose source and destination lie on two engines.
+
+    The reorder itself runs on `worker`, one of the two. The other only packs or spreads a tensor with gaps.
+    """
+
+    def __init__(self, op: Reorder, source: Engine, target: Engine, worker: Engine) -> None:
+        assert op.dst is not None
+        self._source, self._target, self._converts_first = source, target, worker is source
+        wire = _dense(op.dst if worker is source else op.src)
+        padded = wire.shape != wire.padded_shape or has_spare_half(wire)
+        halves = [Reorder(op.src, wire), Reorder(wire, op.dst)]
+        halves[worker is target] = dataclasses.replace(op, **{"dst" if worker is source else "src": wire})
+        self._before, self._after = (
+            first_accepting(half, engine)
+            if half.src != half.dst or half.attr or (padded and engine is worker)
+            else None
+            for half, engine in zip(halves, (source, target), strict=True)
+        )
+        self._nbytes = wire.nbytes
+
+    def run(self, words: list[Any], stream: Stream, events: None = None) -> None:
+        src, *extra, dst = words
+        source, target, nbytes = self._source, self._target, self._nbytes
+        leaving, arriving = (stream if stream.engine is side else side.stream for side in (source, target))
+        packed = source.allocate(nbytes, leaving) if self._before else source.at(src, nbytes)
+        landed = target.allocate(nbytes, arriving) if self._after else target.at(dst, nbytes)
+        if self._before:
+            self._before.run([src, *extra * self._converts_first, packed.address], leaving)
+        if nbytes and target.kind == "cpu":
+            source.download(packed, nbytes, leaving, bytes_of(landed, nbytes))
+        elif nbytes:
+            target.upload(landed, source.download(packed, nbytes, leaving), arriving)
+        if self._after:
+            self._after.run([landed.address, *extra * (not self._converts_first), dst], arriving)
+
+    def bind(self, words: list[Any]) -> Callable[[Stream], None]:
+        return functools.partial(self.run, words)

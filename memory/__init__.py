@@ -1,0 +1,1 @@
+"""Data types, layouts, descriptors and storage. Knows no operation."""

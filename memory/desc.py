@@ -1,0 +1,279 @@
+"""MemoryDesc: a shape, a type, and a function from index to offset."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from .dtypes import DataType, data_type
+from .errors import InvalidArguments
+from .tags import MAX_RANK, Layout, parse_layout, row_major
+
+MAX_SIZE = (1 << 63) - 1
+_ENUMERABLE = 1 << 22  # the most elements whose offsets are listed to decide self-overlap
+
+
+def integers(values: Any, name: str) -> tuple[int, ...]:
+    try:
+        return tuple(map(operator.index, values))
+    except TypeError:
+        raise InvalidArguments(f"{name} must be a sequence of integers, not {values!r}") from None
+
+
+def checked_shape(shape: Any) -> tuple[int, ...]:
+    extents = integers(shape, "shape")
+    if len(extents) > MAX_RANK:
+        raise InvalidArguments(f"rank {len(extents)} is over the limit of {MAX_RANK}")
+    if any(extent < 0 for extent in extents):
+        raise InvalidArguments(f"shape {extents} has a negative extent")
+    if math.prod(filter(None, extents)) > MAX_SIZE:
+        raise InvalidArguments(f"shape {extents} has more elements than fit 63 bits")
+    return extents
+
+
+class MemoryDesc:
+    """Describes a tensor: its logical shape, its element type and where each element lies.
+
+    `layout` is a tag such as "nhwc" or "aBcd16b", or "any" to let an operation choose. `strides` and
+    `offset` count elements; beside a blocked tag, strides step from one whole block to the next.
+
+    >>> MemoryDesc((2, 17, 5, 5), "bf16", "nChw16c").padded_shape
+    (2, 32, 5, 5)
+    """
+
+    shape: tuple[int, ...]
+    dtype: DataType
+    offset: int
+    padded_shape: tuple[int, ...]
+    nbytes: int  # from the start of the buffer to the end of the last element
+    _strides: tuple[Any, ...] | None
+    _blocks: tuple[tuple[int, int], ...]
+    _shares_last_byte: bool  # a packed view, whose last byte may also hold an element of its parent
+    _identity: tuple[Any, ...]
+
+    def __init__(
+        self,
+        shape: Iterable[int],
+        dtype: Any,
+        layout: str | None = None,
+        *,
+        strides: Iterable[float] | None = None,
+        offset: int | None = None,
+    ) -> None:
+        shape, dtype = checked_shape(shape), data_type(dtype)
+        undecided = isinstance(layout, str) and layout == "any"
+        if undecided and (strides is not None or offset is not None):
+            raise InvalidArguments("the layout 'any' takes no strides and no offset")
+        order, blocks = (
+            row_major(len(shape)) if layout is None or undecided else parse_layout(layout, len(shape))
+        )
+        block_shape = [math.prod(size for dim, size in blocks if dim == d) for d in range(len(shape))]
+        counts = [-(-extent // block) for extent, block in zip(shape, block_shape, strict=True)]
+        inner = math.prod(block_shape)
+        if strides is None:
+            steps: list[Any] = [0] * len(shape)
+            step = inner
+            for dim in reversed(order):
+                steps[dim], step = step, step * max(counts[dim], 1)
+        else:
+            steps = _checked_strides(strides, len(shape), dtype)
+        reach = [round(step * dtype.width) * (count - 1) for step, count in zip(steps, counts, strict=True)]
+        empty = 0 in shape
+        below = 0 if empty else -sum(r for r in reach if r < 0)
+        start = below if offset is None else _units(offset, dtype, "offset")
+        if start < below:
+            raise InvalidArguments(f"offset {offset} and strides {tuple(steps)} reach before the buffer")
+        end = 0 if empty else start + sum(r for r in reach if r > 0) + inner * dtype.width
+        if max(end, start, inner, *(abs(step) * dtype.width for step in steps)) > MAX_SIZE:
+            raise InvalidArguments(f"a {dtype} tensor of shape {shape} in this layout does not fit 63 bits")
+        # The stride of an extent of 1 is never used, so it takes no part in equality.
+        used = tuple(step if count > 1 else 0 for step, count in zip(steps, counts, strict=True))
+        vars(self).update(
+            shape=shape,
+            dtype=dtype,
+            offset=_elements(start, dtype),
+            padded_shape=tuple(map(operator.mul, counts, block_shape)),
+            nbytes=0 if undecided else (end + 1) // 2 if dtype.is_packed else end,
+            _strides=None if undecided else tuple(steps),
+            _blocks=blocks,
+            _shares_last_byte=False,
+            _identity=(shape, dtype, None if undecided else () if empty else (used, blocks, start)),
+        )
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        if self._strides is None:
+            raise InvalidArguments("a descriptor with the layout 'any' has no strides until it is resolved")
+        return self._strides
+
+    @functools.cached_property
+    def layout(self) -> str:
+        """The tag of the dense layout that orders and blocks its dimensions as this one does."""
+        if self._strides is None:
+            return "any"
+        rank, steps = len(self.shape), [abs(step) for step in self._strides]
+        stepping = [dim for dim in range(rank) if steps[dim]]
+        blocked = {dim for dim, _ in self._blocks}
+        # An extent of 1 has the stride of the dimension just outside it, so on a tie it goes inside.
+        order = sorted(stepping, key=lambda dim: (-steps[dim], self.shape[dim] == 1 or dim in blocked))
+        for dim in range(rank):
+            if not steps[dim]:
+                order.insert(order.index(dim - 1) + 1 if dim else 0, dim)
+        return Layout(tuple(order), self._blocks).tag
+
+    def view(self, shape: Iterable[int], offsets: Iterable[int]) -> MemoryDesc:
+        """The part of this tensor that starts at index `offsets` and has `shape`, in the same buffer."""
+        shape, offsets = checked_shape(shape), integers(offsets, "offsets")
+        if not len(shape) == len(offsets) == len(self.shape):
+            raise InvalidArguments(
+                f"a view of shape {self.shape} needs {len(self.shape)} extents and offsets"
+            )
+        offset = self.offset
+        for dim, (extent, start, whole) in enumerate(zip(shape, offsets, self.shape, strict=True)):
+            block = math.prod(size for d, size in self._blocks if d == dim)
+            if start < 0 or start + extent > whole:
+                raise InvalidArguments(f"a view of shape {shape} at {offsets} is outside {self.shape}")
+            if start % block or (extent % block and start + extent != whole):
+                raise InvalidArguments(f"a view must not cut the blocks of {block} in dimension {dim}")
+            offset += start // block * self.strides[dim]
+        offset = 0 if 0 in shape else offset
+        view = MemoryDesc(shape, self.dtype, self.layout, strides=self.strides, offset=offset)
+        vars(view)["_shares_last_byte"] = has_spare_half(view)
+        return view
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError("a MemoryDesc is immutable")
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, MemoryDesc)
+            and self._identity == other._identity
+            and self._shares_last_byte == other._shares_last_byte
+        )
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+    def __repr__(self) -> str:
+        head = f"MemoryDesc({self.shape}, {self.dtype!r}"
+        if self._shares_last_byte:
+            return f"{head}, {self.layout!r}).view({self.shape}, {(0,) * len(self.shape)})"
+        if self._strides is None or self == MemoryDesc(self.shape, self.dtype, self.layout):
+            return f"{head}, {self.layout!r})"
+        tag = f", {self.layout!r}" if self._blocks else ""
+        return f"{head}{tag}, strides={self._strides}" + (f", offset={self.offset})" if self.offset else ")")
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self.shape, str(self.dtype), self.layout, self._strides, self.offset, self._shares_last_byte
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        shape, dtype, layout, strides, offset, shares_last_byte = state
+        MemoryDesc.__init__(self, shape, dtype, layout, strides=strides, offset=offset or None)
+        vars(self)["_shares_last_byte"] = shares_last_byte
+
+
+def _units(elements: Any, dtype: DataType, name: str) -> int:
+    """`elements` in address units. A field of a NumPy record array has strides such as 1.25 elements."""
+    if isinstance(elements, float) and abs(elements) < 2**49 and (elements * dtype.width).is_integer():
+        return int(elements * dtype.width)
+    return integers([elements], name)[0] * dtype.width
+
+
+def _elements(units: int, dtype: DataType) -> Any:
+    return units / dtype.width if units % dtype.width else units // dtype.width
+
+
+def _checked_strides(strides: Any, rank: int, dtype: DataType) -> list[Any]:
+    try:
+        steps = list(strides)
+    except TypeError:
+        raise InvalidArguments(f"strides must be a sequence of integers, not {strides!r}") from None
+    if len(steps) != rank:
+        raise InvalidArguments(f"{len(steps)} strides were given for {rank} dimensions")
+    return [_elements(_units(step, dtype, "strides"), dtype) for step in steps]
+
+
+def from_byte_strides(shape: Sequence[int], dtype: DataType, strides: Sequence[int]) -> MemoryDesc:
+    return MemoryDesc(shape, dtype, strides=[_elements(stride, dtype) for stride in strides])
+
+
+def origin(desc: MemoryDesc) -> int:
+    """Where the element at index 0 lies, in address units."""
+    return round(desc.offset * desc.dtype.width)
+
+
+def factors(desc: MemoryDesc, dim: int) -> tuple[tuple[int, int], ...]:
+    """The (size, stride) digits of an index along `dim`, innermost first, with strides in address units.
+
+    The last has size 0, as it never wraps. For channels of a 2x32x5x5 u8 nChw16c tensor they are
+    ((16, 1), (0, 400)): channel 19 lies at 3 * 1 + 1 * 400.
+    """
+    digits, stride = [], desc.dtype.width
+    for blocked, size in reversed(desc._blocks):
+        if blocked == dim:
+            digits.append((size, stride))
+        stride *= size
+    return (*digits, (0, round(desc.strides[dim] * desc.dtype.width)))
+
+
+def _loops(desc: MemoryDesc) -> list[tuple[int, int]]:
+    """Every (|stride|, extent) loop that walks the padded tensor, the shortest stride first."""
+    loops = []
+    for dim, extent in enumerate(desc.padded_shape):
+        for size, stride in factors(desc, dim):
+            loops.append((abs(stride), size or extent))
+            extent //= size or 1
+    return sorted(loop for loop in loops if loop[1] > 1)
+
+
+def is_strided(desc: MemoryDesc) -> bool:
+    """Whether an array with strides can express the tensor."""
+    return not desc._blocks and not desc.dtype.is_packed
+
+
+def is_dense(desc: MemoryDesc) -> bool:
+    """Whether the tensor and its padding fill the buffer from its first byte to its last."""
+    if desc.offset or desc._shares_last_byte:
+        return False
+    step = desc.dtype.width
+    for stride, extent in _loops(desc):
+        if stride != step:
+            return False
+        step *= extent
+    return True
+
+
+def has_spare_half(desc: MemoryDesc) -> bool:
+    """Whether the last byte has an unused upper half, which counts as padding."""
+    return desc.dtype.is_packed and math.prod(desc.padded_shape) % 2 == 1 and is_dense(desc)
+
+
+def first_byte(desc: MemoryDesc) -> int:
+    """The offset of the lowest byte that holds an element."""
+    if not desc.nbytes:
+        return 0
+    start = origin(desc)
+    for dim, extent in enumerate(desc.padded_shape):
+        *inner, (_, stride) = factors(desc, dim)
+        start += min(stride, 0) * (extent // math.prod(size for size, _ in inner) - 1)
+    return start // 2 if desc.dtype.is_packed else start
+
+
+def overlaps_itself(desc: MemoryDesc) -> bool:
+    """Whether two indices share memory. Large tensors whose strides interleave are assumed to."""
+    loops, reach = _loops(desc), desc.dtype.width
+    for stride, extent in loops if desc.nbytes else ():
+        if stride < reach:
+            break
+        reach += stride * (extent - 1)
+    else:
+        return False
+    if loops[0][0] == 0 or math.prod(desc.padded_shape) > _ENUMERABLE:
+        return True
+    offsets = functools.reduce(np.add.outer, (stride * np.arange(extent) for stride, extent in loops))
+    return bool((np.diff(np.sort(offsets, axis=None)) < desc.dtype.width).any())

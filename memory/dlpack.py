@@ -1,0 +1,159 @@
+"""DLPack capsules, read and written through ctypes (see dlpack.h, version 1.1)."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from . import dtypes
+from .desc import MemoryDesc, is_strided, origin
+from .errors import InvalidArguments
+
+Device = tuple[str, int]
+HOST: Device = ("cpu", 0)
+
+_KINDS = {1: "cpu", 2: "cuda", 3: "cpu", 13: "cuda"}  # 3 is pinned host memory, 13 managed memory
+_DEVICE_CODES = {"cpu": 1, "cuda": 2}
+_READ_ONLY = 1
+_LEGACY_STREAM = 1
+_TYPES = {
+    **{
+        (code, bits): dtypes.data_type(f"{kind}{bits}")
+        for code, kind in enumerate("su")
+        for bits in (8, 16, 32, 64)
+    },
+    **{(2, bits): dtypes.data_type(f"f{bits}") for bits in (16, 32, 64)},
+    (4, 16): dtypes.BF16,
+    (6, 8): dtypes.BOOL,
+    (10, 8): dtypes.F8_E4M3,
+    (12, 8): dtypes.F8_E5M2,
+    (14, 8): dtypes.E8M0,
+}
+_TYPE_CODES = {dtype: code for (code, _), dtype in _TYPES.items()}
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_size_t),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+class _Versioned(ctypes.Structure):
+    _fields_ = (
+        ("version", ctypes.c_uint32 * 2),
+        ("manager", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+        ("flags", ctypes.c_uint64),
+        ("tensor", _Tensor),
+    )
+
+
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def _open(capsule: Any) -> tuple[_Tensor, int]:
+    name = _capsule_name(capsule)
+    pointer = _capsule_pointer(capsule, name)
+    if name == b"dltensor":
+        return _Tensor.from_address(pointer), 0
+    managed = _Versioned.from_address(pointer)
+    return managed.tensor, managed.flags
+
+
+class Imported(NamedTuple):
+    """Another library's tensor. The capsule is never consumed, so dropping it releases the tensor."""
+
+    shape: tuple[int, ...]
+    dtype: dtypes.DataType
+    strides: tuple[int, ...] | None
+    device: Device
+    address: int
+    readonly: bool
+    capsule: Any
+
+
+def import_tensor(array: Any) -> Imported:
+    """Borrow `array`. On a GPU, its producer orders pending work before the default stream."""
+    device_type, index = array.__dlpack_device__()
+    kind = _KINDS.get(int(device_type))
+    if kind is None:
+        raise InvalidArguments(f"DLPack device type {int(device_type)} is neither the CPU nor CUDA")
+    options = {"stream": _LEGACY_STREAM} if kind == "cuda" else {}
+    try:
+        try:
+            capsule = array.__dlpack__(max_version=(1, 1), **options)
+        except TypeError:  # a producer from before DLPack 1.0
+            capsule = array.__dlpack__(**options)
+    except (BufferError, RuntimeError) as error:
+        raise InvalidArguments(f"it cannot be shared through DLPack: {error}") from error
+    tensor, flags = _open(capsule)
+    dtype = _TYPES.get((tensor.code, tensor.bits))
+    if dtype is None or tensor.lanes != 1:
+        raise InvalidArguments(f"DLPack type code {tensor.code} with {tensor.bits} bits is not supported")
+    return Imported(
+        tuple(tensor.shape[: tensor.ndim]),
+        dtype,
+        tuple(tensor.strides[: tensor.ndim]) if tensor.strides else None,
+        HOST if kind == "cpu" else (kind, int(index)),
+        tensor.data + tensor.byte_offset,
+        bool(flags & _READ_ONLY),
+        capsule,
+    )
+
+
+class _Exposed:
+    def __init__(self, owner: Any, interface: dict[str, Any]) -> None:
+        self.owner, self.__array_interface__ = owner, interface
+
+
+def unsigned_view(desc: MemoryDesc, address: int, readonly: bool, owner: Any) -> np.ndarray[Any, Any]:
+    """A NumPy array of unsigned integers over a strided tensor. It keeps `owner` alive."""
+    width = desc.dtype.width
+    if not desc.nbytes:
+        return np.empty(desc.shape, f"u{width}")
+    interface = {
+        "version": 3,
+        "shape": desc.shape,
+        "typestr": np.dtype(f"u{width}").str,
+        "strides": tuple(round(stride * width) for stride in desc.strides),
+        "data": (address + origin(desc), readonly),
+    }
+    return np.asarray(_Exposed(owner, interface))
+
+
+def export_tensor(
+    desc: MemoryDesc, device: Device, address: int, readonly: bool, owner: Any, max_version: Any
+) -> Any:
+    """A capsule for the tensor.
+
+    NumPy makes it, over an array that is never read, and the type and device are then corrected.
+    That way the deleter is C code, which a consumer may call from any thread and at any time.
+    """
+    if not is_strided(desc) or desc.dtype not in _TYPE_CODES:
+        raise BufferError(f"DLPack cannot express {desc}; reorder it to a plain layout of whole bytes first")
+    capsule = unsigned_view(desc, address, readonly, owner).__dlpack__(max_version=max_version)
+    tensor, _ = _open(capsule)
+    tensor.code = _TYPE_CODES[desc.dtype]
+    tensor.device_type, tensor.device_id = device_code(device)
+    tensor.data = tensor.data if desc.nbytes else 0
+    return capsule
+
+
+def device_code(device: Device) -> tuple[int, int]:
+    if device[0] not in _DEVICE_CODES:
+        raise BufferError(f"memory of a {device[0]} engine cannot be shared through DLPack")
+    return _DEVICE_CODES[device[0]], device[1]

@@ -1,0 +1,119 @@
+"""Element types, their spellings and their promotion."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from .errors import InvalidArguments
+
+
+class DataType(str):
+    """An element type. It is its short name, so `desc.dtype == "f32"` holds."""
+
+    kind: str  # "f" floating, "s" signed, "u" unsigned, "b" bool
+    bits: int  # as stored
+    numpy: np.dtype[Any]
+    canonical: DataType  # the packed type, for one of ml_dtypes' one-a-byte 4-bit types
+
+    @property
+    def is_float(self) -> bool:
+        return self.kind == "f"
+
+    @property
+    def is_packed(self) -> bool:
+        return self.bits == 4
+
+    @property
+    def width(self) -> int:
+        """The size of an element in address units: bytes, or half bytes for a packed type."""
+        return max(self.bits // 8, 1)
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        """The least and the greatest value of an integer type or bool."""
+        bits = 1 if self.kind == "b" else self.canonical.bits
+        return (-(1 << bits - 1), (1 << bits - 1) - 1) if self.kind == "s" else (0, (1 << bits) - 1)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return data_type, (str(self),)
+
+
+_BY_NAME: dict[str, DataType] = {}
+_BY_NUMPY: dict[np.dtype[Any], DataType] = {}
+
+
+def _define(name: str, kind: str, bits: int, numpy: Any) -> DataType:
+    dtype = DataType(name)
+    dtype.kind, dtype.bits, dtype.numpy, dtype.canonical = kind, bits, np.dtype(numpy), dtype
+    _BY_NAME[name] = _BY_NAME[dtype.numpy.name] = _BY_NUMPY[dtype.numpy] = dtype
+    if bits == 4:
+        loose = DataType(f"{name}_unpacked")
+        loose.kind, loose.bits, loose.numpy, loose.canonical = kind, 8, dtype.numpy, dtype
+        _BY_NAME[loose] = _BY_NUMPY[dtype.numpy] = loose
+    return dtype
+
+
+F64 = _define("f64", "f", 64, np.float64)
+F32 = _define("f32", "f", 32, np.float32)
+F16 = _define("f16", "f", 16, np.float16)
+BF16 = _define("bf16", "f", 16, ml_dtypes.bfloat16)
+F8_E4M3 = _define("f8_e4m3", "f", 8, ml_dtypes.float8_e4m3fn)
+F8_E5M2 = _define("f8_e5m2", "f", 8, ml_dtypes.float8_e5m2)
+F4_E2M1 = _define("f4_e2m1", "f", 4, ml_dtypes.float4_e2m1fn)
+E8M0 = _define("e8m0", "f", 8, ml_dtypes.float8_e8m0fnu)
+S64, S32, S16, S8 = (_define(f"s{bits}", "s", bits, f"int{bits}") for bits in (64, 32, 16, 8))
+U64, U32, U16, U8 = (_define(f"u{bits}", "u", bits, f"uint{bits}") for bits in (64, 32, 16, 8))
+S4 = _define("s4", "s", 4, ml_dtypes.int4)
+U4 = _define("u4", "u", 4, ml_dtypes.uint4)
+BOOL = _define("bool", "b", 8, np.bool_)
+
+_KNOWN = " ".join(dict.fromkeys(dtype.canonical for dtype in _BY_NAME.values()))
+_BY_NAME.update(half=F16, double=F64, float4_e2m1fn_x2=F4_E2M1)
+
+
+def data_type(spec: Any) -> DataType:
+    """The type named by a short or long name, or by a NumPy, ml_dtypes, JAX or PyTorch dtype."""
+    if isinstance(spec, str) or type(spec).__module__ == "torch":
+        found = _BY_NAME.get(str(spec).removeprefix("torch."))
+        if found is not None:
+            return found
+    elif isinstance(spec, np.dtype | type):
+        return array_type(np.dtype(spec)).canonical
+    raise InvalidArguments(f"unknown or unsupported data type {spec!r}; the types are {_KNOWN}")
+
+
+def array_type(dtype: np.dtype[Any]) -> DataType:
+    """The type of a NumPy array's elements as they lie in memory."""
+    if dtype in _BY_NUMPY:
+        return _BY_NUMPY[dtype]
+    if not dtype.isnative:
+        raise InvalidArguments(
+            f"dtype {dtype.str!r} has another byte order; convert it with a.astype(a.dtype.newbyteorder('='))"
+        )
+    raise InvalidArguments(f"dtype {dtype} is not supported; the types are {_KNOWN}")
+
+
+def category(dtype: DataType) -> int:
+    """PyTorch's order of kinds: bool, integer, floating."""
+    return {"b": 0, "f": 2}.get(dtype.kind, 1)
+
+
+def promote(dtypes: Iterable[DataType]) -> DataType:
+    """PyTorch's promotion, extended to the pairs that it refuses by the narrowest type that holds both."""
+    return functools.reduce(_promote_pair, (dtype.canonical for dtype in dtypes))
+
+
+def _promote_pair(a: DataType, b: DataType) -> DataType:
+    if a is b or category(a) != category(b):
+        return max(a, b, key=category)
+    if a.is_float:
+        if E8M0 in (a, b):
+            return F64 if F64 in (a, b) else F32
+        return max(a, b, key=lambda t: t.bits) if a.bits != b.bits else {8: F16, 16: F32}[a.bits]
+    low, high = min(a.bounds[0], b.bounds[0]), max(a.bounds[1], b.bounds[1])
+    return next((t for t in (a, b, S8, S16, S32) if t.bounds[0] <= low and high <= t.bounds[1]), S64)

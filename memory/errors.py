@@ -1,0 +1,21 @@
+"""The errors that Tilewise raises."""
+
+
+class Error(Exception):
+    """The base of every Tilewise error."""
+
+
+class InvalidArguments(Error, ValueError):
+    """The request makes no sense on any engine."""
+
+
+class Unimplemented(Error, NotImplementedError):
+    """The request is valid, but nothing here can run it."""
+
+
+class OutOfMemory(Error, MemoryError):
+    """An allocation failed. The engine is still usable."""
+
+
+class DeviceError(Error, RuntimeError):
+    """A device, its driver or its compiler is missing or has failed."""

@@ -1,0 +1,138 @@
+"""Memory: a descriptor and the bytes that it describes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+import numpy as np
+
+from . import dlpack
+from .desc import MemoryDesc, is_strided
+from .errors import InvalidArguments
+
+
+class Buffer:
+    """A range of an engine's addresses, and the object that keeps it valid."""
+
+    def __init__(self, address: int, nbytes: int, owner: Any, readonly: bool = False) -> None:
+        self.address, self.nbytes, self.owner, self.readonly = address, nbytes, owner, readonly
+        self.library: Any = None  # the array library that it was borrowed from
+        self.streams: dict[Any, Any] = {}  # by handle: those that may have work on it in flight
+        self.parent: Buffer | None = None
+
+    def skipping(self, nbytes: int) -> Buffer:
+        """The same bytes, less the first `nbytes`."""
+        rest = Buffer(self.address + nbytes, self.nbytes - nbytes, self.owner, self.readonly)
+        rest.library, rest.streams, rest.parent = self.library, self.streams, self
+        return rest
+
+
+class Owner(Protocol):
+    """What a Memory needs of its engine."""
+
+    kind: str
+    index: int
+
+    def borrow(self, source: Any) -> Buffer: ...
+    def download(self, buffer: Buffer, nbytes: int) -> np.ndarray[Any, Any]: ...
+    def hand_over(self, buffer: Buffer, stream: int | None) -> None: ...
+
+
+class Memory:
+    """A tensor on an engine. `Engine.create_memory` makes one."""
+
+    def __init__(self, desc: MemoryDesc, engine: Owner, buffer: Buffer | None) -> None:
+        if not isinstance(desc, MemoryDesc) or desc.layout == "any":
+            raise InvalidArguments(f"memory needs a MemoryDesc with a definite layout, not {desc!r}")
+        self._desc, self._engine, self._buffer = desc, engine, buffer
+
+    @property
+    def desc(self) -> MemoryDesc:
+        return self._desc
+
+    @property
+    def engine(self) -> Any:
+        return self._engine
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._desc.shape
+
+    @property
+    def dtype(self) -> str:
+        return self._desc.dtype
+
+    @property
+    def handle(self) -> Any:
+        """The object that holds the bytes, or None until one is attached."""
+        return None if self._buffer is None else self._buffer.owner
+
+    def attach(self, handle: Any) -> None:
+        """Borrow `handle` as the storage. Primitives that are already bound keep the earlier one."""
+        buffer = self._engine.borrow(handle)
+        if buffer.nbytes < self._desc.nbytes:
+            raise InvalidArguments(
+                f"the buffer is too small: it has {buffer.nbytes} bytes, {self._desc} needs {self._desc.nbytes}"
+            )
+        self._buffer = buffer
+
+    def view(self, shape: Iterable[int], offsets: Iterable[int]) -> Memory:
+        """The part of this tensor that starts at index `offsets` and has `shape`. Nothing is copied."""
+        return Memory(self._desc.view(shape, offsets), self._engine, buffer_of(self))
+
+    def numpy(self) -> np.ndarray[Any, Any]:
+        """A NumPy array over the same bytes, for host memory whose layout strides can express."""
+        buffer = buffer_of(self)
+        if self._engine.kind != "cpu":
+            raise InvalidArguments(
+                f"this memory is on {self._engine!r}; fetch it with tw.reorder(memory, out=host_array)"
+            )
+        if not is_strided(self._desc):
+            raise InvalidArguments(
+                f"no NumPy array can express {self._desc}; reorder it to a plain layout and a type of "
+                "whole bytes, or take tobytes()"
+            )
+        bits = dlpack.unsigned_view(self._desc, buffer.address, buffer.readonly, buffer)
+        return bits.view(self._desc.dtype.numpy)
+
+    def tobytes(self) -> bytes:
+        """A copy of the `desc.nbytes` stored bytes, once pending work on them has ended."""
+        return self._engine.download(buffer_of(self), self._desc.nbytes).tobytes()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
+        return np.array(self.numpy(), dtype=dtype, copy=copy)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.device_code((self._engine.kind, self._engine.index))
+
+    def __dlpack__(
+        self, *, stream: int | None = None, max_version: Any = None, dl_device: Any = None, copy: Any = None
+    ) -> Any:
+        if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
+            raise BufferError("a Memory is only shared where it lies; copy it with tw.reorder")
+        buffer, device = buffer_of(self), (self._engine.kind, self._engine.index)
+        capsule = dlpack.export_tensor(
+            self._desc, device, buffer.address, buffer.readonly, buffer, max_version
+        )
+        self._engine.hand_over(buffer, stream)
+        return capsule
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._engine.kind != "cpu":
+            raise InvalidArguments(
+                f"memory on {self._engine!r} cannot be pickled; reorder it to the host first"
+            )
+        return Memory, (self._desc, self._engine, None), None if self._buffer is None else (self.tobytes(),)
+
+    def __setstate__(self, state: tuple[bytes]) -> None:
+        self.attach(bytearray(state[0]))
+
+    def __repr__(self) -> str:
+        return f"<Memory on {self._engine!r}: {self._desc}>"
+
+
+def buffer_of(memory: Memory) -> Buffer:
+    if memory._buffer is None:
+        raise InvalidArguments("the memory has no storage yet; give it some with attach()")
+    return memory._buffer

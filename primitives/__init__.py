@@ -1,0 +1,1 @@
+"""Operations, their expressions and the planner. Knows no device."""

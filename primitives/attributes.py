@@ -1,0 +1,129 @@
+"""Attributes of an operation: scales, zero points and post-ops."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+
+from ..memory.desc import MemoryDesc, integers
+from ..memory.errors import InvalidArguments
+from .activations import activation_name, parameters
+from .arithmetic import FLOATING
+
+Term = MemoryDesc | float  # a tensor that is passed to execute, or a constant
+
+
+NUMBERS = (int, float, np.generic)
+
+
+def as_number(value: Any, name: str = "a scalar") -> Any:
+    """`value` as a Python number, or None."""
+    if value is None or type(value) in (bool, int, float):
+        return value
+    if isinstance(value, np.generic) and isinstance(value.item(), int | float):
+        return value.item()
+    if isinstance(value, int | float):
+        return int(value) if isinstance(value, int) else float(value)
+    raise InvalidArguments(f"{name} must be a number, not {value!r}")
+
+
+def tensor(value: Any, name: str) -> MemoryDesc:
+    if not isinstance(value, MemoryDesc):
+        raise InvalidArguments(f"{name} must be a tensor, given as a MemoryDesc or an array, not {value!r}")
+    if value.layout == "any":
+        raise InvalidArguments(f"{name} has the layout 'any', which only a destination may have")
+    return value
+
+
+def term(value: Any, name: str) -> Any:
+    if isinstance(value, NUMBERS):
+        return as_number(value, name)
+    return tensor(value, name)
+
+
+def binary_name(name: Any) -> str:
+    if not isinstance(name, str) or name not in FLOATING:
+        raise InvalidArguments(f"unknown binary name {name!r}; the operations are {' '.join(FLOATING)}")
+    return name
+
+
+def settle(value: object, /, **fields: Any) -> None:
+    """Set the checked form of a frozen dataclass's fields."""
+    vars(value).update(fields)
+
+
+@dataclass(frozen=True)
+class Scale:
+    """How a tensor is quantised: the real number is `(stored - zero_point) * value`.
+
+    A number is a constant. A MemoryDesc is a tensor that is passed to `execute`: a vector along `axis`,
+    one value for each `block`, or else an array that broadcasts.
+    """
+
+    value: Term = 1.0
+    zero_point: Term | None = None
+    _: KW_ONLY
+    axis: int | None = None
+    block: tuple[int, ...] | None = None
+
+    def __post_init__(self) -> None:
+        block = None if self.block is None else integers(self.block, "block")
+        if block is not None and (self.axis is not None or min(block, default=1) < 1):
+            raise InvalidArguments(f"block {block} needs sizes of at least 1, and does not go with axis")
+        settle(
+            self,
+            value=term(self.value, "scale"),
+            zero_point=None if self.zero_point is None else term(self.zero_point, "zero_point"),
+            axis=None if self.axis is None else integers([self.axis], "axis")[0],
+            block=block,
+        )
+
+
+@dataclass(frozen=True, repr=False)
+class PostOp:
+    """One step applied to a result before it is stored. Make one with the methods below."""
+
+    kind: str
+    name: str
+    terms: tuple[Any, ...]
+
+    @staticmethod
+    def eltwise(name: str, alpha: float | None = None, beta: float | None = None) -> PostOp:
+        given = parameters(name, as_number(alpha, "alpha"), as_number(beta, "beta"))
+        return PostOp("eltwise", activation_name(name), given)
+
+    @staticmethod
+    def binary(name: str, operand: Term) -> PostOp:
+        """`name(result, operand)`, where the operand broadcasts to the result."""
+        return PostOp("binary", binary_name(name), (term(operand, "a post-op's operand"),))
+
+    @staticmethod
+    def sum(scale: float | None = None, zero_point: float | None = None) -> PostOp:
+        """Add `(dst - zero_point) * scale`, from what the destination held before."""
+        return PostOp("sum", "", (as_number(scale, "scale"), as_number(zero_point, "zero_point")))
+
+    def __repr__(self) -> str:
+        return f"PostOp.{self.kind}({', '.join(map(repr, (self.name,) * bool(self.name) + self.terms))})"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attr:
+    """Dequantise the sources, run the operation and then the post-ops in order, and quantise the result.
+
+    `src` is the Scale of the first source, or a sequence with a Scale or None for each source.
+    """
+
+    src: Scale | Sequence[Scale | None] = ()
+    dst: Scale | None = None
+    post_ops: Sequence[PostOp] = ()
+
+    def __post_init__(self) -> None:
+        src = tuple(self.src) if isinstance(self.src, Sequence) else (self.src,)
+        if not all(isinstance(scale, Scale | None) for scale in (*src, self.dst)):
+            raise InvalidArguments("the src and dst of an Attr take tw.Scale objects")
+        if not isinstance(self.post_ops, Sequence) or not all(isinstance(p, PostOp) for p in self.post_ops):
+            raise InvalidArguments("post_ops must be a sequence of tw.PostOp")
+        settle(self, src=src, post_ops=tuple(self.post_ops))

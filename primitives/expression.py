@@ -1,0 +1,226 @@
+"""The expression language: typed values, the basic operations on them, and recorded programs.
+
+Register types are i1, i8, i16, i32, i64, f32 and f64. Integers have no sign; operations do. A builder
+gives the operations their meaning: `Recorder` notes them down, and each engine has one that emits code.
+
+    const                         a literal
+    add sub mul                   integers wrap; floats round once and are never contracted
+    div sqrt fma rint neg abs     floats, correctly rounded
+    udiv and or xor shl lshr ashr integers
+    lt le eq ult select           floats compare false with NaN; lt and le are signed
+    sext zext trunc bitcast sitofp uitofp fptosi fptoui fpext fptrunc
+    decode encode exp2            made of the above in `composites`, unless the hardware has them
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from ..memory.dtypes import DataType
+
+
+class Builder(Protocol):
+    def apply(self, op: str, type: str, args: Sequence[Value], literal: Any = None) -> Value: ...
+
+
+def bits_of(type: str) -> int:
+    return int(type[1:])
+
+
+def constant(builder: Builder, type: str, number: float) -> Value:
+    """A literal. It is recorded as its bits, so that -0.0 and 0.0 stay apart and NaN equals itself."""
+    if type[0] == "f":
+        bits = int.from_bytes(struct.pack("<f" if type == "f32" else "<d", number), "little")
+    else:
+        bits = int(number) % (1 << bits_of(type))
+    return builder.apply("const", type, (), bits)
+
+
+def _operator(op: str, swapped: bool = False, result: str | None = None) -> Any:
+    def method(self: Value, other: Value | float) -> Value:
+        args = (self.like(other), self) if swapped else (self, self.like(other))
+        return self.builder.apply(op, result or self.type, args)
+
+    return method
+
+
+class Value:
+    """One register's worth of an expression. `ref` is whatever its builder knows it by."""
+
+    __slots__ = ("builder", "ref", "type")
+
+    def __init__(self, builder: Builder, type: str, ref: Any) -> None:
+        self.builder, self.type, self.ref = builder, type, ref
+
+    def like(self, other: Value | float) -> Value:
+        """`other` as a value; a Python number takes this value's type."""
+        return other if isinstance(other, Value) else constant(self.builder, self.type, other)
+
+    def op(self, op: str, type: str | None = None, literal: Any = None) -> Value:
+        return self.builder.apply(op, type or self.type, (self,), literal)
+
+    def resized(self, type: str, signed: bool = False) -> Value:
+        """The same number in a wider or narrower register of its kind."""
+        if type == self.type:
+            return self
+        wider = bits_of(type) > bits_of(self.type)
+        if type[0] == "f":
+            return self.op("fpext" if wider else "fptrunc", type)
+        return self.op(("sext" if signed else "zext") if wider else "trunc", type)
+
+    def recast(self) -> Value:
+        """A float's bits as an integer, or the reverse."""
+        return self.op("bitcast", ("i" if self.type[0] == "f" else "f") + self.type[1:])
+
+    def is_nan(self) -> Value:
+        return ~self.eq(self)
+
+    def __neg__(self) -> Value:
+        return self.op("neg") if self.type[0] == "f" else self.like(0) - self
+
+    def __abs__(self) -> Value:
+        return self.op("abs") if self.type[0] == "f" else select(self < 0, -self, self)
+
+    def __invert__(self) -> Value:
+        return self ^ -1
+
+    def __bool__(self) -> bool:
+        raise TypeError("a Value is not known until the kernel runs; use select()")
+
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", True)
+    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
+    __lshift__, __rshift__, ashr = _operator("shl"), _operator("lshr"), _operator("ashr")
+    __floordiv__ = _operator("udiv")
+    __lt__, __gt__ = _operator("lt", result="i1"), _operator("lt", True, "i1")
+    __le__, __ge__ = _operator("le", result="i1"), _operator("le", True, "i1")
+    eq, ult = _operator("eq", result="i1"), _operator("ult", result="i1")
+
+
+def select(condition: Value, a: Value | float, b: Value | float) -> Value:
+    model = a if isinstance(a, Value) else b
+    assert isinstance(model, Value)
+    return condition.builder.apply("select", model.type, (condition, model.like(a), model.like(b)))
+
+
+def fma(a: Value, b: Value | float, c: Value | float) -> Value:
+    return a.builder.apply("fma", a.type, (a, a.like(b), a.like(c)))
+
+
+def at_least(x: Value, bound: Value | float) -> Value:
+    """max(x, bound), keeping a NaN in x."""
+    return select(x < bound, bound, x)
+
+
+def at_most(x: Value, bound: Value | float) -> Value:
+    """min(x, bound), keeping a NaN in x."""
+    return select(x > bound, bound, x)
+
+
+class Instruction(NamedTuple):
+    op: str
+    type: str
+    args: tuple[int, ...]
+    literal: Any
+
+
+class Operand(NamedTuple):
+    """What a program reads or writes. A scalar is passed by value, in place of an address."""
+
+    dtype: DataType
+    is_scalar: bool = False
+
+    @property
+    def register(self) -> str:
+        """The type of its stored bits. A half byte comes and goes in the low half of a byte."""
+        return f"i{8 * self.dtype.width}"
+
+
+@dataclass(frozen=True)
+class Program:
+    """What to compute at each point of a box. Its operands are the outputs and then the inputs."""
+
+    operands: tuple[Operand, ...]
+    code: tuple[Instruction, ...]
+    results: tuple[int, ...]
+    _hash: int = field(init=False, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_hash", hash((self.operands, self.code, self.results)))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @property
+    def outputs(self) -> int:
+        return len(self.results)
+
+    @property
+    def is_move(self) -> bool:
+        """Whether it only copies the bits of one tensor."""
+        return len(self.operands) == 2 and self.operands[0] == self.operands[1] and len(self.code) == 1
+
+    def uses(self, type: str) -> bool:
+        return any(instruction.type == type for instruction in self.code)
+
+    def evaluate(self, builder: Builder, inputs: Sequence[Value]) -> list[Value]:
+        """Replay the program on `builder`, from the inputs' stored bits to the outputs'."""
+        values: list[Value] = []
+        for op, type, args, literal in self.code:
+            values.append(
+                inputs[literal]
+                if op == "input"
+                else builder.apply(op, type, [values[a] for a in args], literal)
+            )
+        return [values[result] for result in self.results]
+
+    def __str__(self) -> str:
+        lines = []
+        for index, (op, type, args, literal) in enumerate(self.code):
+            words = [f"v{arg}" for arg in args]
+            if literal is not None:
+                words.append(hex(literal) if op == "const" else str(literal))
+            lines.append(f"v{index}: {type} = {op}({', '.join(words)})")
+        stores = (
+            f"v{result} as {out.dtype}" for result, out in zip(self.results, self.operands, strict=False)
+        )
+        return "\n".join([*lines, "store " + ", ".join(stores)])
+
+
+class Recorder:
+    """Records operations as a DAG in which equal subexpressions are one node."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[Instruction, int] = {}
+        self._inputs: list[Operand] = []
+
+    def apply(self, op: str, type: str, args: Sequence[Value], literal: Any = None) -> Value:
+        instruction = Instruction(op, type, tuple(arg.ref for arg in args), literal)
+        return Value(self, type, self._numbers.setdefault(instruction, len(self._numbers)))
+
+    def input(self, operand: Operand) -> Value:
+        self._inputs.append(operand)
+        return self.apply("input", operand.register, (), len(self._inputs) - 1)
+
+    def finish(self, results: Sequence[Value], dtypes: Sequence[DataType]) -> tuple[Program, list[int]]:
+        """The program without its dead code, and which of the inputs it still reads."""
+        recorded, live = list(self._numbers), {result.ref for result in results}
+        for number in reversed(range(len(recorded))):
+            if number in live:
+                live.update(recorded[number].args)
+        renumbered = {old: new for new, old in enumerate(sorted(live))}
+        code: list[Instruction] = []
+        kept: list[int] = []
+        for old in renumbered:
+            op, type, args, literal = recorded[old]
+            if op == "input":
+                kept.append(literal)
+                literal = len(kept) - 1
+            code.append(Instruction(op, type, tuple(renumbered[arg] for arg in args), literal))
+        operands = (*map(Operand, dtypes), *(self._inputs[index] for index in kept))
+        return Program(operands, tuple(code), tuple(renumbered[result.ref] for result in results)), kept

@@ -1,0 +1,89 @@
+"""The plan that every operation becomes, and that every engine runs."""
+
+from __future__ import annotations
+
+import itertools
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ..memory.desc import MemoryDesc
+from ..memory.dtypes import DataType
+from .boxes import Box
+from .expression import Program
+
+
+class Sweep(NamedTuple):
+    """One program, and the boxes to run it over."""
+
+    program: Program
+    boxes: list[Box]
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One kernel. No two of its boxes write the same element, so they may run in any order."""
+
+    node: int  # the last that it computes
+    name: str
+    sweeps: tuple[Sweep, ...]
+    args: tuple[int, ...]  # the plan's argument behind each that the boxes number
+    nbytes: int  # each tensor that it reads or writes, once
+    custom: Any = None  # a user's kernel, which runs instead of sweeps; its output is the last argument
+
+    def __str__(self) -> str:
+        lines = [f"stage {self.name} on arguments {list(self.args)}"]
+        for program, boxes in self.sweeps:
+            lines += [textwrap.indent(str(program), "  "), *(f"  over {box}" for box in boxes)]
+        return "\n".join(lines)
+
+
+class Passed(NamedTuple):
+    """A scalar argument: which input it is, and the type that the host converts it to."""
+
+    source: int
+    dtype: DataType
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Stages over numbered arguments: the inputs, the outputs, and then scalars and temporaries."""
+
+    args: tuple[MemoryDesc | DataType | Passed, ...]
+    inputs: int
+    outputs: int
+    stages: tuple[Stage, ...]
+    in_place: frozenset[tuple[int, int]]  # the (input, output) arguments that may have one address
+
+    def __str__(self) -> str:
+        return "\n".join(
+            [*(f"argument {n}: {arg}" for n, arg in enumerate(self.args)), *map(str, self.stages)]
+        )
+
+
+def side_by_side(plans: Sequence[Plan], whole: MemoryDesc) -> Plan:
+    """Join one-stage plans that each write a part of `whole` into a single stage.
+
+    Each reads one tensor, and then the same numbers as the others. The joint plan takes the tensors in
+    order, and then those numbers.
+    """
+    count, shared = len(plans), plans[0].inputs - 1
+    args: list[Any] = [*(plan.args[0] for plan in plans), *plans[0].args[1 : 1 + shared], whole]
+    local: dict[int, int] = {}
+    sweeps: dict[Program, list[Box]] = {}
+    for index, plan in enumerate(plans):
+        (stage,) = plan.stages
+        joint = [index, *range(count, count + shared + 1)]
+        for source, dtype in plan.args[len(joint) :]:  # type: ignore[misc,str-unpack,union-attr]
+            passed = Passed(joint[source], dtype)  # type: ignore[arg-type,index]
+            if passed not in args[count:]:
+                args.append(passed)
+            joint.append(args.index(passed, count))
+        numbers = [local.setdefault(joint[arg], len(local)) for arg in stage.args]
+        for program, boxes in stage.sweeps:
+            renumbered = (box._replace(args=tuple(numbers[arg] for arg in box.args)) for box in boxes)
+            sweeps.setdefault(program, []).extend(renumbered)
+    nbytes = sum(plan.stages[0].nbytes for plan in plans)
+    stage = Stage(0, "pack", tuple(itertools.starmap(Sweep, sweeps.items())), tuple(local), nbytes)
+    return Plan(tuple(args), count + shared, 1, (stage,), frozenset())

@@ -1,0 +1,34 @@
+"""Engines and optional libraries. In CI only the lack of a GPU may skip a test."""
+
+import importlib
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import tilewise as tw
+
+IN_CI = bool(os.environ.get("CI"))
+# Naming engines here runs the shared tests on just those, and makes a missing one a failure.
+ASKED = os.environ.get("TILEWISE_TEST_ENGINES", "").replace(",", " ").split()
+
+settings.register_profile(
+    "tilewise", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("tilewise")
+
+
+def need(module):
+    """An optional dependency."""
+    return importlib.import_module(module) if IN_CI else pytest.importorskip(module)
+
+
+def need_engine(kind):
+    if tw.engine_factory(kind).count() == 0 and kind not in ASKED and not (IN_CI and kind != "cuda"):
+        pytest.skip(f"there is no {kind} device")
+    return tw.engine(kind)
+
+
+@pytest.fixture(scope="session", params=ASKED or ["cpu", "opencl", "cuda"])
+def engine(request):
+    return need_engine(request.param)

@@ -1,0 +1,105 @@
+"""A gradient bucket: many tensors in one flat buffer."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from .engines.calls import Arguments, CallCache, Names, Prepared
+from .engines.executable import for_plan
+from .functions import binary, select
+from .memory.arrays import NUMPY
+from .memory.desc import MemoryDesc
+from .memory.dtypes import data_type, promote
+from .memory.errors import InvalidArguments
+from .memory.storage import Memory
+from .primitives.attributes import as_number
+from .primitives.operations import Binary, Reorder, checked_sources
+from .primitives.plan import side_by_side
+
+
+class Bucket:
+    """One flat `buffer`, with room for tensors shaped like `tensors`, on their engine and of their kind.
+
+    Each part is row-major and starts at a multiple of `alignment` bytes. The gaps are zero.
+
+    >>> import numpy as np
+    >>> gradients = [np.full((2, 2), 4, np.float32), np.full(3, 8, np.float32)]
+    >>> bucket = Bucket(gradients)
+    >>> bucket.pack(gradients)
+    >>> bucket.scale(1 / 4)[16:19]
+    array([2., 2., 2.], dtype=float32)
+    """
+
+    def __init__(self, tensors: Sequence[Any], dtype: Any = None, alignment: int = 64) -> None:
+        self._names = Names("tensors[]", "scale", count=len(checked_sources(tensors)))
+        arguments = Arguments(tensors, (), self._names)
+        descs, devices = arguments.describe()
+        if None in devices:
+            raise InvalidArguments(f"{arguments.name(devices.index(None))} is a number, not a tensor")
+        dtype = promote(desc.dtype for desc in descs) if dtype is None else data_type(dtype)
+        if not dtype.is_float or dtype.is_packed:
+            raise InvalidArguments(f"a bucket holds a floating type of whole bytes, not {dtype}; pass dtype=")
+        if not isinstance(alignment, int) or alignment < 1 or alignment & alignment - 1:
+            raise InvalidArguments(f"alignment must be a power of two, not {alignment!r}")
+        grain, size = max(alignment // dtype.width, 1), 0
+        self._parts = []
+        for desc in descs:
+            self._parts.append(MemoryDesc(desc.shape, dtype, offset=size))
+            size += -(-math.prod(desc.shape) // grain) * grain
+        self.engine, self._flat, self._calls = (
+            arguments.engine(devices),
+            MemoryDesc((size,), dtype),
+            CallCache(),
+        )
+        library = arguments.keys[0][0]
+        allocate = library.allocator(self._flat, devices[0]) if library is not NUMPY else None
+        memory = None if allocate else self.engine.create_memory(self._flat)
+        self.buffer: Any = allocate()[0] if allocate else memory.numpy() if library is NUMPY else memory  # type: ignore[union-attr]
+        select(False, self.buffer, 0.0, out=self.buffer)
+
+    def pack(self, tensors: Sequence[Any], scale: float | None = None) -> None:
+        """Copy `tensors` into the buffer in one launch, times `scale` if that is given."""
+        if len(checked_sources(tensors)) != len(self._parts):
+            raise InvalidArguments(f"the bucket holds {len(self._parts)} tensors, not {len(tensors)}")
+        factor = () if scale is None else (float(as_number(scale, "scale")),)
+        arguments = Arguments((*tensors, *factor), (self.buffer,), self._names)
+        key = tuple(arguments.keys)
+        prepared = self._calls.entries.get(key)
+        if prepared is None:
+            terms, devices = arguments.describe()
+            plans = []
+            for index, (desc, part) in enumerate(zip(terms, self._parts, strict=False)):
+                if getattr(desc, "shape", None) != part.shape:
+                    raise InvalidArguments(
+                        f"tensors[{index}] is {desc}, but the bucket has room for {part.shape}"
+                    )
+                plans.append((Binary("mul", desc, *factor, part) if factor else Reorder(desc, part)).plan)
+            engine = arguments.engine(devices, self.engine)
+            prepared = Prepared(
+                arguments, for_plan(side_by_side(plans, self._flat), engine, "pack"), [], engine
+            )
+            self._calls.store(key, prepared, len(key))
+        prepared(arguments)
+
+    def scale(self, factor: float, *, out: Any = None) -> Any:
+        """Multiply the buffer by `factor`, in place or into `out`, and give the one that was written."""
+        return binary(
+            "mul", self.buffer, as_number(factor, "factor"), out=self.buffer if out is None else out
+        )
+
+    def views(self, buffer: Any = None) -> list[Any]:
+        """Each tensor's part of the buffer, or of another flat array like it. Nothing is copied."""
+        flat = self.buffer if buffer is None else buffer
+        if tuple(flat.shape) != self._flat.shape:
+            raise InvalidArguments(f"the buffer must have shape {self._flat.shape}, not {tuple(flat.shape)}")
+        if isinstance(flat, Memory):
+            if flat.desc != MemoryDesc(flat.shape, flat.dtype):
+                raise InvalidArguments(f"the buffer must be dense, not {flat.desc}")
+            descs = (MemoryDesc(part.shape, flat.dtype, offset=part.offset) for part in self._parts)
+            return [flat.engine.create_memory(desc, flat) for desc in descs]
+        return [
+            flat[part.offset : part.offset + math.prod(part.shape)].reshape(part.shape)
+            for part in self._parts
+        ]

@@ -1,0 +1,276 @@
+"""The array functions.
+
+An operand is an array of any supported library, a Memory or a number. The result is of the first array's
+kind and on its device, or a Memory if it is blocked or packed. With `out`, type and layout come from it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .engines.calls import Arguments, CallCache, Names
+from .engines.engine import Engine
+from .engines.primitive import prepare
+from .memory.desc import MemoryDesc, integers
+from .memory.dtypes import data_type
+from .memory.errors import Error, InvalidArguments
+from .primitives.activations import check_backward, parameters
+from .primitives.attributes import Attr, Scale
+from .primitives.operations import (
+    Binary,
+    Concat,
+    Eltwise,
+    EltwiseBackward,
+    Operation,
+    Reorder,
+    Select,
+    Sum,
+    Wanted,
+    checked_sources,
+    sum_scales,
+)
+
+
+class Symbolic:
+    """A value of a graph. An array function that is given one adds a node instead of running."""
+
+    def apply(self, make: Callable[..., Operation], operands: Sequence[Any], wanted: Wanted) -> Any:
+        raise NotImplementedError
+
+
+_calls = CallCache()
+_SRC, _PAIR, _TRIPLE = Names("src"), Names("a", "b"), Names("condition", "a", "b")
+_ELTWISE, _SCALED = Names("src", "alpha", "beta"), Names("src", "scale", "zero_point")
+_BACKWARD = [Names("diff_dst", data, "alpha", "beta") for data in ("src", "dst")]
+
+
+def destination(dtype: Any, layout: Any, out: MemoryDesc | None = None) -> Any:
+    """What `dtype=`, `layout=` and `out=` ask for together."""
+    wanted = Wanted(None if dtype is None else data_type(dtype), layout)
+    if out is None:
+        return wanted
+    if wanted.dtype not in (None, out.dtype.canonical):
+        raise InvalidArguments(f"dtype is {wanted.dtype}, but out has {out.dtype}")
+    if layout not in (None, "any"):
+        asked, found = (MemoryDesc(out.shape, out.dtype, tag) for tag in (layout, out.layout))
+        if asked != found:
+            raise InvalidArguments(f"layout is {layout!r}, but out has {out.layout!r}")
+    return out
+
+
+def _call(
+    head: tuple[Any, ...], make: Callable[..., Operation], operands: Sequence[Any], names: Names, out: Any
+) -> Any:
+    """Run `make(dst, *terms)`. `head` is the function's name, dtype and layout, and its other options."""
+    try:
+        for operand in operands:
+            if isinstance(operand, Symbolic):
+                if out is not None:
+                    raise InvalidArguments("out= has no meaning inside a graph; return the value instead")
+                return operand.apply(make, operands, destination(head[1], head[2]))
+        arguments = Arguments(operands, () if out is None else (out,), names)
+        key = (head, Engine.registrations, *arguments.keys)
+        try:
+            prepared = _calls.entries.get(key)
+        except TypeError:
+            raise InvalidArguments(
+                f"names, types, layouts and axes cannot be given as in {head[1:]}"
+            ) from None
+        if prepared is None:
+            prepared = _prepare(key, make, arguments)
+        results = prepared(arguments)
+    except Error as error:
+        error.args = (f"tw.{head[0]}: {error}",)
+        raise
+    return results[0] if out is None else out
+
+
+def _prepare(key: tuple[Any, ...], make: Callable[..., Operation], arguments: Arguments) -> Any:
+    terms, devices = arguments.describe()
+    # Generated kernels take numbers at run time. A user's implementation reads them from its operation.
+    valued = (*key, *(repr(term) for term in terms if not isinstance(term, MemoryDesc)))
+    prepared = _calls.entries.get(valued)
+    if prepared is None:
+        out = terms.pop() if len(terms) > arguments.inputs else None
+        prepared = prepare(make(destination(key[0][1], key[0][2], out), *terms), arguments, devices)
+        _calls.store(key if prepared.engine.only_generates() else valued, prepared, len(terms))
+    return prepared
+
+
+def reorder(src: Any, layout: str | None = None, dtype: Any = None, *, out: Any = None) -> Any:
+    """Copy `src` to another layout (row-major by default), type or, with `out`, engine.
+
+    >>> import numpy as np
+    >>> reorder(np.ones((2, 3, 4, 5), np.float32), "nhwc", "f16").strides
+    (120, 2, 30, 6)
+    """
+    return _call(("reorder", dtype, layout), lambda dst, src: Reorder(src, dst), (src,), _SRC, out)
+
+
+def concat(
+    srcs: Sequence[Any], axis: int = 0, *, dtype: Any = None, layout: str | None = None, out: Any = None
+) -> Any:
+    """Join `srcs`, which may differ in layout and type, along `axis`."""
+    names = Names("srcs[]", count=len(checked_sources(srcs)))
+    return _call(
+        ("concat", dtype, layout, axis), lambda dst, *terms: Concat(terms, axis, dst), srcs, names, out
+    )
+
+
+def sum(
+    srcs: Sequence[Any], scales: Any = None, *, dtype: Any = None, layout: str | None = None, out: Any = None
+) -> Any:
+    """Add `srcs`, each times its number in `scales`. They have one shape."""
+    count = len(checked_sources(srcs))
+    operands = (*srcs, *(sum_scales(scales, count) or ()))
+
+    def make(dst: Any, *terms: Any) -> Operation:
+        return Sum(terms[:count], terms[count:] or None, dst)
+
+    return _call(("sum", dtype, layout, count), make, operands, Names("srcs[]", "scales[]", count=count), out)
+
+
+def _given(name: str, alpha: Any, beta: Any) -> dict[str, Any]:
+    if alpha is None and beta is None:
+        return {}
+    pairs = zip(("alpha", "beta"), parameters(name, alpha, beta), strict=True)
+    return {label: value for label, value in pairs if value is not None}
+
+
+def eltwise(
+    name: str,
+    src: Any,
+    alpha: Any = None,
+    beta: Any = None,
+    *,
+    dtype: Any = None,
+    layout: str | None = None,
+    out: Any = None,
+) -> Any:
+    """Apply the function `name` to each element, with oneDNN's `alpha` and `beta`.
+
+    >>> import numpy as np
+    >>> eltwise("relu", np.array([-2.0, 3.0]), 0.5)
+    array([-1.,  3.])
+    """
+    given = _given(name, alpha, beta)
+
+    def make(dst: Any, src: Any, *values: Any) -> Operation:
+        return Eltwise(name, src, dst, **dict(zip(given, values, strict=True)))
+
+    return _call(("eltwise", dtype, layout, name, *given), make, (src, *given.values()), _ELTWISE, out)
+
+
+def eltwise_backward(
+    name: str,
+    diff_dst: Any,
+    *,
+    src: Any = None,
+    dst: Any = None,
+    alpha: Any = None,
+    beta: Any = None,
+    dtype: Any = None,
+    layout: str | None = None,
+    out: Any = None,
+) -> Any:
+    """The gradient of `eltwise` with respect to its source, from either that source or the result."""
+    if (src is None) == (dst is None):
+        raise InvalidArguments("tw.eltwise_backward: pass exactly one of src= and dst=")
+    from_dst, given = src is None, _given(name, alpha, beta)
+    check_backward(name, from_dst, alpha)
+
+    def make(target: Any, gradient: Any, data: Any, *values: Any) -> Operation:
+        return EltwiseBackward(
+            name, gradient, data, target, from_dst=from_dst, **dict(zip(given, values, strict=True))
+        )
+
+    operands = (diff_dst, dst if from_dst else src, *given.values())
+    return _call(
+        ("eltwise_backward", dtype, layout, name, from_dst, *given), make, operands, _BACKWARD[from_dst], out
+    )
+
+
+def binary(
+    name: str,
+    a: Any,
+    b: Any,
+    *,
+    overflow: str = "saturate",
+    dtype: Any = None,
+    layout: str | None = None,
+    out: Any = None,
+) -> Any:
+    """Combine `a` and `b`, which broadcast. An integer result saturates, or wraps with `overflow="wrap"`.
+
+    >>> import numpy as np
+    >>> binary("add", np.array([100, 200], np.uint8), 100)
+    array([200, 255], dtype=uint8)
+    """
+
+    def make(dst: Any, a: Any, b: Any) -> Operation:
+        return Binary(name, a, b, dst, overflow=overflow)
+
+    return _call(("binary", dtype, layout, name, overflow), make, (a, b), _PAIR, out)
+
+
+def select(
+    condition: Any, a: Any, b: Any, *, dtype: Any = None, layout: str | None = None, out: Any = None
+) -> Any:
+    """Take `a` where `condition` is not zero, and `b` elsewhere. All three broadcast."""
+
+    def make(dst: Any, condition: Any, a: Any, b: Any) -> Operation:
+        return Select(condition, a, b, dst)
+
+    return _call(("select", dtype, layout), make, (condition, a, b), _TRIPLE, out)
+
+
+def _scaled(
+    function: str, operands: tuple[Any, ...], axis: Any, block: Any, dtype: Any, layout: Any, out: Any
+) -> Any:
+    block = None if block is None else integers(block, "block")
+
+    def make(dst: Any, src: Any, *terms: Any) -> Operation:
+        scale = Scale(*terms, axis=axis, block=block)
+        return Reorder(src, dst, Attr(dst=scale) if function == "quantize" else Attr(src=scale))
+
+    return _call(
+        (function, dtype, layout, axis, block), make, operands[: 3 - (operands[2] is None)], _SCALED, out
+    )
+
+
+def quantize(
+    src: Any,
+    scale: Any,
+    zero_point: Any = None,
+    *,
+    dtype: Any = None,
+    axis: int | None = None,
+    block: Sequence[int] | None = None,
+    layout: str | None = None,
+    out: Any = None,
+) -> Any:
+    """`saturate(round(src / scale) + zero_point)`, in s8 by default.
+
+    The scale is a scalar, a vector along `axis`, one value for each `block`, or an array that broadcasts.
+
+    >>> import numpy as np
+    >>> quantize(np.array([0.25, 0.75, 100], np.float32), 0.5)
+    array([  0,   2, 127], dtype=int8)
+    """
+    return _scaled("quantize", (src, scale, zero_point), axis, block, dtype, layout, out)
+
+
+def dequantize(
+    src: Any,
+    scale: Any,
+    zero_point: Any = None,
+    *,
+    dtype: Any = None,
+    axis: int | None = None,
+    block: Sequence[int] | None = None,
+    layout: str | None = None,
+    out: Any = None,
+) -> Any:
+    """`(src - zero_point) * scale`, in f32 by default. The scale is as for `quantize`."""
+    return _scaled("dequantize", (src, scale, zero_point), axis, block, dtype, layout, out)

@@ -1,0 +1,72 @@
+"""Where the time of a compiled graph goes."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+
+@dataclass(frozen=True)
+class KernelProfile:
+    """Totals over all launches of one kernel. On a GPU, the time is between device events."""
+
+    node: int
+    name: str
+    type: str
+    count: int = 0
+    seconds: float = 0.0
+    nbytes: int = 0
+
+    @property
+    def gb_per_second(self) -> float:
+        return self.nbytes / self.seconds / 1e9 if self.seconds else 0.0
+
+
+@dataclass(frozen=True)
+class Profile:
+    kernels: tuple[KernelProfile, ...]
+    runs: int
+    seconds: float  # on the wall clock, from each call until its last kernel ended
+
+    @property
+    def outside_share(self) -> float:
+        """The part of the time that was not spent in kernels."""
+        return (
+            max(1 - sum(kernel.seconds for kernel in self.kernels) / self.seconds, 0.0) if self.runs else 0.0
+        )
+
+    def __str__(self) -> str:
+        width = max([6, *(len(kernel.name) for kernel in self.kernels)])
+        lines = [f"{'node':>6}  {'kernel':<{width}}  {'type':<18}{'count':>7}{'ms':>11}{'MB':>11}{'GB/s':>9}"]
+        lines += [
+            f"{k.node:>6}  {k.name:<{width}}  {k.type:<18}{k.count:>7}{k.seconds * 1e3:>11.3f}"
+            f"{k.nbytes / 1e6:>11.2f}{k.gb_per_second:>9.1f}"
+            for k in self.kernels
+        ]
+        lines.append(
+            f"{self.runs} runs in {self.seconds * 1e3:.3f} ms, {self.outside_share:.1%} outside kernels"
+        )
+        return "\n".join(lines)
+
+
+class Profiler:
+    def __init__(self) -> None:
+        self._rows: dict[tuple[int, str, str], KernelProfile] = {}
+        self._runs, self._seconds = 0, 0.0
+        self._lock = threading.Lock()
+
+    def add(self, kernels: Sequence[Any], seconds: Sequence[float], elapsed: float) -> None:
+        with self._lock:
+            self._runs, self._seconds = self._runs + 1, self._seconds + elapsed
+            for kernel, spent in zip(kernels, seconds, strict=True):
+                key = kernel.node, kernel.name, kernel.type
+                row = self._rows.get(key) or KernelProfile(*key)
+                self._rows[key] = replace(
+                    row, count=row.count + 1, seconds=row.seconds + spent, nbytes=row.nbytes + kernel.nbytes
+                )
+
+    def summary(self) -> Profile:
+        with self._lock:
+            return Profile(tuple(self._rows.values()), self._runs, self._seconds)
