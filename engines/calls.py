@@ -88,6 +88,16 @@ class Arguments:
     def blame(self, index: int, error: Error) -> Error:
         return type(error)(f"{self.name(index)}: {error}")
 
+    def retained(self) -> list[Any]:
+        """What keeps every address valid beyond this call."""
+        kept: list[Any] = []
+        for (library, _), holder in zip(self.keys, self.holders, strict=True):
+            try:
+                kept.append(library and library.retain(holder))
+            except Error as error:
+                raise self.blame(len(kept), error) from None
+        return kept
+
     def describe(self) -> tuple[list[Any], list[Any]]:
         """The descriptor or number of each value, and the device or None of each."""
         terms, devices = [], []
@@ -172,7 +182,8 @@ class Prepared:
         self, arguments: Arguments, stream: Any = None, events: list[Any] | None = None
     ) -> Sequence[Any]:
         """Run, and return the results that were not given as outputs."""
-        engine, others = self.engine, ()
+        engine = self.engine
+        others: Sequence[Stream] = ()
         own_order = stream is None and self._self_ordered
         if stream is not None:
             stream = engine.as_stream(stream)
@@ -181,10 +192,9 @@ class Prepared:
         elif own_order:
             stream = engine.stream_of(self._library)
         else:
-            stream, *others = [engine.stream_of(lib) for lib in self._stream_libraries(arguments)] or [
-                engine.stream
-            ]  # type: ignore[assignment]
-            others = [other for other in others if other.handle != stream.handle]  # type: ignore[assignment]
+            streams = [engine.stream_of(library) for library in self._stream_libraries(arguments)]
+            stream = streams[0] if streams else engine.stream
+            others = [other for other in streams[1:] if other.handle != stream.handle]
         words = self._words(arguments) if self._origins else arguments.words
         results = []
         for desc, allocator in zip(self._results, self._allocators):  # noqa: B905
@@ -215,12 +225,12 @@ class Prepared:
         libraries = self._stream_libraries(arguments) if self._asynchronous else []
         # Whatever the call touches lives as long as this buffer, which notes the streams that it ran on.
         held = engine.at(0, 0)
-        held.owner = arguments.holders, arguments.values, self
+        held.owner = arguments.retained(), arguments.values, self
         if stream is not None or not libraries:
             stream = engine.stream if stream is None else engine.as_stream(stream)
             _note(engine, held, arguments.holders, stream)
             bound = functools.partial(run, stream)
-            bound.held = held  # type: ignore[attr-defined]
+            vars(bound)["held"] = held
             return bound
         stream_of, library, seen = engine.stream_of, libraries[0], held.streams
 

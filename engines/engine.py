@@ -29,7 +29,7 @@ class Engine:
     """A device to run primitives on. `tw.engine` gives the built-in ones.
 
     A subclass for a new kind of engine sets `kind` and registers implementations. Its memory is host
-    memory unless it also overrides `allocate`, `borrow`, `upload` and `download`.
+    memory unless it also overrides `reaches`, `allocate`, `borrow`, `upload` and `download`.
     """
 
     kind: str
@@ -56,7 +56,7 @@ class Engine:
 
     def register_implementation(self, kind: str, implementation: Implementation) -> None:
         """Put `implementation` at the head of the "reorder", "concat", "sum" or "elementwise" list."""
-        if kind not in _LISTS:
+        if not isinstance(kind, str) or kind not in _LISTS:
             raise InvalidArguments(f"unknown list {kind!r}; the lists are {' '.join(_LISTS)}")
         if not isinstance(implementation, Implementation) or not hasattr(implementation, "name"):
             raise InvalidArguments("an implementation is an instance of a tw.Implementation with a name")
@@ -64,15 +64,20 @@ class Engine:
         Engine.registrations += 1
 
     def unregister_implementation(self, implementation: Implementation) -> None:
+        """Take `implementation` out of every list. Primitives that were made with it keep working."""
         for kind, entries in self._lists.items():
             self._lists[kind] = (*(entry for entry in entries[:-1] if entry is not implementation), None)
         Engine.registrations += 1
 
     def only_generates(self) -> bool:
         """Whether every listed implementation works from the plan."""
-        return all(
-            isinstance(entry, Generated | None) for entries in self._lists.values() for entry in entries
+        lists = (
+            self.reorder_implementation_list(),
+            self.concat_implementation_list(),
+            self.sum_implementation_list(),
+            self.implementation_list(),
         )
+        return all(isinstance(entry, Generated) for entries in lists for entry in listed(entries))
 
     def primitive_descs(self, op: Operation) -> Iterator[PrimitiveDesc]:
         """Every implementation that accepts `op`, fastest first."""
@@ -105,7 +110,7 @@ class Engine:
 
     def borrow(self, source: Any) -> Buffer:
         """The bytes of an array without gaps, of a Memory, or of anything with the buffer protocol."""
-        if not hasattr(source, "__dlpack__"):
+        if not hasattr(type(source), "__dlpack__"):
             try:
                 source = np.frombuffer(source, np.uint8)
             except (TypeError, ValueError, BufferError) as error:
@@ -128,7 +133,9 @@ class Engine:
             buffer = buffer_of(source).skipping(first_byte(desc))
             buffer.nbytes = desc.nbytes - first_byte(desc)
             return buffer
-        buffer = Buffer(address - origin(desc), desc.nbytes, holder, library.is_readonly(holder))
+        buffer = Buffer(
+            address - origin(desc), desc.nbytes, library.retain(holder), library.is_readonly(holder)
+        )
         buffer.library = library
         return buffer
 
@@ -181,6 +188,12 @@ def bytes_of(buffer: Buffer, nbytes: int) -> np.ndarray[Any, Any]:
     return unsigned_view(MemoryDesc((nbytes,), "u8"), buffer.address, buffer.readonly, buffer)
 
 
+def checked_engine(engine: Any) -> Engine:
+    if not isinstance(engine, Engine):
+        raise InvalidArguments(f"engine must be an engine such as tw.engine('cpu'), not {engine!r}")
+    return engine
+
+
 def listed(entries: Implementations) -> Iterator[Any]:
     return itertools.takewhile(lambda entry: entry is not None, entries)
 
@@ -189,7 +202,8 @@ def answers(op: Operation, engine: Engine) -> Iterator[tuple[Implementation, str
     """Each implementation in the operation's list, and its reason if it declines."""
     if not isinstance(op, Operation):
         raise InvalidArguments(f"expected an operation such as tw.Reorder(...), not {op!r}")
-    entries = getattr(engine, f"{op.kind}_implementation_list", engine.implementation_list)()
+    elementwise = checked_engine(engine).implementation_list
+    entries = getattr(engine, f"{op.kind}_implementation_list", elementwise)()
     return ((entry, entry.decline(op, engine)) for entry in listed(entries))
 
 

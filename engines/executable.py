@@ -6,7 +6,7 @@ import functools
 import os
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from .implementation import Generated, Implementation, Launcher
 from .streams import Stream
 
 VERBOSE = os.environ.get("TILEWISE_VERBOSE", "0") not in ("", "0")
+Span = tuple[int, int, int]  # an argument, and where its bytes start and end
 
 
 class Executable:
@@ -60,9 +61,9 @@ class Executable:
             words[number] = encode(words[source])
         return words
 
-    def _conflicts(self, words: Sequence[Any]) -> list[tuple[int, int, int]]:
+    def _conflicts(self, words: Sequence[Any]) -> Collection[Span]:
         """The spans of the inputs that an output would overwrite before they are read."""
-        found = []
+        found: dict[Span, None] = {}
         for target, low, high in self._writes:
             address = words[target]
             low, high = address + low, address + high
@@ -74,10 +75,8 @@ class Executable:
                         args = self.plan.args
                         if share_memory(args[source], other, args[target], address):
                             raise InvalidArguments("two outputs overlap each other")
-                    elif (
-                        other != address or (source, target) not in self.plan.in_place
-                    ) and span not in found:
-                        found.append(span)
+                    elif other != address or (source, target) not in self.plan.in_place:
+                        found[span] = None
         return found
 
     def run(self, words: list[Any], stream: Stream, events: list[Any] | None = None) -> None:
@@ -99,7 +98,7 @@ class Executable:
     def _run_stages(
         self,
         words: list[Any],
-        conflicts: list[tuple[int, int, int]],
+        conflicts: Collection[Span],
         stream: Stream,
         events: list[Any] | None = None,
     ) -> None:
@@ -110,14 +109,15 @@ class Executable:
         for source, first, end in conflicts:
             skipped = first - first % 64  # whole lines, so that the copy is aligned as its descriptor expects
             held[source] = self.engine.allocate(end - skipped, stream)
-            _byte_copy(self.engine, end - first).run(
-                [words[source] + first, held[source].address + first - skipped], stream
-            )
+            copy = _byte_copy(self.engine, end - first)
+            copy([words[source] + first, held[source].address + first - skipped], stream)
             words[source] = held[source].address - skipped
         for position, (stage, launcher) in enumerate(zip(self.plan.stages, self.launchers, strict=True)):
             born, dying = self._lifetimes[position]
             for arg in born:
-                held[arg] = self.engine.allocate(self.plan.args[arg].nbytes, stream)  # type: ignore[union-attr]
+                desc = self.plan.args[arg]
+                assert isinstance(desc, MemoryDesc)
+                held[arg] = self.engine.allocate(desc.nbytes, stream)
                 words[arg] = held[arg].address
             before = None if events is None else stream.record()
             launcher.launch([words[arg] for arg in stage.args], stream)
@@ -127,17 +127,23 @@ class Executable:
                 del held[arg]
         if VERBOSE:
             stream.synchronize()
-            self._report(time.perf_counter() - started)
+            inputs, outputs = (
+                self.plan.args[: self.plan.inputs],
+                self.plan.args[self.plan.inputs : self._given],
+            )
+            names = "+".join(dict.fromkeys(launcher.name for launcher in self.launchers))
+            report(self.label, inputs, outputs, names, time.perf_counter() - started)
 
-    def _report(self, seconds: float) -> None:
-        def listing(args: Sequence[Any]) -> str:
-            descs = [arg for arg in args if isinstance(arg, MemoryDesc)]
-            return " ".join(map(repr, descs[:4])) + (f" and {len(descs) - 4} more" if descs[4:] else "")
 
-        inputs, outputs = self.plan.args[: self.plan.inputs], self.plan.args[self.plan.inputs : self._given]
-        names = "+".join(dict.fromkeys(launcher.name for launcher in self.launchers))
-        fields = (self.label, f"{listing(inputs)} -> {listing(outputs)}", names, f"{seconds * 1e3:.4f} ms")
-        print("tilewise", *fields, sep=" | ", file=sys.stderr)
+def report(label: str, inputs: Sequence[Any], outputs: Sequence[Any], name: str, seconds: float) -> None:
+    """Print the line that TILEWISE_VERBOSE asks for."""
+
+    def listing(args: Sequence[Any]) -> str:
+        descs = [arg for arg in args if isinstance(arg, MemoryDesc)]
+        return " ".join(map(repr, descs[:4])) + (f" and {len(descs) - 4} more" if descs[4:] else "")
+
+    fields = (label, f"{listing(inputs)} -> {listing(outputs)}", name, f"{seconds * 1e3:.4f} ms")
+    print("tilewise", *fields, sep=" | ", file=sys.stderr)
 
 
 def share_memory(a: Any, a_address: int, b: Any, b_address: int) -> bool:
@@ -151,8 +157,17 @@ def share_memory(a: Any, a_address: int, b: Any, b_address: int) -> bool:
 
 
 @functools.lru_cache(maxsize=64)
-def _byte_copy(engine: Engine, nbytes: int) -> Executable:
-    return first_accepting(Reorder(MemoryDesc((nbytes,), "u8")), engine)
+def _byte_copy(engine: Engine, nbytes: int) -> Callable[[list[int], Stream], None]:
+    """A copy between two addresses that needs no implementation of the user's."""
+
+    def through_host(words: list[int], stream: Stream) -> None:
+        source, target = (engine.at(address, nbytes) for address in words)
+        engine.upload(target, engine.download(source, nbytes, stream), stream)
+
+    try:
+        return for_plan(Reorder(MemoryDesc((nbytes,), "u8")).plan, engine, "copy of an input").run
+    except Unimplemented:
+        return through_host
 
 
 class Foreign(Launcher):
@@ -176,16 +191,12 @@ def for_operation(op: Operation, engine: Engine, implementation: Implementation)
     if isinstance(implementation, Generated):
         return Executable(op.plan, engine, [implementation.compile(s, engine) for s in op.plan.stages], label)
     # A user's implementation is one opaque stage. No input shares memory with its output.
-    args = (*op.operands, op.dst)
-    read = [
-        n
-        for n, arg in enumerate(op.operands[: len(op.operands) - op.reads_dst])
-        if isinstance(arg, MemoryDesc)
-    ]
+    args: tuple[Any, ...] = (*op.operands, op.dst)
+    read = [number for number, arg in enumerate(op.operands) if isinstance(arg, MemoryDesc)][: len(op.inputs)]
     stage = Stage(0, label, (), (*read, len(op.operands)), 0)
     launcher = Foreign(implementation.name, (*op.inputs, op.dst), engine, implementation.create(op, engine))
     in_place = frozenset([(len(op.operands) - 1, len(op.operands))] * op.reads_dst)
-    return Executable(Plan(args, len(op.operands), 1, (stage,), in_place), engine, [launcher], label)  # type: ignore[arg-type]
+    return Executable(Plan(args, len(op.operands), 1, (stage,), in_place), engine, [launcher], label)
 
 
 def first_accepting(op: Operation, engine: Engine) -> Executable:

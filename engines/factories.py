@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import Any
 
+from ..memory.desc import integer
 from ..memory.errors import DeviceError, InvalidArguments
 from .cache import compiling
 from .engine import Engine
@@ -23,7 +24,7 @@ class EngineFactory:
 
 
 class _BuiltIn(EngineFactory):
-    """Its package's `engine` module has `device_count()`, and `open_device(index)`. A device has one engine."""
+    """One engine a device, from `device_count()` and `open_device(index)` in its package's `engine`."""
 
     def __init__(self, kind: str) -> None:
         self.kind = kind
@@ -44,11 +45,12 @@ class _BuiltIn(EngineFactory):
             return 0
 
     def create(self, index: int = 0) -> Engine:
-        if type(index) is int and index in self._engines:
+        index = integer(index, "the index of an engine")
+        if index in self._engines:
             return self._engines[index]
         with compiling:
             count = self._module().device_count()
-            if not isinstance(index, int) or not 0 <= index < count:
+            if not 0 <= index < count:
                 raise InvalidArguments(f"there is no {self.kind} engine {index!r}; the count is {count}")
             if index not in self._engines:
                 self._engines[index] = self._module().open_device(index)

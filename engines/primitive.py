@@ -59,7 +59,7 @@ class Primitive:
         self._calls = CallCache()
 
     def execute(self, *inputs: Any, dst: Any, stream: Any = None) -> None:
-        """Run on a Memory or an array for each of `op.inputs`. On a GPU it returns once the work is queued."""
+        """Run on a Memory or an array for each of `op.inputs`. A GPU returns once the work is queued."""
         arguments, prepared = self._prepare(inputs, dst)
         prepared(arguments, stream)
 
@@ -86,7 +86,8 @@ class Primitive:
             for index, (found, expected) in enumerate(zip(terms, (*op.operands, op.dst), strict=True)):
                 if isinstance(expected, MemoryDesc) and found != expected:
                     raise InvalidArguments(
-                        f"{arguments.name(index)} does not match its descriptor: it is {found!r}, not {expected}"
+                        f"{arguments.name(index)} does not match its descriptor: "
+                        f"it is {found!r}, not {expected}"
                     )
             prepared = prepare(op, arguments, devices, self.desc.engine, self._executable)
             self._calls.store(key, prepared, len(key))

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import time
 from collections.abc import Callable
 from typing import Any
 
 from ..memory.desc import MemoryDesc, has_spare_half, is_dense
 from ..primitives.operations import Reorder
 from .engine import Engine, bytes_of
-from .executable import first_accepting
+from .executable import VERBOSE, first_accepting, report
 from .streams import Stream
 
 
@@ -29,30 +30,38 @@ class Transfer:
         self._source, self._target, self._converts_first = source, target, worker is source
         wire = _dense(op.dst if worker is source else op.src)
         padded = wire.shape != wire.padded_shape or has_spare_half(wire)
-        halves = [Reorder(op.src, wire), Reorder(wire, op.dst)]
-        halves[worker is target] = dataclasses.replace(op, **{"dst" if worker is source else "src": wire})
+        if worker is source:
+            halves = dataclasses.replace(op, dst=wire), Reorder(wire, op.dst)
+        else:
+            halves = Reorder(op.src, wire), dataclasses.replace(op, src=wire)
         self._before, self._after = (
             first_accepting(half, engine)
             if half.src != half.dst or half.attr or (padded and engine is worker)
             else None
             for half, engine in zip(halves, (source, target), strict=True)
         )
-        self._nbytes = wire.nbytes
+        self._wire = wire
 
     def run(self, words: list[Any], stream: Stream, events: None = None) -> None:
         src, *extra, dst = words
-        source, target, nbytes = self._source, self._target, self._nbytes
+        extra_before, extra_after = (extra, []) if self._converts_first else ([], extra)
+        source, target, nbytes = self._source, self._target, self._wire.nbytes
         leaving, arriving = (stream if stream.engine is side else side.stream for side in (source, target))
         packed = source.allocate(nbytes, leaving) if self._before else source.at(src, nbytes)
         landed = target.allocate(nbytes, arriving) if self._after else target.at(dst, nbytes)
         if self._before:
-            self._before.run([src, *extra * self._converts_first, packed.address], leaving)
+            self._before.run([src, *extra_before, packed.address], leaving)
+        started = time.perf_counter()
         if nbytes and target.kind == "cpu":
             source.download(packed, nbytes, leaving, bytes_of(landed, nbytes))
         elif nbytes:
             target.upload(landed, source.download(packed, nbytes, leaving), arriving)
+        if VERBOSE:
+            arriving.synchronize()
+            seconds = time.perf_counter() - started
+            report("transfer", [self._wire], [self._wire], f"{source!r} to {target!r}", seconds)
         if self._after:
-            self._after.run([landed.address, *extra * (not self._converts_first), dst], arriving)
+            self._after.run([landed.address, *extra_after, dst], arriving)
 
     def bind(self, words: list[Any]) -> Callable[[Stream], None]:
         return functools.partial(self.run, words)

@@ -56,6 +56,10 @@ class Library:
     def is_readonly(self, holder: Any) -> bool:
         return False
 
+    def retain(self, holder: Any) -> Any:
+        """What keeps the address valid beyond this call, for borrowed memory or a bound primitive."""
+        return holder
+
     def allocator(self, desc: MemoryDesc, device: Device) -> Callable[[], tuple[Any, int]] | None:
         """A function that gives a new array and its address. None: `adopt` takes the engine's memory."""
         return None
@@ -138,10 +142,8 @@ class _Torch(Library):
                 f"a {dtype} tensor does not give its logical shape; wrap tensor.view(torch.uint8) "
                 "with engine.create_memory(desc, ...)"
             )
-        return MemoryDesc(shape, dtype, strides=strides), HOST if device.type == "cpu" else (
-            "cuda",
-            device.index,
-        )
+        place = HOST if device.type == "cpu" else ("cuda", device.index)
+        return MemoryDesc(shape, dtype, strides=strides), place
 
     def claim(self, holder: Any) -> None:
         if type(holder) is _Resolved:
@@ -150,12 +152,17 @@ class _Torch(Library):
             )
         self.torch._C._increment_version((holder,))  # so that autograd notices a saved tensor changing
 
-    def is_readonly(self, holder: Any) -> bool:
-        return type(holder) is _Resolved
+    def retain(self, holder: Any) -> Any:
+        if type(holder) is _Resolved:
+            raise InvalidArguments(
+                "a lazily negated view or a lazy zero has no bytes to share; clone() the tensor first"
+            )
+        return holder.detach()  # an alias, which keeps the storage even after `tensor.data = other`
 
     def allocator(self, desc: MemoryDesc, device: Device) -> Callable[[], tuple[Any, int]]:
         torch = self.torch
-        dtype, where = getattr(torch, desc.dtype.numpy.name), torch.device(*device[: 1 + (device != HOST)])
+        dtype = getattr(torch, desc.dtype.numpy.name)
+        where = torch.device("cpu") if device == HOST else torch.device(*device)
         shape, strides = desc.shape, desc.strides
 
         def allocate() -> tuple[Any, int]:
@@ -225,9 +232,12 @@ class _DLPack(Library):
         return bool(holder.readonly)
 
     def adopt(self, memory: Memory, like: Any) -> Any:
-        return (
-            like.__array_namespace__().from_dlpack(memory) if hasattr(like, "__array_namespace__") else memory
-        )
+        if not hasattr(like, "__array_namespace__"):
+            return memory
+        try:
+            return like.__array_namespace__().from_dlpack(memory)
+        except (BufferError, RuntimeError, TypeError, ValueError) as error:
+            raise InvalidArguments(f"a {type(like).__name__} cannot hold {memory.desc}: {error}") from error
 
 
 class _Jax(_DLPack):
@@ -244,7 +254,7 @@ class _Jax(_DLPack):
         return super().inspect(array)
 
     def claim(self, holder: Any) -> None:
-        raise InvalidArguments("a JAX array is immutable; leave out= away and use the result")
+        raise InvalidArguments("a JAX array is immutable; omit out= and use the result")
 
     def is_readonly(self, holder: Any) -> bool:
         return True
@@ -280,8 +290,9 @@ NUMPY, MEMORY = _NumPy(), _Tilewise()
 _instance = functools.cache(lambda adapter: adapter())
 
 
-def _is(kind: type, module: str, *path: str) -> bool:
-    return module in sys.modules and issubclass(kind, functools.reduce(getattr, path, sys.modules[module]))  # type: ignore[arg-type]
+def _is(kind: type, module: str, name: str) -> bool:
+    base = getattr(sys.modules.get(module), name, None)
+    return base is not None and issubclass(kind, base)
 
 
 @functools.lru_cache(maxsize=256)

@@ -18,6 +18,13 @@ MAX_SIZE = (1 << 63) - 1
 _ENUMERABLE = 1 << 22  # the most elements whose offsets are listed to decide self-overlap
 
 
+def integer(value: Any, name: str) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise InvalidArguments(f"{name} must be an integer, not {value!r}") from None
+
+
 def integers(values: Any, name: str) -> tuple[int, ...]:
     try:
         return tuple(map(operator.index, values))
@@ -149,6 +156,9 @@ class MemoryDesc:
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError("a MemoryDesc is immutable")
 
+    def __delattr__(self, name: str) -> None:
+        raise AttributeError("a MemoryDesc is immutable")
+
     def __eq__(self, other: object) -> bool:
         return (
             isinstance(other, MemoryDesc)
@@ -163,7 +173,9 @@ class MemoryDesc:
         head = f"MemoryDesc({self.shape}, {self.dtype!r}"
         if self._shares_last_byte:
             return f"{head}, {self.layout!r}).view({self.shape}, {(0,) * len(self.shape)})"
-        if self._strides is None or self == MemoryDesc(self.shape, self.dtype, self.layout):
+        if self._strides is None or (
+            (is_dense(self) or not self.nbytes) and self == MemoryDesc(self.shape, self.dtype, self.layout)
+        ):
             return f"{head}, {self.layout!r})"
         tag = f", {self.layout!r}" if self._blocks else ""
         return f"{head}{tag}, strides={self._strides}" + (f", offset={self.offset})" if self.offset else ")")
@@ -181,7 +193,7 @@ def _units(elements: Any, dtype: DataType, name: str) -> int:
     """`elements` in address units. A field of a NumPy record array has strides such as 1.25 elements."""
     if isinstance(elements, float) and abs(elements) < 2**49 and (elements * dtype.width).is_integer():
         return int(elements * dtype.width)
-    return integers([elements], name)[0] * dtype.width
+    return integer(elements, name) * dtype.width
 
 
 def _elements(units: int, dtype: DataType) -> Any:
@@ -195,7 +207,7 @@ def _checked_strides(strides: Any, rank: int, dtype: DataType) -> list[Any]:
         raise InvalidArguments(f"strides must be a sequence of integers, not {strides!r}") from None
     if len(steps) != rank:
         raise InvalidArguments(f"{len(steps)} strides were given for {rank} dimensions")
-    return [_elements(_units(step, dtype, "strides"), dtype) for step in steps]
+    return [_elements(_units(step, dtype, "each of strides"), dtype) for step in steps]
 
 
 def from_byte_strides(shape: Sequence[int], dtype: DataType, strides: Sequence[int]) -> MemoryDesc:

@@ -16,7 +16,7 @@ HOST: Device = ("cpu", 0)
 
 _KINDS = {1: "cpu", 2: "cuda", 3: "cpu", 13: "cuda"}  # 3 is pinned host memory, 13 managed memory
 _DEVICE_CODES = {"cpu": 1, "cuda": 2}
-_READ_ONLY = 1
+_READ_ONLY, _IS_COPY = 1, 2
 _LEGACY_STREAM = 1
 _TYPES = {
     **{
@@ -70,7 +70,11 @@ def _open(capsule: Any) -> tuple[_Tensor, int]:
     pointer = _capsule_pointer(capsule, name)
     if name == b"dltensor":
         return _Tensor.from_address(pointer), 0
+    if name != b"dltensor_versioned":
+        raise BufferError(f"its capsule is named {name!r}")
     managed = _Versioned.from_address(pointer)
+    if managed.version[0] != 1:
+        raise BufferError(f"its major version is {managed.version[0]}")
     return managed.tensor, managed.flags
 
 
@@ -88,19 +92,19 @@ class Imported(NamedTuple):
 
 def import_tensor(array: Any) -> Imported:
     """Borrow `array`. On a GPU, its producer orders pending work before the default stream."""
-    device_type, index = array.__dlpack_device__()
-    kind = _KINDS.get(int(device_type))
-    if kind is None:
-        raise InvalidArguments(f"DLPack device type {int(device_type)} is neither the CPU nor CUDA")
-    options = {"stream": _LEGACY_STREAM} if kind == "cuda" else {}
     try:
+        device_type, index = array.__dlpack_device__()
+        kind = _KINDS.get(int(device_type))
+        if kind is None:
+            raise BufferError(f"device type {int(device_type)} is neither the CPU nor CUDA")
+        options = {"stream": _LEGACY_STREAM} if kind == "cuda" else {}
         try:
             capsule = array.__dlpack__(max_version=(1, 1), **options)
         except TypeError:  # a producer from before DLPack 1.0
             capsule = array.__dlpack__(**options)
-    except (BufferError, RuntimeError) as error:
+        tensor, flags = _open(capsule)
+    except (AttributeError, BufferError, RuntimeError, TypeError, ValueError) as error:
         raise InvalidArguments(f"it cannot be shared through DLPack: {error}") from error
-    tensor, flags = _open(capsule)
     dtype = _TYPES.get((tensor.code, tensor.bits))
     if dtype is None or tensor.lanes != 1:
         raise InvalidArguments(f"DLPack type code {tensor.code} with {tensor.bits} bits is not supported")
@@ -110,7 +114,7 @@ def import_tensor(array: Any) -> Imported:
         tuple(tensor.strides[: tensor.ndim]) if tensor.strides else None,
         HOST if kind == "cpu" else (kind, int(index)),
         tensor.data + tensor.byte_offset,
-        bool(flags & _READ_ONLY),
+        bool(flags & (_READ_ONLY | _IS_COPY)),  # what is written to a copy would be lost
         capsule,
     )
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Iterable
 from typing import Any
@@ -83,7 +84,8 @@ def data_type(spec: Any) -> DataType:
         if found is not None:
             return found
     elif isinstance(spec, np.dtype | type):
-        return array_type(np.dtype(spec)).canonical
+        with contextlib.suppress(TypeError):  # an abstract type, such as np.floating
+            return array_type(np.dtype(spec)).canonical
     raise InvalidArguments(f"unknown or unsupported data type {spec!r}; the types are {_KNOWN}")
 
 
@@ -91,7 +93,7 @@ def array_type(dtype: np.dtype[Any]) -> DataType:
     """The type of a NumPy array's elements as they lie in memory."""
     if dtype in _BY_NUMPY:
         return _BY_NUMPY[dtype]
-    if not dtype.isnative:
+    if isinstance(dtype, np.dtype) and not dtype.isnative:
         raise InvalidArguments(
             f"dtype {dtype.str!r} has another byte order; convert it with a.astype(a.dtype.newbyteorder('='))"
         )

@@ -34,6 +34,8 @@ class Owner(Protocol):
     kind: str
     index: int
 
+    def reaches(self, device: Any) -> bool: ...
+    def allocate(self, nbytes: int) -> Buffer: ...
     def borrow(self, source: Any) -> Buffer: ...
     def download(self, buffer: Buffer, nbytes: int) -> np.ndarray[Any, Any]: ...
     def hand_over(self, buffer: Buffer, stream: int | None) -> None: ...
@@ -46,6 +48,7 @@ class Memory:
         if not isinstance(desc, MemoryDesc) or desc.layout == "any":
             raise InvalidArguments(f"memory needs a MemoryDesc with a definite layout, not {desc!r}")
         self._desc, self._engine, self._buffer = desc, engine, buffer
+        self._handle = None if buffer is None else buffer.owner
 
     @property
     def desc(self) -> MemoryDesc:
@@ -66,16 +69,17 @@ class Memory:
     @property
     def handle(self) -> Any:
         """The object that holds the bytes, or None until one is attached."""
-        return None if self._buffer is None else self._buffer.owner
+        return self._handle
 
     def attach(self, handle: Any) -> None:
         """Borrow `handle` as the storage. Primitives that are already bound keep the earlier one."""
         buffer = self._engine.borrow(handle)
         if buffer.nbytes < self._desc.nbytes:
             raise InvalidArguments(
-                f"the buffer is too small: it has {buffer.nbytes} bytes, {self._desc} needs {self._desc.nbytes}"
+                f"the buffer is too small: it has {buffer.nbytes} bytes, "
+                f"and {self._desc} needs {self._desc.nbytes}"
             )
-        self._buffer = buffer
+        self._buffer, self._handle = buffer, handle
 
     def view(self, shape: Iterable[int], offsets: Iterable[int]) -> Memory:
         """The part of this tensor that starts at index `offsets` and has `shape`. Nothing is copied."""
@@ -84,7 +88,7 @@ class Memory:
     def numpy(self) -> np.ndarray[Any, Any]:
         """A NumPy array over the same bytes, for host memory whose layout strides can express."""
         buffer = buffer_of(self)
-        if self._engine.kind != "cpu":
+        if not self._engine.reaches(dlpack.HOST):
             raise InvalidArguments(
                 f"this memory is on {self._engine!r}; fetch it with tw.reorder(memory, out=host_array)"
             )
@@ -126,7 +130,9 @@ class Memory:
         return Memory, (self._desc, self._engine, None), None if self._buffer is None else (self.tobytes(),)
 
     def __setstate__(self, state: tuple[bytes]) -> None:
-        self.attach(bytearray(state[0]))
+        self._buffer = self._engine.allocate(len(state[0]))
+        self._handle = self._buffer.owner
+        self._handle[:] = np.frombuffer(state[0], np.uint8)
 
     def __repr__(self) -> str:
         return f"<Memory on {self._engine!r}: {self._desc}>"

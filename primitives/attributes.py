@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
+import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
-from ..memory.desc import MemoryDesc, integers
+from ..memory.desc import MemoryDesc, integer, integers
 from ..memory.errors import InvalidArguments
 from .activations import activation_name, parameters
 from .arithmetic import FLOATING
@@ -55,8 +57,53 @@ def settle(value: object, /, **fields: Any) -> None:
     vars(value).update(fields)
 
 
-@dataclass(frozen=True)
-class Scale:
+def _spelled(value: Any) -> str:
+    """`repr`, but valid Python for infinities and NaN too."""
+    if isinstance(value, tuple):
+        return f"({', '.join(map(_spelled, value))}{',' * (len(value) == 1)})"
+    return f"float('{value}')" if isinstance(value, float) and not math.isfinite(value) else repr(value)
+
+
+def _comparable(value: Any) -> Any:
+    """2 and 2.0, or 0.0 and -0.0, may give different results, so they are unequal. NaN equals itself."""
+    if isinstance(value, tuple):
+        return tuple(map(_comparable, value))
+    return repr(value) if isinstance(value, int | float) else value
+
+
+class Record:
+    """A frozen dataclass that compares, prints and pickles as the arguments of its constructor."""
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        type(self).__init__(self, **state)
+
+    def _key(self) -> Any:
+        return type(self), _comparable(tuple(self.__getstate__().values()))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Record) and self._key() == other._key()
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def __repr__(self) -> str:
+        words = []
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if field.default is dataclasses.MISSING:
+                words.append(_spelled(value))
+            elif _comparable(value) != _comparable(field.default):
+                words.append(f"{field.name}={_spelled(value)}")
+        return f"{type(self).__name__}({', '.join(words)})"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scale(Record):
     """How a tensor is quantised: the real number is `(stored - zero_point) * value`.
 
     A number is a constant. A MemoryDesc is a tensor that is passed to `execute`: a vector along `axis`,
@@ -77,13 +124,13 @@ class Scale:
             self,
             value=term(self.value, "scale"),
             zero_point=None if self.zero_point is None else term(self.zero_point, "zero_point"),
-            axis=None if self.axis is None else integers([self.axis], "axis")[0],
+            axis=None if self.axis is None else integer(self.axis, "axis"),
             block=block,
         )
 
 
-@dataclass(frozen=True, repr=False)
-class PostOp:
+@dataclass(frozen=True, eq=False, repr=False)
+class PostOp(Record):
     """One step applied to a result before it is stored. Make one with the methods below."""
 
     kind: str
@@ -106,11 +153,12 @@ class PostOp:
         return PostOp("sum", "", (as_number(scale, "scale"), as_number(zero_point, "zero_point")))
 
     def __repr__(self) -> str:
-        return f"PostOp.{self.kind}({', '.join(map(repr, (self.name,) * bool(self.name) + self.terms))})"
+        arguments = (self.name, *self.terms) if self.name else self.terms
+        return f"PostOp.{self.kind}({', '.join(map(_spelled, arguments))})"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Attr:
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Attr(Record):
     """Dequantise the sources, run the operation and then the post-ops in order, and quantise the result.
 
     `src` is the Scale of the first source, or a sequence with a Scale or None for each source.
@@ -126,4 +174,4 @@ class Attr:
             raise InvalidArguments("the src and dst of an Attr take tw.Scale objects")
         if not isinstance(self.post_ops, Sequence) or not all(isinstance(p, PostOp) for p in self.post_ops):
             raise InvalidArguments("post_ops must be a sequence of tw.PostOp")
-        settle(self, src=src, post_ops=tuple(self.post_ops))
+        settle(self, src=src if any(src) else (), post_ops=tuple(self.post_ops))

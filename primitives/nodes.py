@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ..memory.desc import MemoryDesc, checked_shape, integers
+from ..memory.desc import MemoryDesc, checked_shape, integer
 from ..memory.dtypes import BOOL, F32, F64, S16, S32, S64, U64, DataType, category, promote
 from ..memory.errors import InvalidArguments
 from ..memory.tags import parse_layout, row_major
@@ -154,7 +154,7 @@ def _aligned(shape: Shape, rank: int) -> Axes:
 
 
 def checked_axis(axis: Any, rank: int) -> int:
-    (index,) = integers([axis], "axis")
+    index = integer(axis, "axis")
     if not -rank <= index < rank:
         raise InvalidArguments(f"axis {index} is out of range for rank {rank}")
     return index % rank
@@ -188,7 +188,8 @@ def _concatenating(node: Node, inputs: Sequence[Info]) -> Geometry:
     for index, (shape, *_) in enumerate(inputs):
         if len(shape) != len(first) or shape[:axis] != first[:axis] or shape[axis + 1 :] != first[axis + 1 :]:
             raise InvalidArguments(
-                f"srcs[{index}] has shape {shape} and srcs[0] has {first}; they may differ only on axis {axis}"
+                f"srcs[{index}] has shape {shape} and srcs[0] has {first}; "
+                f"they may differ only on axis {axis}"
             )
     shape = (*first[:axis], sum(info.shape[axis] for info in inputs), *first[axis + 1 :])
     return shape, (_aligned(first, len(first)),) * len(inputs), inputs
@@ -279,5 +280,8 @@ class Dataflow:
         """The same nodes, inferred afresh from other inputs."""
         flow, remaining = Dataflow(), iter(specs)
         for node in self.nodes:
-            flow.input(next(remaining), node.name) if node.kind == "input" else flow.add(node)
+            if node.kind == "input":
+                flow.input(next(remaining), node.name)
+            else:
+                flow.add(node)
         return flow

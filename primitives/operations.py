@@ -14,7 +14,7 @@ from ..memory.errors import InvalidArguments
 from ..memory.tags import row_major
 from . import planner
 from .activations import activation_name, check_backward, parameters
-from .attributes import Attr, Scale, Term, binary_name, settle, tensor, term
+from .attributes import Attr, Record, Scale, Term, binary_name, settle, tensor, term
 from .nodes import Dataflow, Info, Node, checked_axis, result_type, scalar_type
 from .plan import Plan
 
@@ -55,7 +55,7 @@ def resolve(dst: Any, info: Info) -> MemoryDesc:
     return dst
 
 
-class Operation:
+class Operation(Record):
     """The base of all operations. After construction, `dst` is always a complete descriptor."""
 
     kind: ClassVar[str]
@@ -75,6 +75,7 @@ class Operation:
         raise NotImplementedError
 
     def _settle(self, **fields: Any) -> None:
+        wanted(self.dst)
         if not isinstance(self.attr, Attr | None):
             raise InvalidArguments(f"attr must be a tw.Attr, not {self.attr!r}")
         settle(self, **fields, attr=None if self.attr == Attr() else self.attr)
@@ -84,7 +85,7 @@ class Operation:
             )
         if self.reads_dst:  # the destination is an operand, so it must be complete before the graph is
             others = [post_op for post_op in self.attr.post_ops if post_op.kind != "sum"]
-            plain = dataclasses.replace(self, attr=dataclasses.replace(self.attr, post_ops=others))  # type: ignore[type-var]
+            plain = dataclasses.replace(self, attr=dataclasses.replace(self.attr, post_ops=others))
             settle(self, dst=plain.dst)
         flow, result = self._graph
         settle(self, dst=resolve(self.dst, flow.infos[result]))
@@ -96,9 +97,9 @@ class Operation:
     @functools.cached_property
     def operands(self) -> tuple[Term, ...]:
         """Every tensor and constant that the operation reads, in the order in which `emit` takes them."""
-        attr = self.attr or Attr()
+        attr: Any = self.attr or Attr()
         terms = [*self._sources(), *self._parameters()]
-        for step in (*attr.src, *attr.post_ops, attr.dst):  # type: ignore[misc]
+        for step in (*attr.src, *attr.post_ops, attr.dst):
             if step is not None:
                 terms += (step.value, step.zero_point) if isinstance(step, Scale) else step.terms
         return (*(term for term in terms if term is not None), *[self.dst] * self.reads_dst)
@@ -122,7 +123,8 @@ class Operation:
 
     def emit(self, flow: Dataflow, operands: Sequence[int], dtype: Any, carry: DataType | None = None) -> int:
         """Add the operation to a graph. With `carry`, a result whose type is left open is not narrowed."""
-        attr, remaining = self.attr or Attr(), iter(operands)
+        attr: Any = self.attr or Attr()
+        remaining = iter(operands)
         inside = F64 if F64 in (carry, dtype, *(flow.infos[operand].held for operand in operands)) else F32
 
         def take(terms: Sequence[Any]) -> list[Any]:
@@ -133,7 +135,7 @@ class Operation:
             return Node(kind, inputs, axis=scale.axis, block=scale.block)
 
         sources, given = take(self._sources()), take(self._parameters())
-        for index, scale in enumerate(attr.src):  # type: ignore[arg-type]
+        for index, scale in enumerate(attr.src):
             if scale is not None:
                 sources[index] = flow.add(scaling("dequantize", sources[index], scale)._replace(carry=inside))
         dtype = dtype or (S8 if attr.dst else None)
@@ -154,10 +156,6 @@ class Operation:
         if dtype is None and carry and not attr.dst:
             return result
         return flow.add(last._replace(dtype=dtype or natural))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}  # type: ignore[arg-type]
-        return functools.partial(type(self), **fields), ()
 
 
 def _present(values: Sequence[int | None]) -> tuple[int, ...]:
@@ -182,11 +180,11 @@ def _post_op_nodes(flow: Dataflow, post_op: Any, result: int, terms: list[Any], 
         yield _with_parameters("sum", "", [result, dst], [None, scale])
 
 
-def checked_sources(srcs: Any) -> Sequence[Any]:
+def checked_sources(srcs: Any, name: str = "srcs") -> Sequence[Any]:
     if not isinstance(srcs, list | tuple) or not srcs:
-        raise InvalidArguments("the sources must be a list or a tuple of at least one tensor")
+        raise InvalidArguments(f"{name} must be a list or a tuple of at least one tensor")
     if len(srcs) > MAX_INPUTS:
-        raise InvalidArguments(f"{len(srcs)} sources are over the limit of {MAX_INPUTS}")
+        raise InvalidArguments(f"{name} has {len(srcs)} tensors, which is over the limit of {MAX_INPUTS}")
     return srcs
 
 
@@ -194,9 +192,12 @@ def _tensors(descs: Any) -> tuple[MemoryDesc, ...]:
     return tuple(tensor(desc, f"srcs[{index}]") for index, desc in enumerate(checked_sources(descs)))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Reorder(Operation):
-    """Copy a tensor to another layout, type or engine. An undecided layout is row-major; with attr, the source's."""
+    """Copy a tensor to another layout, type or engine.
+
+    An undecided layout is row-major or, with `attr`, that of the source.
+    """
 
     kind = "reorder"
     src: MemoryDesc
@@ -217,7 +218,7 @@ class Reorder(Operation):
         )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Concat(Operation):
     """Join tensors along an axis."""
 
@@ -240,7 +241,7 @@ class Concat(Operation):
         return Node("concat", tuple(sources), axis=self.axis)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Sum(Operation):
     """Add tensors of one shape, each times its scale, from the first to the last."""
 
@@ -267,10 +268,8 @@ class Sum(Operation):
         natural = result_type([flow.infos[source] for source in sources])
         node = _with_parameters("sum", "", sources[:_SUM_TERMS], given[:_SUM_TERMS])
         for start in range(_SUM_TERMS, len(sources), _SUM_TERMS):
-            total, more = (
-                flow.add(node._replace(dtype=dtype or natural, carry=carry)),
-                slice(start, start + _SUM_TERMS),
-            )
+            total = flow.add(node._replace(dtype=dtype or natural, carry=carry))
+            more = slice(start, start + _SUM_TERMS)
             node = _with_parameters("sum", "", [total, *sources[more]], [None, *given[more]])
         return node._replace(dtype=natural)
 
@@ -278,12 +277,15 @@ class Sum(Operation):
 def sum_scales(scales: Any, count: int) -> tuple[Any, ...] | None:
     if scales is None:
         return None
-    if not hasattr(scales, "__len__") or getattr(scales, "ndim", 1) != 1 or len(scales) != count:
+    is_vector = isinstance(scales, Sequence) or (
+        getattr(scales, "ndim", 0) == 1 and hasattr(scales, "tolist")
+    )
+    if not is_vector or len(scales) != count:
         raise InvalidArguments(f"scales must have one number for each of the {count} sources")
     return tuple(scales.tolist() if hasattr(scales, "tolist") else scales)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Eltwise(Operation):
     """Apply a function to each element."""
 
@@ -319,7 +321,7 @@ def _function(op: Eltwise | EltwiseBackward) -> dict[str, Any]:
     return {"name": activation_name(op.name), "alpha": alpha, "beta": beta}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class EltwiseBackward(Operation):
     """The gradient of an eltwise function. `data` is its source, or with `from_dst` its result."""
 
@@ -335,10 +337,11 @@ class EltwiseBackward(Operation):
     from_dst: bool = False
 
     def __post_init__(self) -> None:
-        check_backward(self.name, self.from_dst, self.alpha)
-        self._settle(
-            diff_dst=tensor(self.diff_dst, "diff_dst"), data=tensor(self.data, "data"), **_function(self)
-        )
+        if not isinstance(self.from_dst, bool):
+            raise InvalidArguments(f"from_dst is True or False, not {self.from_dst!r}")
+        function = _function(self)
+        check_backward(self.name, self.from_dst, function["alpha"])
+        self._settle(diff_dst=tensor(self.diff_dst, "diff_dst"), data=tensor(self.data, "data"), **function)
 
     def _sources(self) -> Sequence[Term]:
         return self.diff_dst, self.data
@@ -349,10 +352,10 @@ class EltwiseBackward(Operation):
     def _core(
         self, flow: Dataflow, sources: list[int], given: list[int | None], dtype: Any, carry: Any
     ) -> Node:
-        return _with_parameters("backward", self.name, sources, given)._replace(from_dst=bool(self.from_dst))
+        return _with_parameters("backward", self.name, sources, given)._replace(from_dst=self.from_dst)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Binary(Operation):
     """Combine two tensors, or a tensor and a number, broadcasting as NumPy does."""
 
@@ -366,7 +369,7 @@ class Binary(Operation):
     overflow: str = "saturate"
 
     def __post_init__(self) -> None:
-        if self.overflow not in ("saturate", "wrap"):
+        if not isinstance(self.overflow, str) or self.overflow not in ("saturate", "wrap"):
             raise InvalidArguments(f"overflow is 'saturate' or 'wrap', not {self.overflow!r}")
         self._settle(name=binary_name(self.name), a=term(self.a, "a"), b=term(self.b, "b"))
 
@@ -379,7 +382,7 @@ class Binary(Operation):
         return Node("binary", tuple(sources), self.name, wrap=self.overflow == "wrap")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class Select(Operation):
     """Take `a` where the condition is not zero and `b` elsewhere, broadcasting all three."""
 

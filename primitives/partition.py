@@ -73,7 +73,8 @@ def partition(flow: Dataflow, outputs: Sequence[int]) -> list[Group]:
                 stored.add(computed.pop())
 
     groups = [(number, Group(number)) for number in sorted(stored)]
-    gathering: dict[tuple[int, ...], tuple[int, dict[int, int]]] = {}  # by shape: the last group and its cone
+    # For each shape: the last group that writes outputs of it, and that group's cone.
+    gathering: dict[tuple[int, ...], tuple[int, dict[int, int]]] = {}
     for index in sorted(range(len(outputs)), key=outputs.__getitem__):
         number = outputs[index]
         place, costs = gathering.get(flow.infos[number].shape, (-1, {}))

@@ -75,8 +75,9 @@ def side_by_side(plans: Sequence[Plan], whole: MemoryDesc) -> Plan:
     for index, plan in enumerate(plans):
         (stage,) = plan.stages
         joint = [index, *range(count, count + shared + 1)]
-        for source, dtype in plan.args[len(joint) :]:  # type: ignore[misc,str-unpack,union-attr]
-            passed = Passed(joint[source], dtype)  # type: ignore[arg-type,index]
+        for scalar in plan.args[len(joint) :]:
+            assert isinstance(scalar, Passed)
+            passed = scalar._replace(source=joint[scalar.source])
             if passed not in args[count:]:
                 args.append(passed)
             joint.append(args.index(passed, count))

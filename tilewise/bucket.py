@@ -9,7 +9,7 @@ from typing import Any
 from .engines.calls import Arguments, CallCache, Names, Prepared
 from .engines.executable import for_plan
 from .functions import binary, select
-from .memory.arrays import NUMPY
+from .memory.arrays import NUMPY, Library
 from .memory.desc import MemoryDesc
 from .memory.dtypes import data_type, promote
 from .memory.errors import InvalidArguments
@@ -22,7 +22,7 @@ from .primitives.plan import side_by_side
 class Bucket:
     """One flat `buffer`, with room for tensors shaped like `tensors`, on their engine and of their kind.
 
-    Each part is row-major and starts at a multiple of `alignment` bytes. The gaps are zero.
+    Each part is row-major and starts a multiple of `alignment` bytes into it. The gaps are zero.
 
     >>> import numpy as np
     >>> gradients = [np.full((2, 2), 4, np.float32), np.full(3, 8, np.float32)]
@@ -33,7 +33,7 @@ class Bucket:
     """
 
     def __init__(self, tensors: Sequence[Any], dtype: Any = None, alignment: int = 64) -> None:
-        self._names = Names("tensors[]", "scale", count=len(checked_sources(tensors)))
+        self._names = Names("tensors[]", "scale", count=len(checked_sources(tensors, "tensors")))
         arguments = Arguments(tensors, (), self._names)
         descs, devices = arguments.describe()
         if None in devices:
@@ -48,20 +48,20 @@ class Bucket:
         for desc in descs:
             self._parts.append(MemoryDesc(desc.shape, dtype, offset=size))
             size += -(-math.prod(desc.shape) // grain) * grain
-        self.engine, self._flat, self._calls = (
-            arguments.engine(devices),
-            MemoryDesc((size,), dtype),
-            CallCache(),
-        )
-        library = arguments.keys[0][0]
-        allocate = library.allocator(self._flat, devices[0]) if library is not NUMPY else None
-        memory = None if allocate else self.engine.create_memory(self._flat)
-        self.buffer: Any = allocate()[0] if allocate else memory.numpy() if library is NUMPY else memory  # type: ignore[union-attr]
+        self.engine = arguments.engine(devices)
+        self._flat, self._calls = MemoryDesc((size,), dtype), CallCache()
+        self.buffer = self._allocate(arguments.keys[0][0], devices[0])
         select(False, self.buffer, 0.0, out=self.buffer)
+
+    def _allocate(self, library: Library, device: Any) -> Any:
+        if library is NUMPY:  # on a cache line, however small
+            return self.engine.create_memory(self._flat).numpy()
+        allocator = library.allocator(self._flat, device)
+        return allocator()[0] if allocator else self.engine.create_memory(self._flat)
 
     def pack(self, tensors: Sequence[Any], scale: float | None = None) -> None:
         """Copy `tensors` into the buffer in one launch, times `scale` if that is given."""
-        if len(checked_sources(tensors)) != len(self._parts):
+        if len(checked_sources(tensors, "tensors")) != len(self._parts):
             raise InvalidArguments(f"the bucket holds {len(self._parts)} tensors, not {len(tensors)}")
         factor = () if scale is None else (float(as_number(scale, "scale")),)
         arguments = Arguments((*tensors, *factor), (self.buffer,), self._names)
@@ -75,7 +75,8 @@ class Bucket:
                     raise InvalidArguments(
                         f"tensors[{index}] is {desc}, but the bucket has room for {part.shape}"
                     )
-                plans.append((Binary("mul", desc, *factor, part) if factor else Reorder(desc, part)).plan)
+                op = Binary("mul", desc, factor[0], part) if factor else Reorder(desc, part)
+                plans.append(op.plan)
             engine = arguments.engine(devices, self.engine)
             prepared = Prepared(
                 arguments, for_plan(side_by_side(plans, self._flat), engine, "pack"), [], engine
@@ -92,8 +93,9 @@ class Bucket:
     def views(self, buffer: Any = None) -> list[Any]:
         """Each tensor's part of the buffer, or of another flat array like it. Nothing is copied."""
         flat = self.buffer if buffer is None else buffer
-        if tuple(flat.shape) != self._flat.shape:
-            raise InvalidArguments(f"the buffer must have shape {self._flat.shape}, not {tuple(flat.shape)}")
+        shape = tuple(getattr(flat, "shape", ()))
+        if shape != self._flat.shape:
+            raise InvalidArguments(f"the buffer must be an array of shape {self._flat.shape}, not {shape}")
         if isinstance(flat, Memory):
             if flat.desc != MemoryDesc(flat.shape, flat.dtype):
                 raise InvalidArguments(f"the buffer must be dense, not {flat.desc}")

@@ -14,9 +14,12 @@ from .functions import destination
 from .memory.desc import MemoryDesc
 from .memory.errors import InvalidArguments
 from .primitives import planner
-from .primitives.nodes import Dataflow
+from .primitives.attributes import as_number
+from .primitives.nodes import Dataflow, scalar_type
 from .primitives.operations import Wanted, resolve, spec_of
 from .profile import Profile, Profiler
+
+_KINDS = (bool, int, float)
 
 
 class Feed(NamedTuple):
@@ -39,6 +42,13 @@ class Kernel:
     nbytes: int
     source: Callable[[], str] = field(repr=False, compare=False)  # gives the generated code
     plan: Callable[[], str] = field(repr=False, compare=False)  # gives the expression and the boxes
+
+
+def _computed(function: Callable[..., Any], numbers: Sequence[Any]) -> Any:
+    try:
+        return function(*map(as_number, numbers))
+    except (ArithmeticError, TypeError) as error:
+        raise InvalidArguments(f"{function.__name__} of the numbers {numbers} failed: {error}") from error
 
 
 def _kernels(executable: Executable) -> list[Kernel]:
@@ -68,16 +78,21 @@ class CompiledGraph:
         self._passed = [node for node, feed in feeds.items() if not feed.constant and feed.function is None]
         self._names = [flow.nodes[node].name or f"input {index}" for index, node in enumerate(feeds)]
         self._calls, self._profiler = CallCache(), Profiler()
-        self._current: Executable | Dataflow = flow
+        # The graph as inferred from the latest inputs, and its kernels if they have been made.
+        self._current: tuple[Dataflow, Executable | None] = flow, None
+        self._numbers = [
+            (index, node) for index, node in enumerate(self._passed) if flow.infos[node].is_scalar
+        ]
 
     @property
     def kernels(self) -> list[Kernel]:
         """The kernels, in order, for the inputs last given to `reshape` or `execute`."""
-        current = self._current
-        if isinstance(current, Dataflow):
+        flow, executable = self._current
+        if executable is None:
             assert self.engine is not None
-            current = self._current = self._build(current, self._results(current), self.engine)
-        return _kernels(current)
+            executable = self._build(flow, self._results(flow), self.engine)
+            self._current = flow, executable
+        return _kernels(executable)
 
     def reshape(self, *inputs: Any) -> list[MemoryDesc]:
         """The outputs' descriptors, given a descriptor or a shape for each tensor input. Nothing runs."""
@@ -93,11 +108,13 @@ class CompiledGraph:
             specs[node] = given
         flow = self._infer(list(specs.values()))
         results = self._results(flow)
-        self._current = flow
+        self._current = flow, None
         return results
 
     def execute(self, *inputs: Any, out: Any = None, stream: Any = None) -> Any:
         """Run on an array or a number for each input. Gives the output, or a tuple if there are several."""
+        if self._numbers and len(inputs) == len(self._passed):
+            inputs = self._as_declared(inputs)
         outs = () if out is None else tuple(out) if isinstance(out, list | tuple) else (out,)
         results = self._run(self._arguments(inputs, outs), stream)
         return results[0] if len(results) == 1 else tuple(results)
@@ -111,10 +128,24 @@ class CompiledGraph:
 
     def __str__(self) -> str:
         steps = [f"kernel {n}: {k.name} by {k.type}, ends at %{k.node}" for n, k in enumerate(self.kernels)]
-        return "\n".join([self._flow.listing([node for node, _ in self._outputs]), *steps])
+        return "\n".join([self._current[0].listing([node for node, _ in self._outputs]), *steps])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CompiledGraph, (self._flow, self._feeds, self._outputs, self.engine)
+
+    def _as_declared(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
+        """Give each number the kind of its example, so that passing 2 for 2.0 changes no type."""
+        values = list(inputs)
+        for index, node in self._numbers:
+            kind = type(self._feeds[node].example)
+            if type(values[index]) is not kind:
+                name = self._flow.nodes[node].name or f"input {index}"
+                number = as_number(values[index], name)
+                if number is None or _KINDS.index(type(number)) > _KINDS.index(kind):
+                    raise InvalidArguments(f"{name} must be of type {kind.__name__}, not {number!r}")
+                scalar_type(number)  # refuses an integer too large to convert
+                values[index] = kind(number)
+        return tuple(values)
 
     def _arguments(self, inputs: Sequence[Any], outs: Sequence[Any]) -> Arguments:
         if len(inputs) != len(self._passed):
@@ -124,19 +155,21 @@ class CompiledGraph:
         if len(inputs) < len(self._feeds):
             values = dict(zip(self._passed, inputs, strict=True))
             for node, (function, operands, constant, example) in self._feeds.items():
-                if constant or function:
-                    values[node] = function(*map(values.get, operands)) if function else example
+                if constant:
+                    values[node] = example
+                elif function:
+                    values[node] = _computed(function, [values[operand] for operand in operands])
             inputs = [values[node] for node in self._feeds]
         return Arguments(inputs, outs, self._names)
 
     def _run(self, arguments: Arguments, stream: Any = None) -> Sequence[Any]:
         started = time.perf_counter()
         key = tuple(arguments.keys)
-        prepared = self._calls.entries.get(key)
-        if prepared is None:
-            prepared = self._prepare(arguments)
-            self._calls.store(key, prepared, len(key) + len(self._flow.nodes))
-        self._current = prepared.executable
+        entry = self._calls.entries.get(key)
+        if entry is None:
+            entry = self._prepare(arguments)
+            self._calls.store(key, entry, len(key) + len(self._flow.nodes))
+        prepared, self._current = entry
         events: list[Any] | None = [] if self.profiling else None
         results = prepared(arguments, stream, events)
         if events is not None:
@@ -144,12 +177,13 @@ class CompiledGraph:
             self._profiler.add(_kernels(prepared.executable), seconds, time.perf_counter() - started)
         return results or arguments.values[arguments.inputs :]
 
-    def _prepare(self, arguments: Arguments) -> Prepared:
+    def _prepare(self, arguments: Arguments) -> tuple[Prepared, tuple[Dataflow, Executable]]:
         terms, devices = arguments.describe()
         engine = arguments.engine(devices, self.engine)
         flow = self._infer([spec_of(term) for term in terms[: arguments.inputs]])
         results = self._results(flow, terms[arguments.inputs :])
-        return Prepared(arguments, self._build(flow, results, engine), results, engine)
+        executable = self._build(flow, results, engine)
+        return Prepared(arguments, executable, results, engine), (flow, executable)
 
     def _infer(self, specs: Sequence[Any]) -> Dataflow:
         for name, spec, (node, declared) in zip(self._names, specs, self._flow.inputs.items(), strict=True):

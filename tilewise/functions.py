@@ -7,9 +7,9 @@ kind and on its device, or a Memory if it is blocked or packed. With `out`, type
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
-from .engines.calls import Arguments, CallCache, Names
+from .engines.calls import Arguments, CallCache, Names, Prepared
 from .engines.engine import Engine
 from .engines.primitive import prepare
 from .memory.desc import MemoryDesc, integers
@@ -39,14 +39,16 @@ class Symbolic:
         raise NotImplementedError
 
 
+_T = TypeVar("_T")
 _calls = CallCache()
 _SRC, _PAIR, _TRIPLE = Names("src"), Names("a", "b"), Names("condition", "a", "b")
-_ELTWISE, _SCALED = Names("src", "alpha", "beta"), Names("src", "scale", "zero_point")
-_BACKWARD = [Names("diff_dst", data, "alpha", "beta") for data in ("src", "dst")]
+_SCALED = Names("src", "scale", "zero_point")
 
 
 def destination(dtype: Any, layout: Any, out: MemoryDesc | None = None) -> Any:
     """What `dtype=`, `layout=` and `out=` ask for together."""
+    if not isinstance(layout, str | None):
+        raise InvalidArguments(f"layout must be a tag such as 'nhwc' or 'aBcd16b', not {layout!r}")
     wanted = Wanted(None if dtype is None else data_type(dtype), layout)
     if out is None:
         return wanted
@@ -57,6 +59,19 @@ def destination(dtype: Any, layout: Any, out: MemoryDesc | None = None) -> Any:
         if asked != found:
             raise InvalidArguments(f"layout is {layout!r}, but out has {out.layout!r}")
     return out
+
+
+def add_context(error: Error, caller: str) -> None:
+    error.args = (f"{caller}: {error}",)
+
+
+def _checked(function: str, check: Callable[..., _T], *args: Any) -> _T:
+    """A check that comes before `_call`, with the same context in its errors."""
+    try:
+        return check(*args)
+    except Error as error:
+        add_context(error, f"tw.{function}")
+        raise
 
 
 def _call(
@@ -73,28 +88,33 @@ def _call(
         key = (head, Engine.registrations, *arguments.keys)
         try:
             prepared = _calls.entries.get(key)
-        except TypeError:
-            raise InvalidArguments(
-                f"names, types, layouts and axes cannot be given as in {head[1:]}"
-            ) from None
+        except TypeError:  # an option that cannot be hashed, which the operation will name
+            prepared = _prepared(head, make, arguments)
         if prepared is None:
-            prepared = _prepare(key, make, arguments)
+            prepared = _remembered(key, make, arguments)
         results = prepared(arguments)
     except Error as error:
-        error.args = (f"tw.{head[0]}: {error}",)
+        add_context(error, f"tw.{head[0]}")
         raise
     return results[0] if out is None else out
 
 
-def _prepare(key: tuple[Any, ...], make: Callable[..., Operation], arguments: Arguments) -> Any:
+def _prepared(head: tuple[Any, ...], make: Callable[..., Operation], arguments: Arguments) -> Prepared:
     terms, devices = arguments.describe()
+    out = terms.pop() if len(terms) > arguments.inputs else None
+    return prepare(make(destination(head[1], head[2], out), *terms), arguments, devices)
+
+
+def _remembered(key: tuple[Any, ...], make: Callable[..., Operation], arguments: Arguments) -> Prepared:
     # Generated kernels take numbers at run time. A user's implementation reads them from its operation.
-    valued = (*key, *(repr(term) for term in terms if not isinstance(term, MemoryDesc)))
+    numbers = (
+        word for word, holder in zip(arguments.words, arguments.holders, strict=True) if holder is None
+    )
+    valued = (*key, *map(repr, numbers))
     prepared = _calls.entries.get(valued)
     if prepared is None:
-        out = terms.pop() if len(terms) > arguments.inputs else None
-        prepared = prepare(make(destination(key[0][1], key[0][2], out), *terms), arguments, devices)
-        _calls.store(key if prepared.engine.only_generates() else valued, prepared, len(terms))
+        prepared = _prepared(key[0], make, arguments)
+        _calls.store(key if prepared.engine.only_generates() else valued, prepared, len(arguments.keys))
     return prepared
 
 
@@ -112,9 +132,13 @@ def concat(
     srcs: Sequence[Any], axis: int = 0, *, dtype: Any = None, layout: str | None = None, out: Any = None
 ) -> Any:
     """Join `srcs`, which may differ in layout and type, along `axis`."""
-    names = Names("srcs[]", count=len(checked_sources(srcs)))
+    names = Names("srcs[]", count=len(_checked("concat", checked_sources, srcs)))
     return _call(
-        ("concat", dtype, layout, axis), lambda dst, *terms: Concat(terms, axis, dst), srcs, names, out
+        ("concat", dtype, layout, axis, type(axis)),
+        lambda dst, *terms: Concat(terms, axis, dst),
+        srcs,
+        names,
+        out,
     )
 
 
@@ -122,8 +146,8 @@ def sum(
     srcs: Sequence[Any], scales: Any = None, *, dtype: Any = None, layout: str | None = None, out: Any = None
 ) -> Any:
     """Add `srcs`, each times its number in `scales`. They have one shape."""
-    count = len(checked_sources(srcs))
-    operands = (*srcs, *(sum_scales(scales, count) or ()))
+    count = len(_checked("sum", checked_sources, srcs))
+    operands = (*srcs, *(_checked("sum", sum_scales, scales, count) or ()))
 
     def make(dst: Any, *terms: Any) -> Operation:
         return Sum(terms[:count], terms[count:] or None, dst)
@@ -131,10 +155,10 @@ def sum(
     return _call(("sum", dtype, layout, count), make, operands, Names("srcs[]", "scales[]", count=count), out)
 
 
-def _given(name: str, alpha: Any, beta: Any) -> dict[str, Any]:
+def _given(function: str, name: str, alpha: Any, beta: Any) -> dict[str, Any]:
     if alpha is None and beta is None:
         return {}
-    pairs = zip(("alpha", "beta"), parameters(name, alpha, beta), strict=True)
+    pairs = zip(("alpha", "beta"), _checked(function, parameters, name, alpha, beta), strict=True)
     return {label: value for label, value in pairs if value is not None}
 
 
@@ -154,12 +178,13 @@ def eltwise(
     >>> eltwise("relu", np.array([-2.0, 3.0]), 0.5)
     array([-1.,  3.])
     """
-    given = _given(name, alpha, beta)
+    given = _given("eltwise", name, alpha, beta)
 
     def make(dst: Any, src: Any, *values: Any) -> Operation:
         return Eltwise(name, src, dst, **dict(zip(given, values, strict=True)))
 
-    return _call(("eltwise", dtype, layout, name, *given), make, (src, *given.values()), _ELTWISE, out)
+    names = Names("src", *given) if given else _SRC
+    return _call(("eltwise", dtype, layout, name, *given), make, (src, *given.values()), names, out)
 
 
 def eltwise_backward(
@@ -177,8 +202,8 @@ def eltwise_backward(
     """The gradient of `eltwise` with respect to its source, from either that source or the result."""
     if (src is None) == (dst is None):
         raise InvalidArguments("tw.eltwise_backward: pass exactly one of src= and dst=")
-    from_dst, given = src is None, _given(name, alpha, beta)
-    check_backward(name, from_dst, alpha)
+    from_dst, given = src is None, _given("eltwise_backward", name, alpha, beta)
+    _checked("eltwise_backward", check_backward, name, from_dst, alpha)
 
     def make(target: Any, gradient: Any, data: Any, *values: Any) -> Operation:
         return EltwiseBackward(
@@ -186,9 +211,8 @@ def eltwise_backward(
         )
 
     operands = (diff_dst, dst if from_dst else src, *given.values())
-    return _call(
-        ("eltwise_backward", dtype, layout, name, from_dst, *given), make, operands, _BACKWARD[from_dst], out
-    )
+    names = Names("diff_dst", "dst" if from_dst else "src", *given)
+    return _call(("eltwise_backward", dtype, layout, name, from_dst, *given), make, operands, names, out)
 
 
 def binary(
@@ -228,15 +252,14 @@ def select(
 def _scaled(
     function: str, operands: tuple[Any, ...], axis: Any, block: Any, dtype: Any, layout: Any, out: Any
 ) -> Any:
-    block = None if block is None else integers(block, "block")
+    block = None if block is None else _checked(function, integers, block, "block")
+    given = operands[:2] if operands[2] is None else operands
 
     def make(dst: Any, src: Any, *terms: Any) -> Operation:
         scale = Scale(*terms, axis=axis, block=block)
         return Reorder(src, dst, Attr(dst=scale) if function == "quantize" else Attr(src=scale))
 
-    return _call(
-        (function, dtype, layout, axis, block), make, operands[: 3 - (operands[2] is None)], _SCALED, out
-    )
+    return _call((function, dtype, layout, axis, type(axis), block), make, given, _SCALED, out)
 
 
 def quantize(

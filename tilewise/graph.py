@@ -9,7 +9,7 @@ from typing import Any
 
 from .compiled import CompiledGraph, Feed
 from .engines.calls import Arguments, Names
-from .engines.engine import Engine
+from .engines.engine import Engine, checked_engine
 from .engines.executable import choose
 from .engines.factories import engine as engine_for
 from .functions import destination
@@ -39,7 +39,7 @@ class Graph:
     """
 
     def __init__(self, engine: Engine | None = None) -> None:
-        self.engine = engine
+        self.engine = None if engine is None else checked_engine(engine)
         self._flow = Dataflow()
         self._feeds: dict[int, Feed] = {}  # by node: where each input's value comes from
         self._constants: dict[Any, int] = {}
@@ -53,7 +53,10 @@ class Graph:
 
     def scalar(self, example: float = 0.0, name: str = "") -> Symbol:
         """A number that is passed to `execute`, of the same kind as `example`."""
-        return self._feed(scalar_type(as_number(example)), Feed(), name, as_number(example))
+        if not isinstance(example, NUMBERS):
+            raise InvalidArguments(f"example must be a number, not {example!r}")
+        number = as_number(example, "example")
+        return self._feed(scalar_type(number), Feed(), name, number)
 
     def supports(self, function: Callable[..., Any], *args: Any, **options: Any) -> bool:
         """Whether the engine can fuse this call at all. Tensors may be given as descriptors."""
@@ -92,8 +95,10 @@ class Graph:
 
     def compile(self, engine: Engine | None = None) -> CompiledGraph:
         """Compile the graph as it is now, for `engine`, or else the graph's own, or else the CPU."""
-        compiled = self._snapshot(engine or self.engine or engine_for("cpu"))
-        compiled.kernels  # noqa: B018
+        if engine is None:
+            engine = self.engine or engine_for("cpu")
+        compiled = self._snapshot(checked_engine(engine))
+        _ = compiled.kernels  # which compiles them
         return compiled
 
     def _snapshot(self, engine: Engine | None) -> CompiledGraph:
@@ -106,12 +111,8 @@ class Graph:
 
     @contextlib.contextmanager
     def _transaction(self, keep: bool) -> Iterator[None]:
-        nodes, constants, operations, done = (
-            len(self._flow.nodes),
-            len(self._constants),
-            self._operations,
-            False,
-        )
+        nodes, constants, operations = len(self._flow.nodes), len(self._constants), self._operations
+        done = False
         try:
             yield
             done = keep
@@ -153,6 +154,8 @@ class Graph:
     def _feed(self, spec: MemoryDesc | DataType, feed: Feed, name: str = "", example: Any = None) -> Symbol:
         if len(self._feeds) >= 2 * MAX_INPUTS:
             raise InvalidArguments(f"a graph is limited to {MAX_INPUTS} tensors and as many numbers")
+        if not isinstance(name, str):
+            raise InvalidArguments(f"name must be a string, not {name!r}")
         node = self._flow.input(spec, name)
         self._feeds[node] = feed if example is None else feed._replace(example=example)
         return Symbol(self, node)
@@ -176,7 +179,11 @@ class Graph:
     def _derived(self, function: Callable[..., Any], operands: Sequence[Any]) -> Symbol:
         """A number that Python computes from other numbers at each call."""
         nodes = tuple(map(self._node_of, operands))
-        example = function(*(type(self._feeds[node].example)(1) for node in nodes))  # only its kind matters
+        ones = [type(self._feeds[node].example)(1) for node in nodes]
+        try:
+            example = function(*ones)  # only its kind matters
+        except TypeError as error:
+            raise InvalidArguments(str(error)) from error
         return self._feed(scalar_type(example), Feed(function, nodes), function.__name__, example)
 
     def _append(self, emit: Callable[[], int]) -> Symbol:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -20,7 +21,9 @@ from .primitives.operations import Operation, Wanted
 
 def _divide(a: Any, b: Any) -> Any:
     """True division: integers are divided as floats."""
-    return binary("div", a if _is_float(a) or _is_float(b) else binary("mul", a, 1.0), b)
+    if _is_float(a) or _is_float(b):
+        return binary("div", a, b)
+    return binary("div", a * 1.0, b) if isinstance(a, Symbol) else binary("div", a, b * 1.0)
 
 
 def _is_float(value: Any) -> bool:
@@ -60,6 +63,11 @@ def _round(a: Any, decimals: int = 0) -> Any:
     return eltwise("round", a)
 
 
+def _invert(number: int) -> int:
+    """`~`, which on a bool is negation, as in NumPy."""
+    return not number if isinstance(number, bool) else ~number
+
+
 def _floor(a: Any) -> Any:
     nearest = _round(a)
     return select(nearest > a, nearest - 1, nearest)
@@ -67,13 +75,17 @@ def _floor(a: Any) -> Any:
 
 _UFUNCS: dict[Any, Callable[..., Any]] = {
     **{getattr(np, name): partial(eltwise, name) for name in ("exp", "log", "tanh", "sqrt", "square", "abs")},
-    **{
-        ufunc: partial(binary, name)
-        for name, ufunc in dict(
-            add=np.add, sub=np.subtract, mul=np.multiply, min=np.minimum, max=np.maximum, eq=np.equal,
-            ne=np.not_equal, lt=np.less, le=np.less_equal, gt=np.greater, ge=np.greater_equal,
-        ).items()
-    },
+    np.add: partial(binary, "add"),
+    np.subtract: partial(binary, "sub"),
+    np.multiply: partial(binary, "mul"),
+    np.minimum: partial(binary, "min"),
+    np.maximum: partial(binary, "max"),
+    np.equal: partial(binary, "eq"),
+    np.not_equal: partial(binary, "ne"),
+    np.less: partial(binary, "lt"),
+    np.less_equal: partial(binary, "le"),
+    np.greater: partial(binary, "gt"),
+    np.greater_equal: partial(binary, "ge"),
     np.true_divide: _divide,
     np.power: _power,
     np.negative: lambda a: a * -1,
@@ -98,16 +110,17 @@ _UFUNCS: dict[Any, Callable[..., Any]] = {
     np.bitwise_or: _bitwise("max"),
     np.bitwise_xor: _bitwise("ne"),
     np.invert: _bitwise("eq"),
-}  # fmt: skip
+}
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.where: select,
     np.clip: _clip,
     np.concatenate: concat,
     np.round: _round,
     np.around: _round,
-    np.astype: lambda a, dtype: a.astype(dtype),
+    np.astype: lambda a, dtype, copy=True: a.astype(dtype),
     np.shape: lambda a: a.shape,
     np.ndim: lambda a: a.ndim,
+    np.size: lambda a: a.size,
 }
 _INSTEAD = "use arithmetic, the tw array functions or an elementwise NumPy function, or do it outside"
 
@@ -156,6 +169,15 @@ class Symbol(Symbolic):
         return len(self.shape)
 
     @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise InvalidArguments("a value of rank 0 has no len()")
+        return self.shape[0]
+
+    @property
     def dtype(self) -> Any:
         return self.graph._flow.infos[self.node].dtype
 
@@ -166,7 +188,7 @@ class Symbol(Symbolic):
     def apply(self, make: Callable[..., Operation], operands: Sequence[Any], wanted: Wanted) -> Any:
         return self.graph._apply(make, operands, wanted)
 
-    def astype(self, dtype: Any) -> Any:
+    def astype(self, dtype: Any, copy: bool = True) -> Any:
         """Round or saturate to `dtype`."""
         return reorder(self, self.desc.layout, dtype)
 
@@ -179,6 +201,10 @@ class Symbol(Symbolic):
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if function not in _FUNCTIONS:
             raise Unimplemented(f"np.{function.__name__} is not traced; {_INSTEAD}")
+        try:
+            inspect.signature(_FUNCTIONS[function]).bind(*args, **kwargs)
+        except TypeError as error:
+            raise Unimplemented(f"np.{function.__name__} is not traced in this form: {error}") from None
         return _FUNCTIONS[function](*args, **kwargs)
 
     @classmethod
@@ -210,9 +236,9 @@ class Symbol(Symbolic):
     __le__, __ge__ = _both(np.less_equal, operator.le)
     __eq__, __ne__ = _operator(np.equal, operator.eq), _operator(np.not_equal, operator.ne)
     __neg__, __pos__ = _operator(np.negative, operator.neg), _operator(np.positive, operator.pos)
-    __abs__, __invert__ = _operator(np.absolute, abs), _operator(np.invert, operator.not_)
+    __abs__, __invert__ = _operator(np.absolute, abs), _operator(np.invert, _invert)
     __hash__ = object.__hash__
-    clip, round = _clip, _round
+    clip, round, __round__ = _clip, _round, _round
 
     __bool__ = _refusal(
         "a traced value cannot decide an if, and, or, min() or max(); "
@@ -225,6 +251,10 @@ class Symbol(Symbolic):
     __getitem__ = __setitem__ = __iter__ = _refusal(
         "a traced value cannot be indexed; slice the array before the call, which copies nothing"
     )
+    __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = _refusal(
+        "shifts are not traced; multiply or divide by a power of two"
+    )
+    __divmod__ = __rdivmod__ = _refusal("divmod is not traced; write it with / and np.floor")
     __matmul__ = __rmatmul__ = _refusal("a matrix product is not elementwise; do it outside")
 
 

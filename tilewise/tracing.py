@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import sys
@@ -11,7 +12,7 @@ from typing import Any
 
 from .compiled import CompiledGraph
 from .engines.calls import Arguments, CallCache
-from .functions import destination, reorder
+from .functions import add_context, destination, reorder
 from .graph import Graph
 from .memory.desc import MemoryDesc
 from .memory.dtypes import F32, F64
@@ -23,7 +24,7 @@ from .symbols import Symbol
 def _flatten(value: Any, leaves: list[Any]) -> Any:
     """Move the operands in an argument to `leaves`, and give what is left: nesting, strings and None."""
     if isinstance(value, (list, tuple)):
-        return (list if isinstance(value, list) else tuple, *[_flatten(item, leaves) for item in value])
+        return (type(value), *[_flatten(item, leaves) for item in value])
     if value is None or isinstance(value, str):
         return value
     leaves.append(value)
@@ -32,7 +33,9 @@ def _flatten(value: Any, leaves: list[Any]) -> Any:
 
 def _unflatten(structure: Any, leaves: Any) -> Any:
     if isinstance(structure, tuple):
-        return structure[0](_unflatten(item, leaves) for item in structure[1:])
+        kind, *items = structure
+        build = getattr(kind, "_make", kind)  # a named tuple keeps its fields
+        return build([_unflatten(item, leaves) for item in items])
     return next(leaves) if structure is ... else structure
 
 
@@ -44,6 +47,18 @@ def _each(option: Any, count: int, name: str) -> Sequence[Any]:
     return option
 
 
+def _with_options(returned: Any, dtype: Any, layout: Any) -> list[tuple[Symbol, Any, Any]]:
+    """Each value that a traced function returned, with the type and the layout that are asked of it."""
+    results = returned if isinstance(returned, list | tuple) else [returned]
+    for result in results:
+        if not isinstance(result, Symbol):
+            raise InvalidArguments(
+                f"the function must return values computed from its arguments, not {result!r:.80}"
+            )
+    dtypes, layouts = _each(dtype, len(results), "dtype"), _each(layout, len(results), "layout")
+    return list(zip(results, dtypes, layouts, strict=True))
+
+
 class _LeafNames:
     """Names each operand after the parameter that it came in."""
 
@@ -53,9 +68,10 @@ class _LeafNames:
     @functools.cached_property
     def _names(self) -> list[str]:
         function, args, kwargs = self._call
-        declared = [
-            p.name for p in inspect.signature(function).parameters.values() if p.kind < p.VAR_POSITIONAL
-        ]
+        declared = []
+        with contextlib.suppress(ValueError):  # a built-in function may have no signature
+            parameters = inspect.signature(function).parameters.values()
+            declared = [p.name for p in parameters if p.kind < p.VAR_POSITIONAL]
         labels = [*(declared[n] if n < len(declared) else f"argument {n}" for n in range(len(args))), *kwargs]
         names = []
         for label, value in zip(labels, (*args, *kwargs.values()), strict=True):
@@ -86,12 +102,7 @@ class Fused:
         structure = _flatten((args, tuple(kwargs.values())), leaves)
         for leaf in leaves:
             if type(leaf) is Symbol:  # called while another function is traced
-                result = self.__wrapped__(*args, **kwargs)
-                return (
-                    result
-                    if dtype is layout is None
-                    else reorder(result, layout or result.desc.layout, dtype)
-                )
+                return self._inline(args, kwargs, dtype, layout, out)
         outs = () if out is None else tuple(out) if isinstance(out, (list, tuple)) else (out,)
         try:
             arguments = Arguments(leaves, outs, _LeafNames(self.__wrapped__, args, kwargs))
@@ -100,7 +111,10 @@ class Fused:
                 tuple(layout) if type(layout) is list else layout,
             )
             key = (structure, options, *kwargs, *arguments.keys)
-            trace = self._traces.entries.get(key)
+            try:
+                trace = self._traces.entries.get(key)
+            except TypeError:
+                raise InvalidArguments(f"dtype {dtype!r} or layout {layout!r} is not a name") from None
             if trace is None:
                 graph, single = self._trace(arguments, structure, kwargs, dtype, layout)
                 trace = graph._snapshot(None), single
@@ -110,12 +124,22 @@ class Fused:
                 arguments = compiled._arguments(leaves, outs)
             results = compiled._run(arguments)
         except Error as error:
-            error.args = (f"{self.__name__}: {error}",)
+            add_context(error, self.__name__)
             raise
         return results[0] if single else tuple(results)
 
+    def _inline(self, args: Any, kwargs: Any, dtype: Any, layout: Any, out: Any) -> Any:
+        if out is not None:
+            raise InvalidArguments("out= has no meaning inside a graph; return the value instead")
+        returned = self.__wrapped__(*args, **kwargs)
+        results = [
+            result if dtype is layout is None else reorder(result, layout or result.desc.layout, dtype)
+            for result, dtype, layout in _with_options(returned, dtype, layout)
+        ]
+        return tuple(results) if isinstance(returned, list | tuple) else results[0]
+
     def compile(self, *args: Any, dtype: Any = None, layout: Any = None, **kwargs: Any) -> CompiledGraph:
-        """The compiled graph for arguments like these. Its inputs are their arrays and numbers, in order."""
+        """The compiled graph for arguments like these. It takes their arrays and numbers, in order."""
         leaves: list[Any] = []
         structure = _flatten((args, tuple(kwargs.values())), leaves)
         arguments = Arguments(leaves, (), _LeafNames(self.__wrapped__, args, kwargs))
@@ -130,31 +154,25 @@ class Fused:
             destination(one, None).dtype for one in (dtype if isinstance(dtype, list | tuple) else [dtype])
         ]
         graph = Graph()
-        graph._carry = F64 if F64 in (*asked, *(out.dtype for out in terms[arguments.inputs :])) else F32
-        symbols = [
-            (graph.input if isinstance(term, MemoryDesc) else graph.scalar)(term, arguments.name(index))
-            for index, term in enumerate(terms[: arguments.inputs])
-        ]
+        given = [term.dtype for term in terms if isinstance(term, MemoryDesc)]
+        graph._carry = F64 if F64 in (*asked, *given) else F32
+        symbols = []
+        for index, term in enumerate(terms[: arguments.inputs]):
+            name = arguments.name(index)
+            symbols.append(
+                graph.input(term, name) if isinstance(term, MemoryDesc) else graph.scalar(term, name)
+            )
         args, values = _unflatten(structure, iter(symbols))
         returned = self.__wrapped__(*args, **dict(zip(keywords, values, strict=True)))
-        single = not isinstance(returned, list | tuple)
-        results = [returned] if single else returned
-        for result, *options in zip(
-            results, _each(dtype, len(results), "dtype"), _each(layout, len(results), "layout"), strict=True
-        ):
-            if not isinstance(result, Symbol):
-                raise InvalidArguments(
-                    f"the function must return values computed from its arguments, not {result!r:.80}"
-                )
+        for result, *options in _with_options(returned, dtype, layout):
             graph.output(result, *options)
-        return graph, single
+        return graph, not isinstance(returned, list | tuple)
 
     def __reduce__(self) -> tuple[Any, ...]:
         function = self.__wrapped__
-        path = getattr(function, "__qualname__", "").split(".")
-        found = functools.reduce(
-            lambda at, name: getattr(at, name, None), path, sys.modules.get(function.__module__)
-        )
+        found: Any = sys.modules.get(getattr(function, "__module__", ""))
+        for name in getattr(function, "__qualname__", "").split("."):
+            found = getattr(found, name, None)
         if found is self:  # as a decorator this took the function's name, so pickle must look inside
             function.__qualname__ += ".__wrapped__"
         return fuse, (function,)
@@ -185,6 +203,10 @@ class CustomKernel:
     name: str
     infer: Callable[..., MemoryDesc]
     run: Callable[..., None]
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.name, str) and callable(self.infer) and callable(self.run)):
+            raise InvalidArguments("a CustomKernel takes a name and two functions, infer and run")
 
     def __call__(self, *inputs: Any) -> Symbol:
         graph = next((value.graph for value in inputs if isinstance(value, Symbol)), None)
