@@ -1,0 +1,83 @@
+"""Take photographs through a reorder to blocked bf16, an activation, a sum and a concat, beside NumPy."""
+
+import argparse
+import sys
+import timeit
+
+import numpy as np
+from ml_dtypes import bfloat16
+from photographs import load_batch
+
+import tilewise as tw
+
+SIDE, PATCH = 1024, 4
+
+
+def patches(batch):
+    """Each 4x4 patch as 48 channels in [-1, 1], as the stem of a vision network takes them: NCHW, f32."""
+    count, rows = len(batch), SIDE // PATCH
+    split = batch.reshape(count, rows, PATCH, rows, PATCH, 3).transpose(0, 5, 2, 4, 1, 3)
+    return tw.dequantize(split, 1 / 127.5, 127.5, layout="abcdef").reshape(count, -1, rows, rows)
+
+
+def stored(memory):
+    """An nChw16c memory as the five-dimensional array that NumPy needs for it."""
+    n, c, h, w = memory.shape
+    return np.frombuffer(memory.tobytes(), bfloat16).reshape(n, c // 16, h, w, 16)
+
+
+def numpy_reorder(x):
+    n, c, h, w = x.shape
+    return x.reshape(n, c // 16, 16, h, w).transpose(0, 1, 3, 4, 2).astype(bfloat16, order="C")
+
+
+def numpy_swish(x):
+    x = x.astype(np.float32)
+    return (x / (1 + np.exp(-x))).astype(bfloat16)
+
+
+def numpy_sum(a, b):
+    return (0.25 * a.astype(np.float32) + 0.75 * b.astype(np.float32)).astype(bfloat16)
+
+
+def numpy_concat(*parts):
+    return np.concatenate(parts, axis=1)
+
+
+def step(label, op, inputs, in_numpy):
+    """Run, check and time one operation, and give its result."""
+    engine = tw.engine("cpu")
+    desc = engine.primitive_desc(op)
+    dst = engine.create_memory(desc.dst_desc)
+    run = desc.create().bind(*inputs, dst=dst)
+    run()
+
+    arrays = [stored(x) if isinstance(x, tw.Memory) else x for x in inputs]
+    found, expected = stored(dst).astype(np.float32), in_numpy(*arrays).astype(np.float32)
+    if not np.allclose(found, expected, rtol=2**-7, atol=0):  # one step of bf16
+        sys.exit(f"{label} differs from NumPy by up to {np.abs(found - expected).max()}")
+
+    ours = min(timeit.repeat(run, number=1, repeat=20))
+    theirs = min(timeit.repeat(lambda: in_numpy(*arrays), number=1, repeat=3))
+    rate = sum(md.nbytes for md in (*op.inputs, op.dst)) / ours / 1e9
+    print(f"{label:<26}{desc.name:<16}{ours * 1e3:>8.2f}{rate:>8.1f}{theirs / ours:>10.1f}x")
+    return dst
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("files", nargs="*", help="your own images (default: scikit-image's samples)")
+    x = patches(load_batch(parser.parse_args().files, SIDE))
+    plain, blocked = tw.MemoryDesc(x.shape, "f32", "nchw"), tw.MemoryDesc(x.shape, "bf16", "nChw16c")
+
+    print(f"Photographs as f32 nchw {x.shape}, {x.nbytes / 1e6:.0f} MB, on {tw.get_num_threads()} threads\n")
+    print(f"{'step':<26}{'implementation':<16}{'ms':>8}{'GB/s':>8}{'vs NumPy':>11}")
+    packed = step("reorder to bf16 nChw16c", tw.Reorder(plain, blocked), [x], numpy_reorder)
+    active = step("swish", tw.Eltwise("swish", blocked), [packed], numpy_swish)
+    mixed = step("sum", tw.Sum([blocked] * 2, [0.25, 0.75]), [packed, active], numpy_sum)
+    step("concat", tw.Concat([blocked] * 2, axis=1), [packed, mixed], numpy_concat)
+    print("\nEvery step agrees with NumPy.")
+
+
+if __name__ == "__main__":
+    main()
