@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import enum
+import math
+from collections.abc import Sequence
 
-from ..primitives.boxes import Box, chain
+from ..primitives.boxes import Box, Loop, chain
 from ..primitives.expression import Program
 from ..primitives.plan import Stage
 
@@ -49,3 +51,21 @@ def decline_unless(pattern: Pattern | None, stage: Stage) -> str | None:
     patterns = (box_pattern(program, box) for (program, _), box in geometries.items())
     found = max(patterns, key=_ORDER.index, default=Pattern.CONTIGUOUS)
     return None if found is pattern else found.value
+
+
+def share_loops(
+    loops: Sequence[Loop], first: Sequence[int], second: Sequence[int]
+) -> tuple[list[int], list[int]]:
+    """Deal out two operands' contiguous chains, which may meet, as the two sides of a transpose.
+
+    The side that is shorter so far takes its next loop, unless the other side has it.
+    """
+    sides = [first[0]], [second[0]]
+    while growing := [
+        (math.prod(loops[dim].extent for dim in taken), whole[len(taken)], taken)
+        for taken, whole in zip(sides, (first, second), strict=True)
+        if len(taken) < len(whole) and whole[len(taken)] not in (*sides[0], *sides[1])
+    ]:
+        _, dim, taken = min(growing)
+        taken.append(dim)
+    return sides

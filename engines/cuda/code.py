@@ -1,0 +1,142 @@
+"""CUDA's basic operations, as NVVM IR."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from ...memory.dtypes import BF16, F8_E4M3, F16
+from ...primitives.expression import Value, bits_of
+from ..gpu.code import THREADS, Divisor
+from ..gpu.kernels import Kernel
+from ..llvm import Llvm, typed
+
+ENTRY = "tilewise"
+OWNER_WORDS = 4
+_REGISTERS = {"i16": "h", "i32": "r", "f32": "f", "f64": "d"}
+_ROUNDED = {"sqrt": "sqrt.rn.{0}", "rint": "cvt.rni.{0}.{0}", "abs": "abs.{0}", "div": "div.rn.{0}"}
+
+
+class CudaCode(Llvm):
+    """The kernel has one argument: positions of 64 bits, and then geometry in words of 32.
+
+    For many boxes that argument only leads to a table in device memory; see `cuda.launch`.
+    """
+
+    def __init__(self, capability: int, table: bool) -> None:
+        super().__init__()
+        self._capability, self._table = capability, table
+        self._positions, self._words = 0, 0
+        self._record: Value | None = None
+
+    def kernel(self, kernel: Kernel) -> str:
+        with self.define(f"void @{ENTRY}(%arguments %given) nounwind"), contextlib.ExitStack() as stack:
+            self._thread, self._block = (
+                self.call("i32", f"llvm.nvvm.read.ptx.sreg.{r}.x") for r in ("tid", "ctaid")
+            )
+            self._thread = self._thread & THREADS - 1  # lets the compiler fold a tile's index arithmetic
+            if self._table:
+                stack.enter_context(self.when(self._find_box(len(kernel.access))))
+            kernel.emit(self)
+        shape = f"{{[{self._positions} x i64], [{self._words} x i32]}}"
+        entry = f"void (%arguments)* @{ENTRY}"
+        self.declare(f'!1 = !{{{entry}, !"kernel", i32 1}}\n!2 = !{{{entry}, !"maxntidx", i32 {THREADS}}}')
+        self.declare("!nvvm.annotations = !{!1, !2}")
+        return f"%arguments = type {shape}\n{self.source()}"
+
+    def _find_box(self, operands: int) -> Value:
+        """Turn to the record of this block's box, and say whether the box has work for it."""
+        table, turn = self.position(0), self.parameter()
+        per_round, shift = Divisor.read(self), self.parameter().resized("i64")
+        this_round, slot = per_round.split(self._block)
+        record, place, blocks, _ = self._constants(table + slot.resized("i64") * (4 * OWNER_WORDS), "i32", 4)
+        first, stop = (
+            (blocks.resized("i64") * (this_round + n).resized("i64") >> shift).resized("i32") for n in (0, 1)
+        )
+        self._record, self._block = table + record.resized("i64"), first + place
+        starts = itertools.count(-(-operands // 2) * 16, 16)
+        words = (word for start in starts for word in self._constants(self._record + start, "i32", 4))
+        self._geometry = itertools.chain([turn], itertools.islice(words, 1, None))
+        return self._block < stop
+
+    def _constants(self, address: Value, type: str, count: int) -> list[Value]:
+        return self.load(0, address, type, count)
+
+    def thread(self) -> Value:
+        return self._thread
+
+    def block(self) -> Value:
+        return self._block
+
+    def position(self, operand: int) -> Value:
+        if self._record is not None:
+            return self._constants(self._record + 8 * operand, "i64", 1)[0]
+        self._positions = max(self._positions, operand + 1)
+        return self.assign("i64", f"extractvalue %arguments %given, 0, {operand}")
+
+    def parameter(self) -> Value:
+        if self._record is not None:
+            return next(self._geometry)
+        self._words += 1
+        return self.assign("i32", f"extractvalue %arguments %given, 1, {self._words - 1}")
+
+    def _pointer(self, memory: int | None, address: Value, spelled: str) -> str:
+        if memory is not None:
+            pointer = f"{spelled} addrspace(1)*"
+            return f"{pointer} {self.assign('', f'inttoptr {typed(address)} to {pointer}').ref}"
+        byte = self.assign(
+            "", f"getelementptr {self._shared}, {self._shared} addrspace(3)* @tile, i32 0, {typed(address)}"
+        )
+        pointer = f"{spelled} addrspace(3)*"
+        return f"{pointer} {self.assign('', f'bitcast i8 addrspace(3)* {byte.ref} to {pointer}').ref}"
+
+    def load(self, memory: int | None, address: Value, type: str, count: int) -> list[Value]:
+        wide = self.vectors(count)
+        pointer = self._pointer(memory, address, wide.spell(type))
+        loaded = wide.assign(type, f"load {wide.spell(type)}, {pointer}, align {count * bits_of(type) // 8}")
+        if count == 1:
+            return [Value(self, type, loaded.ref)]
+        return [self.assign(type, f"extractelement {typed(loaded)}, i32 {n}") for n in range(count)]
+
+    def store(self, memory: int | None, address: Value, values: Sequence[Value]) -> None:
+        type, wide = values[0].type, self.vectors(len(values))
+        whole = values[0] if len(values) == 1 else Value(wide, type, "undef")
+        for n, value in enumerate(values if len(values) > 1 else ()):
+            whole = wide.assign(type, f"insertelement {typed(whole)}, {typed(value)}, i32 {n}")
+        pointer = self._pointer(memory, address, wide.spell(type))
+        self.line(f"store {typed(whole)}, {pointer}, align {len(values) * bits_of(type) // 8}")
+
+    def reserve_shared(self, nbytes: int) -> None:
+        self._shared = f"[{nbytes} x i8]"
+        self.declare(f"@tile = internal addrspace(3) global {self._shared} undef, align 16")
+
+    def barrier(self) -> None:
+        self.call("void", "llvm.nvvm.barrier0")
+
+    def _ptx(self, type: str, text: str, *args: Value) -> Value:
+        registers = ",".join(_REGISTERS[each] for each in (type, *(arg.type for arg in args)))
+        return self.assign(
+            type,
+            f'call {self.spell(type)} asm "{text}", "={registers}"({", ".join(map(typed, args))}) readnone',
+        )
+
+    def apply(self, op: str, type: str, args: Sequence[Value], literal: Any = None) -> Value:
+        if op == "mulhi":
+            return self._ptx(type, "mul.hi.u32 $0, $1, $2;", *args)
+        if op in _ROUNDED:
+            operands = ", ".join(f"${n}" for n in range(len(args) + 1))
+            return self._ptx(type, f"{_ROUNDED[op].format(type)} {operands};", *args)
+        if op == "exp2":
+            return self._ptx(type, "ex2.approx.ftz.f32 $0, $1;", *args)
+        if op == "decode" and literal is F16:
+            return self._ptx(type, "cvt.f32.f16 $0, $1;", *args)
+        if op == "encode" and literal in (F16, BF16) and self._capability >= 80:
+            return self._ptx("i32", f"cvt.rn.{literal}x2.f32 $0, $1, $1;", *args).resized("i16")
+        if op == "encode" and literal is F8_E4M3 and self._capability >= 89:
+            return self._ptx("i16", "cvt.rn.satfinite.e4m3x2.f32 $0, $1, $1;", *args).resized("i8")
+        if op == "decode" and literal is F8_E4M3 and self._capability >= 89:
+            halves = self._ptx("i32", "cvt.rn.f16x2.e4m3x2 $0, $1;", args[0].resized("i16"))
+            return halves.resized("i16").op("decode", "f32", F16)
+        return super().apply(op, type, args, literal)

@@ -1,0 +1,115 @@
+"""From NVVM IR or CUDA C to machine code. It needs no GPU. Every use of numba-cuda is here."""
+
+from __future__ import annotations
+
+import functools
+import importlib.metadata
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from cuda.bindings import nvjitlink, nvrtc
+
+from ...memory.errors import DeviceError
+from .. import cache
+
+# Names a kernel's parameter types by their `struct` formats, which then show in a mangled name.
+_PROBE = """
+template <class T> struct tilewise_kind { static const char code = 'X'; };
+template <class T> struct tilewise_kind<T*> { static const char code = 'P'; };
+#define TILEWISE_KIND(T, C) template <> struct tilewise_kind<T> { static const char code = C; };
+TILEWISE_KIND(bool, '?') TILEWISE_KIND(float, 'f') TILEWISE_KIND(double, 'd') TILEWISE_KIND(char, 'b')
+TILEWISE_KIND(signed char, 'b') TILEWISE_KIND(unsigned char, 'B') TILEWISE_KIND(short, 'h')
+TILEWISE_KIND(unsigned short, 'H') TILEWISE_KIND(int, 'i') TILEWISE_KIND(unsigned, 'I')
+TILEWISE_KIND(long, 'l') TILEWISE_KIND(unsigned long, 'L') TILEWISE_KIND(long long, 'q')
+TILEWISE_KIND(unsigned long long, 'Q')
+template <char... C> struct tilewise_codes {};
+template <class... A> __device__ tilewise_codes<tilewise_kind<A>::code...> tilewise_kinds(void (*)(A...));
+template <class T> __global__ void tilewise_probe() {}
+"""
+
+
+@functools.cache
+def _versions() -> tuple[Any, ...]:
+    from cuda.bindings import nvvm
+
+    try:
+        return importlib.metadata.version("numba-cuda"), nvvm.ir_version(), nvjitlink.version()
+    except RuntimeError as error:
+        raise DeviceError(
+            f"CUDA's compiler libraries are missing; install tilewise[cuda]: {error}"
+        ) from error
+
+
+def to_ptx(source: str, capability: int) -> bytes:
+    """This uses numba-cuda's compiler below its Python front end, which does not load on NumPy 2.5."""
+    from numba.cuda.cudadrv import nvvm
+
+    compiler = nvvm.NVVM()
+    version = ", ".join(f"i32 {number}" for number in compiler.get_ir_version())
+    head = f'target triple = "nvptx64-nvidia-cuda"\ntarget datalayout = "{compiler.data_layout}"\n'
+    # Without contraction, every rounding is where the expression puts it.
+    unit = nvvm.CompilationUnit({"arch": f"compute_{capability}", "fma": False})
+    try:
+        unit.add_module(f"{head}{source}!nvvmir.version = !{{!3}}\n!3 = !{{{version}}}\n".encode())
+        return unit.compile()
+    except Exception as error:
+        saved = cache.save_source(cache.digest(source), source)
+        raise DeviceError(f"a CUDA kernel failed to build; {saved}\n{error}\n{unit.get_log()}") from None
+
+
+def _assemble(ptx: bytes, capability: int) -> bytes:
+    """The driver could do this itself, but not for PTX from a newer toolkit than its own."""
+    linker = nvjitlink.create(1, [f"-arch=sm_{capability}"])
+    try:
+        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, ptx, len(ptx), "kernel")
+        nvjitlink.complete(linker)
+        image = bytearray(nvjitlink.get_linked_cubin_size(linker))
+        nvjitlink.get_linked_cubin(linker, image)
+        return bytes(image)
+    except nvjitlink.nvJitLinkError as error:
+        log = bytearray(nvjitlink.get_error_log_size(linker))
+        nvjitlink.get_error_log(linker, log)
+        raise DeviceError(f"a CUDA kernel failed to assemble: {error}\n{log.decode()}") from None
+    finally:
+        nvjitlink.destroy(linker)
+
+
+def to_cubin(source: str, capability: int) -> bytes:
+    with cache.compiling:
+        key = cache.digest(source, capability, _versions())
+        return cache.fetch(key, lambda: _assemble(to_ptx(source, capability), capability))
+
+
+def compile_c(source: str, name: str, kernel: str, options: Sequence[str], capability: int) -> Any:
+    """(machine code, the kernel's symbol, its parameter kinds), or None if there is no such kernel."""
+    probe = f"tilewise_probe<decltype(tilewise_kinds({kernel}))>"
+    built, _ = _run_nvrtc(source + _PROBE, name, [kernel, probe], options, capability)
+    if built is not None:
+        image, symbol, kinds = built
+        return image, symbol, [chr(int(code)) for code in re.findall(r"Lc(\d+)E", kinds.decode())]
+    built, log = _run_nvrtc(source, name, [], options, capability)
+    if built is None:
+        raise DeviceError(f"the source {name!r} failed to build:\n{log}")
+    return None
+
+
+def _run_nvrtc(source: str, name: str, symbols: list[str], options: Sequence[str], capability: int) -> Any:
+    from cuda.pathfinder import find_nvidia_header_directory
+
+    flags = [f"-arch=sm_{capability}", *options]
+    flags += [f"-I{found}" for found in map(find_nvidia_header_directory, ("cudart", "cccl")) if found]
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), name.encode(), 0, [], [])
+    try:
+        for symbol in symbols:
+            nvrtc.nvrtcAddNameExpression(program, symbol.encode())
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])
+        log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
+        nvrtc.nvrtcGetProgramLog(program, log)
+        if status:
+            return None, log.decode(errors="replace").rstrip("\0")
+        image = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
+        nvrtc.nvrtcGetCUBIN(program, image)
+        return (bytes(image), *(nvrtc.nvrtcGetLoweredName(program, s.encode())[1] for s in symbols)), ""
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)

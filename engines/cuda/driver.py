@@ -1,0 +1,129 @@
+"""The CUDA driver: statuses, the primary context, streams and events."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from ...memory.errors import DeviceError, OutOfMemory
+from ..streams import Event, Stream
+
+
+def check(result: tuple[Any, ...]) -> Any:
+    """What a driver call gave, if it succeeded."""
+    status, *values = result
+    if status:
+        kind = OutOfMemory if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY else DeviceError
+        raise kind(f"{status.name}: {(cu.cuGetErrorString(status)[1] or b'').decode()}")
+    return values[0] if values else None
+
+
+class Context:
+    """A device's primary context, which PyTorch, CuPy and JAX share."""
+
+    def __init__(self, index: int) -> None:
+        self.device = check(cu.cuDeviceGet(index))
+        self.native = check(cu.cuDevicePrimaryCtxRetain(self.device))
+        self._number = int(self.native)
+
+    def attribute(self, name: str) -> int:
+        return check(
+            cu.cuDeviceGetAttribute(cu.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], self.device)
+        )
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        """For housekeeping. It leaves the caller's device as it was, and spoils no stream capture."""
+        check(cu.cuCtxPushCurrent(self.native))
+        relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        mode = check(cu.cuThreadExchangeStreamCaptureMode(relaxed))
+        try:
+            yield
+        finally:
+            cu.cuThreadExchangeStreamCaptureMode(mode)
+            cu.cuCtxPopCurrent()
+
+    def call(self, function: Any, *args: Any) -> Any:
+        with self.current():
+            return check(function(*args))
+
+    def launch(self, function: Any, blocks: int, threads: int, parameters: int, stream: Any) -> None:
+        """`parameters` is the address of an array of pointers to the arguments."""
+        if int(cu.cuCtxGetCurrent()[1]) == self._number:
+            result = cu.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream.native, parameters, 0)
+            if result[0]:
+                check(result)
+        else:
+            self.call(
+                cu.cuLaunchKernel, function, blocks, 1, 1, threads, 1, 1, 0, stream.native, parameters, 0
+            )
+
+    def load(self, image: bytes, symbol: bytes) -> Any:
+        return self.call(cu.cuModuleGetFunction, self.call(cu.cuModuleLoadData, image), symbol)
+
+
+class _Owned:
+    """Destroys a driver object with its last reference."""
+
+    def __init__(self, native: Any, destroy: Any) -> None:
+        self.native, self._destroy = native, destroy
+
+    def __del__(self) -> None:
+        self._destroy(self.native)
+
+
+class CudaEvent(Event):
+    def __init__(self, stream: CudaStream) -> None:
+        self._context = stream.context
+        with self._context.current():
+            self.native = check(cu.cuEventCreate(0))
+            self._owner = _Owned(self.native, cu.cuEventDestroy)
+            check(cu.cuEventRecord(self.native, stream.native))
+
+    def synchronize(self) -> None:
+        self._context.call(cu.cuEventSynchronize, self.native)
+
+    def has_passed(self) -> bool:
+        with self._context.current():
+            return cu.cuEventQuery(self.native)[0] != cu.CUresult.CUDA_ERROR_NOT_READY
+
+    def seconds_since(self, earlier: Any) -> float:
+        self.synchronize()
+        earlier.synchronize()
+        return self._context.call(cu.cuEventElapsedTime, earlier.native, self.native) / 1e3
+
+
+class CudaStream(Stream):
+    """`handle` is the driver's, as an integer. Without one, a stream is created."""
+
+    def __init__(self, engine: Any, handle: int | None = None, owner: Any = None) -> None:
+        self.context = engine.context
+        if handle is None:
+            native = self.context.call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
+            handle, owner = int(native), _Owned(native, cu.cuStreamDestroy)
+        super().__init__(engine, handle)
+        self.native, self._owner = cu.CUstream(handle), owner
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.handle
+
+    def is_capturing(self) -> bool:
+        with self.context.current():
+            status, state = cu.cuStreamIsCapturing(self.native)
+        return bool(status == cu.CUresult.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT or state)
+
+    def synchronize(self) -> None:
+        self.context.call(cu.cuStreamSynchronize, self.native)
+        self.engine.collect()
+
+    def record(self) -> CudaEvent:
+        return CudaEvent(self)
+
+    def wait(self, event: Any) -> None:
+        if isinstance(event, CudaEvent):
+            self.context.call(cu.cuStreamWaitEvent, self.native, event.native, 0)
+        else:
+            event.synchronize()

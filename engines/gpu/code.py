@@ -1,0 +1,191 @@
+"""What a GPU back end supplies, and the indexing and memory access that kernels build from it."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
+
+from ...primitives.expression import Operand, Value, bits_of, constant
+
+THREADS = 256  # a block
+VECTOR_BYTES = 16
+
+
+class GpuCode(Protocol):
+    """One thread's view of a kernel. Memory is named by an operand's number, or by None if it is shared."""
+
+    def apply(self, op: str, type: str, args: Sequence[Value], literal: Any = None) -> Value:
+        """The basic operations, and `mulhi`: the upper half of an unsigned 32-bit product."""
+
+    def thread(self) -> Value: ...
+
+    def block(self) -> Value: ...
+
+    def position(self, operand: int) -> Value:
+        """The i64 address at which the operand's box starts, or the bits of a scalar."""
+
+    def parameter(self) -> Value:
+        """The next i32 of the box's geometry."""
+
+    def load(self, memory: int | None, address: Value, type: str, count: int) -> list[Value]:
+        """One access of 1, 2 or 4 integers, aligned to its size."""
+
+    def store(self, memory: int | None, address: Value, values: Sequence[Value]) -> None: ...
+
+    def reserve_shared(self, nbytes: int) -> None: ...
+
+    def barrier(self) -> None: ...
+
+    def when(self, condition: Value) -> AbstractContextManager[None]: ...
+
+
+class Access(enum.Enum):
+    """How the elements that one thread takes from an operand lie."""
+
+    SCALAR = enum.auto()
+    CONSTANT = enum.auto()
+    CONTIGUOUS = enum.auto()
+    STRIDED = enum.auto()
+    UNALIGNED = enum.auto()  # strided, and not even on a multiple of the element's size
+    WOVEN = enum.auto()  # contiguous, together with the short axis
+    WOVEN_BACKWARDS = enum.auto()
+    STAGED = enum.auto()  # through shared memory
+
+
+class Divisor(NamedTuple):
+    """Divides numbers under 2**31 with a multiply and a shift (Granlund and Montgomery's method)."""
+
+    value: Value
+    magic: Value
+    shift: Value
+
+    @staticmethod
+    def words(divisor: int) -> list[int]:
+        shift = (divisor - 1).bit_length()
+        return [divisor, ((1 << shift) - divisor << 32) // divisor + 1, shift]
+
+    @staticmethod
+    def read(code: GpuCode) -> Divisor:
+        return Divisor(code.parameter(), code.parameter(), code.parameter())
+
+    def split(self, number: Value) -> tuple[Value, Value]:
+        quotient = number.builder.apply("mulhi", "i32", (number, self.magic)) + number >> self.shift
+        return quotient, number - quotient * self.value
+
+
+def stride_words(strides: Sequence[int], wide: bool) -> list[int]:
+    return [stride >> shift & 0xFFFFFFFF for stride in strides for shift in ((0, 32) if wide else (0,))]
+
+
+def read_strides(code: GpuCode, count: int, wide: bool) -> list[Value]:
+    if not wide:
+        return [code.parameter() for _ in range(count)]
+    return [code.parameter().resized("i64") | code.parameter().resized("i64") << 32 for _ in range(count)]
+
+
+class Nest:
+    """Loops that one flat index walks, innermost first. Unused ones at the outer end have extent 1."""
+
+    def __init__(self, code: GpuCode, rank: int, operands: int, wide: bool) -> None:
+        self._divisors = [Divisor.read(code) for _ in range(rank - 1)]
+        self.strides = [read_strides(code, operands, wide) for _ in range(rank)]
+
+    @staticmethod
+    def words(loops: Sequence[tuple[int, Sequence[int]]], rank: int, operands: int, wide: bool) -> list[int]:
+        padded = [*loops, *[(1, [0] * operands)] * (rank - len(loops))]
+        divisors = [word for extent, _ in padded[:-1] for word in Divisor.words(extent)]
+        return divisors + [word for _, strides in padded for word in stride_words(strides, wide)]
+
+    def offsets(self, index: Value) -> list[Value]:
+        digits = []
+        for divisor in self._divisors:
+            index, digit = divisor.split(index)
+            digits.append(digit)
+        terms = [
+            [digit.resized(stride.type) * stride for stride in strides]
+            for digit, strides in zip([*digits, index], self.strides, strict=True)
+        ]
+        return [sum(column[1:], column[0]) for column in zip(*terms, strict=True)]
+
+
+def piece_bytes(bits: int, count: int) -> int:
+    """The size, and so the alignment, of each access to `count` consecutive elements."""
+    nbytes = bits * count // 8
+    return min(nbytes & -nbytes, VECTOR_BYTES)
+
+
+def load_pieces(
+    code: GpuCode, memory: int | None, address: Value, bits: int, count: int
+) -> list[list[Value]]:
+    piece = piece_bytes(bits, count)
+    word = min(piece, 8 if bits == 64 else 4)
+    starts = range(0, bits * count // 8, piece)
+    return [code.load(memory, address + start, f"i{8 * word}", piece // word) for start in starts]
+
+
+def _fields(words: Sequence[Value], bits: int) -> list[Value]:
+    register = f"i{max(bits, 8)}"
+    parts = [(word >> at).resized(register) for word in words for at in range(0, bits_of(word.type), bits)]
+    return [part & 0xF for part in parts] if bits == 4 else parts
+
+
+def _word(fields: Sequence[Value], bits: int) -> Value:
+    parts = [field.resized(f"i{bits * len(fields)}") << bits * n for n, field in enumerate(fields)]
+    return sum(parts[1:], parts[0])
+
+
+class Tensor:
+    """One operand in global memory. Offsets are in its address units, from the start of its box."""
+
+    def __init__(self, code: GpuCode, number: int, operand: Operand, access: Access) -> None:
+        self.code, self.number, self.operand, self.access = code, number, operand, access
+        self.bits, self.start = operand.dtype.bits, code.position(number)
+
+    def address(self, offset: Value) -> Value:
+        address = self.start + offset.resized("i64", signed=True)
+        return address >> 1 if self.bits == 4 else address
+
+    def half(self, offset: Value) -> Value:
+        """Which half of its byte a packed element is in."""
+        return self.start.resized("i8") + offset.resized("i8") & 1
+
+    def load(self, offset: Value, stride: Value, count: int) -> list[Value]:
+        if self.access is Access.SCALAR:
+            return [self.start.resized(self.operand.register)] * count
+        if self.access is Access.CONSTANT:
+            return [self._element(offset)] * count
+        if self.access in (Access.STRIDED, Access.UNALIGNED):
+            return [self._element(offset + stride * n) for n in range(count)]
+        pieces = load_pieces(self.code, self.number, self.address(offset), self.bits, count)
+        return _fields([word for piece in pieces for word in piece], self.bits)
+
+    def _element(self, offset: Value) -> Value:
+        address = self.address(offset)
+        if self.access is Access.UNALIGNED:
+            return _word(
+                [self.code.load(self.number, address + n, "i8", 1)[0] for n in range(self.bits // 8)], 8
+            )
+        (value,) = self.code.load(self.number, address, self.operand.register, 1)
+        return value >> (self.half(offset) << 2) & 0xF if self.bits == 4 else value
+
+    def store(self, offset: Value, stride: Value, values: Sequence[Value]) -> None:
+        if self.access in (Access.STRIDED, Access.UNALIGNED):
+            for n, value in enumerate(values):
+                self._store_element(offset + stride * n, value)
+            return
+        piece, address = piece_bytes(self.bits, len(values)), self.address(offset)
+        word = min(piece, 8 if self.bits == 64 else 4)
+        each = 8 * word // self.bits
+        words = [_word(values[n : n + each], self.bits) for n in range(0, len(values), each)]
+        for n in range(0, len(words), piece // word):
+            self.code.store(self.number, address + n * word, words[n : n + piece // word])
+
+    def _store_element(self, offset: Value, value: Value) -> None:
+        address = self.address(offset)
+        if self.bits == 4:
+            (old,), shift = self.code.load(self.number, address, "i8", 1), self.half(offset) << 2
+            value = old & constant(self.code, "i8", 0xF0) >> shift | value << shift
+        for n, part in enumerate(_fields([value], 8) if self.access is Access.UNALIGNED else [value]):
+            self.code.store(self.number, address + n, [part])

@@ -1,0 +1,120 @@
+"""OpenCL's basic operations, as OpenCL C."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from ...primitives import composites
+from ...primitives.expression import Value
+from ..gpu.code import THREADS
+from ..gpu.kernels import Kernel
+
+ENTRY = "tilewise"
+_TYPES = {
+    "i1": "uint",
+    "i8": "uchar",
+    "i16": "ushort",
+    "i32": "uint",
+    "i64": "ulong",
+    "f32": "float",
+    "f64": "double",
+}
+# {0}, {1} and {2} are the arguments, {s0} and {s1} the same read as signed, and {t} is the result's type.
+_OPERATIONS = {
+    "add": "{0} + {1}", "sub": "{0} - {1}", "mul": "({t}){0} * {1}", "div": "{0} / {1}", "udiv": "{0} / {1}",
+    "and": "{0} & {1}", "or": "{0} | {1}", "xor": "{0} ^ {1}",
+    "shl": "{0} << {1}", "lshr": "{0} >> {1}", "ashr": "{s0} >> {1}",
+    "lt": "{s0} < {s1}", "le": "{s0} <= {s1}", "eq": "{0} == {1}", "ult": "{0} < {1}",
+    "select": "{0} ? {1} : {2}",
+    "neg": "-{0}", "abs": "fabs({0})", "sqrt": "sqrt({0})", "rint": "rint({0})", "fma": "fma({0}, {1}, {2})",
+    "mulhi": "mul_hi({0}, {1})", "bitcast": "as_{t}({0})", "sext": "{s0}", "zext": "{0}", "trunc": "{0}",
+    "sitofp": "convert_{t}_rte({s0})", "uitofp": "convert_{t}_rte({0})", "fpext": "{0}",
+    "fptrunc": "convert_{t}_rte({0})", "fptoui": "convert_{t}({0})", "fptosi": "(long){0}",
+}  # fmt: skip
+
+
+class OpenClCode:
+    """The kernel takes its geometry in a buffer, and a position for each operand, after its buffer if any."""
+
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+        self._names, self._words = itertools.count(), itertools.count()
+        self._depth = 1
+
+    def kernel(self, kernel: Kernel) -> str:
+        kernel.emit(self)
+        parameters = ["global const uint* restrict geometry"]
+        for n, operand in enumerate(kernel.program.operands):
+            parameters += [f"global uchar* buffer{n}"] * (not operand.is_scalar) + [f"ulong position{n}"]
+        head = [
+            "#pragma OPENCL FP_CONTRACT OFF",
+            *["#pragma OPENCL EXTENSION cl_khr_fp64 : enable"] * kernel.program.uses("f64"),
+            f"kernel __attribute__((reqd_work_group_size({THREADS}, 1, 1)))",
+            f"void {ENTRY}({', '.join(parameters)}) {{",
+        ]
+        return "\n".join([*head, *self._lines, "}\n"])
+
+    def _line(self, text: str) -> None:
+        self._lines.append("  " * self._depth + text)
+
+    def _assign(self, type: str, text: str, count: int = 1) -> Value:
+        name = f"v{next(self._names)}"
+        self._line(f"const {_spell(type, count)} {name} = {text};")
+        return Value(self, type, name)
+
+    def apply(self, op: str, type: str, args: Sequence[Value], literal: Any = None) -> Value:
+        spelled = _TYPES[type]
+        if op == "const":
+            bits = f"{literal:#x}{'ul' if type.endswith('64') else 'u'}"
+            return Value(self, type, f"as_{spelled}({bits})" if type[0] == "f" else f"({spelled}){bits}")
+        if op not in _OPERATIONS:
+            return composites.expand(op, args[0], literal)
+        signed = {f"s{n}": f"({_TYPES[arg.type].removeprefix('u')}){arg.ref}" for n, arg in enumerate(args)}
+        return self._assign(type, _OPERATIONS[op].format(*(arg.ref for arg in args), **signed, t=spelled))
+
+    def thread(self) -> Value:
+        return self._assign("i32", f"get_local_id(0) & {THREADS - 1}")
+
+    def block(self) -> Value:
+        return self._assign("i32", "get_group_id(0)")
+
+    def position(self, operand: int) -> Value:
+        return Value(self, "i64", f"position{operand}")
+
+    def parameter(self) -> Value:
+        return self._assign("i32", f"geometry[{next(self._words)}]")
+
+    def _place(self, memory: int | None, address: Value, spelled: str) -> str:
+        space, base = ("local", "tile") if memory is None else ("global", f"buffer{memory}")
+        return f"*({space} {spelled}*)({base} + {address.ref})"
+
+    def load(self, memory: int | None, address: Value, type: str, count: int) -> list[Value]:
+        loaded = self._assign(type, self._place(memory, address, _spell(type, count)), count)
+        return [loaded] if count == 1 else [Value(self, type, f"{loaded.ref}.s{n}") for n in range(count)]
+
+    def store(self, memory: int | None, address: Value, values: Sequence[Value]) -> None:
+        spelled = _spell(values[0].type, len(values))
+        self._line(
+            f"{self._place(memory, address, spelled)} = ({spelled})({', '.join(v.ref for v in values)});"
+        )
+
+    def reserve_shared(self, nbytes: int) -> None:
+        self._line(f"local uchar tile[{nbytes}] __attribute__((aligned(16)));")
+
+    def barrier(self) -> None:
+        self._line("barrier(CLK_LOCAL_MEM_FENCE);")
+
+    @contextlib.contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        self._line(f"if ({condition.ref}) {{")
+        self._depth += 1
+        yield
+        self._depth -= 1
+        self._line("}")
+
+
+def _spell(type: str, count: int) -> str:
+    return _TYPES[type] + (str(count) if count > 1 else "")

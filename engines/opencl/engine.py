@@ -1,0 +1,144 @@
+"""The OpenCL engine and its memory."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+from pyopencl.tools import ImmediateAllocator, MemoryPool
+
+from ...memory.arrays import host_bytes
+from ...memory.errors import DeviceError, InvalidArguments, OutOfMemory
+from ...memory.storage import Buffer, Memory
+from ...primitives.expression import Program
+from ..gpu.code import THREADS
+from ..gpu.device import DeviceBuffer, DeviceEngine
+from ..gpu.geometry import Work
+from ..gpu.kernels import Kernel
+from ..gpu.launcher import Launch
+from ..streams import Stream
+from .driver import OpenClStream, translated
+from .launch import OpenClLaunch
+from .runtime import OpenClRuntime
+
+# OpenCL buffers have no addresses, so each is given its handle times this. Overlap then shows as usual.
+_SPACE = 1 << 64
+
+
+class _ClBuffer(DeviceBuffer):
+    engine: OpenClEngine
+
+    def release(self) -> None:
+        if self.engine.has_streams:  # otherwise its next user is on the same in-order queue
+            super().release()
+
+
+class OpenClEngine(DeviceEngine):
+    kind = "opencl"
+
+    @translated()
+    def __init__(self, index: int) -> None:
+        super().__init__(index)
+        self.device = _devices()[index]
+        self.name, self.context = self.device.name.strip(), cl.Context([self.device])
+        self.stream = OpenClStream(self)
+        self.has_streams = False
+        self.pool = MemoryPool(ImmediateAllocator(self.stream.handle))
+        self.runtime = OpenClRuntime(self)
+        self._buffers: weakref.WeakValueDictionary[int, Buffer] = weakref.WeakValueDictionary()
+
+    def prepare(self, kernel: Kernel, work: list[Work]) -> Launch:
+        return OpenClLaunch(self, kernel, work)
+
+    def lacks(self, program: Program) -> str | None:
+        if program.uses("f64") and not self.device.double_fp_config:
+            return f"{self.name} has no f64 arithmetic"
+        if self.device.max_work_group_size < THREADS:
+            return f"{self.name} has no work groups of {THREADS} items"
+        return None
+
+    def create_stream(self) -> Stream:
+        if not self.has_streams:
+            self.has_streams = True
+            self.stream.synchronize()
+        return OpenClStream(self)
+
+    def reaches(self, device: Any) -> bool:
+        return device is self
+
+    def _register(self, native: Any, nbytes: int) -> Buffer:
+        return self._buffers.setdefault(
+            native.int_ptr, _ClBuffer(self, native.int_ptr * _SPACE, nbytes, native)
+        )
+
+    def locate(self, address: int) -> tuple[Any, int]:
+        """The pyopencl buffer that an address lies in, and the offset there."""
+        handle = (address + _SPACE // 2) // _SPACE
+        return self._buffers[handle].owner, address - handle * _SPACE
+
+    def at(self, address: int, nbytes: int) -> Buffer:
+        return Buffer(address, nbytes, self.locate(address)[0] if address else None)
+
+    def take(self, nbytes: int, stream: Any) -> Buffer:
+        limit = self.device.max_mem_alloc_size
+        if nbytes > limit:
+            raise OutOfMemory(f"cannot allocate {nbytes} bytes on {self!r}: a buffer has at most {limit}")
+        with translated():  # the pool rounds sizes up, which near the limit would pass it
+            large = nbytes > limit // 2
+            native = (
+                cl.Buffer(self.context, cl.mem_flags.READ_WRITE, nbytes)
+                if large
+                else self.pool.allocate(max(nbytes, 1))
+            )
+        if self.pool.managed_bytes - self.pool.active_bytes > self.device.global_mem_size // 8:
+            self.pool.free_held()
+        return self._register(native, nbytes)
+
+    def release_unused(self) -> None:
+        self.stream.synchronize()
+        self.pool.free_held()
+
+    def borrow(self, source: Any) -> Buffer:
+        if isinstance(source, Memory):
+            return super().borrow(source)
+        if not isinstance(source, cl.MemoryObjectHolder) or source.context != self.context:
+            raise InvalidArguments(f"{self!r} borrows its own Memory, or a pyopencl Buffer of engine.context")
+        return self._register(source, source.size)
+
+    @translated()
+    def upload(self, buffer: Buffer, data: np.ndarray[Any, Any], stream: Stream) -> None:
+        native, offset = self.locate(buffer.address)
+        cl.enqueue_copy(stream.handle, native, data, dst_offset=offset)
+
+    @translated()
+    def download(
+        self, buffer: Buffer, nbytes: int, stream: Any = None, into: Any = None
+    ) -> np.ndarray[Any, Any]:
+        for used in list(buffer.streams.values()) if stream is None else ():
+            used.synchronize()
+        data, (native, offset) = host_bytes(nbytes) if into is None else into, self.locate(buffer.address)
+        if nbytes:
+            cl.enqueue_copy((stream or self.stream).handle, data, native, src_offset=offset)
+        return data
+
+
+def _devices() -> list[Any]:
+    """The devices of every platform, GPUs first."""
+    try:
+        platforms = cl.get_platforms()
+    except cl.Error as error:
+        raise DeviceError(
+            f"the opencl engine needs an OpenCL platform, such as a GPU driver or PoCL: {error}"
+        ) from None
+    devices = [device for platform in platforms for device in platform.get_devices()]
+    return sorted(devices, key=lambda device: not device.type & cl.device_type.GPU)
+
+
+def device_count() -> int:
+    return len(_devices())
+
+
+def open_device(index: int) -> OpenClEngine:
+    return OpenClEngine(index)

@@ -1,0 +1,170 @@
+"""GPU kernels and their geometry, checked without a GPU; and each family run where there is one."""
+
+import itertools
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from conftest import need
+from families import FAMILIES, D
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tilewise as tw
+from tilewise.engines.gpu.code import THREADS, Divisor
+from tilewise.engines.gpu.geometry import MAX_BOX, launches
+from tilewise.engines.gpu.launcher import implementations
+
+
+def groups_of(op, residue=0):
+    (stage,) = op.plan.stages
+    return launches(stage, [residue] * len(stage.args))
+
+
+def ptx_of(op, capability=90):
+    need("numba_cuda")
+    from tilewise.engines.cuda import code, compiler, launch
+
+    kernel, work = next(iter(groups_of(op).items()))
+    source = code.CudaCode(capability, launch.needs_table(work)).kernel(kernel)
+    assert compiler.to_cubin(source, capability).startswith(b"\x7fELF")
+    return compiler.to_ptx(source, capability).decode()
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_family_is_chosen_and_compiles(name):
+    op, family, access = FAMILIES[name]
+    kernel = next(iter(groups_of(op)))
+    assert type(kernel).__name__ == family
+    assert access in {how.name for how in kernel.access}
+    ptx = ptx_of(op)
+    assert ("bar.sync" in ptx) == (family == "Tiles")
+    assert ".local" not in ptx
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_family_agrees_with_the_reference(engine, name):
+    op, cpu, rng = FAMILIES[name][0], tw.engine("cpu"), np.random.default_rng(0)
+    near, far = [], []
+    for desc in op.inputs:
+        near.append(cpu.create_memory(desc, bytearray(desc.nbytes)))
+        tw.reorder(rng.uniform(1, 9, desc.shape), out=near[-1])
+        far.append(tw.reorder(near[-1], out=engine.create_memory(desc)))
+    expected, found = cpu.create_memory(op.dst), engine.create_memory(op.dst)
+    list(cpu.primitive_descs(op))[-1].create().execute(*near, dst=expected)
+    engine.primitive_desc(op).create().execute(*far, dst=found)
+    assert found.tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize("capability", [75, 80, 90, 100])
+def test_hardware_conversions_are_used_only_where_they_exist(capability):
+    ptx = ptx_of(tw.Binary("add", D((64,), "f8_e4m3"), D((64,), "f16"), D((64,), "bf16")), capability)
+    assert ("e4m3x2" in ptx) == (capability >= 89)
+    assert ("bf16x2" in ptx) == (capability >= 80)
+
+
+def test_accesses_are_16_bytes_unless_the_view_is_misaligned():
+    op = tw.Reorder(D((4096,), "f32"))
+    assert "ld.global.v4" in ptx_of(op) and "st.global.v4" in ptx_of(op)
+    assert [next(iter(groups_of(op, residue))).access[1].name for residue in (0, 4, 1)] == [
+        "CONTIGUOUS",
+        "STRIDED",
+        "UNALIGNED",
+    ]
+
+
+def test_multiply_and_add_round_separately():
+    assert "fma" not in ptx_of(tw.Sum([D((64,), "f32")] * 2, [0.3, 0.7]))
+
+
+@given(st.integers(1, 2**31 - 1), st.integers(0, 2**31 - 1))
+def test_division_by_multiplication(divisor, number):
+    _, magic, shift = Divisor.words(divisor)
+    assert magic < 2**32
+    for n in (number, number // divisor * divisor, max(number // divisor * divisor - 1, 0), 2**31 - 1):
+        assert ((n * magic >> 32) + n) % 2**32 >> shift == n // divisor
+
+
+def test_huge_tensors_are_cut_into_boxes_with_32_bit_indices():
+    size = 3 * 2**31 + 5
+    work = [
+        item
+        for items in groups_of(tw.Reorder(D((size,), "f32"), D((size,), "s8"))).values()
+        for item in items
+    ]
+    spans = sorted((item.box.offsets[0], item.box.offsets[0] + item.box.size) for item in work)
+    assert all(item.box.size <= MAX_BOX for item in work)
+    assert (spans[0][0], spans[-1][1]) == (0, size)
+    assert all(end == start for (_, end), (start, _) in itertools.pairwise(spans))
+
+
+def test_offsets_are_wide_only_when_they_must_be():
+    kernels = [
+        next(iter(groups_of(tw.Reorder(D((4, 8), "u8", strides=(pitch, 1)))))) for pitch in (2**20, 2**31)
+    ]
+    assert [kernel.wide for kernel in kernels] == [False, True]
+
+
+def test_a_concat_of_601_inputs_is_one_launch_that_covers_each_block_once():
+    need("numba_cuda")
+    from tilewise.engines.cuda.launch import Table
+
+    ((kernel, work),) = groups_of(tw.Concat([D((5000, 1 + n % 16), "f32") for n in range(601)], 1)).items()
+    assert all(item.blocks == -(-item.box.size // (THREADS * kernel.unroll * kernel.lanes)) for item in work)
+    table = Table(kernel, work)
+    owners = table.filled(range(602)).view(np.uint32)[: 4 * table.per_round].reshape(-1, 4).tolist()
+    visits = {}
+    for turn, (record, place, blocks, _) in itertools.product(range(1 << table.shift), owners):
+        block = (blocks * turn >> table.shift) + place
+        if block < blocks * (turn + 1) >> table.shift:
+            visits.setdefault(record, []).append(block)
+    assert [sorted(visits[record]) for record in sorted(visits)] == [
+        list(range(item.blocks)) for item in work
+    ]
+
+
+@pytest.mark.parametrize(
+    ("family", "first"),
+    [("vector", "vector"), ("unweave", "interleave"), ("tiles", "transpose"), ("strided", "strided")],
+)
+def test_dispatch(family, first):
+    class Device:
+        def lacks(self, program):
+            return None
+
+    accepted = [
+        entry.name
+        for entry in implementations("cuda")
+        if entry.decline(FAMILIES[family][0], Device()) is None
+    ]
+    assert accepted == list(dict.fromkeys([f"cuda:{first}", "cuda:strided"]))
+
+
+def test_a_missing_device_counts_as_zero_and_says_why():
+    script = """
+import tilewise as tw
+for kind in ("cuda", "opencl"):
+    assert tw.engine_factory(kind).count() == 0
+    try:
+        tw.engine(kind)
+    except tw.DeviceError as error:
+        print(error)
+"""
+    hidden = {"CUDA_VISIBLE_DEVICES": "", "OCL_ICD_VENDORS": os.devnull, "OCL_ICD_FILENAMES": ""}
+    done = subprocess.run(
+        [sys.executable, "-c", script], env=os.environ | hidden, capture_output=True, text=True
+    )
+    assert "the cuda engine needs" in done.stdout and "the opencl engine needs" in done.stdout, done.stderr
+
+
+def test_parameter_types_of_a_cuda_c_kernel_are_found():
+    need("numba_cuda")
+    from tilewise.engines.cuda.compiler import compile_c
+
+    source = "__global__ void k(const float* __restrict__ a, int n, float s, size_t z, float2 v) {}"
+    assert compile_c(source, "s", "k", [], 90)[2] == ["P", "i", "f", "L", "X"]
+    assert compile_c(source, "s", "other", [], 90) is None
+    with pytest.raises(tw.DeviceError, match="nonsense"):
+        compile_c("__global__ void k() { nonsense; }", "s", "k", [], 90)
