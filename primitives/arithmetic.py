@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ..memory.dtypes import BOOL, S64, U64, DataType
 from . import maths
 from .elements import Element, boolean, integer, register_for, stored
 from .expression import Value, at_least, at_most, select
+
+_DIGIT = 0xFFFFFFFF
 
 COMPARISONS: dict[str, Callable[[Any, Any], Value]] = {
     "eq": lambda a, b: a.eq(b),
@@ -122,7 +125,7 @@ class _Wide(NamedTuple):
         return self.plus(other._replace(negative=~other.negative))
 
     def times(self, other: _Wide) -> _Wide:
-        a, b, half = self.magnitude, other.magnitude, 0xFFFFFFFF
+        a, b, half = self.magnitude, other.magnitude, _DIGIT
         upper = (a >> 32) * (b & half) + (a & half) * (b >> 32) + ((a & half) * (b & half) >> 32)
         overflow = ~((a >> 32).eq(0) | (b >> 32).eq(0)) | ~(upper >> 32).eq(0)
         return self._checked(self.negative ^ other.negative, a * b, overflow)
@@ -169,6 +172,42 @@ _WIDE: dict[str, Callable[[_Wide, _Wide], _Wide]] = {
     "squared_diff": lambda a, b: a.minus(b).times(a.minus(b)),
     "prelu": lambda a, b: a.times(b).choose(a.negative, a),
 }
+
+
+def exact_sum(terms: Sequence[tuple[Element, Element | None]], dtype: DataType) -> Element:
+    """The sum of integers, each times its scale if it has one. Only the total saturates."""
+
+    def reach(element: Element | None) -> int:
+        return 1 if element is None else max(-element.low, element.high)
+
+    if sum(reach(x) * reach(scale) for x, scale in terms) < 1 << 63:
+        parts = (x if scale is None else exactly("mul", x, scale, S64) for x, scale in terms)
+        return functools.reduce(lambda a, b: exactly("add", a, b, S64), parts).to(dtype)
+    # Long multiplication in base 2**32. Each column has 64 bits, so carries can wait until the end.
+    columns = [terms[0][0].value.resized("i64").like(0)] * 4
+    for x, scale in terms:
+        negative, pieces = _digits(x)
+        if scale is not None:
+            flips, factors = _digits(scale)
+            products = [(i + j, a * b) for i, a in pieces for j, b in factors]
+            pieces = [piece for at, p in products for piece in ((at, p & _DIGIT), (at + 1, p >> 32))]
+            negative = negative ^ flips
+        for at, digit in pieces:
+            columns[at] = columns[at] + select(negative, -digit, digit)
+    for at in range(3):
+        columns[at], columns[at + 1] = columns[at] & _DIGIT, columns[at + 1] + columns[at].ashr(32)
+    low, negative = columns[0] | columns[1] << 32, columns[3] < 0
+    fits_above = columns[3].eq(0) & columns[2].eq(0)
+    fits_below = columns[3].eq(-1) & columns[2].eq(_DIGIT) & ~low.eq(0)
+    return _Wide(negative, select(fits_above, low, select(fits_below, -low, -1)), False).to(dtype)
+
+
+def _digits(element: Element) -> tuple[Value, list[tuple[int, Value]]]:
+    """Whether an integer is negative, and the (place, digit) pairs of its magnitude."""
+    negative, magnitude, _ = _Wide.of(element, False)
+    if max(-element.low, element.high) <= _DIGIT:
+        return negative, [(0, magnitude)]
+    return negative, [(0, magnitude & _DIGIT), (1, magnitude >> 32)]
 
 
 def accumulator(dtype: DataType) -> DataType:

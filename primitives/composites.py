@@ -77,8 +77,8 @@ def _encode(x: Value, dtype: DataType) -> Value:
         return select(x.is_nan(), bits | 0x400000, bits + 0x7FFF + (bits >> 16 & 1)) >> 16
     if dtype is E8M0:
         # As in ml_dtypes, a tie goes up, and what is not positive is NaN.
-        code = select(x > 2.0**-127, at_most(bits + (1 << 22) >> 23, 0xFE), 0)
-        return select(x > 0.0, at_least(code, (x > 2.0**-127).resized("i32")), 0xFF)
+        code = select(x < 1.5 * 2.0**-127, 0, at_most(bits + (1 << 22) >> 23, 0xFE))
+        return select(x > 0.0, code, 0xFF)
     # Adding a power of two so large that one ULP of the sum is one step of the narrow type makes the
     # adder round, normal or not. For 1.3 in f8_e4m3 it is 2**20, and the sum lies 10 steps of 1/8 above.
     limit = form.largest if form.infinity is None else 2.0 ** (form.bias + 1)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from ..memory.dtypes import BOOL, F32, F64, DataType
+from ..memory.dtypes import BOOL, F32, F64, S8, DataType
 from .composites import FORMATS
 from .expression import Operand, Value, at_least, at_most, bits_of, select
 from .maths import split_integer
@@ -102,9 +102,9 @@ class Scalar:
         return self.load(BOOL).truth()
 
     def to(self, dtype: DataType) -> Element:
-        if not dtype.is_float or dtype in (F32, F64):
-            return self.load(dtype)
-        return self.load(F32).to(dtype)
+        if dtype.is_float and dtype not in (F32, F64):
+            return self.load(F32).to(dtype)
+        return self.load(S8 if dtype.canonical.is_packed else dtype).to(dtype)  # arguments are whole bytes
 
 
 def _make_odd(near: Value, too_large: Value, too_small: Value) -> Value:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from ..memory.dtypes import F64, S64, DataType
+from ..memory.dtypes import BOOL, F64, S64, DataType
 from .activations import ACTIVATIONS
-from .arithmetic import COMPARISONS, FLOATING, accumulator, exactly
+from .arithmetic import COMPARISONS, FLOATING, accumulator, exact_sum, exactly
 from .elements import Element, Scalar, boolean, floating, integer, largest_finite, stored
 from .expression import Value, at_least, at_most, select
 from .nodes import Info, Node, is_exact
@@ -54,7 +54,7 @@ def _eltwise(step: _Step, x: Source, *given: Source) -> Element:
     limits = [limit for limit, present in zip(("max", "min"), step.node.given, strict=True) if present]
     for limit, bound in zip(limits, given, strict=True):
         whole = bound.to(accumulator(step.result)) if bound.dtype.is_float else bound.exact()
-        n = exactly(limit, n, whole, step.result)
+        n = exactly(limit, n, whole, S64 if step.result is BOOL else step.result)
     return n
 
 
@@ -93,12 +93,7 @@ def _sum(step: _Step, *inputs: Source) -> Element:
         (x, next(scales) if scaled else None) for x, scaled in zip(inputs, step.node.given, strict=False)
     ]
     if step.exact:
-        wide = accumulator(step.result)
-        parts = [x.exact() if s is None else exactly("mul", x.exact(), s.exact(), wide) for x, s in terms]
-        total = parts[0]
-        for part in parts[1:]:
-            total = exactly("add", total, part, wide)
-        return total
+        return exact_sum([(x.exact(), None if s is None else s.exact()) for x, s in terms], step.result)
     values = [x.real(step.real) if s is None else x.real(step.real) * s.real(step.real) for x, s in terms]
     return floating(sum(values[1:], values[0]))
 
