@@ -1,0 +1,89 @@
+"""Kernels are right for other CPUs than the host's. Each target needs a process of its own."""
+
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import oracle
+import pytest
+import test_numerics
+from harness import budget
+from strategies import Problems, for_random
+from test_properties import check_move
+
+import tilewise as tw
+from tilewise.engines.cpu import compiler, launcher
+
+_AVX2 = "avx avx2 fma f16c"
+# The CPU's name, its features and the bytes in a vector.
+TARGETS = {"generic": ("generic", "", 16)}
+if platform.machine() == "x86_64":
+    TARGETS["avx2"] = ("haswell", _AVX2, 32)
+    TARGETS["avx512"] = ("skylake-avx512", f"{_AVX2} avx512f avx512bw avx512dq avx512vl avx512cd", 64)
+
+
+@pytest.mark.parametrize("name", list(TARGETS))
+def test_target(name):
+    cpu, features, _ = TARGETS[name]
+    tests = Path(__file__).parent
+    environment = {
+        **os.environ,
+        "NUMBA_CPU_NAME": cpu,
+        "NUMBA_CPU_FEATURES": ",".join(f"+{feature}" for feature in features.split()),
+        "PYTHONPATH": os.pathsep.join([str(tests.parent), *sys.path]),
+    }
+    done = subprocess.run([sys.executable, __file__, name], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:]
+    assert done.stdout.strip() == ("executed" if host_has(features) else "compiled")
+
+
+def host_has(features):
+    import llvmlite.binding
+
+    present = llvmlite.binding.get_host_cpu_features()
+    return all(present.get(feature) for feature in features.split())
+
+
+def execute(cpu):
+    for dtype in ("f16", "bf16", "f8_e4m3"):
+        test_numerics.test_floats_round_once_around_every_tie(cpu, "f32", dtype)
+        test_numerics.check_conversion(
+            cpu, oracle.decode(test_numerics.every_code(dtype), dtype), dtype, "f32"
+        )
+    for name in list(oracle.FUNCTIONS) if budget(cpu, 1, 0) > 1 else ("exp", "log", "gelu_erf", "round"):
+        for real in ("f32", "f64"):
+            test_numerics.test_functions_are_within_their_bounds(cpu, name, real)
+    for dtype in ("f32", "u8"):
+        check_move(cpu, (2, 3, 333), dtype, "abc", "acb")
+        check_move(cpu, (2, 3, 333), dtype, "acb", "abc")
+        check_move(cpu, (67, 133), dtype, "ab", "ba")
+
+
+def compile_only(cpu, op):
+    """Generate machine code, without loading the driver or running anything."""
+    for stage in op.plan.stages:
+        for _, tiling in launcher.schedule(stage, shuffles=True):
+            for step in tiling.steps.steps:
+                assert all(compiler.load(step.kernel.source(compiler.target()), "step"))
+
+
+def main(name):
+    cpu, (_, features, vector_bytes) = tw.engine("cpu"), TARGETS[name]
+    assert compiler.target().vector_bytes == vector_bytes
+    runs = host_has(features)
+    if runs:
+        execute(cpu)
+
+    def check(random):
+        launcher.LARGE_BYTES = random.choice((1, 1 << 30))
+        problem = Problems(random, attr=random.random() < 0.2).any()
+        problem.check(cpu) if runs else compile_only(cpu, problem.op)
+
+    for_random(budget(cpu, 12, 0), check, name)
+    print("executed" if runs else "compiled")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
