@@ -7,7 +7,7 @@ import hashlib
 import os
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import platformdirs
@@ -42,8 +42,14 @@ def fetch(key: str, build: Callable[[], bytes]) -> bytes:
     built = build()
     with contextlib.suppress(OSError):
         _store(folder, key, _checksum(key, built) + built)
-        _prune(folder)
+        _prune()
     return built
+
+
+def entries() -> Iterator[tuple[os.stat_result, Path]]:
+    for path in _private(directory()).iterdir():
+        with contextlib.suppress(FileNotFoundError):  # another process has renamed or removed it
+            yield path.stat(), path
 
 
 def save_source(key: str, source: str) -> str:
@@ -79,13 +85,10 @@ def _store(folder: Path, name: str, content: bytes) -> Path:
     return folder / name
 
 
-def _prune(folder: Path) -> None:
+def _prune() -> None:
     """Remove the least recently used entries that do not fit."""
-    entries = sorted(
-        ((entry.stat(), entry.path) for entry in os.scandir(folder)), key=lambda e: -e[0].st_mtime
-    )
     total = 0
-    for status, path in entries:
+    for status, path in sorted(entries(), key=lambda entry: -entry[0].st_mtime):
         total += status.st_size
         if total > MAX_BYTES:
-            os.unlink(path)
+            path.unlink(missing_ok=True)
