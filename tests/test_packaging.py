@@ -1,0 +1,108 @@
+"""What is installed, and what imports what."""
+
+import ast
+import importlib.util
+import shutil
+import subprocess
+import zipfile
+
+import pytest
+from children import ROOT, python, script
+from conftest import need
+
+LAYERS = ["memory", "primitives", "engines", "tilewise"]
+# Each module's file in the checkout, by its path once installed.
+MODULES = {
+    path.relative_to(ROOT).as_posix(): path
+    for folder in LAYERS
+    for path in (ROOT / folder).glob("*.py" if folder == "tilewise" else "**/*.py")
+}
+MODULES = {f"tilewise/{name.removeprefix('tilewise/')}": path for name, path in MODULES.items()}
+
+
+def imports(name):
+    """The full name of everything that a module imports, at any depth."""
+    package = name.rpartition("/")[0].replace("/", ".")
+    for node in ast.walk(ast.parse(MODULES[name].read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{base}.{alias.name}" for alias in node.names)
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    """A copy of the project, so that building leaves nothing in the checkout."""
+    need("build")
+    copy = tmp_path_factory.mktemp("source")
+    for folder in LAYERS:
+        shutil.copytree(ROOT / folder, copy / folder, True, shutil.ignore_patterns("__pycache__"))
+    for file in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / file, copy)
+    return copy
+
+
+@pytest.fixture(scope="module")
+def wheel(source, tmp_path_factory):
+    """Built by way of the source distribution."""
+    folder = tmp_path_factory.mktemp("dist")
+    python("-m", "build", "--no-isolation", "--outdir", folder, source, PYTHONPATH="")
+    return next(folder.glob("*.whl"))
+
+
+@pytest.fixture(scope="module")
+def git_url(source):
+    if not shutil.which("git"):
+        pytest.skip("there is no git")
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=0"]
+    for command in ("init -q", "add .", "commit -q -m test"):
+        subprocess.run([*git, *command.split()], cwd=source, check=True)
+    return f"git+{source.as_uri()}"
+
+
+def test_the_wheel_holds_every_module_and_nothing_else(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        names = {name for name in archive.namelist() if ".dist-info/" not in name}
+    assert names == {*MODULES, "tilewise/py.typed"}
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git_url"])
+def test_an_install_runs_beside_modules_with_the_names_of_ours(origin, request, tmp_path):
+    site = tmp_path / "site"
+    options = "--no-deps", "--no-index", "--no-build-isolation", "--no-compile", "--target", site
+    python("-m", "pip", "install", *options, request.getfixturevalue(origin), PYTHONPATH="")
+    for layer in LAYERS[:-1]:
+        (tmp_path / f"{layer}.py").write_text("MINE = True")
+    code = """
+        import memory, sys, numpy as np, tilewise as tw
+        print(memory.MINE, tw.eltwise("relu", np.array([-1.0, 2.0])))
+        print(*(module.__file__ for name, module in sys.modules.items() if "tilewise." in name), sep="\\n")
+    """
+    result, *files = python("-c", script(code), cwd=tmp_path, PYTHONPATH=site)[0].splitlines()
+    assert result == "True [0. 2.]"
+    assert files and all(file.startswith(str(site)) for file in files)
+
+
+def test_each_layer_imports_only_those_before_it():
+    def level(dotted):
+        part = f"{dotted}.".split(".")[1]
+        return LAYERS.index(part if part in LAYERS else "tilewise")
+
+    pairs = [(name, other) for name in MODULES for other in imports(name)]
+    assert [(name, other) for name, other in pairs if other.split(".")[0] in LAYERS[:-1]] == []
+    inner = [(name, other) for name, other in pairs if other.split(".")[0] == "tilewise"]
+    assert inner and [pair for pair in inner if level(pair[1]) > level(pair[0].replace("/", "."))] == []
+
+
+def test_one_module_uses_numba_cuda():
+    users = {
+        name for name in MODULES for other in imports(name) if other.startswith(("numba.cuda", "numba_"))
+    }
+    assert users == {"tilewise/engines/cuda/compiler.py"}
+
+
+def test_importing_loads_no_framework_device_library_or_compiler():
+    loaded = python("-c", "import sys, tilewise; print(*sys.modules)")[0].split()
+    heavy = {"torch", "jax", "cupy", "cuda", "numba", "numba_cuda", "llvmlite", "pyopencl"}
+    assert "tilewise" in loaded and [name for name in loaded if name.split(".")[0] in heavy] == []
