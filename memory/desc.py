@@ -12,6 +12,7 @@ import numpy as np
 
 from .dtypes import DataType, data_type
 from .errors import InvalidArguments
+from .lazy import cached_property
 from .tags import MAX_RANK, Layout, parse_layout, row_major
 
 MAX_SIZE = (1 << 63) - 1
@@ -118,7 +119,7 @@ class MemoryDesc:
             raise InvalidArguments("a descriptor with the layout 'any' has no strides until it is resolved")
         return self._strides
 
-    @functools.cached_property
+    @cached_property
     def layout(self) -> str:
         """The tag of the dense layout that orders and blocks its dimensions as this one does."""
         if self._strides is None:

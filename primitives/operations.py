@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 from ..memory.desc import MemoryDesc, overlaps_itself
 from ..memory.dtypes import F32, F64, S8, DataType
 from ..memory.errors import InvalidArguments
+from ..memory.lazy import cached_property
 from ..memory.tags import row_major
 from . import planner
 from .activations import activation_name, check_backward, parameters
@@ -94,7 +95,7 @@ class Operation(Record):
     def reads_dst(self) -> bool:
         return bool(self.attr) and any(post_op.kind == "sum" for post_op in self.attr.post_ops)
 
-    @functools.cached_property
+    @cached_property
     def operands(self) -> tuple[Term, ...]:
         """Every tensor and constant that the operation reads, in the order in which `emit` takes them."""
         attr: Any = self.attr or Attr()
@@ -104,19 +105,19 @@ class Operation(Record):
                 terms += (step.value, step.zero_point) if isinstance(step, Scale) else step.terms
         return (*(term for term in terms if term is not None), *[self.dst] * self.reads_dst)
 
-    @functools.cached_property
+    @cached_property
     def inputs(self) -> tuple[MemoryDesc, ...]:
         """The tensors to pass to `execute`: the sources, and then those that `attr` names."""
         operands = self.operands[: len(self.operands) - self.reads_dst]
         return tuple(operand for operand in operands if isinstance(operand, MemoryDesc))
 
-    @functools.cached_property
+    @cached_property
     def _graph(self) -> tuple[Dataflow, int]:
         flow = Dataflow()
         numbers = [flow.input(spec_of(operand)) for operand in self.operands]
         return flow, self.emit(flow, numbers, wanted(self.dst).dtype)
 
-    @functools.cached_property
+    @cached_property
     def plan(self) -> Plan:
         flow, result = self._graph
         return planner.plan(flow, [(result, self.dst)])
