@@ -13,6 +13,8 @@ _F32, _F64, _U32, _U64 = map(struct.Struct, ("f", "d", "I", "Q"))
 
 
 def _f32(number: Any) -> int:
+    if 0 < abs(number) < 2.0**-126:  # a cast would give zero on a thread that flushes subnormals
+        return (number < 0) << 31 | round(abs(number) * 2.0**149)
     try:
         return _U32.unpack(_F32.pack(number))[0]
     except OverflowError:
