@@ -4,22 +4,61 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import logging  # noqa: F401  (first, so that a fork takes its lock after ours: compilers need it)
 import os
+import signal
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 
 MAX_BYTES = 256 << 20
 _DIGEST = hashlib.sha256().digest_size
 
-# One thread compiles at a time, and a fork waits for it: a child must not inherit a compiler's locks.
-compiling = threading.RLock()
-os.register_at_fork(
-    before=compiling.acquire, after_in_parent=compiling.release, after_in_child=compiling.release
-)
+
+class _CompilerLock:
+    """One thread compiles at a time, and Ctrl-C waits until it has finished.
+
+    An interrupt would leave Numba half imported or a library half built, or be lost in a callback from LLVM.
+    """
+
+    def __init__(self) -> None:
+        self._lock = lock = threading.RLock()
+        self._depth = 0
+        self._handler: Any = None
+        self._interrupted = False
+        # A child must not inherit a compiler's locks, so a fork waits too.
+        os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+        try:
+            if not self._depth and callable(signal.getsignal(signal.SIGINT)):
+                with contextlib.suppress(ValueError):  # only the main thread is ever interrupted
+                    self._handler = signal.signal(signal.SIGINT, self._postpone)
+        except BaseException:
+            self._lock.release()
+            raise
+        self._depth += 1
+
+    def _postpone(self, *_: object) -> None:
+        self._interrupted = True
+
+    def __exit__(self, *_: object) -> None:
+        self._depth -= 1
+        handler, self._handler = (None, self._handler) if self._depth else (self._handler, None)
+        self._lock.release()
+        if handler is not None:
+            signal.signal(signal.SIGINT, handler)
+            interrupted, self._interrupted = self._interrupted, False
+            if interrupted:
+                handler(signal.SIGINT, None)
+
+
+compiling = _CompilerLock()
 
 
 def directory() -> Path:

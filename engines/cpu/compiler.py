@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import marshal
 from typing import Any, NamedTuple
@@ -39,15 +40,19 @@ class Target(NamedTuple):
 
 @functools.cache
 def _codegen() -> Any:
-    with cache.compiling:
-        from numba.core.codegen import JITCPUCodegen
+    from numba.core.codegen import JITCPUCodegen
 
-        return JITCPUCodegen("tilewise")
+    codegen = JITCPUCodegen("tilewise")
+    ctypes.pythonapi.Py_IncRef(
+        ctypes.py_object((codegen, _loaded))
+    )  # threads run the code until the very end
+    return codegen
 
 
 @functools.cache
 def target() -> Target:
-    triple, cpu, features = _codegen().magic_tuple()
+    with cache.compiling:
+        triple, cpu, features = _codegen().magic_tuple()
     return Target(triple, cpu, frozenset(name[1:] for name in features.split(",") if name.startswith("+")))
 
 
@@ -63,7 +68,8 @@ def load(source: str, *names: str) -> list[int]:
         from numba.core.compiler_lock import global_compiler_lock
 
         codegen = _codegen()
-        key = cache.digest(source, codegen.magic_tuple(), numba.__version__, llvmlite.__version__)
+        versions = numba.__version__, llvmlite.__version__
+        key = cache.digest(source, codegen.magic_tuple(), *versions, numba.config.OPT)
         if key not in _loaded:
             with global_compiler_lock:
                 stored = cache.fetch(key, lambda: _compile(source.replace(".UNIQUE", f".{key}"), key))

@@ -19,6 +19,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import numbers
 import os
 from typing import Any
 
@@ -54,7 +55,7 @@ def set_num_threads(count: int | None) -> None:
     None restores the default: TILEWISE_NUM_THREADS, or else the CPUs that the process may run on.
     """
     global _requested
-    if count is not None and (not isinstance(count, int) or count < 1):
+    if count is not None and (not isinstance(count, numbers.Integral) or count is True or count < 1):
         raise InvalidArguments(f"the thread count must be a positive integer, not {count!r}")
     _requested = count
     _pool[_SKEW + _LIMIT] = min(count or _default_threads(), MAX_THREADS)

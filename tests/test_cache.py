@@ -1,0 +1,123 @@
+"""The kernel cache on disk."""
+
+import contextlib
+import os
+import signal
+import stat
+
+import pytest
+from children import finished, python, script, started
+
+from tilewise.engines import cache
+
+# Prints how many kernels it compiled.
+PROGRAM = """
+    import numpy as np
+    import tilewise as tw
+    from tilewise.engines.cpu import compiler
+
+    compiled, compile = [], compiler._compile
+    compiler._compile = lambda *args: compiled.append(args) or compile(*args)
+    x = np.arange(-5000, 5000, dtype=np.float32).reshape(100, 100)
+    assert np.array_equal(tw.eltwise("relu", x), np.maximum(x, 0))
+    assert np.array_equal(tw.reorder(x, dtype="f16"), x.astype(np.float16))
+    print(len(compiled))
+"""
+SMALL_FILES = """
+    import resource, signal
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+"""
+KERNELS = 3  # with the driver
+
+
+def compilations(folder, *preludes, **variables):
+    out, err = python("-B", "-c", script(*preludes, PROGRAM), TILEWISE_CACHE_DIR=folder, **variables)
+    assert err == ""
+    return int(out)
+
+
+def files(folder):
+    return sorted((folder / "kernels").iterdir())
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("TILEWISE_CACHE_DIR", str(tmp_path))
+    return tmp_path
+
+
+def test_eight_processes_fill_one_cache_and_the_next_compiles_nothing(folder):
+    with contextlib.ExitStack() as stack:
+        processes = [
+            stack.enter_context(started("-c", script("import os; os.umask(0)", PROGRAM))) for _ in range(8)
+        ]
+        assert sum(int(finished(process)[0]) for process in processes) >= KERNELS
+    assert [stat.S_IMODE(path.stat().st_mode) for path in files(folder)] == [0o600] * KERNELS
+    assert stat.S_IMODE((folder / "kernels").stat().st_mode) == 0o700
+    assert compilations(folder) == 0
+
+
+def test_damaged_entries_are_compiled_again(folder):
+    assert compilations(folder) == KERNELS
+    cut, empty, swapped = files(folder)
+    swapped.write_bytes(cut.read_bytes())
+    cut.write_bytes(cut.read_bytes()[:-100])
+    empty.write_bytes(b"")
+    assert [compilations(folder), compilations(folder)] == [KERNELS, 0]
+
+
+def test_entries_are_keyed_by_target_versions_and_optimisation(folder):
+    assert compilations(folder) == KERNELS
+    assert compilations(folder, NUMBA_CPU_NAME="generic") == KERNELS
+    assert compilations(folder, NUMBA_OPT=0) == KERNELS
+    assert compilations(folder, "import numba; numba.__version__ += '.1'") == KERNELS
+    assert len(files(folder)) == 4 * KERNELS
+
+
+def test_a_process_killed_while_it_writes_leaves_no_entry(folder):
+    fatal = "signal.signal(signal.SIGXFSZ, signal.SIG_DFL)"
+    python("-B", "-c", script(SMALL_FILES, fatal, PROGRAM), status=-signal.SIGXFSZ)
+    assert [(path.suffix, path.stat().st_size) for path in files(folder)] == [(".partial", 100)]
+    assert compilations(folder) == KERNELS
+
+
+def test_a_full_disk_costs_only_time(folder):
+    assert compilations(folder, SMALL_FILES) == KERNELS and files(folder) == []
+
+
+def test_a_directory_that_cannot_be_made_costs_only_time(folder):
+    (folder / "file").touch()
+    assert compilations(folder / "file" / "cache") == KERNELS
+
+
+def test_a_read_only_cache_is_read(folder, monkeypatch):
+    def refuse(*args, **options):
+        raise OSError(30, "Read-only file system")
+
+    cache.fetch("old", lambda: b"stored")
+    for function in ("open", "utime", "mkdir"):  # permissions would not stop root
+        monkeypatch.setattr(os, function, refuse)
+    assert [cache.fetch(key, lambda: b"built") for key in ("old", "new")] == [b"stored", b"built"]
+    assert [path.name for path in files(folder)] == ["old"]
+
+
+@pytest.mark.parametrize("fault", ["group", "world", "owner"])
+def test_a_directory_that_others_can_write_is_not_used(folder, fault, monkeypatch):
+    cache.fetch("old", lambda: b"stored")
+    if fault == "owner":
+        monkeypatch.setattr(os, "getuid", lambda: folder.stat().st_uid + 1)
+    else:
+        (folder / "kernels").chmod(0o770 if fault == "group" else 0o707)
+    assert [cache.fetch(key, lambda: b"built") for key in ("old", "new")] == [b"built"] * 2
+    assert [path.name for path in files(folder)] == ["old"]
+
+
+def test_the_least_recently_used_entries_go_when_the_cache_is_full(folder, monkeypatch):
+    monkeypatch.setattr(cache, "MAX_BYTES", 3500)
+    for age, key in enumerate("abc"):
+        cache.fetch(key, lambda: bytes(1000))
+        os.utime(folder / "kernels" / key, (age, age))
+    for key in "ad":
+        cache.fetch(key, lambda: bytes(1000))
+    assert [path.name for path in files(folder)] == ["a", "c", "d"]
