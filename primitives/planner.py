@@ -35,7 +35,8 @@ def plan(flow: Dataflow, outputs: Sequence[tuple[int, MemoryDesc]]) -> Plan:
             planner.homes[group.stores] = arg
         elif targets := {first + i: outputs[i][0] for i in group.outputs if first + i in unwritten}:
             planner.add_stage(targets)
-    return Plan(tuple(planner.args), first, len(outputs), tuple(planner.stages), planner.in_place(first))
+    in_place = planner.in_place(first, len(outputs))
+    return Plan(tuple(planner.args), first, len(outputs), tuple(planner.stages), in_place)
 
 
 class _Index(NamedTuple):
@@ -166,7 +167,7 @@ class _Planner:
         if has_spare_half(desc):
             yield zero, (), [arg], [View(math.prod(padded), (), ())]
 
-    def in_place(self, inputs: int) -> frozenset[tuple[int, int]]:
+    def in_place(self, inputs: int, outputs: int) -> frozenset[tuple[int, int]]:
         """An output may lie on an input that is last read in its stage, at the place being written."""
         alike: dict[tuple[Any, ...], list[int]] = {}
         for arg in range(inputs):
@@ -175,6 +176,7 @@ class _Planner:
         return frozenset(
             (source, target)
             for target, stage in self._written.items()
+            if target < inputs + outputs
             for source in alike.get(_placement(self.args[target]), ())
             if self._last_read.get(source, 0) <= stage and (stage, source) not in self._displaced
         )
