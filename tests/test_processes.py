@@ -250,7 +250,7 @@ def test_flushing_subnormals_changes_no_result(tmp_path):
 def test_idle_workers_sleep_and_wake_for_work():
     code = """
         def states():
-            rows = [open(f"/proc/self/task/{task}/stat").read().rpartition(")")[2].split() for task in workers]
+            rows = [open(f"/proc/self/task/{n}/stat").read().rpartition(")")[2].split() for n in workers]
             return {row[0] for row in rows}, sum(int(row[11]) + int(row[12]) for row in rows)  # CPU ticks
 
         before = threads()
@@ -380,7 +380,8 @@ def test_a_long_run_leaves_memory_flat():
                     scale = 1 + shape + turn / 20
                     tw.quantize(view, scale), blend(view, scale)
             gc.collect()
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << (0 if sys.platform == "darwin" else 10)
+            unit = 1 if sys.platform == "darwin" else 1024
+            peak = unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
             return peak, sys.getallocatedblocks(), len(compiler._loaded)
 
         first, last = run(range(1250)), run(range(1250, 2500))  # 50,000 calls each

@@ -88,7 +88,7 @@ def _mismatches(op: Operation, found: Memory, expected: Memory) -> int:
     if isinstance(op, Reorder | Concat | Select) or dtype == "bool":
         rtol = atol = 0.0
     elif dtype.is_float:
-        limits = ml_dtypes.finfo(dtype.numpy)
+        limits = ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call]
         rtol, atol = float(limits.eps) + 2e-6, float(limits.smallest_subnormal) + 2e-6
     else:
         rtol, atol = 0.0, float(isinstance(op, Eltwise | Sum) or any(d.dtype.is_float for d in op.inputs))
