@@ -6,7 +6,7 @@ import functools
 import os
 import sys
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,8 @@ from .streams import Stream
 
 VERBOSE = os.environ.get("TILEWISE_VERBOSE", "0") not in ("", "0")
 Span = tuple[int, int, int]  # an argument, and where its bytes start and end
+_FEW_OUTPUTS = 8  # with more, sorting the spans beats comparing each pair
+_OVERLAP_EFFORT: Any = 10_000  # the candidates that NumPy may try before an overlap is assumed
 
 
 class Executable:
@@ -63,20 +65,31 @@ class Executable:
 
     def _conflicts(self, words: Sequence[Any]) -> Collection[Span]:
         """The spans of the inputs that an output would overwrite before they are read."""
-        found: dict[Span, None] = {}
+        if len(self._writes) > _FEW_OUTPUTS:
+            return self._overwritten(_meeting(self._spans, self.plan.inputs, words), words)
+        pairs = []
         for target, low, high in self._writes:
             address = words[target]
             low, high = address + low, address + high
             for span in self._spans:
                 source, first, end = span
                 other = words[source]
-                if other + first < high and low < other + end and source != target:
-                    if source >= self.plan.inputs:
-                        args = self.plan.args
-                        if share_memory(args[source], other, args[target], address):
-                            raise InvalidArguments("two outputs overlap each other")
-                    elif other != address or (source, target) not in self.plan.in_place:
-                        found[span] = None
+                meets = other + first < high and low < other + end and source != target
+                if meets and (other != address or (source, target) not in self.plan.in_place):
+                    pairs.append((span, target))
+        return self._overwritten(pairs, words) if pairs else ()
+
+    def _overwritten(self, pairs: Iterable[tuple[Span, int]], words: Sequence[Any]) -> Collection[Span]:
+        """Look closely at each span that meets an output's: columns of one matrix meet, but share nothing."""
+        args, found = self.plan.args, set()
+        for span, target in pairs:
+            source = span[0]
+            if words[source] == words[target] and (source, target) in self.plan.in_place:
+                continue
+            if span not in found and share_memory(args[source], words[source], args[target], words[target]):
+                if source >= self.plan.inputs:
+                    raise InvalidArguments("two outputs overlap each other")
+                found.add(span)
         return found
 
     def run(self, words: list[Any], stream: Stream, events: list[Any] | None = None) -> None:
@@ -146,14 +159,32 @@ def report(label: str, inputs: Sequence[Any], outputs: Sequence[Any], name: str,
     print("tilewise", *fields, sep=" | ", file=sys.stderr)
 
 
+def _meeting(spans: Sequence[Span], inputs: int, words: Sequence[Any]) -> Iterator[tuple[Span, int]]:
+    """Each span that meets an output's, with that output, by one sweep up the addresses."""
+    reads: list[Span] = []
+    writes: list[Span] = []
+    for span in sorted(spans, key=lambda span: words[span[0]] + span[1]):
+        start = words[span[0]] + span[1]
+        writes = [write for write in writes if words[write[0]] + write[2] > start]
+        yield from ((span, write[0]) for write in writes)
+        if span[0] < inputs:
+            reads.append(span)
+        else:
+            reads = [read for read in reads if words[read[0]] + read[2] > start]
+            yield from ((read, span[0]) for read in reads)
+            writes.append(span)
+
+
 def share_memory(a: Any, a_address: int, b: Any, b_address: int) -> bool:
     """Whether two tensors whose spans meet really overlap. The views are never read."""
     if not (is_strided(a) and is_strided(b)):
         return True
     base = min(a_address, b_address) - 4096
-    return np.shares_memory(
-        *(unsigned_view(d, at - base, True, None) for d, at in ((a, a_address), (b, b_address)))
+    first, second = (
+        unsigned_view(a, a_address - base, True, None),
+        unsigned_view(b, b_address - base, True, None),
     )
+    return np.may_share_memory(first, second, _OVERLAP_EFFORT)
 
 
 @functools.lru_cache(maxsize=64)

@@ -102,6 +102,7 @@ def prepare(
     executable: Executable | None = None,
 ) -> Prepared:
     """The call of `op` on these arguments, by `executable` or else the first implementation to accept."""
+    results = [op.dst]
     if isinstance(op, Reorder) and len(devices) > arguments.inputs:
         source, target = as_engine(devices[0]), as_engine(devices[-1])
         if (
@@ -111,6 +112,6 @@ def prepare(
         ):
             worker = next(side for side in (engine, target, source) if side and side.kind != "cpu")
             arguments.engine([None, *devices[1:-1]], worker)
-            return Prepared(arguments, Transfer(op, source, target, worker), [op.dst], worker)
+            return Prepared(arguments, Transfer(op, source, target, worker), results, worker)
     engine = arguments.engine(devices, engine)
-    return Prepared(arguments, executable or first_accepting(op, engine), [op.dst], engine)
+    return Prepared(arguments, executable or first_accepting(op, engine), results, engine)

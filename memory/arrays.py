@@ -21,6 +21,7 @@ from .storage import Memory, buffer_of
 # time of `array.ctypes.data`.
 _DATA_FIELD = object.__basicsize__
 _word_at = ctypes.c_size_t.from_address
+_LOW_ADDRESSES = 1 << 40  # below this, an address may be an offset from a null pointer
 
 
 def address_of(array: np.ndarray[Any, Any]) -> int:
@@ -126,9 +127,13 @@ class _Torch(Library):
             address = array.data_ptr()
         except RuntimeError:
             address = 0
+        except ValueError:
+            raise InvalidArguments("the tensor has no storage, as its lazy module has not yet run") from None
         if array.is_neg() or (not address and array._is_zerotensor()):
             resolved = array.clone()  # the stored bytes are not the values
             return self.inspect(resolved)[0], resolved.data_ptr(), _Resolved(resolved)
+        if 0 < address < _LOW_ADDRESSES and array.storage_offset() and not array.untyped_storage().data_ptr():
+            address = 0  # a view into a storage that was freed, as sharded training does
         if not address and array.numel():
             raise InvalidArguments(f"the tensor has no storage of its own (on device {array.device})")
         return (array.shape, array.stride(), array.dtype, array.device), address, array
@@ -286,7 +291,8 @@ class _Tilewise(Library):
             raise InvalidArguments("its buffer is read-only, or belongs to an immutable array")
 
 
-NUMPY, MEMORY = _NumPy(), _Tilewise()
+NUMPY: Library = _NumPy()
+MEMORY: Library = _Tilewise()
 _instance = functools.cache(lambda adapter: adapter())
 
 
@@ -295,8 +301,7 @@ def _is(kind: type, module: str, name: str) -> bool:
     return base is not None and issubclass(kind, base)
 
 
-@functools.lru_cache(maxsize=256)
-def library_of(kind: type) -> Library:
+def _library_of(kind: type) -> Library:
     """The adapter for arrays of the class `kind`."""
     if _is(kind, "numpy.ma", "MaskedArray"):
         raise InvalidArguments("a masked array's mask would be ignored; pass array.filled(...) or array.data")
@@ -314,3 +319,6 @@ def library_of(kind: type) -> Library:
         if applies:
             return _instance(adapter)
     raise InvalidArguments(f"a {kind.__name__} is not an array, a Memory or a number")
+
+
+library_of: Callable[[type], Library] = functools.lru_cache(maxsize=256)(_library_of)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import operator
@@ -27,10 +28,10 @@ def integer(value: Any, name: str) -> int:
 
 
 def integers(values: Any, name: str) -> tuple[int, ...]:
-    try:
-        return tuple(map(operator.index, values))
-    except TypeError:
-        raise InvalidArguments(f"{name} must be a sequence of integers, not {values!r}") from None
+    if not isinstance(values, set | frozenset | dict | bytes):
+        with contextlib.suppress(TypeError):
+            return tuple(map(operator.index, values))
+    raise InvalidArguments(f"{name} must be a sequence of integers, not {values!r}")
 
 
 def checked_shape(shape: Any) -> tuple[int, ...]:

@@ -47,6 +47,8 @@ class Memory:
     def __init__(self, desc: MemoryDesc, engine: Owner, buffer: Buffer | None) -> None:
         if not isinstance(desc, MemoryDesc) or desc.layout == "any":
             raise InvalidArguments(f"memory needs a MemoryDesc with a definite layout, not {desc!r}")
+        if buffer is not None and not isinstance(buffer, Buffer):
+            raise InvalidArguments("a Memory is made with engine.create_memory(desc, buffer)")
         self._desc, self._engine, self._buffer = desc, engine, buffer
         self._handle = None if buffer is None else buffer.owner
 

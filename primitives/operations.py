@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, NamedTuple
@@ -17,7 +16,7 @@ from . import planner
 from .activations import activation_name, check_backward, parameters
 from .attributes import Attr, Record, Scale, Term, binary_name, settle, tensor, term
 from .nodes import Dataflow, Info, Node, checked_axis, result_type, scalar_type
-from .plan import Plan
+from .plan import Plan, accumulating
 
 MAX_INPUTS = 65_536
 _SUM_TERMS = 8  # in one node; the partition puts several nodes in a kernel
@@ -80,13 +79,14 @@ class Operation(Record):
         if not isinstance(self.attr, Attr | None):
             raise InvalidArguments(f"attr must be a tw.Attr, not {self.attr!r}")
         settle(self, **fields, attr=None if self.attr == Attr() else self.attr)
-        if self.attr and len(self.attr.src) > len(self._sources()):
+        attr: Any = self.attr
+        if attr and len(attr.src) > len(self._sources()):
             raise InvalidArguments(
-                f"attr has {len(self.attr.src)} source scales for {len(self._sources())} sources"
+                f"attr has {len(attr.src)} source scales for {len(self._sources())} sources"
             )
         if self.reads_dst:  # the destination is an operand, so it must be complete before the graph is
-            others = [post_op for post_op in self.attr.post_ops if post_op.kind != "sum"]
-            plain = dataclasses.replace(self, attr=dataclasses.replace(self.attr, post_ops=others))
+            others = [post_op for post_op in attr.post_ops if post_op.kind != "sum"]
+            plain = dataclasses.replace(self, attr=dataclasses.replace(attr, post_ops=others))
             settle(self, dst=plain.dst)
         flow, result = self._graph
         settle(self, dst=resolve(self.dst, flow.infos[result]))
@@ -120,7 +120,8 @@ class Operation(Record):
     @cached_property
     def plan(self) -> Plan:
         flow, result = self._graph
-        return planner.plan(flow, [(result, self.dst)])
+        plan = planner.plan(flow, [(result, self.dst)])
+        return accumulating(plan) if self.kind == "sum" and not self.attr else plan
 
     def emit(self, flow: Dataflow, operands: Sequence[int], dtype: Any, carry: DataType | None = None) -> int:
         """Add the operation to a graph. With `carry`, a result whose type is left open is not narrowed."""

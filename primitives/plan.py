@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import textwrap
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from ..memory.desc import MemoryDesc
@@ -60,6 +60,21 @@ class Plan:
         return "\n".join(
             [*(f"argument {n}: {arg}" for n, arg in enumerate(self.args)), *map(str, self.stages)]
         )
+
+
+def accumulating(plan: Plan) -> Plan:
+    """Keep the partial results of a chain of elementwise stages in its output, if they are laid out alike."""
+    output = plan.inputs
+    partial = {n for n, arg in enumerate(plan.args) if n > output and isinstance(arg, MemoryDesc)}
+    if not partial or any(plan.args[n] != plan.args[output] for n in partial):
+        return plan
+    stages = tuple(
+        replace(stage, args=tuple(output if arg in partial else arg for arg in stage.args))
+        for stage in plan.stages
+    )
+    read_later = {arg for stage in stages[1:] for arg in stage.args}
+    in_place = frozenset(pair for pair in plan.in_place if pair[0] not in read_later)
+    return replace(plan, stages=stages, in_place=in_place)
 
 
 def side_by_side(plans: Sequence[Plan], whole: MemoryDesc) -> Plan:

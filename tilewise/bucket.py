@@ -93,7 +93,7 @@ class Bucket:
     def views(self, buffer: Any = None) -> list[Any]:
         """Each tensor's part of the buffer, or of another flat array like it. Nothing is copied."""
         flat = self.buffer if buffer is None else buffer
-        shape = tuple(getattr(flat, "shape", ()))
+        shape = getattr(flat, "shape", None)
         if shape != self._flat.shape:
             raise InvalidArguments(f"the buffer must be an array of shape {self._flat.shape}, not {shape}")
         if isinstance(flat, Memory):

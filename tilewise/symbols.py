@@ -11,11 +11,12 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from .functions import Symbolic, binary, concat, eltwise, reorder, select
+from .functions import Symbolic, binary, concat, eltwise, select
 from .memory.desc import MemoryDesc
-from .memory.dtypes import BOOL
+from .memory.dtypes import BOOL, DataType, data_type
 from .memory.errors import InvalidArguments, Unimplemented
 from .primitives.attributes import NUMBERS
+from .primitives.nodes import Node
 from .primitives.operations import Operation, Wanted
 
 
@@ -150,6 +151,21 @@ def _refusal(message: str) -> Any:
     return method
 
 
+class _TracedType(DataType):
+    """A traced value's type. It equals every spelling of itself, so `x.dtype == np.float32` holds."""
+
+    def __eq__(self, other: object) -> bool:
+        try:
+            return data_type(other) is self.canonical
+        except InvalidArguments:
+            return False
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = DataType.__hash__
+
+
 class Symbol(Symbolic):
     """A tensor or a number of a graph. It has a shape and a type, but no values yet."""
 
@@ -179,7 +195,10 @@ class Symbol(Symbolic):
 
     @property
     def dtype(self) -> Any:
-        return self.graph._flow.infos[self.node].dtype
+        dtype = self.graph._flow.infos[self.node].dtype
+        traced = _TracedType(dtype)
+        vars(traced).update(vars(dtype))
+        return traced
 
     @property
     def is_number(self) -> bool:
@@ -190,7 +209,8 @@ class Symbol(Symbolic):
 
     def astype(self, dtype: Any, copy: bool = True) -> Any:
         """Round or saturate to `dtype`."""
-        return reorder(self, self.desc.layout, dtype)
+        node = Node("reorder", (self.node,), dtype=data_type(dtype))
+        return self.graph._append(lambda: self.graph._flow.add(node))
 
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
         if ufunc not in _UFUNCS or method != "__call__" or options:

@@ -34,7 +34,7 @@ def _flatten(value: Any, leaves: list[Any]) -> Any:
 def _unflatten(structure: Any, leaves: Any) -> Any:
     if isinstance(structure, tuple):
         kind, *items = structure
-        build = getattr(kind, "_make", kind)  # a named tuple keeps its fields
+        build: Any = getattr(kind, "_make", kind)  # a named tuple keeps its fields
         return build([_unflatten(item, leaves) for item in items])
     return next(leaves) if structure is ... else structure
 
