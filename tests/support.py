@@ -1,0 +1,83 @@
+"""Helpers for the tests of the public interface."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+
+import tilewise as tw
+
+
+def examples(count, engine=None, elsewhere=4):
+    """How many random examples to try. Kernels compile more slowly off the CPU, so there are fewer there."""
+    count = count if engine is None or engine.kind == "cpu" else elsewhere
+    return max(round(count * float(os.environ.get("TILEWISE_TEST_SCALE", "1"))), 1)
+
+
+def sample(shape, dtype=np.float32, seed=0):
+    """Whole numbers in [-20, 20], or [0, 40] if unsigned, on which short computations are exact."""
+    low = 0 if np.dtype(dtype).kind in "ub" else -20
+    return np.random.default_rng(seed).integers(low, low + 41, shape).astype(dtype)
+
+
+def put(engine, array, layout=None):
+    memory = engine.create_memory(tw.MemoryDesc(array.shape, array.dtype, layout))
+    return tw.reorder(array, out=memory)
+
+
+def fetch(memory):
+    return tw.reorder(memory, out=np.empty(memory.shape, memory.desc.dtype.numpy))
+
+
+def assert_same(found, expected):
+    np.testing.assert_array_equal(
+        fetch(found) if isinstance(found, tw.Memory) else found, expected, strict=True
+    )
+
+
+def peak_bytes(call):
+    """The most host memory that a repeat of `call` holds at once."""
+    call()
+    tracemalloc.start()
+    try:
+        call()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def count_calls(call):
+    """How many functions `call` calls: a measure of work that no other load on the machine changes."""
+    count = 0
+
+    def note(frame, event, arg):
+        nonlocal count
+        count += event in ("call", "c_call")
+
+    sys.setprofile(note)
+    try:
+        call()
+    finally:
+        sys.setprofile(None)
+    return count
+
+
+@contextlib.contextmanager
+def registered(engine, kind, implementation):
+    engine.register_implementation(kind, implementation)
+    try:
+        yield implementation
+    finally:
+        engine.unregister_implementation(implementation)
+
+
+def run_python(code, **environment):
+    path = os.pathsep.join(filter(None, [str(Path(tw.__file__).parents[1]), os.environ.get("PYTHONPATH")]))
+    env = {**os.environ, "PYTHONPATH": path, **environment}
+    done = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    return done
