@@ -179,8 +179,9 @@ def _times(factor, x):
 
 
 def _nan_power(a, b):
-    # glibc's long double pow is wrong for (-inf, -2**63).
-    power = np.where(np.isinf(a), np.power(np.float64(a), np.float64(b)), np.power(a, b))
+    # NumPy is wrong for (-inf, 0.5), and in long double for (-inf, -2**63).
+    of_infinity = np.where(b % 2 == 1, np.sign(a), 1) * np.inf ** np.sign(b)
+    power = np.where(np.isinf(a), of_infinity, np.power(a, b))
     return np.where(np.isnan(a) | np.isnan(b), np.nan, power)
 
 

@@ -17,6 +17,8 @@ LINE = 64
 class CpuCode(Llvm):
     """Addresses are i64 values. Those of a packed tensor count half bytes."""
 
+    scalars: CpuCode
+
     def __init__(self, target: Target) -> None:
         super().__init__()
         self.target = target
@@ -56,9 +58,8 @@ class CpuCode(Llvm):
 
     def copy_bytes(self, target: Value, source: Value, nbytes: Value) -> None:
         self.declare("declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)")
-        self.line(
-            f"call void @llvm.memcpy.p0.p0.i64({self.pointer(target)}, {self.pointer(source)}, {typed(nbytes)}, i1 0)"
-        )
+        pointers = f"{self.pointer(target)}, {self.pointer(source)}"
+        self.line(f"call void @llvm.memcpy.p0.p0.i64({pointers}, {typed(nbytes)}, i1 0)")
 
     def stream(self, address: Value, value: Value) -> None:
         """Store past the cache, in pieces of 16 bytes: NumPy promises no better alignment."""

@@ -34,8 +34,8 @@ class _Tiling(NamedTuple):
     serial: bool  # neighbouring tiles may write halves of one byte
 
 
-@functools.cache
-def _address(kind: type, kernel: Any) -> int:
+@functools.lru_cache(maxsize=None, typed=True)  # kernels of two kinds may be equal tuples
+def _address(kernel: Any) -> int:
     return compiler.load(kernel.source(compiler.target()), "step")[0]
 
 
@@ -102,7 +102,7 @@ def _job(entries: Sequence[tuple[Box, _Tiling]], serial: bool) -> array.array[in
 def _append_tiling(table: array.array[int], tiling: _Tiling, count: int) -> int:
     (steps, buffers), tile, calls = tiling.steps, tiling.tile, []
     for kernel, parameters, once in steps:
-        calls += [_address(type(kernel), kernel), 8 * len(table), once]
+        calls += [_address(kernel), 8 * len(table), once]
         table.extend(parameters)
     position, operands = 8 * len(table), tile.program.operands
     table.extend((count, len(operands), len(buffers), len(tile.outer), len(steps)))

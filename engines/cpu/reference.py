@@ -64,7 +64,7 @@ class _Elements:
         self.places = starts[:, None] - low + np.arange(width)
         if not operand.is_scalar:
             span = (ctypes.c_uint8 * (int(starts.max()) - low + width)).from_address(word + low)
-            self.memory = np.frombuffer(span, np.uint8)
+            self.memory = np.frombuffer(memoryview(span), np.uint8)
 
     def read(self) -> np.ndarray[Any, Any]:
         if self.operand.is_scalar:

@@ -73,13 +73,12 @@ def _interleaved(columns: Sequence[Sequence[int]]) -> list[int]:
 def choose_steps(tile: Tile) -> Steps:
     program, loops = tile.program, tile.box.loops
     count, lanes = len(program.operands), lane_count(program, tile.target)
-    depth, access = min(
-        (
-            (depth, [_access(tile, n, depth, lanes) for n in range(count)])
-            for depth in range(bool(loops), len(loops) + 1)
-        ),
-        key=lambda choice: _cost(tile, *choice, lanes),
-    )
+    accesses = {
+        depth: [_access(tile, n, depth, lanes) for n in range(count)]
+        for depth in range(bool(loops), len(loops) + 1)
+    }
+    depth = min(accesses, key=lambda depth: _cost(tile, depth, accesses[depth], lanes))
+    access = accesses[depth]
     if program.is_move and "staged" in access and (not tile.large or access[0] == "staged"):
         pairs = [Loop(extent, (strides[0], strides[1])) for extent, strides in loops]
         return Steps([_mover(tile, pairs, 1, 0)], [])
