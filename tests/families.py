@@ -34,7 +34,8 @@ FAMILIES = {
         "Lines",
         "CONSTANT",
     ),
-    "table": (tw.Concat([D((301, 1 + n % 5), "f32") for n in range(40)], 1), "Lines", "STRIDED"),
+    "table": (tw.Concat([D((1 + n % 5, 301), "f32") for n in range(40)]), "Lines", "STRIDED"),
+    "columns": (tw.Concat([D((301, 1 + n % 5), "f32") for n in range(40)], 1), "Lines", "STRIDED"),
     "table of tiles": (
         tw.Concat([D((2, 20, 9, 8), "f32")] * 3, 1, D((2, 60, 9, 8), "f32", "nhwc")),
         "Tiles",

@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tilewise as tw
+from tilewise.engines.cuda.tables import Lookup, table_for
 from tilewise.engines.gpu.code import THREADS, Divisor
 from tilewise.engines.gpu.geometry import MAX_BOX, launches
 from tilewise.engines.gpu.launcher import implementations
@@ -25,10 +26,12 @@ def groups_of(op, residue=0):
 
 def ptx_of(op, capability=90):
     need("numba_cuda")
-    from tilewise.engines.cuda import code, compiler, launch
+    from tilewise.engines.cuda import code, compiler
 
     kernel, work = next(iter(groups_of(op).items()))
-    source = code.CudaCode(capability, launch.needs_table(work)).kernel(kernel)
+    table = table_for(kernel, work)
+    kernel, lookup = (table.kernel, table.lookup) if table else (kernel, Lookup.NOBODY)
+    source = code.CudaCode(capability, lookup).kernel(kernel)
     assert compiler.to_cubin(source, capability).startswith(b"\x7fELF")
     return compiler.to_ptx(source, capability).decode()
 
@@ -107,22 +110,36 @@ def test_offsets_are_wide_only_when_they_must_be():
     assert [kernel.wide for kernel in kernels] == [False, True]
 
 
-def test_a_concat_of_601_inputs_is_one_launch_that_covers_each_block_once():
-    need("numba_cuda")
-    from tilewise.engines.cuda.launch import Table
+def entries_of(op, lookup):
+    ((kernel, work),) = groups_of(op).items()
+    table = table_for(kernel, work)
+    assert table.lookup is lookup
+    words = table.filled(range(len(op.inputs) + 1)).view(np.uint32)
+    return table, work, words[: 4 * table.header[1]].reshape(-1, 4).tolist()
 
-    ((kernel, work),) = groups_of(tw.Concat([D((5000, 1 + n % 16), "f32") for n in range(601)], 1)).items()
-    assert all(item.blocks == -(-item.box.size // (THREADS * kernel.unroll * kernel.lanes)) for item in work)
-    table = Table(kernel, work)
-    owners = table.filled(range(602)).view(np.uint32)[: 4 * table.per_round].reshape(-1, 4).tolist()
-    visits = {}
-    for turn, (record, place, blocks, _) in itertools.product(range(1 << table.shift), owners):
-        block = (blocks * turn >> table.shift) + place
-        if block < blocks * (turn + 1) >> table.shift:
-            visits.setdefault(record, []).append(block)
-    assert [sorted(visits[record]) for record in sorted(visits)] == [
-        list(range(item.blocks)) for item in work
-    ]
+
+def test_a_concat_of_601_inputs_is_one_launch_that_covers_each_block_once():
+    op = tw.Concat([D((1 + n % 16, 5000), "f32") for n in range(601)])
+    table, work, entries = entries_of(op, Lookup.BLOCK)
+    shift, each, visits = table.header[-1], THREADS * table.kernel.unroll * table.kernel.lanes, {}
+    for block in range(table.blocks):
+        turn, (record, place, blocks, _) = block // len(entries), entries[block % len(entries)]
+        if (blocks * turn >> shift) + place < blocks * (turn + 1) >> shift:
+            visits.setdefault(record, []).append((blocks * turn >> shift) + place)
+    expected = [list(range(-(-item.box.size // each))) for item in work]
+    assert [sorted(visits[record]) for record in sorted(visits)] == expected
+
+
+@pytest.mark.parametrize("count", [3, 601])
+def test_narrow_inputs_are_one_launch_that_covers_each_item_once(count):
+    op = tw.Concat([D((77, 1 + n % 16), "f32") for n in range(count)], 1)
+    table, work, entries = entries_of(op, Lookup.THREAD)
+    unroll, visits = table.kernel.unroll, {}
+    for thread in range(table.blocks * THREADS):
+        band, (record, first, step, _) = thread // len(entries), entries[thread % len(entries)]
+        visits.setdefault(record, []).extend(first + (band * unroll + n) * step for n in range(unroll))
+    for record, item in zip(sorted(visits), work, strict=True):
+        assert sorted(n for n in visits[record] if n < item.box.size) == list(range(item.box.size))
 
 
 @pytest.mark.parametrize(

@@ -9,12 +9,12 @@ from typing import Any
 
 from ...memory.dtypes import BF16, F8_E4M3, F16
 from ...primitives.expression import Value, bits_of
-from ..gpu.code import THREADS, Divisor
+from ..gpu.code import THREADS, Divisor, consecutive_items
 from ..gpu.kernels import Kernel
 from ..llvm import Llvm, typed
+from .tables import ENTRY_WORDS, Lookup
 
 ENTRY = "tilewise"
-OWNER_WORDS = 4
 _REGISTERS = {"i16": "h", "i32": "r", "f32": "f", "f64": "d"}
 _ROUNDED = {"sqrt": "sqrt.rn.{0}", "rint": "cvt.rni.{0}.{0}", "abs": "abs.{0}", "div": "div.rn.{0}"}
 
@@ -22,12 +22,12 @@ _ROUNDED = {"sqrt": "sqrt.rn.{0}", "rint": "cvt.rni.{0}.{0}", "abs": "abs.{0}", 
 class CudaCode(Llvm):
     """The kernel has one argument: positions of 64 bits, and then geometry in words of 32.
 
-    For many boxes that argument only leads to a table in device memory; see `cuda.launch`.
+    For many boxes that argument only leads to a table in device memory; see `tables`.
     """
 
-    def __init__(self, capability: int, table: bool) -> None:
+    def __init__(self, capability: int, lookup: Lookup) -> None:
         super().__init__()
-        self._capability, self._table = capability, table
+        self._capability, self._lookup = capability, lookup
         self._positions, self._words = 0, 0
         self._record: Value | None = None
 
@@ -37,7 +37,7 @@ class CudaCode(Llvm):
                 self.call("i32", f"llvm.nvvm.read.ptx.sreg.{r}.x") for r in ("tid", "ctaid")
             )
             self._thread = self._thread & THREADS - 1  # lets the compiler fold a tile's index arithmetic
-            if self._table:
+            if self._lookup is not Lookup.NOBODY:
                 stack.enter_context(self.when(self._find_box(len(kernel.access))))
             kernel.emit(self)
         shape = f"{{[{self._positions} x i64], [{self._words} x i32]}}"
@@ -47,22 +47,28 @@ class CudaCode(Llvm):
         return f"%arguments = type {shape}\n{self.source()}"
 
     def _find_box(self, operands: int) -> Value:
-        """Turn to the record of this block's box, and say whether the box has work for it."""
+        """Turn to the record of this block's or this thread's box, and say whether it may have work."""
         table, turn = self.position(0), self.parameter()
-        per_round, shift = Divisor.read(self), self.parameter().resized("i64")
-        this_round, slot = per_round.split(self._block)
-        record, place, blocks, _ = self._constants(table + slot.resized("i64") * (4 * OWNER_WORDS), "i32", 4)
-        first, stop = (
-            (blocks.resized("i64") * (this_round + n).resized("i64") >> shift).resized("i32") for n in (0, 1)
-        )
-        self._record, self._block = table + record.resized("i64"), first + place
-        starts = itertools.count(-(-operands // 2) * 16, 16)
-        words = (word for start in starts for word in self._constants(self._record + start, "i32", 4))
+        entries, shift = Divisor.read(self), self.parameter().resized("i64")
+        by_block = self._lookup is Lookup.BLOCK
+        lap, slot = entries.split(self._block if by_block else self._block * THREADS + self._thread)
+        record, place, count, _ = self.load(0, table + slot.resized("i64") * (4 * ENTRY_WORDS), "i32", 4)
+        self._record = start = table + record.resized("i64")
+        offsets = itertools.count(-(-operands // 2) * 16, 16)
+        words = (word for offset in offsets for word in self.load(0, start + offset, "i32", 4))
         self._geometry = itertools.chain([turn], itertools.islice(words, 1, None))
-        return self._block < stop
+        if not by_block:
+            self._column = place, count, lap
+            return self.number(1, "i1")
+        first, stop = (count.resized("i64") * (lap + n).resized("i64") >> shift for n in (0, 1))
+        self._block = first.resized("i32") + place
+        return self._block < stop.resized("i32")
 
-    def _constants(self, address: Value, type: str, count: int) -> list[Value]:
-        return self.load(0, address, type, count)
+    def items(self, count: int) -> list[Value]:
+        if self._lookup is not Lookup.THREAD:
+            return consecutive_items(self, count)
+        first, step, band = self._column
+        return [first + (band * count + n) * step for n in range(count)]
 
     def thread(self) -> Value:
         return self._thread
@@ -72,7 +78,7 @@ class CudaCode(Llvm):
 
     def position(self, operand: int) -> Value:
         if self._record is not None:
-            return self._constants(self._record + 8 * operand, "i64", 1)[0]
+            return self.load(0, self._record + 8 * operand, "i64", 1)[0]
         self._positions = max(self._positions, operand + 1)
         return self.assign("i64", f"extractvalue %arguments %given, 0, {operand}")
 

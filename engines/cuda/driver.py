@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import ctypes
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from cuda.bindings import driver as cu
 
 from ...memory.errors import DeviceError, OutOfMemory
+from ..gpu.code import THREADS
 from ..streams import Event, Stream
 
 
@@ -21,6 +24,12 @@ def check(result: tuple[Any, ...]) -> Any:
     return values[0] if values else None
 
 
+@functools.cache
+def _launch_kernel() -> Any:
+    """cuLaunchKernel through ctypes, which spends less time converting its arguments than the bindings do."""
+    return ctypes.CDLL("libcuda.so.1").cuLaunchKernel
+
+
 class Context:
     """A device's primary context, which PyTorch, CuPy and JAX share."""
 
@@ -31,7 +40,9 @@ class Context:
 
     def attribute(self, name: str) -> int:
         return check(
-            cu.cuDeviceGetAttribute(cu.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], self.device)
+            cu.cuDeviceGetAttribute(
+                getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), self.device
+            )
         )
 
     @contextlib.contextmanager
@@ -50,16 +61,20 @@ class Context:
         with self.current():
             return check(function(*args))
 
-    def launch(self, function: Any, blocks: int, threads: int, parameters: int, stream: Any) -> None:
-        """`parameters` is the address of an array of pointers to the arguments."""
-        if int(cu.cuCtxGetCurrent()[1]) == self._number:
-            result = cu.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream.native, parameters, 0)
-            if result[0]:
-                check(result)
-        else:
-            self.call(
-                cu.cuLaunchKernel, function, blocks, 1, 1, threads, 1, 1, 0, stream.native, parameters, 0
-            )
+    def launcher(self, function: Any, blocks: int) -> Callable[[Any, CudaStream], None]:
+        """`launch(arguments, stream)`, where `arguments` points to an array of pointers to them."""
+        launch_kernel, get_context, wanted = _launch_kernel(), cu.cuCtxGetCurrent, self._number
+        handle = ctypes.c_void_p(int(function))
+
+        def launch(arguments: Any, stream: CudaStream) -> None:
+            if int(get_context()[1]) != wanted:
+                with self.current():
+                    return launch(arguments, stream)
+            status = launch_kernel(handle, blocks, 1, 1, THREADS, 1, 1, 0, stream.pointer, arguments, None)
+            if status:
+                check((cu.CUresult(status),))
+
+        return launch
 
     def load(self, image: bytes, symbol: bytes) -> Any:
         return self.call(cu.cuModuleGetFunction, self.call(cu.cuModuleLoadData, image), symbol)
@@ -105,7 +120,7 @@ class CudaStream(Stream):
             native = self.context.call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
             handle, owner = int(native), _Owned(native, cu.cuStreamDestroy)
         super().__init__(engine, handle)
-        self.native, self._owner = cu.CUstream(handle), owner
+        self.native, self.pointer, self._owner = cu.CUstream(handle), ctypes.c_void_p(handle), owner
 
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, self.handle

@@ -20,8 +20,9 @@ from ..gpu.kernels import Kernel
 from ..gpu.launcher import Launch
 from ..streams import Stream
 from .driver import Context, CudaStream, check
-from .launch import BoxLaunch, TableLaunch, needs_table
+from .launch import BoxLaunch, TableLaunch
 from .runtime import CudaRuntime
+from .tables import table_for
 
 _LEGACY_STREAM = 1
 
@@ -88,7 +89,8 @@ class CudaEngine(DeviceEngine):
         return pool
 
     def prepare(self, kernel: Kernel, work: list[Work]) -> Launch:
-        return TableLaunch(self, kernel, work) if needs_table(work) else BoxLaunch(self, kernel, work[0])
+        table = table_for(kernel, work)
+        return BoxLaunch(self, kernel, work[0]) if table is None else TableLaunch(self, table)
 
     def create_stream(self) -> Stream:
         return CudaStream(self)

@@ -23,6 +23,9 @@ class GpuCode(Protocol):
 
     def block(self) -> Value: ...
 
+    def items(self, count: int) -> list[Value]:
+        """The numbers of the items that this thread takes. Some may be past the last."""
+
     def position(self, operand: int) -> Value:
         """The i64 address at which the operand's box starts, or the bits of a scalar."""
 
@@ -39,6 +42,10 @@ class GpuCode(Protocol):
     def barrier(self) -> None: ...
 
     def when(self, condition: Value) -> AbstractContextManager[None]: ...
+
+
+def consecutive_items(code: GpuCode, count: int) -> list[Value]:
+    return [code.block() * (THREADS * count) + code.thread() + THREADS * n for n in range(count)]
 
 
 class Access(enum.Enum):

@@ -71,9 +71,8 @@ class Lines(NamedTuple):
         turn, items = code.parameter(), code.parameter()
         along, across = read_strides(code, count, self.wide), read_strides(code, count, self.wide)
         nest, tensors = Nest(code, self.rank, count, self.wide), _tensors(code, self.program, self.access)
-        first = code.block() * (THREADS * self.unroll) + code.thread()
         loaded = []
-        for index in (first + THREADS * n for n in range(self.unroll)):
+        for index in code.items(self.unroll):
             # A thread past the end reads the last item again: with no branch, all loads fly at once.
             places = list(zip(tensors, nest.offsets(at_most(index, items - 1)), along, across, strict=True))
             loaded.append((index, places[:outputs], [self._load(*place) for place in places[outputs:]]))

@@ -9,7 +9,7 @@ from typing import Any
 
 from ...primitives import composites
 from ...primitives.expression import Value
-from ..gpu.code import THREADS
+from ..gpu.code import THREADS, consecutive_items
 from ..gpu.kernels import Kernel
 
 ENTRY = "tilewise"
@@ -80,6 +80,9 @@ class OpenClCode:
 
     def block(self) -> Value:
         return self._assign("i32", "get_group_id(0)")
+
+    def items(self, count: int) -> list[Value]:
+        return consecutive_items(self, count)
 
     def position(self, operand: int) -> Value:
         return Value(self, "i64", f"position{operand}")
