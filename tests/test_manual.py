@@ -1,0 +1,73 @@
+"""The manual's snippets and the docstrings' examples run, and its table of bounds is the tests' own."""
+
+import doctest
+import importlib
+import pkgutil
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from bounds import BOUNDS
+from conftest import need_engine
+
+import tilewise as tw
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SNIPPET = re.compile(r"(?:<!-- needs: (\w+) -->\n)?```python\n(.*?)```", re.DOTALL)
+
+
+def scripts():
+    """A page's snippets continue one another, apart from those that need another engine."""
+    for page in PAGES:
+        by_engine = {}
+        for kind, code in SNIPPET.findall(page.read_text(encoding="utf-8")):
+            by_engine.setdefault(kind or "cpu", []).append(code)
+        for kind, parts in by_engine.items():
+            yield pytest.param(kind, "\n".join(parts), id=f"{page.stem}-{kind}")
+
+
+@pytest.mark.parametrize(("kind", "script"), list(scripts()))
+def test_snippets_run(kind, script):
+    need_engine(kind)
+    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def test_docstring_examples_run():
+    sources = []
+    for info in pkgutil.walk_packages(tw.__path__, "tilewise."):
+        path = ROOT.joinpath(*info.name.split(".")).with_suffix(".py")
+        if not info.ispkg and ">>>" in (text := path.read_text(encoding="utf-8")):
+            sources.append((importlib.import_module(info.name), text))
+    runner = doctest.DocTestRunner()
+    for module, text in sources:
+        for docstring in re.findall(r'"""(.*?)"""', text, re.DOTALL):
+            runner.run(doctest.DocTestParser().get_doctest(docstring, vars(module), module.__name__, None, 0))
+    assert runner.tries > 15 and not runner.failures
+
+
+def spelled(bound):
+    if bound.relative:
+        return f"`{bound.relative:g} * abs(exact) + {bound.absolute:g}`"
+    return {0: "exact", 0.5: "correctly rounded"}.get(bound.ulps, f"{bound.ulps} ULP")
+
+
+def bounds_table():
+    groups = {}
+    for name, bounds in BOUNDS.items():
+        groups.setdefault(bounds, []).append(f"`{name}`")
+    rows = [f"| {', '.join(names)} | {spelled(f32)} | {spelled(f64)} |" for (f32, f64), names in groups.items()]
+    return "\n".join(["| functions | f32 | f64 |", "|---|---|---|", *rows])
+
+
+def test_the_manual_states_the_bounds_that_are_tested():
+    assert bounds_table() in (ROOT / "docs" / "numerics.md").read_text(encoding="utf-8"), bounds_table()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\(([^)#:]+)[)#]", page.read_text(encoding="utf-8"))
+    assert [link for link in links if not (page.parent / link).exists()] == []
