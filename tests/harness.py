@@ -50,8 +50,10 @@ class Tensor:
     @property
     def span(self):
         """Its first byte, and the one after its last."""
-        bits, places = oracle.bits_of(self.dtype), self.padded
-        return (places.min() * bits // 8, ((places.max() + 1) * bits + 7) // 8) if places.size else (0, 0)
+        if not self.padded.size:
+            return 0, 0
+        bits = oracle.bits_of(self.dtype)
+        return int(self.padded.min()) * bits // 8, (int(self.padded.max() + 1) * bits + 7) // 8
 
 
 def dense(shape, dtype, tag=None, values=None, codes=None):
@@ -134,13 +136,14 @@ class Arena:
 
     def __init__(self, inputs, dst, fence=None):
         self.inputs, self.dst, self.fence = inputs, dst, fence
+        assert not (fence and any(tensor.over for tensor in inputs)), "an input would lie on the fence"
         self._starts, self._fences = {}, []
         grain = mmap.PAGESIZE if fence else GUARD
         tensors = list(dict.fromkeys([dst, *inputs]))
         slack = max((tensor.span[1] + abs(tensor.skew) for tensor in tensors if tensor.over), default=0)
         end = 0
         for tensor in tensors:
-            first, last = map(int, tensor.span)
+            first, last = tensor.span
             if tensor.over:
                 self._starts[tensor] = self._starts[tensor.over] + tensor.skew
                 continue
