@@ -144,29 +144,30 @@ class Prepared:
         self, arguments: Arguments, executable: Any, results: Sequence[MemoryDesc], engine: Engine
     ) -> None:
         self.executable, self.engine = executable, engine
+        self.shortcut: Any = None  # see `shortcut`; False if it has none
         libraries = [library for library, _ in arguments.keys]
         terms, devices = arguments.describe()
         # An array's address is that of its element 0, which is not its lowest if it runs backwards.
-        self._origins = [
+        self.origins = [
             (index, origin(term))
             for index, (library, term) in enumerate(zip(libraries, terms, strict=True))
             if library not in (None, MEMORY) and term.offset
         ]
         self._first = next((i for i, library in enumerate(libraries) if library is not None), 0)
-        self._library = libraries[self._first] if libraries else MEMORY
+        self.library = libraries[self._first] if libraries else MEMORY
         self._results = () if len(arguments.values) > arguments.inputs else results
-        self._allocators = [
-            self._library.allocator(desc, devices[self._first]) if is_strided(desc) else None
+        self.allocators = [
+            self.library.allocator(desc, devices[self._first]) if is_strided(desc) else None
             for desc in self._results
         ]
         self._libraries = libraries
-        self._asynchronous = type(engine.stream) is not Stream
+        self.asynchronous = type(engine.stream) is not Stream
         distinct = {library for library in libraries if library is not None}
-        self._self_ordered = len(distinct) == 1 and self._library.stream_ordered
+        self.self_ordered = len(distinct) == 1 and self.library.stream_ordered
 
     def _words(self, arguments: Arguments) -> list[Any]:
         words = arguments.words
-        for index, offset in self._origins:
+        for index, offset in self.origins:
             words[index] -= offset
         return words
 
@@ -184,20 +185,20 @@ class Prepared:
         """Run, and return the results that were not given as outputs."""
         engine = self.engine
         others: Sequence[Stream] = ()
-        own_order = stream is None and self._self_ordered
+        own_order = stream is None and self.self_ordered
         if stream is not None:
             stream = engine.as_stream(stream)
-        elif not self._asynchronous:
+        elif not self.asynchronous:
             stream = engine.stream
         elif own_order:
-            stream = engine.stream_of(self._library)
+            stream = engine.stream_of(self.library)
         else:
             streams = [engine.stream_of(library) for library in self._stream_libraries(arguments)]
             stream = streams[0] if streams else engine.stream
             others = [other for other in streams[1:] if other.handle != stream.handle]
-        words = self._words(arguments) if self._origins else arguments.words
+        words = self._words(arguments) if self.origins else arguments.words
         results = []
-        for desc, allocator in zip(self._results, self._allocators):  # noqa: B905
+        for desc, allocator in zip(self._results, self.allocators):  # noqa: B905
             if allocator is None:
                 buffer = engine.allocate(desc.nbytes, stream)
                 result, address = Memory(desc, engine, buffer), buffer.address
@@ -210,19 +211,19 @@ class Prepared:
         self.executable.run(words, stream, events)
         for other in others:
             other.wait(stream.record())
-        if self._asynchronous and not own_order:
+        if self.asynchronous and not own_order:
             engine.keep_alive(arguments.holders, stream)
-        if None in self._allocators:
+        if None in self.allocators:
             like = arguments.values[self._first]
             for index, desc in enumerate(self._results):
-                if self._allocators[index] is None and is_strided(desc):
-                    results[index] = self._library.adopt(results[index], like)
+                if self.allocators[index] is None and is_strided(desc):
+                    results[index] = self.library.adopt(results[index], like)
         return results
 
     def bind(self, arguments: Arguments, stream: Any = None) -> Callable[[], None]:
         engine = self.engine
         run = self.executable.bind(self._words(arguments))
-        libraries = self._stream_libraries(arguments) if self._asynchronous else []
+        libraries = self._stream_libraries(arguments) if self.asynchronous else []
         # Whatever the call touches lives as long as this buffer, which notes the streams that it ran on.
         held = engine.at(0, 0)
         held.owner = arguments.retained(), arguments.values, self

@@ -35,7 +35,7 @@ class Executable:
         self.plan, self.engine, self.launchers, self.label = plan, engine, launchers, label
         self._given = plan.inputs + plan.outputs
         self._extra = [0] * (len(plan.args) - self._given)
-        self._scalars = [
+        self.scalars = [
             (number, arg.source, scalars.encoder(arg.dtype))
             for number, arg in enumerate(plan.args)
             if isinstance(arg, Passed)
@@ -46,7 +46,7 @@ class Executable:
             if isinstance(arg, MemoryDesc) and arg.nbytes
         ]
         self._writes = [span for span in spans if span[0] >= plan.inputs]
-        self._spans = spans
+        self.spans = spans
         last_use = {arg: position for position, stage in enumerate(plan.stages) for arg in stage.args}
         # For each stage: the temporaries that it is first to use, and those that it is last to use.
         self._lifetimes: list[tuple[list[int], list[int]]] = [([], []) for _ in plan.stages]
@@ -55,23 +55,23 @@ class Executable:
                 if arg >= self._given and isinstance(plan.args[arg], MemoryDesc) and arg in last_use:
                     self._lifetimes[position][0].append(arg)
                     self._lifetimes[last_use.pop(arg)][1].append(arg)
-        self._single = len(launchers) == 1 and not self._lifetimes[0][0] and not VERBOSE
+        self.single = len(launchers) == 1 and not self._lifetimes[0][0] and not VERBOSE
 
     def _complete(self, words: list[Any]) -> list[Any]:
         words = words + self._extra
-        for number, source, encode in self._scalars:
+        for number, source, encode in self.scalars:
             words[number] = encode(words[source])
         return words
 
     def _conflicts(self, words: Sequence[Any]) -> Collection[Span]:
         """The spans of the inputs that an output would overwrite before they are read."""
         if len(self._writes) > _FEW_OUTPUTS:
-            return self._overwritten(_meeting(self._spans, self.plan.inputs, words), words)
+            return self._overwritten(_meeting(self.spans, self.plan.inputs, words), words)
         pairs = []
         for target, low, high in self._writes:
             address = words[target]
             low, high = address + low, address + high
-            for span in self._spans:
+            for span in self.spans:
                 source, first, end = span
                 other = words[source]
                 meets = other + first < high and low < other + end and source != target
@@ -97,14 +97,14 @@ class Executable:
         conflicts = self._conflicts(words)
         if self._extra:
             words = self._complete(words)
-        if self._single and not conflicts and events is None:
+        if self.single and not conflicts and events is None:
             self.launchers[0].launch([words[arg] for arg in self.plan.stages[0].args], stream)
         else:
             self._run_stages(list(words), conflicts, stream, events)
 
     def bind(self, words: list[Any]) -> Callable[[Stream], None]:
         conflicts, complete = self._conflicts(words), self._complete(words)
-        if self._single and not conflicts:
+        if self.single and not conflicts:
             return self.launchers[0].bind([complete[arg] for arg in self.plan.stages[0].args])
         return lambda stream: self._run_stages(list(complete), conflicts, stream)
 

@@ -19,13 +19,13 @@ from .storage import Memory, buffer_of
 
 # The data pointer follows the object header in NumPy's C ABI. Reading it there takes a tenth of the
 # time of `array.ctypes.data`.
-_DATA_FIELD = object.__basicsize__
-_word_at = ctypes.c_size_t.from_address
+DATA_FIELD = object.__basicsize__
+word_at = ctypes.c_size_t.from_address
 _LOW_ADDRESSES = 1 << 40  # below this, an address may be an offset from a null pointer
 
 
 def address_of(array: np.ndarray[Any, Any]) -> int:
-    return _word_at(id(array) + _DATA_FIELD).value
+    return word_at(id(array) + DATA_FIELD).value
 
 
 def host_bytes(nbytes: int) -> np.ndarray[Any, Any]:
@@ -80,7 +80,7 @@ def _byte_strides(desc: MemoryDesc) -> tuple[int, ...]:
 
 class _NumPy(Library):
     def inspect(self, array: Any) -> tuple[Any, int, Any]:
-        return (array.shape, array.strides, array.dtype), _word_at(id(array) + _DATA_FIELD).value, array
+        return (array.shape, array.strides, array.dtype), word_at(id(array) + DATA_FIELD).value, array
 
     def describe(self, key: Any) -> tuple[MemoryDesc, Device]:
         shape, strides, dtype = key
@@ -208,7 +208,10 @@ class _CuPy(Library):
 
         def allocate() -> tuple[Any, int]:
             with cupy.cuda.Device(device[1]):
-                storage = cupy.cuda.alloc(desc.nbytes)
+                try:
+                    storage = cupy.cuda.alloc(desc.nbytes)
+                except MemoryError as error:
+                    raise OutOfMemory(str(error)) from None
                 return cupy.ndarray(desc.shape, desc.dtype.numpy, storage, strides), storage.ptr
 
         return allocate

@@ -121,9 +121,7 @@ ACTIVATIONS = {
     ),
     "exp": Activation(maths.exp, maths.exp, (), lambda y: y),
     "gelu_erf": Activation(maths.gelu, _gelu_erf_slope),
-    "gelu_tanh": Activation(
-        lambda x: _gated(maths.logistic(_gelu_tanh_argument(x), True), x), _gelu_tanh_slope
-    ),
+    "gelu_tanh": Activation(lambda x: maths.over_one_plus_exp(x, _gelu_tanh_argument(x)), _gelu_tanh_slope),
     "hardsigmoid": Activation(_hardsigmoid, _hardsigmoid_slope, (1 / 6, 0.5)),
     "hardswish": Activation(lambda x, a, b: _gated(_hardsigmoid(x, a, b), x), _hardswish_slope, (1 / 6, 0.5)),
     "linear": Activation(_linear, lambda x, a, b: x.like(a), (1.0, 0.0)),
@@ -140,7 +138,7 @@ ACTIVATIONS = {
     "soft_relu": Activation(_soft_relu, lambda x, a: maths.logistic(times(a, x)), (1.0,)),
     "sqrt": Activation(lambda x: x.op("sqrt"), lambda x: 0.5 / x.op("sqrt"), (), lambda y: 0.5 / y),
     "square": Activation(lambda x: x * x, lambda x: x + x),
-    "swish": Activation(lambda x, a: _gated(maths.logistic(times(a, x), True), x), _swish_slope, (1.0,)),
+    "swish": Activation(lambda x, a: maths.over_one_plus_exp(x, times(a, x)), _swish_slope, (1.0,)),
     "tanh": Activation(
         maths.tanh, lambda x: 4.0 * maths.logistic_slope(x + x), (), lambda y: fma(-y, y, 1.0)
     ),

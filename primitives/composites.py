@@ -41,7 +41,7 @@ def expand(op: str, x: Value, literal: Any) -> Value:
 
 
 def _exp2(x: Value) -> Value:
-    """2**x in f32 for x <= 0, within 3 ULP. Results under 2**-126 may come out as zero."""
+    """2**x in f32 for x <= 128, within 3 ULP. It may flush below 2**-126, and overflow above 2**127."""
     x = at_least(x, -127.0)
     whole, exponent = split_integer(x)
     return polynomial(x - whole, _EXP2) * power_of_two(exponent)
@@ -66,7 +66,7 @@ def _decode(bits: Value, dtype: DataType) -> Value:
     if spare:
         half = half.ashr(spare) & (0x8000 | 0x7FFF >> spare)
     if dtype is F8_E4M3:
-        half = select((half & 0x3F80).eq(0x3F80), half | 0x7E00, half)
+        half = select((half & 0x3F80).eq(0x3F80), -1, half)
     value = half.op("decode", "f32", F16)
     return value * 2.0 ** (15 - form.bias) if spare else value
 
@@ -74,19 +74,20 @@ def _decode(bits: Value, dtype: DataType) -> Value:
 def _encode(x: Value, dtype: DataType) -> Value:
     form, bits = FORMATS[dtype], x.recast()
     if dtype is BF16:
-        return select(x.is_nan(), bits | 0x400000, bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+        return select(x.is_nan(), -1, bits + 0x7FFF + (bits >> 16 & 1)) >> 16
     if dtype is E8M0:
         # As in ml_dtypes, a tie goes up, and what is not positive is NaN.
         code = select(x < 1.5 * 2.0**-127, 0, at_most(bits + (1 << 22) >> 23, 0xFE))
         return select(x > 0.0, code, 0xFF)
     # Adding a power of two so large that one ULP of the sum is one step of the narrow type makes the
     # adder round, normal or not. For 1.3 in f8_e4m3 it is 2**20, and the sum lies 10 steps of 1/8 above.
+    # The codes of the lower binades, 48 there, ride in its low bits, which then are the whole code.
     limit = form.largest if form.infinity is None else 2.0 ** (form.bias + 1)
     magnitude, dropped, least = at_most(abs(x), limit), 23 - form.mantissa, 128 - form.bias << 23
     exponent = at_least(magnitude.recast() & 0x7F800000, least)
-    magic = exponent + (dropped << 23)
-    code = (magnitude + magic.recast()).recast() - magic + (exponent - least >> dropped)
-    sign_bit = 1 << dtype.bits - 1
+    magic = exponent + (exponent >> dropped) + ((dropped << 23) - (least >> dropped))
+    code = (magnitude + magic.recast()).recast()
+    code, sign_bit = code & 0xF if dtype.is_packed else code, 1 << dtype.bits - 1
     sign = bits >> 32 - dtype.bits & sign_bit
     if form.nan is None:  # as in ml_dtypes, NaN becomes the zero of the other sign
         return select(x.is_nan(), sign ^ sign_bit, code | sign)

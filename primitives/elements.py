@@ -78,7 +78,7 @@ class Element:
         if self.dtype.is_float or max(-self.low, self.high) <= 1 << 24:
             return self.real("f32")
         magnitude = self.value if self.low >= 0 else abs(self.value)
-        near = at_most(magnitude.op("uitofp", "f32"), 2.0 ** bits_of(magnitude.type) * (1 - 2**-24))
+        near = at_most(abs(self.real("f32")), 2.0 ** bits_of(magnitude.type) * (1 - 2**-24))
         back = near.op("fptoui", magnitude.type)
         odd = _make_odd(near, magnitude.ult(back), back.ult(magnitude))
         return odd if self.low >= 0 else select(self.value < 0, -odd, odd)

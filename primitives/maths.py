@@ -114,9 +114,10 @@ def expm1(x: Value) -> Value:
     return fma(fraction, scale, scale - 1.0)
 
 
-def decay(a: Value) -> Value:
-    """exp(-a) for a >= 0. In f32 it is quick, with a relative error that grows as a * 2**-24."""
-    return (a * -_LOG2_E).op("exp2") if a.type == "f32" else exp(-a)
+def over_one_plus_exp(x: Value, z: Value) -> Value:
+    """x / (1 + exp(-z)), and 0 where exp overflows. In f32 it is quick, and loses |z| ULP below z = 0."""
+    grown = at_most(z * -_LOG2_E, 128.0).op("exp2") if z.type == "f32" else exp(-z)
+    return select(grown.eq(math.inf), 0.0, x / (grown + 1.0))
 
 
 def _split_exponent(x: Value) -> tuple[Value, Value]:
@@ -190,8 +191,8 @@ def tanh(x: Value) -> Value:
     return copy_sign(grown / (grown + 2.0), x)
 
 
-def logistic(x: Value, quick: bool = False) -> Value:
-    small = decay(abs(x)) if quick else exp(-abs(x))
+def logistic(x: Value) -> Value:
+    small = exp(-abs(x))
     return select(x < 0.0, small, 1.0) / (small + 1.0)
 
 

@@ -135,7 +135,7 @@ def _held_type(node: Node, dtype: DataType, inputs: Sequence[Info], sources: Seq
     if moved and len(set(held)) == 1 and not any(info.is_scalar for info in sources):
         return held[0]
     if is_exact(node, dtype, held):
-        return accumulator(dtype)
+        return accumulator(dtype if U64 in held else S64)
     return F64 if F64 in (node.carry, dtype, *held) else F32
 
 

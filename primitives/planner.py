@@ -169,22 +169,28 @@ class _Planner:
 
     def in_place(self, inputs: int, outputs: int) -> frozenset[tuple[int, int]]:
         """An output may lie on an input that is last read in its stage, at the place being written."""
-        alike: dict[tuple[Any, ...], list[int]] = {}
-        for arg in range(inputs):
-            if isinstance(self.args[arg], MemoryDesc):
-                alike.setdefault(_placement(self.args[arg]), []).append(arg)
+        # With several outputs, only a stage's own inputs are paired, or the pairs would grow quadratically.
+        # Nor are packed ones: a GPU may write two of them in different passes.
         return frozenset(
             (source, target)
             for target, stage in self._written.items()
-            if target < inputs + outputs
-            for source in alike.get(_placement(self.args[target]), ())
+            if target < inputs + outputs and (outputs == 1 or not self.args[target].dtype.is_packed)
+            for source in (range(inputs) if outputs == 1 else self.stages[stage].args)
+            if source < inputs and isinstance(self.args[source], MemoryDesc)
             if self._last_read.get(source, 0) <= stage and (stage, source) not in self._displaced
+            if _same_places(self.args[source], self.args[target])
         )
 
 
-def _placement(desc: MemoryDesc) -> tuple[Any, ...]:
-    digits = tuple(factors(desc, dim) for dim, extent in enumerate(desc.padded_shape) if extent > 1)
-    return desc.shape, desc.dtype.bits, origin(desc), digits
+def _same_places(a: MemoryDesc, b: MemoryDesc) -> bool:
+    if (a.shape, a.padded_shape, a.dtype.bits, origin(a)) != (
+        b.shape,
+        b.padded_shape,
+        b.dtype.bits,
+        origin(b),
+    ):
+        return False
+    return all(factors(a, dim) == factors(b, dim) for dim, extent in enumerate(a.padded_shape) if extent > 1)
 
 
 class _Part:

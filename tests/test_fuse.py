@@ -61,13 +61,13 @@ def test_the_benchmarked_chains_have_no_temporaries(workload):
 
 def test_new_shapes_and_numbers_compile_only_a_handful_of_kernels(monkeypatch):
     used, address = set(), launcher._address
-    monkeypatch.setattr(launcher, "_address", lambda kind, key: used.add((kind, key)) or address(kind, key))
+    monkeypatch.setattr(launcher, "_address", lambda key: used.add(key) or address(key))
     function, rng = tw.fuse(lambda x, bias, gain: np.maximum(x * gain + bias, 0)), np.random.default_rng(0)
     for step in range(200):
         x = sample(tuple(rng.integers(1, 60, 1 + step % 3)))
         bias, gain = sample(x.shape[-1]), step / 4
         assert_same(function(x, bias, gain), np.maximum(x * gain + bias, 0))
-    assert 1 <= sum(kind is Compute for kind, _ in used) <= 5
+    assert 1 <= sum(isinstance(key, Compute) for key in used) <= 5
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,9 @@ def bounds_table():
     groups = {}
     for name, bounds in BOUNDS.items():
         groups.setdefault(bounds, []).append(f"`{name}`")
-    rows = [f"| {', '.join(names)} | {spelled(f32)} | {spelled(f64)} |" for (f32, f64), names in groups.items()]
+    rows = [
+        f"| {', '.join(names)} | {spelled(f32)} | {spelled(f64)} |" for (f32, f64), names in groups.items()
+    ]
     return "\n".join(["| functions | f32 | f64 |", "|---|---|---|", *rows])
 
 

@@ -84,7 +84,9 @@ def test_tiles_partition_their_box():
         plan = Problems(random, most=40_000).any().op.plan
         for program, boxes in (sweep for stage in plan.stages for sweep in stage.sweeps):
             for box in boxes[:4]:
-                cut = tiles(program, box, random.choice((-1, 0, 16, random.randrange(64))))
+                cut = tiles(
+                    program, box, random.random() < 0.5, random.choice((None, 0, 16, random.randrange(64)))
+                )
                 repeated = (tile._replace(loops=(*tile.loops, *outer)) for tile, outer in cut)
                 assert visits(*repeated) == visits(box), str(box)
 

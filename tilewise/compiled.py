@@ -177,6 +177,11 @@ class CompiledGraph:
             self._profiler.add(_kernels(prepared.executable), seconds, time.perf_counter() - started)
         return results or arguments.values[arguments.inputs :]
 
+    def _fixed_call(self, arguments: Arguments) -> Prepared | None:
+        """The call that has run on these arguments, unless some input is computed afresh for each."""
+        entry = self._calls.entries.get(tuple(arguments.keys))
+        return None if entry is None or any(feed.function for feed in self._feeds.values()) else entry[0]
+
     def _prepare(self, arguments: Arguments) -> tuple[Prepared, tuple[Dataflow, Executable]]:
         terms, devices = arguments.describe()
         engine = arguments.engine(devices, self.engine)

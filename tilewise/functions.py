@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from .engines.calls import Arguments, CallCache, Names, Prepared
 from .engines.engine import Engine
 from .engines.primitive import prepare
+from .engines.shortcut import Shortcuts
 from .memory.desc import MemoryDesc, integers
 from .memory.dtypes import data_type
 from .memory.errors import Error, InvalidArguments
@@ -40,7 +41,7 @@ class Symbolic:
 
 
 _T = TypeVar("_T")
-_calls = CallCache()
+_calls, _shortcuts = CallCache(), Shortcuts()
 _SRC, _PAIR, _TRIPLE = Names("src"), Names("a", "b"), Names("condition", "a", "b")
 _SCALED = Names("src", "scale", "zero_point")
 
@@ -79,6 +80,13 @@ def _call(
 ) -> Any:
     """Run `make(dst, *terms)`. `head` is the function's name, dtype and layout, and its other options."""
     try:
+        recent: Any = head, getattr(operands[0], "shape", None)
+        shortcut = _shortcuts.entries.get(recent)
+    except (TypeError, RuntimeError):  # bad input, which is named below
+        recent = shortcut = None
+    try:
+        if shortcut is not None and (result := shortcut(operands, out)) is not None:
+            return result
         for operand in operands:
             if isinstance(operand, Symbolic):
                 if out is not None:
@@ -89,9 +97,11 @@ def _call(
         try:
             prepared = _calls.entries.get(key)
         except TypeError:  # an option that cannot be hashed, which the operation will name
-            prepared = _prepared(head, make, arguments)
+            prepared, recent = _prepared(head, make, arguments), None
         if prepared is None:
             prepared = _remembered(key, make, arguments)
+        if recent is not None and prepared.engine.only_generates():
+            _shortcuts.note(recent, prepared, arguments)
         results = prepared(arguments)
     except Error as error:
         add_context(error, f"tw.{head[0]}")

@@ -12,11 +12,13 @@ from typing import Any
 
 from .compiled import CompiledGraph
 from .engines.calls import Arguments, CallCache
+from .engines.shortcut import Shortcuts
 from .functions import add_context, destination, reorder
 from .graph import Graph
 from .memory.desc import MemoryDesc
 from .memory.dtypes import F32, F64
 from .memory.errors import Error, InvalidArguments
+from .memory.lazy import cached_property
 from .primitives.nodes import Node
 from .symbols import Symbol
 
@@ -65,7 +67,7 @@ class _LeafNames:
     def __init__(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self._call = function, args, kwargs
 
-    @functools.cached_property
+    @cached_property
     def _names(self) -> list[str]:
         function, args, kwargs = self._call
         declared = []
@@ -93,11 +95,18 @@ class Fused:
         if not callable(function):
             raise InvalidArguments(f"fuse takes a function, not {function!r}")
         functools.update_wrapper(self, function)
-        self.__wrapped__, self._traces = function, CallCache()
+        self.__wrapped__, self._traces, self._shortcuts = function, CallCache(), Shortcuts()
 
     def __call__(
         self, *args: Any, dtype: Any = None, layout: Any = None, out: Any = None, **kwargs: Any
     ) -> Any:
+        try:
+            recent: Any = None if kwargs or not args else (dtype, layout, getattr(args[0], "shape", None))
+            shortcut = self._shortcuts.entries.get(recent)
+        except (TypeError, RuntimeError):  # lists of options, or bad input
+            recent = shortcut = None
+        if shortcut is not None and (result := shortcut(args, out)) is not None:
+            return result
         leaves: list[Any] = []
         structure = _flatten((args, tuple(kwargs.values())), leaves)
         for leaf in leaves:
@@ -123,6 +132,9 @@ class Fused:
             if len(compiled._feeds) > len(leaves) or len(outs) not in (0, len(compiled._outputs)):
                 arguments = compiled._arguments(leaves, outs)
             results = compiled._run(arguments)
+            plain = single and structure[1][1:] == (...,) * len(args) and not isinstance(out, list | tuple)
+            if recent and plain and (prepared := compiled._fixed_call(arguments)):
+                self._shortcuts.note(recent, prepared, arguments, arguments.inputs - len(args))
         except Error as error:
             add_context(error, self.__name__)
             raise

@@ -39,7 +39,28 @@ class CpuCode(Llvm):
             return (a * b + c).resized("f32")
         if op == "udiv" and type == "i32" and self.lanes > 1:  # only floats divide in vectors
             return (args[0].op("uitofp", "f64") / args[1].op("uitofp", "f64")).op("fptoui", type)
-        return super().apply(op, type, args, literal)
+        result = super().apply(op, type, args, literal)
+        return self._in_step(result) if op == "fma" else result
+
+    def _in_step(self, value: Value) -> Value:
+        """Make the registers of one wide value advance together, through an empty instruction on them all.
+
+        LLVM would finish one register's whole polynomial before it starts the next, and the processor cannot
+        look far enough ahead to overlap them.
+        """
+        each = self.target.vector_bytes * 8 // bits_of(value.type)
+        if not self.target.is_x86 or self.lanes != 4 * each:
+            return value
+        parts = [self.shuffle(value, value, range(at, at + each)) for at in range(0, self.lanes, each)]
+        register = self.vectors(each)
+        group = "{" + ", ".join([register.spell(value.type)] * 4) + "}"
+        tied = self.assign(
+            "", f'call {group} asm "", "=v,=v,=v,=v,0,1,2,3"({", ".join(map(typed, parts))}) memory(none)'
+        )
+        joined = self.join(
+            [register.assign(value.type, f"extractvalue {group} {tied.ref}, {n}") for n in range(4)]
+        )
+        return Value(self, value.type, joined.ref)
 
     def pointer(self, address: Value) -> str:
         return f"ptr {self.scalars.assign('ptr', f'inttoptr {typed(address)} to ptr').ref}"

@@ -8,18 +8,23 @@ from typing import NamedTuple
 from ...primitives.expression import Program, Value, bits_of, select
 from .code import LINE, CpuCode
 from .compiler import Target
+from .lookahead import Lookahead, upcoming
 
-# The step's parameters, in words. Then come a slot and a prefetch distance for each operand, and then
-# for each row an offset for each operand.
-LENGTH, ROWS, STREAMS, OPERANDS = range(4)
+# The step's parameters, after its lookahead. Then come a slot and a prefetch distance for each operand (0 for
+# the same place in the next tile), and then for each row an offset for each operand.
+LENGTH, ROWS, OPERANDS = range(3)
+_LONG_CHAIN = 4  # fused multiply-adds
 
 
 def lane_count(program: Program, target: Target) -> int:
-    """Lanes a step: two registers or more of the widest type, and 16 bytes or more of the first output."""
+    """Lanes a step: two registers of the widest type, or four to hide the latency of a polynomial.
+
+    They are at least 16, and at least 16 bytes of the first output.
+    """
     widest = max(bits_of(instruction.type) for instruction in program.code)
-    return max(
-        16, min(2 * target.vector_bytes, LINE) * 8 // max(widest, 8), 128 // program.operands[0].dtype.bits
-    )
+    chain = sum({"fma": 1, "exp2": _LONG_CHAIN}.get(instruction.op, 0) for instruction in program.code)
+    nbytes = 4 * target.vector_bytes if chain >= _LONG_CHAIN else min(2 * target.vector_bytes, LINE)
+    return max(16, nbytes * 8 // max(widest, 8), 128 // program.operands[0].dtype.bits)
 
 
 class Compute(NamedTuple):
@@ -28,18 +33,24 @@ class Compute(NamedTuple):
     program: Program
     bits: tuple[int, ...]  # of each operand where it is read: a staged half byte takes a whole one
     constant: tuple[bool, ...]  # along a row
+    streams: bool  # the first output bypasses the cache, and the inputs are prefetched
 
     def source(self, target: Target) -> str:
         code = CpuCode(target)
         with code.function("step", "parameters", "slots") as (parameters, slots):
-            count = len(self.bits)
-            length, streams = code.word(parameters, LENGTH), code.word(parameters, STREAMS)
-            bases = [code.word(slots, code.word(parameters, OPERANDS + 2 * n)) for n in range(count)]
-            aheads = [code.word(parameters, OPERANDS + 2 * n + 1) for n in range(count)]
+            count, lookahead = len(self.bits), Lookahead(code, parameters, slots)
+            parameters = lookahead.end
+            length = code.word(parameters, LENGTH)
+            bases, aheads = [], []
+            for n, bits in enumerate(self.bits):
+                slot, distance = (code.word(parameters, OPERANDS + 2 * n + field) for field in (0, 1))
+                bases.append(code.word(slots, slot))
+                next_tile = (upcoming(code, slots, slot) - bases[n]).ashr(int(bits == 4))
+                aheads.append(select(distance.eq(0), next_tile, distance))
             table = parameters + 8 * (OPERANDS + 2 * count)
             with code.loop(table, table + code.word(parameters, ROWS) * (8 * count), 8 * count) as offsets:
                 starts = [base + code.word(offsets, n) for n, base in enumerate(bases)]
-                _Row(self, code, starts, length).emit(streams > 0, aheads)
+                _Row(self, code, starts, length).emit(aheads, lookahead)
         return code.source()
 
 
@@ -79,25 +90,27 @@ class _Row:
         results = self.kernel.program.evaluate(self.vectors, inputs)
         return [self.code.packed(result, bits[n]) for n, result in enumerate(results)]
 
-    def bounds(self, may_stream: Value) -> tuple[Value, Value, Value]:
+    def bounds(self) -> tuple[Value, Value, Value]:
         """Whether the body bypasses the cache, and where it starts and stops.
 
         A cached store and a streaming one must not meet in a line, so with edges the body is whole lines.
         """
         length, lanes, bits = self.length, self.lanes, self.kernel.bits[0]
+        if not self.kernel.streams:
+            return self.code.number(0, "i1"), length.like(0), length & -lanes
         address, grain = self.address(0, length.like(0)), max(lanes, LINE * 8 // bits)
         edgeless = (address & 15 | length & lanes - 1).eq(0)
         aligned = (address & max(bits // 8, 1) - 1).eq(0)
         if any(self.kernel.bits[n] == 4 for n in range(1, len(self.starts)) if n not in self.constants):
             aligned = aligned & (address & 2 * max(bits // 8, 1) - 1).eq(0)  # half bytes are read in pairs
-        peeled = may_stream & ~edgeless & aligned & (length >= 4 * grain)
+        peeled = ~edgeless & aligned & (length >= 4 * grain)
         start = select(peeled, (-address & LINE - 1) * 8 // bits, 0)
         stop = start + (length - start & select(peeled, length.like(-grain), -lanes))
-        return may_stream & edgeless | peeled, start, stop
+        return edgeless | peeled, start, stop
 
-    def emit(self, may_stream: Value, aheads: list[Value]) -> None:
+    def emit(self, aheads: list[Value], lookahead: Lookahead) -> None:
         code, lanes, length = self.code, self.lanes, self.length
-        streaming, start, stop = self.bounds(may_stream)
+        streaming, start, stop = self.bounds()
         # The buffers hold the first and the last `room` elements of the row, one after the other.
         room = max(lanes, LINE * 8 // self.kernel.bits[0])
         buffers = [code.scratch(2 * room * max(self.kernel.bits[n] // 8, 1)) for n in self.outputs]
@@ -109,29 +122,33 @@ class _Row:
             for n in self.outputs:
                 code.store(buffers[n] + self.size(n, select(in_head, done, 2 * room - back)), results[n])
 
-        def body(store_first: Callable[[Value, Value], None], prefetch: bool) -> None:
+        def body(store_first: Callable[[Value, Value], None]) -> None:
             with code.loop(start, stop, lanes) as index:
-                for n in range(1, len(self.starts)) if prefetch else ():
-                    if n not in self.constants:
-                        for line in range(0, lanes * self.kernel.bits[n] // 8, LINE):
+                if self.kernel.streams:
+                    lookahead.advance(lanes)
+                    for n in range(1, len(self.starts)):
+                        for line in range(
+                            0, lanes * self.kernel.bits[n] // 8 * (n not in self.constants), LINE
+                        ):
                             code.prefetch(self.address(n, index) + (aheads[n] + line))
                 for n, result in enumerate(self.evaluate(index)):
                     (code.store if n else store_first)(self.address(n, index), result)
 
-        with code.when(streaming):
-            with code.when(stop < length):
-                code.prefetch(self.address(0, stop), write=True)
-            with code.when(start > 0):
-                code.prefetch(self.address(0, length.like(0)) + aheads[0], write=True)
-            body(code.stream, True)
-            for n in self.outputs:
-                with code.when(start > 0):
-                    code.copy_bytes(self.address(n, length.like(0)), buffers[n], self.size(n, start))
+        if self.kernel.streams:
+            with code.when(streaming):
                 with code.when(stop < length):
-                    tail = buffers[n] + self.size(n, 2 * room - (length - stop))
-                    code.copy_bytes(self.address(n, stop), tail, self.size(n, length - stop))
+                    code.prefetch(self.address(0, length - 1) + aheads[0], write=True)
+                with code.when(start > 0):
+                    code.prefetch(self.address(0, length.like(0)) + aheads[0], write=True)
+                body(code.stream)
+                for n in self.outputs:
+                    with code.when(start > 0):
+                        code.copy_bytes(self.address(n, length.like(0)), buffers[n], self.size(n, start))
+                    with code.when(stop < length):
+                        tail = buffers[n] + self.size(n, 2 * room - (length - stop))
+                        code.copy_bytes(self.address(n, stop), tail, self.size(n, length - stop))
         with code.when(~streaming):
-            body(code.store, False)
+            body(code.store)
             with code.when(stop < length):
                 for n in self.outputs:
                     last = code.vectors(lanes * self.kernel.bits[n] // 8)

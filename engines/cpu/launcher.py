@@ -41,7 +41,7 @@ def _address(kernel: Any) -> int:
 
 def _tilings(program: Program, box: Box, large: bool, shuffles: bool, misalignment: int) -> list[_Tiling]:
     found = []
-    for part, outer in tiles(program, box, misalignment):
+    for part, outer in tiles(program, box, large, misalignment if large else None):
         tile = Tile(program, part, outer, large, shuffles, compiler.target())
         packed = [n for n in range(program.outputs) if program.operands[n].dtype.is_packed]
         serial = not all(whole_bytes(part._replace(loops=(*part.loops, *outer)), n) for n in packed)
@@ -66,7 +66,7 @@ def schedule(stage: Stage, shuffles: bool, misalignment: int = 0) -> list[tuple[
                 *(at % 2 for at, half in zip(box.offsets, halves, strict=True) if half),
             )
             if key not in known:
-                known[key] = _tilings(program, box, large, shuffles, misalignment if large else -1)
+                known[key] = _tilings(program, box, large, shuffles, misalignment)
             entries += [(box, tiling) for tiling in known[key]]
     return entries
 
@@ -124,35 +124,35 @@ def _append_tiling(table: array.array[int], tiling: _Tiling, count: int) -> int:
 class CpuLauncher(Launcher):
     def __init__(self, name: str, stage: Stage, shuffles: bool) -> None:
         self.name, self._stage, self._shuffles = name, stage, shuffles
-        self._launch, self._pack = runtime.launch_function(), struct.Struct(f"{len(stage.args)}Q").pack
+        self._pack = struct.Struct(f"{len(stage.args)}Q").pack
         # A large stage has tables for each alignment of its first output, which is argument 0.
         self._mask = LINE - 1 if stage.nbytes >= LARGE_BYTES else 0
-        self._jobs: dict[int, list[tuple[int, Any]]] = {}
-        self._prepare(0)
+        self._jobs: dict[int, list[Any]] = {}
+        self._aligned = self._jobs_for([0])
 
-    def _prepare(self, misalignment: int) -> list[tuple[int, Any]]:
-        entries = schedule(self._stage, self._shuffles, misalignment)
-        phases = (
-            (serial, [entry for entry in entries if entry[1].serial == serial]) for serial in (False, True)
-        )
-        tables = [_job(phase, serial) for serial, phase in phases if phase]
-        return self._jobs.setdefault(misalignment, [(table.buffer_info()[0], table) for table in tables])
-
-    def _jobs_for(self, words: Sequence[int]) -> list[tuple[int, Any]]:
+    def _jobs_for(self, words: Sequence[int]) -> list[Any]:
+        """A function of the packed words for each phase."""
         misalignment = words[0] & self._mask if words else 0
-        return self._jobs.get(misalignment) or self._prepare(misalignment)
+        if misalignment not in self._jobs:
+            entries, jobs = schedule(self._stage, self._shuffles, misalignment), []
+            for serial in (False, True):
+                if phase := [entry for entry in entries if entry[1].serial == serial]:
+                    table = _job(phase, serial)
+                    job = ctypes.byref(ctypes.c_int64.from_buffer(table))
+                    jobs.append(functools.partial(runtime.launch_function(), runtime.POOL, job))
+            self._jobs.setdefault(misalignment, jobs)
+        return self._jobs[misalignment]
 
     def launch(self, words: Sequence[int], stream: Stream) -> None:
-        packed = self._pack(*words)
-        for address, _ in self._jobs_for(words) if self._mask else self._jobs[0]:
-            self._launch(runtime.POOL, address, packed, None)
+        for job in self._jobs_for(words) if self._mask else self._aligned:
+            job(self._pack(*words))
 
     def bind(self, words: Sequence[int]) -> Callable[[Stream], None]:
         jobs = self._jobs_for(words)
         if len(jobs) != 1:
             return super().bind(words)
-        pointers = map(ctypes.c_void_p, (runtime.POOL, jobs[0][0]))
-        return functools.partial(self._launch, *pointers, ctypes.c_char_p(self._pack(*words)))
+        run = functools.partial(jobs[0], self._pack(*words))
+        return lambda stream: run()
 
     def source(self) -> str:
         steps = (step for _, tiling in schedule(self._stage, self._shuffles) for step in tiling.steps.steps)

@@ -7,11 +7,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ...primitives.expression import Value, at_most
-from .code import LINE, CpuCode, lanes_of
+from .code import CpuCode, lanes_of
 from .compiler import Target
+from .lookahead import Lookahead
 
-# A mover's parameters, in words. A (source, target) offset for each plane follows, then its own words.
-SOURCE, TARGET, AHEAD, TARGET_AHEAD, PLANES, TABLE = range(6)
+# A mover's parameters, after its lookahead. A (source, target) offset for each plane follows, and then the
+# words of its own kind.
+SOURCE, TARGET, PLANES, TABLE = range(4)
 
 
 class _Mover(CpuCode):
@@ -19,8 +21,9 @@ class _Mover(CpuCode):
     def step(self) -> Iterator[Value]:
         """The function; yields the address of the mover's own words."""
         with self.function("step", "parameters", "slots") as (parameters, slots):
+            self.lookahead = Lookahead(self, parameters, slots)
+            parameters = self.lookahead.end
             self._bases = [self.word(slots, self.word(parameters, side)) for side in (SOURCE, TARGET)]
-            self.ahead, self.target_ahead = self.word(parameters, AHEAD), self.word(parameters, TARGET_AHEAD)
             self._table = parameters + 8 * TABLE
             self._own: Value = self._table + self.word(parameters, PLANES) * 16
             yield self._own
@@ -36,18 +39,9 @@ class _Mover(CpuCode):
         with self.loop(0, count, size) as start:
             yield at_most(start, count - size)
 
-    def fetch(self, address: Value, nbytes: Value, write: bool = False) -> None:
-        """Prefetch what the next tile has in place of these bytes."""
-        ahead = self.target_ahead if write else self.ahead
-        with (
-            self.when(~ahead.eq(0)),
-            self.loop(address + ahead & -LINE, address + ahead + nbytes, LINE) as line,
-        ):
-            self.prefetch(line, write)
-
 
 class Rows(NamedTuple):
-    """Copies one contiguous row a plane. Its own word is the row's size in bytes."""
+    """Copies one contiguous row a plane. Its own words are the row's size in bytes and in elements."""
 
     def source(self, target: Target) -> str:
         code = _Mover(target)
@@ -56,17 +50,13 @@ class Rows(NamedTuple):
             for size in (1 << shift for shift in range(widest.bit_length())):
                 fits = nbytes >= size if size == widest else (nbytes >= size) & (nbytes < 2 * size)
                 with code.when(fits), code.planes() as (src, dst):
-                    code.prefetch(src + code.ahead)
-                    code.prefetch(dst + (nbytes + code.target_ahead - 1), write=True)
+                    code.lookahead.advance(code.word(own, 1))
                     piece = code.vectors(size)
-                    with (
-                        code.loop(0, nbytes - size, size)
-                        if size == widest
-                        else contextlib.nullcontext(0) as at
-                    ):
-                        if size == widest:
-                            code.prefetch(src + at + (code.ahead + size))
-                        code.store(dst + at, piece.load(src + at, "i8"))
+                    if size == widest:
+                        with code.loop(0, nbytes - size, size) as at:
+                            code.store(dst + at, piece.load(src + at, "i8"))
+                    else:
+                        code.store(dst, piece.load(src, "i8"))
                     code.store(dst + (nbytes - size), piece.load(src + (nbytes - size), "i8"))
         return code.source()
 
@@ -91,8 +81,8 @@ class Elements(NamedTuple):
                     with code.blocks(count, lanes) as at:
                         code.store(dst + at * width, value)
                 with code.when(dense & src_stride.eq(-width)), code.planes() as (src, dst):
-                    code.fetch(src - (count - 1) * width, count * width)
                     with code.blocks(count, lanes) as at:
+                        code.lookahead.advance(lanes)
                         value = vectors.load_elements(src - (at + (lanes - 1)) * width, self.source_bits)
                         code.store(dst + at * width, code.shuffle(value, value, range(lanes)[::-1]))
                 general = ~(dense & (src_stride.eq(0) | src_stride.eq(-width)))
@@ -103,8 +93,7 @@ class Elements(NamedTuple):
 
             with code.when(general), code.planes() as (src, dst):
                 with code.loop(0, count & -4, 4) as at:
-                    if self.source_bits != 4:
-                        code.prefetch(src + at * src_stride + code.ahead)
+                    code.lookahead.advance(4)
                     for offset in range(4):
                         move(src, dst, at + offset)
                 with code.loop(count & -4, count) as at:
@@ -122,6 +111,7 @@ class Transpose(NamedTuple):
     bits: int
     block_x: int
     block_y: int
+    prefetches: bool  # its loop is short of registers, so from the cache it runs better without
 
     def source(self, target: Target) -> str:
         code = _Mover(target)
@@ -132,15 +122,10 @@ class Transpose(NamedTuple):
             dst_rows = src_rows + count_x * 8
             with code.planes() as (src, dst), code.blocks(count_x, block_x) as x:
                 rows = [src + code.word(src_rows, x + n) for n in range(block_x)]
-                if self.bits != 4:
-                    with (
-                        code.when(~code.ahead.eq(0)),
-                        code.loop(0, count_y * width + (LINE - 1), LINE) as line,
-                    ):
-                        for row in rows:
-                            code.prefetch(row + (at_most(line, count_y * width - 1) + code.ahead))
                 column = dst + x * width
                 with code.blocks(count_y, block_y) as y:
+                    if self.prefetches:
+                        code.lookahead.advance(block_x * block_y)
                     loaded = [code.vectors(block_y).load_elements(row + y * width, self.bits) for row in rows]
                     offsets = [code.word(dst_rows, y + n) for n in range(block_y)]
                     for offset, turned in zip(offsets, _turn(code, loaded), strict=True):
@@ -186,10 +171,9 @@ class Interleave(NamedTuple):
         with code.step() as own:
             count, offsets = code.word(own, 0), [code.word(own, 1 + way) for way in range(ways)]
             with code.planes() as (src, dst), code.blocks(count, lanes) as at:
+                code.lookahead.advance(ways * lanes)
                 if self.splits:
                     start = src + at * (ways * width)
-                    for line in range(0, ways * lanes * width, LINE):
-                        code.prefetch(start + (code.ahead + line))
                     woven = code.vectors(ways * lanes).load_elements(start, self.bits)
                     for way, offset in enumerate(offsets):
                         code.store(
@@ -198,8 +182,6 @@ class Interleave(NamedTuple):
                         )
                 else:
                     starts = [src + offset + at * width for offset in offsets]
-                    for start in starts:
-                        code.prefetch(start + code.ahead)
                     rows = [code.vectors(lanes).load_elements(start, self.bits) for start in starts]
                     rows += [rows[-1]] * ((1 << (ways - 1).bit_length()) - ways)
                     halves = code.join(rows[: len(rows) // 2]), code.join(rows[len(rows) // 2 :])

@@ -45,7 +45,7 @@ _DEFAULT_MXCSR = 0x1F80
 _pool = (ctypes.c_int64 * (_HEADER + _SEAT * MAX_THREADS + 16))()
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(_pool))  # workers outlive the interpreter
 _SKEW = -ctypes.addressof(_pool) % (2 * LINE) // 8
-POOL = ctypes.addressof(_pool) + 8 * _SKEW
+POOL = ctypes.byref(_pool, 8 * _SKEW)
 _requested: int | None = None
 
 
@@ -89,12 +89,10 @@ os.register_at_fork(after_in_child=_forget_workers)
 
 @functools.cache
 def launch_function() -> Any:
-    """`launch(pool, job, words, stream)`, which releases the GIL. It ignores the stream."""
+    """`launch(pool, job, words)` on three pointers. It releases the GIL."""
     get_num_threads()
     (address,) = compiler.load(source(compiler.target()), "launch")
-    return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p, ctypes.py_object)(
-        address
-    )
+    return ctypes.CFUNCTYPE(None)(address)  # with no declared types, ctypes converts nothing
 
 
 def source(target: compiler.Target) -> str:
@@ -141,7 +139,7 @@ class _Driver(CpuCode):
             boxes, rounds = self.word(job, BOXES), self.word(job, ROUNDS)
             area = self.assign("ptr", f"alloca i8, {typed(self.word(job, SCRATCH))}, align {LINE}")
             scratch = self.assign("i64", f"ptrtoint ptr {area.ref} to i64")
-            bases, slots = self.scratch(8 * MAX_SLOTS), self.scratch(8 * MAX_SLOTS)
+            bases, slots = self.scratch(8 * MAX_SLOTS), self.scratch(16 * MAX_SLOTS)
             with self.loop(first, last) as item:
                 turn = item // boxes
                 box = job + self.word(job, item - turn * boxes + JOB_HEADER)
@@ -158,7 +156,8 @@ class _Driver(CpuCode):
                         self.put(bases, n, select(mode.eq(BY_VALUE), word, address))
                     slot_count = operands + self.word(tiling, BUFFERS)
                     with self.loop(operands, slot_count) as n:
-                        self.put(slots, n, scratch + self.word(modes, n))
+                        for place in (n, n + MAX_SLOTS):
+                            self.put(slots, place, scratch + self.word(modes, n))
                     self._emit_tiles(job, tiling, modes + slot_count * 8, (bases, slots), (start, stop))
 
     def _emit_tiles(
@@ -167,17 +166,21 @@ class _Driver(CpuCode):
         (bases, slots), operands = arrays, self.word(tiling, OPERANDS)
         loop_size = (operands + 1) * 8
         steps = loops + self.word(tiling, LOOPS) * loop_size
-        with self.loop(*span) as tile:
+        upcoming = slots + 8 * MAX_SLOTS
+        # Each turn moves on to the tile that was upcoming, and finds the next, which the steps prefetch.
+        with self.loop(span[0] - 1, span[1]) as tile:
             with self.loop(0, operands) as n:
-                self.put(slots, n, self.word(bases, n))
-            rest = Variable(self, tile)
+                self.put(slots, n, self.word(upcoming, n))
+                self.put(upcoming, n, self.word(bases, n))
+            rest = Variable(self, tile + 1)
             with self.loop(loops, steps, loop_size) as loop:
                 outer = rest.get() // self.word(loop, 0)
                 index = rest.get() - outer * self.word(loop, 0)
                 rest.set(outer)
                 with self.loop(0, operands) as n:
-                    self.put(slots, n, self.word(slots, n) + index * self.word(loop, n + 1))
+                    self.put(upcoming, n, self.word(upcoming, n) + index * self.word(loop, n + 1))
             with (
+                self.when(tile >= span[0]),
                 self.loop(steps, steps + self.word(tiling, STEPS) * 24, 24) as step,
                 self.when(self.word(step, 2).eq(0) | tile.eq(span[0])),
             ):

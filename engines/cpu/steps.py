@@ -12,12 +12,14 @@ from typing import Any, NamedTuple
 
 from ...primitives.boxes import Box, Loop, chain, simplified, whole_bytes
 from ...primitives.expression import Program
-from ..patterns import MAX_WAYS
+from ..patterns import MAX_WAYS, share_loops
 from .code import LINE
 from .compiler import Target
 from .compute import Compute, lane_count
+from .lookahead import lookahead_words
 from .movers import Elements, Interleave, Rows, Transpose
 
+_MOVER_SHARE = 0.4  # of its operand's lines that a mover prefetches itself
 _NEAR = 2048  # how far ahead to prefetch within a long contiguous run, in bytes
 
 
@@ -45,10 +47,24 @@ class Tile(NamedTuple):
     def bits(self, operand: int) -> int:
         return self.program.operands[operand].dtype.bits
 
-    def ahead(self, operand: int) -> int:
-        """The distance to prefetch at: to the same place in the next tile."""
-        moving = [loop.strides[operand] for loop in self.outer if loop.strides[operand]]
-        return moving[0] // (2 if self.bits(operand) == 4 else 1) if self.large and moving else 0
+    def lines(self, operand: int) -> list[int]:
+        """An offset in each cache line that the tile may have of an operand, if it is worth prefetching."""
+        if not self.large or self.bits(operand) == 4 or _invariant(self, operand):
+            return []
+        own = tuple(
+            Loop(extent, (strides[operand],)) for extent, strides in self.box.loops if strides[operand]
+        )
+        box = simplified(Box(own, (0,), (0,)))
+        loops, span = list(box.loops), 0
+        while loops and loops[0].strides[0] <= span + LINE:
+            extent, (stride,) = loops.pop(0)
+            span += (extent - 1) * stride
+        run = (
+            [*range(0, span, LINE), span]
+            if span % LINE >= self.bits(operand) // 8
+            else range(0, span + 1, LINE)
+        )
+        return [box.offsets[0] + start + offset for start in offsets(loops, 0) for offset in run]
 
     def on_bytes(self, operand: int, dim: int = 0) -> bool:
         """Whether a packed operand's runs along a loop are whole bytes in every tile."""
@@ -79,42 +95,48 @@ def choose_steps(tile: Tile) -> Steps:
     }
     depth = min(accesses, key=lambda depth: _cost(tile, depth, accesses[depth], lanes))
     access = accesses[depth]
-    if program.is_move and "staged" in access and (not tile.large or access[0] == "staged"):
-        pairs = [Loop(extent, (strides[0], strides[1])) for extent, strides in loops]
-        return Steps([_mover(tile, pairs, 1, 0)], [])
+    streams = tile.large and access[0] == "direct" and _streams(tile)
+    if program.is_move and "staged" in access and not streams:
+        return Steps([_mover(tile, loops, 1, 0, (1, tile.lines(1)))], [])
 
     before: list[Step] = []
     after: list[Step] = []
     buffers: list[int] = []
     places, columns, bits = [], [], []
+    shared: tuple[int, list[int]] = (0, [])  # the lines that a mover leaves to the compute step
     for n, how in enumerate(access):
+        width, slot = program.operands[n].dtype.width, count + len(buffers)
         if how != "staged":
-            ahead = tile.ahead(n)
-            places += [n, _NEAR if ahead and n and len(loops) == depth else ahead]
+            long = n and tile.box.size * width > 4 * _NEAR and len(chain(loops, n, width)) == len(loops)
+            places += [n, _NEAR if long else 0]
             columns.append(offsets(loops[depth:], n))
             bits.append(tile.bits(n))
             continue
-        width, slot = program.operands[n].dtype.width, count + len(buffers)
         dense = [width * math.prod(loop.extent for loop in loops[:dim]) for dim in range(len(loops))]
-        pairs = [
-            Loop(loop.extent, (stride, loop.strides[n])) for loop, stride in zip(loops, dense, strict=True)
-        ]
+        pairs = [Loop(loop.extent, (step, loop.strides[n])) for loop, step in zip(loops, dense, strict=True)]
+        lines = tile.lines(n)
         if n < program.outputs:
-            after.append(_mover(tile, [Loop(extent, strides[::-1]) for extent, strides in pairs], slot, n))
+            after.append(
+                _mover(tile, [Loop(extent, steps[::-1]) for extent, steps in pairs], slot, n, (n, lines))
+            )
         else:
-            before.append(_mover(tile, pairs, n, slot)._replace(once=_invariant(tile, n)))
+            if streams and not shared[1]:
+                cut = int(len(lines) * _MOVER_SHARE)
+                lines, shared = lines[:cut], (n, lines[cut:])
+            before.append(_mover(tile, pairs, n, slot, (n, lines))._replace(once=_invariant(tile, n)))
         buffers.append(-(-max(tile.box.size, lanes) * width // LINE) * LINE)
         places += [slot, 0]
         columns.append(offsets(pairs[depth:], 0))
         bits.append(8 * width)
-    kernel = Compute(program, tuple(bits), tuple(how == "constant" for how in access))
+    kernel = Compute(program, tuple(bits), tuple(how == "constant" for how in access), streams)
     length = max(math.prod(loop.extent for loop in loops[:depth]), lanes)
-    streams = tile.large and access[0] == "direct" and _streams(tile, depth)
-    parameters = [length, len(columns[0]), streams, *places, *_interleaved(columns)]
-    return Steps([*before, Step(kernel, parameters), *after], buffers)
+    parameters = [length, len(columns[0]), *places, *_interleaved(columns)]
+    return Steps(
+        [*before, Step(kernel, lookahead_words(*shared, tile.box.size) + parameters), *after], buffers
+    )
 
 
-def _streams(tile: Tile, depth: int) -> bool:
+def _streams(tile: Tile) -> bool:
     """Streaming stores pay only where they fill whole lines, or nearly so."""
     loops, bits = tile.box.loops, tile.bits(0)
     contiguous = math.prod(loops[dim].extent for dim in chain(loops, 0, max(bits // 8, 1))) * bits // 8
@@ -154,21 +176,24 @@ def _cost(tile: Tile, depth: int, access: Sequence[str], lanes: int) -> float:
     return staging + lanes * (2 + ragged * (12 if tile.large else 2)) / max(length, lanes)
 
 
-def _mover(tile: Tile, loops: Sequence[Loop], source: int, target: int) -> Step:
+def _mover(tile: Tile, loops: Sequence[Loop], source: int, target: int, fetch: tuple[int, list[int]]) -> Step:
     """The step that copies between two slots. Each loop's strides are (target, source)."""
     count = len(tile.program.operands)
     width = tile.program.operands[min(source, target)].dtype.width
     bits = [tile.bits(slot) if slot < count else 8 * width for slot in (source, target)]
     box = simplified(Box(tuple(loops), (0, 0), (0, 0)))
+    if len(box.loops) > 1 and _copy_rows(box, bits, width) and box.loops[0].extent * width in (2, 4, 8):
+        width *= box.loops[0].extent  # a row this short is one wider element, which can be shuffled
+        box, bits = box._replace(loops=box.loops[1:]), [8 * width] * 2
     chosen = _copy_rows(box, bits, width)
     if chosen is None and tile.shuffles and bits[1] != 4:
         packed_rows = bits[0] != 4 or any(tile.on_bytes(source, dim) for dim in range(len(tile.box.loops)))
-        chosen = _shuffle(box, bits[0], width, tile.target) if packed_rows else None
+        chosen = _shuffle(box, bits[0], width, tile) if packed_rows else None
     kernel, box, used, own = chosen or _copy_elements(box, bits, width)
     rest = [loop for dim, loop in enumerate(box.loops) if dim not in used]
     planes = [[box.offsets[side] + offset for offset in offsets(rest, side)] for side in (1, 0)]
-    aheads = [tile.ahead(slot) if slot < count and tile.bits(slot) != 4 else 0 for slot in (source, target)]
-    return Step(kernel, [source, target, *aheads, len(planes[0]), *_interleaved(planes), *own])
+    parameters = [source, target, len(planes[0]), *_interleaved(planes), *own]
+    return Step(kernel, lookahead_words(*fetch, box.size) + parameters)
 
 
 # A mover's kernel, the box as it walks it, the loops that it covers itself, and its own words.
@@ -178,7 +203,7 @@ _Choice = tuple[Any, Box, Sequence[int], list[int]]
 def _copy_rows(box: Box, bits: Sequence[int], width: int) -> _Choice | None:
     if 4 in bits or not box.loops or box.loops[0].strides != (width, width):
         return None
-    return Rows(), box, [0], [box.loops[0].extent * width]
+    return Rows(), box, [0], [box.loops[0].extent * width, box.loops[0].extent]
 
 
 def _copy_elements(box: Box, bits: Sequence[int], width: int) -> _Choice:
@@ -191,29 +216,18 @@ def _copy_elements(box: Box, bits: Sequence[int], width: int) -> _Choice:
     return Elements(*bits), box, [dim], [extent, source_stride, target_stride]
 
 
-def _shuffle(box: Box, bits: int, width: int, target: Target) -> _Choice | None:
+def _shuffle(box: Box, bits: int, width: int, tile: Tile) -> _Choice | None:
     along_x, along_y = chain(box.loops, 0, width), chain(box.loops, 1, width)
     if not along_x or not along_y or along_x[0] == along_y[0]:
         return None
-    # Share the loops out: the side that is shorter so far takes its next, unless the other has it.
-    xs, ys = along_x[:1], along_y[:1]
+    xs, ys = share_loops(box.loops, along_x, along_y)
 
     def length(dims: Sequence[int]) -> int:
         return math.prod(box.loops[dim].extent for dim in dims)
 
-    while True:
-        open_sides = [
-            (length(taken), whole[len(taken)], taken)
-            for taken, whole in ((xs, along_x), (ys, along_y))
-            if len(taken) < len(whole) and whole[len(taken)] not in (*xs, *ys)
-        ]
-        if not open_sides:
-            break
-        _, dim, taken = min(open_sides)
-        taken.append(dim)
-    for dim in along_y:  # walk the source forwards; the target's table takes up the reversal
+    for dim in ys:  # walk the source forwards; the target's table takes up the reversal
         extent, strides = box.loops[dim]
-        if strides[1] < 0 and dim in ys:
+        if strides[1] < 0:
             last = box.part(dim, extent - 1, extent)
             backwards = Loop(extent, (-strides[0], -strides[1]))
             box = last._replace(loops=(*box.loops[:dim], backwards, *box.loops[dim + 1 :]))
@@ -222,15 +236,17 @@ def _shuffle(box: Box, bits: int, width: int, target: Target) -> _Choice | None:
     for splits, (short, long) in enumerate(((xs, ys), (ys, xs))):
         weave, run = Interleave(bits, length(short), bool(splits)), box.loops[long[0]]
         woven = run.strides[splits] == weave.ways * width and run.strides[1 - splits] == width
-        if woven and bits != 4 and weave.ways <= MAX_WAYS and run.extent >= weave.lanes(target):
+        if woven and bits != 4 and weave.ways <= MAX_WAYS and run.extent >= weave.lanes(tile.target):
             table = offsets(rows_y, 0) if splits else offsets(rows_x, 1)
             return weave, box, [*short, long[0]], [run.extent, *table]
     block_y = min(16 // width, _power_of_two_in(min(length(xs), length(ys))))
-    block_x = min(max(target.vector_bytes // width, block_y), 16, _power_of_two_in(length(xs)))
+    # From memory, more rows at once than the first-level cache has ways evict one another.
+    row_bytes = tile.target.vector_bytes if tile.large else LINE
+    block_x = min(max(row_bytes // width, block_y), 16, _power_of_two_in(length(xs)))
     if bits == 4 and block_y < 4:
         return None
     own = [length(xs), length(ys), *offsets(rows_x, 1), *offsets(rows_y, 0)]
-    return Transpose(bits, block_x, block_y), box, [*xs, *ys], own
+    return Transpose(bits, block_x, block_y, tile.large), box, [*xs, *ys], own
 
 
 def _power_of_two_in(count: int) -> int:

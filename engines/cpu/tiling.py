@@ -4,14 +4,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from ...primitives.boxes import Box, Loop
 from ...primitives.expression import Program
 from .code import LINE
 
-# Contiguous bytes to aim for in one tile: of the first output, and of each input.
-WRITE_RUN, READ_RUN = 512, 256
-STAGED_BYTES = 16 << 10  # in buffers, aimed for
+
+class _Aim(NamedTuple):
+    """Bytes to aim for in one tile: contiguous in the first output, contiguous in each input, in buffers."""
+
+    write_run: int
+    read_run: int
+    staged: int
+
+
+IN_CACHE = _Aim(128, 1024, 32 << 10)
+FROM_MEMORY = _Aim(512, 256, 16 << 10)
+# Rows that lie a large power of two apart share their cache sets, so few of them can be prefetched at once.
+ALIASED = _Aim(128, 1024, 16 << 10)
+ALIASING_STRIDE = 32 << 10
 MAX_STAGED_BYTES = 48 << 10
 DIRECT_BYTES = 64 << 10  # moved by a tile that needs no buffer
 MAX_ROWS = 128
@@ -23,14 +35,17 @@ def _plain(program: Program, box: Box, operand: int) -> bool:
     return not box.loops or box.loops[0].strides[operand] in (0, program.operands[operand].dtype.width)
 
 
-def tile_shape(program: Program, box: Box) -> list[int]:
+def tile_shape(program: Program, box: Box, large: bool) -> list[int]:
     """The tile's extent along each loop."""
     loops, widths = box.loops, [operand.dtype.width for operand in program.operands]
     tensors = [n for n, operand in enumerate(program.operands) if not operand.is_scalar]
     short = not loops or loops[0].extent < _SHORT_ROW
     packed = [n for n in tensors if program.operands[n].dtype.is_packed]
     staged = sum(widths[n] for n in tensors if short or n in packed or not _plain(program, box, n))
-    wanted = STAGED_BYTES // staged if staged else DIRECT_BYTES // sum(widths[n] for n in tensors)
+    steps = [loop.strides[n] for loop in loops[:1] for n in tensors if loop.strides[n]]
+    aliased = any(step % ALIASING_STRIDE == 0 for step in steps)
+    aim = IN_CACHE if not large else ALIASED if aliased else FROM_MEMORY
+    wanted = aim.staged // staged if staged else DIRECT_BYTES // sum(widths[n] for n in tensors)
     # An operand that is repeated many times over stays in the cache, whatever the order.
     reach = {n: math.prod(loop.extent for loop in loops if loop.strides[n]) for n in tensors}
     streamed = [n for n in tensors if 8 * reach[n] > box.size]
@@ -38,7 +53,7 @@ def tile_shape(program: Program, box: Box) -> list[int]:
     while True:
         shape = [1] * len(loops)
         for n in streamed:
-            _grow_run(shape, loops, n, max((READ_RUN if n else WRITE_RUN) // widths[n] // shrink, 1))
+            _grow_run(shape, loops, n, max((aim.read_run if n else aim.write_run) // widths[n] // shrink, 1))
         if math.prod(shape) <= max(MAX_STAGED_BYTES // staged if staged else 4 * wanted, 1):
             break
         shrink *= 2
@@ -83,25 +98,32 @@ def _round_extent(extent: int, wanted: int) -> int:
     )
 
 
-def tiles(program: Program, box: Box, misalignment: int = 0) -> Iterator[tuple[Box, list[Loop]]]:
+def tiles(
+    program: Program, box: Box, large: bool = False, misalignment: int | None = None
+) -> Iterator[tuple[Box, list[Loop]]]:
     """Pairs of a tile and the loops that repeat it, which together cover the box.
 
     `misalignment` is how far the first output's buffer starts past a cache line. Where it can, the first
     tile is cut short so that the others start on a line.
     """
-    shape, width = tile_shape(program, box), program.operands[0].dtype.width
-    if box.loops and shape[0] < box.loops[0].extent and not program.operands[0].dtype.is_packed:
+    shape, width = tile_shape(program, box, large), program.operands[0].dtype.width
+    if (
+        misalignment is not None
+        and box.loops
+        and shape[0] < box.loops[0].extent
+        and not program.operands[0].dtype.is_packed
+    ):
         inner, *outer = box.loops
         head, odd = divmod(-(misalignment + box.offsets[0]) % LINE, width)
         in_step = inner.strides[0] == width and not any(loop.strides[0] % LINE for loop in outer)
-        if head and not odd and in_step and misalignment >= 0 and inner.extent > 2 * head:
-            yield from tiles(program, box.part(0, 0, head), -1)
+        if head and not odd and in_step and inner.extent > 2 * head:
+            yield from tiles(program, box.part(0, 0, head), large)
             box = box.part(0, head, inner.extent - head)
     for dim, size in enumerate(shape):
         whole = box.loops[dim].extent // size * size or box.loops[dim].extent
         shape[dim] = min(size, whole)
         if whole < box.loops[dim].extent:
-            yield from tiles(program, box.part(dim, whole, box.loops[dim].extent - whole), -1)
+            yield from tiles(program, box.part(dim, whole, box.loops[dim].extent - whole), large)
             box = box.part(dim, 0, whole)
     inside = tuple(Loop(size, loop.strides) for size, loop in zip(shape, box.loops, strict=True) if size > 1)
     outside = [
@@ -109,4 +131,7 @@ def tiles(program: Program, box: Box, misalignment: int = 0) -> Iterator[tuple[B
         for size, loop in zip(shape, box.loops, strict=True)
         if loop.extent > size
     ]
+    turned = [n for n in range(program.outputs, len(program.operands)) if not _plain(program, box, n)]
+    if large and turned:  # reads wait for memory and streaming stores do not, so follow the source
+        outside.sort(key=lambda loop: abs(loop.strides[turned[0]]) or loop.strides[0])
     yield box._replace(loops=inside), outside

@@ -1,0 +1,47 @@
+"""Prefetches the next tile while the steps of this one run.
+
+Memory is idle while a tile is shuffled in the cache, and a burst of prefetches only stalls. So a tile's
+lines are listed once, shared out among its steps, and fetched at the even pace of their inner loops.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ...primitives.expression import Value
+from ..llvm import Variable
+from .code import CpuCode
+from .runtime import MAX_SLOTS
+
+# Every step's parameters start with these words, and then the offset of each line to fetch.
+SLOT, PACE, LINES, TABLE = range(4)
+_ONE = 1 << 16  # the pace is lines an element, in fixed point
+
+
+def lookahead_words(slot: int, lines: Sequence[int], elements: int) -> list[int]:
+    return [slot, -(-len(lines) * _ONE // elements), len(lines), *lines]
+
+
+def upcoming(code: CpuCode, slots: Value, slot: Value) -> Value:
+    """Where an operand's next tile starts."""
+    return code.word(slots, slot + MAX_SLOTS)
+
+
+class Lookahead:
+    def __init__(self, code: CpuCode, parameters: Value, slots: Value) -> None:
+        self._code, self._pace = code, code.word(parameters, PACE)
+        self._base = upcoming(code, slots, code.word(parameters, SLOT))
+        table = parameters + 8 * TABLE
+        self.end: Value = table + code.word(parameters, LINES) * 8  # where the step's own words start
+        self._cursor, self._credit = Variable(code, table), Variable(code, table.like(0))
+
+    def advance(self, elements: Value | int) -> None:
+        """Note that so many more elements are done."""
+        code, cursor, credit = self._code, self._cursor, self._credit
+        credit.set(credit.get() + self._pace * elements)
+        with code.repeat() as proceed_if:
+            proceed_if(credit.get() > 0)
+            proceed_if(cursor.get() < self.end)
+            code.prefetch(self._base + code.word(cursor.get(), 0))
+            cursor.set(cursor.get() + 8)
+            credit.set(credit.get() - _ONE)
