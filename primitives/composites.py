@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ..memory.dtypes import BF16, E8M0, F4_E2M1, F8_E4M3, F8_E5M2, F16, DataType
 from .expression import Value, at_least, at_most, select
-from .maths import polynomial, power_of_two, split_integer
+from .maths import polynomial
 
 
 class Format(NamedTuple):
@@ -43,8 +43,9 @@ def expand(op: str, x: Value, literal: Any) -> Value:
 def _exp2(x: Value) -> Value:
     """2**x in f32 for x <= 128, within 3 ULP. It may flush below 2**-126, and overflow above 2**127."""
     x = at_least(x, -127.0)
-    whole, exponent = split_integer(x)
-    return polynomial(x - whole, _EXP2) * power_of_two(exponent)
+    magic = 1.5 * 2**23 + 127  # adding it rounds, and leaves the biased exponent in the low bits
+    shifted = x + magic
+    return polynomial(x - (shifted - magic), _EXP2) * (shifted.recast() << 23).recast()
 
 
 def _decode(bits: Value, dtype: DataType) -> Value:
