@@ -78,7 +78,7 @@ def main() -> int:
             continue
         try:
             result = results[suite] = _measure(suite, args)
-        except Exception:  # noqa: BLE001
+        except Exception:
             traceback.print_exc()
             failed = True
             continue

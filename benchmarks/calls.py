@@ -92,7 +92,7 @@ def launch_costs(options: Options) -> Result:
     try:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             return pool.submit(_launches, options).result()
-    except Exception as error:  # noqa: BLE001
+    except Exception as error:
         return {"failed": describe(error)}
 
 

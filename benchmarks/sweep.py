@@ -74,7 +74,7 @@ def measure(options: Options) -> Result:
     for case in tqdm(cases[:20] if options.quick else cases, "sweep", leave=False, unit="problem"):
         try:
             rows.append({"name": str(case), **_rates(case, options)})
-        except Exception as error:  # noqa: BLE001
+        except Exception as error:
             rows.append({"name": str(case), "failed": describe(error)})
     return {"limit": limit, "rows": rows}
 

@@ -55,7 +55,7 @@ def _failure(error: Exception, setup: Setup) -> dict[str, Any]:
         traceback.print_exception(error)
     try:
         device(setup.device).wait()
-    except Exception:  # noqa: BLE001
+    except Exception:
         # A fault on a GPU leaves its context unusable: the next row needs a new process.
         return {"failed": describe(error), "restart": True}
     return {"failed": describe(error)}
@@ -67,7 +67,7 @@ def serve(connection: Connection) -> None:
         method, args = connection.recv()
         try:
             answer = getattr(server, method)(*args)
-        except Exception as error:  # noqa: BLE001
+        except Exception as error:
             answer = _failure(error, server.setup)
         connection.send(answer)
 

@@ -166,7 +166,7 @@ class _Torch(Library):
 
     def allocator(self, desc: MemoryDesc, device: Device) -> Callable[[], tuple[Any, int]]:
         torch = self.torch
-        dtype = getattr(torch, desc.dtype.numpy.name)
+        dtype = getattr(torch, desc.dtype.long_name)
         where = torch.device("cpu") if device == HOST else torch.device(*device)
         shape, strides = desc.shape, desc.strides
 

@@ -7,7 +7,6 @@ import functools
 from collections.abc import Iterable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from .errors import InvalidArguments
@@ -18,8 +17,16 @@ class DataType(str):
 
     kind: str  # "f" floating, "s" signed, "u" unsigned, "b" bool
     bits: int  # as stored
-    numpy: np.dtype[Any]
+    long_name: str  # as NumPy, ml_dtypes and PyTorch spell it
     canonical: DataType  # the packed type, for one of ml_dtypes' one-a-byte 4-bit types
+
+    @property
+    def numpy(self) -> np.dtype[Any]:
+        if hasattr(np, self.long_name):
+            return np.dtype(self.long_name)
+        import ml_dtypes  # it can take a second to import, which most programs need not pay
+
+        return np.dtype(getattr(ml_dtypes, self.long_name))
 
     @property
     def is_float(self) -> bool:
@@ -45,33 +52,33 @@ class DataType(str):
 
 
 _BY_NAME: dict[str, DataType] = {}
-_BY_NUMPY: dict[np.dtype[Any], DataType] = {}
+_IN_ARRAYS: dict[str, DataType] = {}
 
 
-def _define(name: str, kind: str, bits: int, numpy: Any) -> DataType:
+def _define(name: str, kind: str, bits: int, long_name: str) -> DataType:
     dtype = DataType(name)
-    dtype.kind, dtype.bits, dtype.numpy, dtype.canonical = kind, bits, np.dtype(numpy), dtype
-    _BY_NAME[name] = _BY_NAME[dtype.numpy.name] = _BY_NUMPY[dtype.numpy] = dtype
+    dtype.kind, dtype.bits, dtype.long_name, dtype.canonical = kind, bits, long_name, dtype
+    _BY_NAME[name] = _BY_NAME[long_name] = _IN_ARRAYS[long_name] = dtype
     if bits == 4:
         loose = DataType(f"{name}_unpacked")
-        loose.kind, loose.bits, loose.numpy, loose.canonical = kind, 8, dtype.numpy, dtype
-        _BY_NAME[loose] = _BY_NUMPY[dtype.numpy] = loose
+        loose.kind, loose.bits, loose.long_name, loose.canonical = kind, 8, long_name, dtype
+        _BY_NAME[loose] = _IN_ARRAYS[long_name] = loose
     return dtype
 
 
-F64 = _define("f64", "f", 64, np.float64)
-F32 = _define("f32", "f", 32, np.float32)
-F16 = _define("f16", "f", 16, np.float16)
-BF16 = _define("bf16", "f", 16, ml_dtypes.bfloat16)
-F8_E4M3 = _define("f8_e4m3", "f", 8, ml_dtypes.float8_e4m3fn)
-F8_E5M2 = _define("f8_e5m2", "f", 8, ml_dtypes.float8_e5m2)
-F4_E2M1 = _define("f4_e2m1", "f", 4, ml_dtypes.float4_e2m1fn)
-E8M0 = _define("e8m0", "f", 8, ml_dtypes.float8_e8m0fnu)
+F64 = _define("f64", "f", 64, "float64")
+F32 = _define("f32", "f", 32, "float32")
+F16 = _define("f16", "f", 16, "float16")
+BF16 = _define("bf16", "f", 16, "bfloat16")
+F8_E4M3 = _define("f8_e4m3", "f", 8, "float8_e4m3fn")
+F8_E5M2 = _define("f8_e5m2", "f", 8, "float8_e5m2")
+F4_E2M1 = _define("f4_e2m1", "f", 4, "float4_e2m1fn")
+E8M0 = _define("e8m0", "f", 8, "float8_e8m0fnu")
 S64, S32, S16, S8 = (_define(f"s{bits}", "s", bits, f"int{bits}") for bits in (64, 32, 16, 8))
 U64, U32, U16, U8 = (_define(f"u{bits}", "u", bits, f"uint{bits}") for bits in (64, 32, 16, 8))
-S4 = _define("s4", "s", 4, ml_dtypes.int4)
-U4 = _define("u4", "u", 4, ml_dtypes.uint4)
-BOOL = _define("bool", "b", 8, np.bool_)
+S4 = _define("s4", "s", 4, "int4")
+U4 = _define("u4", "u", 4, "uint4")
+BOOL = _define("bool", "b", 8, "bool")
 
 _KNOWN = " ".join(dict.fromkeys(dtype.canonical for dtype in _BY_NAME.values()))
 _BY_NAME.update(half=F16, double=F64, float4_e2m1fn_x2=F4_E2M1)
@@ -91,8 +98,8 @@ def data_type(spec: Any) -> DataType:
 
 def array_type(dtype: np.dtype[Any]) -> DataType:
     """The type of a NumPy array's elements as they lie in memory."""
-    if dtype in _BY_NUMPY:
-        return _BY_NUMPY[dtype]
+    if isinstance(dtype, np.dtype) and dtype.isnative and dtype.name in _IN_ARRAYS:
+        return _IN_ARRAYS[dtype.name]
     if isinstance(dtype, np.dtype) and not dtype.isnative:
         raise InvalidArguments(
             f"dtype {dtype.str!r} has another byte order; convert it with a.astype(a.dtype.newbyteorder('='))"

@@ -8,6 +8,7 @@ from .implementations import IMPLEMENTATIONS
 
 class CpuEngine(Engine):
     kind = "cpu"
+    name = "the host's processor"
 
 
 def device_count() -> int:

@@ -20,7 +20,7 @@ from .code import LINE
 from .steps import Steps, Tile, choose_steps
 from .tiling import tiles
 
-# Measured on two and on sixteen cores; see the performance manual.
+# Tuned on two cores with AVX2 and sixteen with AVX-512.
 LARGE_BYTES = 24 << 20  # moved by a stage that no longer runs from the cache
 THREAD_BYTES = 96 << 10  # the least work that pays for another thread
 ROUND_BYTES = 128 << 10
