@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import need_engine
+from conftest import need, need_engine
 
 import tilewise as tw
 
@@ -151,6 +151,33 @@ def test_images_hold_tensors_four_channels_a_pixel(opencl, dtype):
     np.testing.assert_array_equal(runtime.read_image(image), pixels)
     runtime.write_image(image, pixels + 1)
     np.testing.assert_array_equal(runtime.read_image(image, np.empty_like(tensor)), tensor + 1)
+
+
+def test_overlap_with_a_sub_buffer_is_seen(opencl):
+    cl, x = need("pyopencl"), np.arange(4096, dtype=np.float32)
+    native = cl.Buffer(opencl.context, cl.mem_flags.READ_WRITE, x.nbytes)
+    whole = tw.reorder(x, out=opencl.create_memory(tw.MemoryDesc(x.shape, "f32"), native))
+    region = native.get_sub_region(4096, 12000)
+    part = opencl.create_memory(tw.MemoryDesc((3000,), "f32"), region)
+    tw.binary("add", whole.view((3000,), (0,)), 1.0, out=part)
+    x[1024:4024] = x[:3000] + 1
+    np.testing.assert_array_equal(get(whole), x)
+    with pytest.raises(tw.InvalidArguments, match="too small"):
+        opencl.create_memory(tw.MemoryDesc((3001,), "f32"), region)
+    del native, whole, region
+    gc.collect()
+    np.testing.assert_array_equal(get(part), x[1024:4024])
+
+
+def test_read_only_buffers_are_not_written_and_images_are_not_borrowed(opencl):
+    cl, desc = need("pyopencl"), tw.MemoryDesc(X.shape, "f32")
+    native = cl.Buffer(opencl.context, cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR, hostbuf=X)
+    memory = opencl.create_memory(desc, native)
+    with pytest.raises(tw.InvalidArguments, match=r"out: .*read-only"):
+        tw.binary("add", memory, 1.0, out=memory)
+    np.testing.assert_array_equal(get(tw.binary("add", memory, 1.0)), X + 1)
+    with pytest.raises(tw.InvalidArguments, match="pyopencl Buffer"):
+        opencl.create_memory(desc, opencl.runtime.create_image(8, 8).handle)
 
 
 def test_image_limits(opencl):

@@ -103,9 +103,15 @@ class OpenClEngine(DeviceEngine):
     def borrow(self, source: Any) -> Buffer:
         if isinstance(source, Memory):
             return super().borrow(source)
-        if not isinstance(source, cl.MemoryObjectHolder) or source.context != self.context:
+        is_buffer = isinstance(source, cl.MemoryObjectHolder) and source.type == cl.mem_object_type.BUFFER
+        if not is_buffer or source.context != self.context:
             raise InvalidArguments(f"{self!r} borrows its own Memory, or a pyopencl Buffer of engine.context")
-        return self._register(source, source.size)
+        # A sub-buffer is addressed through its parent, so that an overlap between them shows.
+        parent = source.associated_memobject
+        whole = source if parent is None else parent
+        buffer = self._register(whole, whole.size).skipping(source.offset)
+        buffer.nbytes, buffer.readonly = source.size, bool(source.flags & cl.mem_flags.READ_ONLY)
+        return buffer
 
     @translated()
     def upload(self, buffer: Buffer, data: np.ndarray[Any, Any], stream: Stream) -> None:
