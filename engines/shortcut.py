@@ -40,10 +40,20 @@ class Shortcuts:
     def __init__(self) -> None:
         self.entries: dict[Hashable, Shortcut] = {}
 
-    def note(self, key: Hashable, prepared: Prepared, arguments: Arguments, constants: int = 0) -> None:
-        """`prepared` has just been used. Its last `constants` operands are the same at every call."""
+    def note(
+        self,
+        key: Hashable,
+        prepared: Prepared,
+        arguments: Arguments,
+        constants: int = 0,
+        registrations: int | None = None,
+    ) -> None:
+        """`prepared` has just been used. Its last `constants` operands are the same at every call.
+
+        If dispatch chose it, it holds only while `Engine.registrations` is still `registrations`.
+        """
         if prepared.shortcut is None:
-            prepared.shortcut = _write(prepared, arguments, constants) or False
+            prepared.shortcut = _write(prepared, arguments, constants, registrations) or False
         if prepared.shortcut:
             if len(self.entries) >= CACHED_CALLS:
                 self.entries.clear()
@@ -55,7 +65,9 @@ _compile = functools.lru_cache(maxsize=CACHED_CALLS)(
 )
 
 
-def _write(prepared: Prepared, arguments: Arguments, constants: int) -> Shortcut | None:
+def _write(
+    prepared: Prepared, arguments: Arguments, constants: int, registrations: int | None
+) -> Shortcut | None:
     executable, inputs, values = prepared.executable, arguments.inputs, arguments.values
     simple = isinstance(executable, Executable) and executable.single and executable.plan.outputs == 1
     if not simple or len(values) > _MAX_VALUES or None in prepared.allocators:
@@ -65,7 +77,7 @@ def _write(prepared: Prepared, arguments: Arguments, constants: int) -> Shortcut
     names: dict[str, Any] = {
         "Engine": Engine,
         "Error": Error,
-        "registrations": Engine.registrations,
+        "registrations": registrations,
         "scalar_type": scalar_type,
         "word_at": arrays.word_at,
         "DATA_FIELD": arrays.DATA_FIELD,
@@ -96,8 +108,9 @@ def _write(prepared: Prepared, arguments: Arguments, constants: int) -> Shortcut
     for number, source, encode in executable.scalars:
         names[f"encode{number}"], words[number] = encode, f"encode{number}(w{source})"
     listed = "".join(f"{words[arg]}, " for arg in executable.plan.stages[0].args)
+    outdated = "" if registrations is None else " or Engine.registrations != registrations"
     body = [
-        f"if len(operands) != {passed} or Engine.registrations != registrations: return None",
+        f"if len(operands) != {passed}{outdated}: return None",
         f"[{', '.join(f'v{n}' for n in range(passed))}] = operands",
         "try:",
         *(f"    {line}" for line in checks),

@@ -267,11 +267,9 @@ class _Jax(_DLPack):
     def is_readonly(self, holder: Any) -> bool:
         return True
 
-    def allocator(self, desc: MemoryDesc, device: Device) -> None:
-        if desc.dtype.bits == 64 and not self.jax.config.jax_enable_x64:
-            raise InvalidArguments(f"JAX would narrow a result of type {desc.dtype}; enable jax_enable_x64")
-
     def adopt(self, memory: Memory, like: Any) -> Any:
+        if memory.desc.dtype.bits == 64 and not self.jax.config.jax_enable_x64:  # may change between calls
+            raise InvalidArguments(f"JAX would narrow a result of type {memory.dtype}; enable jax_enable_x64")
         if not memory.desc.nbytes:
             return self.jax.numpy.empty(memory.shape, memory.desc.dtype.numpy, device=like.device)
         return self.jax.numpy.from_dlpack(memory)

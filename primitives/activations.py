@@ -163,6 +163,12 @@ def parameters(name: str, alpha: Any, beta: Any) -> tuple[Any, Any]:
     return alpha if count > 0 else None, beta if count > 1 else None
 
 
+SIGN_FROM_DST = (
+    "relu",
+    "elu",
+)  # their gradients read the source's sign from dst, which a negative alpha hides
+
+
 def check_backward(name: str, from_dst: bool, alpha: Any) -> None:
     activation = ACTIVATIONS[activation_name(name)]
     if activation.slope is None:
@@ -170,5 +176,5 @@ def check_backward(name: str, from_dst: bool, alpha: Any) -> None:
     if from_dst and activation.slope_from_dst is None:
         able = " ".join(known for known, row in ACTIVATIONS.items() if row.slope_from_dst)
         raise InvalidArguments(f"the gradient of {name} needs src; dst is enough only for {able}")
-    if from_dst and name in ("relu", "elu") and isinstance(alpha, int | float) and alpha < 0:
+    if from_dst and name in SIGN_FROM_DST and isinstance(alpha, int | float) and alpha < 0:
         raise InvalidArguments(f"with a negative alpha, the gradient of {name} needs src, not dst")

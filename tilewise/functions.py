@@ -16,8 +16,8 @@ from .engines.shortcut import Shortcuts
 from .memory.desc import MemoryDesc, integers
 from .memory.dtypes import data_type
 from .memory.errors import Error, InvalidArguments
-from .primitives.activations import check_backward, parameters
-from .primitives.attributes import Attr, Scale
+from .primitives.activations import SIGN_FROM_DST, check_backward, parameters
+from .primitives.attributes import NUMBERS, Attr, Scale, as_number
 from .primitives.operations import (
     Binary,
     Concat,
@@ -37,6 +37,10 @@ class Symbolic:
     """A value of a graph. An array function that is given one adds a node instead of running."""
 
     def apply(self, make: Callable[..., Operation], operands: Sequence[Any], wanted: Wanted) -> Any:
+        raise NotImplementedError
+
+    def checked(self, check: Callable[[Any], Any]) -> Any:
+        """This value, passed through `check` at each execution if it is a number."""
         raise NotImplementedError
 
 
@@ -93,7 +97,7 @@ def _call(
                     raise InvalidArguments("out= has no meaning inside a graph; return the value instead")
                 return operand.apply(make, operands, destination(head[1], head[2]))
         arguments = Arguments(operands, () if out is None else (out,), names)
-        key = (head, Engine.registrations, *arguments.keys)
+        key: tuple[Any, ...] = (head, Engine.registrations, *arguments.keys)
         try:
             prepared = _calls.entries.get(key)
         except TypeError:  # an option that cannot be hashed, which the operation will name
@@ -101,7 +105,7 @@ def _call(
         if prepared is None:
             prepared = _remembered(key, make, arguments)
         if recent is not None and prepared.engine.only_generates():
-            _shortcuts.note(recent, prepared, arguments)
+            _shortcuts.note(recent, prepared, arguments, registrations=key[1])
         results = prepared(arguments)
     except Error as error:
         add_context(error, f"tw.{head[0]}")
@@ -197,6 +201,12 @@ def eltwise(
     return _call(("eltwise", dtype, layout, name, *given), make, (src, *given.values()), names, out)
 
 
+def _not_negative(alpha: Any) -> Any:
+    if alpha < 0:
+        raise InvalidArguments("with a negative alpha, the gradient needs src, not dst")
+    return alpha
+
+
 def eltwise_backward(
     name: str,
     diff_dst: Any,
@@ -213,7 +223,11 @@ def eltwise_backward(
     if (src is None) == (dst is None):
         raise InvalidArguments("tw.eltwise_backward: pass exactly one of src= and dst=")
     from_dst, given = src is None, _given("eltwise_backward", name, alpha, beta)
-    _checked("eltwise_backward", check_backward, name, from_dst, alpha)
+    # The operation sees only the first alpha of a signature, so each later one is checked here.
+    number = _checked("eltwise_backward", as_number, alpha, "alpha") if isinstance(alpha, NUMBERS) else None
+    _checked("eltwise_backward", check_backward, name, from_dst, number)
+    if from_dst and isinstance(alpha, Symbolic) and name in SIGN_FROM_DST:
+        given["alpha"] = alpha.checked(_not_negative)
 
     def make(target: Any, gradient: Any, data: Any, *values: Any) -> Operation:
         return EltwiseBackward(

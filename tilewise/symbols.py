@@ -207,6 +207,9 @@ class Symbol(Symbolic):
     def apply(self, make: Callable[..., Operation], operands: Sequence[Any], wanted: Wanted) -> Any:
         return self.graph._apply(make, operands, wanted)
 
+    def checked(self, check: Callable[[Any], Any]) -> Any:
+        return self.graph._derived(check, (self,)) if self.is_number else self
+
     def astype(self, dtype: Any, copy: bool = True) -> Any:
         """Round or saturate to `dtype`."""
         node = Node("reorder", (self.node,), dtype=data_type(dtype))

@@ -105,8 +105,12 @@ class Fused:
             shortcut = self._shortcuts.entries.get(recent)
         except (TypeError, RuntimeError):  # lists of options, or bad input
             recent = shortcut = None
-        if shortcut is not None and (result := shortcut(args, out)) is not None:
-            return result
+        try:
+            if shortcut is not None and (result := shortcut(args, out)) is not None:
+                return result
+        except Error as error:
+            add_context(error, self.__name__)
+            raise
         leaves: list[Any] = []
         structure = _flatten((args, tuple(kwargs.values())), leaves)
         for leaf in leaves:
