@@ -13,7 +13,7 @@ from ..memory.desc import MemoryDesc, first_byte, is_dense, origin
 from ..memory.dlpack import unsigned_view
 from ..memory.errors import InvalidArguments, Unimplemented
 from ..memory.storage import Buffer, Memory, buffer_of
-from ..primitives.operations import Operation
+from ..primitives.operation import Operation
 from .implementation import Generated, Implementation
 from .streams import Stream
 

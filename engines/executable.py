@@ -15,7 +15,8 @@ from ..memory.desc import MemoryDesc, first_byte, is_strided
 from ..memory.dlpack import unsigned_view
 from ..memory.errors import InvalidArguments, Unimplemented
 from ..memory.storage import Buffer, Memory
-from ..primitives.operations import Operation, Reorder
+from ..primitives.operation import Operation
+from ..primitives.operations import Reorder
 from ..primitives.plan import Passed, Plan, Stage
 from . import scalars
 from .engine import Engine, listed

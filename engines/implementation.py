@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ..primitives.operations import Operation
+from ..primitives.operation import Operation
 from ..primitives.plan import Stage
 from .streams import Stream
 

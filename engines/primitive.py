@@ -8,7 +8,8 @@ from typing import Any
 
 from ..memory.desc import MemoryDesc
 from ..memory.errors import InvalidArguments
-from ..primitives.operations import Operation, Reorder
+from ..primitives.operation import Operation
+from ..primitives.operations import Reorder
 from .calls import Arguments, CallCache, Prepared, as_engine
 from .engine import Engine
 from .executable import Executable, first_accepting, for_operation

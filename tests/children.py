@@ -16,10 +16,11 @@ HANG_SECONDS = 300  # only ends a test that would otherwise never end
 def started(*args, cwd=None, **variables):
     """A running interpreter that imports this checkout. It and its descendants end with the block."""
     inherited = {k: v for k, v in os.environ.items() if k not in ("TILEWISE_NUM_THREADS", "TILEWISE_VERBOSE")}
+    path = os.pathsep.join(filter(None, [str(ROOT), inherited.get("PYTHONPATH")]))
     with subprocess.Popen(
         [sys.executable, *map(str, args)],
         cwd=cwd,
-        env=inherited | {name: str(value) for name, value in ({"PYTHONPATH": ROOT} | variables).items()},
+        env=inherited | {name: str(value) for name, value in ({"PYTHONPATH": path} | variables).items()},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,

@@ -213,6 +213,8 @@ class Namespaced(Producer):
         return self
 
     def from_dlpack(self, source):
+        if source.dtype == "bf16":  # whether NumPy takes it depends on its version
+            raise BufferError("this library has no bf16")
         return Namespaced(np.from_dlpack(source))
 
 

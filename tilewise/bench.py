@@ -19,7 +19,8 @@ from .memory.errors import InvalidArguments, Unimplemented
 from .memory.storage import Memory
 from .primitives.activations import activation_name
 from .primitives.arithmetic import FLOATING
-from .primitives.operations import Binary, Concat, Eltwise, Operation, Reorder, Select, Sum
+from .primitives.operation import Operation
+from .primitives.operations import Binary, Concat, Eltwise, Reorder, Select, Sum
 
 _SECONDS = 0.1  # spent timing each implementation
 

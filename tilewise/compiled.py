@@ -16,7 +16,7 @@ from .memory.errors import InvalidArguments
 from .primitives import planner
 from .primitives.attributes import as_number
 from .primitives.nodes import Dataflow, scalar_type
-from .primitives.operations import Wanted, resolve, spec_of
+from .primitives.operation import Wanted, resolve, spec_of
 from .profile import Profile, Profiler
 
 _KINDS = (bool, int, float)

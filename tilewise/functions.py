@@ -18,16 +18,15 @@ from .memory.dtypes import data_type
 from .memory.errors import Error, InvalidArguments
 from .primitives.activations import SIGN_FROM_DST, check_backward, parameters
 from .primitives.attributes import NUMBERS, Attr, Scale, as_number
+from .primitives.operation import Operation, Wanted
 from .primitives.operations import (
     Binary,
     Concat,
     Eltwise,
     EltwiseBackward,
-    Operation,
     Reorder,
     Select,
     Sum,
-    Wanted,
     checked_sources,
     sum_scales,
 )
@@ -84,7 +83,7 @@ def _call(
 ) -> Any:
     """Run `make(dst, *terms)`. `head` is the function's name, dtype and layout, and its other options."""
     try:
-        recent: Any = head, getattr(operands[0], "shape", None)
+        recent: Any = head, out is None, getattr(operands[0], "shape", None)
         shortcut = _shortcuts.entries.get(recent)
     except (TypeError, RuntimeError):  # bad input, which is named below
         recent = shortcut = None

@@ -19,7 +19,8 @@ from .memory.errors import Error, InvalidArguments
 from .primitives import planner
 from .primitives.attributes import NUMBERS, as_number, tensor
 from .primitives.nodes import Dataflow, Node, scalar_type
-from .primitives.operations import MAX_INPUTS, Operation, Wanted, resolve
+from .primitives.operation import Operation, Wanted, resolve
+from .primitives.operations import MAX_INPUTS
 from .symbols import Symbol
 
 MAX_NODES = 10_000

@@ -17,7 +17,7 @@ from .memory.dtypes import BOOL, DataType, data_type
 from .memory.errors import InvalidArguments, Unimplemented
 from .primitives.attributes import NUMBERS
 from .primitives.nodes import Node
-from .primitives.operations import Operation, Wanted
+from .primitives.operation import Operation, Wanted
 
 
 def _divide(a: Any, b: Any) -> Any:

@@ -101,7 +101,9 @@ class Fused:
         self, *args: Any, dtype: Any = None, layout: Any = None, out: Any = None, **kwargs: Any
     ) -> Any:
         try:
-            recent: Any = None if kwargs or not args else (dtype, layout, getattr(args[0], "shape", None))
+            recent: Any = (
+                None if kwargs or not args else (dtype, layout, out is None, getattr(args[0], "shape", None))
+            )
             shortcut = self._shortcuts.entries.get(recent)
         except (TypeError, RuntimeError):  # lists of options, or bad input
             recent = shortcut = None

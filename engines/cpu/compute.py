@@ -127,9 +127,8 @@ class _Row:
                 if self.kernel.streams:
                     lookahead.advance(lanes)
                     for n in range(1, len(self.starts)):
-                        for line in range(
-                            0, lanes * self.kernel.bits[n] // 8 * (n not in self.constants), LINE
-                        ):
+                        nbytes = 0 if n in self.constants else lanes * self.kernel.bits[n] // 8
+                        for line in range(0, nbytes, LINE):
                             code.prefetch(self.address(n, index) + (aheads[n] + line))
                 for n, result in enumerate(self.evaluate(index)):
                     (code.store if n else store_first)(self.address(n, index), result)

@@ -80,11 +80,11 @@ class Elements(NamedTuple):
                     value = vectors.splat(code.load_element(src, self.source_bits))
                     with code.blocks(count, lanes) as at:
                         code.store(dst + at * width, value)
-                with code.when(dense & src_stride.eq(-width)), code.planes() as (src, dst):
-                    with code.blocks(count, lanes) as at:
-                        code.lookahead.advance(lanes)
-                        value = vectors.load_elements(src - (at + (lanes - 1)) * width, self.source_bits)
-                        code.store(dst + at * width, code.shuffle(value, value, range(lanes)[::-1]))
+                backwards = dense & src_stride.eq(-width)
+                with code.when(backwards), code.planes() as (src, dst), code.blocks(count, lanes) as at:
+                    code.lookahead.advance(lanes)
+                    value = vectors.load_elements(src - (at + (lanes - 1)) * width, self.source_bits)
+                    code.store(dst + at * width, code.shuffle(value, value, range(lanes)[::-1]))
                 general = ~(dense & (src_stride.eq(0) | src_stride.eq(-width)))
 
             def move(src: Value, dst: Value, at: Value) -> None:

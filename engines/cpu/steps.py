@@ -20,7 +20,7 @@ from .lookahead import lookahead_words
 from .movers import Elements, Interleave, Rows, Transpose
 
 _MOVER_SHARE = 0.4  # of its operand's lines that a mover prefetches itself
-_NEAR = 2048  # how far ahead to prefetch within a long contiguous run, in bytes
+_NEAR = 4096  # how far ahead to prefetch within a long contiguous run, in bytes
 
 
 class Step(NamedTuple):
@@ -107,7 +107,7 @@ def choose_steps(tile: Tile) -> Steps:
     for n, how in enumerate(access):
         width, slot = program.operands[n].dtype.width, count + len(buffers)
         if how != "staged":
-            long = n and tile.box.size * width > 4 * _NEAR and len(chain(loops, n, width)) == len(loops)
+            long = n and tile.box.size * width > 2 * _NEAR and len(chain(loops, n, width)) == len(loops)
             places += [n, _NEAR if long else 0]
             columns.append(offsets(loops[depth:], n))
             bits.append(tile.bits(n))
