@@ -54,7 +54,9 @@ class Element:
             return _round_to_integer(self.value, dtype) if self.dtype.is_float else self._saturate(dtype)
         if dtype in (F32, F64):
             return floating(self.real(str(dtype)))
-        bits = self._round_to_odd().op("encode", Operand(dtype).register, dtype.canonical)
+        # An integer that f32 cannot hold exactly is far past the range of most narrow types.
+        exact = not self.dtype.is_float and largest_finite(dtype) < 1 << 24
+        bits = (self.real("f32") if exact else self._round_to_odd()).op("encode", Operand(dtype).register, dtype.canonical)
         return stored(bits, dtype)
 
     def _saturate(self, dtype: DataType) -> Element:

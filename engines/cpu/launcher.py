@@ -92,6 +92,8 @@ def _job(entries: Sequence[tuple[Box, _Tiling]], serial: bool) -> array.array[in
         most, scratch = max(most, count), max(scratch, sum(tiling.steps.buffers))
     threads = 1 if serial else max(work // THREAD_BYTES, 1)
     rounds = max(min(most, work // max(ROUND_BYTES, 2048 * len(entries)), 1 << 24), min(most, threads, 16))
+    seats = min(threads, runtime.get_num_threads())
+    rounds = min(-(-rounds // seats) * seats, most)  # equal shares, so that each thread keeps its own data
     chunk = max(min(len(entries) * rounds * ROUND_BYTES // max(work, 1), len(entries) * rounds // threads), 1)
     table[: runtime.JOB_HEADER] = array.array(
         "q", (len(entries), rounds, chunk, min(threads, len(entries) * rounds), scratch)

@@ -1,4 +1,4 @@
-"""Cuts a box into tiles that use whole cache lines of every operand and fit the first-level cache."""
+"""Cuts a box into tiles that use whole cache lines of every operand and stay close to the core."""
 
 from __future__ import annotations
 
@@ -17,14 +17,14 @@ class _Aim(NamedTuple):
     write_run: int
     read_run: int
     staged: int
+    most_staged: int  # the runs are shortened to stay under this
 
 
-IN_CACHE = _Aim(128, 1024, 32 << 10)
-FROM_MEMORY = _Aim(512, 256, 16 << 10)
+IN_CACHE = _Aim(128, 1024, 32 << 10, 48 << 10)
+FROM_MEMORY = _Aim(512, 256, 16 << 10, 96 << 10)
 # Rows that lie a large power of two apart share their cache sets, so few of them can be prefetched at once.
-ALIASED = _Aim(128, 1024, 16 << 10)
+ALIASED = _Aim(128, 1024, 16 << 10, 96 << 10)
 ALIASING_STRIDE = 32 << 10
-MAX_STAGED_BYTES = 48 << 10
 DIRECT_BYTES = 64 << 10  # moved by a tile that needs no buffer
 MAX_ROWS = 128
 _SHORT_ROW = 64
@@ -54,7 +54,7 @@ def tile_shape(program: Program, box: Box, large: bool) -> list[int]:
         shape = [1] * len(loops)
         for n in streamed:
             _grow_run(shape, loops, n, max((aim.read_run if n else aim.write_run) // widths[n] // shrink, 1))
-        if math.prod(shape) <= max(MAX_STAGED_BYTES // staged if staged else 4 * wanted, 1):
+        if math.prod(shape) <= max(aim.most_staged // staged if staged else 4 * wanted, 1):
             break
         shrink *= 2
     for dim, loop in enumerate(loops):
