@@ -44,7 +44,7 @@ def chain(a, b):
 
 # Each is a set-up and the statement that is timed.
 PROBES = {
-    "compile: f32 to bf16": ("", "tw.reorder(x, dtype='bf16')"),
+    "compile: f32 to bf16": ("import ml_dtypes", "tw.reorder(x, dtype='bf16')"),
     "compile: nchw to nhwc": ("", "tw.reorder(x, 'nhwc')"),
     "compile: gelu_erf": ("", "tw.eltwise('gelu_erf', x)"),
     "compile: quantize to s8 nhwc": ("", "tw.quantize(x, np.ones(64, np.float32), axis=1, layout='nhwc')"),

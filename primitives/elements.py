@@ -56,7 +56,9 @@ class Element:
             return floating(self.real(str(dtype)))
         # An integer that f32 cannot hold exactly is far past the range of most narrow types.
         exact = not self.dtype.is_float and largest_finite(dtype) < 1 << 24
-        bits = (self.real("f32") if exact else self._round_to_odd()).op("encode", Operand(dtype).register, dtype.canonical)
+        bits = (self.real("f32") if exact else self._round_to_odd()).op(
+            "encode", Operand(dtype).register, dtype.canonical
+        )
         return stored(bits, dtype)
 
     def _saturate(self, dtype: DataType) -> Element:

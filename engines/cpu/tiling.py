@@ -20,7 +20,7 @@ class _Aim(NamedTuple):
     most_staged: int  # the runs are shortened to stay under this
 
 
-IN_CACHE = _Aim(128, 1024, 32 << 10, 48 << 10)
+IN_CACHE = _Aim(256, 512, 16 << 10, 24 << 10)
 FROM_MEMORY = _Aim(512, 256, 16 << 10, 96 << 10)
 # Rows that lie a large power of two apart share their cache sets, so few of them can be prefetched at once.
 ALIASED = _Aim(128, 1024, 16 << 10, 96 << 10)
