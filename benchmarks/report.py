@@ -39,7 +39,7 @@ def _draw_panel(axes: Any, result: Result) -> None:
         labels = [tables.format_rate(speed) if speed else "not run" for speed in speeds]
         axes.bar_label(bars, labels, padding=2, fontsize=6.5, color="#333333")
     if limit := tables.copy_limit(result):
-        axes.axvline(limit, color="#333333", linestyle="--", linewidth=0.8, label="fastest copy", zorder=0)
+        axes.axvline(limit, color="#bbbbbb", linestyle="--", linewidth=0.8, label="fastest copy", zorder=0)
     axes.set_yticks(range(len(rows)), [row["name"] for row in rows])
     axes.set_ylim(len(rows) - 0.4, -0.6)
     axes.margins(x=0.07)

@@ -27,6 +27,11 @@ FAMILIES = {
     "tiles": (reorder(RAGGED, ("f32", "nchw"), ("f32", "nhwc")), "Tiles", "STAGED"),
     "odd tiles": (reorder((131, 67), ("bf16", "ab"), ("f8_e4m3", "ba")), "Tiles", "STAGED"),
     "wide tiles": (reorder((70, 66), ("f64", "ab"), ("f64", "ba")), "Tiles", "STAGED"),
+    "two wide tiles": (
+        tw.Binary("lt", D((70, 96), "f64", "ba"), D((70, 96), "f64", "ba"), D((70, 96), "bool")),
+        "Tiles",
+        "STAGED",
+    ),
     "weights": (reorder((40, 33, 3, 3), ("f32", "oihw"), ("f32", "OIhw16i16o")), "Tiles", "STAGED"),
     "half bytes": (reorder((3, 5), ("u4", "ab"), ("u4", "ba")), "Lines", "STRIDED"),
     "groups": (

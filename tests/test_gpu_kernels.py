@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import subprocess
 import sys
 
@@ -17,6 +18,7 @@ from tilewise.engines.cuda.tables import Lookup, table_for
 from tilewise.engines.gpu.code import THREADS, Divisor
 from tilewise.engines.gpu.geometry import MAX_BOX, launches
 from tilewise.engines.gpu.launcher import implementations
+from tilewise.engines.opencl.code import OpenClCode
 
 
 def groups_of(op, residue=0):
@@ -76,6 +78,14 @@ def test_accesses_are_16_bytes_unless_the_view_is_misaligned():
         "STRIDED",
         "UNALIGNED",
     ]
+
+
+def test_tiles_fit_the_local_memory_that_every_device_has():
+    shapes, types = [(64, 4096), (4096, 8), (8, 4096), (63, 65), (4095, 8)], ["u8", "f16", "f32", "f64"]
+    for shape, src, dst, count in itertools.product(shapes, types, [*types, "s4"], (1, 2, 5)):
+        for kernel in groups_of(tw.Sum([D(shape, src, "ba")] * count, None, D(shape, dst))):
+            reserved = re.findall(r"local uchar tile\[(\d+)\]", OpenClCode().kernel(kernel))
+            assert sum(map(int, reserved)) <= 32 << 10, (shape, src, dst, count)
 
 
 def test_multiply_and_add_round_separately():

@@ -8,12 +8,12 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..gpu.geometry import Work
+from ..gpu.geometry import Work, position_scales
 from ..gpu.kernels import Kernel
 from ..gpu.launcher import call_each
 from . import compiler
 from .code import ENTRY, CudaCode
-from .tables import Lookup, Table, position_scales
+from .tables import Lookup, Table
 
 
 @functools.cache
@@ -48,7 +48,9 @@ class _Launch:
 class BoxLaunch(_Launch):
     def __init__(self, engine: Any, kernel: Kernel, work: Work) -> None:
         super().__init__(engine, kernel, Lookup.NOBODY, work.blocks, work.words)
-        self._operands = list(zip(work.box.args, position_scales(kernel), work.box.offsets, strict=True))
+        self._operands = list(
+            zip(work.box.args, position_scales(kernel.program), work.box.offsets, strict=True)
+        )
         self._pack = struct.Struct(f"{len(self._operands)}Q").pack
 
     def _positions(self, words: Sequence[int]) -> bytes:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ..gpu.code import THREADS, Divisor
-from ..gpu.geometry import Work
+from ..gpu.geometry import Work, position_scales
 from ..gpu.kernels import Kernel, Lines
 
 ENTRY_WORDS = 4
@@ -32,10 +32,6 @@ class Lookup(enum.Enum):
     NOBODY = enum.auto()  # there is one, and it travels in the kernel's argument
     BLOCK = enum.auto()
     THREAD = enum.auto()
-
-
-def position_scales(kernel: Kernel) -> list[int]:
-    return [2 if operand.dtype.is_packed else 1 for operand in kernel.program.operands]
 
 
 def _numbered(counts: Integers) -> tuple[Integers, Integers]:
@@ -66,7 +62,7 @@ class Table:
         records.reshape(-1, size)[:, start : start + count] = [item.words for item in work]
         self._args = np.array([item.box.args for item in work])
         self._offsets = np.array([item.box.offsets for item in work], np.uint64)
-        self._scales = np.array(position_scales(kernel), np.uint64)
+        self._scales = np.array(position_scales(kernel.program), np.uint64)
 
     def filled(self, words: Sequence[int]) -> Integers:
         table = self._words.copy()

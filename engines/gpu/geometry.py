@@ -180,7 +180,7 @@ def _tiles(placed: _Placed, pattern: Pattern) -> tuple[Kernel, int, list[int]] |
         access: Any = tuple(
             Access.STAGED if n in staged else placed.access(n, lanes_x, xs, [*ys, *others]) for n in operands
         )
-        if None not in access:
+        if None not in access and THREADS * lanes_x * sum(map(placed.width, staged)) <= TILE_BYTES:
             break
     if lanes_x == 1 and any(operand.dtype.is_packed for operand in program.operands[: program.outputs]):
         return None
@@ -236,24 +236,25 @@ def _choose(placed: _Placed, general: bool) -> tuple[Kernel, int, list[int]]:
     return found or _lines(placed)
 
 
+def position_scales(program: Program) -> list[int]:
+    """Each operand's address units in a byte."""
+    return [2 if operand.dtype.is_packed else 1 for operand in program.operands]
+
+
+def _starts(box: Box, residues: Sequence[int], scales: Sequence[int]) -> tuple[int, ...]:
+    places = zip(box.args, box.offsets, scales, strict=True)
+    return tuple((residues[arg] * scale + offset) % (VECTOR_BYTES * scale) for arg, offset, scale in places)
+
+
 def launches(stage: Stage, residues: Sequence[int], general: bool = False) -> dict[Kernel, list[Work]]:
     """The boxes that each kernel runs. `residues` are the arguments' addresses modulo 16."""
     groups: dict[Kernel, list[Work]] = {}
     for program, boxes in stage.sweeps:
-        scales = [2 if operand.dtype.is_packed else 1 for operand in program.operands]
         several = len({box.args for box in boxes}) > 1
         parts = [part for box in boxes for part in _pieces(box)]
         parts = parts if several else [part for box in parts for part in _without_tail(box)]
-        keys = [
-            (
-                box.loops,
-                tuple(
-                    (residues[arg] * s + at) % (16 * s)
-                    for arg, at, s in zip(box.args, box.offsets, scales, strict=True)
-                ),
-            )
-            for box in parts
-        ]
+        scales = position_scales(program)
+        keys = [(box.loops, _starts(box, residues, scales)) for box in parts]
         distinct = {key: _Placed(program, box, key[1]) for key, box in zip(keys, parts, strict=True)}
         chosen = {key: _choose(placed, general) for key, placed in distinct.items()}
         lines = {
