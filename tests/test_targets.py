@@ -66,7 +66,7 @@ def compile_only(cpu, op):
     for stage in op.plan.stages:
         for _, tiling in launcher.schedule(stage, shuffles=True):
             for step in tiling.steps.steps:
-                assert all(compiler.load(step.kernel.source(compiler.target()), "step"))
+                assert compiler.load(step.kernel.source(compiler.target()), "step")
 
 
 def main(name):

@@ -56,10 +56,10 @@ def target() -> Target:
     return Target(triple, cpu, frozenset(name[1:] for name in features.split(",") if name.startswith("+")))
 
 
-def load(source: str, *names: str) -> list[int]:
-    """Compile `source`, or fetch it from the cache, and give the addresses of its functions or variables.
+def load(source: str, name: str) -> int:
+    """Compile `source`, or fetch it from the cache, and give the address of its function `name`.
 
-    In the source they are called `name.UNIQUE`. All modules share one namespace, so the suffix becomes a
+    In the source that is called `name.UNIQUE`. All modules share one namespace, so the suffix becomes a
     hash of everything that shapes the code.
     """
     with cache.compiling:
@@ -75,7 +75,7 @@ def load(source: str, *names: str) -> list[int]:
                 stored = cache.fetch(key, lambda: _compile(source.replace(".UNIQUE", f".{key}"), key))
                 if key not in _loaded:
                     _loaded[key] = codegen.unserialize_library(marshal.loads(stored))
-        return [_loaded[key].get_pointer_to_function(f"{name}.{key}") for name in names]
+        return _loaded[key].get_pointer_to_function(f"{name}.{key}")
 
 
 def _compile(source: str, key: str) -> bytes:

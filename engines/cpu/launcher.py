@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ...primitives.boxes import Box, whole_bytes
-from ...primitives.expression import Program
+from ...primitives.expression import Operand, Program
 from ...primitives.plan import Stage
 from ..implementation import Launcher
 from ..streams import Stream
@@ -24,7 +24,6 @@ from .tiling import tiles
 LARGE_BYTES = 24 << 20  # moved by a stage that no longer runs from the cache
 THREAD_BYTES = 96 << 10  # the least work that pays for another thread
 ROUND_BYTES = 128 << 10
-_OPERATIONS_A_BYTE = 1.0  # that take as long as moving it in the cache
 
 
 class _Tiling(NamedTuple):
@@ -36,7 +35,7 @@ class _Tiling(NamedTuple):
 
 @functools.lru_cache(maxsize=None, typed=True)  # kernels of two kinds may be equal tuples
 def _address(kernel: Any) -> int:
-    return compiler.load(kernel.source(compiler.target()), "step")[0]
+    return compiler.load(kernel.source(compiler.target()), "step")
 
 
 def _tilings(program: Program, box: Box, large: bool, shuffles: bool, misalignment: int) -> list[_Tiling]:
@@ -85,11 +84,10 @@ def _job(entries: Sequence[tuple[Box, _Tiling]], serial: bool) -> array.array[in
         for arg, start, moved in zip(box.args, box.offsets, tiling.offsets, strict=True):
             table.extend((arg, start + moved))
         widths = sum(operand.dtype.width for operand in tile.program.operands if not operand.is_scalar)
-        effort = (
-            widths + sum(tiling.steps.buffers) / tile.box.size + len(tile.program.code) / _OPERATIONS_A_BYTE
-        )
-        work += int(count * tile.box.size * effort)
-        most, scratch = max(most, count), max(scratch, sum(tiling.steps.buffers))
+        buffered = sum(tiling.steps.buffers)
+        # In the cache, an operation on an element takes about as long as moving a byte.
+        work += count * (tile.box.size * (widths + len(tile.program.code)) + buffered)
+        most, scratch = max(most, count), max(scratch, buffered)
     threads = 1 if serial else max(work // THREAD_BYTES, 1)
     rounds = max(min(most, work // max(ROUND_BYTES, 2048 * len(entries)), 1 << 24), min(most, threads, 16))
     seats = min(threads, runtime.get_num_threads())
@@ -101,6 +99,12 @@ def _job(entries: Sequence[tuple[Box, _Tiling]], serial: bool) -> array.array[in
     return table
 
 
+def _addressing(operand: Operand) -> int:
+    if operand.is_scalar:
+        return runtime.BY_VALUE
+    return runtime.HALF_BYTES if operand.dtype.is_packed else runtime.BYTES
+
+
 def _append_tiling(table: array.array[int], tiling: _Tiling, count: int) -> int:
     (steps, buffers), tile, calls = tiling.steps, tiling.tile, []
     for kernel, parameters, once in steps:
@@ -108,14 +112,7 @@ def _append_tiling(table: array.array[int], tiling: _Tiling, count: int) -> int:
         table.extend(parameters)
     position, operands = 8 * len(table), tile.program.operands
     table.extend((count, len(operands), len(buffers), len(tile.outer), len(steps)))
-    table.extend(
-        runtime.BY_VALUE
-        if operand.is_scalar
-        else runtime.HALF_BYTES
-        if operand.dtype.is_packed
-        else runtime.BYTES
-        for operand in operands
-    )
+    table.extend(map(_addressing, operands))
     table.extend(sum(buffers[:index]) for index in range(len(buffers)))
     for extent, strides in tile.outer:
         table.extend((extent, *strides))

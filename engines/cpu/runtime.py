@@ -91,7 +91,7 @@ os.register_at_fork(after_in_child=_forget_workers)
 def launch_function() -> Any:
     """`launch(pool, job, words)` on three pointers. It releases the GIL."""
     get_num_threads()
-    (address,) = compiler.load(source(compiler.target()), "launch")
+    address = compiler.load(source(compiler.target()), "launch")
     return ctypes.CFUNCTYPE(None)(address)  # with no declared types, ctypes converts nothing
 
 

@@ -210,8 +210,9 @@ def _copy_elements(box: Box, bits: Sequence[int], width: int) -> _Choice:
     if not box.loops:
         return Elements(*bits), box, [], [1, 0, 0]
     longest = max(range(len(box.loops)), key=lambda dim: box.loops[dim].extent)
-    dim = 0 if box.loops[0].extent * width >= 16 and box.loops[0].strides[1] in (0, -width) else longest
-    dim = 0 if box.loops[0].extent >= 16 else dim
+    inner = box.loops[0]
+    in_vectors = inner.extent * width >= 16 and inner.strides[1] in (0, -width)
+    dim = 0 if in_vectors or inner.extent >= 16 else longest
     extent, (target_stride, source_stride) = box.loops[dim]
     return Elements(*bits), box, [dim], [extent, source_stride, target_stride]
 
