@@ -37,7 +37,7 @@ class _Placed(NamedTuple):
 
     @property
     def wide(self) -> bool:
-        reach = ((loop.extent * abs(stride) for stride in loop.strides) for loop in self.box.loops)
+        reach = ([extent * abs(stride) for stride in strides] for extent, strides in self.box.loops)
         return any(sum(column) >= 1 << 31 for column in zip(*reach, strict=True))
 
     def width(self, n: int) -> int:

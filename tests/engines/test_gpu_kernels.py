@@ -118,6 +118,8 @@ def test_offsets_are_wide_only_when_they_must_be():
         next(iter(groups_of(tw.Reorder(D((4, 8), "u8", strides=(pitch, 1)))))) for pitch in (2**20, 2**31)
     ]
     assert [kernel.wide for kernel in kernels] == [False, True]
+    far_inside = tw.Reorder(D((2, 2**12), "u8", strides=(1, 2**20)))  # the inner loop alone passes 2**31
+    assert all(kernel.wide for kernel in groups_of(far_inside))
 
 
 def entries_of(op, lookup):
