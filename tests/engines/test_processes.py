@@ -18,18 +18,22 @@ PRELUDE = """
     import numpy as np
     import tilewise as tw
 
+    def equal(a, b):
+        "np.array_equal would take a handler's exception for a difference."
+        return a.shape == b.shape and (a == b).all()
+
     def work(seed=0, columns=1024):
         "Enough work for several threads, checked."
         x = np.arange(seed, seed + 512 * columns, dtype=np.float32).reshape(512, columns)
-        assert np.array_equal(tw.binary("add", x, float(seed)), x + seed)
-        assert np.array_equal(tw.reorder(x.T), x.T)
+        assert equal(tw.binary("add", x, float(seed)), x + seed)
+        assert equal(tw.reorder(x.T), x.T)
         return seed
 
     def new_kernel(number):
         "Each number has a kernel of its own."
         types = "f4 f8 i1 i2 i4 i8 u1 u2 u4 u8".split()
         x, dtype = np.arange(100).astype(types[number % 10]), np.dtype(types[number // 10 % 10])
-        assert np.array_equal(tw.binary("max", x, x[::-1].copy(), dtype=dtype), np.maximum(x, x[::-1]))
+        assert equal(tw.binary("max", x, x[::-1].copy(), dtype=dtype), np.maximum(x, x[::-1]))
 
     def threads():
         return set(os.listdir("/proc/self/task"))
