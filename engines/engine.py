@@ -13,12 +13,15 @@ from ..memory.storage import Memory
 from ..primitives.operation import Operation
 from ..primitives.operations import Reorder
 from ..primitives.planning.plan import Plan, Stage
+from ..primitives.planning.rows import Rows
+from ..primitives.planning.splitting import split
+from ..primitives.scalar.expression import Program
 from .backend import Backend
 from .executable import Executable, custom_launcher, opaque, with_memory
 from .launcher import Launcher
 from .primitive import Primitive
 
-_LISTS = ("reorder", "concat", "sum", "elementwise")
+_LISTS = ("reorder", "concat", "sum", "elementwise", "reduction")
 
 
 class Implementation:
@@ -48,7 +51,10 @@ class Generated(Implementation):
         raise NotImplementedError
 
     def decline(self, op: Operation, engine: Engine) -> str | None:
-        return next(filter(None, (self.decline_stage(stage, engine) for stage in op.plan.stages)), None)
+        stages = op.plan.stages
+        if op.list_name == "reduction":  # it answers for the stage that reads the source; see `_launcher`
+            stages = tuple(stage for stage in stages if stage.folds)[:1]
+        return next(filter(None, (self.decline_stage(stage, engine) for stage in stages)), None)
 
 
 Implementations = tuple[Implementation | None, ...]
@@ -78,10 +84,16 @@ class PrimitiveDesc:
         op, engine, entry = self.op, self.engine, self.implementation
         label = " ".join(filter(None, (op.kind, getattr(op, "name", ""))))
         if isinstance(entry, Generated):
-            return Executable(op.plan, engine, [entry.compile(s, engine) for s in op.plan.stages], label)
+            plan = split(op.plan, engine.piece_length)
+            return Executable(plan, engine, [self._launcher(entry, stage) for stage in plan.stages], label)
         tensors = [n for n, arg in enumerate(op.operands) if isinstance(arg, MemoryDesc)][: len(op.inputs)]
         launcher = with_memory(entry.name, (*op.inputs, op.dst), engine, entry.create(op, engine))
         return opaque(op, tensors, engine, launcher, label)
+
+    def _launcher(self, entry: Generated, stage: Stage) -> Launcher:
+        """The stages that a reduction has around its own, such as merging pieces, may suit other entries."""
+        helping = self.op.list_name == "reduction" and entry.decline_stage(stage, self.engine)
+        return (choose(stage, self.engine) if helping else entry).compile(stage, self.engine)
 
 
 class Engine(Backend):
@@ -108,8 +120,16 @@ class Engine(Backend):
         """The implementations of the elementwise primitives, fastest first and ending in None."""
         return self._lists["elementwise"]
 
+    def reduction_implementation_list(self) -> Implementations:
+        """The implementations of `Reduction`, `Softmax` and `Normalization`."""
+        return self._lists["reduction"]
+
+    def piece_length(self, program: Program, rows: Rows) -> int | None:
+        """The length, a power of two, of any pieces that generated kernels need these rows cut into."""
+        return None
+
     def register_implementation(self, kind: str, implementation: Implementation) -> None:
-        """Put `implementation` at the head of the "reorder", "concat", "sum" or "elementwise" list."""
+        """Put it at the head of the "reorder", "concat", "sum", "elementwise" or "reduction" list."""
         if not isinstance(kind, str) or kind not in _LISTS:
             raise InvalidArguments(f"unknown list {kind!r}; the lists are {' '.join(_LISTS)}")
         if not isinstance(implementation, Implementation) or not hasattr(implementation, "name"):
@@ -134,10 +154,11 @@ class Engine(Backend):
         raise Unimplemented(explain(op, self))
 
     def implement(self, op: Operation) -> Executable:
-        general = all(isinstance(entry, Generated) for entry in _listed(self, op.kind))
+        general = all(isinstance(entry, Generated) for entry in _listed(self, op.list_name))
         return self.primitive_desc(op)._executable()._replace(general=general)
 
     def generate(self, plan: Plan, label: str) -> Executable:
+        plan = split(plan, self.piece_length)
         launchers = [
             custom_launcher(plan, stage, self) if stage.custom else choose(stage, self).compile(stage, self)
             for stage in plan.stages
@@ -166,7 +187,7 @@ def answers(op: Operation, engine: Engine) -> Iterator[tuple[Implementation, str
     """Each implementation in the operation's list, and its reason if it declines."""
     if not isinstance(op, Operation):
         raise InvalidArguments(f"expected an operation such as tw.Reorder(...), not {op!r}")
-    return ((entry, entry.decline(op, engine)) for entry in _listed(checked_engine(engine), op.kind))
+    return ((entry, entry.decline(op, engine)) for entry in _listed(checked_engine(engine), op.list_name))
 
 
 def explain(op: Operation, engine: Engine) -> str:
@@ -181,7 +202,7 @@ def explain(op: Operation, engine: Engine) -> str:
 def choose(stage: Stage, engine: Engine) -> Generated:
     """The first generating implementation that accepts a stage of a graph."""
     reasons = []
-    for entry in _listed(engine, "elementwise"):
+    for entry in _listed(engine, "reduction" if stage.folds else "elementwise"):
         if isinstance(entry, Generated):
             reason = entry.decline_stage(stage, engine)
             if reason is None:

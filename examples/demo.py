@@ -1,4 +1,4 @@
-"""Take photographs through a reorder to blocked bf16, an activation, a sum and a concat, beside NumPy."""
+"""Take photographs through a reorder, an activation, a sum, a concat and a reduction, beside NumPy."""
 
 import argparse
 import sys
@@ -57,11 +57,29 @@ def step(label, op, inputs, in_numpy):
     if not np.allclose(found, expected, rtol=2**-7, atol=0):  # one step of bf16
         sys.exit(f"{label} differs from NumPy by up to {np.abs(found - expected).max()}")
 
-    ours = min(timeit.repeat(run, number=1, repeat=20))
-    theirs = min(timeit.repeat(lambda: in_numpy(*arrays), number=1, repeat=3))
-    rate = sum(md.nbytes for md in (*op.inputs, op.dst)) / ours / 1e9
-    print(f"{label:<26}{desc.name:<16}{ours * 1e3:>8.2f}{rate:>8.1f}{theirs / ours:>10.1f}x")
+    report(label, desc.name, sum(md.nbytes for md in (*op.inputs, op.dst)), run, lambda: in_numpy(*arrays))
     return dst
+
+
+def report(label, implementation, nbytes, run, in_numpy):
+    ours = min(timeit.repeat(run, number=1, repeat=20))
+    theirs = min(timeit.repeat(in_numpy, number=1, repeat=3))
+    print(
+        f"{label:<26}{implementation:<16}{ours * 1e3:>8.2f}{nbytes / ours / 1e9:>8.1f}{theirs / ours:>10.1f}x"
+    )
+
+
+def moments(x):
+    return x.mean((0, 2, 3)), x.var((0, 2, 3))
+
+
+def statistics(x):
+    """The same function runs in NumPy and, fused, in one pass."""
+    fused = tw.fuse(moments)
+    if not np.allclose(fused(x), moments(x.astype(np.float64)), rtol=1e-5, atol=1e-6):
+        sys.exit("the channels' means and variances differ from NumPy's")
+    kernel = fused.compile(x).kernels[0]
+    report("channel mean and variance", kernel.type, x.nbytes, lambda: fused(x), lambda: moments(x))
 
 
 def main():
@@ -76,6 +94,7 @@ def main():
     active = step("swish", tw.Eltwise("swish", blocked), [packed], numpy_swish)
     mixed = step("sum", tw.Sum([blocked] * 2, [0.25, 0.75]), [packed, active], numpy_sum)
     step("concat", tw.Concat([blocked] * 2, axis=1), [packed, mixed], numpy_concat)
+    statistics(x)
     print("\nEvery step agrees with NumPy.")
 
 

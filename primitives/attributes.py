@@ -10,8 +10,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ..memory.desc import MemoryDesc, integer, integers
+from ..memory.desc import MemoryDesc, integer
 from ..memory.errors import InvalidArguments
+from .graph.indexing import as_block
 from .scalar.catalogue import binary_name, parameters, unary_name
 
 Term = MemoryDesc | float  # a tensor that is passed to execute, or a constant
@@ -110,9 +111,9 @@ class Scale(Record):
     block: tuple[int, ...] | None = None
 
     def __post_init__(self) -> None:
-        block = None if self.block is None else integers(self.block, "block")
-        if block is not None and (self.axis is not None or min(block, default=1) < 1):
-            raise InvalidArguments(f"block {block} needs sizes of at least 1, and does not go with axis")
+        block = as_block(self.block)
+        if block is not None and self.axis is not None:
+            raise InvalidArguments(f"block {block} does not go with axis")
         settle(
             self,
             value=term(self.value, "scale"),

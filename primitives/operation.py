@@ -87,6 +87,11 @@ class Operation(Record):
         settle(self, dst=resolve(self.dst, flow.infos[result]))
 
     @property
+    def list_name(self) -> str:
+        """Which of an engine's lists serves it."""
+        return self.kind
+
+    @property
     def reads_dst(self) -> bool:
         return bool(self.attr) and any(post_op.kind == "sum" for post_op in self.attr.post_ops)
 
@@ -139,7 +144,7 @@ class Operation(Record):
                 node = Dequantize(scale.axis, scale.block, carry=inside)
                 sources[index] = flow.add(node, sources[index], *take((scale.value, scale.zero_point)))
         core, inputs = self._node().spelled_out(flow, [*sources, *parameters], dtype, inside)
-        result = sources[0]
+        result = inputs[0]
         if type(core) is not Move:
             carry = None if getattr(core, "wrap", False) else inside
             result = flow.add(dataclasses.replace(core, dtype=path or core.dtype, carry=carry), *inputs)

@@ -10,12 +10,15 @@ from ..memory.desc import MemoryDesc
 from ..memory.errors import InvalidArguments
 from ..memory.tags import row_major
 from .attributes import Attr, Term, tensor, term
+from .graph.compositions import Normalizing, Reducing, Sharing, checked_eps, flag
 from .graph.pointwise import Choice, Move, Pair, Pointwise, Slope, Unary, WeightedSum, checked_axis
+from .graph.reductions import as_axes
 from .graph.views import Join
 from .operation import Operation, present
 from .scalar.catalogue import binary_name, check_backward, parameters, unary_name
 
 MAX_INPUTS = 65_536
+_EPS = {"layer_norm": 1e-5, "rms_norm": 1e-6}
 
 
 def checked_sources(srcs: Any, name: str = "srcs") -> Sequence[Any]:
@@ -224,3 +227,83 @@ class Select(Operation):
 
     def _node(self) -> Pointwise:
         return Choice()
+
+
+class _OverRows(Operation):
+    src: MemoryDesc
+    list_name = "reduction"
+
+    def _sources(self) -> Sequence[Term]:
+        return (self.src,)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Reduction(_OverRows):
+    """Reduce along some axes, all of them by default, or within each block."""
+
+    kind = "reduction"
+    name: str
+    src: MemoryDesc
+    axis: int | Sequence[int] | None = None
+    dst: MemoryDesc | None = None
+    attr: Attr | None = None
+    _: KW_ONLY
+    keepdims: bool = False
+    block: Sequence[int] | None = None
+    ddof: float = 0
+
+    def __post_init__(self) -> None:
+        node = self._node().node
+        fields = {name: getattr(node, name) for name in ("axis", "keepdims", "block", "ddof")}
+        self._settle(src=tensor(self.src, "src"), **fields)
+
+    def _node(self) -> Reducing:
+        return Reducing.checked(self.name, self.axis, self.keepdims, self.block, self.ddof)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Softmax(_OverRows):
+    """exp(src) over its sum along some axes, or the logarithm of that."""
+
+    kind = "softmax"
+    src: MemoryDesc
+    axis: int | Sequence[int] | None = -1
+    dst: MemoryDesc | None = None
+    attr: Attr | None = None
+    _: KW_ONLY
+    log: bool = False
+
+    def __post_init__(self) -> None:
+        self._settle(src=tensor(self.src, "src"), axis=as_axes(self.axis), log=flag(self.log, "log"))
+
+    def _node(self) -> Pointwise:
+        return Sharing(as_axes(self.axis), self.log)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Normalization(_OverRows):
+    """A "layer_norm" or an "rms_norm" along some axes. By default, their `eps` are 1e-5 and 1e-6."""
+
+    kind = "normalization"
+    name: str
+    src: MemoryDesc
+    weight: Term | None = None
+    bias: Term | None = None
+    dst: MemoryDesc | None = None
+    attr: Attr | None = None
+    _: KW_ONLY
+    axis: int | Sequence[int] | None = -1
+    eps: Term | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or self.name not in _EPS:
+            raise InvalidArguments(f"unknown normalization {self.name!r}; the names are {' '.join(_EPS)}")
+        given = {name: term(x, name) for name in ("weight", "bias") if (x := getattr(self, name)) is not None}
+        eps = _EPS[self.name] if self.eps is None else checked_eps(term(self.eps, "eps"))
+        self._settle(src=tensor(self.src, "src"), axis=as_axes(self.axis), eps=eps, **given)
+
+    def _parameters(self) -> Sequence[Any]:
+        return self.eps, self.weight, self.bias
+
+    def _node(self) -> Pointwise:
+        return Normalizing(self.name, as_axes(self.axis), given=present((self.weight, self.bias)))

@@ -19,8 +19,20 @@ from .memory.desc import MemoryDesc
 from .memory.errors import DeviceError, Error, InvalidArguments, OutOfMemory, Unimplemented
 from .memory.storage import Memory
 from .primitives.attributes import Attr, PostOp, Scale
-from .primitives.operations import Binary, Concat, Eltwise, EltwiseBackward, Reorder, Select, Sum
+from .primitives.operations import (
+    Binary,
+    Concat,
+    Eltwise,
+    EltwiseBackward,
+    Normalization,
+    Reduction,
+    Reorder,
+    Select,
+    Softmax,
+    Sum,
+)
 from .public import publish as _publish
+from .reductions import layer_norm, quantize_dynamic, reduce, rms_norm, softmax
 from .tracing.custom import CustomKernel
 from .tracing.fuse import fuse
 from .tracing.graph import Graph
@@ -43,11 +55,14 @@ __all__ = [
     "InvalidArguments",
     "Memory",
     "MemoryDesc",
+    "Normalization",
     "OutOfMemory",
     "PostOp",
+    "Reduction",
     "Reorder",
     "Scale",
     "Select",
+    "Softmax",
     "Sum",
     "Unimplemented",
     "binary",
@@ -60,11 +75,16 @@ __all__ = [
     "explain",
     "fuse",
     "get_num_threads",
+    "layer_norm",
     "quantize",
+    "quantize_dynamic",
+    "reduce",
     "register_engine_factory",
     "reorder",
+    "rms_norm",
     "select",
     "set_num_threads",
+    "softmax",
     "sum",
 ]
 

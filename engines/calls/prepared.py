@@ -100,24 +100,19 @@ class Prepared(Entry):
                     writes.append(library.retain(result))
             results.append(result)
             words.append(address)
-        if (
-            VERBOSE
-            or events is not None
-            or (not results and any(meeting(words, self.spans, inputs, in_place)))
-        ):
-            work = self.executable().bind(words, () if results else self.spans, events)
+        outs = arguments.values[inputs:]
+        if VERBOSE or events is not None or (outs and any(meeting(words, self.spans, inputs, in_place))):
+            work = self.executable().bind(words, self.spans if outs else (), events)
         else:
             work = functools.partial(self.launch, order.apply(words))
         if engine.asynchronous and (holders or writes):
             engine.submit(work, stream, holders[:inputs], writes, others)
         else:
             work(stream)
-        if not results:
-            return arguments.values[inputs:]
         for index, each in enumerate(() if allocates or library is MEMORY else self.results):
             if isinstance(each, MemoryDesc) and is_strided(each):
                 results[index] = library.adopt(results[index], arguments.values[first])
-        return results
+        return (*outs, *results) if outs else results
 
     def bind(self, arguments: Arguments, stream: Any = None) -> Callable[[], None]:
         engine, kept, lenders = self.form.engine, arguments.retained(), self._lenders(arguments)
@@ -194,7 +189,7 @@ def prepare(
         len(descs),
         all(allocators),
     )
-    watched = not descs or any(each and each.inline_after for each in libraries)
+    watched = len(terms) > arguments.inputs or any(each and each.inline_after for each in libraries)
     return later(
         Prepared,
         forms.setdefault(form, form),

@@ -94,7 +94,7 @@ def write(
     )
     if VERBOSE or len(values) > _MAX_VALUES or not (form.allocates and ordered and plain):
         return None
-    writer = _Writer(form, arguments, [*feeds, *[None] * (len(values) - len(feeds))])
+    writer = _Writer(form, arguments, [*feeds, *[None] * (len(values) - len(feeds))], site.holes)
     checks = [*writer.unpack(), *writer.inspect(), *writer.find(), *writer.compare_spans(), *writer.stream()]
     body = [
         "try:",
@@ -115,8 +115,10 @@ def write(
 class _Writer:
     """Each method gives the next lines, and adds the names that they use. `#` stands for a value's number."""
 
-    def __init__(self, form: Form, arguments: Arguments, feeds: Sequence[Feed | None]) -> None:
-        self.form, self.arguments, self.feeds = form, arguments, feeds
+    def __init__(
+        self, form: Form, arguments: Arguments, feeds: Sequence[Feed | None], holes: Sequence[int]
+    ) -> None:
+        self.form, self.arguments, self.feeds, self.holes = form, arguments, feeds, holes
         self.count, self.outs = len(feeds), range(arguments.inputs, len(feeds))
         self.arrays = {n: library for n, library in enumerate(form.libraries) if library}
         self.names: dict[str, Any] = {
@@ -132,9 +134,17 @@ class _Writer:
 
     def unpack(self) -> Iterator[str]:
         passed = [n for n in range(self.arguments.inputs) if self.feeds[n] is None]
-        yield "if type(out) not in (list, tuple): return None" * (len(self.outs) > 1)
+        outs = self._with_holes(self.outs, "hole#") if self.outs else []
+        yield "if type(out) not in (list, tuple): return None" * (len(outs) > 1)
         yield f"[{_each('v#', passed)}] = operands"
-        yield f"{_each('v#', self.outs)} = out" * bool(self.outs)
+        yield f"{', '.join(outs)} = out" * bool(outs)
+        yield from (f"if hole{place} is not None: return None" for place in self.holes if outs)
+
+    def _with_holes(self, values: Iterable[int], hole: str) -> list[str]:
+        names = [f"v{n}" for n in values]
+        for place in self.holes:
+            names.insert(place, _each(hole, [place]))
+        return names
 
     def inspect(self) -> Iterator[str]:
         for n, ((library, kind, _), feed) in enumerate(zip(self.arguments.kinds, self.feeds, strict=True)):
@@ -194,7 +204,7 @@ class _Writer:
             )
         yield from (f"v{n}, w{n} = call.results[{n - self.count}]()" for n in results)
         yield f"call.launch(({''.join(f'{words[n]}, ' for n in self.form.order.picks)}), stream)"
-        yield f"return {_each('v#', results or self.outs)}"
+        yield f"return {', '.join(self._with_holes((*self.outs, *results), 'None'))}"
 
 
 def _each(template: str, numbers: Iterable[int]) -> str:

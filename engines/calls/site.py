@@ -66,8 +66,9 @@ class _Family(Entry):
 
 
 class Site:
-    def __init__(self, size: int = 0) -> None:
+    def __init__(self, size: int = 0, holes: tuple[int, ...] = ()) -> None:
         self.size = size  # of the graph that each of its calls holds
+        self.holes = holes  # where its shortcuts put None among the results
         self.admits: Callable[[tuple[Any, ...]], bool] | None = (
             None  # whether a new key may be replayed unasked
         )

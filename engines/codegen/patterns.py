@@ -20,6 +20,8 @@ class Pattern(enum.Enum):
     STRIDED = "an operand has gaps or runs backwards along the innermost loop"
     INTERLEAVED = "a short axis is woven into a long one, or out of it"
     TRANSPOSED = "an operand is contiguous along another axis than the destination"
+    ROWS = "the elements of a row are the closest together"
+    COLUMNS = "neighbouring rows are closer than the elements of one, or the rows are very short"
 
 
 _ORDER = list(Pattern)
@@ -47,6 +49,12 @@ def decline_unless(pattern: Pattern | None, stage: Stage) -> str | None:
     """Why an implementation for `pattern` is not the one for this stage. None accepts any."""
     if pattern is None:
         return None
+    if stage.folds:
+        rows = max(
+            (each for _, every in stage.folds for each in every), key=lambda each: each.box.size * each.length
+        )
+        found = Pattern.COLUMNS if rows.across else Pattern.ROWS
+        return None if found is pattern else found.value
     geometries = {(program, box.loops): box for program, boxes in stage.sweeps for box in boxes}
     patterns = (box_pattern(program, box) for (program, _), box in geometries.items())
     found = max(patterns, key=_ORDER.index, default=Pattern.CONTIGUOUS)

@@ -108,6 +108,10 @@ class CpuCode(Llvm):
             parts = [self.shuffle(a, b, range(2 * lanes_of(a))) for a, b in pairs]
         return parts[0]
 
+    def numbers(self, numbers: Sequence[int], type: str) -> Value:
+        """A literal with an integer for each lane."""
+        return Value(self, type, f"<{','.join(f'{type} {number}' for number in numbers)}>")
+
     def splat(self, scalar: Value) -> Value:
         first = self.assign(
             scalar.type, f"insertelement {self.spell(scalar.type)} poison, {typed(scalar)}, i32 0"
@@ -129,7 +133,11 @@ class CpuCode(Llvm):
         """A vector of consecutive elements. Half bytes start on a byte, and each gets a lane."""
         if bits != 4:
             return self.load(address, f"i{bits}")
-        pairs = self.vectors(self.lanes // 2).load(address >> 1, "i8").resized("i16")
+        return self.unpacked(self.vectors(self.lanes // 2).load(address >> 1, "i8"))
+
+    def unpacked(self, stored: Value) -> Value:
+        """A lane for each half of these bytes."""
+        pairs = stored.resized("i16")
         return self.assign("i8", f"bitcast {typed((pairs | pairs << 4) & 0x0F0F)} to {self.spell('i8')}")
 
     def packed(self, value: Value, bits: int) -> Value:

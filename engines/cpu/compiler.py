@@ -35,6 +35,11 @@ class Target(NamedTuple):
         return "f16c" in self.features or self.triple.startswith(("aarch64", "arm64"))
 
     @property
+    def streams_quickly(self) -> bool:
+        """Whether a burst of stores past the cache beats fetching the lines beforehand, behind other work."""
+        return self.cpu not in ("skylake-avx512", "cascadelake", "cooperlake")
+
+    @property
     def has_fma(self) -> bool:
         return "fma" in self.features or not self.is_x86
 

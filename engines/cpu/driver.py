@@ -32,7 +32,7 @@ from .threads import BUSY, HEADER, LIMIT, SEAT, get_num_threads
 
 BOXES, SERIAL, JOB_HEADER = range(3)
 TILES, WORK, SCRATCH, OPERANDS, BUFFERS, LOOPS, STEPS, TILING_HEADER = range(8)
-BYTES, HALF_BYTES, BY_VALUE = range(3)  # an operand's addressing
+BYTES, HALF_BYTES, BY_VALUE, COUNTER = 0, 1, 2, 4  # an operand's addressing; a counter is only its offset
 MAX_SLOTS = 256  # for a tiling's operands and buffers
 MAX_OPERANDS = MAX_SLOTS // 2  # of a program, as each may need a buffer
 # Tuned on two cores with AVX2 and sixteen with AVX-512.
@@ -117,8 +117,13 @@ class _Driver(CpuCode):
                     modes = tiling + 8 * TILING_HEADER
                     with self.loop(0, operands) as n:
                         word, mode = words + self.word(box, 2 * n + 1) * 8, self.word(modes, n)
-                        address = (self.word(word, 0) << (mode & HALF_BYTES)) + self.word(box, 2 * n + 2)
-                        self.put(bases, n, select(mode.eq(BY_VALUE), word, address))
+                        offset = self.word(box, 2 * n + 2)
+                        address = (self.word(word, 0) << (mode & HALF_BYTES)) + offset
+                        self.put(
+                            bases,
+                            n,
+                            select(mode.eq(BY_VALUE), word, select(mode.eq(COUNTER), offset, address)),
+                        )
                     slot_count = operands + self.word(tiling, BUFFERS)
                     with self.loop(operands, slot_count) as n:
                         for place in (n, n + MAX_SLOTS):

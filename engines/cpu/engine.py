@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 from ..engine import Engine
-from .implementations import IMPLEMENTATIONS
+from .folds.batches import piece_length
+from .implementations import IMPLEMENTATIONS, REDUCTIONS
 
 
 class CpuEngine(Engine):
     kind = "cpu"
     name = "the host's processor"
+    piece_length = staticmethod(piece_length)
+
+    def __init__(self, index: int) -> None:
+        super().__init__(index, IMPLEMENTATIONS)
+        self._lists["reduction"] = (*REDUCTIONS, None)
 
 
 def device_count() -> int:
@@ -16,4 +22,4 @@ def device_count() -> int:
 
 
 def open_device(index: int) -> Engine:
-    return CpuEngine(index, IMPLEMENTATIONS)
+    return CpuEngine(index)

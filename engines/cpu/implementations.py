@@ -21,7 +21,7 @@ class _Native(Generated):
     pattern: Pattern | None  # what it is for; None takes everything
 
     def decline_stage(self, stage: Stage, engine: Any) -> str | None:
-        if any(len(program.operands) > MAX_OPERANDS for program, _ in stage.sweeps):
+        if any(len(program.operands) > MAX_OPERANDS for program, _ in (*stage.sweeps, *stage.folds)):
             return f"a kernel takes at most {MAX_OPERANDS} operands"
         return decline_unless(self.pattern, stage)
 
@@ -45,4 +45,9 @@ IMPLEMENTATIONS = (
     _Native("cpu:transpose", Pattern.TRANSPOSED),
     _Native("cpu:strided", None),
     _Reference(),
+)
+REDUCTIONS = (
+    _Native("cpu:rows", Pattern.ROWS),
+    _Native("cpu:columns", Pattern.COLUMNS),
+    *IMPLEMENTATIONS[-2:],
 )

@@ -1,25 +1,23 @@
-"""Turns a stage into the job tables that the native driver runs."""
+"""Tiles a stage, and launches its jobs."""
 
 from __future__ import annotations
 
-import functools
-import itertools
-import math
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ...memory.errors import OutOfMemory
-from ...memory.symbolic import is_symbolic, later
+from ...memory.symbolic import later
 from ...primitives.planning.boxes import Box, whole_bytes
 from ...primitives.planning.plan import Stage
-from ...primitives.scalar.expression import Operand, Program
+from ...primitives.scalar.expression import Program
 from ..launcher import Launcher
 from ..streams import Stream
 from . import compiler, driver
 from .code import LINE
-from .steps import Steps, Tile, choose_steps
-from .tables import Words, joined, length
+from .folds.batches import fold_tiling
+from .jobs import Tiling, addressing, jobs
+from .steps import Tile, choose_steps
 from .threads import POOL
 from .tiling import element_work, tiles
 
@@ -27,34 +25,27 @@ from .tiling import element_work, tiles
 LARGE_BYTES = 24 << 20  # moved by a stage that no longer runs from the cache
 
 
-class _Tiling(NamedTuple):
-    offsets: tuple[int, ...]  # from the start of the box
-    tile: Tile
-    steps: Steps
-    serial: bool  # neighbouring tiles may write halves of one byte
-
-
-@functools.lru_cache(maxsize=None, typed=True)  # kernels of two kinds may be equal tuples
-def _address(kernel: Any) -> int:
-    return compiler.load(kernel.source(compiler.target()), "step")
-
-
-def _tilings(program: Program, box: Box, large: bool, shuffles: bool, misalignment: int) -> list[_Tiling]:
+def _tilings(program: Program, box: Box, large: bool, shuffles: bool, misalignment: int) -> list[Tiling]:
     found = []
     for part, outer in tiles(program, box, large, misalignment if large else None):
-        tile = Tile(program, part, outer, large, shuffles, compiler.target())
+        steps = choose_steps(Tile(program, part, outer, large, shuffles, compiler.target()))
         packed = [n for n in range(program.outputs) if program.operands[n].dtype.is_packed]
         serial = not all(whole_bytes(part._replace(loops=(*part.loops, *outer)), n) for n in packed)
         moved = tuple(after - before for after, before in zip(part.offsets, box.offsets, strict=True))
-        found.append(_Tiling(moved, tile, choose_steps(tile), serial))
+        work = part.size * element_work(program) + sum(steps.buffers)
+        found.append(Tiling(moved, list(map(addressing, program.operands)), outer, work, steps, serial))
     return found
 
 
-def schedule(stage: Stage, shuffles: bool, misalignment: int = 0) -> list[tuple[Box, _Tiling]]:
+def schedule(stage: Stage, shuffles: bool, misalignment: int = 0) -> list[tuple[Box, Tiling]]:
     """Every box of the stage with each of its tilings. Boxes of one geometry share them."""
     large = stage.nbytes >= LARGE_BYTES
-    known: dict[Any, list[_Tiling]] = {}
-    entries = []
+    known: dict[Any, list[Tiling]] = {}
+    entries = [
+        (rows.box, fold_tiling(program, rows, large, not shuffles, compiler.target()))
+        for program, every in stage.folds
+        for rows in every
+    ]
     for program, boxes in stage.sweeps:
         halves = [operand.dtype.is_packed for operand in program.operands]
         for box in boxes:
@@ -69,54 +60,6 @@ def schedule(stage: Stage, shuffles: bool, misalignment: int = 0) -> list[tuple[
                 known[key] = _tilings(program, box, large, shuffles, misalignment)
             entries += [(box, tiling) for tiling in known[key]]
     return entries
-
-
-def _job(entries: Sequence[tuple[Box, _Tiling]], serial: bool) -> bytes:
-    """The boxes, the tilings, and last the steps' parameters. Of those, any whose length varies come last."""
-    tilings = {id(tiling): tiling for _, tiling in entries}
-    box_sizes = [1 + 2 * len(box.args) for box, _ in entries]
-    *box_places, start = itertools.accumulate(box_sizes, initial=driver.JOB_HEADER + len(entries))
-    fronts = {key: _tiling_words(tiling) for key, tiling in tilings.items()}
-    sizes = (len(fronts[key]) + 3 * len(tiling.steps.steps) for key, tiling in tilings.items())
-    *tiling_places, start = itertools.accumulate(sizes, initial=start)
-    steps = [step for tiling in tilings.values() for step in tiling.steps.steps]
-    steps.sort(key=lambda step: is_symbolic(length(step.parameters)))
-    step_places = itertools.accumulate((length(step.parameters) for step in steps), initial=start)
-    places = dict(zip([*tilings, *map(id, steps)], [*tiling_places, *step_places], strict=False))
-
-    words: Words = [len(entries), int(serial), *(8 * place for place in box_places)]
-    for box, tiling in entries:
-        words.append(8 * places[id(tiling)])
-        for arg, offset, moved in zip(box.args, box.offsets, tiling.offsets, strict=True):
-            words += arg, offset + moved
-    for key, tiling in tilings.items():
-        words += fronts[key]
-        for step in tiling.steps.steps:
-            words += _address(step.kernel), 8 * places[id(step)], int(step.once)
-    return joined([*words, *(word for step in steps for word in step.parameters)])
-
-
-def _addressing(operand: Operand) -> int:
-    if operand.is_scalar:
-        return driver.BY_VALUE
-    return driver.HALF_BYTES if operand.dtype.is_packed else driver.BYTES
-
-
-def _tiling_words(tiling: _Tiling) -> list[int]:
-    """All of a tiling but its steps."""
-    (steps, buffers), tile, operands = tiling.steps, tiling.tile, tiling.tile.program.operands
-    *starts, scratch = itertools.accumulate(buffers, initial=0)
-    work = tile.box.size * element_work(tile.program) + scratch
-    words = [math.prod(loop.extent for loop in tile.outer), work, scratch, len(operands), len(buffers)]
-    words += len(tile.outer), len(steps), *map(_addressing, operands), *starts
-    return words + [word for extent, strides in tile.outer for word in (extent, *strides)]
-
-
-def _jobs(stage: Stage, shuffles: bool, misalignment: int = 0) -> tuple[bytes, ...]:
-    """One for the tiles that may run at once, and one for those that may not."""
-    entries = schedule(stage, shuffles, misalignment)
-    phases = {serial: [entry for entry in entries if entry[1].serial == serial] for serial in (False, True)}
-    return tuple(_job(phase, serial) for serial, phase in phases.items() if phase)
 
 
 def _out_of_memory() -> Any:
@@ -163,8 +106,8 @@ class _Streaming(Launcher):
     def aligned(self, address: int) -> CpuLauncher:
         misalignment = address % LINE
         if misalignment not in self._launchers:
-            jobs = _jobs(self._stage, self._shared.shuffles, misalignment)
-            self._launchers[misalignment] = CpuLauncher(self._shared, jobs)
+            entries = schedule(self._stage, self._shared.shuffles, misalignment)
+            self._launchers[misalignment] = CpuLauncher(self._shared, jobs(entries))
         return self._launchers[misalignment]
 
     def launch(self, words: Sequence[int], stream: Stream) -> None:
@@ -179,8 +122,8 @@ class _Streaming(Launcher):
 
 def launcher_for(name: str, stage: Stage, shuffles: bool) -> Launcher:
     shared = _Shared(name, shuffles, driver.launch_function(), struct.Struct(f"{len(stage.args)}Q").pack)
-    if stage.nbytes < LARGE_BYTES:
-        return later(CpuLauncher, shared, _jobs(stage, shuffles))
+    if stage.folds or stage.nbytes < LARGE_BYTES:
+        return later(CpuLauncher, shared, jobs(schedule(stage, shuffles)))
     launcher = later(
         _Streaming, shared, stage
     )  # a replay tiles it afresh, which takes less time than its run

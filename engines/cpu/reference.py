@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from ...primitives.planning.boxes import Box
+from ...primitives.planning.boxes import Box, Loop
 from ...primitives.planning.plan import Stage
+from ...primitives.planning.rows import Rows
 from ...primitives.scalar import composites
+from ...primitives.scalar.combiners import COMBINERS, Partial
 from ...primitives.scalar.expression import Operand, Program, Value, bits_of
 from ..launcher import Launcher
 from ..streams import Stream
@@ -81,16 +84,86 @@ class _Elements:
             self.memory[self.places] = bits.view(np.uint8).reshape(self.places.shape)
 
 
-def _interpret(program: Program, box: Box, words: Sequence[int], points: np.ndarray[Any, Any]) -> None:
-    offsets = np.array(box.offsets)[:, None] + np.zeros_like(points)
-    for extent, strides in box.loops:
+def _moved(offsets: np.ndarray[Any, Any], loops: Sequence[Loop], points: np.ndarray[Any, Any]) -> Any:
+    """Each operand's offset at some points of the loops."""
+    for extent, strides in loops:
         points, index = np.divmod(points, extent)
-        offsets += np.outer(strides, index)
+        offsets = offsets + np.multiply.outer(strides, index)
+    return offsets
+
+
+def _interpret(program: Program, box: Box, words: Sequence[int], points: np.ndarray[Any, Any]) -> None:
+    offsets = _moved(np.array(box.offsets)[:, None] + np.zeros_like(points), box.loops, points)
     elements = list(map(_Elements, program.operands, (words[arg] for arg in box.args), offsets))
     builder = _Arrays()
     inputs = [Value(builder, part.operand.register, part.read()) for part in elements[program.outputs :]]
     for part, result in zip(elements, program.evaluate(builder, inputs), strict=False):
         part.write(result.ref)
+
+
+class _RowArrays(_Arrays):
+    """Its arrays have a row for each row, or one for all."""
+
+    def __init__(self, rows: Rows, shape: tuple[int, int]) -> None:
+        self._shape = shape
+        self._supplied = {"index": np.arange(shape[1]), "count": [rows.elements], "span": [rows.span]}
+
+    def apply(self, op: str, type: str, args: Sequence[Value], literal: Any = None) -> Value:
+        if op in self._supplied:
+            return Value(self, type, np.array(self._supplied[op], np.uint64))
+        if op == "item":
+            return args[0].ref[literal]
+        return (
+            Value(self, type, self._fold(literal, args))
+            if op == "fold"
+            else super().apply(op, type, args, literal)
+        )
+
+    def _fold(self, name: str, leaves: Sequence[Value]) -> Partial:
+        combiner, (count, length) = COMBINERS[name], self._shape
+        identity = combiner.identity(self, [leaf.type for leaf in leaves])
+        padding = count, (1 << length.bit_length()) - length
+        partial: Partial = [
+            Value(
+                self,
+                x.type,
+                np.hstack([np.broadcast_to(x.ref, self._shape), np.broadcast_to(none.ref, padding)]),
+            )
+            for x, none in zip(leaves, identity, strict=True)
+        ]
+        if not combiner.ordered:
+            partial = combiner.extend(identity, partial)
+        for _ in range(length.bit_length()):
+            partial = combiner.merge(
+                *([Value(self, x.type, x.ref[:, n::2].copy()) for x in partial] for n in (0, 1))
+            )
+        return partial
+
+
+def _interpret_rows(program: Program, rows: Rows, words: Sequence[int], points: Any, piece: int) -> None:
+    length = rows.last if piece == rows.pieces.extent - 1 else rows.length
+    starts = np.array(rows.box.offsets) + piece * np.array(rows.pieces.strides)
+    starts = _moved(starts[:, None] + np.zeros_like(points), rows.box.loops, points)[..., None]
+    every = _moved(starts, rows.along, np.arange(length)[None] + piece * rows.length * (len(rows.along) > 1))
+    offsets = [every[n] if operand.varies else starts[n] for n, operand in enumerate(program.operands)]
+    elements = list(
+        map(_Elements, program.operands, (words[arg] for arg in rows.box.args), map(np.ravel, offsets))
+    )
+    builder, pairs = _RowArrays(rows, (len(points), length)), list(zip(elements, offsets, strict=True))
+    inputs = [
+        Value(
+            builder,
+            part.operand.register,
+            part.read() if part.operand.is_scalar else part.read().reshape(at.shape),
+        )
+        for part, at in pairs[program.outputs :]
+    ]
+    for (part, at), result in zip(pairs, program.evaluate(builder, inputs), strict=False):
+        part.write(np.broadcast_to(result.ref, at.shape).ravel())
+
+
+def _slabs(count: int, size: int) -> Iterator[np.ndarray[Any, Any]]:
+    return (np.arange(start, min(start + size, count)) for start in range(0, count, size))
 
 
 class Interpreter(Launcher):
@@ -99,7 +172,12 @@ class Interpreter(Launcher):
 
     def launch(self, words: Sequence[int], stream: Stream) -> None:
         with np.errstate(all="ignore"):
+            for program, every in self._stage.folds:
+                for rows in every:
+                    slabs = _slabs(rows.box.size, max(_SLAB // rows.length, 1))
+                    for points, piece in itertools.product(slabs, range(rows.pieces.extent)):
+                        _interpret_rows(program, rows, words, points, piece)
             for program, boxes in self._stage.sweeps:
                 for box in boxes:
-                    for start in range(0, box.size, _SLAB):
-                        _interpret(program, box, words, np.arange(start, min(start + _SLAB, box.size)))
+                    for points in _slabs(box.size, _SLAB):
+                        _interpret(program, box, words, points)

@@ -9,14 +9,15 @@ from typing import Any
 
 from ...memory.dtypes import BF16, F8_E4M3, F16
 from ...primitives.scalar.expression import Value, bits_of
-from ..codegen.llvm import Llvm, typed
+from ..codegen.llvm import Llvm, Variable, typed
 from ..gpu.code import THREADS, Divisor, consecutive_items
 from ..gpu.kernels import KernelKey
 from .tables import ENTRY_WORDS, Lookup
 
 ENTRY = "tilewise"
 _REGISTERS = {"i16": "h", "i32": "r", "f32": "f", "f64": "d"}
-_ROUNDED = {"sqrt": "sqrt.rn.{0}", "rint": "cvt.rni.{0}.{0}", "abs": "abs.{0}", "div": "div.rn.{0}"}
+_ROUNDED = {"sqrt": "sqrt.rn.{0}", "rint": "cvt.rni.{0}.{0}", "abs": "abs.{0}"}
+_STATIC_SHARED = 48 << 10  # the most that a kernel may declare; more is asked for at its launch
 
 
 class CudaCode(Llvm):
@@ -28,7 +29,7 @@ class CudaCode(Llvm):
     def __init__(self, capability: int, lookup: Lookup) -> None:
         super().__init__()
         self._capability, self._lookup = capability, lookup
-        self._positions, self._words = 0, 0
+        self._positions, self._words, self.dynamic_shared = 0, 0, 0
         self._record: Value | None = None
 
     def kernel(self, kernel: KernelKey) -> str:
@@ -36,13 +37,17 @@ class CudaCode(Llvm):
             self._thread, self._block = (
                 self.call("i32", f"llvm.nvvm.read.ptx.sreg.{r}.x") for r in ("tid", "ctaid")
             )
-            self._thread = self._thread & THREADS - 1  # lets the compiler fold a tile's index arithmetic
+            self._thread = (
+                self._thread & kernel.threads - 1
+            )  # lets the compiler fold a tile's index arithmetic
             if self._lookup is not Lookup.NOBODY:
                 stack.enter_context(self.when(self._find_box(len(kernel.access))))
             kernel.emit(self)
         shape = f"{{[{self._positions} x i64], [{self._words} x i32]}}"
         entry = f"void (%arguments)* @{ENTRY}"
-        self.declare(f'!1 = !{{{entry}, !"kernel", i32 1}}\n!2 = !{{{entry}, !"maxntidx", i32 {THREADS}}}')
+        self.declare(
+            f'!1 = !{{{entry}, !"kernel", i32 1}}\n!2 = !{{{entry}, !"maxntidx", i32 {kernel.threads}}}'
+        )
         self.declare("!nvvm.annotations = !{!1, !2}")
         return f"%arguments = type {shape}\n{self.source()}"
 
@@ -115,11 +120,25 @@ class CudaCode(Llvm):
         self.line(f"store {typed(whole)}, {pointer}, align {len(values) * bits_of(type) // 8}")
 
     def reserve_shared(self, nbytes: int) -> None:
-        self._shared = f"[{nbytes} x i8]"
-        self.declare(f"@tile = internal addrspace(3) global {self._shared} undef, align 16")
+        self.dynamic_shared = nbytes * (nbytes > _STATIC_SHARED)
+        self._shared = f"[{nbytes - self.dynamic_shared} x i8]"
+        linkage, contents = ("external", "") if self.dynamic_shared else ("internal", " undef")
+        self.declare(f"@tile = {linkage} addrspace(3) global {self._shared}{contents}, align 16")
 
     def barrier(self) -> None:
         self.call("void", "llvm.nvvm.barrier0")
+
+    def variable(self, initial: Value) -> Variable:
+        return Variable(self, initial)
+
+    def exchange(self, value: Value, bit: int) -> Value:
+        if value.type[0] == "f":
+            return self.exchange(value.recast(), bit).recast()
+        if value.type == "i64":
+            low, high = (self.exchange((value >> at).resized("i32"), bit).resized("i64") for at in (0, 32))
+            return low | high << 32
+        shuffle = f"shfl.sync.bfly.b32 $0, $1, {bit}, 31, -1;"
+        return self.assign("i32", f'call i32 asm sideeffect "{shuffle}", "=r,r"({typed(value)}) convergent')
 
     def _ptx(self, type: str, text: str, *args: Value) -> Value:
         registers = ",".join(_REGISTERS[each] for each in (type, *(arg.type for arg in args)))

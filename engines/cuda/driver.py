@@ -20,9 +20,9 @@ LEGACY_STREAM, PER_THREAD_STREAM = 1, 2
 _STREAM = struct.Struct("PPI0P")  # the end of a CUlaunchConfig, which has no attributes
 
 
-def grid_of(blocks: int) -> bytes:
+def grid_of(blocks: int, threads: int = THREADS, shared: int = 0) -> bytes:
     """The start of a CUlaunchConfig: the grid, the block, shared memory, and padding."""
-    return packed("I", [blocks, 1, 1, THREADS, 1, 1, 0, 0])
+    return packed("I", [blocks, 1, 1, threads, 1, 1, shared, 0])
 
 
 def check(result: tuple[Any, ...]) -> Any:
@@ -88,8 +88,12 @@ class Context:
 
         return launch
 
-    def load(self, image: bytes, symbol: bytes) -> Any:
-        return self.call(cu.cuModuleGetFunction, self.call(cu.cuModuleLoadData, image), symbol)
+    def load(self, image: bytes, symbol: bytes, dynamic_shared: int = 0) -> Any:
+        function = self.call(cu.cuModuleGetFunction, self.call(cu.cuModuleLoadData, image), symbol)
+        if dynamic_shared:
+            limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            self.call(cu.cuFuncSetAttribute, function, limit, dynamic_shared)
+        return function
 
 
 class _Owned:

@@ -19,6 +19,7 @@ from ..gpu.device import DeviceBuffer, DeviceEngine
 from ..gpu.geometry import Work
 from ..gpu.kernels import KernelKey
 from ..gpu.launcher import Launch
+from ..gpu.team_geometry import Hardware
 from ..streams import Stream
 from .driver import LEGACY_STREAM, Context, CudaStream, check
 from .launch import launch_of
@@ -37,6 +38,7 @@ class CudaEngine(DeviceEngine):
             scale * context.attribute(f"COMPUTE_CAPABILITY_{part}")
             for part, scale in (("MAJOR", 10), ("MINOR", 1))
         )
+        self.hardware = Hardware(32, 1024, 32, context.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"))
         self.stream: CudaStream = CudaStream(self, Queue(0))
         self._ownerless = functools.lru_cache(maxsize=256)(functools.partial(CudaStream, self))
         self.pool = Pool(self)

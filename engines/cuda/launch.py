@@ -12,6 +12,7 @@ from ...memory.symbolic import later, packed
 from ..gpu.geometry import Work, position_scales
 from ..gpu.kernels import KernelKey
 from ..gpu.launcher import Launch, call_each
+from ..gpu.teams import Teams
 from . import compiler
 from .code import ENTRY, CudaCode
 from .driver import grid_of
@@ -22,9 +23,10 @@ class _Loaded:
     """A kernel on a device."""
 
     def __init__(self, engine: Any, kernel: KernelKey, lookup: Lookup) -> None:
-        self.engine, self._source = engine, CudaCode(engine.capability, lookup).kernel(kernel)
+        code = CudaCode(engine.capability, lookup)
+        self.engine, self._source, self.shared = engine, code.kernel(kernel), code.dynamic_shared
         image = compiler.to_cubin(self._source, engine.capability)
-        self.launch = engine.context.launcher(engine.context.load(image, ENTRY.encode()))
+        self.launch = engine.context.launcher(engine.context.load(image, ENTRY.encode(), self.shared))
         self.pack = struct.Struct(f"{len(kernel.access)}Q").pack
 
     def source(self) -> str:
@@ -88,10 +90,9 @@ def _table_launch(engine: Any, kernel: KernelKey, work: Sequence[Work]) -> _Tabl
 
 
 def launch_of(engine: Any, kernel: KernelKey, work: Sequence[Work]) -> Launch:
-    if needs_table(kernel, work):
+    if not isinstance(kernel, Teams) and needs_table(kernel, work):
         return later(_table_launch, engine, kernel, work)
-    ((box, blocks, words),) = work
+    ((box, blocks, words, threads),) = work
     where = tuple(zip(box.args, position_scales(kernel.program), box.offsets, strict=True))
-    return later(
-        _BoxLaunch, _loaded(engine, kernel, Lookup.NOBODY), grid_of(blocks), _passes(kernel, words), where
-    )
+    loaded = _loaded(engine, kernel, Lookup.NOBODY)
+    return later(_BoxLaunch, loaded, grid_of(blocks, threads, loaded.shared), _passes(kernel, words), where)

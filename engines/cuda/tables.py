@@ -103,7 +103,7 @@ def _by_thread(kernel: KernelKey, work: Sequence[Work]) -> Table | None:
     if not isinstance(kernel, Lines) or kernel.ways > 1 or len(work) == 1:
         return None
     width, counts = kernel.program.operands[0].dtype.width, []
-    for box, _, _ in work:
+    for box, *_ in work:
         if not box.loops or box.loops[-1].strides[0] == width:
             return None
         counts.append(box.loops[0].extent // kernel.lanes if box.loops[0].strides[0] == width else 1)

@@ -44,6 +44,14 @@ class GpuCode(Protocol):
 
     def when(self, condition: Value) -> AbstractContextManager[None]: ...
 
+    def loop(self, start: Value, stop: Value, step: int) -> AbstractContextManager[Value]: ...
+
+    def variable(self, initial: Value) -> Any:
+        """A value that a loop may change, with `get()` and `set(value)`."""
+
+    def exchange(self, value: Value, bit: int) -> Value:
+        """The value of the thread in this warp whose number differs by `bit`."""
+
 
 def consecutive_items(code: GpuCode, count: int) -> list[Value]:
     return [code.block() * (THREADS * count) + code.thread() + THREADS * n for n in range(count)]
@@ -137,8 +145,8 @@ def load_pieces(
     return [code.load(memory, address + start, f"i{8 * word}", piece // word) for start in starts]
 
 
-def _fields(words: Sequence[Value], bits: int) -> list[Value]:
-    register = f"i{max(bits, 8)}"
+def fields(pieces: Sequence[Sequence[Value]], bits: int) -> list[Value]:
+    words, register = (word for piece in pieces for word in piece), f"i{max(bits, 8)}"
     parts = [(word >> at).resized(register) for word in words for at in range(0, bits_of(word.type), bits)]
     return [part & 0xF for part in parts] if bits == 4 else parts
 
@@ -171,7 +179,7 @@ class Tensor:
         if self.access in (Access.STRIDED, Access.UNALIGNED):
             return [self._element(offset + stride * n) for n in range(count)]
         pieces = load_pieces(self.code, self.number, self.address(offset), self.bits, count)
-        return _fields([word for piece in pieces for word in piece], self.bits)
+        return fields(pieces, self.bits)
 
     def _element(self, offset: Value) -> Value:
         address = self.address(offset)
@@ -199,5 +207,5 @@ class Tensor:
         if self.bits == 4:
             (old,), shift = self.code.load(self.number, address, "i8", 1), self.half(offset) << 2
             value = old & constant(self.code, "i8", 0xF0) >> shift | value << shift
-        for n, part in enumerate(_fields([value], 8) if self.access is Access.UNALIGNED else [value]):
+        for n, part in enumerate(fields([[value]], 8) if self.access is Access.UNALIGNED else [value]):
             self.code.store(self.number, address + n, [part])

@@ -10,12 +10,14 @@ from typing import Any
 
 from ...memory.errors import Error, OutOfMemory
 from ...memory.storage import Buffer
+from ...primitives.planning.rows import Rows
 from ...primitives.scalar.expression import Program
 from ..engine import Engine
 from ..streams import Mark, Stream
 from .geometry import Work
 from .kernels import KernelKey
-from .launcher import Launch, implementations
+from .launcher import Launch, implementations, reductions
+from .team_geometry import Hardware, piece_length
 
 _LOOKS = 2  # at work that has not ended, in one collection
 
@@ -42,17 +44,22 @@ class DeviceBuffer(Buffer):
 
 class DeviceEngine(Engine):
     asynchronous = True
+    hardware = Hardware()
     # If an address alone does not tell how it is aligned: the alignment that each is sure to have, or None.
     grains: Callable[[Sequence[int]], tuple[int, ...] | None] | None = None
 
     def __init__(self, index: int) -> None:
         super().__init__(index, implementations(self.kind))
+        self._lists["reduction"] = (*reductions(self.kind), None)
         self._retired: collections.deque[tuple[list[Any], Any]] = collections.deque()
         self._postponed: collections.deque[tuple[Any, list[Mark]]] = collections.deque()
 
     def prepare(self, kernel: KernelKey, work: list[Work]) -> Launch:
         """Compile `kernel`, to be launched over these boxes."""
         raise NotImplementedError
+
+    def piece_length(self, program: Program, rows: Rows) -> int | None:
+        return piece_length(self.hardware, program, rows)
 
     def lacks(self, program: Program) -> str | None:
         """What the device would need to run `program`, if anything."""

@@ -25,9 +25,10 @@ class Work(NamedTuple):
     box: Box
     blocks: int
     words: list[int]
+    threads: int = THREADS
 
 
-class _Placed(NamedTuple):
+class Placed(NamedTuple):
     """A box, and where each operand starts modulo 16 bytes, in its address units."""
 
     program: Program
@@ -93,7 +94,7 @@ def _contiguous(loops: Sequence[Loop], n: int, width: int) -> int:
     return len(loops)
 
 
-def _bucket(rank: int) -> int:
+def bucket(rank: int) -> int:
     """Ranks are rounded up, so that few kernels serve all shapes."""
     return 1 << max(rank - 1, 0).bit_length()
 
@@ -107,7 +108,7 @@ def _unroll(program: Program, access: Sequence[Access], elements: int) -> int:
     return 1 << max(min(BYTES_IN_FLIGHT // max(loaded, 1), most), 1).bit_length() - 1
 
 
-def _lines(placed: _Placed, most_lanes: int = 16, least_rank: int = 1) -> tuple[KernelKey, int, list[int]]:
+def _lines(placed: Placed, most_lanes: int = 16, least_rank: int = 1) -> tuple[KernelKey, int, list[int]]:
     program, box, *_ = placed
     operands = range(len(program.operands))
     along, *others = box.loops or [Loop(1, tuple(map(placed.width, operands)))]
@@ -116,19 +117,19 @@ def _lines(placed: _Placed, most_lanes: int = 16, least_rank: int = 1) -> tuple[
         access: Any = tuple(placed.access(n, lanes, [along], others) for n in operands)
         if lanes <= most_lanes and None not in access:
             break
-    rank = _bucket(max(1 + len(others), least_rank))
+    rank = bucket(max(1 + len(others), least_rank))
     kernel = Lines(program, access, lanes, 1, _unroll(program, access, lanes), rank, placed.wide)
     return kernel, *kernel.geometry(along, Loop(1, (0,) * len(operands)), others)
 
 
-def _leader(placed: _Placed, pattern: Pattern) -> list[int]:
+def _leader(placed: Placed, pattern: Pattern) -> list[int]:
     """The loops along which the first operand with this pattern is contiguous."""
     program, box, *_ = placed
     n = next(n for n in range(len(program.operands)) if operand_pattern(program, box, n) is pattern)
     return [n, *chain(box.loops, n, placed.width(n))]
 
 
-def _woven(placed: _Placed) -> tuple[KernelKey, int, list[int]] | None:
+def _woven(placed: Placed) -> tuple[KernelKey, int, list[int]] | None:
     program, box, *_ = placed
     _, second, *_ = _leader(placed, Pattern.INTERLEAVED)
     across, along = sorted((box.loops[0], box.loops[second]), key=lambda loop: loop.extent)
@@ -147,12 +148,12 @@ def _woven(placed: _Placed) -> tuple[KernelKey, int, list[int]] | None:
         access: Any = tuple(access_of(n, lanes) for n in operands)
         if None not in access:
             unroll = _unroll(program, access, lanes * ways)
-            kernel = Lines(program, access, lanes, ways, unroll, _bucket(1 + len(others)), placed.wide)
+            kernel = Lines(program, access, lanes, ways, unroll, bucket(1 + len(others)), placed.wide)
             return kernel, *kernel.geometry(along, across, others)
     return None
 
 
-def _tiles(placed: _Placed, pattern: Pattern) -> tuple[KernelKey, int, list[int]] | None:
+def _tiles(placed: Placed, pattern: Pattern) -> tuple[KernelKey, int, list[int]] | None:
     program, box, *_ = placed
     operands = range(len(program.operands))
     leader, *along_y = _leader(placed, pattern)
@@ -189,13 +190,13 @@ def _tiles(placed: _Placed, pattern: Pattern) -> tuple[KernelKey, int, list[int]
         return None
     lanes = (lanes_x, lanes_y)
     size_x, size_y = _tile_size(placed, staged, (count_x, count_y), lanes)
-    ranks = (_bucket(len(xs)), _bucket(len(ys)), _bucket(max(len(others), 2)))
+    ranks = (bucket(len(xs)), bucket(len(ys)), bucket(max(len(others), 2)))
     kernel = Tiles(program, access, size_x, size_y, *lanes, ranks, placed.wide)
     return kernel, *kernel.geometry(xs, ys, others)
 
 
 def _tile_size(
-    placed: _Placed, staged: Sequence[int], counts: tuple[int, int], lanes: tuple[int, int]
+    placed: Placed, staged: Sequence[int], counts: tuple[int, int], lanes: tuple[int, int]
 ) -> tuple[int, int]:
     """Double whichever side's rows have fewer bytes, unless it is already covered."""
     widths = placed.width(0), min(map(placed.width, staged))
@@ -209,14 +210,14 @@ def _tile_size(
     return sizes[0], sizes[1]
 
 
-def _pieces(box: Box) -> Iterator[Box]:
+def pieces(box: Box) -> Iterator[Box]:
     """The box, cut where it is too large for 32-bit indices."""
     if box.size > MAX_BOX:
         dim = max(range(len(box.loops)), key=lambda dim: box.loops[dim].extent)
         extent = box.loops[dim].extent
         cut = 1 << (extent - 1).bit_length() - 1
-        yield from _pieces(box.part(dim, 0, cut))
-        yield from _pieces(box.part(dim, cut, extent - cut))
+        yield from pieces(box.part(dim, 0, cut))
+        yield from pieces(box.part(dim, cut, extent - cut))
     else:
         yield box
 
@@ -229,7 +230,7 @@ def _without_tail(box: Box) -> list[Box]:
     return [box.part(0, 0, box.size - tail), box.part(0, box.size - tail, tail)]
 
 
-def _choose(placed: _Placed, general: bool) -> tuple[KernelKey, int, list[int]]:
+def _choose(placed: Placed, general: bool) -> tuple[KernelKey, int, list[int]]:
     if general:
         return _lines(placed, 1)
     pattern = box_pattern(placed.program, placed.box)
@@ -244,7 +245,7 @@ def position_scales(program: Program) -> list[int]:
     return [2 if operand.dtype.is_packed else 1 for operand in program.operands]
 
 
-def _starts(box: Box, residues: Sequence[int], scales: Sequence[int]) -> tuple[int, ...]:
+def starts_of(box: Box, residues: Sequence[int], scales: Sequence[int]) -> tuple[int, ...]:
     places = zip(box.args, box.offsets, scales, strict=True)
     return tuple((residues[arg] * scale + offset) % (VECTOR_BYTES * scale) for arg, offset, scale in places)
 
@@ -257,14 +258,14 @@ def launches(
     groups: dict[KernelKey, list[Work]] = {}
     for program, boxes in stage.sweeps:
         several = len({box.args for box in boxes}) > 1
-        parts = [part for box in boxes for part in _pieces(box)]
+        parts = [part for box in boxes for part in pieces(box)]
         parts = parts if several else [part for box in parts for part in _without_tail(box)]
         scales = position_scales(program)
         keys = [
-            (box.loops, _starts(box, residues, scales), tuple(grains[arg] for arg in box.args))
+            (box.loops, starts_of(box, residues, scales), tuple(grains[arg] for arg in box.args))
             for box in parts
         ]
-        distinct = {key: _Placed(program, box, *key[1:]) for key, box in zip(keys, parts, strict=True)}
+        distinct = {key: Placed(program, box, *key[1:]) for key, box in zip(keys, parts, strict=True)}
         chosen = {key: _choose(placed, general) for key, placed in distinct.items()}
         lines = {
             key: found[0]

@@ -1,4 +1,4 @@
-"""The two shapes of GPU kernel. Each is a key that can write its own code, and the geometry that it reads."""
+"""The GPU kernels that fold nothing. Each is a key that writes its own code, and the geometry it reads."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ from .code import (
     read_strides,
     stride_words,
 )
+from .teams import Teams
 
 _WOVEN = (Access.WOVEN, Access.WOVEN_BACKWARDS)
 
@@ -51,6 +52,7 @@ class Lines(NamedTuple):
     unroll: int
     rank: int
     wide: bool  # offsets take 64 bits
+    threads: int = THREADS
 
     @property
     def passes(self) -> int:
@@ -123,6 +125,7 @@ class Tiles(NamedTuple):
     lanes_y: int
     ranks: tuple[int, int, int]  # of x, of y, and of the loops outside them
     wide: bool
+    threads: int = THREADS
 
     @property
     def passes(self) -> int:
@@ -204,4 +207,4 @@ class Tiles(NamedTuple):
                     tensors[n].store(offsets[n], strides[n], values)
 
 
-KernelKey = Lines | Tiles
+KernelKey = Lines | Tiles | Teams

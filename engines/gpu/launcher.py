@@ -16,6 +16,7 @@ from ..launcher import Launcher
 from ..streams import Stream
 from .code import VECTOR_BYTES
 from .geometry import launches
+from .team_geometry import team_launches
 
 _ALIGNMENTS_KEPT = 16
 
@@ -37,6 +38,16 @@ class _Shared(NamedTuple):
     masks: tuple[int, ...]  # for the low bits of each argument that is an address
 
 
+def _prepared(
+    engine: Any, stage: Stage, residues: Sequence[int], general: bool, grains: Sequence[int] | None = None
+) -> list[Launch]:
+    groups = (
+        *team_launches(stage, engine.hardware, residues, general, grains),
+        *launches(stage, residues, general, grains).items(),
+    )
+    return [engine.prepare(*group) for group in groups]
+
+
 class GpuLauncher(Launcher):
     def __init__(self, shared: _Shared, aligned: Sequence[Launch], stage: Callable[[], Stage]) -> None:
         self.name, self._engine, self._general, self._masks = shared
@@ -50,10 +61,10 @@ class GpuLauncher(Launcher):
         alignment = tuple(map(operator.and_, words, self._masks)), grains
         found = self._others.get(alignment)
         if found is None:
-            groups = launches(self._stage(), alignment[0], self._general, grains)
+            found = _prepared(self._engine, self._stage(), alignment[0], self._general, grains)
             if len(self._others) >= _ALIGNMENTS_KEPT:
                 self._others = {}
-            found = self._others[alignment] = [self._engine.prepare(*group) for group in groups.items()]
+            self._others[alignment] = found
         return found
 
     def launch(self, words: Sequence[int], stream: Stream) -> None:
@@ -79,19 +90,18 @@ class _Gpu(Generated):
     pattern: Pattern | None  # what it is for; None takes everything
 
     def decline_stage(self, stage: Stage, engine: Any) -> str | None:
-        lacks = (engine.lacks(program) for program, _ in stage.sweeps)
+        lacks = (engine.lacks(program) for program, _ in (*stage.sweeps, *stage.folds))
         return next(filter(None, lacks), None) or decline_unless(self.pattern, stage)
 
     def compile(self, stage: Stage, engine: Any) -> Launcher:
         masks = [0] * len(stage.args)
-        for program, boxes in stage.sweeps:
+        folded = ((program, [rows.box for rows in every]) for program, every in stage.folds)
+        for program, boxes in (*stage.sweeps, *folded):
             for box in boxes:
                 for operand, arg in zip(program.operands, box.args, strict=True):
                     masks[arg] = 0 if operand.is_scalar else VECTOR_BYTES - 1
         shared = _Shared(self.name, engine, self.pattern is None, tuple(masks))
-        aligned = [
-            engine.prepare(*group) for group in launches(stage, [0] * len(masks), shared.general).items()
-        ]
+        aligned = _prepared(engine, stage, [0] * len(masks), shared.general)
         return later(GpuLauncher, shared, aligned, lazily(stage))
 
 
@@ -101,5 +111,13 @@ def implementations(kind: str) -> tuple[Generated, ...]:
         _Gpu(f"{kind}:vector", Pattern.CONTIGUOUS),
         _Gpu(f"{kind}:interleave", Pattern.INTERLEAVED),
         _Gpu(f"{kind}:transpose", Pattern.TRANSPOSED),
+        _Gpu(f"{kind}:strided", None),
+    )
+
+
+def reductions(kind: str) -> tuple[Generated, ...]:
+    return (
+        _Gpu(f"{kind}:rows", Pattern.ROWS),
+        _Gpu(f"{kind}:columns", Pattern.COLUMNS),
         _Gpu(f"{kind}:strided", None),
     )

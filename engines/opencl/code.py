@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from ...primitives.scalar import composites
 from ...primitives.scalar.expression import Value
@@ -36,12 +36,17 @@ _OPERATIONS = {
 }  # fmt: skip
 
 
+class _Variable(NamedTuple):
+    get: Callable[[], Value]
+    set: Callable[[Value], None]
+
+
 class OpenClCode:
     """The kernel takes its geometry in a buffer, and a position for each operand, after its buffer if any.
 
     If a work group is smaller than a block, each work item runs the whole kernel for several threads in turn.
     A barrier cannot be met that way, so the code is run once up to it and once from it, with values computed
-    afresh: nothing that comes after a barrier uses what was loaded before it.
+    afresh. Nothing is written before the last barrier but shared memory, each place of it once.
     """
 
     def __init__(self, group: int = THREADS) -> None:
@@ -53,10 +58,13 @@ class OpenClCode:
         self._pure: list[str] = []  # the assignments so far, of which the compiler keeps those that are used
 
     def kernel(self, kernel: KernelKey) -> str:
+        self._threads = kernel.threads
         kernel.emit(self)
         phases = [*self._phases, self._lines]
-        if self._group < THREADS:
-            loop = f"  for (uint thread = get_local_id(0); thread < {THREADS}; thread += {self._group}) {{"
+        if self._group < self._threads:
+            loop = (
+                f"  for (uint thread = get_local_id(0); thread < {self._threads}; thread += {self._group}) {{"
+            )
             phases = [[loop, *phase, "  }"] for phase in phases]
         body = "\n  barrier(CLK_LOCAL_MEM_FENCE);\n".join("\n".join(phase) for phase in phases)
         parameters = ["global const uint* restrict geometry"]
@@ -73,9 +81,9 @@ class OpenClCode:
     def _line(self, text: str) -> None:
         self._lines.append("  " * self._depth + text)
 
-    def _assign(self, type: str, text: str, count: int = 1) -> Value:
+    def _assign(self, type: str, text: str, count: int = 1, qualifier: str = "const ") -> Value:
         name = f"v{next(self._names)}"
-        self._line(f"const {_spell(type, count)} {name} = {text};")
+        self._line(f"{qualifier}{_spell(type, count)} {name} = {text};")
         if self._depth == 1:
             self._pure.append(self._lines[-1])
         return Value(self, type, name)
@@ -91,7 +99,9 @@ class OpenClCode:
         return self._assign(type, _OPERATIONS[op].format(*(arg.ref for arg in args), **signed, t=spelled))
 
     def thread(self) -> Value:
-        return self._assign("i32", "thread" if self._group < THREADS else f"get_local_id(0) & {THREADS - 1}")
+        return self._assign(
+            "i32", "thread" if self._group < self._threads else f"get_local_id(0) & {self._threads - 1}"
+        )
 
     def block(self) -> Value:
         return self._assign("i32", "get_group_id(0)")
@@ -124,15 +134,33 @@ class OpenClCode:
 
     def barrier(self) -> None:
         self._phases.append(self._lines)
-        self._lines = list(self._pure) if self._group < THREADS else []
+        self._lines = list(self._pure) if self._group < self._threads else []
 
     @contextlib.contextmanager
-    def when(self, condition: Value) -> Iterator[None]:
-        self._line(f"if ({condition.ref}) {{")
+    def _block(self, head: str) -> Iterator[None]:
+        self._line(f"{head} {{")
         self._depth += 1
         yield
         self._depth -= 1
         self._line("}")
+
+    def when(self, condition: Value) -> contextlib.AbstractContextManager[None]:
+        return self._block(f"if ({condition.ref})")
+
+    @contextlib.contextmanager
+    def loop(self, start: Value, stop: Value, step: int) -> Iterator[Value]:
+        name = f"v{next(self._names)}"
+        with self._block(f"for (uint {name} = {start.ref}; {name} < {stop.ref}; {name} += {step})"):
+            yield Value(self, "i32", name)
+
+    def variable(self, initial: Value) -> _Variable:
+        name = self._assign(initial.type, initial.ref, qualifier="").ref
+        return _Variable(
+            lambda: self._assign(initial.type, name), lambda value: self._line(f"{name} = {value.ref};")
+        )
+
+    def exchange(self, value: Value, bit: int) -> Value:
+        raise NotImplementedError("OpenCL has no warps")
 
 
 def _spell(type: str, count: int) -> str:

@@ -14,7 +14,6 @@ import pyopencl as cl
 from ...memory.errors import DeviceError
 from ..codegen import cache
 from ..codegen.compile_lock import compiling
-from ..gpu.code import THREADS
 from ..gpu.geometry import Work
 from ..gpu.kernels import KernelKey
 from .code import ENTRY, OpenClCode
@@ -75,7 +74,7 @@ class OpenClLaunch:
         self._engine, self._kernel, self._group = (
             engine,
             kernel,
-            min(THREADS, 1 << engine.device.max_work_group_size.bit_length() - 1),
+            min(kernel.threads, 1 << engine.device.max_work_group_size.bit_length() - 1),
         )
         # A kernel that needs many registers may not get a whole block in one work group.
         while (native := _compiled(engine, kernel, self._group)).max_group < self._group:
@@ -90,7 +89,7 @@ class OpenClLaunch:
         self._boxes = [
             (box, (blocks * self._group,), on_device(turn, *words[1:]))
             for turn in range(kernel.passes)
-            for box, blocks, words in work
+            for box, blocks, words, _ in work
         ]
 
     def run(self, words: Sequence[int], stream: Any) -> None:

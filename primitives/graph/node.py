@@ -12,7 +12,7 @@ from ...memory.dtypes import DataType
 from ...memory.tags import row_major
 from ..scalar.elements import Element, Source, stored
 from ..scalar.expression import Operand, Recorder
-from .indexing import IndexMap
+from .indexing import Frame, IndexMap
 
 Shape = tuple[int, ...]
 Spec = MemoryDesc | DataType  # of an input: a tensor's descriptor, or the type that stands for a number
@@ -36,6 +36,8 @@ class Info(NamedTuple):
     maps: tuple[IndexMap, ...] = ()  # from this value's indices to each input's
     seams: tuple[int, ...] = ()  # if each index reads just one input: where each starts, and the last ends
     axis: int = 0  # along which they lie
+    frame: Frame | None = None  # of a reduction: its input, cut into rows
+    place: IndexMap = ()  # and from that input's indices to its own
 
     @property
     def held(self) -> DataType:
@@ -86,7 +88,7 @@ class Node:
 def _cost(node: Node, mode: Mode, dtypes: tuple[DataType, ...]) -> int:
     recorder = Recorder()
     result = node.lower(mode, *(stored(recorder.input(Operand(dtype)), dtype) for dtype in dtypes))
-    program, _ = recorder.finish([result.bits], [result.dtype])
+    program, _ = recorder.finish([result.bits], [Operand(result.dtype)])
     return max(sum(op not in ("input", "const", "bitcast") for op, *_ in program.code) // 4, 1)
 
 

@@ -8,7 +8,7 @@ from dataclasses import KW_ONLY, dataclass, replace
 from typing import ClassVar
 
 from ...memory.desc import checked_shape, integer
-from ...memory.dtypes import BOOL, F32, F64, S64, U64, DataType
+from ...memory.dtypes import BOOL, E8M0, F4_E2M1, F8_E4M3, F32, F64, S64, U64, DataType
 from ...memory.errors import InvalidArguments
 from ...memory.tags import parse_layout, row_major
 from ..scalar import arithmetic
@@ -16,7 +16,7 @@ from ..scalar.catalogue import BINARY, UNARY
 from ..scalar.elements import Element, Source, boolean, choose, floating, largest_finite
 from ..scalar.expression import Value, at_least, at_most, select
 from .dataflow import Dataflow
-from .indexing import Index, IndexMap, aligned
+from .indexing import Index, IndexMap, aligned, block_counts, block_map, full_block
 from .node import Info, Mode, Node, Shape
 from .promotion import result_type
 
@@ -112,7 +112,7 @@ class Pointwise(Node):
         return [next(remaining) if present else None for present in self.given]
 
 
-def _broadcasting(self: Pointwise, inputs: Sequence[Info]) -> Geometry:
+def broadcasting(self: Pointwise, inputs: Sequence[Info]) -> Geometry:
     shape = broadcast([info.shape for info in inputs])
     return shape, [aligned(len(info.shape), len(shape)) for info in inputs]
 
@@ -177,7 +177,7 @@ class Slope(Unary):
 class Pair(Pointwise):
     name: str
     wrap: bool = False
-    _geometry = _broadcasting
+    _geometry = broadcasting
 
     @property
     def label(self) -> str:
@@ -205,7 +205,7 @@ class Pair(Pointwise):
 @dataclass(frozen=True)
 class Choice(Pointwise):
     kind, moves = "select", True
-    _geometry = _broadcasting
+    _geometry = broadcasting
 
     def _sources(self, inputs: Sequence[Info]) -> Sequence[Info]:
         return inputs[1:]
@@ -261,10 +261,8 @@ class Scaling(Pointwise):
         shape, scale = inputs[0].shape, inputs[1].shape
         rank = len(shape)
         if self.block is not None:
-            if len(self.block) != rank:
-                raise InvalidArguments(f"block {self.block} needs one size for each dimension of {shape}")
-            expected = tuple(-(-extent // size) for extent, size in zip(shape, self.block, strict=True))
-            at = tuple(Index(dim, divisor=size) for dim, size in enumerate(self.block))
+            block = full_block(self.block, shape)
+            expected, at = block_counts(shape, block), block_map(block)
             why = f"blocks of {self.block}"
         elif self.axis is not None:
             axis = checked_axis(self.axis, rank)
@@ -293,11 +291,13 @@ class Quantize(Scaling):
     def lower(self, mode: Mode, *inputs: Source) -> Element:
         x, scale, zero = (*inputs, None)[:3]
         assert x and scale
-        quotient = x.real(mode.real) / scale.real(mode.real)
+        value, step = x.real(mode.real), scale.real(mode.real)
+        quotient = value * (1.0 / step) if scale.dtype is E8M0 else value / step  # that reciprocal is exact
         if mode.result.is_float:
             limit = largest_finite(mode.result)
             shifted = quotient if zero is None else quotient + zero.real(mode.real)
-            return floating(at_most(at_least(shifted, -limit), limit))
+            saturates = mode.result.canonical in (F8_E4M3, F4_E2M1)  # with no infinity, rounding does it
+            return floating(shifted if saturates else at_most(at_least(shifted, -limit), limit))
         if zero is None:
             return floating(quotient)
         if mode.result.bits <= 16 or zero.dtype.is_float:

@@ -66,13 +66,18 @@ def cover(shape: Sequence[int], args: tuple[int, ...], views: Sequence[View]) ->
     """Boxes that visit each index of `shape` once, in an order that suits the first view."""
     if 0 in shape:
         return
-    choices = [list(_linear_parts([view.tracks[dim] for view in views], n)) for dim, n in enumerate(shape)]
+    choices = [list(linear_parts([view.tracks[dim] for view in views], n)) for dim, n in enumerate(shape)]
     for parts in itertools.product(*choices):
         offsets = map(sum, zip((view.offset for view in views), *(start for start, _ in parts), strict=True))
         yield simplified(Box(tuple(loop for _, loops in parts for loop in loops), args, tuple(offsets)))
 
 
-def _carries(track: Track, period: int, extent: int) -> Iterator[int]:
+def periods(track: Track) -> Iterator[int]:
+    """The size of each block that a track's indices lie in, the smallest first."""
+    return itertools.accumulate((size for size, _ in track.digits[:-1]), operator.mul)
+
+
+def carries(track: Track, period: int, extent: int) -> Iterator[int]:
     """Each i at which the track has come into another block of `period` indices."""
     i = 0
     while True:
@@ -83,7 +88,7 @@ def _carries(track: Track, period: int, extent: int) -> Iterator[int]:
         yield i
 
 
-def _linear_parts(tracks: Sequence[Track], extent: int) -> Iterator[tuple[list[int], tuple[Loop, ...]]]:
+def linear_parts(tracks: Sequence[Track], extent: int) -> Iterator[tuple[list[int], tuple[Loop, ...]]]:
     """Split one dimension into (offsets, loops) in which no operand's digits carry.
 
     With blocks of 48 in one operand and 32 in the other, the pattern repeats every 96, wherever each starts.
@@ -97,15 +102,15 @@ def _linear_parts(tracks: Sequence[Track], extent: int) -> Iterator[tuple[list[i
 
     def parts(skip: int, count: int) -> Iterator[tuple[list[int], tuple[Loop, ...]]]:
         moved = [Track(digits, start + step * skip, step) for digits, start, step in tracks]
-        return _linear_parts(moved, count) if count else iter(())
+        return linear_parts(moved, count) if count else iter(())
 
     # Each block size that a track carries out of: after how many steps that repeats, and the first time.
     crossed = [
         (period // math.gcd(period, track.step), head, track, period)
         for track in tracks
-        for period in itertools.accumulate((size for size, _ in track.digits[:-1]), operator.mul)
+        for period in periods(track)
         if track.step % period
-        for head in itertools.islice(_carries(track, period, extent), 1)
+        for head in itertools.islice(carries(track, period, extent), 1)
     ]
     if not crossed:
         yield here, (Loop(extent, strides(1)),)
@@ -114,7 +119,7 @@ def _linear_parts(tracks: Sequence[Track], extent: int) -> Iterator[tuple[list[i
     head %= slowest
     if extent - head < 2 * repeat:
         cuts = sorted(
-            i for n, _, track, size in crossed if n == slowest for i in _carries(track, size, extent)
+            i for n, _, track, size in crossed if n == slowest for i in carries(track, size, extent)
         )
         for start, stop in itertools.pairwise([0, *cuts, extent]):
             yield from parts(start, stop - start)
@@ -135,13 +140,18 @@ def simplified(box: Box) -> Box:
             strides = tuple(-stride for stride in strides)
         if extent > 1:
             loops.append(Loop(extent, strides))
-    merged: list[Loop] = []
-    for loop in sorted(loops, key=lambda loop: loop.strides[0]):
-        if merged and loop.strides == tuple(stride * merged[-1].extent for stride in merged[-1].strides):
-            merged[-1] = Loop(merged[-1].extent * loop.extent, merged[-1].strides)
-        else:
-            merged.append(loop)
-    return Box(tuple(merged), box.args, offsets)
+    return Box(merged(sorted(loops, key=lambda loop: loop.strides[0])), box.args, offsets)
+
+
+def merged(loops: Sequence[Loop]) -> tuple[Loop, ...]:
+    """The same visits in the same order, with each loop that continues the one before made part of it."""
+    found: list[Loop] = []
+    for loop in loops:
+        if found and loop.strides == tuple(stride * found[-1].extent for stride in found[-1].strides):
+            found[-1] = Loop(found[-1].extent * loop.extent, found[-1].strides)
+        elif loop.extent > 1:
+            found.append(loop)
+    return tuple(found)
 
 
 def chain(loops: Sequence[Loop], operand: int, width: int) -> list[int]:

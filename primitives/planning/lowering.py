@@ -22,32 +22,32 @@ Term = Operand | Apply  # an Operand is read
 
 @functools.lru_cache(maxsize=1024)
 def lower(
-    terms: tuple[Term, ...], results: tuple[tuple[int, DataType], ...]
+    terms: tuple[Term, ...], results: tuple[tuple[int, Operand], ...]
 ) -> tuple[Program, tuple[int, ...]]:
-    """The program that stores each (term, type) of `results`, and the term that each of its inputs reads.
+    """The program that stores each (term, operand) of `results`, and the term that each of its inputs reads.
 
     A number is an input for each type that it is asked for in.
     """
     recorder, values, reads = Recorder(), list[Source](), list[int]()
 
     @functools.cache
-    def read(term: int, is_scalar: bool, dtype: DataType) -> Element:
+    def read(term: int, operand: Operand, dtype: DataType) -> Element:
         reads.append(term)
-        return stored(recorder.input(Operand(dtype, is_scalar)), dtype)
+        return stored(recorder.input(operand._replace(dtype=dtype)), dtype)
 
     for number, term in enumerate(terms):
         if isinstance(term, Apply):
             values.append(term.node.lower(term.mode, *(values[n] for n in term.inputs)).to(term.mode.result))
         elif term.is_scalar:
-            values.append(Scalar(term.dtype, functools.partial(read, number, True)))
+            values.append(Scalar(term.dtype, functools.partial(read, number, term)))
         else:
-            values.append(read(number, False, term.dtype))
-    stores = [values[term].to(dtype).bits for term, dtype in results]
-    program, kept = recorder.finish(stores, [dtype for _, dtype in results])
+            values.append(read(number, term, term.dtype))
+    stores = [values[term].to(output.dtype).bits for term, output in results]
+    program, kept = recorder.finish(stores, [output for _, output in results])
     return program, tuple(reads[index] for index in kept)
 
 
 @functools.cache
 def zeros(dtype: DataType) -> Program:
     recorder = Recorder()
-    return recorder.finish([constant(recorder, Operand(dtype).register, 0)], [dtype])[0]
+    return recorder.finish([constant(recorder, Operand(dtype).register, 0)], [Operand(dtype)])[0]

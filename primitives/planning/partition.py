@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import collections
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ...memory.desc import MemoryDesc, is_dense
 from ..graph.custom import Custom
 from ..graph.dataflow import Dataflow
-from ..graph.indexing import aligned
+from ..graph.indexing import Frame, IndexMap, aligned
+from .anchors import Anchor, anchor_of, anchored
 
 # A kernel's budget, in units of about one load or one cheap operation. It bounds the time to compile,
 # the number of kernel arguments, and the depth to which placement recurses.
@@ -20,10 +21,19 @@ MAX_OUTPUTS = 8
 
 
 class Group(NamedTuple):
-    """A kernel: it stores one node for later kernels to read, or writes some outputs of one shape."""
+    """A kernel. Without a frame, it stores one node for later kernels, or writes outputs of one shape."""
 
-    stores: int | None
+    stores: tuple[int, ...]
     outputs: tuple[int, ...] = ()
+    frame: Frame | None = None  # of its reductions
+    places: Mapping[int, IndexMap] = {}  # of those nodes that the frame does not index as its own elements
+
+
+class Separations(NamedTuple):
+    """What placement has found that a kernel with reductions cannot do."""
+
+    plain: frozenset[int] = frozenset()  # nodes to store, row-major
+    loose: frozenset[int] = frozenset()  # nodes to compute in a kernel that has no reduction
 
 
 class _Cone(NamedTuple):
@@ -67,8 +77,9 @@ def _union(cones: Sequence[_Cone]) -> _Cone:
 
 
 class _Partition:
-    def __init__(self, flow: Dataflow) -> None:
-        self.flow, self.stored, self.cones = flow, set[int](), dict[int, _Cone]()
+    def __init__(self, flow: Dataflow, apart: Separations) -> None:
+        self.flow, self.stored, self.cones = flow, set(apart.plain), dict[int, _Cone]()
+        self.apart, self._anchors = apart, dict[int, Anchor]()
 
     def cone(self, number: int) -> _Cone:
         if number in self.stored or number not in self.cones:
@@ -87,11 +98,27 @@ class _Partition:
             return _Cone({number: cost + max(cone.weight for cone in cones)}, {number: seams}, joined)
         seams = {}
         for position, (cone, at) in enumerate(zip(cones, info.maps, strict=True)):
-            if at != aligned(len(at), rank):
+            if at != aligned(len(at), rank) and not info.frame and sources[position] not in self._anchors:
                 cost += cone.weight
                 seams |= {(number, position, axis): n for axis, n in _total(cone.seams.values()).items()}
                 cones[position] = _Cone({}, {}, cone.joined)
         return _union([*cones, _Cone({number: cost}, {number: seams} if seams else {}, {})])
+
+    def _anchor(self, number: int) -> tuple[Anchor | None, list[int]]:
+        sources = (source for source in self.flow.sources[number] if source not in self.stored)
+        held = {source: self._anchors[source] for source in sources if source in self._anchors}
+        return (None, list(held)) if number in self.apart.loose else anchor_of(self.flow, number, held)
+
+    def _detach(self, number: int) -> None:
+        """Store what a value takes from whole rows, which is small, so that any kernel can compute it."""
+        anchor = self._anchors.pop(number, None)
+        if anchor is None or number in self.stored:
+            return
+        if not anchor.frame.varies(anchor.at):
+            self.stored.add(number)
+            return
+        for source in self.flow.sources[number]:
+            self._detach(source)
 
     def add(self, number: int) -> None:
         """Store as few of a node's inputs as make it fit."""
@@ -102,8 +129,14 @@ class _Partition:
             loose = [s for s, spec in specs.items() if isinstance(spec, MemoryDesc) and not is_dense(spec)]
             self.stored.update([number], computed, loose)
             return
+        for stray in self._anchor(number)[1] if self._anchors else ():
+            self._detach(stray)
         for source, at in zip(sources, info.maps, strict=True):
-            if source in self.cones and any(index.divisor > 1 for index in at):
+            if (
+                source in self.cones
+                and source not in self._anchors
+                and any(index.divisor > 1 for index in at)
+            ):
                 self.stored.add(source)  # or it would be computed again for each element of a block
         computed.sort(key=lambda source: self.cone(source).weight)
         while not (cone := self._own_cone(number)).fits and computed:
@@ -117,6 +150,8 @@ class _Partition:
             self.stored.update(chosen or computed[-1:])
             computed = [source for source in computed if source not in self.stored]
         self.cones[number] = cone
+        if (self._anchors or info.frame) and (anchor := self._anchor(number)[0]):
+            self._anchors[number] = anchor
 
 
 def live_nodes(flow: Dataflow, roots: Sequence[int]) -> list[int]:
@@ -127,22 +162,87 @@ def live_nodes(flow: Dataflow, roots: Sequence[int]) -> list[int]:
     return sorted(live)
 
 
-def partition(flow: Dataflow, outputs: Sequence[int]) -> list[Group]:
+class _Gathering:
+    """Puts stored nodes and outputs into groups, each of which comes at the last node that it computes."""
+
+    def __init__(self, cuts: _Partition, outputs: Sequence[int], reduces: bool) -> None:
+        self._cuts, self._outputs, self._reduces = cuts, outputs, reduces
+
+    def _roots(self, group: Group) -> list[int]:
+        return [*group.stores, *(self._outputs[index] for index in group.outputs)]
+
+    def _cone(self, group: Group) -> _Cone:
+        cuts = self._cuts
+        own = (
+            cuts.cones[n] if n in group.stores and n in cuts.cones else cuts.cone(n)
+            for n in self._roots(group)
+        )
+        return _union(list(own))
+
+    def framed(self, group: Group) -> Group | None:
+        """The group with the frame that it needs, if any. None if it cannot be one kernel."""
+        flow, roots = self._cuts.flow, self._roots(group)
+        if not self._reduces or any(isinstance(flow.nodes[n], Custom) for n in group.stores):
+            return group
+        anchors = anchored(flow, roots, self._cuts.stored.difference(group.stores))
+        if not anchors:
+            return None if anchors is None else group._replace(frame=None)
+        frame = next(iter(anchors.values())).frame
+        kept_out = self._cuts.apart.loose | self._cuts.apart.plain.intersection(roots[len(group.stores) :])
+        for root in roots:
+            if root in kept_out or (
+                anchors[root].frame != frame if root in anchors else flow.infos[root].shape != frame.shape
+            ):
+                return None
+        return group._replace(
+            frame=frame, places={root: anchors[root].at for root in roots if root in anchors}
+        )
+
+    def _joined(self, a: Group, b: Group) -> Group | None:
+        both = Group(a.stores + b.stores, a.outputs + b.outputs)
+        return self.framed(both) if len(self._roots(both)) <= MAX_OUTPUTS and self._cone(both).fits else None
+
+    def groups(self) -> list[Group]:
+        found = [self._alone(Group((number,))) for number in self._cuts.stored]
+        latest: dict[Any, int] = {}  # for each frame or shape, the last group that writes outputs of it
+        for index in sorted(range(len(self._outputs)), key=self._outputs.__getitem__):
+            group = self._alone(Group((), (index,)))
+            key = group.frame or self._cuts.flow.infos[self._outputs[index]].shape
+            if key in latest and (joined := self._joined(found[latest[key]], group)):
+                found[latest[key]] = joined
+            else:
+                latest[key] = len(found)
+                found.append(group)
+        found.sort(key=lambda group: (max(self._roots(group)), not group.stores))
+        return self._around_reductions(found) if self._reduces else found
+
+    def _alone(self, group: Group) -> Group:
+        framed = self.framed(group)
+        assert framed is not None, "strays were stored as each node was added"
+        return framed
+
+    def _around_reductions(self, groups: Sequence[Group]) -> list[Group]:
+        """Join neighbours that walk one frame, and outputs that read what such a kernel reads anyway."""
+        found: list[Group] = []
+        for group in groups:
+            for place in reversed(range(max(len(found) - MAX_OUTPUTS, 0), len(found))):
+                earlier = found[place]
+                movable = not earlier.stores or place == len(found) - 1
+                kinds = [each for each in (earlier, group) if each.frame or not each.stores]
+                related = self._cone(earlier).costs.keys() & self._cone(group).costs.keys()
+                if movable and len(kinds) == 2 and (earlier.frame or group.frame) and related:
+                    joined = self._joined(earlier, group)
+                    if joined and joined.frame:
+                        group = joined
+                        del found[place]
+            found.append(group)
+        return found
+
+
+def partition(flow: Dataflow, outputs: Sequence[int], apart: Separations = Separations()) -> list[Group]:  # noqa: B008
     """Groups in an order that runs. A value that several of them need is stored only if it must be."""
-    cuts = _Partition(flow)
-    for number in live_nodes(flow, outputs):
+    cuts, live = _Partition(flow, apart), live_nodes(flow, outputs)
+    for number in live:
         if number not in flow.inputs:
             cuts.add(number)
-    groups = [(number, Group(number)) for number in sorted(cuts.stored)]
-    # For each shape: the last group that writes outputs of it, and that group's cone.
-    gathering: dict[tuple[int, ...], tuple[int, _Cone]] = {}
-    for index in sorted(range(len(outputs)), key=outputs.__getitem__):
-        number = outputs[index]
-        place, cone = gathering.get(flow.infos[number].shape, (-1, cuts.cone(number)))
-        cone = _union([cone, cuts.cone(number)])
-        if place < 0 or not cone.fits or len(groups[place][1].outputs) == MAX_OUTPUTS:
-            place, cone = len(groups), cuts.cone(number)
-            groups.append((number, Group(None)))
-        groups[place] = number, Group(None, (*groups[place][1].outputs, index))
-        gathering[flow.infos[number].shape] = place, cone
-    return [group for _, group in sorted(groups, key=lambda entry: entry[0])]
+    return _Gathering(cuts, outputs, any(flow.infos[number].frame for number in live)).groups()

@@ -11,6 +11,7 @@ from ...memory.desc import MemoryDesc
 from ...memory.dtypes import DataType
 from ..scalar.expression import Program
 from .boxes import Box
+from .rows import Rows
 
 
 class Sweep(NamedTuple):
@@ -18,6 +19,13 @@ class Sweep(NamedTuple):
 
     program: Program
     boxes: list[Box]
+
+
+class Folding(NamedTuple):
+    """One program that reduces, and the rows to run it over."""
+
+    program: Program
+    rows: list[Rows]
 
 
 class Stage(NamedTuple):
@@ -31,10 +39,11 @@ class Stage(NamedTuple):
     custom: Callable[..., None] | None = (
         None  # a user's kernel in place of sweeps; it writes the last argument
     )
+    folds: tuple[Folding, ...] = ()
 
     def __str__(self) -> str:
         lines = [f"stage {self.name} on arguments {list(self.args)}"]
-        for program, boxes in self.sweeps:
+        for program, boxes in list[Any]((*self.folds, *self.sweeps)):
             lines += [textwrap.indent(str(program), "  "), *(f"  over {box}" for box in boxes)]
         return "\n".join(lines)
 

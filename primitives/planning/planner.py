@@ -2,39 +2,77 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from ...memory.desc import MemoryDesc
+from ...memory.desc import MemoryDesc, is_strided
+from ...memory.dtypes import data_type
 from ..graph.custom import Custom
 from ..graph.dataflow import Dataflow
+from ..graph.indexing import Frame
 from ..scalar.expression import Operand, Program
-from .boxes import Box, cover
+from .boxes import Box, View, cover
 from .lowering import lower, zeros
-from .partition import partition
-from .placement import padding, parts, same_places, view
-from .plan import Passed, Plan, Stage, Sweep
+from .partition import Group, Separations, partition
+from .placement import Part, SeamError, padding, parts, same_places, view
+from .plan import Folding, Passed, Plan, Stage, Sweep
+from .rows import IrregularError, Rows, cover_rows
+from .splitting import split
+
+
+class _ApartError(Exception):
+    """A kernel with reductions cannot be placed until these nodes are kept out of it."""
+
+    def __init__(self, plain: Sequence[int] = (), loose: Sequence[int] = ()) -> None:
+        self.plain, self.loose = plain, loose
 
 
 def plan(flow: Dataflow, outputs: Sequence[tuple[int, MemoryDesc]]) -> Plan:
     """Partition the graph; cut each group's indices into parts; lower each part, and cover it with boxes."""
+    apart = Separations()
+    while True:
+        try:
+            return split(_planned(flow, outputs, apart))
+        except _ApartError as error:
+            further = Separations(apart.plain.union(error.plain), apart.loose.union(error.loose))
+            assert further != apart, "row-major operands lie along any rows"
+            apart = further
+
+
+def _planned(flow: Dataflow, outputs: Sequence[tuple[int, MemoryDesc]], apart: Separations) -> Plan:
     planner = _Planner(flow, [desc for _, desc in outputs])
     first = len(flow.inputs)
     unwritten = {first + index: node for index, (node, _) in enumerate(outputs)}
     places = {(node, desc): first + index for index, (node, desc) in enumerate(outputs)}
-    for group in partition(flow, [node for node, _ in outputs]):
-        if group.stores is not None:
-            info = flow.infos[group.stores]
-            desc = MemoryDesc(info.shape, info.held, info.layout)
-            arg = places[group.stores, desc] if (group.stores, desc) in places else planner.add_argument(desc)
+    for group in partition(flow, [node for node, _ in outputs], apart):
+        stores = {}
+        for node in group.stores:
+            info = flow.infos[node]
+            if node in apart.plain:
+                desc = MemoryDesc(info.shape, data_type(info.held + "_unpacked" * info.held.is_packed))
+            else:
+                desc = MemoryDesc(info.shape, info.held, info.layout)
+            stores[places[node, desc] if (node, desc) in places else planner.add_argument(desc)] = node
+        targets = stores | {first + i: outputs[i][0] for i in group.outputs if first + i in unwritten}
+        if targets:
+            planner.add_stage(targets, group)
+        for arg, node in stores.items():
             unwritten.pop(arg, None)
-            planner.add_stage({arg: group.stores})
-            planner.homes[group.stores], planner.stored[group.stores] = arg, Operand(desc.dtype)
-        elif targets := {first + i: outputs[i][0] for i in group.outputs if first + i in unwritten}:
-            planner.add_stage(targets)
+            planner.homes[node], planner.stored[node] = arg, Operand(planner.args[arg].dtype)
     in_place = planner.in_place(first, len(outputs))
     return Plan(tuple(planner.args), first, len(outputs), tuple(planner.stages), in_place)
+
+
+class _Piece(NamedTuple):
+    """A part's program, and for each operand its argument, its view and its term."""
+
+    part: Part
+    program: Program
+    args: list[int]
+    views: list[View]
+    terms: list[int]
 
 
 class _Planner:
@@ -57,17 +95,25 @@ class _Planner:
         self.args.append(arg)
         return len(self.args) - 1
 
-    def add_stage(self, targets: dict[int, int]) -> None:
+    def add_stage(self, targets: dict[int, int], group: Group) -> None:
         """Add the stage that writes each argument in `targets` with its node's value."""
         last, position = max(targets.values()), len(self.stages)
         node, computed = self.flow.nodes[last], set[int]()
         local: dict[int, int] = {}
         sweeps: dict[Program, list[Box]] = {}
+        folds: dict[Program, list[Rows]] = {}
         custom = node.run if isinstance(node, Custom) and last not in self.homes else None
         if custom is None:
-            for program, shape, args, views in self._pieces(targets, computed):
-                numbers = tuple(local.setdefault(arg, len(local)) for arg in args)
-                sweeps.setdefault(program, []).extend(cover(shape, numbers, views))
+            for piece in self._pieces(targets, group, computed):
+                numbers = tuple(local.setdefault(arg, len(local)) for arg in piece.args)
+                if group.frame:
+                    folds.setdefault(piece.program, []).extend(self._rows(piece, numbers))
+                else:
+                    sweeps.setdefault(piece.program, []).extend(cover(piece.part.shape, numbers, piece.views))
+            for arg in targets:
+                for shape, where in padding(self.args[arg]):
+                    boxes = cover(shape, (local.setdefault(arg, len(local)),), [where])
+                    sweeps.setdefault(zeros(self.args[arg].dtype), []).extend(boxes)
             used = tuple(local)
         else:
             used = (*(self.homes[source] for source in self.flow.sources[last]), *targets)
@@ -80,27 +126,53 @@ class _Planner:
         tensors = (desc for arg in set(used) if isinstance(desc := self.args[arg], MemoryDesc))
         nbytes = sum(min(d.nbytes, math.prod(d.padded_shape) * d.dtype.bits // 8) for d in tensors)
         swept = tuple(Sweep(program, boxes) for program, boxes in sweeps.items() if boxes)
-        self.stages.append(Stage(last, name, swept, used, nbytes, custom))
+        folded = tuple(itertools.starmap(Folding, folds.items()))
+        self.stages.append(Stage(last, name, swept, used, nbytes, custom, folded))
 
-    def _pieces(self, targets: dict[int, int], computed: set[int]) -> Iterator[tuple[Any, ...]]:
-        """A program, a shape, and each operand's argument and view: for each part, and for the padding."""
+    def _pieces(self, targets: dict[int, int], group: Group, computed: set[int]) -> Iterator[_Piece]:
         outputs = [self.args[arg] for arg in targets]
-        for part, results in parts(self.flow, self.stored, list(targets.values())):
-            stores = tuple((term, desc.dtype) for term, desc in zip(results, outputs, strict=True))
-            (program, reads), visits = lower(tuple(part.terms), stores), list(part.numbers)
-            computed.update(node for node, _ in visits if node not in self.stored)
-            rank, own = len(part.shape), part.own_map(outputs[0].shape)
-            args, views = list(targets), [view(desc, part.here, rank) for desc in outputs]
-            for term, operand in zip(reads, program.operands[len(targets) :], strict=True):
-                node, at = visits[term]
-                arg = self.homes[node]
-                if at != own:
-                    self._displaced.add((len(self.stages), arg))
-                views.append(view(None if operand.is_scalar else self.args[arg], at, rank))
-                args.append(self._scalar(Passed(arg, operand.dtype)) if operand.is_scalar else arg)
-            yield program, part.shape, args, views
-        for arg, desc in zip(targets, outputs, strict=True):
-            yield from ((zeros(desc.dtype), shape, [arg], [where]) for shape, where in padding(desc))
+        frame = group.frame or Frame(outputs[0].shape, (1,) * len(outputs[0].shape))
+        elements = frame.elements
+        nodes = [(node, group.places.get(node, elements)) for node in targets.values()]
+        written = [
+            Operand(desc.dtype, varies=frame.varies(at)) for desc, (_, at) in zip(outputs, nodes, strict=True)
+        ]
+        try:
+            for part, results in parts(self.flow, self.stored, frame, nodes):
+                program, reads = lower(tuple(part.terms), tuple(zip(results, written, strict=True)))
+                visits, rank = list(part.numbers), len(part.shape)
+                computed.update(node for node, _ in visits if node not in self.stored)
+                views = [
+                    view(desc, visits[term][1], rank) for desc, term in zip(outputs, results, strict=True)
+                ]
+                args, own = list(targets), part.placed(elements, frame.shape)
+                for term, operand in zip(reads, program.operands[len(targets) :], strict=True):
+                    node, at = visits[term]
+                    arg = self.homes[node]
+                    if at != own:
+                        self._displaced.add((len(self.stages), arg))
+                    views.append(view(None if operand.is_scalar else self.args[arg], at, rank))
+                    args.append(self._scalar(Passed(arg, operand.dtype)) if operand.is_scalar else arg)
+                yield _Piece(part, program, args, views, [*results, *reads])
+        except SeamError as seam:
+            raise _ApartError([seam.node]) from None
+
+    def _rows(self, piece: _Piece, numbers: tuple[int, ...]) -> list[Rows]:
+        part, program = piece.part, piece.program
+        try:
+            return list(cover_rows(program, part.shape, part.frame.block, numbers, piece.views))
+        except IrregularError as error:
+            n = error.operand
+        node, at = list(part.numbers)[piece.terms[n]]
+        if n < program.outputs:
+            raise _ApartError(loose=[node]) if program.operands[n].varies else _ApartError([node])
+        mapped = at != part.placed(part.frame.elements, part.frame.shape) and is_strided(
+            self.args[piece.args[n]]
+        )
+        if mapped or any(index.divisor > 1 for index in at):  # then no copy of it would help
+            reader = part.reader(piece.terms[n])
+            raise _ApartError([reader], [reader])
+        raise _ApartError([node])
 
     def _scalar(self, passed: Passed) -> int:
         if passed not in self._scalars:

@@ -19,7 +19,7 @@ _DIGIT = 0xFFFFFFFF
 class Exact:
     """An operation on a sign and a magnitude. If all fits a signed register, `narrow` is the quicker form."""
 
-    wide: Callable[[_Wide, _Wide], _Wide]
+    wide: Callable[[Wide, Wide], Wide]
     narrow: Callable[[Value, Value], Value]
     bounds: Callable[[int, int], int]  # the same on Python integers
 
@@ -28,7 +28,7 @@ class Exact:
         low, high = min(corners), max(corners)
         span = min(low, a.low, b.low), max(high, a.high, b.high)
         if max(a.high, b.high) >> 63 or not (wrap or (span[0] >= -(1 << 63) and span[1] < 1 << 63)):
-            return self.wide(_Wide.of(a, wrap), _Wide.of(b, wrap)).to(dtype)
+            return self.wide(Wide.of(a, wrap), Wide.of(b, wrap)).to(dtype)
         result = self.narrow(*(x.value.resized(register_for(*span), signed=True) for x in (a, b)))
         return _wrapped(result, dtype) if wrap else integer(result, low, high, S64).to(dtype)
 
@@ -37,7 +37,7 @@ def compare(
     test: Callable[[Any, Any], Value], a: Element, b: Element, dtype: DataType, wrap: bool = False
 ) -> Element:
     if max(a.high, b.high) >> 63:
-        return boolean(test(_Wide.of(a, False).order(_Wide.of(b, False)), 0)).to(dtype)
+        return boolean(test(Wide.of(a, False).order(Wide.of(b, False)), 0)).to(dtype)
     register = register_for(min(a.low, b.low), max(a.high, b.high))
     return boolean(test(*(x.value.resized(register, signed=True) for x in (a, b)))).to(dtype)
 
@@ -49,11 +49,11 @@ def divide(a: Element, b: Element, dtype: DataType, wrap: bool = False) -> Eleme
         # Below 2**24 a rounded quotient never reaches the next integer, and floats divide in vectors.
         quotient = select(b.truth(), a.real("f32") / b.real("f32"), 0.0).op("fptosi", "i32")
         return integer(quotient, -reach, reach, S64).to(dtype)
-    return _Wide.of(a, wrap).divide(_Wide.of(b, wrap), "i32" if largest < 1 << 32 else "i64").to(dtype)
+    return Wide.of(a, wrap).divide(Wide.of(b, wrap), "i32" if largest < 1 << 32 else "i64").to(dtype)
 
 
 def power(a: Element, b: Element, dtype: DataType, wrap: bool = False) -> Element:
-    return _Wide.of(a, wrap).power(_Wide.of(b, wrap), max(b.high, 1).bit_length()).to(dtype)
+    return Wide.of(a, wrap).power(Wide.of(b, wrap), max(b.high, 1).bit_length()).to(dtype)
 
 
 def _wrapped(value: Value, dtype: DataType) -> Element:
@@ -61,7 +61,7 @@ def _wrapped(value: Value, dtype: DataType) -> Element:
     return stored(bits & 0xF if dtype.canonical.is_packed else bits, dtype)
 
 
-class _Wide(NamedTuple):
+class Wide(NamedTuple):
     """An integer as a sign and a 64-bit magnitude, which holds both s64 and u64.
 
     A magnitude that overflows sticks at 2**64 - 1, which saturates rightly to every type; or it wraps.
@@ -72,52 +72,52 @@ class _Wide(NamedTuple):
     wrap: bool
 
     @staticmethod
-    def of(element: Element, wrap: bool) -> _Wide:
+    def of(element: Element, wrap: bool) -> Wide:
         value = element.value.resized("i64", signed=True)
         negative = value < 0 if element.low < 0 else value.ult(0)
-        return _Wide(negative, select(negative, -value, value), wrap)
+        return Wide(negative, select(negative, -value, value), wrap)
 
-    def _checked(self, negative: Value, magnitude: Value, overflow: Value) -> _Wide:
-        return _Wide(negative, magnitude if self.wrap else select(overflow, -1, magnitude), self.wrap)
+    def _checked(self, negative: Value, magnitude: Value, overflow: Value) -> Wide:
+        return Wide(negative, magnitude if self.wrap else select(overflow, -1, magnitude), self.wrap)
 
-    def choose(self, condition: Value, other: _Wide) -> _Wide:
+    def choose(self, condition: Value, other: Wide) -> Wide:
         negative = condition & self.negative | ~condition & other.negative
-        return _Wide(negative, select(condition, self.magnitude, other.magnitude), self.wrap)
+        return Wide(negative, select(condition, self.magnitude, other.magnitude), self.wrap)
 
-    def plus(self, other: _Wide) -> _Wide:
+    def plus(self, other: Wide) -> Wide:
         a, b = self.magnitude, other.magnitude
-        difference = _Wide(self.negative ^ a.ult(b), select(a.ult(b), b - a, a - b), self.wrap)
+        difference = Wide(self.negative ^ a.ult(b), select(a.ult(b), b - a, a - b), self.wrap)
         return difference.choose(
             self.negative ^ other.negative, self._checked(self.negative, a + b, (a + b).ult(a))
         )
 
-    def minus(self, other: _Wide) -> _Wide:
+    def minus(self, other: Wide) -> Wide:
         return self.plus(other._replace(negative=~other.negative))
 
-    def times(self, other: _Wide) -> _Wide:
+    def times(self, other: Wide) -> Wide:
         a, b, half = self.magnitude, other.magnitude, _DIGIT
         upper = (a >> 32) * (b & half) + (a & half) * (b >> 32) + ((a & half) * (b & half) >> 32)
         overflow = ~((a >> 32).eq(0) | (b >> 32).eq(0)) | ~(upper >> 32).eq(0)
         return self._checked(self.negative ^ other.negative, a * b, overflow)
 
-    def divide(self, other: _Wide, register: str) -> _Wide:
+    def divide(self, other: Wide, register: str) -> Wide:
         a, b = self.magnitude.resized(register), other.magnitude.resized(register)
         quotient = select(b.eq(0), 0, a // select(b.eq(0), 1, b))
-        return _Wide(self.negative ^ other.negative, quotient.resized("i64"), self.wrap)
+        return Wide(self.negative ^ other.negative, quotient.resized("i64"), self.wrap)
 
-    def power(self, exponent: _Wide, bits: int) -> _Wide:
+    def power(self, exponent: Wide, bits: int) -> Wide:
         count = exponent.magnitude
         if not self.wrap:  # past 64 only the parity matters
             count, bits = select(count.ult(64), count, count & 1 | 64), min(bits, 7)
-        result, square = _Wide(count.ult(0), count.like(1), self.wrap), self
+        result, square = Wide(count.ult(0), count.like(1), self.wrap), self
         for bit in range(bits):
             result = result.times(square).choose(~(count & 1 << bit).eq(0), result)
             square = square.times(square)
         # A negative exponent divides, which leaves nothing unless the base is 1 or -1.
-        inverse = _Wide(self.negative & ~(count & 1).eq(0), self.magnitude.eq(1).resized("i64"), self.wrap)
+        inverse = Wide(self.negative & ~(count & 1).eq(0), self.magnitude.eq(1).resized("i64"), self.wrap)
         return inverse.choose(exponent.negative, result)
 
-    def order(self, other: _Wide) -> Value:
+    def order(self, other: Wide) -> Value:
         """-1, 0 or 1, as this is less than, equal to or greater than `other`."""
         negative, magnitude, _ = self._replace(wrap=False).minus(other)
         return select(magnitude.eq(0), 0, select(negative, magnitude.like(-1), 1))
@@ -133,9 +133,9 @@ class _Wide(NamedTuple):
         return integer(select(self.negative, -magnitude, magnitude), low, high, dtype)
 
 
-add = Exact(_Wide.plus, operator.add, operator.add)
-subtract = Exact(_Wide.minus, operator.sub, operator.sub)
-multiply = Exact(_Wide.times, operator.mul, operator.mul)
+add = Exact(Wide.plus, operator.add, operator.add)
+subtract = Exact(Wide.minus, operator.sub, operator.sub)
+multiply = Exact(Wide.times, operator.mul, operator.mul)
 minimum = Exact(lambda a, b: a.choose(a.order(b) < 0, b), at_most, min)
 maximum = Exact(lambda a, b: a.choose(a.order(b) > 0, b), at_least, max)
 squared_difference = Exact(
@@ -177,12 +177,12 @@ def exact_sum(terms: Sequence[tuple[Element, Element | None]], dtype: DataType) 
     low, negative = columns[0] | columns[1] << 32, columns[3] < 0
     fits_above = columns[3].eq(0) & columns[2].eq(0)
     fits_below = columns[3].eq(-1) & columns[2].eq(_DIGIT) & ~low.eq(0)
-    return _Wide(negative, select(fits_above, low, select(fits_below, -low, -1)), False).to(dtype)
+    return Wide(negative, select(fits_above, low, select(fits_below, -low, -1)), False).to(dtype)
 
 
 def _digits(element: Element) -> tuple[Value, list[tuple[int, Value]]]:
     """Whether an integer is negative, and the (place, digit) pairs of its magnitude."""
-    negative, magnitude, _ = _Wide.of(element, False)
+    negative, magnitude, _ = Wide.of(element, False)
     if max(-element.low, element.high) <= _DIGIT:
         return negative, [(0, magnitude)]
     return negative, [(0, magnitude & _DIGIT), (1, magnitude >> 32)]

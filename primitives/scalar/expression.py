@@ -10,6 +10,11 @@ gives the operations their meaning: `Recorder` notes them down, and each engine 
     lt le eq ult select           floats compare false with NaN; lt and le are signed
     sext zext trunc bitcast sitofp uitofp fptosi fptoui fpext fptrunc
     decode encode exp2            made of the above in `composites`, unless the hardware has them
+
+A program that reduces runs on a row of elements at once, and has these too. See `phases`.
+
+    fold item                     merges the row with one of `combiners`; one value of the result
+    index count span              an element's place in the row; `Rows.elements`; `Rows.span`
 """
 
 from __future__ import annotations
@@ -134,6 +139,7 @@ class Operand(NamedTuple):
 
     dtype: DataType
     is_scalar: bool = False
+    varies: bool = False  # along the rows of a program that reduces
 
     @property
     def register(self) -> str:
@@ -207,7 +213,7 @@ class Recorder:
         self._inputs.append(operand)
         return self.apply("input", operand.register, (), len(self._inputs) - 1)
 
-    def finish(self, results: Sequence[Value], dtypes: Sequence[DataType]) -> tuple[Program, list[int]]:
+    def finish(self, results: Sequence[Value], outputs: Sequence[Operand]) -> tuple[Program, list[int]]:
         """The program without its dead code, and which of the inputs it still reads."""
         recorded, live = list(self._numbers), {result.ref for result in results}
         for number in reversed(range(len(recorded))):
@@ -222,5 +228,5 @@ class Recorder:
                 kept.append(literal)
                 literal = len(kept) - 1
             code.append(Instruction(op, type, tuple(renumbered[arg] for arg in args), literal))
-        operands = (*map(Operand, dtypes), *(self._inputs[index] for index in kept))
+        operands = (*outputs, *(self._inputs[index] for index in kept))
         return Program(operands, tuple(code), tuple(renumbered[result.ref] for result in results)), kept

@@ -112,6 +112,19 @@ def exp(x: Value, correction: Value | None = None) -> Value:
     return (fraction + 1.0) * power_of_two(half) * power_of_two(exponent - half)
 
 
+def raised(type: str) -> float:
+    return 2.0 ** (_PRECISIONS[type].mantissa + 9)
+
+
+def raised_exp(x: Value) -> Value:
+    """exp(x) * raised(type) for x <= 0. It is normal wherever exp(x) is not 0, and so takes one scaling."""
+    precision = _PRECISIONS[x.type]
+    lift = precision.mantissa + 9
+    fraction, exponent = _reduce(at_least(x, -(precision.bias + lift) * math.log(2)))
+    scale = power_of_two(exponent + lift)
+    return fma(fraction, scale, scale)
+
+
 def expm1(x: Value) -> Value:
     """exp(x) - 1 for x in [-80, 80]."""
     fraction, exponent = _reduce(x)

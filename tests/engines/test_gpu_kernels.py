@@ -88,6 +88,13 @@ def test_tiles_fit_the_local_memory_that_every_device_has():
             assert sum(map(int, reserved)) <= 32 << 10, (shape, src, dst, count)
 
 
+@pytest.mark.parametrize("dtype", ["f32", "f64"])
+def test_division_is_correctly_rounded(dtype):
+    assert set(re.findall(r"(?:div|rcp)\.\S+", ptx_of(tw.Binary("div", *[D((64,), dtype)] * 2)))) == {
+        f"div.rn.{dtype}"
+    }
+
+
 def test_multiply_and_add_round_separately():
     assert "fma" not in ptx_of(tw.Sum([D((64,), "f32")] * 2, [0.3, 0.7]))
 

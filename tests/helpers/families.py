@@ -47,3 +47,32 @@ FAMILIES = {
         "STAGED",
     ),
 }
+
+
+# name: (operation, what its first kernel has on CUDA)
+TEAMS = {
+    "short rows": (tw.Softmax(D((1001, 3), "f32")), {"across": True, "team": 1, "slots": 3}),
+    "part of a warp": (tw.Reduction("var", D((77, 104), "bf16"), 1), {"warp": 8, "team": 8, "lanes": 8}),
+    "odd rows": (
+        tw.Normalization("layer_norm", D((9, 1001), "f16"), D((1001,), "f32")),
+        {"lanes": 1, "entries": 0},
+    ),
+    "held": (tw.Softmax(D((5, 5120), "bf16"), log=True), {"team": 256, "entries": 0}),
+    "whole spans": (tw.Reduction("var", D((5, 3136), "f32"), 1), {"team": 32, "entries": 8}),
+    "walked": (tw.Reduction("argmax", D((3, 40_008), "bf16"), 1), {"entries": 256, "stash": 0}),
+    "stashed": (tw.Softmax(D((3, 70_004), "f32")), {"stashed": (1,), "team": 1024}),
+    "odd and stashed": (tw.Normalization("rms_norm", D((2, 50_257), "bf16")), {"stashed": (1,), "lanes": 1}),
+    "pieces": (tw.Reduction("sum", D((300_003,), "f32")), {"exact": True}),
+    "columns": (tw.Softmax(D((300, 44), "f32"), 0), {"across": True, "lanes": 4, "team": 32}),
+    "blocked": (
+        tw.Reduction("var", D((3, 32, 9, 11), "f32", "nChw16c"), (0, 2, 3)),
+        {"across": True, "entries": 64},
+    ),
+    "blocks": (tw.Reduction("absmax", D((300, 200), "f64"), block=(128, 128)), {"ranks": (1, 2)}),
+    "half bytes": (
+        tw.Normalization(
+            "rms_norm", D((9, 96), "f32"), dst=D((9, 96), "s4"), attr=tw.Attr(dst=tw.Scale(0.3))
+        ),
+        {"lanes": 4},
+    ),
+}

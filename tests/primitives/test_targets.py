@@ -11,6 +11,7 @@ from children import python
 from harness import budget
 from strategies import Problems, for_random
 from test_properties import check_move
+from test_reductions import Draw
 
 import tilewise as tw
 from tilewise.engines.cpu import compiler, launcher
@@ -78,7 +79,14 @@ def main(name):
         problem = Problems(random, attr=random.random() < 0.2).any()
         problem.check(cpu) if runs else compile_only(cpu, problem.op)
 
+    def reduce(random):
+        launcher.LARGE_BYTES = random.choice((1, 1 << 30))
+        draw = Draw(random, ["f32", "bf16", "u8"], ["sum", "sum", "var", "argmax"])
+        draw.shape = (random.randint(1, 40), random.randint(1, 1500))
+        draw.any(cpu) if runs else compile_only(cpu, tw.Softmax(tw.MemoryDesc(draw.shape, draw.dtype)))
+
     for_random(budget(cpu, 12), check, name)
+    for_random(budget(cpu, 4), reduce, name)
     print("executed" if runs else "compiled")
 
 

@@ -7,7 +7,7 @@ from conftest import need
 from support import assert_same, fetch, peak_bytes, put, sample
 
 import tilewise as tw
-from tilewise.engines.cpu import launcher
+from tilewise.engines.cpu import jobs, launcher
 
 SHAPES = [(3, 5), (), (0, 4), (70,), (2, 3, 4)]
 
@@ -52,7 +52,7 @@ def test_many_tensors_take_one_launch_and_a_new_scale_compiles_nothing(monkeypat
     assert peak_bytes(lambda: bucket.pack(arrays, 1.0)) < bucket.buffer.nbytes / 10
     bucket.scale(1.0)
     launches.clear()
-    monkeypatch.delattr(launcher, "_address")  # through which every kernel is compiled or found
+    monkeypatch.delattr(jobs, "_address")  # through which every kernel is compiled or found
     bucket.pack(arrays, 3)
     assert len(launches) == 1
     bucket.scale(0.125)

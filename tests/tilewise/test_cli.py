@@ -44,6 +44,22 @@ def test_bench_gives_a_verdict_on_every_implementation(engine, flags, shown, cap
         assert re.fullmatch(rf"{entry.name} +(correct +[\d,.]+ us +[\d.]+ GB/s|declines: .+)", line)
 
 
+@pytest.mark.parametrize(
+    ("flags", "shown"),
+    [
+        ("reduce_var --src f32:nChw16c --axis 0,2,3", "axis=(0, 2, 3)"),
+        ("reduce_argmax --src bf16 --block 2,3", "block=(2, 3)"),
+        ("log_softmax --axis 1 --dst f16", "log=True"),
+        ("layer_norm --src bf16 --src f32::7", "weight=MemoryDesc((7,)"),
+    ],
+)
+def test_bench_takes_reductions(flags, shown, capsys, monkeypatch):
+    monkeypatch.setattr("tilewise.cli.bench._SECONDS", 1e-3)
+    assert main(["bench", *flags.split(), "--shape", "2,19,5,7"]) == 0
+    heading, table = capsys.readouterr().out.split("\n\n")
+    assert shown in heading and table.count(" correct ") == 3
+
+
 def test_bench_catches_an_implementation_that_writes_nothing(capsys):
     class Idle(tw.Implementation):
         name = "idle"
@@ -66,6 +82,7 @@ def test_bench_catches_an_implementation_that_writes_nothing(capsys):
     ("flags", "cause"),
     [
         ("rellu", "rellu"),
+        ("reduce_mode", "unknown reduction 'mode'"),
         ("relu --src f33", "f33"),
         ("relu --src f32:nchw", "nchw"),
         ("relu --src f32 --src f32", "takes 1 --src"),

@@ -36,8 +36,8 @@ def pictures(tmp_path):
 @pytest.mark.parametrize("own", [0, 3])
 def test_demo_runs_every_step_on_a_generated_kernel(pictures, own):
     out, _ = example("demo", *list(pictures.values())[:own])
-    steps = re.findall(r"^(\w+).* cpu:(?:vector|transpose) .*x$", out, re.M)
-    assert steps == ["reorder", "swish", "sum", "concat"]
+    steps = re.findall(r"^(\w+).* cpu:(?:vector|transpose|rows) .*x$", out, re.M)
+    assert steps == ["reorder", "swish", "sum", "concat", "channel"]
     assert f"({own or 4}, 48, 256, 256)" in out and "agrees with NumPy" in out
 
 

@@ -10,7 +10,7 @@ from conftest import need
 from support import assert_same, fetch, peak_bytes, put, sample
 
 import tilewise as tw
-from tilewise.engines.cpu import launcher
+from tilewise.engines.cpu import jobs
 from tilewise.engines.cpu.compute import Compute
 
 
@@ -60,8 +60,8 @@ def test_the_benchmarked_chains_have_no_temporaries(workload):
 
 
 def test_new_shapes_and_numbers_compile_only_a_handful_of_kernels(monkeypatch):
-    used, address = set(), launcher._address
-    monkeypatch.setattr(launcher, "_address", lambda key: used.add(key) or address(key))
+    used, address = set(), jobs._address
+    monkeypatch.setattr(jobs, "_address", lambda key: used.add(key) or address(key))
     function, rng = tw.fuse(lambda x, bias, gain: np.maximum(x * gain + bias, 0)), np.random.default_rng(0)
     for step in range(200):
         x = sample(tuple(rng.integers(1, 60, 1 + step % 3)))
@@ -241,10 +241,10 @@ def test_torch_tensors_as_arguments_and_constants():
         (lambda x, n: x * math.exp(n), "np.exp"),
         (lambda x, n: tw.concat([x, x], n), "closure"),
         (lambda x, n: x[::-1], "slice the array before"),
-        (lambda x, n: x.sum(), r"\.sum is not traced.*outside"),
-        (lambda x, n: np.mean(x), "np.mean is not traced.*outside"),
+        (lambda x, n: x.cumsum(), r"\.cumsum is not traced.*outside"),
+        (lambda x, n: np.median(x), "np.median is not traced.*outside"),
         (lambda x, n: np.sin(x), "np.sin is not traced"),
-        (lambda x, n: np.add.reduce(x), "np.add.reduce"),
+        (lambda x, n: np.add.accumulate(x), "np.add.accumulate"),
         (lambda x, n: np.where(x), "np.where is not traced in this form"),
         (lambda x, n: np.exp(x, out=x), "with options"),
         (lambda x, n: np.asarray(x), "no number yet"),

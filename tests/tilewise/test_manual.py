@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from children import ROOT
 from conftest import need_engine
@@ -44,7 +45,11 @@ def test_docstring_examples_run():
     runner = doctest.DocTestRunner()
     for module, text in sources:
         for docstring in re.findall(r'"""(.*?)"""', text, re.DOTALL):
-            runner.run(doctest.DocTestParser().get_doctest(docstring, vars(module), module.__name__, None, 0))
+            runner.run(
+                doctest.DocTestParser().get_doctest(
+                    docstring, vars(module) | {"np": np}, module.__name__, None, 0
+                )
+            )
     assert runner.tries > 15 and not runner.failures
 
 

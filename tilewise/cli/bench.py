@@ -10,15 +10,27 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
+from ..calling import destination
 from ..engines.engine import Engine, PrimitiveDesc, answers
 from ..engines.factories import engine as engine_for
-from ..functions import destination, reorder
+from ..functions import reorder
 from ..memory.desc import MemoryDesc
 from ..memory.errors import InvalidArguments, Unimplemented
 from ..memory.storage import Memory
 from ..primitives.operation import Operation
-from ..primitives.operations import Binary, Concat, Eltwise, Reorder, Select, Sum
+from ..primitives.operations import (
+    Binary,
+    Concat,
+    Eltwise,
+    Normalization,
+    Reduction,
+    Reorder,
+    Select,
+    Softmax,
+    Sum,
+)
 from ..primitives.scalar.catalogue import BINARY, unary_name
+from ..primitives.scalar.reductions import REDUCTIONS, reduction_name
 
 _SECONDS = 0.1  # spent timing each implementation
 
@@ -48,7 +60,19 @@ def operation(
         "concat": (lambda *descs, **more: Concat(descs, **more), len(srcs) or 2, ("axis",)),
         "sum": (lambda *descs, **more: Sum(descs, **more), len(options["scales"] or srcs) or 2, ("scales",)),
         "select": (Select, 3, ()),
+        "softmax": (Softmax, 1, ("axis",)),
+        "log_softmax": (functools.partial(Softmax, log=True), 1, ("axis",)),
+        **{
+            norm: (functools.partial(Normalization, norm), min(max(len(srcs), 1), 3), ("axis",))
+            for norm in ("layer_norm", "rms_norm")
+        },
+        **{
+            f"reduce_{each}": (functools.partial(Reduction, each), 1, ("axis", "block"))
+            for each in REDUCTIONS
+        },
     }
+    if name.startswith("reduce_"):
+        reduction_name(name.removeprefix("reduce_"))
     if name not in forms or (name == "pow" and len(srcs) < 2):
         try:
             forms[name] = functools.partial(Eltwise, unary_name(name)), 1, ("alpha", "beta")
@@ -84,13 +108,23 @@ def _copy(memory: Memory, engine: Engine) -> Memory:
 def _mismatches(op: Operation, found: Memory, expected: Memory) -> int:
     """A move must be exact. Floating arithmetic may be off by its error bound and a step of the result."""
     dtype = op.dst.dtype
-    if isinstance(op, Reorder | Concat | Select) or dtype == "bool":
+    if (
+        isinstance(op, Reorder | Concat | Select)
+        or dtype == "bool"
+        or getattr(op, "name", "").startswith("arg")
+    ):
         rtol = atol = 0.0
     elif dtype.is_float:
         limits = ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call]
         rtol, atol = float(limits.eps) + 2e-6, float(limits.smallest_subnormal) + 2e-6
     else:
-        rtol, atol = 0.0, float(isinstance(op, Eltwise | Sum) or any(d.dtype.is_float for d in op.inputs))
+        rtol, atol = (
+            0.0,
+            float(
+                isinstance(op, Eltwise | Sum | Softmax | Normalization)
+                or any(d.dtype.is_float for d in op.inputs)
+            ),
+        )
     a, b = (reorder(memory, dtype="f64").numpy() for memory in (found, expected))
     return int(np.count_nonzero(~np.isclose(a, b, rtol, atol, equal_nan=True)))
 

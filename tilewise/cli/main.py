@@ -21,7 +21,9 @@ from . import bench
 _EXAMPLES = """examples:
   %(prog)s reorder --shape 32,64,56,56 --src f32:nchw --dst bf16:nChw16c
   %(prog)s swish --shape 4096,4096 --src f16 --alpha 1.7 --engine cuda
-  %(prog)s add --shape 32,64,56,56 --src f32:nhwc --src f32::64,1,1"""
+  %(prog)s add --shape 32,64,56,56 --src f32:nhwc --src f32::64,1,1
+  %(prog)s reduce_var --shape 32,64,56,56 --src f32:nChw16c --axis 0,2,3
+  %(prog)s rms_norm --shape 8192,4096 --src bf16 --src bf16::4096"""
 
 
 def info() -> None:
@@ -56,6 +58,12 @@ def _shape(text: str) -> tuple[int, ...]:
     raise argparse.ArgumentTypeError(f"{text!r} is not a shape such as 32,64,56,56")
 
 
+def _axis(text: str) -> int | tuple[int, ...]:
+    with contextlib.suppress(ValueError):
+        return tuple(map(int, text.split(","))) if "," in text else int(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not an axis such as 1, or axes such as 0,2,3")
+
+
 def _tensor(text: str) -> bench.Tensor:
     dtype, layout, shape = [*text.split(":", 2), "", ""][:3]
     return bench.Tensor(dtype or None, layout or None, _shape(shape) if shape else None)
@@ -72,11 +80,16 @@ def _parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     ).add_argument
     tensor: dict[str, Any] = {"type": _tensor, "metavar": "TYPE[:LAYOUT[:SHAPE]]"}
-    add("operation", help="reorder, concat, sum, select, or the name of an eltwise or binary function")
+    add(
+        "operation",
+        help="reorder, concat, sum, select, softmax, log_softmax, layer_norm, rms_norm, "
+        "reduce_NAME, or the name of an eltwise or binary function",
+    )
     add("--shape", type=_shape, required=True, help="of each source that does not give its own")
     add("--src", **tensor, action="append", default=[], help="once for each source (default: f32, row-major)")
     add("--dst", **tensor, default=bench.Tensor(), help="(default: the library's choice)")
-    add("--axis", type=int, help="of a concat (default: 0)")
+    add("--axis", type=_axis, help="of a concat (default: 0), a softmax or a norm (-1), or a reduction (all)")
+    add("--block", type=_shape, help="of a reduction, in place of axes; write --block=-1,4")
     add("--scales", type=float, nargs="+", metavar="X", help="of a sum")
     add("--alpha", type=float, help="of an eltwise function")
     add("--beta", type=float, help="of an eltwise function")
@@ -91,7 +104,7 @@ def main(argv: list[str] | None = None) -> int:
         if args.command == "info":
             info()
             return 0
-        options = {name: getattr(args, name) for name in ("axis", "scales", "alpha", "beta")}
+        options = {name: getattr(args, name) for name in ("axis", "block", "scales", "alpha", "beta")}
         op = bench.operation(args.operation, args.shape, args.src, args.dst, options)
         return 0 if bench.report(op, bench.engine_named(args.engine)) else 1
     except Error as error:

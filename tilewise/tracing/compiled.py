@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..calling import Operand, outs_of
 from ..engines.calls.shortcut import Shortcuts
 from ..engines.engine import Engine, checked_engine
 from ..engines.executable import Executable
-from ..functions import Operand
 from ..memory.arrays import Array
 from ..memory.desc import MemoryDesc
 from ..memory.errors import InvalidArguments
@@ -19,7 +19,7 @@ from ..primitives.attributes import as_number
 from ..primitives.graph.dataflow import Dataflow
 from ..primitives.graph.promotion import NUMBER_KINDS, number_kind, scalar_type
 from .profile import Profile, Profiler
-from .runnable import Runnable, outs_of
+from .runnable import Runnable
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ class CompiledGraph:
         flow = self._graph.infer(list(specs.values()))
         results = self._graph.results(flow)
         self._reshaped, self._graph.site.latest = (flow, None), None
-        return results
+        return self._graph.with_holes(results)
 
     def execute(
         self, *inputs: Operand, out: Array | Sequence[Array] | None = None, stream: object = None
@@ -109,7 +109,7 @@ class CompiledGraph:
         arguments = self._graph.arguments(self._as_declared(inputs), outs_of(out))
         prepared = self._graph.prepared(None, arguments, self._shortcuts)
         events: list[Any] | None = [] if self.profiling else None
-        results = prepared(arguments, stream, events)
+        results = self._graph.with_holes(prepared(arguments, stream, events))
         if events is not None:
             seconds = [end.seconds_since(start) for start, end in events]
             self._profiler.add(_kernels(prepared.executable()), seconds, time.perf_counter() - started)

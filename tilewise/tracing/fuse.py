@@ -5,16 +5,18 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import itertools
 import sys
 import types
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+from ..calling import destination, outs_of
 from ..engines.calls.arguments import Arguments
 from ..engines.calls.shortcut import Shortcuts
 from ..engines.engine import checked_engine
-from ..functions import destination, reorder
+from ..functions import reorder
 from ..memory.arrays import Array
 from ..memory.desc import MemoryDesc
 from ..memory.dtypes import F32, F64, TypeName
@@ -24,7 +26,6 @@ from ..primitives.operation import spec_of
 from .compiled import CompiledGraph
 from .nesting import each, flatten, leaf_names, unflatten
 from .reuse import Traced, Traces
-from .runnable import outs_of
 from .symbols import Symbol
 from .trace import Trace
 
@@ -32,17 +33,26 @@ Types = TypeName | Sequence[TypeName | None] | None
 Layouts = str | Sequence[str | None] | None
 
 
-def _with_options(returned: Any, dtype: Any, layout: Any) -> list[tuple[Symbol, Any, Any]]:
-    """Each value that a traced function returned, with the type and the layout that are asked of it."""
+def _with_options(returned: Any, dtype: Any, layout: Any) -> list[tuple[Symbol | None, Any, Any]]:
+    """Each value that a traced function returned, with the type and the layout that are asked of it.
+
+    Some may be None, as the zero points of symmetric scales are.
+    """
     results = returned if isinstance(returned, list | tuple) else [returned]
     for result in results:
-        if not isinstance(result, Symbol):
+        if not isinstance(result, Symbol) and (result is not None or all(each is None for each in results)):
             raise InvalidArguments(
                 f"the function must return values computed from its arguments, not {result!r:.80}"
             )
     return list(
         zip(results, each(dtype, len(results), "dtype"), each(layout, len(results), "layout"), strict=True)
     )
+
+
+def _converted(result: Symbol | None, dtype: Any, layout: Any) -> Any:
+    if result is None or (dtype is None and not layout):
+        return result
+    return reorder(result, layout, dtype) if layout else result.astype(dtype)
 
 
 class Fused:
@@ -103,7 +113,8 @@ class Fused:
             options = whole
             if (result := self._nested.run(self._head(whole, leaves), leaves, out)) is not None:
                 return result
-        arguments = Arguments(leaves, outs, lambda n: leaf_names(self._function, args, kwargs)[n])
+        written = [each for each in outs if each is not None]
+        arguments = Arguments(leaves, written, lambda n: leaf_names(self._function, args, kwargs)[n])
         try:
             hash(whole)
         except TypeError:
@@ -112,9 +123,9 @@ class Fused:
 
         def run(traced: Traced) -> Any:
             graph, shortcuts = traced.graph, self._nested if options is whole else self._shortcuts
-            plain = traced.single or len(graph.outputs) > 1  # a shortcut never gives a tuple of one
+            plain = traced.single or graph.returned > 1  # a shortcut never gives a tuple of one
             complete = graph.arguments(leaves, outs, arguments)
-            results = graph.prepared(head, complete, shortcuts if plain else None)(complete)
+            results = graph.with_holes(graph.prepared(head, complete, shortcuts if plain else None)(complete))
             return results[0] if traced.single else tuple(results)
 
         if traced := self._traces.find(signature, arguments):
@@ -145,18 +156,15 @@ class Fused:
             structure, (graph.feed(spec_of(term), name) for term, name in zip(terms, names, strict=False))
         )
         returned = self._function(*args, **dict(zip(keywords, values, strict=True)))
-        for result, *options in _with_options(returned, dtype, layout):
-            graph.output(result, *options)
+        for place, (result, *options) in enumerate(_with_options(returned, dtype, layout)):
+            graph.holes.append(place) if result is None else graph.output(result, *options)
         return graph, not isinstance(returned, list | tuple)
 
     def _inline(self, args: Any, kwargs: Any, dtype: Any, layout: Any, outs: Any) -> Any:
         if outs:
             raise InvalidArguments("out= has no meaning inside a graph; return the value instead")
         returned = self._function(*args, **kwargs)
-        results = [
-            reorder(result, layout, dtype) if layout else result if dtype is None else result.astype(dtype)
-            for result, dtype, layout in _with_options(returned, dtype, layout)
-        ]
+        results = list(itertools.starmap(_converted, _with_options(returned, dtype, layout)))
         return tuple(results) if isinstance(returned, list | tuple) else results[0]
 
     def compile(
@@ -242,7 +250,7 @@ class _Method:
 
 
 def fuse(function: Callable[..., Any]) -> Fused:
-    """Compile an elementwise function of arrays and numbers into one kernel.
+    """Compile a function of arrays and numbers, with any reductions in it, into as few kernels as it can be.
 
     Nothing is rounded or saturated before the result or an `astype`. Numbers that are arguments may change
     freely; those that the function finds elsewhere are fixed when it is traced.

@@ -18,6 +18,10 @@ from .symbols import Symbol
 from .trace import Trace
 
 
+def _several(result: Any) -> list[Any]:
+    return [value for value in result if value is not None] if isinstance(result, tuple) else [result]
+
+
 class Graph:
     """Operations on values, which compile to as few kernels as they can.
 
@@ -58,7 +62,7 @@ class Graph:
             return str(error)
         return self._unsupported(function, args, options)
 
-    def add(self, function: Callable[..., Any], *args: Any, **options: Any) -> Symbol:
+    def add(self, function: Callable[..., Any], *args: Any, **options: Any) -> Any:
         """Add a call of an array function or a CustomKernel on values of this graph."""
         if not callable(function):
             raise InvalidArguments(f"expected an array function such as tw.binary, not {function!r}")
@@ -72,7 +76,9 @@ class Graph:
                 result = function(*args, **options)
             except TypeError as error:
                 raise InvalidArguments(str(error)) from error
-            return Symbol(self._trace, self._trace.own(result))
+            for value in _several(result):
+                self._trace.own(value)
+            return result
 
     def output(self, value: Symbol, dtype: TypeName | None = None, layout: str | None = None) -> None:
         """Make `value` the next result."""
@@ -103,7 +109,9 @@ class Graph:
 
         try:
             result = trial.add(function, *map(stand_in, args), **{k: stand_in(v) for k, v in options.items()})
-            for stage in planner.plan(trial._trace.flow, [(result.node, result.desc)]).stages:
+            for stage in planner.plan(
+                trial._trace.flow, [(value.node, value.desc) for value in _several(result)]
+            ).stages:
                 if stage.custom is None:
                     choose(stage, self.engine or engine_for("cpu"))
         except Error as error:

@@ -14,10 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from ..functions import Symbolic, binary, concat, eltwise, select
+from ..calling import Symbolic, refuse_out
+from ..functions import binary, concat, eltwise, select
 from ..memory.dtypes import BOOL
 from ..memory.errors import Unimplemented
 from ..primitives.scalar.catalogue import BINARY, UNARY
+from ..reductions import reduce
 
 OUTSIDE = "do it outside the function, on an argument or the result"
 
@@ -71,6 +73,60 @@ def _to_whole(name: str) -> Callable[[Any], Any]:
     return lambda a: eltwise(name, a + 0 if a.info.dtype is BOOL else a)
 
 
+def _reduced(name: str, a: Any, axis: Any, out: Any, **options: Any) -> Any:
+    refuse_out(out)
+    return reduce(name, a, axis, **options)
+
+
+def _typed_reduction(name: str) -> Callable[..., Any]:
+    return lambda a, axis=None, dtype=None, out=None, keepdims=False: _reduced(
+        name, a, axis, out, dtype=dtype, keepdims=keepdims
+    )
+
+
+def _plain_reduction(name: str) -> Callable[..., Any]:
+    return lambda a, axis=None, out=None, keepdims=False: _reduced(name, a, axis, out, keepdims=keepdims)
+
+
+def _spread(name: str) -> Callable[..., Any]:
+    return lambda a, axis=None, dtype=None, out=None, ddof=0, keepdims=False, *, correction=None: _reduced(
+        name, a, axis, out, dtype=dtype, keepdims=keepdims, ddof=ddof if correction is None else correction
+    )
+
+
+def _vector_norm(x: Any, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Any:
+    if isinstance(ord, Symbolic) or ord not in (1, 2, math.inf):
+        raise Unimplemented(f"only the norms of order 1, 2 and inf are traced; {OUTSIDE}")
+    return reduce(
+        {1: "sum", 2: "norm", math.inf: "absmax"}[ord],
+        x if ord == 2 else abs(x * 1.0),
+        axis,
+        keepdims=keepdims,
+    )
+
+
+def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+    axes = x.ndim if axis is None else len(axis) if isinstance(axis, tuple | list) else 1
+    if ord is not None and not (axes == 2 and ord == "fro" if isinstance(ord, str) else axes == 1):
+        raise Unimplemented(f"of a matrix, only the Frobenius norm is traced; {OUTSIDE}")
+    return _vector_norm(
+        x, axis=axis, keepdims=keepdims, ord=2 if ord is None or isinstance(ord, str) else ord
+    )
+
+
+def _range(a: Any, axis: Any = None, out: Any = None, keepdims: bool = False) -> Any:
+    return _reduced("max", a, axis, out, keepdims=keepdims) - reduce("min", a, axis, keepdims=keepdims)
+
+
+UFUNC_REDUCTIONS = {
+    np.add: _typed_reduction("sum"),
+    np.multiply: _typed_reduction("prod"),
+    np.minimum: _typed_reduction("min"),
+    np.maximum: _typed_reduction("max"),
+    np.logical_or: _typed_reduction("any"),
+    np.logical_and: _typed_reduction("all"),
+    np.logaddexp: _typed_reduction("logsumexp"),
+}
 UFUNCS: dict[Any, Callable[..., Any]] = {
     **{getattr(np, row.ufunc): partial(eltwise, name) for name, row in UNARY.items() if row.ufunc},
     **{getattr(np, row.ufunc): partial(binary, name) for name, row in BINARY.items() if row.ufunc},
@@ -106,4 +162,16 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.shape: lambda a: a.shape,
     np.ndim: lambda a: a.ndim,
     np.size: lambda a: a.size,
+    **{getattr(np, name): _typed_reduction(name) for name in ("sum", "prod", "mean")},
+    **{
+        getattr(np, name): _plain_reduction(name) for name in ("min", "max", "argmin", "argmax", "any", "all")
+    },
+    np.amin: _plain_reduction("min"),
+    np.amax: _plain_reduction("max"),
+    np.var: _spread("var"),
+    np.std: _spread("std"),
+    np.ptp: _range,
+    np.count_nonzero: lambda a, axis=None, *, keepdims=False: reduce("sum", a != 0, axis, keepdims=keepdims),
+    np.linalg.norm: _norm,
+    np.linalg.vector_norm: _vector_norm,
 }

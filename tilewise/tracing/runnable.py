@@ -6,6 +6,7 @@ import functools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+from ..calling import destination
 from ..engines.backend import Backend
 from ..engines.calls.arguments import Arguments, Feed, completed
 from ..engines.calls.prepared import Prepared
@@ -13,16 +14,11 @@ from ..engines.calls.shortcut import Shortcuts
 from ..engines.calls.site import Site
 from ..engines.engine import Engine
 from ..engines.executable import Executable
-from ..functions import destination
 from ..memory.desc import MemoryDesc
 from ..memory.errors import InvalidArguments
 from ..primitives.graph.dataflow import Dataflow
 from ..primitives.operation import Wanted, resolve, spec_of
 from ..primitives.planning import planner
-
-
-def outs_of(out: Any) -> tuple[Any, ...]:
-    return () if out is None else tuple(out) if isinstance(out, (list, tuple)) else (out,)
 
 
 class Runnable:
@@ -32,16 +28,21 @@ class Runnable:
         feeds: list[Feed | None],
         outputs: list[tuple[int, Wanted]],
         engine: Engine | None,
+        holes: tuple[int, ...] = (),  # where it gives None among its results
     ) -> None:
         self.flow, self.feeds, self.outputs, self.engine = flow, feeds, outputs, engine
         self.passed = [node for node, feed in zip(flow.inputs, feeds, strict=True) if feed is None]
         self._names = [
             getattr(flow.nodes[node], "name", "") or f"input {n}" for n, node in enumerate(flow.inputs)
         ]
-        self.site = Site(len(flow.nodes))
+        self.site, self.returned = Site(len(flow.nodes), holes), len(outputs) + len(holes)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Runnable, (self.flow, self.feeds, self.outputs, self.engine)
+        return Runnable, (self.flow, self.feeds, self.outputs, self.engine, self.site.holes)
+
+    def with_holes(self, results: Sequence[Any]) -> list[Any]:
+        remaining = iter(results)
+        return [None if place in self.site.holes else next(remaining) for place in range(self.returned)]
 
     def arguments(
         self, inputs: Sequence[Any], outs: Sequence[Any], inspected: Arguments | None = None
@@ -49,8 +50,10 @@ class Runnable:
         """With those that the graph supplies itself. If there are none, what was `inspected` serves."""
         if len(inputs) != len(self.passed):
             raise InvalidArguments(f"the graph takes {len(self.passed)} inputs, not {len(inputs)}")
-        if outs and len(outs) != len(self.outputs):
-            raise InvalidArguments(f"out must have one array for each of the {len(self.outputs)} results")
+        if outs and [each is None for each in outs] != [n in self.site.holes for n in range(self.returned)]:
+            unless = ", or None where that is None" * bool(self.site.holes)
+            raise InvalidArguments(f"out must have one array for each of the {self.returned} results{unless}")
+        outs = [each for each in outs if each is not None]
         if len(inputs) < len(self.feeds):
             return Arguments(completed(inputs, self.feeds), outs, self._names.__getitem__)
         return inspected or Arguments(inputs, outs, self._names.__getitem__)

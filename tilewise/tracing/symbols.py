@@ -10,16 +10,18 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from ..functions import Symbolic, binary
+from ..calling import Symbolic
+from ..functions import binary
 from ..memory.desc import MemoryDesc
 from ..memory.dtypes import TypeName, data_type
 from ..memory.errors import InvalidArguments, Unimplemented
 from ..primitives.attributes import NUMBERS
+from ..primitives.graph.dataflow import Dataflow
 from ..primitives.graph.node import Info
 from ..primitives.graph.pointwise import Move, Pointwise
 from ..primitives.operation import Wanted
 from . import rules
-from .rules import FUNCTIONS, OUTSIDE, UFUNCS
+from .rules import FUNCTIONS, OUTSIDE, UFUNC_REDUCTIONS, UFUNCS
 from .traced_type import TracedType
 
 _INSTEAD = "use arithmetic, the tw array functions or an elementwise NumPy function, or do it outside"
@@ -46,6 +48,19 @@ def _operator(ufunc: Any, python: Callable[..., Any], swapped: bool = False) -> 
 
 def _both(ufunc: Any, python: Callable[..., Any]) -> tuple[Any, Any]:
     return _operator(ufunc, python), _operator(ufunc, python, True)
+
+
+def _called(spelled: str, rule: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    try:
+        inspect.signature(rule).bind(*args, **kwargs)
+    except TypeError as error:
+        raise Unimplemented(f"{spelled} is not traced in this form: {error}") from None
+    return rule(*args, **kwargs)
+
+
+def _method(function: Any) -> Any:
+    """The method of the same name as a NumPy function."""
+    return lambda *args, **kwargs: _called(f".{function.__name__}", FUNCTIONS[function], args, kwargs)
 
 
 def _refusal(message: str) -> Any:
@@ -103,6 +118,9 @@ class Symbol(Symbolic):
     def apply(self, make: Callable[[int], Pointwise], operands: Sequence[Any], wanted: Wanted) -> Any:
         return self.trace.apply(make, operands, wanted)
 
+    def extend(self, add: Callable[[Dataflow, int], Sequence[int]]) -> list[Any]:
+        return self.trace.extend(add, self)
+
     def checked(self, check: Callable[[Any], Any]) -> Any:
         return self.trace.derived(check, (self,)) if self.is_number else self
 
@@ -111,6 +129,10 @@ class Symbol(Symbolic):
         return self.apply(lambda rank: Move(), (self,), Wanted(data_type(dtype)))
 
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
+        if method == "reduce" and ufunc in UFUNC_REDUCTIONS:
+            return _called(
+                f"np.{ufunc.__name__}.reduce", UFUNC_REDUCTIONS[ufunc], operands, {"axis": 0} | options
+            )
         if ufunc not in UFUNCS or method != "__call__" or options:
             spelled = f"np.{ufunc.__name__}" + (f".{method}" if method != "__call__" else "")
             raise Unimplemented(f"{spelled}{' with options' * bool(options)} is not traced; {_INSTEAD}")
@@ -119,11 +141,7 @@ class Symbol(Symbolic):
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if function not in FUNCTIONS:
             raise Unimplemented(f"np.{function.__name__} is not traced; {_INSTEAD}")
-        try:
-            inspect.signature(FUNCTIONS[function]).bind(*args, **kwargs)
-        except TypeError as error:
-            raise Unimplemented(f"np.{function.__name__} is not traced in this form: {error}") from None
-        return FUNCTIONS[function](*args, **kwargs)
+        return _called(f"np.{function.__name__}", FUNCTIONS[function], args, kwargs)
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -157,6 +175,12 @@ class Symbol(Symbolic):
     __abs__, __invert__ = _operator(np.absolute, abs), _operator(np.invert, _invert)
     __hash__ = object.__hash__
     clip, round, __round__ = rules.clip, rules.rounded, rules.rounded
+    sum, prod, mean, var, std, any, all = map(
+        _method, (np.sum, np.prod, np.mean, np.var, np.std, np.any, np.all)
+    )
+    min, max, amin, amax, argmin, argmax = map(
+        _method, (np.min, np.max, np.amin, np.amax, np.argmin, np.argmax)
+    )
 
     __bool__ = _refusal(
         "a traced value cannot decide an if, and, or, min() or max(); "

@@ -8,9 +8,9 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from ..calling import destination
 from ..engines.calls.arguments import Arguments, Feed, named
 from ..engines.engine import Engine
-from ..functions import destination
 from ..memory.dtypes import DataType
 from ..memory.errors import InvalidArguments
 from ..primitives.attributes import NUMBERS, as_number
@@ -32,6 +32,7 @@ class Trace:
         self.flow = Dataflow()
         self.feeds: dict[int, Feed | None] = {}  # by node; a function's operands are nodes too
         self.outputs: list[tuple[int, Wanted]] = []
+        self.holes: list[int] = []  # the results of a function that are None
         self.operations = 0
         self.saw_shapes = False  # whether what was built may depend on more than ranks and types
         self._constants: dict[str, int] = {}
@@ -90,6 +91,17 @@ class Trace:
 
         return self.append(add, operands)
 
+    def extend(self, add: Callable[[Dataflow, int], Sequence[int]], value: Symbol) -> list[Symbol]:
+        """One operation with several results."""
+        nodes: list[int] = []
+
+        def first(inputs: list[int]) -> int:
+            nodes.extend(add(self.flow, *inputs))
+            return nodes[0]
+
+        self.append(first, [value])
+        return [Symbol(self, node) for node in nodes]
+
     def output(self, value: Any, dtype: Any, layout: Any) -> None:
         node, wanted = self.own(value), destination(dtype, layout)
         resolve(wanted, self.flow.infos[node])
@@ -100,7 +112,7 @@ class Trace:
             raise InvalidArguments("the graph has no output; mark one with output()")
         places = {node: place for place, node in enumerate(self.feeds)}
         feeds = [f and f._replace(operands=tuple(places[n] for n in f.operands)) for f in self.feeds.values()]
-        return Runnable(copy.copy(self.flow), feeds, list(self.outputs), engine)
+        return Runnable(copy.copy(self.flow), feeds, list(self.outputs), engine, tuple(self.holes))
 
     @contextlib.contextmanager
     def transaction(self, keep: bool) -> Iterator[None]:

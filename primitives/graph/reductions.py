@@ -1,0 +1,91 @@
+"""The node whose every element comes from a whole row of its input: some axes, or a block."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ...memory.desc import integer, integers
+from ...memory.dtypes import BOOL, F32, F64, DataType
+from ...memory.errors import InvalidArguments
+from ...memory.tags import Layout, parse_layout
+from ..scalar.arithmetic import accumulator
+from ..scalar.elements import Element, Source
+from ..scalar.reductions import INGREDIENTS, REDUCTIONS, Row
+from .indexing import WHOLE, Frame, aligned, block_counts, full_block
+from .node import Info, Mode, Node
+from .pointwise import checked_axis
+
+Axes = int | tuple[int, ...] | None
+_TABLE = REDUCTIONS | INGREDIENTS
+
+
+def as_axes(axis: Any) -> Axes:
+    """An integer, a tuple of them or None, before any rank is known."""
+    if axis is None or type(axis) is int:
+        return axis
+    return integers(axis, "axis") if isinstance(axis, Sequence) else integer(axis, "axis")
+
+
+def checked_axes(axis: Axes, rank: int) -> tuple[int, ...]:
+    given = range(rank) if axis is None else axis if isinstance(axis, tuple) else (axis,)
+    axes = sorted(checked_axis(each, rank) for each in given)
+    if len(set(axes)) < len(axes):
+        raise InvalidArguments(f"axis {axis} names a dimension twice")
+    return tuple(axes)
+
+
+@dataclass(frozen=True)
+class Reduce(Node):
+    """Its value is never narrowed. Floats are at least as wide as `carry`."""
+
+    name: str
+    axis: Axes = None
+    keepdims: bool = False
+    block: tuple[int, ...] | None = None
+    ddof: float = 0
+    carry: DataType = F32
+    empty: bool = False  # placement sets it for rows that have no elements
+
+    @property
+    def label(self) -> str:
+        return f"reduce_{self.name}"
+
+    def infer(self, inputs: Sequence[Info]) -> Info:
+        (source,), row = inputs, _TABLE[self.name]
+        if source.layout is None:
+            raise InvalidArguments("src must be a tensor, not a number")
+        rank, dims = len(source.shape), range(len(source.shape))
+        if self.block is None:
+            axes = checked_axes(self.axis, rank)
+            block = tuple(WHOLE if dim in axes else 1 for dim in dims)
+            left = [dim for dim in dims if self.keepdims or dim not in axes]
+        else:
+            block, left = full_block(self.block, source.shape), list(dims)
+        frame, counts = Frame.of(source.shape, block), block_counts(source.shape, block)
+        if row.needs_elements and frame.is_empty:
+            axis = next(dim for dim in dims if block[dim] == WHOLE and not source.shape[dim])
+            raise InvalidArguments(
+                f"an empty {self.name} has no value: axis {axis} of {source.shape} is empty"
+            )
+        dtype, found = row.type(source.dtype), row.type(source.held)
+        wide = F64 in (self.carry, source.held) or row.doubles(source.dtype)
+        held = (F64 if wide else F32) if found.is_float else found if found is BOOL else accumulator(found)
+        order = tuple(left.index(dim) for dim in parse_layout(source.layout, rank).order if dim in left)
+        return Info(
+            tuple(counts[dim] for dim in left),
+            dtype,
+            Mode(held, "f64" if wide else "f32"),
+            Layout(order).tag,
+            (aligned(rank, rank),),
+            frame=frame,
+            place=tuple(frame.rows[dim] for dim in left),
+        )
+
+    def lower(self, mode: Mode, *inputs: Source) -> Element:
+        x = inputs[0].exact()
+        return _TABLE[self.name].form(x, Row(x.value.builder, mode.real, mode.result, self.ddof, self.empty))
+
+    def cost(self, info: Info, inputs: Sequence[Info]) -> int:
+        return 4 + super().cost(info, inputs) // 2  # most of its operations run once a row

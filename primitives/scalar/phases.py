@@ -1,0 +1,133 @@
+"""The passes over a row that a program with folds takes. Each runs all the folds that it can."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Container, Iterable, MutableMapping
+from typing import NamedTuple
+
+from .combiners import COMBINERS, Combiner
+from .expression import Builder, Program, Value
+
+_SOURCES = ("input", "index", "count", "span", "item")  # whose values a kernel supplies
+_WORTH_KEEPING = 5  # operations, for which a load and a store are the cheaper
+
+
+class Fold(NamedTuple):
+    name: str
+    leaves: tuple[int, ...]  # the instructions that give an element's own partial
+    types: tuple[str, ...]
+    number: int
+
+    @property
+    def combiner(self) -> Combiner:
+        return COMBINERS[self.name]
+
+
+class Phase(NamedTuple):
+    folds: tuple[Fold, ...]
+    outputs: tuple[int, ...]  # only the last writes any, so they may lie on the inputs
+    roots: tuple[int, ...]  # the instructions that those take for each element
+
+
+class Phases:
+    """A value either varies along the row, or is one for the whole of it."""
+
+    def __init__(self, program: Program) -> None:
+        self.program, code = program, program.code
+        self.varies: list[bool] = []
+        ready: list[int] = []  # after how many passes each is known
+        folds: dict[int, list[Fold]] = {}
+        for number, (op, _, args, literal) in enumerate(code):
+            after = max((ready[arg] for arg in args), default=0)
+            if op == "fold":
+                folds.setdefault(after, []).append(
+                    Fold(literal, args, tuple(code[a].type for a in args), number)
+                )
+            ready.append(after + (op == "fold"))
+            read = op == "index" or (op == "input" and program.operands[program.outputs + literal].varies)
+            self.varies.append(read or (op != "fold" and any(self.varies[arg] for arg in args)))
+        self.passes = [
+            Phase(tuple(each), (), tuple(leaf for fold in each for leaf in fold.leaves))
+            for _, each in sorted(folds.items())
+        ]
+        self.folds = [fold for phase in self.passes for fold in phase.folds]
+        self.row_outputs = [n for n in range(program.outputs) if not program.operands[n].varies]
+        if spread := tuple(n for n in range(program.outputs) if n not in self.row_outputs):
+            self.passes.append(Phase((), spread, tuple(program.results[n] for n in spread)))
+
+    def needed(self, roots: Iterable[int], known: Container[int] = ()) -> list[int]:
+        """The instructions that give `roots`, in order, down to those that are known or supplied."""
+        found, pending = set[int](), list(roots)
+        while pending:
+            if (number := pending.pop()) not in found:
+                found.add(number)
+                op, _, args, _ = self.program.code[number]
+                pending += () if number in known or op in _SOURCES else args
+        return sorted(found)
+
+    def evaluate(
+        self,
+        builder: Builder,
+        roots: Iterable[int],
+        values: MutableMapping[int, Value],
+        supply: Callable[[int], Value],
+    ) -> list[Value]:
+        """Add to `values` whatever `roots` lack."""
+        for number in self.needed(roots := list(roots), values):
+            op, type, args, literal = self.program.code[number]
+            if number not in values:
+                values[number] = (
+                    supply(number)
+                    if op in _SOURCES
+                    else builder.apply(op, type, [values[a] for a in args], literal)
+                )
+        return [values[root] for root in roots]
+
+    @functools.cached_property
+    def of_the_row(self) -> frozenset[int]:
+        """The values that are one for the row, literals apart."""
+        return frozenset(
+            n for n, (op, *_) in enumerate(self.program.code) if not self.varies[n] and op != "const"
+        )
+
+    def row_values(self, roots: Iterable[int], kept: Iterable[int] = ()) -> list[int]:
+        """Those of them that the elements of `roots` read."""
+        return [n for n in self.needed(roots, {*self.of_the_row, *kept}) if n in self.of_the_row]
+
+    def operand(self, number: int) -> int | None:
+        """The operand that an instruction reads, if it is an input."""
+        op, _, _, literal = self.program.code[number]
+        return self.program.outputs + literal if op == "input" else None
+
+    def worth_keeping(self, slow: Container[int]) -> dict[int, int]:
+        """The values that a later pass should load rather than compute again, and the pass that stores each.
+
+        `slow` are the operands that take long to read.
+        """
+
+        def effort(number: int) -> int:
+            op = self.program.code[number].op
+            free = 0 if op in ("const", "bitcast") or not self.varies[number] else 1
+            return (
+                _WORTH_KEEPING * free
+                if op in ("exp2", "div", "sqrt") or self.operand(number) in slow
+                else free
+            )
+
+        first: dict[int, int] = {}
+        kept: dict[int, int] = {}
+        for position, phase in enumerate(self.passes):
+            seen = {*self.of_the_row, *first}
+            for number in self.needed(phase.roots, seen):
+                if number in first and number not in kept and self.program.code[number].type != "i1":
+                    again = (n for n in self.needed([number], {*self.of_the_row, *kept}) if n not in kept)
+                    if sum(map(effort, again)) >= _WORTH_KEEPING:
+                        kept[number] = first[number]
+            for number in self.needed(phase.roots, {*self.of_the_row, *kept}):
+                if self.varies[number]:
+                    first.setdefault(number, position)
+        return kept
+
+
+phases_of = functools.lru_cache(maxsize=1024)(Phases)

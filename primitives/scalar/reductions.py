@@ -1,0 +1,221 @@
+"""Every reduction, written as folds over the elements of a row. Its entry here gives it to every engine."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ...memory.dtypes import BOOL, F32, S64, DataType
+from ...memory.errors import InvalidArguments
+from . import maths
+from .arithmetic import Wide, accumulator
+from .combiners import COMBINERS, Partial
+from .elements import Element, boolean, floating, integer, stored
+from .expression import Builder, Value, at_least, at_most, bits_of, constant, select
+
+_HALF = 0xFFFFFFFF
+
+
+class Row(NamedTuple):
+    """The elements that one result is made from."""
+
+    builder: Builder
+    real: str  # the register of floating arithmetic
+    result: DataType  # as it is carried
+    ddof: float
+    empty: bool
+
+    def fold(self, combiner: str, *leaves: Value) -> Partial:
+        if self.empty:
+            return COMBINERS[combiner].identity(self.builder, [leaf.type for leaf in leaves])
+        return folded(combiner, leaves)
+
+    def length(self) -> Value:
+        count = constant(self.builder, "i64", 0) if self.empty else self.builder.apply("count", "i64", ())
+        return count.op("sitofp", self.real)
+
+
+def folded(combiner: str, leaves: Partial) -> list[Value]:
+    whole = leaves[0].builder.apply("fold", leaves[0].type, leaves, combiner)
+    return [whole.op("item", leaf.type, n) for n, leaf in enumerate(leaves)]
+
+
+def _settled(x: Value) -> Element:
+    """With one NaN for all, as processors differ in which they give."""
+    return floating(select(x.is_nan(), math.nan, x))
+
+
+def _total(x: Value, row: Row) -> Value:
+    return row.fold("sum", x)[0] + 0.0  # or the sign of a zero would tell how the row was padded
+
+
+def _exact_total(x: Element, row: Row) -> tuple[Wide, Value]:
+    """The sum of integers, and the same as a float, which does not saturate."""
+    value = x.value.resized("i64", signed=True)
+    if max(-x.low, x.high) <= 1 << 24:
+        (total,) = row.fold("whole_sum", value)
+        return Wide.of(stored(total, S64), False), total.op("sitofp", row.real)
+    (low,) = row.fold("whole_sum", value & _HALF)
+    (high,) = row.fold("whole_sum", value >> 32 if x.high >> 63 else value.ashr(32))
+    high = high + (low >> 32)
+    negative, low = high < 0 if x.low < 0 else high.ult(0), high << 32 | low & _HALF
+    fits = negative & high.ashr(32).eq(-1) & ~low.eq(0) | (high >> 32).eq(0)
+    magnitude = select(fits, select(negative, -low, low), -1)
+    near = magnitude.op("uitofp", row.real)
+    far = high.op("sitofp" if x.low < 0 else "uitofp", row.real) * 2.0**32
+    return Wide(negative, magnitude, False), select(fits, select(negative, -near, near), far)
+
+
+def _sum(x: Element, row: Row) -> Element:
+    if x.dtype.is_float:
+        return _settled(_total(x.real(row.real), row))
+    return _exact_total(x, row)[0].to(row.result)
+
+
+def _mean(x: Element, row: Row) -> Element:
+    total = _total(x.real(row.real), row) if x.dtype.is_float else _exact_total(x, row)[1]
+    return _settled(total / row.length())
+
+
+def _prod(x: Element, row: Row) -> Element:
+    if x.dtype.is_float:
+        return _settled(row.fold("product", x.real(row.real))[0])
+    negative, magnitude, _ = Wide.of(x, False)
+    sign, magnitude = row.fold("whole_product", negative.resized("i32"), magnitude)
+    return Wide(~sign.eq(0), magnitude, False).to(row.result)
+
+
+def _variance(x: Element, row: Row) -> Value:
+    value = x.real(row.real)
+    if max(-x.low, x.high) > 1 << 53:  # not even f64 holds these, but it may hold their differences
+        value = (_extreme(False)(x, row).value - x.value).op("uitofp", row.real)
+    _, first, offset, squares = row.fold("moments", value.like(1.0), value, value.like(0.0), value.like(0.0))
+    unbounded = (first - first) + (offset - offset)  # NaN if any element is infinite
+    return (squares + unbounded) / at_least(row.length() - row.ddof, 0.0)
+
+
+def _norm(x: Element, row: Row) -> Element:
+    value = x.real(row.real)
+    return _settled(_total(value * value, row).op("sqrt"))
+
+
+def _top(type: str) -> int:
+    return (1 << bits_of(type) - 1) - 1
+
+
+def _monotonic(bits: Value) -> Value:
+    """Turns a float's bits into an integer of the same order, and back."""
+    return bits ^ bits.ashr(bits_of(bits.type) - 1) >> 1
+
+
+def _key(x: Element, least: bool, zeros_tie: bool = False) -> Value:
+    """A signed integer that is greatest for NaN, and next for the greatest or the least number."""
+    if x.dtype.is_float:
+        value = -x.value if least else x.value
+        key = _monotonic((value + 0.0 if zeros_tie else value).recast())
+        return select(x.value.is_nan(), _top(key.type), key)
+    key = x.value ^ 1 << 63 if x.high >> 63 else x.value
+    return ~key if least else key
+
+
+def _extreme(least: bool) -> Callable[[Element, Row], Element]:
+    def form(x: Element, row: Row) -> Element:
+        (key,) = row.fold("greatest", _key(x, least))
+        if x.dtype.is_float:
+            value = _monotonic(key).recast()
+            return _settled(-value if least else value)
+        key = ~key if least else key
+        return integer(key ^ 1 << 63 if x.high >> 63 else key, x.low, x.high, x.dtype)
+
+    return form
+
+
+def _place(least: bool) -> Callable[[Element, Row], Element]:
+    def form(x: Element, row: Row) -> Element:
+        index = row.builder.apply("index", "i64", ())
+        return integer(row.fold("first_greatest", _key(x, least, True), index)[1], 0, _top("i64"), S64)
+
+    return form
+
+
+def _magnitude(x: Value, row: Row) -> Element:
+    """Without their signs, floats have the order of their bits, and NaN is the greatest."""
+    return _settled(at_least(row.fold("greatest", abs(x).recast())[0], 0).recast())
+
+
+def _absmax(x: Element, row: Row) -> Element:
+    if x.dtype.is_float:
+        return _magnitude(x.value, row)
+    a, b = (Wide.of(_extreme(least)(x, row), False).magnitude for least in (False, True))
+    return Wide(a.ult(0), select(a.ult(b), b, a), False).to(row.result)
+
+
+def _some(truth: Value, row: Row) -> Value:
+    return row.fold("greatest", truth.resized("i32"))[0] > 0
+
+
+def _peak(x: Element, row: Row) -> Value:
+    return row.fold("peak", x.real(row.real))[0]
+
+
+def _log_mass(x: Element, row: Row) -> Value:
+    """log(sum(exp(x - peak))). The peak's own 1 is kept out of the sum, where it would swallow the rest."""
+    value, peak = x.real(row.real), _peak(x, row)
+    ties = row.fold("whole_sum", value.eq(peak).resized("i64"))[0].op("sitofp", row.real)
+    rest = _total(select(value.eq(peak), 0.0, maths.raised_exp(value - peak)), row) / maths.raised(row.real)
+    return select(ties.eq(1.0) & (rest <= 1.0), maths.log1p(rest), maths.log(ties + rest))
+
+
+def _wide_float(dtype: DataType) -> DataType:
+    return dtype if dtype.is_float and dtype.bits >= 16 else F32
+
+
+def _additive(dtype: DataType) -> DataType:
+    return _wide_float(dtype) if dtype.is_float else accumulator(dtype)
+
+
+def is_long(dtype: DataType) -> bool:
+    """Whether it has integers that an f32 would not tell apart."""
+    return not dtype.is_float and dtype.bits > 16
+
+
+class Reduction(NamedTuple):
+    form: Callable[[Element, Row], Element]
+    type: Callable[[DataType], DataType] = _wide_float  # of the result, from the source's
+    needs_elements: bool = False
+    doubles: Callable[[DataType], bool] = lambda _: False  # whether such a source needs f64 arithmetic
+    takes_ddof: bool = False
+
+
+REDUCTIONS = {
+    "sum": Reduction(_sum, _additive),
+    "prod": Reduction(_prod, _additive),
+    "mean": Reduction(_mean),
+    "var": Reduction(lambda x, row: _settled(_variance(x, row)), doubles=is_long, takes_ddof=True),
+    "std": Reduction(lambda x, row: _settled(_variance(x, row).op("sqrt")), doubles=is_long, takes_ddof=True),
+    "min": Reduction(_extreme(True), lambda dtype: dtype, True),
+    "max": Reduction(_extreme(False), lambda dtype: dtype, True),
+    "absmax": Reduction(_absmax, lambda dtype: dtype, True),
+    "argmin": Reduction(_place(True), lambda _: S64, True),
+    "argmax": Reduction(_place(False), lambda _: S64, True),
+    "any": Reduction(lambda x, row: boolean(_some(x.truth(), row)), lambda _: BOOL),
+    "all": Reduction(lambda x, row: boolean(~_some(~x.truth(), row)), lambda _: BOOL),
+    # The square of a type with f32's range may leave it.
+    "norm": Reduction(_norm, doubles=lambda dtype: dtype in ("f32", "bf16", "e8m0") or is_long(dtype)),
+    "logsumexp": Reduction(lambda x, row: _settled(_peak(x, row) + _log_mass(x, row))),
+}
+# What softmax and dynamic scales are made of. `above` and `below` are how far a row reaches from zero.
+INGREDIENTS = {
+    "peak": Reduction(lambda x, row: floating(_peak(x, row))),
+    "log_mass": Reduction(lambda x, row: _settled(_log_mass(x, row))),
+    "magnitude": Reduction(lambda x, row: _magnitude(x.real(row.real), row)),
+    "above": Reduction(lambda x, row: _magnitude(at_least(x.real(row.real), 0.0), row)),
+    "below": Reduction(lambda x, row: _magnitude(at_most(x.real(row.real), 0.0), row)),
+}
+
+
+def reduction_name(name: Any) -> str:
+    if not isinstance(name, str) or name not in REDUCTIONS:
+        raise InvalidArguments(f"unknown reduction {name!r}; the reductions are {' '.join(REDUCTIONS)}")
+    return name

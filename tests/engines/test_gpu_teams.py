@@ -1,0 +1,73 @@
+"""The GPU kernels of reductions, checked without a GPU; and each family run where there is one."""
+
+import functools
+import itertools
+import re
+
+import numpy as np
+import pytest
+from conftest import need
+from families import TEAMS, D
+from support import fetch
+
+import tilewise as tw
+from tilewise.engines.gpu.team_geometry import Hardware, piece_length, team_launches
+from tilewise.engines.opencl.code import OpenClCode
+from tilewise.primitives.planning import planner
+from tilewise.primitives.planning.splitting import split
+
+H100 = Hardware(32, 1024, 32, 227 << 10)
+
+
+def kernels_of(plan, hardware=H100, residue=0):
+    for stage in split(plan, functools.partial(piece_length, hardware)).stages:
+        yield from team_launches(stage, hardware, [residue] * len(stage.args), False)
+
+
+@pytest.mark.parametrize("name", TEAMS)
+def test_family_is_chosen_and_compiles(name):
+    need("numba_cuda")
+    from tilewise.engines.cuda import code, compiler, tables
+
+    op, traits = TEAMS[name]
+    kernel, _ = next(kernels_of(op.plan))
+    assert {trait: getattr(kernel, trait) for trait in traits} == traits
+    source = code.CudaCode(90, tables.Lookup.NOBODY).kernel(kernel)
+    assert compiler.to_cubin(source, 90).startswith(b"\x7fELF")
+    assert not re.search(r"\.local|atom\.|red\.", compiler.to_ptx(source, 90).decode().replace("shared.", ""))
+
+
+@pytest.mark.parametrize("name", TEAMS)
+def test_family_agrees_with_the_cpu(engine, name):
+    op, cpu, rng = TEAMS[name][0], tw.engine("cpu"), np.random.default_rng(0)
+    near = [tw.reorder(rng.normal(1, 2, desc.shape), out=cpu.create_memory(desc)) for desc in op.inputs]
+    far = [tw.reorder(each, out=engine.create_memory(each.desc)) for each in near]
+    expected, found = cpu.create_memory(op.dst), engine.create_memory(op.dst)
+    list(cpu.primitive_descs(op))[-2].create().execute(*near, dst=expected)
+    engine.primitive_desc(op).create().execute(*far, dst=found)
+    assert fetch(found).tobytes() == fetch(expected).tobytes()
+
+
+def test_a_team_takes_its_whole_row_in_the_memory_that_every_device_has():
+    """Whatever the alignment, which is not known when the rows are split."""
+    many = tw.fuse(lambda x: [tw.reduce("var", x + n, 0) for n in range(4)])
+    for length, count, dtype in itertools.product((5, 33, 600, 9000, 2**20 + 8), (2, 20, 640), ("u8", "f64")):
+        descs = [D((length, count), dtype, layout) for layout in ("ab", "ba")]
+        plans = [op.plan for desc in descs for op in (tw.Softmax(desc, 0), tw.Reduction("argmin", desc, 0))]
+        graph = tw.Graph()
+        for value in many(graph.input(descs[length % 2])):
+            graph.output(value)
+        flow = graph._trace.flow
+        plans.append(planner.plan(flow, [(node, flow.infos[node].desc) for node, _ in graph._trace.outputs]))
+        for plan, hardware, residue in itertools.product(plans, (H100, Hardware()), (0, 8)):
+            for kernel, (work,) in kernels_of(plan, hardware, residue):
+                assert work.words[2] <= kernel.span * (kernel.entries or kernel.team // kernel.warp)
+                assert kernel.team <= kernel.threads <= hardware.threads
+                if hardware is not H100 and not residue and count == 20:
+                    reserved = re.findall(r"local uchar tile\[(\d+)\]", OpenClCode().kernel(kernel))
+                    assert sum(map(int, reserved)) <= 32 << 10
+
+
+def test_offsets_are_wide_where_rows_reach_far():
+    op = tw.Softmax(D((1024, 19, 224, 224), "f32"), 1)
+    assert all(kernel.wide for kernel, _ in kernels_of(op.plan))
