@@ -14,6 +14,7 @@ from .suite import ROOT, Options, Result, cpu_name, versions
 # A suite runs by default only if its statement succeeds.
 NEEDS = {
     "gpu": "import torch, tilewise as tw; torch.cuda.init(); tw.engine('cuda', 0)",
+    "reductions-gpu": "import torch, tilewise as tw; torch.cuda.init(); tw.engine('cuda', 0)",
     "shapes-gpu": "import torch, tilewise as tw; torch.cuda.init(); tw.engine('cuda', 0)",
     "opencl": "import tilewise as tw; tw.engine('opencl', 0)",
 }

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from .workloads import DTYPES, Tensor
+from .workloads import DTYPES, PACKED, Tensor
 
 Array = Any  # A NumPy, CuPy or PyTorch array.
 
@@ -35,7 +35,7 @@ def tile(raw: Array, block: Array) -> Array:
 def view(raw: Array, tensor: Tensor, dtype: Any = None) -> Array:
     """Bytes as an array of the logical shape; in memory order where strides cannot express the layout."""
     flat = raw.view(DTYPES[tensor.dtype] if dtype is None else dtype)
-    if tensor.dtype == "s4":
+    if tensor.dtype in PACKED:
         return flat
     split, order = tensor.storage
     stored = flat.reshape([split[axis] for axis in order])

@@ -68,7 +68,7 @@ class Cuda(Host):
     def check(self, row: Row, srcs: list[Array], got: Array, path: str) -> None:
         from .peers import pytorch
 
-        want = pytorch.stored_bytes(pytorch.spell(row)(*map(pytorch.typed, srcs, row.srcs)))
+        want = pytorch.stored_bytes(pytorch.first(pytorch.spell(row)(*map(pytorch.typed, srcs, row.srcs))))
         dtype = pytorch.TYPES[row.dst.dtype]
         reference.check(row, got, want, lambda raw: raw.view(dtype).float(), chunk=2**28)
 

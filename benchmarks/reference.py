@@ -1,12 +1,14 @@
 """What each row must give, in plain NumPy, and how close a result must come."""
 
+import functools
 import math
 from collections.abc import Callable
 
 import numpy as np
+from ml_dtypes import float4_e2m1fn
 
 from .data import Array, empty, random_block, tile, view
-from .workloads import DTYPES, GROUP, STEP, SUM_SCALES, Row
+from .workloads import DTYPES, EPS, GROUP, PACKED, STEP, SUM_SCALES, Row
 
 ACTIVATIONS: dict[str, Callable[[float], float]] = {
     "relu": lambda x: max(x, 0.0),
@@ -29,6 +31,39 @@ FORMULAS: dict[str, Callable[..., np.ndarray]] = {
 }
 
 
+def _softmax(x: np.ndarray) -> np.ndarray:
+    weights = np.exp(x - x.max(1, keepdims=True))
+    return weights / weights.sum(1, keepdims=True)
+
+
+def _rms_norm(x: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    return x / np.sqrt((x * x).mean(1, keepdims=True) + EPS) * weight
+
+
+def _dynamic(row: Row, x: np.ndarray) -> np.ndarray:
+    tiles = x.reshape(-1, row.block[0], x.shape[1] // row.block[1], row.block[1])
+    peak = abs(tiles).max((1, 3), keepdims=True)
+    if row.dst.dtype == "f4_e2m1":
+        return tiles / np.exp2(np.ceil(np.log2(peak / 6)))
+    return (tiles / (peak / 448)).clip(-448, 448)
+
+
+def _logical(x: np.ndarray, row: Row) -> np.ndarray:
+    return x.transpose(np.argsort(row.srcs[0].storage[1])).reshape(row.srcs[0].shape) if x.ndim > 4 else x
+
+
+REDUCTIONS: dict[str, Callable[..., np.ndarray]] = {
+    "total": lambda row, x: x.sum(row.axes, float),
+    "moments": lambda row, x: _logical(x, row).var(row.axes, float),
+    "argmax": lambda row, x: x.argmax(1),
+    "softmax": lambda row, x: _softmax(x),
+    "layer_norm": lambda row, x, weight, bias: _rms_norm(x - x.mean(1, keepdims=True), weight) + bias,
+    "rms_norm": lambda row, x, weight: _rms_norm(x, weight),
+    "dynamic": _dynamic,
+    "add_norm_fp8": lambda row, x, skip, weight: _dynamic(row, _rms_norm(x + skip, weight)),
+}
+
+
 class WrongResult(Exception):
     """A result differs from the reference."""
 
@@ -41,9 +76,15 @@ def expected(row: Row) -> np.ndarray:
         values = np.array([ACTIVATIONS[row.op](x) for x in period])
         return tile(empty(row.dst.nbytes), values.astype(dtype).view("B"))
     srcs = [view(tile(empty(t.nbytes), random_block(t, seed)), t) for seed, t in enumerate(row.srcs)]
-    values = FORMULAS[row.op](*(src.astype(np.float32, copy=False) for src in srcs))
-    if row.dst.dtype == "s4":
-        nibbles = np.rint(values).clip(-8, 7).astype(np.int8).view("B").ravel() & 15
+    formula = FORMULAS.get(row.op) or functools.partial(REDUCTIONS[row.op], row)
+    values = np.asarray(formula(*(src.astype(np.float32, copy=False) for src in srcs)))
+    if row.dst.dtype in PACKED:
+        codes = (
+            np.rint(values).clip(-8, 7).astype(np.int8)
+            if row.dst.dtype == "s4"
+            else values.astype(float4_e2m1fn)
+        )
+        nibbles = codes.view("B").ravel() & 15
         return nibbles[::2] | nibbles[1::2] << 4
     if row.dst.dtype == "s8":
         values = np.rint(values).clip(-128, 127)
@@ -53,8 +94,16 @@ def expected(row: Row) -> np.ndarray:
 
 def _tolerance(row: Row) -> tuple[float, float]:
     """Absolute and relative. Peers may round after every step, or multiply by a reciprocal."""
-    if row.op in ("reorder", "concat"):
+    if row.op in ("reorder", "concat", "argmax") or row.dst.dtype == "f4_e2m1":
         return 0, 0
+    if row.op in ("total", "moments"):  # Some peers add in one long chain.
+        return 0.05, 1e-3
+    if row.op == "softmax":
+        return 0, 1e-5 if row.dst.dtype == "f32" else 2**-6
+    if row.op == "layer_norm" and row.dst.dtype == "bf16":
+        return 0.02, 2**-6
+    if row.dst.dtype == "f8_e4m3":
+        return 2.0 if row.op == "add_norm_fp8" else 2**-9, 2**-2.9
     if row.op == "sum" and row.dst.dtype == "bf16":  # Rounded terms cancel, so the error is not relative.
         return 0.1, 2**-6
     by_type = {"f32": (1e-5, 1e-5), "f16": (1e-3, 2**-9), "bf16": (4e-3, 2**-6), "s8": (1, 0), "s4": (1, 0)}

@@ -33,6 +33,9 @@ def _cases() -> Iterator[Case]:
     def chain(a: Any, b: Any, c: Any) -> Any:
         return np.maximum(a * b + c, 0) * 0.5
 
+    def below_peak(a: Any) -> Any:
+        return a - a.max(1, keepdims=True)
+
     graph = tw.Graph()
     graph.output(chain(*(graph.input(tw.MemoryDesc(a.shape, "f32")) for a in (x, y, bias))))
 
@@ -51,6 +54,8 @@ def _cases() -> Iterator[Case]:
     yield Case("rows: concat", lambda *a: tw.concat(a), rows(x, y), lambda *a: np.concatenate(a))
     yield Case("rows: fused chain", tw.fuse(chain), rows(x, y, bias), chain)
     yield Case("rows: graph", graph.compile().execute, rows(x, y, bias), chain)
+    yield Case("rows: sum of each", lambda a: tw.reduce("sum", a, 1), rows(x), lambda a: a.sum(1))
+    yield Case("rows: fused, with a maximum", tw.fuse(below_peak), rows(x), below_peak)
     yield Case("other: transpose", tw.reorder, matrix, np.ascontiguousarray)
     yield Case("other: slice of a growing cache", tw.reorder, lambda n: (cache[:, : 120 + n],), np.array)
     yield Case("other: crop from images of many widths", tw.reorder, crop, np.array)

@@ -5,6 +5,7 @@ import statistics
 import tempfile
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -22,22 +23,27 @@ ALLOCATING = ("tilewise-alloc", "PyTorch-alloc", "NumPy-alloc")
 class Suite(NamedTuple):
     device: str
     size: str
-    extended: bool
+    tables: tuple[Callable[[str], list[workloads.Row]], ...]
     peers: tuple[str, ...]
 
 
+CORE, BOTH, REDUCTIONS = (workloads.core,), (workloads.core, workloads.extended), (workloads.reductions,)
 SUITES = {
-    "large": Suite("cpu", "large", True, ("tilewise", "oneDNN", "PyTorch", "NumPy", "numexpr", *ALLOCATING)),
-    "cache": Suite("cpu", "cache", False, ("tilewise", "oneDNN")),
-    "gpu": Suite("cuda", "gpu", True, ("tilewise", "PyTorch", "torch.compile", "CuPy")),
-    "opencl": Suite("opencl", "large", False, ("tilewise", "pyopencl")),
+    "large": Suite("cpu", "large", BOTH, ("tilewise", "oneDNN", "PyTorch", "NumPy", "numexpr", *ALLOCATING)),
+    "cache": Suite("cpu", "cache", CORE, ("tilewise", "oneDNN")),
+    "gpu": Suite("cuda", "gpu", BOTH, ("tilewise", "PyTorch", "torch.compile", "CuPy")),
+    "opencl": Suite("opencl", "large", CORE, ("tilewise", "pyopencl")),
+    "reductions": Suite(
+        "cpu", "large", REDUCTIONS, ("tilewise", "oneDNN", "PyTorch", "torch.compile", "tilewise-alloc")
+    ),
+    "reductions-gpu": Suite("cuda", "gpu", REDUCTIONS, ("tilewise", "PyTorch", "torch.compile")),
 }
 
 
 def measure(options: Options) -> Result:
     suite = SUITES[options.suite]
     size = options.size or suite.size
-    rows = workloads.core(size) + (workloads.extended(size) if suite.extended else [])
+    rows = [row for rows_of in suite.tables for row in rows_of(size)]
     # Every share depends on the copy, so it is measured both first and last, and the faster counts.
     rows = [workloads.copy(size), *(row for row in rows if options.rows in row.name), workloads.copy(size)]
     result: Result = {"size": size, "versions": {}, "missing": {}, "rows": []}
@@ -67,7 +73,7 @@ def measure(options: Options) -> Result:
         first = result["rows"][0]["peers"]
         for peer, cell in result["rows"].pop()["peers"].items():
             first[peer] = min(first[peer], cell, key=lambda cell: cell.get("seconds", 0))
-    if suite.device == "cuda" and "tilewise" in workers and options.rows in "launch":
+    if options.suite == "gpu" and "tilewise" in workers and options.rows in "launch":
         result["launch"] = calls.launch_costs(options)
     return result
 
@@ -172,6 +178,30 @@ def _summary(result: Result, limit: float | None) -> list[str]:
     return lines
 
 
+def _reductions_summary(result: Result, limit: float | None) -> list[str]:
+    rows = result["rows"][1:]
+
+    def against(title: str, ours: str, *peers: str, only: str = "") -> list[str]:
+        return _mean(title, {row["name"]: _ratio(row, ours, *peers) for row in rows if only in row["name"]})
+
+    lines = []
+    if limit:
+        lines.append(f"The fastest copy moves {limit:,.1f} GB/s.")
+        lines += _mean(
+            "Share of that copy",
+            {row["name"]: (rate(row, "tilewise") or 0) / limit for row in rows},
+            "{:.0%}",
+        )
+    eager = "the faster of oneDNN and PyTorch" if "oneDNN" in result["versions"] else "PyTorch"
+    return [
+        *lines,
+        *against(f"Against {eager}", "tilewise", "oneDNN", "PyTorch"),
+        *against("The same, f32 rows", "tilewise", "oneDNN", "PyTorch", only="f32"),
+        *against("Against torch.compile", "tilewise", "torch.compile"),
+        *against("The same, allocating as it does", "tilewise-alloc", "torch.compile"),
+    ]
+
+
 def _gaps(result: Result) -> list[str]:
     names = defaultdict(list)
     for row in result["rows"]:
@@ -196,5 +226,6 @@ def present(result: Result) -> list[str]:
             "Without `out=`, so that each call allocates its result:",
             _table(result, allocating, limit),
         ]
-    blocks.append(bullets(_summary(result, limit) + _gaps(result)))
+    summary = _reductions_summary if result["suite"].startswith("reductions") else _summary
+    blocks.append(bullets(summary(result, limit) + _gaps(result)))
     return blocks + (calls.present(result["launch"]) if "launch" in result else [])

@@ -14,11 +14,15 @@ DTYPES = {
     "f16": np.dtype(np.float16),
     "bf16": np.dtype(ml_dtypes.bfloat16),
     "f8_e4m3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "s64": np.dtype(np.int64),
     "s32": np.dtype(np.int32),
     "s8": np.dtype(np.int8),
     "u8": np.dtype(np.uint8),
     "s4": np.dtype(np.uint8),
+    "f4_e2m1": np.dtype(np.uint8),
+    "e8m0": np.dtype(ml_dtypes.float8_e8m0fnu),
 }
+PACKED = ("s4", "f4_e2m1")
 
 # Activation, matrix, weights, images.
 SIZES = {
@@ -26,6 +30,8 @@ SIZES = {
     "large": ((32, 256, 56, 56), (4096, 4096), (1024, 1024, 3, 3), (64, 3, 224, 224)),
     "gpu": ((256, 256, 56, 56), (16384, 8192), (4096, 4096, 3, 3), (1024, 3, 224, 224)),
 }
+TOKENS = {"cache": 32, "large": 8192, "gpu": 32768}  # Rows of WIDTH, for the reductions.
+WIDTH, VOCABULARY, EPS = 4096, 128_256, 1e-5
 
 NHWC = "acdb"
 SUM_SCALES = (0.5, 0.25, -1.5, 2.0)
@@ -44,11 +50,11 @@ class Tensor:
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * DTYPES[self.dtype].itemsize // (2 if self.dtype == "s4" else 1)
+        return math.prod(self.shape) * DTYPES[self.dtype].itemsize // (2 if self.dtype in PACKED else 1)
 
     @property
     def strided(self) -> bool:
-        return self.layout.isalpha() and self.dtype != "s4"
+        return self.layout.isalpha() and self.dtype not in PACKED
 
     @property
     def storage(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -74,10 +80,13 @@ class Row:
     srcs: tuple[Tensor, ...]
     dst: Tensor
     extended: bool = False
+    axes: tuple[int, ...] = ()  # That a reduction is along.
+    block: tuple[int, int] = (1, 1)  # That shares a scale.
+    more: tuple[Tensor, ...] = ()  # Further results, which are timed. Only `dst` is checked.
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in (*self.srcs, self.dst))
+        return sum(tensor.nbytes for tensor in (*self.srcs, self.dst, *self.more))
 
 
 def _reorder(name: str, src: Tensor, **changes: str) -> Row:
@@ -148,3 +157,59 @@ def extended(size: str) -> list[Row]:
         Row("fused residual relu to s8", "residual", (a, channel, channel, a), replace(a, dtype="s8")),
     ]
     return [replace(row, extended=True) for row in rows]
+
+
+def reductions(size: str) -> list[Row]:
+    activation, _, _, (batch, _, *picture) = SIZES[size]
+    tokens, channels = TOKENS[size], Tensor(activation[1:2], layout="a")
+    r, r16 = (Tensor((tokens, WIDTH), dtype, "ab") for dtype in ("f32", "bf16"))
+    logits = Tensor((tokens * WIDTH // VOCABULARY, VOCABULARY), "bf16", "ab")
+    weight, weight16 = (Tensor((WIDTH,), dtype, "a", (0.5, 1.5)) for dtype in ("f32", "bf16"))
+    classes = Tensor((batch, 19, *picture))
+
+    def total(name: str, axes: tuple[int, ...]) -> Row:
+        shape = tuple(1 if axis in axes else extent for axis, extent in enumerate(r.shape))
+        return Row(f"sum {name} f32", "total", (r,), replace(r, shape=shape), axes=axes)
+
+    def moments(name: str, layout: str) -> Row:
+        src = Tensor(activation, layout=layout)
+        return Row(
+            f"channel mean, variance f32 {name}",
+            "moments",
+            (src,),
+            channels,
+            axes=(0, 2, 3),
+            more=(channels,),
+        )
+
+    def dynamic(name: str, block: tuple[int, int], codes: str = "f8_e4m3", scales: str = "f32") -> Row:
+        found = Tensor((-(-tokens // block[0]), WIDTH // block[1]), scales, "ab")
+        return Row(f"dynamic {name}", "dynamic", (r16,), replace(r, dtype=codes), block=block, more=(found,))
+
+    by_row = dynamic("fp8, a scale a row", (1, WIDTH))
+    return [
+        total("of all", (0, 1)),
+        total("along rows", (1,)),
+        total("down columns", (0,)),
+        moments("nchw", "abcd"),
+        moments("nChw16c", "aBcd16b"),
+        Row("argmax bf16 vocabulary", "argmax", (logits,), Tensor(logits.shape[:1], "s64", "a"), axes=(1,)),
+        Row("softmax f32", "softmax", (r,), r, axes=(1,)),
+        Row("softmax bf16", "softmax", (r16,), r16, axes=(1,)),
+        Row("softmax bf16 vocabulary", "softmax", (logits,), logits, axes=(1,)),
+        Row("softmax 19 channels f32", "softmax", (classes,), classes, axes=(1,)),
+        Row("layer norm f32", "layer_norm", (r, weight, weight), r),
+        Row("layer norm bf16", "layer_norm", (r16, weight16, weight16), r16),
+        Row("RMS norm bf16", "rms_norm", (r16, weight16), r16),
+        by_row,
+        dynamic("fp8, groups of 128", (1, GROUP)),
+        dynamic("fp8, 128x128 blocks", (min(GROUP, tokens), GROUP)),
+        dynamic("MXFP4, groups of 32", (1, 32), "f4_e2m1", "e8m0"),
+        replace(
+            by_row,
+            name="fused add, RMS norm, fp8",
+            op="add_norm_fp8",
+            srcs=(r16, r16, weight16),
+            more=(*by_row.more, r16),
+        ),
+    ]

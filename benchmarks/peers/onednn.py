@@ -5,10 +5,11 @@ import ctypes.util
 import functools
 import os
 from ctypes import POINTER, byref, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
+from dataclasses import replace
 from pathlib import Path
 
-from ..data import Array
-from ..workloads import GROUP, SUM_SCALES, Row, Tensor
+from ..data import Array, view
+from ..workloads import EPS, GROUP, SUM_SCALES, Row, Tensor
 from . import Job, Setup
 
 # From dnnl_types.h.
@@ -17,6 +18,11 @@ ELTWISE = {"relu": 0x20, "tanh": 0x21, "swish": 0x2C, "gelu_erf": 0x31}
 CPU = IN_ORDER = 1
 UNIMPLEMENTED, QUERY_NAME, INFERENCE, ADD = 3, 8, 96, 0x1FFF0
 SRC, DST, MULTIPLE_SRC, SCALES = 1, 17, 1024, 4096
+REDUCTION_SUM, SOFTMAX, SCALE, SHIFT = 0x2FFF4, 0x30000, 51, 52
+NORMS = {
+    "layer_norm": 0x2 | 0x4,
+    "rms_norm": 0x2 | 0x20,
+}  # The flags for a scale, and for a shift or no mean.
 
 # The argument that is scaled, the mask of axes that the scale varies along, and its groups.
 SCALED = {
@@ -73,9 +79,17 @@ def _desc(tensor: Tensor) -> c_void_p:
     return _create("memory_desc_create_with_tag", rank, dims, TYPES[tensor.dtype], tag)
 
 
+def _f32_terms(row: Row, srcs: list[Array]) -> tuple[Row, list[Array]]:
+    """Its quick norms take their weights in f32 alone."""
+    terms = [view(raw, tensor).astype("f4") for raw, tensor in zip(srcs[1:], row.srcs[1:], strict=True)]
+    widened = (replace(tensor, dtype="f32") for tensor in row.srcs[1:])
+    return replace(row, srcs=(row.srcs[0], *widened)), [srcs[0], *terms]
+
+
 def _primitive_desc(row: Row, engine: c_void_p) -> tuple[c_void_p, list[int]]:
     """Also gives the argument index of each source."""
-    srcs, dst, count = [_desc(tensor) for tensor in row.srcs], _desc(row.dst), len(row.srcs)
+    srcs, count = [_desc(tensor) for tensor in row.srcs], len(row.srcs)
+    dst = _desc(row.dst) if row.dst.dtype in TYPES else None
     array, many = (c_void_p * count)(*srcs), [MULTIPLE_SRC + i for i in range(count)]
     if row.op == "reorder":
         return _create("reorder_primitive_desc_create", srcs[0], engine, dst, engine, None), [SRC]
@@ -96,6 +110,29 @@ def _primitive_desc(row: Row, engine: c_void_p) -> tuple[c_void_p, list[int]]:
         alpha, beta = c_float(row.op == "swish"), c_float(0)
         args = (engine, INFERENCE, ELTWISE[row.op], srcs[0], dst, alpha, beta, None)
         return _create("eltwise_forward_primitive_desc_create", *args), [SRC]
+    if row.op == "total":
+        args = (engine, REDUCTION_SUM, srcs[0], dst, c_float(0), c_float(0), None)
+        return _create("reduction_primitive_desc_create", *args), [SRC]
+    if row.op == "softmax":
+        args = (engine, INFERENCE, SOFTMAX, srcs[0], dst, *row.axes, None)
+        return _create("softmax_forward_primitive_desc_create", *args), [SRC]
+    if row.op in NORMS:
+        args = (
+            engine,
+            INFERENCE,
+            srcs[0],
+            dst,
+            None,
+            TYPES[row.srcs[1].dtype],
+            c_float(EPS),
+            NORMS[row.op],
+            None,
+        )
+        return _create("layer_normalization_forward_primitive_desc_create_v2", *args), [SRC, SCALE, SHIFT][
+            :count
+        ]
+    if row.op in ("moments", "argmax", "dynamic"):
+        raise NotImplementedError("it has no such primitive")
     if row.op == "quantize_groups":
         raise NotImplementedError("it refuses groups in a destination's scales")
     raise NotImplementedError("not compared on fused rows")
@@ -108,6 +145,7 @@ def start(setup: Setup) -> str:
 def prepare(row: Row, srcs: list[Array], dst: Array, setup: Setup) -> Job:
     if len(srcs) > 512:
         raise NotImplementedError("it refuses to execute with more than 512 inputs")
+    row, srcs = _f32_terms(row, srcs) if row.op in NORMS else (row, srcs)
     engine = _create("engine_create", CPU, c_size_t(0))
     pd, indices = _primitive_desc(row, engine)
     name = c_char_p()
@@ -120,4 +158,5 @@ def prepare(row: Row, srcs: list[Array], dst: Array, setup: Setup) -> Job:
     table = (Argument * len(arguments))(*arguments)
     # An OpenMP build has finished when the call returns, so nothing waits on the stream.
     run = functools.partial(_library().dnnl_primitive_execute, primitive, stream, len(arguments), table)
+    vars(run)["sources"] = srcs
     return Job(run, implementation=(name.value or b"").decode())

@@ -10,7 +10,8 @@ import tilewise as tw
 
 from ..data import Array, view
 from ..devices import device
-from ..workloads import GROUP, STEP, SUM_SCALES, Row, Tensor
+from ..reference import REDUCTIONS
+from ..workloads import EPS, GROUP, STEP, SUM_SCALES, Row, Tensor
 from . import Job, Setup
 
 
@@ -26,6 +27,16 @@ def residual(x: Array, scale: Array, shift: Array, skip: Array) -> Array:
     return tw.quantize(tw.eltwise("relu", x * scale + shift + skip), STEP)
 
 
+def moments(x: Array) -> Array:
+    return x.var((0, 2, 3)), x.mean((0, 2, 3))
+
+
+def add_norm_fp8(x: Array, skip: Array, weight: Array) -> Array:
+    total = x + skip
+    codes, scale, _ = tw.quantize_dynamic(tw.rms_norm(total, weight, eps=EPS), block=(-1,), dtype="f8_e4m3")
+    return codes, scale, total
+
+
 def start(setup: Setup) -> str:
     tw.set_num_threads(setup.threads)
     return getattr(tw, "__version__", "")
@@ -34,17 +45,24 @@ def start(setup: Setup) -> str:
 def prepare(row: Row, srcs: list[Array], dst: Array, setup: Setup) -> Job:
     engine = device("opencl").engine if setup.device == "opencl" else tw.engine(setup.device, 0)
     # Reading the pointers of hundreds of tensors takes longer than a GPU needs to move their contents.
-    bound = not row.extended or (row.op == "concat" and setup.device == "cuda")
+    bound = not (row.extended or row.op in REDUCTIONS) or (row.op == "concat" and setup.device == "cuda")
     if bound and not setup.allocates:
         return _bind(row, srcs, dst, engine, setup)
     typed = view
     if setup.device == "cuda":
         from .pytorch import typed
-    call = _array_call(row, list(map(typed, srcs, row.srcs)))
+
+    def held(raw: Array, tensor: Tensor) -> Array:
+        return typed(raw, tensor) if tensor.strided else engine.create_memory(_desc(tensor), raw)
+
+    call = _array_call(row, list(map(held, srcs, row.srcs)))
     if setup.allocates:
-        return Job(partial(call, dtype=row.dst.dtype, layout=row.dst.layout), _stored_bytes)
-    out = typed(dst, row.dst) if row.dst.strided else engine.create_memory(_desc(row.dst), dst)
-    return Job(partial(call, out=out))
+        options = {} if row.more else {"dtype": row.dst.dtype, "layout": row.dst.layout}
+        return Job(
+            partial(call, **options), lambda results: _stored_bytes(results[0] if row.more else results)
+        )
+    more = [held(device(setup.device).empty(tensor.nbytes, setup.offset), tensor) for tensor in row.more]
+    return Job(partial(call, out=(held(dst, row.dst), *more) if more else held(dst, row.dst)))
 
 
 def _desc(tensor: Tensor) -> tw.MemoryDesc:
@@ -112,4 +130,22 @@ def _array_call(row: Row, srcs: list[Array]) -> Callable[..., Array]:
             return partial(tw.fuse(swiglu), *srcs)
         case "residual":
             return partial(tw.fuse(residual), *srcs)
+        case "total":
+            return partial(tw.reduce, "sum", *srcs, row.axes, keepdims=True)
+        case "argmax":
+            return partial(tw.reduce, "argmax", *srcs, row.axes)
+        case "softmax":
+            return partial(tw.softmax, *srcs, row.axes)
+        case "layer_norm" | "rms_norm":
+            return partial(getattr(tw, row.op), *srcs, eps=EPS)
+        case "dynamic":
+            return partial(
+                tw.quantize_dynamic,
+                *srcs,
+                block=row.block,
+                dtype=row.dst.dtype,
+                scale_dtype=row.more[0].dtype,
+            )
+        case "moments" | "add_norm_fp8":
+            return partial(tw.fuse(moments if row.op == "moments" else add_norm_fp8), *srcs)
     return partial(tw.eltwise, row.op, *srcs)

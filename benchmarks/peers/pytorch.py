@@ -8,7 +8,7 @@ import torch
 from ..data import Array, view
 from ..devices import device
 from ..workloads import GROUP, STEP, SUM_SCALES, Row, Tensor
-from . import Job, Setup
+from . import Job, Setup, pytorch_reductions
 
 TYPES = {
     "f32": torch.float32,
@@ -18,6 +18,9 @@ TYPES = {
     "s8": torch.int8,
     "u8": torch.uint8,
     "s4": torch.uint8,
+    "s64": torch.int64,
+    "f4_e2m1": torch.uint8,
+    "e8m0": torch.float8_e8m0fnu,
 }
 aten = torch.ops.aten
 ACTIVATIONS = {"relu": aten.relu, "gelu_erf": aten.gelu, "tanh": aten.tanh, "swish": aten.silu}
@@ -31,8 +34,14 @@ def stored_bytes(result: torch.Tensor) -> torch.Tensor:
     return result.as_strided((result.numel(),), (1,)).view(torch.uint8)
 
 
+def first(results: Array) -> torch.Tensor:
+    return results[0] if isinstance(results, tuple) else results
+
+
 def spell(row: Row, out: Array = None, scratch: Array = None) -> Callable[..., torch.Tensor]:
     """`scratch` is an f32 tensor of the result's shape, for steps that cannot be done in `out`."""
+    if row.op in pytorch_reductions.SPELLINGS:
+        return partial(pytorch_reductions.SPELLINGS[row.op], row, out)
     dtype, (split, order) = TYPES[row.dst.dtype], row.dst.storage
     target = out.permute(order) if out is not None and row.dst.strided else out
 
@@ -107,7 +116,12 @@ def start(setup: Setup) -> str:
 
 def prepare(row: Row, srcs: list[Array], dst: Array, setup: Setup) -> Job:
     operands = list(map(typed, srcs, row.srcs))
-    fetch = stored_bytes if setup.device == "cuda" else lambda result: stored_bytes(result).numpy()
+
+    def fetch(results: Array) -> Array:
+        return (
+            stored_bytes(first(results)) if setup.device == "cuda" else stored_bytes(first(results)).numpy()
+        )
+
     if setup.peer == "torch.compile":
         if len(operands) > 100:
             raise NotImplementedError("not tried: it compiles code for every input")
@@ -116,6 +130,8 @@ def prepare(row: Row, srcs: list[Array], dst: Array, setup: Setup) -> Job:
         return Job(partial(torch.compile(spell(row), dynamic=False, fullgraph=True), *operands), fetch)
     if setup.allocates:
         return Job(partial(spell(row), *operands), fetch)
+    if row.op in pytorch_reductions.SPELLINGS:
+        return Job(partial(spell(row, typed(dst, row.dst)), *operands), fetch)
     scratch = Tensor(row.dst.shape, layout="abcd"[: len(row.dst.shape)])
     raw = device(setup.device).empty(scratch.nbytes, setup.offset)
     return Job(partial(spell(row, typed(dst, row.dst), typed(raw, scratch)), *operands))
