@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ...primitives.planning.boxes import Loop
 from ...primitives.planning.plan import Stage
-from ...primitives.planning.rows import Rows, power_of_two_over
+from ...primitives.planning.rows import Rows, power_of_two_over, unshared
 from ...primitives.scalar.expression import Program
 from ...primitives.scalar.phases import phases_of
 from .code import THREADS, VECTOR_BYTES, Access
@@ -80,13 +80,9 @@ def piece_length(hardware: Hardware, program: Program, rows: Rows) -> int | None
 
 
 def _large(program: Program, rows: Rows) -> list[int]:
-    """The operands that move with the lanes, and are not the same for every row."""
-    kept = rows.box.loops
+    """Those that also move with the lanes."""
     return [
-        n
-        for n, operand in enumerate(program.operands)
-        if operand.varies and (kept if rows.across else rows.along)[0].strides[n]
-        if not kept or any(loop.strides[n] for loop in kept)
+        n for n in unshared(program, rows) if (rows.box.loops if rows.across else rows.along)[0].strides[n]
     ]
 
 

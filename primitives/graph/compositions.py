@@ -134,14 +134,18 @@ class Normalizing(Pointwise):
         (x, eps, *terms), steps = inputs, _Steps(flow, self.name, inputs[0], self.axis, carry)
         if flow.infos[eps].shape:
             raise InvalidArguments(f"eps is a number, not of shape {flow.infos[eps].shape}")
+        rest: list[int] = []  # what the rounded mean leaves of the true one
+        product: Callable[..., Value] = operator.mul
         if self.name == "layer_norm":
+            source, held = x, flow.infos[x].held
             x = steps.apply(operator.sub, x, steps.reduce("mean", x))
-            rest = [steps.reduce("mean", x)]  # what rounding the first mean left over
-        else:
-            rest = []
+            # Short floats that are close enough to cancel have an exact sum, so they need no second one.
+            short = held.is_float and max(held.bits, (dtype or held).bits) <= 16
+            rest = [steps.reduce("residue", source) if short else steps.reduce("mean", x)]
+            product = formulas.shifted_product if short else formulas.centred_product
         square = steps.reduce("mean", steps.apply(operator.mul, x, x))
         factor = steps.apply(formulas.inverse_deviation, square, eps, *rest)
-        unit = steps.apply(formulas.centred_product if rest else operator.mul, x, *rest, factor)
+        unit = steps.apply(product, x, *rest, factor)
         return Affine(self.name, self.axis, given=self.given), [unit, *terms]
 
 

@@ -161,14 +161,17 @@ def _check(program: Program, rows: Rows) -> None:
             raise IrregularError(next(n for n, (a, b) in pairs if a * inner.extent != b))
 
 
+def unshared(program: Program, rows: Rows) -> list[int]:
+    """The operands that change along a row and from row to row. Those are the large ones."""
+    kept = rows.box.loops
+    varying = (n for n, operand in enumerate(program.operands) if operand.varies)
+    return [n for n in varying if not kept or any(loop.strides[n] for loop in kept)]
+
+
 def oriented(program: Program, rows: Rows) -> Rows:
     """With its lanes along whichever loop is long enough, and keeps the large operands closest together."""
     loops = rows.box.loops
-    large = [
-        (n, operand.dtype.width)
-        for n, operand in enumerate(program.operands)
-        if operand.varies and (not loops or any(loop.strides[n] for loop in loops))
-    ]
+    large = [(n, program.operands[n].dtype.width) for n in unshared(program, rows)]
 
     def cost(loop: Loop) -> float:
         steps = [(abs(loop.strides[n]), width) for n, width in large] or [(0, 0)]

@@ -44,6 +44,11 @@ def centred_product(x: Value, mean: Value, factor: Value) -> Value:
     return (x - mean) * factor
 
 
+def shifted_product(x: Value, mean: Value, factor: Value) -> Value:
+    """The same in one step an element, for a mean that is 0 where the row is constant."""
+    return fma(x, factor, -(mean * factor))
+
+
 def _least_positive(dtype: DataType) -> float:
     if dtype in (F32, F64):
         return 2.0 ** (-149 if dtype is F32 else -1074)

@@ -12,7 +12,7 @@ from . import maths
 from .arithmetic import Wide, accumulator
 from .combiners import COMBINERS, Partial
 from .elements import Element, boolean, floating, integer, stored
-from .expression import Builder, Value, at_least, at_most, bits_of, constant, select
+from .expression import Builder, Value, at_least, at_most, bits_of, constant, fma, select
 
 _HALF = 0xFFFFFFFF
 
@@ -76,6 +76,12 @@ def _sum(x: Element, row: Row) -> Element:
 def _mean(x: Element, row: Row) -> Element:
     total = _total(x.real(row.real), row) if x.dtype.is_float else _exact_total(x, row)[1]
     return _settled(total / row.length())
+
+
+def _residue(x: Element, row: Row) -> Element:
+    """What the division that gives the mean rounds away."""
+    total = _total(x.real(row.real), row)
+    return floating(fma(total / row.length(), -row.length(), total) / row.length())
 
 
 def _prod(x: Element, row: Row) -> Element:
@@ -209,6 +215,7 @@ REDUCTIONS = {
 INGREDIENTS = {
     "peak": Reduction(lambda x, row: floating(_peak(x, row))),
     "log_mass": Reduction(lambda x, row: _settled(_log_mass(x, row))),
+    "residue": Reduction(_residue),
     "magnitude": Reduction(lambda x, row: _magnitude(x.real(row.real), row)),
     "above": Reduction(lambda x, row: _magnitude(at_least(x.real(row.real), 0.0), row)),
     "below": Reduction(lambda x, row: _magnitude(at_most(x.real(row.real), 0.0), row)),

@@ -127,17 +127,17 @@ def softmax(values, axes, log, unit):
 
 
 @oracle.quietly
-def normalized(name, values, axes, eps, unit, weight=1.0, bias=0.0):
+def normalized(name, values, axes, eps, unit, weight=1.0, bias=0.0, short=False):
     x = values.astype(np.longdouble)
     count = math.prod(x.shape[axis] for axis in axes)
+    size = abs(x).sum(axes, keepdims=True) / count
     x = x - x.sum(axes, keepdims=True) / count if name == "layer_norm" else x
-    scaled = x / np.sqrt((x * x).sum(axes, keepdims=True) / count + eps)
+    deviation = np.sqrt((x * x).sum(axes, keepdims=True) / count + eps)
+    scaled, levels = x / deviation, math.log2(max(count, 1)) + 2
     exact = scaled * weight + bias
-    error = (
-        (math.log2(max(count, 1)) + 8)
-        * unit
-        * ((abs(scaled) + (name == "layer_norm")) * abs(weight) + abs(bias))
-    )
+    error = (levels + 6) * unit * ((abs(scaled) + (name == "layer_norm")) * abs(weight) + abs(bias))
+    if short and name == "layer_norm":
+        error += (levels + 1) * unit * size / deviation * abs(weight)
     return exact.astype(float), error.astype(float)
 
 

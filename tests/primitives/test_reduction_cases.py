@@ -4,6 +4,7 @@ import math
 import operator
 
 import numpy as np
+import oracle
 import pytest
 import row_oracle
 import support
@@ -105,6 +106,15 @@ def test_a_large_mean_costs_a_variance_and_a_layer_norm_nothing():
     np.testing.assert_allclose(
         tw.softmax(np.int32([0, 1]) + 2**30), tw.softmax(np.float32([0, 1])), rtol=3e-7
     )
+
+
+@pytest.mark.parametrize("dtype", ["f16", "bf16"])
+def test_a_layer_norm_of_short_floats_sees_one_step_in_a_flat_row(engine, dtype):
+    rows = np.full((2, 3001), 1000.0)
+    rows[1, 7] += oracle.ulp(np.array(1000.0), dtype)
+    found = get(tw.layer_norm(put(engine, rows, dtype), eps=2**-40))
+    exact, _ = row_oracle.normalized("layer_norm", rows, (1,), 2**-40, 0)
+    assert_all(row_oracle.within(found, exact, abs(exact) * 1e-5, dtype), dtype, found=found, exact=exact)
 
 
 def test_a_norm_spans_the_range_of_its_type():

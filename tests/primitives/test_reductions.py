@@ -57,12 +57,13 @@ def roundoff(*dtypes):
 class Draw:
     def __init__(self, random, types=None, names=row_oracle.NAMES, most=6000, order=()):
         self.random, self.names, self.order = random, names, order
+        self.axes, self.plain = some_axes, 0.3  # the share of row-major tensors
         self.conditions = contextlib.nullcontext()  # under which all but the plainest run
         self.types = types or random.choice((COMMON_TYPES, oracle.TYPES))
         self.shape, self.dtype = shapes(random, most), random.choice(self.types)
 
     def tensor(self, shape, dtype, name=""):
-        plain = self.random.random() < 0.3
+        plain = self.random.random() < self.plain
         tensor = dense(shape, dtype) if plain else tensors(self.random, shape, dtype, writable=name is None)
         tensor.codes = None if name is None else row_codes(self.random, shape, dtype, name)
         return tensor
@@ -94,7 +95,7 @@ class Draw:
 
     def reduction(self, engine, fence=None):
         random, shape, name = self.random, self.shape, self.random.choice(self.names)
-        options = {"axis": some_axes(random, len(shape)), "keepdims": random.random() < 0.3}
+        options = {"axis": self.axes(random, len(shape)), "keepdims": random.random() < 0.3}
         options = {"block": some_block(random, shape)} if random.random() < 0.3 else options
         sizes = row_oracle.block_of(shape, options.get("axis"), options.get("block"))
         ddof = random.choice((0, 1)) * (name in ("var", "std"))
@@ -139,7 +140,7 @@ class Draw:
             )
 
     def _over_rows(self):
-        axis = some_axes(self.random, len(self.shape))
+        axis = self.axes(self.random, len(self.shape))
         axes = tuple(dim for dim, size in enumerate(row_oracle.block_of(self.shape, axis)) if size is None)
         src = self.tensor(self.shape, self.dtype, "var")
         return (
@@ -167,7 +168,10 @@ class Draw:
 
         def expected(values, *given):
             given = (term.astype(float).reshape(spread) for term in given)
-            return row_oracle.normalized(name, values, axes, 2**-10, roundoff(self.dtype, dst.dtype), *given)
+            short = self.dtype in oracle.FLOATS and max(map(oracle.bits_of, (self.dtype, dst.dtype))) <= 16
+            return row_oracle.normalized(
+                name, values, axes, 2**-10, roundoff(self.dtype, dst.dtype), *given, short=short
+            )
 
         def make(*descs):
             return tw.Normalization(name, *descs[:-1], dst=descs[-1], axis=axis, eps=2**-10)
@@ -186,6 +190,18 @@ def test_any_axes_blocks_layouts_and_types(engine, name):
 @pytest.mark.parametrize("kind", ["softmax", "normalization"])
 def test_softmax_and_norms_in_any_layouts_and_types(engine, kind):
     for_random(budget(engine, 8, 1), lambda random: getattr(Draw(random), kind)(engine), kind)
+
+
+def test_long_rows_of_narrow_types():
+    """On the CPU, those are dealt into their even and their odd elements."""
+
+    def check(random):
+        draw = Draw(random, ["bf16", "bf16", "f16", "u8", "s4", "f32"], ["sum", "var", "argmax", "absmax"])
+        draw.shape = random.randint(1, 5), random.choice((64, 256, random.randint(40, 2200)))
+        draw.axes, draw.plain = lambda random, rank: -1, 0.9
+        draw.any(CPU, random.choice((None, "after")))
+
+    for_random(budget(CPU, 12), check, "narrow")
 
 
 def test_a_sum_has_the_same_bits_in_any_layout(engine):

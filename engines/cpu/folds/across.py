@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 
 from ....primitives.scalar.combiners import Partial, either
-from ....primitives.scalar.expression import Value
+from ....primitives.scalar.expression import Value, at_most
 from ....primitives.scalar.phases import Fold
 from ..compiler import Target
 from .kernel import Kernel, Visit
@@ -30,19 +31,19 @@ class _Across(Kernel):
             visit(row)
 
     def run_pass(self) -> None:
-        size = self.key.group
+        size, merged = self.key.group * self.key.merged, self.key.merged
 
         def start(row: Value) -> None:
             for fold in self.free:
                 self.trees[fold].store(self.places("total", fold, row), self.trees[fold].identity)
 
         def group(fold: Fold, row: Value, count: Value | None) -> Partial:
-            leaves = [self.leaves(fold, row + self.pitch * n) for n in range(size)]
-            if count is not None:
-                present = (self.registers.splat(count > n) for n in range(size))
-                leaves = [
-                    either(*pair, self.trees[fold].identity) for pair in zip(present, leaves, strict=True)
-                ]
+            leaves = [self.leaves(fold, row + self.pitch * n, count is None) for n in range(self.key.group)]
+            for n, partial in enumerate(leaves):
+                if count is not None:
+                    leaves[n] = either(
+                        self.registers.splat(count > n * merged), partial, self.trees[fold].identity
+                    )
             return self.trees[fold].merged(leaves)
 
         def slots(fold: Fold, row: Value) -> Callable[[Value], list[Value]]:
@@ -62,24 +63,43 @@ class _Across(Kernel):
         self._each_register(finish)
 
     def _run(self, offsets: list[Value], done: Value, total: Value) -> None:
-        with self.code.loop(0, total) as step:
-            triples = zip(self.starts, offsets, self.strides, strict=True)
-            starts = [start + offset + step * strides[0] for start, offset, strides in triples]
-            place = done + step
-            _, bypasses = self.bypasses(starts, self.count)
+        merged, firsts = self.key.merged, list(map(operator.add, self.starts, offsets))
+        with self.code.loop(0, total & -merged, merged) as step:
+            self._steps(firsts, done, [(step + n, None) for n in range(merged)])
+        if merged > 1:
+            with self.code.when(total & merged - 1 > 0):
+                rest = ((total & -merged) + n for n in range(merged - 1))
+                self._steps(firsts, done, [(at_most(step, total - 1), step < total) for step in rest])
 
-            def visit(row: Value, count: Value | None) -> None:
+    def _steps(
+        self, firsts: Sequence[Value], done: Value, steps: Sequence[tuple[Value, Value | None]]
+    ) -> None:
+        """Go across the strip at a few steps along the rows. One that may be absent says whether it is."""
+        key, vectors = self.key, self.vectors
+        starts = [
+            [at + step * each[0] for at, each in zip(firsts, self.strides, strict=True)] for step, _ in steps
+        ]
+        _, bypasses = self.bypasses(starts[0], self.count)
+
+        def visit(row: Value, count: Value | None) -> None:
+            leaves: dict[Fold, list[Partial]] = {fold: [] for fold in self.phase.folds}
+            for (step, present), own in zip(steps, starts, strict=True):
                 if self.position == self.busiest:
-                    self.prefetch(lambda n: self.access[n].at(starts[n], row))
-                values = {n: self.row_value(self.vectors, n, row) for n in self.shared}
-                self.elements(starts, row, count, values, place, place * self.pitch + row, bypasses)
-                for fold in self.ordered:
-                    index = (place & self.key.group - 1) * self.pitch + row
-                    self.put_leaves(fold, [values[leaf] for leaf in fold.leaves], index)
-                for fold in self.free:
-                    merger, where = self.trees[fold], self.places("total", fold, row)
-                    merger.store(
-                        where, fold.combiner.extend(merger.load(where), [values[n] for n in fold.leaves])
+                    self.prefetch(lambda n, own=own: self.access[n].at(own[n], row))  # type: ignore[misc]
+                values, place = {n: self.row_value(vectors, n, row) for n in self.shared}, done + step
+                self.elements(own, row, count, values, place, place * self.pitch + row, bypasses)
+                for fold, found in leaves.items():
+                    leaf = [values[n] for n in fold.leaves]
+                    found.append(
+                        leaf
+                        if present is None
+                        else either(vectors.splat(present), leaf, self.trees[fold].identity)
                     )
+            slot = (done + steps[0][0]) // key.merged & key.group - 1
+            for fold in self.ordered:
+                self.put_leaves(fold, self.trees[fold].merged(leaves[fold]), slot * self.pitch + row)
+            for fold in self.free:
+                merger, where = self.trees[fold], self.places("total", fold, row)
+                merger.store(where, functools.reduce(fold.combiner.extend, leaves[fold], merger.load(where)))
 
-            self.each_row_vector(visit)
+        self.each_row_vector(visit)

@@ -9,10 +9,11 @@ from ....primitives.scalar.combiners import Partial, either, tree
 from ....primitives.scalar.expression import Value, at_most
 from ....primitives.scalar.phases import Fold
 from ...codegen.llvm import Variable
+from ..code import lanes_of
 from ..compiler import Target
 from .kernel import Kernel, Visit
 from .key import Folds
-from .lanes import first_lanes
+from .lanes import first_lanes, halves
 from .trees import assign, read
 
 
@@ -81,11 +82,13 @@ class _Along(Kernel):
 
     def _first(self, count: Value | None, partial: Partial, rest: Partial) -> Partial:
         """So many lanes of one, and the others of another."""
-        return partial if count is None else either(first_lanes(self.vectors, count), partial, rest)
+        return (
+            partial if count is None else either(first_lanes(self.vectors, count, self.order), partial, rest)
+        )
 
     def _split(self, partial: Partial) -> list[Partial]:
         """Into registers."""
-        cuts = [range(at, at + self.key.register) for at in range(0, self.key.lanes, self.key.register)]
+        cuts = [range(at, at + self.key.register) for at in range(0, lanes_of(partial[0]), self.key.register)]
         return [[self.code.shuffle(value, value, cut) for value in partial] for cut in cuts]
 
     def _prefetch(self, starts: Sequence[Value], index: Value) -> None:
@@ -100,7 +103,12 @@ class _Along(Kernel):
 
     def _put(self, fold: Fold, leaves: Partial, index: Value, count: Value | None) -> None:
         if self.key.merged > 1:
-            leaves = self.trees[fold].merged(self._split(self._first(count, leaves, self._identity(fold))))
+            leaves = self._first(count, leaves, self._identity(fold))
+            if self.key.dealt:
+                leaves = fold.combiner.merge(
+                    *zip(*(halves(self.code, value) for value in leaves), strict=True)
+                )
+            leaves = self.trees[fold].merged(self._split(leaves))
         self.put_leaves(fold, leaves, index // self.key.merged)
 
     def _group(self, fold: Fold, count: Value | None) -> Partial:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 
 from ....primitives.planning.boxes import Loop
-from ....primitives.planning.rows import MAX_STEP, Rows, on_bytes, power_of_two_over
+from ....primitives.planning.rows import MAX_STEP, Rows, on_bytes, power_of_two_over, unshared
 from ....primitives.scalar.expression import Program
 from ....primitives.scalar.phases import phases_of
 from .. import driver
@@ -25,6 +25,7 @@ _FEW_TILES = 64  # under which long rows are split, to give every thread a share
 _TILE_WORK = 512 << 10
 _BATCH_ELEMENTS = 2048  # that stay in the first-level cache from one pass to the next
 _STRIP, _STRIP_ELEMENTS = 512, 1 << 17  # the widest, and what stays in the second-level cache
+_LIGHT = 40  # operations an element, up to which a strip takes four steps at once
 _NEAR = 4096  # how far ahead a single pass prefetches, in bytes
 
 
@@ -78,6 +79,11 @@ def _key(program: Program, rows: Rows, large: bool, general: bool, target: Targe
     register, whole = max(target.vector_bytes // 4, 4), rows.length == rows.last
     if rows.across:
         lanes = register = 16
+        aligned = len(rows.along) == 1 or rows.along[0].extent % 4 == 0
+        light = (
+            not slow and not any(phase.outputs for phase in phases.passes) and sum(phases.varies) <= _LIGHT
+        )
+        merged, dealt = 4 if light and rows.length > 32 and aligned else 1, False
         group, narrow = power_of_two_over(rows.length, 2, 8), rows.box.loops[0].extent <= lanes
         deep = rows.length > group
         length = operator.index(rows.length) if whole and not deep else 0
@@ -86,9 +92,14 @@ def _key(program: Program, rows: Rows, large: bool, general: bool, target: Targe
         lanes = register if slow else power_of_two_over(run // 2 + 1, register, 4 * register)
         while lanes > register and len(rows.along) > 1 and run % lanes:  # it would straddle two subtrees
             lanes //= 2
+        widths = [operand.dtype.width for operand in operands if operand.varies]
+        merged = lanes // register
+        dealt = merged > 1 and 2 * sum(width <= 2 for width in widths) >= max(len(widths), 1)
         group, narrow = power_of_two_over(rows.length, lanes, 16 * lanes) // lanes, False
         deep = rows.length > group * lanes
         length = group * lanes * (whole and not deep and rows.length == group * lanes)
+    streams = large and target.streams_quickly
+    fetched = tuple(n for n in unshared(program, rows) if large and (n >= program.outputs or not streams))
     kept = tuple(phases.worth_keeping(slow).items())
     return (Across if rows.across else Along)(
         program,
@@ -97,13 +108,15 @@ def _key(program: Program, rows: Rows, large: bool, general: bool, target: Targe
         len(rows.along),
         lanes,
         register,
+        merged,
+        dealt,
         group,
         deep,
         length,
         narrow,
         kept,
-        large,
-        large and target.streams_quickly,
+        fetched,
+        streams,
     )
 
 
@@ -138,7 +151,7 @@ def fold_tiling(program: Program, rows: Rows, large: bool, general: bool, target
         elif several or (len(rows.along) > 1 and not rows.across):
             ahead = first.strides[n] * max(batch, _BATCH_ELEMENTS // length)
         elif rows.across and rows.length > MAX_STEP:
-            ahead = rows.along[0].strides[n] * max(_NEAR // (batch * operand.dtype.width), 1)
+            ahead = rows.along[0].strides[n] * max(_NEAR // (batch * operand.dtype.width), key.merged)
         else:
             ahead = _NEAR
         words += first.strides[n], ahead, *(loop.strides[n] for loop in rows.along)

@@ -14,7 +14,7 @@ from ...codegen.llvm import Variable
 from ..code import LINE, CpuCode
 from ..compiler import Target
 from .key import BATCH, ELEMENTS, GRAIN, HEADER, LAST, LENGTH, PIECES, ROWS, SPAN, TILE, Folds, size_of
-from .lanes import Lanes
+from .lanes import Lanes, dealt, dealt_order, undealt
 from .trees import Tree, assign, read
 
 Visit = Callable[[Value, Value | None], None]  # at an index, on so many lanes or on all
@@ -58,6 +58,9 @@ class Kernel:
         self.key, self.code, self.phases = key, code, phases_of(key.program)
         self.operands, self.vectors = key.program.operands, code.vectors(key.lanes)
         self.registers = code.vectors(key.register)
+        self.order = (
+            [0] * key.lanes if key.across else dealt_order(key.lanes) if key.dealt else range(key.lanes)
+        )
         words = (code.word(parameters, n) for n in itertools.count())
         self.header, self.extents = (list(itertools.islice(words, n)) for n in (HEADER, key.depth))
         columns = [list(itertools.islice(words, 2 + key.depth)) for _ in self.operands]
@@ -164,7 +167,8 @@ class Kernel:
         if not able:
             return None, {}
         grain, narrowest, head = self.header[GRAIN], min(able, key=bits.__getitem__), None
-        if not self.key.across and not self.key.length and all(each.bits != 4 for each in self.access):
+        movable = not (self.key.dealt and self.loaded) and all(each.bits != 4 for each in self.access)
+        if movable and not self.key.across and not self.key.length:
             peeled = (total >= 16 * LINE) & ~(starts[narrowest] & grain).eq(0) & (grain > 0)
             head = select(peeled, (-starts[narrowest] & LINE - 1) // (bits[narrowest] // 8), 0)
         firsts = {n: starts[n] if head is None else self.access[n].at(starts[n], head) for n in able}
@@ -185,9 +189,9 @@ class Kernel:
 
         def supply(number: int) -> Value:
             if (n := self.phases.operand(number)) is None:
-                own = vectors.numbers([0] * vectors.lanes if self.key.across else range(vectors.lanes), "i64")
-                return vectors.splat(place) + own
-            return self.access[n].load(vectors, self.access[n].at(starts[n], index), count)
+                return vectors.splat(place) + vectors.numbers(self.order, "i64")
+            loaded = self.access[n].load(vectors, self.access[n].at(starts[n], index), count)
+            return dealt(vectors, loaded) if self.key.dealt and self.key.steps[n] else loaded
 
         def kept(number: int) -> Value:
             return self.areas["kept", number] + kept_at * size_of(program.code[number].type)
@@ -199,7 +203,7 @@ class Kernel:
             code.store(kept(n), values[n])
         for n in self.phase.outputs:
             access, value = self.access[n], values[program.results[n]]
-            address = access.at(starts[n], index)
+            address, value = access.at(starts[n], index), undealt(vectors, value) if self.key.dealt else value
             if count is None and n in bypasses:
                 with code.when(bypasses[n]):
                     code.stream(address >> int(access.bits == 4), code.packed(value, access.bits))
@@ -210,10 +214,9 @@ class Kernel:
 
     def prefetch(self, address_of: Callable[[int], Value], share: int = 1) -> None:
         """One `share` of as many lines of each operand as a vector takes."""
-        first = self.key.program.outputs if self.key.streams or self.phase.outputs else 0
-        for n in range(first, len(self.operands)) if self.key.large else ():
+        for n in self.key.fetched:
             step, bits = self.key.steps[n], self.access[n].bits
-            if self.operands[n].varies and step and step > 0:
+            if step and step > 0 and n not in self.phase.outputs:
                 for line in range(0, max(self.key.lanes * step * bits // 8 // share, 1), LINE):
                     self.code.prefetch((address_of(n) + self.aheads[n] >> int(bits == 4)) + line)
 

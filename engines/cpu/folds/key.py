@@ -23,18 +23,15 @@ class Folds(NamedTuple):
     depth: int  # the loops along a row
     lanes: int  # that the program runs on
     register: int  # the lanes of a tree
+    merged: int  # the elements of a row that are merged in registers, and stand as one in the buffer
+    dealt: bool  # a vector holds its even elements and then its odd ones; see `lanes.dealt`
     group: int  # the vectors that go through the tree at once
     deep: bool  # a row may be more than one group
     length: int  # of a row, or 0 if it comes at run time
     narrow: bool  # all the rows are one vector, across
     kept: tuple[tuple[int, int], ...]  # see `Phases.worth_keeping`
-    large: bool  # it prefetches
-    streams: bool  # its outputs may bypass the cache; if not, it prefetches those too
-
-    @property
-    def merged(self) -> int:
-        """The elements that each lane of the buffer stands for."""
-        return self.lanes // self.register
+    fetched: tuple[int, ...]  # the operands that it prefetches
+    streams: bool  # its outputs may bypass the cache
 
     def areas(self, batch: Any, length: Any) -> dict[Any, Any]:
         """The bytes of each part of the buffer. The planner gives it integers, and the kernel its values."""

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from ....primitives.scalar.expression import Value, select
+from ....primitives.scalar.expression import Value, bits_of, select
 from ...codegen.llvm import typed
 from ..code import CpuCode, lanes_of
 
@@ -26,8 +27,8 @@ class Lanes(NamedTuple):
         if step == 1 and count is None:
             return code.load_elements(address, self.bits)
         if step == 1 and count is not None and self.bits == 4:
-            halves = code.vectors(lanes // 2)
-            return code.unpacked(_masked_load(address >> 1, type, first_lanes(halves, count >> 1)))
+            pairs = code.vectors(lanes // 2)
+            return code.unpacked(_masked_load(address >> 1, type, first_lanes(pairs, count >> 1)))
         if step == -1 and count is None:
             backwards = code.load(self.at(address, address.like(lanes - 1)), type)
             return code.shuffle(backwards, backwards, range(lanes)[::-1])
@@ -68,8 +69,41 @@ class Lanes(NamedTuple):
         return own if count is None else own & first_lanes(wide, count * step)
 
 
-def first_lanes(code: CpuCode, count: Value) -> Value:
-    return code.numbers(range(code.lanes), "i32") < code.splat(count.resized("i32"))
+def halves(code: CpuCode, value: Value) -> list[Value]:
+    half = lanes_of(value) // 2
+    return [code.shuffle(value, value, range(at, at + half)) for at in (0, half)]
+
+
+def dealt(code: CpuCode, value: Value) -> Value:
+    """The even lanes and then the odd ones.
+
+    For 16 bits or fewer that is the two halves of each pair, so widening them takes no shuffle. Nor then does
+    the first level of a tree, nor narrowing the results.
+    """
+    bits, pairs = bits_of(value.type), code.vectors(code.lanes // 2)
+    if bits > 16:
+        return code.shuffle(value, value, dealt_order(code.lanes))
+    both = pairs.assign(f"i{2 * bits}", f"bitcast {typed(value)} to {pairs.spell(f'i{2 * bits}')}").resized(
+        "i32"
+    )
+    return code.join([both, both >> bits]).resized(value.type)
+
+
+def dealt_order(lanes: int) -> list[int]:
+    return [*range(0, lanes, 2), *range(1, lanes, 2)]
+
+
+def undealt(code: CpuCode, value: Value) -> Value:
+    bits = bits_of(value.type)
+    if bits > 16:
+        return code.shuffle(value, value, list(map(dealt_order(code.lanes).index, range(code.lanes))))
+    even, odd = halves(code, value.resized("i32"))
+    both = (even | odd << bits).resized(f"i{2 * bits}")
+    return code.assign(value.type, f"bitcast {typed(both)} to {code.spell(value.type)}")
+
+
+def first_lanes(code: CpuCode, count: Value, order: Sequence[int] = ()) -> Value:
+    return code.numbers(order or range(code.lanes), "i32") < code.splat(count.resized("i32"))
 
 
 def _masked_load(address: Value, type: str, mask: Value) -> Value:

@@ -38,7 +38,7 @@ class Tree:
             self._code.store(address, value)
 
     def merged(self, partials: Sequence[Partial]) -> Partial:
-        """Of a power of two of neighbours."""
+        """Of neighbours: along a row, a power of two of them."""
         if self._across:
             return tree(self._fold.combiner.merge, partials)
         runs = [_Runs(partial, range(self._code.lanes)) for partial in partials]
