@@ -30,7 +30,7 @@ _LONG = 1 << 17
 class Hardware(NamedTuple):
     warp: int = 1  # threads that can exchange registers
     threads: int = THREADS  # the most of a block
-    held: int = 16  # elements of a row in one thread's registers
+    held: int = 8  # elements of a row in one thread's registers
     shared: int = 0  # the bytes of shared memory that a block may have, where stashing rows there pays
 
 
@@ -129,7 +129,7 @@ def _along(placed: Placed, rows: Rows, limits: _Limits, general: bool, hardware:
     slots, entries = limits.held // lanes, 0
     if rows.length <= min(limits.threads, _HOLDING_TEAM) * limits.held:
         vectors = power_of_two_over(rows.length, lanes, 1 << 20) // lanes
-        # Neighbours must share their sectors, if they can exchange what they have read.
+        # Even a short row takes enough threads that one load of theirs fills its sectors.
         least = min(hardware.warp, max(vectors // 2, 1), 2 * VECTOR_BYTES // min(lanes * 2, VECTOR_BYTES))
         team = max(vectors // slots, min(vectors // _SLOTS, limits.threads, _HOLDING_TEAM), least)
         slots, threads = vectors // team, min(max(team, THREADS // 2), limits.threads)
@@ -137,7 +137,10 @@ def _along(placed: Placed, rows: Rows, limits: _Limits, general: bool, hardware:
         several = len(phases_of(placed.program).passes) > 1
         team = threads = limits.threads if several else min(limits.threads, THREADS)
         slots *= 2 if hardware.warp > 1 and lanes > 4 and not (several or _counts(placed.program)) else 1
-        entries = min(256 if rows.length <= 256 * hardware.warp * limits.held else 1024, limits.entries)
+        most, span = min(limits.entries, 1024), hardware.warp * slots * lanes
+        if slots > 2 * _SLOTS and rows.length <= most * span // 2:
+            slots, span = slots // 2, span // 2
+        entries = min(256, most) if rows.length <= 256 * span else most
     warp = min(team, hardware.warp)
     return Teams(placed.program, access, False, lanes, slots, warp, team, threads, entries, placed.wide)
 
