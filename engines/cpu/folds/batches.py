@@ -120,7 +120,7 @@ def _key(program: Program, rows: Rows, large: bool, general: bool, target: Targe
     )
 
 
-def _grain(program: Program, rows: Rows, strip: int) -> int:
+def _grain(program: Program, rows: Rows) -> int:
     """The bits that must be 0 in the address of a run that bypasses the cache, and so must fill its lines."""
     spread = [n for n in range(program.outputs) if program.operands[n].varies]
     run, *others = (*rows.box.loops[:1], *rows.along) if rows.across else (*rows.along, *rows.box.loops)
@@ -144,7 +144,7 @@ def fold_tiling(program: Program, rows: Rows, large: bool, general: bool, target
     tile = max(fitting // batch, 1) * batch
 
     words = [first.extent, tile, batch, rows.length, rows.last, rows.pieces.extent, rows.elements, rows.span]
-    words += _grain(program, rows, batch) if large else -1, *(loop.extent for loop in rows.along)
+    words += _grain(program, rows) if large else -1, *(loop.extent for loop in rows.along)
     for n, operand in enumerate(program.operands):
         if n < program.outputs:
             ahead = 0
