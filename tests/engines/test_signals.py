@@ -1,0 +1,85 @@
+"""Signals, and exit at any moment."""
+
+import signal
+
+import pytest
+from children import finished, script, started
+from programs import PRELUDE, run
+
+
+def test_a_handler_may_raise_or_call_us_at_any_moment(tmp_path):
+    code = """
+        def handler(*_):
+            if turn % 2:
+                raise TimeoutError
+            new_kernel(0)
+
+        signal.signal(signal.SIGALRM, handler)
+        sys.unraisablehook = id  # the handler may raise inside a finaliser
+        raised = 0
+        for turn in range(400):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 0.03 if turn < 12 else 2e-6 * turn)
+                new_kernel(turn % 12), work(turn, 1 + turn % 40)
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            except TimeoutError:
+                raised += 1
+            new_kernel(turn % 12), work(turn, 1 + turn % 40)
+        print(raised > 20, signal.getsignal(signal.SIGALRM) is handler)
+    """
+    assert run(code, TILEWISE_CACHE_DIR=tmp_path) == "True True"
+
+
+def test_ctrl_c_stops_a_run_and_leaves_the_pool_usable():
+    code = """
+        work()
+        for turn in range(10):
+            try:
+                print("running", flush=True)
+                while True:
+                    work()
+            except KeyboardInterrupt:
+                work(turn)
+        print("done")
+    """
+    handler = "signal.signal(signal.SIGINT, signal.default_int_handler)"
+    with started("-c", script(PRELUDE, handler, code), TILEWISE_NUM_THREADS=4) as process:
+        for _ in range(10):
+            assert process.stdout.readline() == "running\n"
+            process.send_signal(signal.SIGINT)
+        assert process.stdout.readline() == "done\n" and finished(process) == ("", "")
+
+
+def test_ctrl_c_during_a_compile_is_raised_and_breaks_nothing(tmp_path):
+    code = """
+        def interrupt(frame, event, arg):
+            if event == "call" and place in f"{frame.f_code.co_filename}:{frame.f_code.co_name}":
+                sys.setprofile(None)
+                signal.raise_signal(signal.SIGINT)
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        # While Numba loads, before it has code, once it has, in a callback from LLVM, and on the way to disk.
+        places = "npytypes.py add_llvm_module _finalize_final_module _object_compiled_hook mkstemp".split()
+        for number, place in enumerate(places):
+            try:
+                sys.setprofile(interrupt)
+                new_kernel(number)
+                print("lost in", place)
+            except KeyboardInterrupt:
+                new_kernel(number)
+        print(signal.getsignal(signal.SIGINT) is signal.default_int_handler)
+    """
+    assert run(code, TILEWISE_CACHE_DIR=tmp_path) == "True"
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        pytest.param("work()", id="workers spin"),
+        pytest.param("work(); keep_calling(work); time.sleep(0.05)", id="a daemon runs"),
+        pytest.param("work(); keep_calling(new_kernel); time.sleep(0.05)", id="a daemon compiles"),
+        pytest.param("import atexit; atexit.register(work)", id="an exit handler starts the pool"),
+    ],
+)
+def test_exit_is_clean_while(code, tmp_path):
+    assert run(f"{code}; print('done')", TILEWISE_CACHE_DIR=tmp_path) == "done"
