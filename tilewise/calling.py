@@ -18,6 +18,7 @@ from .memory.dtypes import data_type
 from .memory.errors import Error, InvalidArguments, add_context
 from .primitives.graph import pointwise as nodes
 from .primitives.graph.dataflow import Dataflow
+from .primitives.graph.indexing import as_block
 from .primitives.graph.node import Info
 from .primitives.operation import Operation, Wanted
 
@@ -83,6 +84,10 @@ def checked(function: str, check: Callable[..., _T], *args: Any) -> _T:
     except Error as error:
         add_context(error, f"tw.{function}")
         raise
+
+
+def block_option(function: str, block: Any) -> tuple[int, ...] | None:
+    return None if block is None else checked(function, as_block, block)
 
 
 def refuse_out(out: Any) -> None:

@@ -11,10 +11,20 @@ import textwrap
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .calling import FUNCTIONS, Function, Operand, Symbolic, Tensor, checked, filled, generally, run
+from .calling import (
+    FUNCTIONS,
+    Function,
+    Operand,
+    Symbolic,
+    Tensor,
+    block_option,
+    checked,
+    filled,
+    generally,
+    run,
+)
 from .engines.calls.arguments import named
 from .memory.arrays import Array
-from .memory.desc import integers
 from .memory.dtypes import S8, TypeName
 from .memory.errors import InvalidArguments
 from .memory.tags import row_major
@@ -216,7 +226,7 @@ def select(
 def _scaled(
     function: str, operands: tuple[Any, ...], axis: Any, block: Any, dtype: Any, layout: Any, out: Any
 ) -> Any:
-    block = None if block is None else checked(function, integers, block, "block")
+    block = block_option(function, block)
     given = operands[:2] if operands[2] is None else operands
     return run((function, dtype, layout, axis, block, type(axis)), given, out, generally)
 

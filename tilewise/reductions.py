@@ -12,6 +12,7 @@ from .calling import (
     Operand,
     Symbolic,
     Tensor,
+    block_option,
     call,
     checked,
     destination,
@@ -37,7 +38,6 @@ from .primitives.graph.compositions import (
     flag,
 )
 from .primitives.graph.dataflow import Dataflow
-from .primitives.graph.indexing import as_block
 from .primitives.graph.reductions import as_axes
 from .primitives.operation import resolve, wanted
 from .primitives.planning import planner
@@ -79,10 +79,6 @@ def _axes(function: str, axis: Any) -> Any:
     return axis if axis is None or type(axis) is int else checked(function, as_axes, axis)
 
 
-def _block(function: str, block: Any) -> Any:
-    return None if block is None else checked(function, as_block, block)
-
-
 def reduce(
     name: str,
     src: Tensor,
@@ -103,7 +99,7 @@ def reduce(
     array([[5, 2],
            [7, 4]])
     """
-    head = "reduce", dtype, layout, name, _axes("reduce", axis), keepdims, _block("reduce", block), ddof
+    head = "reduce", dtype, layout, name, _axes("reduce", axis), keepdims, block_option("reduce", block), ddof
     return run(head, (src,), out, generally)
 
 
@@ -220,7 +216,7 @@ def quantize_dynamic(
     """
     options = (
         _axes("quantize_dynamic", axis),
-        _block("quantize_dynamic", block),
+        block_option("quantize_dynamic", block),
         symmetric,
         scale_dtype,
         scale_rounding,

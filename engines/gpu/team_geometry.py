@@ -81,9 +81,7 @@ def piece_length(hardware: Hardware, program: Program, rows: Rows) -> int | None
 
 def _large(program: Program, rows: Rows) -> list[int]:
     """Those that also move with the lanes."""
-    return [
-        n for n in unshared(program, rows) if (rows.box.loops if rows.across else rows.along)[0].strides[n]
-    ]
+    return [n for n in unshared(program, rows) if rows.lanewise.strides[n]]
 
 
 def _accesses(placed: Placed, rows: Rows, most: int, general: bool) -> tuple[int, tuple[Access, ...]]:
@@ -157,8 +155,7 @@ def _fitted(key: Teams, rows: Rows, hardware: Hardware) -> Teams:
         return key._replace(entries=members, team=team, threads=key.threads if key.across else THREADS // 2)
     if not key.entries:
         return key
-    read = (map(phases.operand, phases.needed(phase.roots, phases.of_the_row)) for phase in phases.passes)
-    passes = collections.Counter(itertools.chain.from_iterable(read))
+    passes = collections.Counter(n for phase in phases.passes for n in phases.reads(phase))
     stashed = [
         n
         for n in _large(key.program, rows)

@@ -54,12 +54,11 @@ class Teams(NamedTuple):
             loops[0] = Loop(loops[0].extent // self.lanes, tuple(s * self.lanes for s in loops[0].strides))
         if rows.pieces.extent > 1:  # after the first, whose rows may share their cache lines
             loops.insert(1, Loop(rows.pieces.extent, (*rows.pieces.strides, 1)))
-        items, lanewise = (
-            math.prod(loop.extent for loop in loops),
-            (rows.box.loops if self.across else rows.along)[0],
-        )
+        items = math.prod(loop.extent for loop in loops)
         words = [0, items, rows.length, rows.last, rows.pieces.extent - 1]
-        words += stride_words([rows.elements, rows.span], True) + stride_words(lanewise.strides, self.wide)
+        words += stride_words([rows.elements, rows.span], True) + stride_words(
+            rows.lanewise.strides, self.wide
+        )
         words += Nest.words(loops, self.ranks[0], count + 1, self.wide)
         words += Nest.words(rows.along, self.ranks[1], count, self.wide)
         return -(-items // (self.threads // self.team)), words
@@ -264,9 +263,7 @@ class _Thread:
             loop(start, whole, True)
             start = whole + (start - whole & self.members - 1)
         loop(start, spans, False)
-        self.unstashed -= set(
-            map(self.phases.operand, self.phases.needed(phase.roots, self.phases.of_the_row))
-        )
+        self.unstashed -= self.phases.reads(phase)
         return {
             fold: [
                 over_the_warp(self.code, self.place, fold, [[each.get() for each in variables]])

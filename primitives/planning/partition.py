@@ -228,18 +228,18 @@ class _Gathering:
             for place in reversed(range(max(len(found) - MAX_OUTPUTS, 0), len(found))):
                 earlier = found[place]
                 movable = not earlier.stores or place == len(found) - 1
-                kinds = [each for each in (earlier, group) if each.frame or not each.stores]
+                able = all(each.frame or not each.stores for each in (earlier, group))
+                if not (movable and able and (earlier.frame or group.frame)):
+                    continue
                 related = self._cone(earlier).costs.keys() & self._cone(group).costs.keys()
-                if movable and len(kinds) == 2 and (earlier.frame or group.frame) and related:
-                    joined = self._joined(earlier, group)
-                    if joined and joined.frame:
-                        group = joined
-                        del found[place]
+                if related and (joined := self._joined(earlier, group)) and joined.frame:
+                    group = joined
+                    del found[place]
             found.append(group)
         return found
 
 
-def partition(flow: Dataflow, outputs: Sequence[int], apart: Separations = Separations()) -> list[Group]:  # noqa: B008
+def partition(flow: Dataflow, outputs: Sequence[int], apart: Separations) -> list[Group]:
     """Groups in an order that runs. A value that several of them need is stored only if it must be."""
     cuts, live = _Partition(flow, apart), live_nodes(flow, outputs)
     for number in live:

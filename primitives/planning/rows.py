@@ -9,7 +9,19 @@ from typing import NamedTuple
 
 from ..graph.indexing import WHOLE
 from ..scalar.expression import Program
-from .boxes import Box, Loop, Track, View, carries, linear_parts, merged, periods, position, simplified
+from .boxes import (
+    Box,
+    Loop,
+    Track,
+    View,
+    carries,
+    linear_parts,
+    merged,
+    periods,
+    position,
+    simplified,
+    whole_bytes,
+)
 
 # These two fix the order of a sum, and so its bits. Over several axes and more than NESTED elements, the last
 # axes that hold INNER elements are folded first, and then their results. Any layout then has long runs.
@@ -33,6 +45,11 @@ class Rows(NamedTuple):
     span: int = 1  # how many of those each of these stands for
     across: bool = False  # lanes lie along the box's first loop, each in a row of its own
     outer: tuple[Loop, ...] = ()  # folded after `along`, by a stage of its own
+
+    @property
+    def lanewise(self) -> Loop:
+        """The loop that the lanes of a vector lie along."""
+        return (self.box.loops if self.across else self.along)[0]
 
     def __str__(self) -> str:
         along = " ".join(f"{loop.extent}:{list(loop.strides)}" for loop in reversed(self.along))
@@ -145,9 +162,8 @@ def power_of_two_over(count: int, least: int, most: int) -> int:
 def on_bytes(rows: Rows, operand: int, across: bool) -> bool:
     """Whether a packed operand is contiguous along the lanes, in runs that start and end on a byte."""
     loops = (*rows.box.loops, *rows.along) if across else (*rows.along, *rows.box.loops)
-    inner, others = loops[0], (*loops[1:], *rows.outer, rows.pieces)
-    halves = [rows.box.offsets[operand], inner.extent, *(loop.strides[operand] for loop in others)]
-    return inner.strides[operand] == 1 and not any(count % 2 for count in halves + [rows.last] * (not across))
+    every = rows.box._replace(loops=(*loops, *rows.outer, rows.pieces))
+    return whole_bytes(every, operand) and (across or rows.last % 2 == 0)
 
 
 def _check(program: Program, rows: Rows) -> None:

@@ -100,6 +100,11 @@ class Phases:
         op, _, _, literal = self.program.code[number]
         return self.program.outputs + literal if op == "input" else None
 
+    def reads(self, phase: Phase) -> set[int]:
+        """The operands that a pass reads, unless it has kept what they give."""
+        found = map(self.operand, self.needed(phase.roots, self.of_the_row))
+        return {operand for operand in found if operand is not None}
+
     def worth_keeping(self, slow: Container[int]) -> dict[int, int]:
         """The values that a later pass should load rather than compute again, and the pass that stores each.
 
