@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 from ...primitives.scalar import composites
-from ...primitives.scalar.expression import Value, bits_of, constant
+from ...primitives.scalar.expression import Routine, Value, bits_of, constant, select
 
 _FLOATS = {"f16": "half", "f32": "float", "f64": "double"}
 _CASTS = ("sext", "zext", "trunc", "bitcast", "sitofp", "uitofp", "fptosi", "fptoui", "fpext", "fptrunc")
@@ -42,6 +42,8 @@ def typed(value: Value) -> str:
 class Llvm:
     """One module under construction. Its values have `lanes` lanes; `vectors` gives a wider view of it."""
 
+    attributes = "nounwind noinline"  # of its functions
+
     def __init__(self) -> None:
         self.lanes = 1
         self.scalars = self
@@ -49,6 +51,7 @@ class Llvm:
         self._entry: list[str] = []
         self._body: list[str] = []
         self._names = itertools.count()
+        self._routines: set[str] = set()
 
     def vectors(self, lanes: int) -> Self:
         sibling = copy.copy(self)
@@ -107,6 +110,8 @@ class Llvm:
             return Value(self, type, self._literal(type, literal))
         if op in ("decode", "encode", "exp2"):
             return composites.expand(op, args[0], literal)
+        if op == "rare":
+            return self._rare(literal, *args)
         first, floats = typed(args[0]), args[0].type[0] == "f"
         if op in _INTRINSICS:
             suffix = type if self.lanes == 1 else f"v{self.lanes}{type}"
@@ -122,6 +127,24 @@ class Llvm:
         elif floats:
             op = f"f{op}"
         return self.assign(type, f"{op} {first}, {args[1].ref}")
+
+    def _rare(self, routine: Routine, condition: Value, usual: Value, *args: Value) -> Value:
+        name = f"{routine.name}_x{self.lanes}"
+        if name not in self._routines:
+            self._routines.add(name)
+            own = copy.copy(self)
+            own._entry, own._body = [], []
+            own.scalars = own.vectors(1)
+            parameters = [Value(own, arg.type, f"%a{n}") for n, arg in enumerate(args)]
+            header = f"internal {own.spell(usual.type)} @{name}({', '.join(map(typed, parameters))})"
+            with own.define(f"{header} cold {self.attributes}", f"ret {typed(routine(*parameters))}"):
+                pass
+        result, some = Variable(self, usual), condition
+        if self.lanes > 1:
+            some = ~self.scalars.assign(f"i{self.lanes}", f"bitcast {typed(some)} to i{self.lanes}").eq(0)
+        with self.when(some):
+            result.set(select(condition, self.call(usual.type, name, *args, defined=True), usual))
+        return result.get()
 
     def _literal(self, type: str, bits: int) -> str:
         if type == "f32":  # LLVM spells every float as the bits of a double

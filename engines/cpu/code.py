@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ...memory.dtypes import F16
-from ...primitives.scalar.expression import Value, bits_of
+from ...primitives.scalar.expression import Value, bits_of, constant, rarely
+from ...primitives.scalar.maths import floor
 from ..codegen.llvm import Llvm, typed
 from .compiler import Target
 
@@ -18,6 +19,7 @@ class CpuCode(Llvm):
     """Addresses are i64 values. Those of a packed tensor count half bytes."""
 
     scalars: CpuCode
+    attributes = 'nounwind noinline "min-legal-vector-width"="512"'
 
     def __init__(self, target: Target) -> None:
         super().__init__()
@@ -26,7 +28,7 @@ class CpuCode(Llvm):
     @contextlib.contextmanager
     def function(self, name: str, *parameters: str) -> Iterator[list[Value]]:
         listed = ", ".join(f"i64 %{parameter}" for parameter in parameters)
-        with self.define(f'void @{name}.UNIQUE({listed}) nounwind noinline "min-legal-vector-width"="512"'):
+        with self.define(f"void @{name}.UNIQUE({listed}) {self.attributes}"):
             yield [Value(self, "i64", f"%{parameter}") for parameter in parameters]
 
     def apply(self, op: str, type: str, args: Sequence[Value], literal: Any = None) -> Value:
@@ -39,6 +41,8 @@ class CpuCode(Llvm):
             return (a * b + c).resized("f32")
         if op == "udiv" and type == "i32" and self.lanes > 1:  # only floats divide in vectors
             return (args[0].op("uitofp", "f64") / args[1].op("uitofp", "f64")).op("fptoui", type)
+        if op == "udiv" and type == "i64" and self.lanes > 1 and literal is None:
+            return _long_quotient(*args)
         result = super().apply(op, type, args, literal)
         return self._in_step(result) if op == "fma" else result
 
@@ -147,6 +151,18 @@ class CpuCode(Llvm):
         halves = self.vectors(lanes_of(value) // 2)
         pairs = halves.assign("i16", f"bitcast {typed(value)} to {halves.spell('i16')}")
         return (pairs | pairs >> 4).resized("i8")
+
+
+def _lane_by_lane(a: Value, b: Value) -> Value:
+    return a.builder.apply("udiv", a.type, (a, b), "in integers")
+
+
+def _long_quotient(a: Value, b: Value) -> Value:
+    """Most are under 2**52, where the low bits of 2**52 + n are n, and floats divide exactly."""
+    magic = constant(a.builder, "f64", 2.0**52)
+    x, y = ((each | magic.recast()).recast() - magic for each in (a, b))
+    usual = (floor(x / y) + magic).recast() ^ magic.recast()
+    return rarely(~((a | b) >> 52).eq(0), _lane_by_lane, (a, b), usual)
 
 
 def lanes_of(value: Value) -> int:

@@ -15,7 +15,7 @@ from ...primitives.planning.plan import Stage
 from ...primitives.planning.rows import Rows
 from ...primitives.scalar import composites
 from ...primitives.scalar.combiners import COMBINERS, Partial
-from ...primitives.scalar.expression import Operand, Program, Value, bits_of
+from ...primitives.scalar.expression import Operand, Program, Value, bits_of, select
 from ..launcher import Launcher
 from ..streams import Stream
 
@@ -35,20 +35,33 @@ def _dtype(type: str, signed: bool = False) -> np.dtype[Any]:
     )
 
 
+def _fma(*arrays: Any) -> Any:
+    """In a wider type. What even that loses of an f64 product is found from the halves of its factors."""
+    dtype = arrays[0].dtype
+    a, b, c = (array.astype(np.float64 if dtype == np.float32 else np.longdouble) for array in arrays)
+    total = a * b + c
+    if dtype == np.float64:
+        x, y = ((array.view(np.uint64) >> 27 << 27).view(dtype).astype(a.dtype) for array in arrays[:2])
+        lost = x * y - a * b + x * (b - y) + (a - x) * y + (a - x) * (b - y)
+        total = np.where(np.isfinite(lost) & (lost != 0), total + lost, total)
+    return total.astype(dtype)
+
+
 class _Arrays:
     """A builder whose values are arrays."""
 
     def apply(self, op: str, type: str, args: Sequence[Value], literal: Any = None) -> Value:
         if op in ("decode", "encode", "exp2"):
             return composites.expand(op, args[0], literal)
+        if op == "rare":
+            return select(args[0], literal(*args[2:]), args[1]) if args[0].ref.any() else args[1]
         arrays = [arg.ref.view(_dtype(arg.type, op in _SIGNED)) for arg in args]
         if op == "const":
             result = np.array([literal], _dtype(f"i{bits_of(type)}"))
         elif op == "bitcast":
             result = arrays[0]
         elif op == "fma":
-            a, b, c = (array.astype(np.float64 if type == "f32" else np.longdouble) for array in arrays)
-            result = (a * b + c).astype(_dtype(type))
+            result = _fma(*arrays)
         elif op in _FUNCTIONS:
             result = _FUNCTIONS[op](*arrays)
         else:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ...primitives.scalar import composites
-from ...primitives.scalar.expression import Value
+from ...primitives.scalar.expression import Routine, Value
 from ..gpu.code import THREADS, consecutive_items
 from ..gpu.kernels import KernelKey
 
@@ -54,6 +54,7 @@ class OpenClCode:
         self._names, self._words = itertools.count(), itertools.count()
         self._depth, self._group = 1, group
         self._shared: list[str] = []
+        self._routines: dict[str, str] = {}
         self._phases: list[list[str]] = []
         self._pure: list[str] = []  # the assignments so far, of which the compiler keeps those that are used
 
@@ -73,6 +74,7 @@ class OpenClCode:
         head = [
             "#pragma OPENCL FP_CONTRACT OFF",
             *["#pragma OPENCL EXTENSION cl_khr_fp64 : enable"] * kernel.program.uses("f64"),
+            *self._routines.values(),
             f"kernel __attribute__((reqd_work_group_size({self._group}, 1, 1)))",
             f"void {ENTRY}({', '.join(parameters)}) {{",
         ]
@@ -93,10 +95,22 @@ class OpenClCode:
         if op == "const":
             bits = f"{literal:#x}{'ul' if type.endswith('64') else 'u'}"
             return Value(self, type, f"as_{spelled}({bits})" if type[0] == "f" else f"({spelled}){bits}")
+        if op == "rare":
+            condition, usual, *given = (arg.ref for arg in args)
+            self._define(literal, type, [arg.type for arg in args[2:]])
+            return self._assign(type, f"{condition} ? {literal.name}({', '.join(given)}) : {usual}")
         if op not in _OPERATIONS:
             return composites.expand(op, args[0], literal)
         signed = {f"s{n}": f"({_TYPES[arg.type].removeprefix('u')}){arg.ref}" for n, arg in enumerate(args)}
         return self._assign(type, _OPERATIONS[op].format(*(arg.ref for arg in args), **signed, t=spelled))
+
+    def _define(self, routine: Routine, type: str, types: Sequence[str]) -> None:
+        if routine.name not in self._routines:
+            own = OpenClCode()
+            result = routine(*(Value(own, each, f"a{n}") for n, each in enumerate(types)))
+            parameters = ", ".join(f"{_TYPES[each]} a{n}" for n, each in enumerate(types))
+            head = f"__attribute__((noinline)) {_TYPES[type]} {routine.name}({parameters}) {{"
+            self._routines[routine.name] = "\n".join([head, *own._lines, f"  return {result.ref};", "}"])
 
     def thread(self) -> Value:
         return self._assign(

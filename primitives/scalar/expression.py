@@ -10,6 +10,7 @@ gives the operations their meaning: `Recorder` notes them down, and each engine 
     lt le eq ult select           floats compare false with NaN; lt and le are signed
     sext zext trunc bitcast sitofp uitofp fptosi fptoui fpext fptrunc
     decode encode exp2            made of the above in `composites`, unless the hardware has them
+    rare                          select(args[0], a routine of args[2:], args[1]); see `rarely`
 
 A program that reduces runs on a row of elements at once, and has these too. See `phases`.
 
@@ -19,12 +20,13 @@ A program that reduces runs on a row of elements at once, and has these too. See
 
 from __future__ import annotations
 
+import functools
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from ...memory.dtypes import DataType
+from ...memory.dtypes import DataType, data_type
 
 
 class Builder(Protocol):
@@ -174,6 +176,9 @@ class Program:
     def uses(self, type: str) -> bool:
         return any(instruction.type == type for instruction in self.code)
 
+    def has(self, op: str) -> bool:
+        return any(instruction.op == op for instruction in self.code)
+
     def evaluate(self, builder: Builder, inputs: Sequence[Value]) -> list[Value]:
         """Replay the program on `builder`, from the inputs' stored bits to the outputs'."""
         values: list[Value] = []
@@ -230,3 +235,42 @@ class Recorder:
             code.append(Instruction(op, type, tuple(renumbered[arg] for arg in args), literal))
         operands = (*outputs, *(self._inputs[index] for index in kept))
         return Program(operands, tuple(code), tuple(renumbered[result.ref] for result in results)), kept
+
+
+class Routine(NamedTuple):
+    """A function that a kernel has once, however often it is called. Its program is from bits to bits."""
+
+    name: str
+    program: Program
+
+    def __call__(self, *args: Value) -> Value:
+        bits = [arg.recast() if arg.type[0] == "f" else arg for arg in args]
+        (result,) = self.program.evaluate(args[0].builder, bits)
+        return result.recast() if self.program.operands[0].dtype.is_float else result
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@functools.cache
+def _routine(function: Callable[..., Value], *types: str) -> Routine:
+    def operand(type: str) -> Operand:
+        return Operand(data_type(type.replace("i", "u")))
+
+    recorder = Recorder()
+    bits = [recorder.input(operand(type)) for type in types]
+    result = function(*(x.recast() if type[0] == "f" else x for x, type in zip(bits, types, strict=True)))
+    program, kept = recorder.finish(
+        [result.recast() if result.type[0] == "f" else result], [operand(result.type)]
+    )
+    assert len(kept) == len(types), "a routine reads all its arguments"
+    return Routine("_".join([function.__name__.strip("_"), *types]), program)
+
+
+def rarely(condition: Value, function: Callable[..., Value], args: Sequence[Value], usual: Value) -> Value:
+    """select(condition, function(*args), usual), which costs only a branch while no lane has the condition.
+
+    `function` has a name of its own, and must be harmless on the lanes that do not need it.
+    """
+    routine = _routine(function, *(arg.type for arg in args))
+    return condition.builder.apply("rare", usual.type, (condition, usual, *args), routine)
