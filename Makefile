@@ -10,7 +10,8 @@ demo: .venv/demo.installed
 test: .venv/test.installed .venv/examples.installed
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
-bench: .venv/bench.installed
+# The everyday suite needs SciPy, from the test extra.
+bench: .venv/bench.installed .venv/test.installed
 	$(BIN)/python -m benchmarks $(ARGS)
 
 lint: .venv/test.installed

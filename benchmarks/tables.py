@@ -5,8 +5,8 @@ import statistics
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
@@ -49,23 +49,12 @@ def measure(options: Options) -> Result:
     result: Result = {"size": size, "versions": {}, "missing": {}, "rows": []}
     with contextlib.ExitStack() as stack:
         path = stack.enter_context(tempfile.TemporaryDirectory()) + "/expected.npy"
-        workers = {}
-        for peer in options.peers or suite.peers:
-            workers[peer] = Worker(Setup(peer, suite.device, options.threads, options.offset))
-            stack.callback(workers[peer].close)
-        for peer in list(workers):
-            answer = workers[peer].receive()
-            if "version" in answer:
-                result["versions"][peer.removesuffix("-alloc")] = answer["version"]
-                result["device"] = answer["device"]
-            else:
-                result["missing"][peer] = answer
-                del workers[peer]
+        workers = start_workers(options.peers or suite.peers, suite.device, options, stack, result)
         for row in (progress := tqdm(rows if workers else [], options.suite, leave=False, unit="row")):
             progress.set_postfix_str(row.name)
             if suite.device != "cuda":
                 np.save(path, reference.expected(row))
-            cells = _take_turns(workers, row, path, options)
+            cells = take_turns(workers, ("prepare", row, path), options)
             result["rows"].append(
                 {"name": row.name, "extended": row.extended, "bytes": row.nbytes, "peers": cells}
             )
@@ -78,9 +67,29 @@ def measure(options: Options) -> Result:
     return result
 
 
-def _take_turns(workers: dict[str, Worker], row: workloads.Row, path: str, options: Options) -> Result:
+def start_workers(
+    peers: Sequence[str], device: str, options: Options, stack: contextlib.ExitStack, result: Result
+) -> dict[str, Worker]:
+    """Those that start. `result` gets their versions, and why the others are missing."""
+    workers = {}
+    for peer in peers:
+        workers[peer] = Worker(Setup(peer, device, options.threads, options.offset))
+        stack.callback(workers[peer].close)
+    for peer in list(workers):
+        answer = workers[peer].receive()
+        if "version" in answer:
+            result["versions"][peer.removesuffix("-alloc")] = answer["version"]
+            result["device"] = answer["device"]
+        else:
+            result["missing"][peer] = answer
+            del workers[peer]
+    return workers
+
+
+def take_turns(workers: dict[str, Worker], request: tuple[Any, ...], options: Options) -> Result:
+    """Time what each worker prepares in answer to `request`."""
     for worker in workers.values():
-        worker.send("prepare", row, path)
+        worker.send(*request)
     cells = {peer: worker.receive() for peer, worker in workers.items()}
     samples: dict[str, list[float]] = {peer: [] for peer, cell in cells.items() if "implementation" in cell}
     for _ in range(options.rounds):
@@ -145,7 +154,7 @@ def _table(result: Result, peers: list[str], limit: float | None) -> str:
     return table(list(columns), [[column(row) for column in columns.values()] for row in result["rows"]])
 
 
-def _mean(title: str, ratios: dict[str, float | None], form: str = "{:.2f}x") -> list[str]:
+def mean_line(title: str, ratios: dict[str, float | None], form: str = "{:.2f}x") -> list[str]:
     known = sorted((ratio, name) for name, ratio in ratios.items() if ratio)
     if not known:
         return []
@@ -161,14 +170,14 @@ def _summary(result: Result, limit: float | None) -> list[str]:
 
     def against(peer: str, title: str, chosen: list[Result]) -> list[str]:
         ours = "tilewise-alloc" if peer in ALLOCATING else "tilewise"
-        return _mean(f"Against {peer}, {title}", {row["name"]: _ratio(row, ours, peer) for row in chosen})
+        return mean_line(f"Against {peer}, {title}", {row["name"]: _ratio(row, ours, peer) for row in chosen})
 
     lines = []
     if limit:
         lines.append(f"The fastest copy moves {limit:,.1f} GB/s.")
         for title, chosen in groups.items():
             shares = {row["name"]: (rate(row, "tilewise") or 0) / limit for row in chosen}
-            lines += _mean(f"Share of that copy, {title}", shares, "{:.0%}")
+            lines += mean_line(f"Share of that copy, {title}", shares, "{:.0%}")
     lines += against("oneDNN", "core rows that it runs", core)
     optimised = [row for row in core if not _is_reference_loop(row)]
     lines += against("oneDNN", "core rows where it is not a reference loop", optimised)
@@ -182,12 +191,14 @@ def _reductions_summary(result: Result, limit: float | None) -> list[str]:
     rows = result["rows"][1:]
 
     def against(title: str, ours: str, *peers: str, only: str = "") -> list[str]:
-        return _mean(title, {row["name"]: _ratio(row, ours, *peers) for row in rows if only in row["name"]})
+        return mean_line(
+            title, {row["name"]: _ratio(row, ours, *peers) for row in rows if only in row["name"]}
+        )
 
     lines = []
     if limit:
         lines.append(f"The fastest copy moves {limit:,.1f} GB/s.")
-        lines += _mean(
+        lines += mean_line(
             "Share of that copy",
             {row["name"]: (rate(row, "tilewise") or 0) / limit for row in rows},
             "{:.0%}",
@@ -202,7 +213,7 @@ def _reductions_summary(result: Result, limit: float | None) -> list[str]:
     ]
 
 
-def _gaps(result: Result) -> list[str]:
+def gaps(result: Result) -> list[str]:
     names = defaultdict(list)
     for row in result["rows"]:
         for peer, cell in row["peers"].items():
@@ -216,7 +227,7 @@ def _gaps(result: Result) -> list[str]:
 
 def present(result: Result) -> list[str]:
     if not result["rows"]:
-        return [bullets(_gaps(result))]
+        return [bullets(gaps(result))]
     peers, limit = list(result["rows"][0]["peers"]), copy_limit(result)
     blocks = []
     if preallocated := [peer for peer in peers if peer not in ALLOCATING]:
@@ -227,5 +238,5 @@ def present(result: Result) -> list[str]:
             _table(result, allocating, limit),
         ]
     summary = _reductions_summary if result["suite"].startswith("reductions") else _summary
-    blocks.append(bullets(summary(result, limit) + _gaps(result)))
+    blocks.append(bullets(summary(result, limit) + gaps(result)))
     return blocks + (calls.present(result["launch"]) if "launch" in result else [])

@@ -20,6 +20,15 @@ def wall_clock(run: Call, count: int, wait: Call = lambda: None) -> float:
     return time.perf_counter() - start
 
 
+def settle(step: float = 0.02, limit: float = 1.0) -> None:
+    """Return once this process's threads have stopped spinning, or after `limit` seconds."""
+    for _ in range(round(limit / step)):
+        before = time.process_time()
+        time.sleep(step)
+        if time.process_time() - before < step / 10:
+            return
+
+
 def median_seconds(run: Call, budget: float, clock: Clock = wall_clock) -> float:
     """Spend about `budget` seconds on batches long enough to hide the cost of the clock."""
     if (first := clock(run, 1)) > SLOW:

@@ -6,15 +6,16 @@ import os
 import subprocess
 import sys
 import traceback
+from functools import partial
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 from .data import POISON, random_block, tile
 from .devices import device
-from .peers import MODULES, Setup, onednn
+from .peers import MODULES, Job, Setup, onednn
 from .reference import WrongResult
 from .suite import ROOT, describe
-from .timing import median_seconds
+from .timing import median_seconds, settle
 from .workloads import Row
 
 TIMEOUT = 120  # Seconds for any one answer, compiling included.
@@ -24,7 +25,7 @@ class Server:
     """The worker's side: each method is a request, and returns its answer."""
 
     def start(self, setup: Setup) -> dict[str, Any]:
-        self.setup = setup
+        self.setup, self.settles = setup, False
         self.peer = importlib.import_module(f"{__package__}.peers.{MODULES[setup.peer]}")
         self.device = device(setup.device)
         return {"version": self.peer.start(setup), "device": self.device.name}
@@ -43,8 +44,21 @@ class Server:
         self.device.check(row, srcs, self.job.fetch(returned) if self.job.fetch else dst, reference_path)
         return {"implementation": self.job.implementation}
 
+    def prepare_function(self, problem: Any, reference_path: str) -> dict[str, Any]:
+        """`problem` is an `everyday.Problem`. That module imports this one."""
+        self.job, self.settles = None, True
+        function, args, kwargs = problem.load()
+        self.job = Job(partial(self.peer.everyday(function), *args, **kwargs))
+        for _ in range(2):  # A compiler's first call may take another path than those that are timed.
+            problem.check(self.job.run(), reference_path)
+        settle()
+        return {"implementation": ""}
+
     def time(self, budget: float) -> dict[str, Any]:
-        return {"seconds": median_seconds(self.job.run, budget, self.device.clock)}
+        seconds = median_seconds(self.job.run, budget, self.device.clock)
+        if self.settles:  # The next peer starts on this answer, and needs the cores that idle pools spin on.
+            settle()
+        return {"seconds": seconds}
 
 
 def _failure(error: Exception, setup: Setup) -> dict[str, Any]:
@@ -86,6 +100,7 @@ class Worker:
         env |= {
             "TORCHINDUCTOR_COMPILE_THREADS": "1"
         }  # A pool takes longer to start than one kernel to build.
+        env |= {"NUMBA_NUM_THREADS": threads} if self.setup.peer == "njit" else {}
         env |= onednn.environment() if self.setup.peer == "oneDNN" else {}
         command = [sys.executable, "-m", __name__, str(theirs.fileno())]
         self.process = subprocess.Popen(command, cwd=ROOT, env=env, pass_fds=[theirs.fileno()])

@@ -1,6 +1,8 @@
-"""numexpr, on the fused rows."""
+"""numexpr, on the fused rows and the everyday functions."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numexpr
 import numpy as np
@@ -13,6 +15,12 @@ from . import Job, Setup
 def start(setup: Setup) -> str:
     numexpr.set_num_threads(setup.threads)
     return numexpr.__version__
+
+
+def everyday(function: Callable[..., Any]) -> Callable[..., Any]:
+    from . import everyday_expressions
+
+    return getattr(everyday_expressions, function.__name__)
 
 
 def prepare(row: Row, srcs: list[Array], dst: Array, setup: Setup) -> Job:

@@ -42,6 +42,10 @@ def start(setup: Setup) -> str:
     return getattr(tw, "__version__", "")
 
 
+def everyday(function: Callable[..., Any]) -> Callable[..., Any]:
+    return tw.jit(function)
+
+
 def prepare(row: Row, srcs: list[Array], dst: Array, setup: Setup) -> Job:
     engine = device("opencl").engine if setup.device == "opencl" else tw.engine(setup.device, 0)
     # Reading the pointers of hundreds of tensors takes longer than a GPU needs to move their contents.

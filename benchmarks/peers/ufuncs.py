@@ -4,6 +4,7 @@ import importlib
 from collections.abc import Callable
 from functools import partial
 from types import ModuleType
+from typing import Any
 
 from ..data import Array, view
 from ..workloads import DTYPES, GROUP, STEP, SUM_SCALES, Row
@@ -106,6 +107,10 @@ def spell(xp: ModuleType, row: Row, out: Array = None, scratch: Array = None) ->
 
 def start(setup: Setup) -> str:
     return _module(setup).__version__
+
+
+def everyday(function: Callable[..., Any]) -> Callable[..., Any]:
+    return function
 
 
 def prepare(row: Row, srcs: list[Array], dst: Array, setup: Setup) -> Job:
