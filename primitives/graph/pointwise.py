@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import ClassVar
 
 from ...memory.desc import checked_shape, integer
-from ...memory.dtypes import BOOL, E8M0, F4_E2M1, F8_E4M3, F32, F64, S64, U64, DataType
+from ...memory.dtypes import BOOL, E8M0, F4_E2M1, F8_E4M3, F32, F64, S8, S32, S64, U64, DataType
 from ...memory.errors import InvalidArguments
 from ...memory.tags import parse_layout, row_major
 from ..scalar import arithmetic
-from ..scalar.catalogue import BINARY, UNARY
-from ..scalar.elements import Element, Source, boolean, choose, floating, largest_finite
+from ..scalar.catalogue import BINARY, UNARY, Function
+from ..scalar.elements import Element, Source, boolean, choose, floating, largest_finite, stored
 from ..scalar.expression import Value, at_least, at_most, select
 from .dataflow import Dataflow
 from .indexing import Index, IndexMap, aligned, block_counts, block_map, full_block
@@ -126,30 +126,90 @@ class Move(Pointwise):
 
 
 @dataclass(frozen=True)
-class Unary(Pointwise):
+class Listed(Pointwise):
+    """A row of the catalogue."""
+
+    table: ClassVar[Mapping[str, Function]]
     name: str
+
+    @property
+    def row(self) -> Function:
+        return self.table[self.name]
 
     @property
     def label(self) -> str:
         return self.name
 
+    @property
+    def narrows(self) -> bool:
+        return self.row.own_type or self.row.gives is not None
+
+    def spelled_out(
+        self, flow: Dataflow, inputs: Sequence[int], dtype: DataType | None, carry: DataType
+    ) -> tuple[Pointwise, Sequence[int]]:
+        """A carried bool may be any integer, but has just one bit to give."""
+        if self.row.integers_only:
+            carried = [flow.infos[n].dtype is BOOL and flow.infos[n].held is not BOOL for n in inputs]
+            inputs = [flow.add(Move(dtype=BOOL), n) if c else n for n, c in zip(inputs, carried, strict=True)]
+        return self, inputs
+
+    def infer(self, inputs: Sequence[Info]) -> Info:
+        for info in inputs if self.row.integers_only else inputs[1:] if self.row.counts else ():
+            if info.dtype.is_float or info.held.is_float:
+                wanted = "integers and bool" if self.row.integers_only else "an integer as its second operand"
+                found = (
+                    "a Python float" if info.is_scalar else info.dtype if info.dtype.is_float else info.held
+                )
+                raise InvalidArguments(f"{self.name} takes {wanted}, not {found}")
+        if self.row.integers_only and self.dtype and self.dtype.is_float:
+            raise InvalidArguments(f"{self.name} gives an integer or bool, not {self.dtype}")
+        return super().infer(inputs)
+
     def _type(self, sources: Sequence[Info]) -> DataType:
-        dtype = result_type(sources)
-        return dtype if dtype.is_float or self._is_exact(dtype, [dtype]) else F32
+        dtype = self.row.gives or result_type(sources)
+        return dtype if self.row.gives or dtype.is_float or self._is_exact(dtype, [dtype]) else F32
+
+
+def _element(result: Value) -> Element:
+    """What a floating form gave."""
+    return (
+        boolean(result)
+        if result.type == "i1"
+        else stored(result, S32)
+        if result.type == "i32"
+        else floating(result)
+    )
+
+
+@dataclass(frozen=True)
+class Unary(Listed):
+    table = UNARY
+
+    def spelled_out(
+        self, flow: Dataflow, inputs: Sequence[int], dtype: DataType | None, carry: DataType
+    ) -> tuple[Pointwise, Sequence[int]]:
+        """Bits are inverted within the operand's type, whichever is asked for."""
+        node, inputs = super().spelled_out(flow, inputs, dtype, carry)
+        if self.row.integers_only and self.row.own_type and dtype and not dtype.is_float:
+            return Move(), [flow.add(replace(node, dtype=None), *inputs)]
+        return node, inputs
 
     def _is_exact(self, dtype: DataType, held: Sequence[DataType]) -> bool:
-        return UNARY[self.name].whole is not None and not dtype.is_float and not held[0].is_float
+        return self.row.whole is not None and not dtype.is_float and not held[0].is_float
 
     def _reals(self, mode: Mode, values: Sequence[Source]) -> list[Value | float]:
-        pairs = zip(self._parameters(values), UNARY[self.name].defaults, strict=False)
+        pairs = zip(self._parameters(values), self.row.defaults, strict=False)
         return [default if value is None else value.real(mode.real) for value, default in pairs]
 
     def lower(self, mode: Mode, *inputs: Source) -> Element:
-        row, (x, *given) = UNARY[self.name], inputs
-        real = floating(row.real(x.real(mode.real), *self._reals(mode, given)))
-        if not mode.exact or row.whole is None:
-            return real
-        return row.whole(x.exact(), mode.result, real, *self._parameters(given)[: len(row.defaults)])
+        row, (x, *given) = self.row, inputs
+        if row.typed is not None:
+            return row.typed(mode.result, mode.real, x)
+        real = row.real and _element(row.real(x.real(mode.real), *self._reals(mode, given)))
+        if mode.exact and row.whole is not None:
+            return row.whole(x.exact(), mode.result, real, *self._parameters(given)[: len(row.defaults)])
+        assert real is not None
+        return real
 
 
 @dataclass(frozen=True)
@@ -166,7 +226,7 @@ class Slope(Unary):
         return False
 
     def lower(self, mode: Mode, *inputs: Source) -> Element:
-        row, (gradient, x, *given) = UNARY[self.name], inputs
+        row, (gradient, x, *given) = self.row, inputs
         slope, point = row.slope_from_dst if self.from_dst else row.slope, x.real(mode.real)
         assert slope is not None
         product = gradient.real(mode.real) * slope(point, *self._reals(mode, given))
@@ -174,32 +234,31 @@ class Slope(Unary):
 
 
 @dataclass(frozen=True)
-class Pair(Pointwise):
-    name: str
+class Pair(Listed):
+    table = BINARY
     wrap: bool = False
     _geometry = broadcasting
 
     @property
-    def label(self) -> str:
-        return self.name
-
-    @property
     def narrows(self) -> bool:
-        return self.wrap or BINARY[self.name].compares
+        return self.wrap or super().narrows
 
     def _type(self, sources: Sequence[Info]) -> DataType:
-        return BOOL if BINARY[self.name].compares else result_type(sources)
+        dtype = super()._type(sources)
+        return S8 if dtype is BOOL and self.row.counts else dtype  # a shift of bools is a number, as in NumPy
 
     def _is_exact(self, dtype: DataType, held: Sequence[DataType]) -> bool:
-        return super()._is_exact(BOOL if BINARY[self.name].compares else dtype, held)
+        return self.row.whole is not None and super()._is_exact(self.row.gives or dtype, held)
 
     def lower(self, mode: Mode, *inputs: Source) -> Element:
-        row, (a, b) = BINARY[self.name], inputs
+        row, (a, b) = self.row, inputs
         if mode.exact and row.whole is not None:
             whole = S64 if mode.result.is_float else mode.result
             return row.whole(a.exact(), b.exact(), whole, self.wrap and whole is not BOOL)
-        result = row.real(a.real(mode.real), b.real(mode.real))
-        return boolean(result) if row.compares else floating(result)
+        if row.typed is not None:
+            return row.typed(mode.result, mode.real, a, b)
+        assert row.real is not None
+        return _element(row.real(a.real(mode.real), b.real(mode.real)))
 
 
 @dataclass(frozen=True)

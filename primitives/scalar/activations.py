@@ -12,7 +12,7 @@ from typing import Any
 
 from ...memory.dtypes import BOOL, S64, DataType
 from . import arithmetic, maths
-from .elements import Element, Source, choose
+from .elements import Element, Source, boolean, choose
 from .expression import Value, at_least, at_most, fma, select
 
 
@@ -147,6 +147,16 @@ def pow_slope(x: Value, alpha: Any, beta: Any) -> Value:
 
 def whole_abs(n: Element, dtype: DataType, real: Element) -> Element:
     return arithmetic.prelu(n, arithmetic.literal(n, -1), dtype)
+
+
+def whole_neg(n: Element, dtype: DataType, real: Element) -> Element:
+    return arithmetic.subtract(arithmetic.literal(n, 0), n, dtype)
+
+
+def whole_sign(n: Element, dtype: DataType, real: Element) -> Element:
+    if n.low >= 0:
+        return boolean(n.truth()).to(dtype)
+    return arithmetic.within(at_most(at_least(n.value, -1), 1), -1, 1).to(dtype)
 
 
 def whole_relu(n: Element, dtype: DataType, real: Element, alpha: Source | None) -> Element:

@@ -22,15 +22,18 @@ class Exact:
     wide: Callable[[Wide, Wide], Wide]
     narrow: Callable[[Value, Value], Value]
     bounds: Callable[[int, int], int]  # the same on Python integers
+    modular: bool = False  # the result's low bits depend only on those of the operands
 
     def __call__(self, a: Element, b: Element, dtype: DataType, wrap: bool = False) -> Element:
+        if wrap and self.modular:
+            return wrapped(self.narrow(*(low_bits(x, register_of(*dtype.bounds)) for x in (a, b))), dtype)
         corners = [self.bounds(x, y) for x in (a.low, 0, a.high) for y in (b.low, 0, b.high)]
         low, high = min(corners), max(corners)
         span = min(low, a.low, b.low), max(high, a.high, b.high)
         if max(a.high, b.high) >> 63 or not (wrap or (span[0] >= -(1 << 63) and span[1] < 1 << 63)):
             return self.wide(Wide.of(a, wrap), Wide.of(b, wrap)).to(dtype)
         result = self.narrow(*(x.value.resized(register_for(*span), signed=True) for x in (a, b)))
-        return _wrapped(result, dtype) if wrap else integer(result, low, high, S64).to(dtype)
+        return wrapped(result, dtype) if wrap else integer(result, low, high, S64).to(dtype)
 
 
 def compare(
@@ -43,12 +46,11 @@ def compare(
 
 
 def divide(a: Element, b: Element, dtype: DataType, wrap: bool = False) -> Element:
-    reach = max(-a.low, a.high)
-    largest = max(reach, -b.low, b.high)
+    largest = max(reach(a), reach(b))
     if largest < 1 << 24 and not wrap:
         # Below 2**24 a rounded quotient never reaches the next integer, and floats divide in vectors.
         quotient = select(b.truth(), a.real("f32") / b.real("f32"), 0.0).op("fptosi", "i32")
-        return integer(quotient, -reach, reach, S64).to(dtype)
+        return integer(quotient, -reach(a), reach(a), S64).to(dtype)
     return Wide.of(a, wrap).divide(Wide.of(b, wrap), "i32" if largest < 1 << 32 else "i64").to(dtype)
 
 
@@ -56,8 +58,32 @@ def power(a: Element, b: Element, dtype: DataType, wrap: bool = False) -> Elemen
     return Wide.of(a, wrap).power(Wide.of(b, wrap), max(b.high, 1).bit_length()).to(dtype)
 
 
-def _wrapped(value: Value, dtype: DataType) -> Element:
-    bits = value.resized(f"i{8 * dtype.width}", signed=True)
+def reach(n: Element) -> int:
+    """The largest magnitude that it may have."""
+    return max(-n.low, n.high)
+
+
+def register_of(low: int, high: int) -> str:
+    """The register with enough bits for [low, high], read as unsigned unless `low` is negative."""
+    return "i32" if low >= 0 and high < 1 << 32 else register_for(low, high)
+
+
+def low_bits(n: Element, register: str) -> Value:
+    return n.bits if n.bits.type == register else n.value.resized(register, signed=True)
+
+
+def within(bits: Value, low: int, high: int) -> Element:
+    """An integer in [low, high], from bits that are read as unsigned unless `low` is negative."""
+    return integer(bits.resized(register_for(low, high), low < 0), low, high, U64 if high >> 63 else S64)
+
+
+def unsigned(n: Element) -> Element:
+    """The magnitude, which does not saturate."""
+    return n if n.low >= 0 else within(abs(n.value), 0, reach(n))
+
+
+def wrapped(value: Value, dtype: DataType, signed: bool = True) -> Element:
+    bits = value.resized(f"i{8 * dtype.width}", signed)
     return stored(bits & 0xF if dtype.canonical.is_packed else bits, dtype)
 
 
@@ -124,7 +150,7 @@ class Wide(NamedTuple):
 
     def to(self, dtype: DataType) -> Element:
         if self.wrap:
-            return _wrapped(select(self.negative, -self.magnitude, self.magnitude), dtype)
+            return wrapped(select(self.negative, -self.magnitude, self.magnitude), dtype)
         if dtype is BOOL:
             return boolean(~self.magnitude.eq(0))
         low, high = dtype.bounds
@@ -133,13 +159,16 @@ class Wide(NamedTuple):
         return integer(select(self.negative, -magnitude, magnitude), low, high, dtype)
 
 
-add = Exact(Wide.plus, operator.add, operator.add)
-subtract = Exact(Wide.minus, operator.sub, operator.sub)
-multiply = Exact(Wide.times, operator.mul, operator.mul)
+add = Exact(Wide.plus, operator.add, operator.add, modular=True)
+subtract = Exact(Wide.minus, operator.sub, operator.sub, modular=True)
+multiply = Exact(Wide.times, operator.mul, operator.mul, modular=True)
 minimum = Exact(lambda a, b: a.choose(a.order(b) < 0, b), at_most, min)
 maximum = Exact(lambda a, b: a.choose(a.order(b) > 0, b), at_least, max)
 squared_difference = Exact(
-    lambda a, b: a.minus(b).times(a.minus(b)), lambda a, b: (a - b) * (a - b), lambda a, b: (a - b) ** 2
+    lambda a, b: a.minus(b).times(a.minus(b)),
+    lambda a, b: (a - b) * (a - b),
+    lambda a, b: (a - b) ** 2,
+    modular=True,
 )
 prelu = Exact(
     lambda a, b: a.times(b).choose(a.negative, a),
@@ -154,11 +183,7 @@ def literal(like: Element, number: int) -> Element:
 
 def exact_sum(terms: Sequence[tuple[Element, Element | None]], dtype: DataType) -> Element:
     """The sum of integers, each times its scale if it has one. Only the total saturates."""
-
-    def reach(element: Element | None) -> int:
-        return 1 if element is None else max(-element.low, element.high)
-
-    if sum(reach(x) * reach(scale) for x, scale in terms) < 1 << 63:
+    if sum(reach(x) * (1 if scale is None else reach(scale)) for x, scale in terms) < 1 << 63:
         parts = (x if scale is None else multiply(x, scale, S64) for x, scale in terms)
         return functools.reduce(lambda a, b: add(a, b, S64), parts).to(dtype)
     # Long multiplication in base 2**32. Each column has 64 bits, so carries can wait until the end.
@@ -183,7 +208,7 @@ def exact_sum(terms: Sequence[tuple[Element, Element | None]], dtype: DataType) 
 def _digits(element: Element) -> tuple[Value, list[tuple[int, Value]]]:
     """Whether an integer is negative, and the (place, digit) pairs of its magnitude."""
     negative, magnitude, _ = Wide.of(element, False)
-    if max(-element.low, element.high) <= _DIGIT:
+    if reach(element) <= _DIGIT:
         return negative, [(0, magnitude)]
     return negative, [(0, magnitude & _DIGIT), (1, magnitude >> 32)]
 

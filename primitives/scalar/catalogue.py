@@ -8,9 +8,13 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from ...memory.dtypes import BOOL, S32, U8, DataType
 from ...memory.errors import InvalidArguments
 from . import activations as forms
-from . import arithmetic, maths
+from . import arithmetic, bitwise, division, maths, representation, roots
+from . import error_function as gauss
+from . import exponentials as exps
+from . import trigonometry as trig
 from .activations import step, times
 from .elements import Element
 from .expression import Value, at_least, at_most, fma, select
@@ -30,16 +34,27 @@ MIXED = Bound(relative=1e-6, absolute=5e-7), Bound(relative=2e-15, absolute=1e-1
 
 
 class Function(NamedTuple):
-    real: Callable[..., Value]  # on floats: f(x, alpha, beta) or f(a, b)
+    real: Callable[..., Value] | None  # on floats: f(x, alpha, beta) or f(a, b)
     bound: tuple[Bound, Bound]
     slope: Callable[..., Value] | None = None
     whole: Callable[..., Element] | None = None  # exact on integers; without it, they give floats
     defaults: tuple[float, ...] = ()  # one for each parameter that it takes
     slope_from_dst: Callable[..., Value] | None = None
     keeps_sign: bool = False  # that slope reads the source's sign from dst, which a negative alpha hides
-    compares: bool = False
+    gives: DataType | None = None  # the result's type, whatever the operands'
+    typed: Callable[..., Element] | None = None  # in place of `real`: f(type, register, *sources)
+    own_type: bool = False  # it depends on the bits of its type, and so is never carried wider
+    counts: bool = False  # its second operand is an integer
     alias: str = ""
     ufunc: str = ""  # NumPy's name, if it means just this
+
+    @property
+    def compares(self) -> bool:
+        return self.gives is BOOL
+
+    @property
+    def integers_only(self) -> bool:
+        return self.real is None and self.typed is None
 
 
 def _same(n: Element, *_: Any) -> Element:
@@ -47,9 +62,19 @@ def _same(n: Element, *_: Any) -> Element:
 
 
 def _comparison(test: Callable[[Any, Any], Value], ufunc: str) -> Function:
-    return Function(
-        test, EXACT, None, functools.partial(arithmetic.compare, test), compares=True, ufunc=ufunc
-    )
+    return Function(test, EXACT, None, functools.partial(arithmetic.compare, test), gives=BOOL, ufunc=ufunc)
+
+
+def _logic(op: Callable[[Any, Any], Any], ufunc: str) -> Function:
+    return Function(None, EXACT, None, functools.partial(bitwise.logic, op), ufunc=ufunc)
+
+
+def _inverse(real: Callable[..., Value], slope: Callable[..., Value] | None, ufunc: str) -> Function:
+    return Function(real, FOUR_ULP, slope, alias=ufunc, ufunc=ufunc)
+
+
+def _multiple(factor: float, alias: str, ufunc: str) -> Function:
+    return Function(lambda x: x * factor, FOUR_ULP, lambda x: x.like(factor), alias=alias, ufunc=ufunc)
 
 
 _UNBOUNDED, _HARD = (-math.inf, math.inf), (1 / 6, 0.5)
@@ -92,6 +117,41 @@ UNARY = {
     "swish": Function(forms.swish, MIXED, forms.swish_slope, None, (1.0,), alias="silu"),
     "tanh": Function(maths.tanh, FOUR_ULP, lambda x: 4.0 * maths.logistic_slope(x + x),
                      slope_from_dst=lambda y: fma(-y, y, 1.0), ufunc="tanh"),
+
+    "sin": Function(trig.sin, FOUR_ULP, trig.cos, ufunc="sin"),
+    "cos": Function(trig.cos, FOUR_ULP, lambda x: -trig.sin(x), ufunc="cos"),
+    "tan": Function(trig.tan, FOUR_ULP, lambda x: fma(trig.tan(x), trig.tan(x), 1.0), ufunc="tan"),
+    "asin": _inverse(trig.asin, trig.asin_slope, "arcsin"),
+    "acos": _inverse(trig.acos, lambda x: -trig.asin_slope(x), "arccos"),
+    "atan": _inverse(trig.atan, lambda x: 1.0 / fma(x, x, 1.0), "arctan"),
+    "deg2rad": _multiple(math.pi / 180, "radians", "deg2rad"),
+    "rad2deg": _multiple(180 / math.pi, "degrees", "rad2deg"),
+    "sinh": Function(exps.sinh, FOUR_ULP, exps.cosh, ufunc="sinh"),
+    "cosh": Function(exps.cosh, FOUR_ULP, exps.sinh, ufunc="cosh"),
+    "asinh": _inverse(exps.asinh, lambda x: 1.0 / roots.hypot(x, x.like(1.0)), "arcsinh"),
+    "acosh": _inverse(exps.acosh, lambda x: 1.0 / ((x - 1.0).op("sqrt") * (x + 1.0).op("sqrt")), "arccosh"),
+    "atanh": _inverse(exps.atanh, lambda x: 1.0 / fma(-x, x, 1.0), "arctanh"),
+    "exp2": Function(exps.exp2, FOUR_ULP, lambda x: exps.exp2(x) * math.log(2), ufunc="exp2"),
+    "expm1": Function(exps.expm1, FOUR_ULP, maths.exp, ufunc="expm1"),
+    "log1p": Function(exps.log1p, FOUR_ULP, lambda x: 1.0 / (x + 1.0), ufunc="log1p"),
+    "cbrt": Function(roots.cbrt, FOUR_ULP, lambda x: 1 / 3 / (roots.cbrt(x) * roots.cbrt(x)), ufunc="cbrt"),
+    "erf": Function(gauss.erf, FOUR_ULP, gauss.erf_slope),
+    "erfc": Function(gauss.erfc, FOUR_ULP, lambda x: -gauss.erf_slope(x)),
+    "reciprocal": Function(lambda x: 1.0 / x, ROUNDED, lambda x: -(1.0 / x) * (1.0 / x), ufunc="reciprocal"),
+
+    "neg": Function(representation.negative, EXACT, lambda x: x.like(-1.0), forms.whole_neg, alias="negative",
+                    ufunc="negative"),
+    "sign": Function(representation.sign, EXACT, None, forms.whole_sign, ufunc="sign"),
+    "trunc": Function(representation.trunc, EXACT, None, _same, ufunc="trunc"),
+    "mantissa": Function(lambda x: representation.frexp(x)[0], EXACT),
+    "exponent": Function(lambda x: representation.frexp(x)[1], EXACT, gives=S32),
+    "spacing": Function(None, EXACT, typed=representation.spacing, own_type=True, ufunc="spacing"),
+    "isnan": Function(Value.is_nan, EXACT, gives=BOOL, ufunc="isnan"),
+    "isinf": Function(lambda x: abs(x).eq(math.inf), EXACT, gives=BOOL, ufunc="isinf"),
+    "isfinite": Function(lambda x: abs(x) < math.inf, EXACT, gives=BOOL, ufunc="isfinite"),
+    "signbit": Function(lambda x: x.recast() < 0, EXACT, gives=BOOL, ufunc="signbit"),
+    "invert": Function(None, EXACT, None, bitwise.invert, own_type=True, ufunc="invert"),
+    "bitwise_count": Function(None, EXACT, None, bitwise.count, gives=U8, ufunc="bitwise_count"),
 }
 BINARY = {
     "add": Function(operator.add, ROUNDED, None, arithmetic.add, ufunc="add"),
@@ -112,6 +172,34 @@ BINARY = {
     "le": _comparison(operator.le, "less_equal"),
     "gt": _comparison(operator.gt, "greater"),
     "ge": _comparison(operator.ge, "greater_equal"),
+
+    "atan2": _inverse(trig.atan2, None, "arctan2"),
+    "hypot": Function(roots.hypot, FOUR_ULP, ufunc="hypot"),
+    "logaddexp": Function(exps.logaddexp, MIXED, ufunc="logaddexp"),
+    "logaddexp2": Function(exps.logaddexp2, MIXED, ufunc="logaddexp2"),
+    "copysign": Function(lambda a, b: maths.copy_sign(abs(a), b), EXACT, ufunc="copysign"),
+    "heaviside": Function(representation.heaviside, EXACT, ufunc="heaviside"),
+    "nextafter": Function(None, EXACT, typed=representation.nextafter, own_type=True, ufunc="nextafter"),
+    "ldexp": Function(None, ROUNDED, typed=representation.ldexp, counts=True, ufunc="ldexp"),
+
+    "fmin": Function(lambda a, b: select(a.is_nan(), b, at_most(a, b)), EXACT, None, arithmetic.minimum,
+                     ufunc="fmin"),
+    "fmax": Function(lambda a, b: select(a.is_nan(), b, at_least(a, b)), EXACT, None, arithmetic.maximum,
+                     ufunc="fmax"),
+    "fmod": Function(division.fmod, EXACT, None, division.whole_fmod, ufunc="fmod"),
+    "remainder": Function(division.remainder, ROUNDED, None, division.whole_remainder, alias="mod",
+                          ufunc="remainder"),
+    "floor_divide": Function(division.floor_divide, FOUR_ULP, None, division.whole_floor_divide,
+                             ufunc="floor_divide"),
+
+    "bitwise_and": _logic(operator.and_, "bitwise_and"),
+    "bitwise_or": _logic(operator.or_, "bitwise_or"),
+    "bitwise_xor": _logic(operator.xor, "bitwise_xor"),
+    "left_shift": Function(None, EXACT, None, bitwise.left_shift, own_type=True, counts=True,
+                           ufunc="left_shift"),
+    "right_shift": Function(None, EXACT, None, bitwise.right_shift, counts=True, ufunc="right_shift"),
+    "gcd": Function(None, EXACT, None, division.gcd, ufunc="gcd"),
+    "lcm": Function(None, EXACT, None, division.lcm, ufunc="lcm"),
 }
 # fmt: on
 
@@ -130,9 +218,9 @@ def unary_name(name: Any) -> str:
 
 
 def binary_name(name: Any) -> str:
-    if not isinstance(name, str) or name not in BINARY:
-        raise InvalidArguments(f"unknown binary name {name!r}; the operations are {' '.join(BINARY)}")
-    return name
+    if isinstance(name, str) and (name in BINARY or name in spellings(BINARY)):
+        return name if name in BINARY else spellings(BINARY)[name]
+    raise InvalidArguments(f"unknown binary name {name!r}; the operations are {' '.join(spellings(BINARY))}")
 
 
 def parameters(name: str, alpha: Any, beta: Any) -> tuple[Any, Any]:

@@ -7,6 +7,7 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from .coefficients import Fit
 from .expression import Value, at_least, at_most, fma, select
 
 
@@ -20,7 +21,7 @@ class _Precision(NamedTuple):
     sqrt_half: int
 
 
-_PRECISIONS = {
+PRECISIONS = {
     "f32": _Precision(
         23,
         127,
@@ -40,7 +41,7 @@ _PRECISIONS = {
         struct.unpack("q", struct.pack("d", math.sqrt(0.5)))[0],
     ),
 }
-_LOG2_E = 1 / math.log(2)
+LOG2_E = 1 / math.log(2)
 # 1 / log(base), as the sum of two floats.
 _RECIPROCAL_LOGS = {
     2: (1.4426950408889634, 2.0355273740931033e-17),
@@ -49,7 +50,7 @@ _RECIPROCAL_LOGS = {
 
 # fmt: off
 # Minimax for (log(1 + f) - f) / f**2 on [sqrt(1/2) - 1, sqrt(2) - 1].
-_LOG1P_F32 = (
+LOG1P_F32 = (
     -0.5, 0.333333317, -0.25000821, 0.200012269, -0.166233575, 0.142017582, -0.131601807, 0.127615761,
     -0.0763450038,
 )
@@ -79,13 +80,13 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 def split_integer(x: Value, factor: float = 1.0) -> tuple[Value, Value]:
     """x * factor rounded to nearest even, as a float and as an integer. It must be under 2**22."""
-    magic = x.like(1.5 * 2 ** _PRECISIONS[x.type].mantissa)
+    magic = x.like(1.5 * 2 ** PRECISIONS[x.type].mantissa)
     shifted = x + magic if factor == 1 else fma(x, factor, magic)
     return shifted - magic, shifted.recast() - magic.recast()
 
 
 def power_of_two(exponent: Value) -> Value:
-    precision = _PRECISIONS["f" + exponent.type[1:]]
+    precision = PRECISIONS["f" + exponent.type[1:]]
     return (exponent + precision.bias << precision.mantissa).recast()
 
 
@@ -94,53 +95,73 @@ def copy_sign(magnitude: Value, source: Value) -> Value:
     return (magnitude.recast() | source.recast() & source.like(-0.0).recast()).recast()
 
 
-def _reduce(x: Value, correction: Value | None = None) -> tuple[Value, Value]:
+def with_sign(magnitude: Value, bits: Value) -> Value:
+    """`magnitude`, negated if the top bit of the integer `bits` is set."""
+    return (magnitude.recast() ^ bits & magnitude.like(-0.0).recast()).recast()
+
+
+def odd_series(r: Value, square: Value, fit: Fit) -> Value:
+    """r + r**3 * P(r**2)."""
+    return fma(polynomial(square, fit[r.type]), r * square, r)
+
+
+def split_octaves(x: Value) -> tuple[Value, Value]:
+    """(r, k) such that x = k * ln(2) + r."""
+    precision = PRECISIONS[x.type]
+    whole, exponent = split_integer(x, LOG2_E)
+    return fma(whole, -precision.ln2_low, fma(whole, -precision.ln2_high, x)), exponent
+
+
+def split_exp(x: Value, correction: Value | None = None) -> tuple[Value, Value]:
     """(exp(r) - 1, k) such that x + correction = k * ln(2) + r."""
-    precision = _PRECISIONS[x.type]
-    whole, exponent = split_integer(x, _LOG2_E)
-    r = fma(whole, -precision.ln2_low, fma(whole, -precision.ln2_high, x))
+    r, exponent = split_octaves(x)
     if correction is not None:
         r = r + correction
-    return fma(polynomial(r, precision.expm1), r * r, r), exponent
+    return fma(polynomial(r, PRECISIONS[x.type].expm1), r * r, r), exponent
+
+
+def scaled(x: Value, exponent: Value) -> Value:
+    """x * 2**exponent, for x near 1. Two steps reach subnormals and the top binade."""
+    half = exponent.ashr(1)
+    return x * power_of_two(half) * power_of_two(exponent - half)
 
 
 def exp(x: Value, correction: Value | None = None) -> Value:
     """exp(x + correction), where the correction is what rounding x lost."""
-    low, high = _PRECISIONS[x.type].exp_range
-    fraction, exponent = _reduce(at_most(at_least(x, low), high), correction)
-    half = exponent.ashr(1)  # two steps reach subnormals and the top binade
-    return (fraction + 1.0) * power_of_two(half) * power_of_two(exponent - half)
+    low, high = PRECISIONS[x.type].exp_range
+    fraction, exponent = split_exp(at_most(at_least(x, low), high), correction)
+    return scaled(fraction + 1.0, exponent)
 
 
 def raised(type: str) -> float:
-    return 2.0 ** (_PRECISIONS[type].mantissa + 9)
+    return 2.0 ** (PRECISIONS[type].mantissa + 9)
 
 
 def raised_exp(x: Value) -> Value:
     """exp(x) * raised(type) for x <= 0. It is normal wherever exp(x) is not 0, and so takes one scaling."""
-    precision = _PRECISIONS[x.type]
+    precision = PRECISIONS[x.type]
     lift = precision.mantissa + 9
-    fraction, exponent = _reduce(at_least(x, -(precision.bias + lift) * math.log(2)))
+    fraction, exponent = split_exp(at_least(x, -(precision.bias + lift) * math.log(2)))
     scale = power_of_two(exponent + lift)
     return fma(fraction, scale, scale)
 
 
 def expm1(x: Value) -> Value:
     """exp(x) - 1 for x in [-80, 80]."""
-    fraction, exponent = _reduce(x)
+    fraction, exponent = split_exp(x)
     scale = power_of_two(exponent)
     return fma(fraction, scale, scale - 1.0)
 
 
 def over_one_plus_exp(x: Value, z: Value) -> Value:
     """x / (1 + exp(-z)), and 0 where exp overflows. In f32 it is quick, and loses |z| ULP below z = 0."""
-    grown = at_most(z * -_LOG2_E, 128.0).op("exp2") if z.type == "f32" else exp(-z)
+    grown = at_most(z * -LOG2_E, 128.0).op("exp2") if z.type == "f32" else exp(-z)
     return select(grown.eq(math.inf), 0.0, x / (grown + 1.0))
 
 
 def _split_exponent(x: Value) -> tuple[Value, Value]:
     """(m, k) such that x = m * 2**k and sqrt(1/2) <= m < sqrt(2), for finite positive x."""
-    precision = _PRECISIONS[x.type]
+    precision = PRECISIONS[x.type]
     subnormal = x < 2.0 ** (1 - precision.bias)
     bits = select(subnormal, x * 2.0**64, x).recast()
     exponent = (bits - precision.sqrt_half).ashr(precision.mantissa)
@@ -150,23 +171,23 @@ def _split_exponent(x: Value) -> tuple[Value, Value]:
 
 def _atanh_tail(s: Value, largest: float) -> Value:
     """2 * atanh(s) - 2 * s, for |s| <= largest, with a few bits to spare."""
-    terms = math.ceil(_PRECISIONS[s.type].mantissa / -math.log2(largest**2))
+    terms = math.ceil(PRECISIONS[s.type].mantissa / -math.log2(largest**2))
     return s * (s * s) * polynomial(s * s, [2 / (2 * n + 3) for n in range(terms)])
 
 
 def log(x: Value) -> Value:
-    precision = _PRECISIONS[x.type]
+    precision = PRECISIONS[x.type]
     m, k = _split_exponent(x)
     f = m - 1.0
     if x.type == "f32":
-        small = polynomial(f, _LOG1P_F32) * (f * f)
+        small = polynomial(f, LOG1P_F32) * (f * f)
     else:
         s = f / (m + 1.0)
         small = _atanh_tail(s, 0.172) - s * f  # as 2s = f - sf
-    return _within_domain(x, fma(k, precision.ln2_high, fma(k, precision.ln2_low, small) + f))
+    return within_domain(x, fma(k, precision.ln2_high, fma(k, precision.ln2_low, small) + f))
 
 
-def _within_domain(x: Value, logarithm: Value) -> Value:
+def within_domain(x: Value, logarithm: Value) -> Value:
     result = select(x < math.inf, logarithm, x)
     return select(x <= 0.0, select(x < 0.0, x.like(math.nan), -math.inf), result)
 
@@ -179,7 +200,7 @@ def log1p(x: Value) -> Value:
 
 def _log_pair(x: Value) -> tuple[Value, Value]:
     """log(x) as an unevaluated sum of two floats, for finite positive x."""
-    precision = _PRECISIONS[x.type]
+    precision = PRECISIONS[x.type]
     m, k = _split_exponent(x)
     f, d = m - 1.0, m + 1.0
     s = f / d
@@ -199,7 +220,7 @@ def logarithm(x: Value, base: int) -> Value:
         (rounded,) = struct.unpack("f", struct.pack("f", factor))
         factor, rest = rounded, factor - rounded
     high, low = _log_pair(x)
-    return _within_domain(x, fma(high, factor, fma(high, rest, low * factor)))
+    return within_domain(x, fma(high, factor, fma(high, rest, low * factor)))
 
 
 def floor(x: Value) -> Value:

@@ -1,0 +1,176 @@
+"""Division that leaves a whole quotient and an exact remainder, and the divisors that integers share."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ...memory.dtypes import DataType
+from .arithmetic import Wide, low_bits, multiply, reach, unsigned, within, wrapped
+from .elements import Element, register_for
+from .expression import Value, at_least, fma, rarely, select
+from .maths import PRECISIONS, copy_sign, floor, with_sign
+from .representation import frexp
+
+
+def _nearest(a: Value, b: Value) -> tuple[Value, Value]:
+    """(q, r) such that |a| = q * |b| + r and |r| < |b|. They are exact while floats hold every integer."""
+    x, y = abs(a), abs(b)
+    quotient = (x / y).op("rint")
+    return quotient, select(quotient.eq(0.0), x, fma(-quotient, y, x))  # b may be infinite
+
+
+def _long_fmod(a: Value, b: Value) -> Value:
+    """For finite b. Each step divides by b times the power of two that leaves a mantissa's worth to find."""
+    mantissa, bias, *_ = PRECISIONS[a.type]
+    rest, y = abs(a), abs(b)
+    digits = frexp(y)[0] * 2.0 ** (1 - mantissa)
+    for _ in range((2 * bias + mantissa) // mantissa + 1):
+        divisor = at_least((rest.recast() & a.like(math.inf).recast()).recast() * digits, y)
+        rest = fma(-(rest / divisor).op("rint"), divisor, rest)
+    return with_sign(select(rest < 0.0, rest + y, rest), a.recast())
+
+
+def fmod(a: Value, b: Value) -> Value:
+    quotient, rest = _nearest(a, b)
+    usual = with_sign(select(rest < 0.0, rest + abs(b), rest), a.recast())
+    return rarely(quotient >= 2.0 ** (PRECISIONS[a.type].mantissa + 1), _long_fmod, [a, b], usual)
+
+
+def _opposite(a: Value, b: Value) -> Value:
+    return (a.recast() ^ b.recast()) < 0
+
+
+def remainder(a: Value, b: Value) -> Value:
+    rest = abs(fmod(a, b))
+    return copy_sign(select(_opposite(a, b) & (rest > 0.0), abs(b) - rest, rest), b)
+
+
+def _long_floor_divide(a: Value, b: Value) -> Value:
+    """NumPy's steps, whose roundings show in a large quotient."""
+    rest = _long_fmod(a, b)
+    quotient = (a - rest) / b
+    quotient = select(_opposite(a, b) & ~rest.eq(0.0), quotient - 1.0, quotient)
+    below = floor(quotient)
+    return select(b.eq(0.0), a / b, select(quotient - below > 0.5, below + 1.0, below))
+
+
+def floor_divide(a: Value, b: Value) -> Value:
+    """While the quotient has two bits to spare, NumPy's steps give the true floor."""
+    quotient, rest = _nearest(a, b)
+    up, down = select(rest > 0.0, quotient + 1.0, quotient), select(rest < 0.0, quotient - 1.0, quotient)
+    usual = select(_opposite(a, b), -up, down)
+    return rarely(quotient >= 2.0 ** (PRECISIONS[a.type].mantissa - 2), _long_floor_divide, [a, b], usual)
+
+
+class _Signed(NamedTuple):
+    """An integer as a magnitude, and whether it is negative: None if it cannot be."""
+
+    magnitude: Value
+    negative: Value | None
+
+    @staticmethod
+    def of(n: Element, register: str) -> _Signed:
+        value = low_bits(n, register)
+        return _Signed(abs(value), value < 0) if n.low < 0 else _Signed(value, None)
+
+    def to(self, low: int, high: int, dtype: DataType, wrap: bool) -> Element:
+        """It lies in [low, high]."""
+        magnitude, negative = self
+        if negative is not None:
+            if register_for(low, high) == "i64" and (dtype.bits > 32 or not wrap):
+                magnitude = magnitude.resized("i64")
+            if not wrap and (high >> 63 or low < -(1 << 63)):
+                return Wide(negative, magnitude, wrap).to(dtype)
+            magnitude = select(negative, -magnitude, magnitude)
+        return wrapped(magnitude, dtype, low < 0) if wrap else within(magnitude, low, high).to(dtype)
+
+
+def _magnitudes(a: Element, b: Element) -> tuple[_Signed, _Signed]:
+    register = "i64" if max(reach(a), reach(b)) >> 32 else "i32"
+    return _Signed.of(a, register), _Signed.of(b, register)
+
+
+class _Division(NamedTuple):
+    """Of two integers' magnitudes. A divisor of zero leaves zeros."""
+
+    dividend: _Signed
+    divisor: _Signed
+    quotient: Value
+    rest: Value
+
+    @staticmethod
+    def of(a: Element, b: Element) -> _Division:
+        x, y = _magnitudes(a, b)
+        by_zero = y.magnitude.eq(0)
+        n, d = select(by_zero, 0, x.magnitude), select(by_zero, 1, y.magnitude)
+        if reach(a) < 1 << 24 and d.type == "i32":
+            # Below 2**24 a rounded quotient never reaches the next integer, and floats divide in vectors.
+            divisor = d.op("uitofp" if reach(b) >> 31 else "sitofp", "f32")
+            quotient = (n.op("sitofp", "f32") / divisor).op("fptosi", "i32")
+        else:
+            quotient = n // d
+        return _Division(x, y, quotient, n - quotient * d)
+
+    @property
+    def opposite(self) -> Value | None:
+        a, b = self.dividend.negative, self.divisor.negative
+        return b if a is None else a if b is None else a ^ b
+
+
+def whole_floor_divide(a: Element, b: Element, dtype: DataType, wrap: bool) -> Element:
+    division = _Division.of(a, b)
+    quotient, opposite = division.quotient, division.opposite
+    if opposite is not None:
+        quotient = select(opposite & ~division.rest.eq(0), quotient + 1, quotient)
+    ends = [0, a.low, a.high, *([-a.low, -a.high] if b.low < 0 else [])]
+    return _Signed(quotient, opposite).to(min(ends), max(ends), dtype, wrap)
+
+
+def whole_remainder(a: Element, b: Element, dtype: DataType, wrap: bool) -> Element:
+    division = _Division.of(a, b)
+    rest, opposite = division.rest, division.opposite
+    if opposite is not None:
+        rest = select(opposite & ~rest.eq(0), division.divisor.magnitude - rest, rest)
+    return _Signed(rest, division.divisor.negative).to(min(b.low + 1, 0), max(b.high - 1, 0), dtype, wrap)
+
+
+def whole_fmod(a: Element, b: Element, dtype: DataType, wrap: bool) -> Element:
+    division, most = _Division.of(a, b), max(reach(b) - 1, 0)
+    low, high = max(min(a.low, 0), -most), min(max(a.high, 0), most)
+    return _Signed(division.rest, division.dividend.negative).to(low, high, dtype, wrap)
+
+
+@functools.cache
+def _binary_gcd(bits: int) -> Callable[[Value, Value], Value]:
+    """Stein's method, for numbers of so many bits. Each step takes a bit from one of them."""
+
+    def routine(a: Value, b: Value) -> Value:
+        unit = (a | b) & -(a | b)  # the power of two that they share; oddness is counted in it
+        even = (b & unit).eq(0)
+        a, b = select(even, b, a), select(even, a, b)
+        for _ in range(2 * bits - 2):
+            even, less = (a & unit).eq(0), a.ult(b)
+            smaller, larger = select(less, a, b), select(less, b, a)
+            a, b = select(even, a, larger - smaller) >> 1, select(even, b, smaller)
+        return b
+
+    routine.__name__ = f"gcd{bits}"
+    return routine
+
+
+def _gcd(a: Element, b: Element) -> Value:
+    (x, _), (y, _) = _magnitudes(a, b)
+    bits = next(bits for bits in (8, 16, 32, 64) if not max(reach(a), reach(b)) >> bits)
+    return rarely(~(x.eq(0) | y.eq(0)), _binary_gcd(bits), [x, y], x | y)
+
+
+def gcd(a: Element, b: Element, dtype: DataType, wrap: bool) -> Element:
+    return _Signed(_gcd(a, b), None).to(0, max(reach(a), reach(b)), dtype, wrap)
+
+
+def lcm(a: Element, b: Element, dtype: DataType, wrap: bool) -> Element:
+    share = _Division.of(a, within(_gcd(a, b), 0, max(reach(a), reach(b)))).quotient
+    return multiply(within(share, 0, reach(a)), unsigned(b), dtype, wrap)
