@@ -275,6 +275,71 @@ FUNCTIONS = {
     "swish": lambda x, alpha=1: _times(_logistic(_times(alpha, x)), x),
     "tanh": np.tanh,
 }
+
+
+def _by_mpmath(name):
+    def function(x):
+        if x.dtype == float:
+            return getattr(scipy.special, name)(x)
+        with mpmath.workdps(25):
+            texts = [
+                str(getattr(mpmath, name)(point)) for point in np.clip(x.astype(float), -50, 50).tolist()
+            ]
+        return np.array(texts, np.longdouble)
+
+    return function
+
+
+# These are within their bounds of the same function in a wider type.
+ELEMENTARY = {
+    **{name: getattr(np, name) for name in ("sin", "cos", "tan", "sinh", "cosh", "exp2", "expm1", "log1p")},
+    **{"a" + name: getattr(np, "arc" + name) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
+    **{name: getattr(np, name) for name in ("cbrt", "deg2rad", "rad2deg", "reciprocal")},
+    **{name: _by_mpmath(name) for name in ("erf", "erfc")},
+}
+ELEMENTARY_PAIRS = {
+    "atan2": np.arctan2,
+    **{name: getattr(np, name) for name in ("hypot", "logaddexp", "logaddexp2")},
+}
+# These give just what NumPy does in the same type.
+AS_NUMPY = {
+    **{
+        name: getattr(np, name)
+        for name in ("sign", "trunc", "spacing", "isnan", "isinf", "isfinite", "signbit")
+    },
+    "neg": np.negative,
+    "mantissa": lambda x: np.frexp(x)[0],
+    "exponent": lambda x: np.where(np.isfinite(x), np.frexp(x)[1], 0),
+}
+AS_NUMPY_PAIRS = {
+    **{name: getattr(np, name) for name in ("fmod", "remainder", "floor_divide", "fmin", "fmax")},
+    **{name: getattr(np, name) for name in ("copysign", "heaviside", "nextafter", "ldexp")},
+}
+# On Python integers, before the result saturates or wraps.
+WHOLE_FUNCTIONS = {
+    "neg": operator.neg,
+    "sign": lambda n: (n > 0) - (n < 0),
+    "trunc": lambda n: n,
+    "invert": operator.invert,
+    "bitwise_count": int.bit_count,
+    **dict.fromkeys(("isnan", "isinf"), lambda n: 0),
+    "isfinite": lambda n: 1,
+    "signbit": lambda n: int(n < 0),
+}
+WHOLE_PAIRS = {
+    "floor_divide": lambda a, b: b and a // b,
+    "remainder": lambda a, b: b and a % b,
+    "fmod": lambda a, b: b and a - b * _quotient(a, b),
+    "fmin": min,
+    "fmax": max,
+    "bitwise_and": operator.and_,
+    "bitwise_or": operator.or_,
+    "bitwise_xor": operator.xor,
+    "left_shift": lambda a, b: a << b if 0 <= b < 64 else 0,
+    "right_shift": lambda a, b: a >> (b if 0 <= b < 64 else 64),
+    "gcd": math.gcd,
+    "lcm": math.lcm,
+}
 _ON_INTEGERS = {
     "abs": abs,
     "clip": lambda n, low, high: min(max(n, low), high),

@@ -33,6 +33,18 @@ FUNCTIONS = {
     "swish": (lambda F, x, a=1.0: x * (a * x).sigmoid(), [(), (1.75,)]),
     "tanh": (lambda F, x: x.tanh(), [()]),
 }
+SMOOTH = "sin cos tan asin acos atan sinh cosh asinh acosh atanh exp2 expm1 log1p erf erfc"
+FUNCTIONS |= {
+    name: (lambda F, x, name=name: getattr(x, name)(), [()])
+    for name in [*SMOOTH.split(), "deg2rad", "rad2deg", "reciprocal", "neg"]
+}
+FUNCTIONS["cbrt"] = (lambda F, x: x.sign() * x.abs() ** (1 / 3), [()])
+# What brings any number into a function's domain.
+DOMAINS = {
+    **dict.fromkeys(("log", "log2", "log10", "log1p", "sqrt"), abs),
+    **dict.fromkeys(("asin", "acos", "atanh"), lambda x: 0.99 * np.sin(x)),
+    "acosh": lambda x: abs(x) + 1.01,
+}
 FROM_DST = ["clip_v2", "elu", "exp", "logistic", "relu", "sqrt", "tanh"]
 CASES = [(name, "src") for name in FUNCTIONS] + [(name, "dst") for name in FROM_DST]
 
@@ -40,7 +52,7 @@ CASES = [(name, "src") for name in FUNCTIONS] + [(name, "dst") for name in FROM_
 def check_gradient(engine, name, form, given, real):
     torch, rng = need("torch"), np.random.default_rng(0)
     values = np.concatenate([rng.normal(0, 3, 2000), rng.uniform(-60, 60, 501), [np.nan]])
-    values = oracle.convert(abs(values) if name in ("log", "log2", "log10", "sqrt") else values, real)
+    values = oracle.convert(DOMAINS.get(name, np.positive)(values), real)
     incoming = oracle.convert(rng.normal(0, 1, values.size), real)
     x = torch.tensor(values, requires_grad=True)
     y = FUNCTIONS[name][0](torch.nn.functional, x, *given)
@@ -57,6 +69,8 @@ def check_gradient(engine, name, form, given, real):
 @pytest.mark.parametrize(("name", "form"), CASES)
 def test_gradients_agree_with_pytorch(engine, name, form):
     choices = FUNCTIONS[name][1]
+    if engine.kind != "cpu" and name in oracle.ELEMENTARY and name not in ("sin", "asinh", "erf"):
+        return  # these slopes are made of functions that are swept on each engine
     for given in choices if engine.kind == "cpu" else choices[:1]:
         check_gradient(engine, name, form, given, "f32")
     if engine.kind == "cpu":

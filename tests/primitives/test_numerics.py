@@ -315,8 +315,9 @@ PARAMETERS = {
 
 
 def test_every_function_has_an_exact_form():
-    assert set(UNARY) == set(oracle.FUNCTIONS)
-    assert set(catalogue.BINARY) == set(BINARY)
+    assert set(UNARY) == {*oracle.FUNCTIONS, *oracle.ELEMENTARY, *oracle.AS_NUMPY, *oracle.WHOLE_FUNCTIONS}
+    pairs = {*BINARY, *oracle.ELEMENTARY_PAIRS, *oracle.AS_NUMPY_PAIRS, *oracle.WHOLE_PAIRS}
+    assert set(catalogue.BINARY) == pairs
 
 
 @pytest.mark.parametrize("real", ["f32", "f64"])
@@ -353,7 +354,7 @@ def test_a_half_float_is_compared_with_a_number_in_f32(engine):
 
 
 @pytest.mark.parametrize("real", ["f32", "f64"])
-@pytest.mark.parametrize("name", list(UNARY))
+@pytest.mark.parametrize("name", list(oracle.FUNCTIONS))
 def test_functions_are_within_their_bounds(engine, name, real):
     count = budget(engine, 1, 1) * (100_000 if real == "f32" else 1000 if name == "gelu_erf" else 10_000)
     values = sweep(real, count)

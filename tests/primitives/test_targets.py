@@ -6,6 +6,7 @@ import sys
 
 import oracle
 import pytest
+import test_elementary
 import test_numerics
 from children import python
 from harness import budget
@@ -53,6 +54,8 @@ def execute(cpu):
     for name in list(oracle.FUNCTIONS) if budget(cpu, 1) > 1 else ("exp", "log", "gelu_erf", "round"):
         for real in ("f32", "f64"):
             test_numerics.test_functions_are_within_their_bounds(cpu, name, real)
+    test_elementary.test_angles_close_to_quarter_turns(cpu, "f32")  # these lean hardest on an exact fma
+    test_elementary.test_exact_functions_of_two_give_what_numpy_does(cpu, "f32")
     for dtype in ("f32", "u8"):
         check_move(cpu, (2, 3, 333), dtype, "abc", "acb")
         check_move(cpu, (2, 3, 333), dtype, "acb", "abc")
