@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ...memory.dtypes import DataType
 from .arithmetic import Wide, low_bits, multiply, reach, unsigned, within, wrapped
 from .elements import Element, register_for
-from .expression import Value, at_least, fma, rarely, select
+from .expression import Value, at_least, bits_of, fma, rarely, select
 from .maths import PRECISIONS, copy_sign, floor, with_sign
 from .representation import frexp
 
@@ -143,19 +143,26 @@ def whole_fmod(a: Element, b: Element, dtype: DataType, wrap: bool) -> Element:
     return _Signed(division.rest, division.dividend.negative).to(low, high, dtype, wrap)
 
 
+def _trailing_zeros(n: Value) -> Value:
+    """The exponent of its lowest one, as a float. Zero gives some count that is safe to shift by."""
+    exponent = (n & -n).op("uitofp", "f32").recast() >> 23
+    return (exponent - 127 & bits_of(n.type) - 1).resized(n.type)
+
+
 @functools.cache
 def _binary_gcd(bits: int) -> Callable[[Value, Value], Value]:
-    """Stein's method, for numbers of so many bits. Each step takes a bit from one of them."""
+    """Stein's method, for numbers of so many bits. Each step at least halves the sum of two odd numbers."""
 
     def routine(a: Value, b: Value) -> Value:
-        unit = (a | b) & -(a | b)  # the power of two that they share; oddness is counted in it
-        even = (b & unit).eq(0)
-        a, b = select(even, b, a), select(even, a, b)
-        for _ in range(2 * bits - 2):
-            even, less = (a & unit).eq(0), a.ult(b)
-            smaller, larger = select(less, a, b), select(less, b, a)
-            a, b = select(even, a, larger - smaller) >> 1, select(even, b, smaller)
-        return b
+        shared = _trailing_zeros(a | b)
+        a, b = a >> _trailing_zeros(a), b >> _trailing_zeros(b)
+        for _ in range(bits - 1):
+            # Clang's front end retraces every path through OpenCL's constants, unless a cast ends it.
+            a, b = a.ashr(0), b.ashr(0)
+            less = a.ult(b)
+            gap, b = select(less, b - a, a - b), select(less, a, b)
+            a = select(gap.eq(0), b, gap >> _trailing_zeros(gap))
+        return b << shared
 
     routine.__name__ = f"gcd{bits}"
     return routine

@@ -77,6 +77,14 @@ def test_every_pair_of_bytes_has_its_gcd():
     assert_same(tw.binary("gcd", a, b), np.gcd(a, b), a=a, b=b)
 
 
+@pytest.mark.parametrize("dtype", ["u16", "u32", "u64"])
+def test_the_longest_gcds_finish(dtype):
+    cpu, most = tw.engine("cpu"), oracle.limits(dtype)[1]
+    a, b = all_pairs(*[np.array([1, 3, most // 2, most // 2 + 2, most - 2, most], object)] * 2)
+    found = get(tw.binary("gcd", put(cpu, a, dtype), put(cpu, b, dtype)))
+    assert_same(found, oracle.each(oracle.WHOLE_PAIRS["gcd"], a, b), a=a, b=b)
+
+
 def test_the_corners_of_s32(engine):
     least, most = oracle.limits("s32")
     cases = {
