@@ -198,8 +198,17 @@ def log1p(x: Value) -> Value:
     return fma(s, 2.0, _atanh_tail(s, 1 / 3))
 
 
-def _log_pair(x: Value) -> tuple[Value, Value]:
-    """log(x) as an unevaluated sum of two floats, for finite positive x."""
+def _third_term(s: Value) -> tuple[Value, Value]:
+    """`_atanh_tail` in f64, as its first term and the rest, which takes in what that lost to rounding."""
+    square = s * s
+    cube = square * s
+    first, cube_low = cube * (2 / 3), fma(fma(s, s, -square), s, fma(square, s, -cube))
+    further = square * polynomial(square, [2 / (2 * n + 5) for n in range(11)])
+    return first, fma(cube, further + 2.0**-53 / 3, fma(cube_low, 2 / 3, fma(cube, 2 / 3, -first)))
+
+
+def _log_pair(x: Value, longer: bool = False) -> tuple[Value, Value]:
+    """log(x) as an unevaluated sum of two floats, for finite positive x. `longer` gains four bits in f64."""
     precision = PRECISIONS[x.type]
     m, k = _split_exponent(x)
     f, d = m - 1.0, m + 1.0
@@ -207,8 +216,11 @@ def _log_pair(x: Value) -> tuple[Value, Value]:
     s_low = (fma(-s, d, f) - s * ((1.0 - d) + m)) / d
     whole = k * precision.ln2_high
     high = whole + 2.0 * s
-    low = fma(k, precision.ln2_low, fma(2.0 * s_low, fma(s, s, 1.0), _atanh_tail(s, 0.172)))
+    first, rest = _third_term(s) if longer else (None, _atanh_tail(s, 0.172))
+    low = fma(k, precision.ln2_low, fma(2.0 * s_low, fma(s, s, 1.0), rest))
     low = ((whole - high) + 2.0 * s) + low
+    if first is not None:
+        high, low = high + first, ((high - (high + first)) + first) + low
     total = high + low
     return total, (high - total) + low
 
@@ -231,7 +243,7 @@ def floor(x: Value) -> Value:
 def power(x: Value, y: Value) -> Value:
     """C's pow, except that a NaN always propagates."""
     magnitude = abs(x)
-    high, low = _log_pair(magnitude)
+    high, low = _log_pair(magnitude, x.type == "f64")  # whose error y multiplies, up to 2,000 times
     high = select(magnitude.eq(0.0), -math.inf, select(magnitude < math.inf, high, magnitude))
     product = y * high
     result = exp(product, select(abs(product) < 1000.0, fma(y, low, fma(y, high, -product)), 0.0))

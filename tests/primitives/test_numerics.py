@@ -378,6 +378,14 @@ def test_binary_pow_is_within_its_bound(engine, real):
     assert_within_bound(found, "pow", exact, real, binary=True, a=a, b=b)
 
 
+def test_a_huge_power_of_a_base_near_one_is_within_its_bound(engine):
+    rng = np.random.default_rng(0)
+    a = np.concatenate([rng.uniform(1.3, 1.45, 20_000), rng.uniform(0.68, 0.76, 20_000)])
+    b = rng.uniform(600, 705, a.size) / np.log(a)
+    found = get(tw.binary("pow", put(engine, a, "f64"), put(engine, b, "f64")))
+    assert_within_bound(found, "pow", a.astype(np.longdouble) ** b, "f64", binary=True, a=a, b=b)
+
+
 @pytest.mark.parametrize("name", [name for name in oracle.ARITHMETIC if name != "pow"])
 @oracle.quietly
 def test_binary_functions_are_within_their_bounds(engine, name):
