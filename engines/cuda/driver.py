@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import struct
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -106,13 +107,26 @@ class _Owned:
         self._destroy(self.native)
 
 
+_roots = weakref.WeakKeyDictionary[Any, Any]()
+
+
+def _rooted(holder: object, owner: Any) -> Any:
+    """Keep the owner of a driver object out of any garbage that its holder is part of.
+
+    The collector finalises a cycle in any order, and a buffer's finaliser uses the streams that it ran on.
+    """
+    if owner is not None:
+        _roots[holder] = owner
+    return owner
+
+
 class CudaEvent(Event):
     def __init__(self, context: Context, stream: CudaStream | None) -> None:
         """Without a stream, it comes after all work on the device."""
         self._context = context
         with context.current():
             self.native = check(cu.cuEventCreate(0))
-            self._owner = _Owned(self.native, cu.cuEventDestroy)
+            self._owner = _rooted(self, _Owned(self.native, cu.cuEventDestroy))
             if stream is None:
                 check(cu.cuCtxRecordEvent(context.native, self.native))
             else:
@@ -141,7 +155,8 @@ class CudaStream(Stream):
             queue = Queue(int(native), True, _Owned(native, cu.cuStreamDestroy))
         super().__init__(engine, queue.handle)
         self.native, self.config = cu.CUstream(queue.handle), _STREAM.pack(queue.handle, 0, 0)
-        self._lasts, self._owner = queue.lasts and queue.handle != PER_THREAD_STREAM, queue.owner
+        self._lasts = queue.lasts and queue.handle != PER_THREAD_STREAM
+        self._owner = _rooted(self, queue.owner)
 
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, self.handle

@@ -230,6 +230,18 @@ def test_memory_outlives_an_external_stream_and_is_freed(cuda, torch, cupy, how)
     assert in_use(cuda) <= before
 
 
+def test_a_memory_is_collected_in_one_cycle_with_the_stream_that_it_ran_on(cuda, cupy):
+    before = in_use(cuda)
+    for make in (cupy.cuda.Stream, cuda.create_stream) * 4:
+        cycle = [make(), cuda.create_memory(DESC)]
+        clear = cuda.primitive_desc(tw.Select(False, DESC, 3.0)).create()
+        clear.execute(cycle[1], dst=cycle[1], stream=cycle[0])
+        cycle.append(cycle)
+        del cycle, clear
+        gc.collect()
+    assert in_use(cuda) <= before
+
+
 def test_a_memory_result_made_under_capture_lives_as_long_as_the_graph(cuda, cupy):
     x, y, before = cupy.zeros(1 << 26, "f4"), cupy.zeros(1 << 26, "f4"), in_use(cuda)
 
