@@ -10,8 +10,7 @@ demo: .venv/demo.installed
 test: .venv/test.installed .venv/examples.installed
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
-# The everyday suite needs SciPy, from the test extra.
-bench: .venv/bench.installed .venv/test.installed
+bench: .venv/bench.installed
 	$(BIN)/python -m benchmarks $(ARGS)
 
 lint: .venv/test.installed

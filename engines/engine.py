@@ -201,12 +201,15 @@ def explain(op: Operation, engine: Engine) -> str:
 
 def choose(stage: Stage, engine: Engine) -> Generated:
     """The first generating implementation that accepts a stage of a graph."""
-    reasons = []
+    reasons: dict[str, list[str]] = {}
     for entry in _listed(engine, "reduction" if stage.folds else "elementwise"):
         if isinstance(entry, Generated):
             reason = entry.decline_stage(stage, engine)
             if reason is None:
                 return entry
-            reasons.append(f"{entry.name}: {reason}")
-    why = "; ".join(reasons) or "it generates no kernels"
+            reasons.setdefault(reason, []).append(entry.name)
+    why = (
+        "; ".join(f"{', '.join(names)}: {reason}" for reason, names in reasons.items())
+        or "it generates no kernels"
+    )
     raise Unimplemented(f"{engine!r} cannot run {stage.name}: {why}")

@@ -72,6 +72,7 @@ class Executable(NamedTuple):
     launchers: Sequence[Launcher]
     label: str  # for the verbose line, if there is to be one
     general: bool = True  # no code of a user's has seen its shapes and numbers, so it may stand for others
+    check: Launcher | None = None  # takes the inputs before any stage runs, and may refuse them
 
     def _order(self, args: Sequence[int]) -> Order:
         """A temporary's word is filled in later."""
@@ -89,6 +90,7 @@ class Executable(NamedTuple):
         steps = [
             _Step(launcher, s.args, [], []) for launcher, s in zip(self.launchers, plan.stages, strict=True)
         ]
+        steps[:0] = [_Step(self.check, tuple(range(plan.inputs)), [], [])] if self.check else []
         last_use = {arg: step for step in steps for arg in step.args if arg >= given}
         for step in steps:
             for arg in step.args:

@@ -9,6 +9,10 @@ class InvalidArguments(Error, ValueError):
     """The request makes no sense on any engine."""
 
 
+class OutOfRange(InvalidArguments, IndexError):
+    """An index names no element."""
+
+
 class Unimplemented(Error, NotImplementedError):
     """The request is valid, but nothing here can run it."""
 

@@ -210,6 +210,9 @@ class Size:
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self // other, self % other
 
+    def __rdivmod__(self, other: int) -> tuple[Any, Any]:
+        return other // self, other % self
+
     def __truediv__(self, other: Any) -> float:
         return operator.index(self) / other
 

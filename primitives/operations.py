@@ -11,9 +11,9 @@ from ..memory.errors import InvalidArguments
 from ..memory.tags import row_major
 from .attributes import Attr, Term, tensor, term
 from .graph.compositions import Normalizing, Reducing, Sharing, checked_eps, flag
+from .graph.joins import Join
 from .graph.pointwise import Choice, Move, Pair, Pointwise, Slope, Unary, WeightedSum, checked_axis
 from .graph.reductions import as_axes
-from .graph.views import Join
 from .operation import Operation, present
 from .scalar.catalogue import binary_name, check_backward, parameters, unary_name
 

@@ -15,6 +15,7 @@ from .functions import (
     select,
     sum,
 )
+from .lookups import take
 from .memory.desc import MemoryDesc
 from .memory.errors import DeviceError, Error, InvalidArguments, OutOfMemory, Unimplemented
 from .memory.storage import Memory
@@ -36,6 +37,7 @@ from .reductions import layer_norm, quantize_dynamic, reduce, rms_norm, softmax
 from .tracing.custom import CustomKernel
 from .tracing.fuse import fuse
 from .tracing.graph import Graph
+from .tracing.jit.function import jit
 
 __version__ = "0.1.0"
 __all__ = [
@@ -75,6 +77,7 @@ __all__ = [
     "explain",
     "fuse",
     "get_num_threads",
+    "jit",
     "layer_norm",
     "quantize",
     "quantize_dynamic",
@@ -86,6 +89,7 @@ __all__ = [
     "set_num_threads",
     "softmax",
     "sum",
+    "take",
 ]
 
 _publish(__name__, [globals()[name] for name in __all__])

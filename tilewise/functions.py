@@ -31,7 +31,7 @@ from .memory.tags import row_major
 from .primitives import operations as ops
 from .primitives.attributes import NUMBERS, Attr, Scale, as_number
 from .primitives.graph import pointwise as nodes
-from .primitives.graph.views import Join
+from .primitives.graph.joins import Join
 from .primitives.operation import Operation, present
 from .primitives.scalar.catalogue import BINARY, UNARY, check_backward, parameters, unary_name
 

@@ -113,7 +113,7 @@ class Site:
                 family.shortcuts[classes] = write(self, family, call.form, arguments, feeds)
             if shortcut := family.shortcuts[classes]:
                 first = arguments.values[feeds.index(None) if None in feeds else 0]
-                shortcuts.note(head, first, bool(call.results), shortcut)
+                shortcuts.note(head, first, len(arguments.values) == arguments.inputs, shortcut)
         return call
 
     def _key(self, family: _Family, arguments: Arguments) -> tuple[Any, ...]:

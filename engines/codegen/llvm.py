@@ -168,8 +168,11 @@ class Llvm:
         self._body += [f"  br label %{after}", f"{after}:"]
 
     @contextlib.contextmanager
-    def repeat(self) -> Iterator[Callable[[Value], None]]:
-        """An endless loop. Calling what it yields leaves the loop unless the condition holds."""
+    def repeat(self, scalar: bool = False) -> Iterator[Callable[[Value], None]]:
+        """An endless loop. Calling what it yields leaves the loop unless the condition holds.
+
+        Only a `scalar` one is left for LLVM to vectorise or unroll. On others that only slows the compile.
+        """
         top, after = self._label(), self._label()
 
         def proceed_if(condition: Value) -> None:
@@ -178,16 +181,17 @@ class Llvm:
 
         self._body += [f"  br label %{top}", f"{top}:"]
         yield proceed_if
-        # Loops come already vectorised and unrolled; LLVM doing either again only slows the compile.
         self.declare('!100 = !{!"llvm.loop.disable_nonforced"}')
         identity = 101 + next(self._names)
         self.declare(f"!{identity} = distinct !{{!{identity}, !100}}")
-        self._body += [f"  br label %{top}, !llvm.loop !{identity}", f"{after}:"]
+        self._body += [f"  br label %{top}" + f", !llvm.loop !{identity}" * (not scalar), f"{after}:"]
 
     @contextlib.contextmanager
-    def loop(self, start: Value | int, stop: Value, step: Value | int = 1) -> Iterator[Value]:
+    def loop(
+        self, start: Value | int, stop: Value, step: Value | int = 1, scalar: bool = False
+    ) -> Iterator[Value]:
         counter = Variable(self, stop.like(start))
-        with self.repeat() as proceed_if:
+        with self.repeat(scalar) as proceed_if:
             index = counter.get()
             proceed_if(index < stop)
             yield index

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from ...primitives.planning.boxes import Box, Loop, chain
 from ...primitives.planning.plan import Stage
-from ...primitives.scalar.expression import Program
+from ...primitives.scalar.expression import Program, Role
 
 MAX_WAYS = 7  # the longest axis that counts as short
 
@@ -31,7 +31,7 @@ def operand_pattern(program: Program, box: Box, operand: int) -> Pattern:
     loops, width = box.loops, program.operands[operand].dtype.width
     if not loops or loops[0].strides[operand] in (0, width):
         return Pattern.CONTIGUOUS
-    own = chain(loops, operand, width)
+    own = chain(loops, operand, width) if program.operands[operand].role is Role.ELEMENT else []
     if not own or own[0] == 0 or loops[0].strides[0] != program.operands[0].dtype.width:
         return Pattern.STRIDED
     inner, other = loops[0], loops[own[0]]

@@ -7,10 +7,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ...memory.dtypes import F16
+from ...primitives.graph.foreign import Foreign
 from ...primitives.scalar.expression import Value, bits_of, constant, rarely
 from ...primitives.scalar.maths import floor
 from ..codegen.llvm import Llvm, typed
-from .compiler import Target
+from .compiler import MODULE_BREAK, Target
 
 LINE = 64
 
@@ -24,6 +25,10 @@ class CpuCode(Llvm):
     def __init__(self, target: Target) -> None:
         super().__init__()
         self.target = target
+        self._modules: dict[str, None] = {}
+
+    def source(self) -> str:
+        return MODULE_BREAK.join([super().source(), *self._modules])
 
     @contextlib.contextmanager
     def function(self, name: str, *parameters: str) -> Iterator[list[Value]]:
@@ -32,6 +37,8 @@ class CpuCode(Llvm):
             yield [Value(self, "i64", f"%{parameter}") for parameter in parameters]
 
     def apply(self, op: str, type: str, args: Sequence[Value], literal: Any = None) -> Value:
+        if op == "call":
+            return self._each_lane(literal, type, args)
         if literal is F16 and self.target.has_half:
             if op == "decode":
                 return args[0].op("bitcast", "f16").op("fpext", "f32")
@@ -45,6 +52,26 @@ class CpuCode(Llvm):
             return _long_quotient(*args)
         result = super().apply(op, type, args, literal)
         return self._in_step(result) if op == "fma" else result
+
+    def _each_lane(self, function: Foreign, type: str, args: Sequence[Value]) -> Value:
+        """A loop over the lanes, into which LLVM inlines the function."""
+        scalars, types = self.scalars, [type, *(arg.type for arg in args)]
+        slots = [self.stack(self.spell(each), LINE) for each in types]
+        for slot, arg in zip(slots[1:], args, strict=True):
+            self.line(f"store {typed(arg)}, ptr {slot}, align {LINE}")
+        with scalars.loop(0, scalars.number(self.lanes), scalar=True) as lane:
+            target, *places = (
+                scalars.assign(
+                    each, f"getelementptr inbounds {scalars.spell(each)}, ptr {slot}, {typed(lane)}"
+                )
+                for each, slot in zip(types, slots, strict=True)
+            )
+            given = [scalars.assign(at.type, f"load {scalars.spell(at.type)}, ptr {at.ref}") for at in places]
+            listed = ", ".join(map(typed, given))
+            self.line(f"call i32 @{function.symbol}(ptr {target.ref}, ptr null, {listed}) alwaysinline")
+        self.declare(f"declare i32 @{function.symbol}(ptr, ptr, {', '.join(map(scalars.spell, types[1:]))})")
+        self._modules[function.module] = None
+        return self.assign(type, f"load {self.spell(type)}, ptr {slots[0]}, align {LINE}")
 
     def _in_step(self, value: Value) -> Value:
         """Make the registers of one wide value advance together, through an empty instruction on them all.
@@ -77,6 +104,14 @@ class CpuCode(Llvm):
 
     def word(self, table: Value, index: Value | int) -> Value:
         return self.scalars.load(table + index * 8, "i64")
+
+    def put(self, table: Value, index: Value | int, value: Value | int) -> None:
+        self.store(table + index * 8, table.like(value))
+
+    def exchange(self, op: str, table: Value, index: int, value: Value | int) -> Value:
+        return self.assign(
+            "i64", f"atomicrmw {op} {self.pointer(table + 8 * index)}, {typed(table.like(value))} seq_cst"
+        )
 
     def scratch(self, nbytes: int) -> Value:
         return self.scalars.assign("i64", f"ptrtoint ptr {self.stack(f'[{nbytes} x i8]', LINE)} to i64")
@@ -138,6 +173,25 @@ class CpuCode(Llvm):
         if bits != 4:
             return self.load(address, f"i{bits}")
         return self.unpacked(self.vectors(self.lanes // 2).load(address >> 1, "i8"))
+
+    def ramp(self, first: Value, stride: Value | int) -> Value:
+        return self.splat(first) + self.numbers(range(self.lanes), "i64") * self.splat(first.like(stride))
+
+    def gather(self, base: Value, distances: Value, bits: int) -> Value:
+        """The element that lies at each lane's distance from `base`."""
+        if bits == 4:
+            places = self.splat(base) + distances
+            return self.gather(base.like(0), places >> 1, 8) >> ((places & 1) << 2).resized("i8") & 0xF
+        spelled, pointers, every = self.spell(f"i{bits}"), self.spell("ptr"), typed(self.number(1, "i1"))
+        name = f"llvm.masked.gather.v{self.lanes}i{bits}.v{self.lanes}p0"
+        self.declare(f"declare {spelled} @{name}({pointers}, i32, {self.spell('i1')}, {spelled})")
+        places = self.assign("ptr", f"getelementptr i8, {self.pointer(base)}, {typed(distances)}")
+        return self.assign(
+            f"i{bits}", f"call {spelled} @{name}({typed(places)}, i32 1, {every}, {spelled} poison)"
+        )
+
+    def lane(self, vector: Value, index: int) -> Value:
+        return self.scalars.assign(vector.type, f"extractelement {typed(vector)}, i32 {index}")
 
     def unpacked(self, stored: Value) -> Value:
         """A lane for each half of these bytes."""

@@ -11,6 +11,7 @@ from ...memory.errors import DeviceError
 from ..codegen import cache
 from ..codegen.compile_lock import compiling
 
+MODULE_BREAK = "\n; A module to link in\n"
 _loaded: dict[str, Any] = {}  # Numba never frees machine code, so neither does this
 
 
@@ -88,7 +89,13 @@ def _compile(source: str, key: str) -> bytes:
     import llvmlite.binding
 
     try:
-        module = llvmlite.binding.parse_assembly(f'target triple = "{target().triple}"\n{source}')
+        text = f'target triple = "{target().triple}"\n{source}'
+        module, *others = map(llvmlite.binding.parse_assembly, text.split(MODULE_BREAK))
+        for other in others:
+            module.link_in(other)
+        for value in (*module.functions, *module.global_variables):  # only our own names are unique
+            if not (value.is_declaration or value.name.endswith(key) or value.name.startswith("llvm.")):
+                value.linkage = "internal"
         module.verify()
     except RuntimeError as error:
         raise DeviceError(

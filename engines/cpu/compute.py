@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ...primitives.scalar.expression import Program, Value, bits_of, select
+from ...primitives.scalar.expression import Program, Role, Value, bits_of, select
 from .code import LINE, CpuCode
 from .compiler import Target
 from .lookahead import Lookahead, upcoming
@@ -34,6 +35,7 @@ class Compute(NamedTuple):
     bits: tuple[int, ...]  # of each operand where it is read: a staged half byte takes a whole one
     constant: tuple[bool, ...]  # along a row
     streams: bool  # the first output bypasses the cache, and the inputs are prefetched
+    located: tuple[int, ...] = ()  # the tables and counters whose buffers hold their places
 
     def source(self, target: Target) -> str:
         code = CpuCode(target)
@@ -66,10 +68,13 @@ class _Row:
         self.lanes = lane_count(kernel.program, code.target)
         self.vectors = code.vectors(self.lanes)
         self.outputs = range(kernel.program.outputs)
+        self.roles = [operand.role for operand in kernel.program.operands]
         self.constants = {
-            n: self.vectors.splat(code.load_element(starts[n], kernel.bits[n]))
-            for n, constant in enumerate(kernel.constant)
-            if constant
+            n: self.vectors.splat(
+                starts[n] if role is Role.COUNTER else code.load_element(starts[n], kernel.bits[n])
+            )
+            for n, role in enumerate(self.roles)
+            if kernel.constant[n] and role is not Role.TABLE
         }
 
     def size(self, n: int, count: Value) -> Value:
@@ -79,12 +84,29 @@ class _Row:
     def address(self, n: int, index: Value) -> Value:
         return (self.starts[n] >> 1 if self.kernel.bits[n] == 4 else self.starts[n]) + self.size(n, index)
 
+    def read(self, n: int, index: Value) -> Value:
+        bits = self.kernel.bits[n]
+        return (
+            self.constants[n]
+            if n in self.constants
+            else self.vectors.load_elements(self.starts[n] + index * max(bits // 8, 1), bits)
+        )
+
+    def fetch(self, n: int, index: Value, distance: Value) -> Value:
+        kernel, vectors, dtype = self.kernel, self.vectors, self.kernel.program.operands[n].dtype
+        if n in kernel.located:
+            return vectors.gather(index.like(0), self.read(n, index) + distance, dtype.bits)
+        if kernel.constant[n]:
+            return vectors.gather(self.starts[n], distance, dtype.bits)
+        start, grain = self.starts[n] + index * dtype.width, kernel.program.operands[n].grain
+        if kernel.program.is_steady(n, kernel.constant) and (grain > 1 or not dtype.is_packed):
+            return vectors.load_elements(start + vectors.lane(distance, 0), dtype.bits)
+        return vectors.gather(start, vectors.ramp(index.like(0), dtype.width) + distance, dtype.bits)
+
     def evaluate(self, index: Value) -> list[Value]:
         bits = self.kernel.bits
         inputs = [
-            self.constants[n]
-            if n in self.constants
-            else self.vectors.load_elements(self.starts[n] + index * max(bits[n] // 8, 1), bits[n])
+            functools.partial(self.fetch, n, index) if self.roles[n] is Role.TABLE else self.read(n, index)
             for n in range(len(self.outputs), len(bits))
         ]
         results = self.kernel.program.evaluate(self.vectors, inputs)
@@ -127,7 +149,11 @@ class _Row:
                 if self.kernel.streams:
                     lookahead.advance(lanes)
                     for n in range(1, len(self.starts)):
-                        nbytes = 0 if n in self.constants else lanes * self.kernel.bits[n] // 8
+                        nbytes = (
+                            0
+                            if n in self.constants or self.roles[n] is not Role.ELEMENT
+                            else lanes * self.kernel.bits[n] // 8
+                        )
                         for line in range(0, nbytes, LINE):
                             code.prefetch(self.address(n, index) + (aheads[n] + line))
                 for n, result in enumerate(self.evaluate(index)):

@@ -33,7 +33,7 @@ class _Reference(Generated):
     name = "cpu:numpy_reference"
 
     def decline_stage(self, stage: Stage, engine: Any) -> str | None:
-        return None
+        return "it interprets no compiled function" if any(p.has("call") for p, _ in stage.sweeps) else None
 
     def compile(self, stage: Stage, engine: Any) -> Launcher:
         return later(Interpreter, self.name, stage)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ...memory.symbolic import is_symbolic
 from ...primitives.planning.boxes import Box, Loop
-from ...primitives.scalar.expression import Operand
+from ...primitives.scalar.expression import Operand, Role
 from . import compiler, driver
 from .steps import Steps
 from .tables import Words, joined, length
@@ -28,6 +28,8 @@ class Tiling(NamedTuple):
 def addressing(operand: Operand) -> int:
     if operand.is_scalar:
         return driver.BY_VALUE
+    if operand.role is Role.COUNTER:
+        return driver.COUNTER
     return driver.HALF_BYTES if operand.dtype.is_packed else driver.BYTES
 
 

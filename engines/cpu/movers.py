@@ -101,6 +101,21 @@ class Elements(NamedTuple):
         return code.source()
 
 
+class Places(NamedTuple):
+    """Writes where a row's elements lie, and reads none. Its own words are those of `Elements`."""
+
+    def source(self, target: Target) -> str:
+        code = _Mover(target)
+        with code.step() as own:
+            count, src_stride, dst_stride = (code.word(own, index) for index in range(3))
+            vectors, dense = code.vectors(8), dst_stride.eq(8) & (count >= 8)
+            with code.when(dense), code.planes() as (src, dst), code.blocks(count, 8) as at:
+                code.store(dst + at * 8, vectors.ramp(src + at * src_stride, src_stride))
+            with code.when(~dense), code.planes() as (src, dst), code.loop(0, count) as at:
+                code.store(dst + at * dst_stride, src + at * src_stride)
+        return code.source()
+
+
 class Transpose(NamedTuple):
     """Turns source rows, one for each x and contiguous along y, into target rows, one for each y.
 

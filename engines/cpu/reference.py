@@ -15,7 +15,7 @@ from ...primitives.planning.plan import Stage
 from ...primitives.planning.rows import Rows
 from ...primitives.scalar import composites
 from ...primitives.scalar.combiners import COMBINERS, Partial
-from ...primitives.scalar.expression import Operand, Program, Value, bits_of, select
+from ...primitives.scalar.expression import Operand, Program, Role, Value, bits_of, select
 from ..launcher import Launcher
 from ..streams import Stream
 
@@ -105,13 +105,22 @@ def _moved(offsets: np.ndarray[Any, Any], loops: Sequence[Loop], points: np.ndar
     return offsets
 
 
+def _input(builder: _Arrays, operand: Operand, word: int, offsets: np.ndarray[Any, Any]) -> Any:
+    def read(places: np.ndarray[Any, Any]) -> Value:
+        return Value(builder, operand.register, _Elements(operand, word, places).read())
+
+    if operand.role is Role.TABLE:
+        return lambda distance: read(offsets + distance.ref.view(np.int64))
+    return Value(builder, "i64", offsets) if operand.role is Role.COUNTER else read(offsets)
+
+
 def _interpret(program: Program, box: Box, words: Sequence[int], points: np.ndarray[Any, Any]) -> None:
     offsets = _moved(np.array(box.offsets)[:, None] + np.zeros_like(points), box.loops, points)
-    elements = list(map(_Elements, program.operands, (words[arg] for arg in box.args), offsets))
+    places = list(zip(program.operands, (words[arg] for arg in box.args), offsets, strict=True))
     builder = _Arrays()
-    inputs = [Value(builder, part.operand.register, part.read()) for part in elements[program.outputs :]]
-    for part, result in zip(elements, program.evaluate(builder, inputs), strict=False):
-        part.write(result.ref)
+    inputs = [_input(builder, *place) for place in places[program.outputs :]]
+    for place, result in zip(places, program.evaluate(builder, inputs), strict=False):
+        _Elements(*place).write(result.ref)
 
 
 class _RowArrays(_Arrays):

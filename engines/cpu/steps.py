@@ -12,13 +12,13 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ...primitives.planning.boxes import Box, Loop, chain, simplified, whole_bytes
-from ...primitives.scalar.expression import Program
+from ...primitives.scalar.expression import Program, Role
 from ..codegen.patterns import MAX_WAYS, share_loops
 from .code import LINE
 from .compiler import Target
 from .compute import Compute, lane_count
 from .lookahead import lookahead_words
-from .movers import Elements, Interleave, Rows, Transpose
+from .movers import Elements, Interleave, Places, Rows, Transpose
 from .tables import Words, table
 
 _MOVER_SHARE = 0.4  # of its operand's lines that a mover prefetches itself
@@ -49,9 +49,13 @@ class Tile(NamedTuple):
     def bits(self, operand: int) -> int:
         return self.program.operands[operand].dtype.bits
 
+    def is_placed(self, operand: int) -> bool:
+        """Whether the program needs only where it lies."""
+        return self.program.operands[operand].role is not Role.ELEMENT
+
     def lines(self, operand: int) -> list[int]:
         """An offset in each cache line that the tile may have of an operand, if it is worth prefetching."""
-        if not self.large or self.bits(operand) == 4 or _invariant(self, operand):
+        if not self.large or self.bits(operand) == 4 or self.is_placed(operand) or _invariant(self, operand):
             return []
         own = tuple(
             Loop(extent, (strides[operand],)) for extent, strides in self.box.loops if strides[operand]
@@ -86,15 +90,25 @@ def _column(loops: Sequence[Loop], operand: int) -> Words:
     return [table([(extent, (strides[operand],)) for extent, strides in loops], (0,))]
 
 
+def _rows_of(tile: Tile, lanes: int) -> tuple[int, Tile, int, list[str]]:
+    """The cheapest way to walk a tile: its cost, how many loops make a row, and each operand's access."""
+    loops, count = tile.box.loops, len(tile.program.operands)
+    options = []
+    for depth in range(bool(loops), len(loops) + 1):
+        access = [_access(tile, n, depth, lanes) for n in range(count)]
+        options.append((_cost(tile, depth, access, lanes), tile, depth, access))
+    return min(options, key=operator.itemgetter(0))
+
+
 def choose_steps(tile: Tile) -> Steps:
     program, loops = tile.program, tile.box.loops
     count, lanes = len(program.operands), lane_count(program, tile.target)
-    accesses = {
-        depth: [_access(tile, n, depth, lanes) for n in range(count)]
-        for depth in range(bool(loops), len(loops) + 1)
-    }
-    depth = min(accesses, key=lambda depth: _cost(tile, depth, accesses[depth], lanes))
-    access = accesses[depth]
+    ways = [tile]
+    if tile.shuffles and not program.is_move and loops[1:] and loops[0].extent <= MAX_WAYS:
+        # A short inner axis may be computed a plane at a time, and woven together afterwards.
+        ways.append(tile._replace(box=tile.box._replace(loops=(loops[1], loops[0], *loops[2:]))))
+    _, tile, depth, access = min((_rows_of(way, lanes) for way in ways), key=operator.itemgetter(0))
+    loops = tile.box.loops
     streams = tile.large and access[0] == "direct" and _streams(tile)
     if program.is_move and "staged" in access and not streams:
         return Steps([_mover(tile, loops, 1, 0, (1, tile.lines(1)))], [])
@@ -117,6 +131,7 @@ def choose_steps(tile: Tile) -> Steps:
             columns.append([loop.strides[n] for loop in loops[depth:]])
             bits.append(tile.bits(n))
             continue
+        width = 8 if tile.is_placed(n) else width
         dense = [width * math.prod(loop.extent for loop in loops[:dim]) for dim in range(len(loops))]
         pairs = [Loop(loop.extent, (step, loop.strides[n])) for loop, step in zip(loops, dense, strict=True)]
         lines = tile.lines(n)
@@ -128,12 +143,17 @@ def choose_steps(tile: Tile) -> Steps:
             if streams and not shared[1]:
                 cut = int(len(lines) * _MOVER_SHARE)
                 lines, shared = lines[:cut], (n, lines[cut:])
-            before.append(_mover(tile, pairs, n, slot, (n, lines))._replace(once=_invariant(tile, n)))
+            movers = [_mover(tile, pairs, n, slot, (n, lines))]
+            if (program.has("fetch") or program.has("call")) and tile.box.size < lanes:
+                # What spare lanes happened to hold could be a bad address, or keep a loop from ending.
+                movers.insert(0, _mover(tile, [Loop(lanes, (width, 0))], n, slot, (n, [])))
+            before += [mover._replace(once=_invariant(tile, n)) for mover in movers]
         buffers.append(-(-max(tile.box.size, lanes) * width // LINE) * LINE)
         places += [slot, 0]
         columns.append(dense[depth:])
         bits.append(8 * width)
-    kernel = Compute(program, tuple(bits), tuple(how == "constant" for how in access), streams)
+    located = tuple(n for n, how in enumerate(access) if how == "staged" and tile.is_placed(n))
+    kernel = Compute(program, tuple(bits), tuple(how == "constant" for how in access), streams, located)
     length = max(math.prod(loop.extent for loop in loops[:depth]), lanes)
     rows = [
         (loop.extent, strides)
@@ -165,7 +185,7 @@ def _access(tile: Tile, n: int, depth: int, lanes: int) -> str:
         range(depth)
     ):
         return "staged"
-    if any(loop.strides[n] < 0 for loop in row):
+    if operand.role is Role.COUNTER or any(loop.strides[n] < 0 for loop in row):
         return "staged"
     if operand.dtype.is_packed:
         merged = Loop(math.prod(loop.extent for loop in row), row[0].strides)
@@ -191,6 +211,8 @@ def _mover(tile: Tile, loops: Sequence[Loop], source: int, target: int, fetch: t
     width = tile.program.operands[min(source, target)].dtype.width
     bits = [tile.bits(slot) if slot < count else 8 * width for slot in (source, target)]
     box = simplified(Box(tuple(loops), (0, 0), (0, 0)))
+    if source < count and tile.is_placed(source):
+        return _step((Places(), *_copy_elements(box, bits, 8)[1:]), source, target, fetch)
     if len(box.loops) > 1 and _copy_rows(box, bits, width) and box.loops[0].extent * width in (2, 4, 8):
         width *= operator.index(box.loops[0].extent)  # a row this short is one element, which can be shuffled
         box, bits = box._replace(loops=box.loops[1:]), [8 * width] * 2
@@ -198,7 +220,11 @@ def _mover(tile: Tile, loops: Sequence[Loop], source: int, target: int, fetch: t
     if chosen is None and tile.shuffles and bits[1] != 4:
         packed_rows = bits[0] != 4 or any(tile.on_bytes(source, dim) for dim in range(len(tile.box.loops)))
         chosen = _shuffle(box, bits[0], width, tile) if packed_rows else None
-    kernel, box, used, own = chosen or _copy_elements(box, bits, width)
+    return _step(chosen or _copy_elements(box, bits, width), source, target, fetch)
+
+
+def _step(choice: _Choice, source: int, target: int, fetch: tuple[int, list[int]]) -> Step:
+    kernel, box, used, own = choice
     rest = [(extent, strides[::-1]) for dim, (extent, strides) in enumerate(box.loops) if dim not in used]
     planes: Words = [math.prod(extent for extent, _ in rest), table(rest, box.offsets[::-1])]
     return Step(kernel, [*lookahead_words(*fetch, box.size), source, target, *planes, *own])

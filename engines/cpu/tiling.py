@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ...memory.symbolic import is_symbolic
 from ...primitives.planning.boxes import Box, Loop
-from ...primitives.scalar.expression import Program
+from ...primitives.scalar.expression import Program, Role
 from .code import LINE
 from .driver import THREAD_BYTES
 
@@ -31,6 +31,7 @@ DIRECT_BYTES = 64 << 10  # moved by a tile that needs no buffer
 MAX_ROWS = 128
 _UNTILED_ROWS = 1024
 _SHORT_ROW = 64
+_WHOLE_ROW = 16  # tiles' worth of a row that is left uncut
 
 
 def _plain(program: Program, box: Box, operand: int) -> bool:
@@ -40,9 +41,7 @@ def _plain(program: Program, box: Box, operand: int) -> bool:
 
 def element_work(program: Program) -> int:
     """In bytes: in the cache, an operation on an element takes about as long as moving one."""
-    return sum(operand.dtype.width for operand in program.operands if not operand.is_scalar) + len(
-        program.code
-    )
+    return sum(operand.dtype.width for operand in program.operands if operand.in_memory) + len(program.code)
 
 
 def _is_small(program: Program, box: Box) -> bool:
@@ -55,8 +54,18 @@ def _is_small(program: Program, box: Box) -> bool:
 
 def tile_shape(program: Program, box: Box, large: bool) -> list[int]:
     """The tile's extent along each loop."""
-    loops, widths = box.loops, [operand.dtype.width for operand in program.operands]
-    tensors = [n for n, operand in enumerate(program.operands) if not operand.is_scalar]
+    loops, widths = (
+        box.loops,
+        [
+            op.dtype.width if op.role is Role.ELEMENT or _plain(program, box, n) else 8
+            for n, op in enumerate(program.operands)
+        ],
+    )
+    tensors = [
+        n
+        for n, operand in enumerate(program.operands)
+        if not operand.is_scalar and (operand.role is Role.ELEMENT or any(loop.strides[n] for loop in loops))
+    ]
     short = not loops or loops[0].extent < _SHORT_ROW
     packed = [n for n in tensors if program.operands[n].dtype.is_packed]
     staged = sum(widths[n] for n in tensors if short or n in packed or not _plain(program, box, n))
@@ -64,6 +73,8 @@ def tile_shape(program: Program, box: Box, large: bool) -> list[int]:
     aliased = large and any(step % ALIASING_STRIDE == 0 for step in steps)
     aim = ALIASED if aliased else FROM_MEMORY if large else IN_CACHE
     wanted = aim.staged // staged if staged else DIRECT_BYTES // sum(widths[n] for n in tensors)
+    if large and not staged and loops[1:] and loops[0].extent <= _WHOLE_ROW * wanted:
+        wanted = max(wanted, loops[0].extent)  # what a cut leaves of each row would be a second pass
     # An operand that is repeated many times over stays in the cache, whatever the order.
     reach = {n: math.prod(loop.extent for loop in loops if loop.strides[n]) for n in tensors}
     streamed = [n for n in tensors if 8 * reach[n] > box.size]

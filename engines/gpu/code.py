@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 from ...memory.symbolic import computed
-from ...primitives.scalar.expression import Operand, Value, bits_of, constant
+from ...primitives.scalar.expression import Operand, Role, Value, bits_of, constant
 
 THREADS = 256  # a block
 VECTOR_BYTES = 16
@@ -159,7 +160,10 @@ def _word(fields: Sequence[Value], bits: int) -> Value:
 class Tensor:
     """One operand in global memory. Offsets are in its address units, from the start of its box."""
 
-    def __init__(self, code: GpuCode, number: int, operand: Operand, access: Access) -> None:
+    def __init__(
+        self, code: GpuCode, number: int, operand: Operand, access: Access, steady: bool = False
+    ) -> None:
+        self.steady = steady  # it is a table in which all lanes look at one distance
         self.code, self.number, self.operand, self.access = code, number, operand, access
         self.bits, self.start = operand.dtype.bits, code.position(number)
 
@@ -171,7 +175,25 @@ class Tensor:
         """Which half of its byte a packed element is in."""
         return self.start.resized("i8") + offset.resized("i8") & 1
 
-    def load(self, offset: Value, stride: Value, count: int) -> list[Value]:
+    def load(self, offset: Value, stride: Value, count: int) -> list[Any]:
+        """What the program takes from each of `count` lanes."""
+        if self.operand.role is Role.ELEMENT:
+            return self._elements(offset, stride, count)
+        places = [(offset + stride * n).resized("i64", signed=True) for n in range(count)]
+        if self.operand.role is Role.COUNTER:
+            return [self.start + place for place in places]
+        together: list[Value] = []
+
+        def fetch(lane: int, distance: Value) -> Value:
+            if not (self.steady and self.access is Access.CONTIGUOUS):
+                return self._element(places[lane] + distance)
+            if not together:
+                together.extend(self._elements(places[0] + distance, stride, count))
+            return together[lane]
+
+        return [functools.partial(fetch, lane) for lane in range(count)]
+
+    def _elements(self, offset: Value, stride: Value, count: int) -> list[Value]:
         if self.access is Access.SCALAR:
             return [self.start.resized(self.operand.register)] * count
         if self.access is Access.CONSTANT:

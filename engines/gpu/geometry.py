@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ...primitives.planning.boxes import Box, Loop, chain
 from ...primitives.planning.plan import Stage
-from ...primitives.scalar.expression import Program
+from ...primitives.scalar.expression import Program, Role
 from ..codegen.patterns import Pattern, box_pattern, operand_pattern, share_loops
 from .code import THREADS, VECTOR_BYTES, Access, piece_bytes
 from .kernels import KernelKey, Lines, Tiles
@@ -46,10 +46,12 @@ class Placed(NamedTuple):
 
     def aligned(self, n: int, count: int, others: Sequence[Loop], shift: int = 0) -> bool:
         """Whether runs of `count` elements, repeated by some loops, can be read in whole pieces."""
-        bits = self.program.operands[n].dtype.bits
+        operand = self.program.operands[n]
+        bits = operand.dtype.bits
         unit = piece_bytes(bits, count) * (2 if bits == 4 else 1) if count > 1 else self.width(n)
         places = self.starts[n] + shift, self.grains[n] * (2 if bits == 4 else 1)
-        return not any(at % unit for at in (*places, *(loop.strides[n] for loop in others)))
+        strides = [loop.strides[n] for loop in others] + [operand.grain] * (operand.role is Role.TABLE)
+        return not operand.in_memory or not any(at % unit for at in (*places, *strides))
 
     def single(self, n: int) -> Access:
         """The access to one element at a time."""
@@ -67,6 +69,8 @@ class Placed(NamedTuple):
             return None
         if not any(loop.strides[n] for loop in along[: 1 if whole else None]):
             return Access.CONSTANT
+        if self.program.operands[n].role is Role.COUNTER:
+            return Access.STRIDED if whole else None
         if _contiguous(along, n, self.width(n)) == len(along):
             return Access.CONTIGUOUS if self.aligned(n, lanes, others) else None
         if whole and along[0].strides[n] == self.width(n):
@@ -138,7 +142,8 @@ def _woven(placed: Placed) -> tuple[KernelKey, int, list[int]] | None:
 
     def access_of(n: int, lanes: int) -> Access | None:
         width, step = placed.width(n), across.strides[n]
-        if along.strides[n] != ways * width or abs(step) != width or (step < 0 and n < program.outputs):
+        woven = along.strides[n] == ways * width and abs(step) == width
+        if not woven or (step < 0 and n < program.outputs) or program.operands[n].role is not Role.ELEMENT:
             return placed.access(n, lanes, [along], [across, *others])
         if not placed.aligned(n, lanes * ways, others, min(step, 0) * (ways - 1)):
             return None
@@ -241,13 +246,18 @@ def _choose(placed: Placed, general: bool) -> tuple[KernelKey, int, list[int]]:
 
 
 def position_scales(program: Program) -> list[int]:
-    """Each operand's address units in a byte."""
-    return [2 if operand.dtype.is_packed else 1 for operand in program.operands]
+    """Each operand's address units in a byte. A counter is only its offset."""
+    return [
+        0 if operand.role is Role.COUNTER else 2 if operand.dtype.is_packed else 1
+        for operand in program.operands
+    ]
 
 
 def starts_of(box: Box, residues: Sequence[int], scales: Sequence[int]) -> tuple[int, ...]:
     places = zip(box.args, box.offsets, scales, strict=True)
-    return tuple((residues[arg] * scale + offset) % (VECTOR_BYTES * scale) for arg, offset, scale in places)
+    return tuple(
+        scale and (residues[arg] * scale + offset) % (VECTOR_BYTES * scale) for arg, offset, scale in places
+    )
 
 
 def launches(

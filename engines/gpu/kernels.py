@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...primitives.planning.boxes import Loop
-from ...primitives.scalar.expression import Program, Value, at_most
+from ...primitives.scalar.expression import Program, Role, Value, at_most
 from .code import (
     THREADS,
     Access,
@@ -27,7 +27,11 @@ _WOVEN = (Access.WOVEN, Access.WOVEN_BACKWARDS)
 
 
 def _tensors(code: GpuCode, program: Program, access: Sequence[Access]) -> list[Tensor]:
-    return [Tensor(code, n, operand, access[n]) for n, operand in enumerate(program.operands)]
+    constant = [how in (Access.SCALAR, Access.CONSTANT) for how in access]
+    return [
+        Tensor(code, n, operand, access[n], operand.role is Role.TABLE and program.is_steady(n, constant))
+        for n, operand in enumerate(program.operands)
+    ]
 
 
 def _evaluate(

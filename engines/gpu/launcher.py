@@ -90,6 +90,8 @@ class _Gpu(Generated):
     pattern: Pattern | None  # what it is for; None takes everything
 
     def decline_stage(self, stage: Stage, engine: Any) -> str | None:
+        if any(program.has("call") for program, _ in stage.sweeps):
+            return "numba.vectorize compiles for the CPU alone; write the function with np.where"
         lacks = (engine.lacks(program) for program, _ in (*stage.sweeps, *stage.folds))
         return next(filter(None, lacks), None) or decline_unless(self.pattern, stage)
 

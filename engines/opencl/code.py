@@ -70,7 +70,7 @@ class OpenClCode:
         body = "\n  barrier(CLK_LOCAL_MEM_FENCE);\n".join("\n".join(phase) for phase in phases)
         parameters = ["global const uint* restrict geometry"]
         for n, operand in enumerate(kernel.program.operands):
-            parameters += [f"global uchar* buffer{n}"] * (not operand.is_scalar) + [f"ulong position{n}"]
+            parameters += [f"global uchar* buffer{n}"] * operand.in_memory + [f"ulong position{n}"]
         head = [
             "#pragma OPENCL FP_CONTRACT OFF",
             *["#pragma OPENCL EXTENSION cl_khr_fp64 : enable"] * kernel.program.uses("f64"),
@@ -83,9 +83,10 @@ class OpenClCode:
     def _line(self, text: str) -> None:
         self._lines.append("  " * self._depth + text)
 
-    def _assign(self, type: str, text: str, count: int = 1, qualifier: str = "const ") -> Value:
+    def _assign(self, type: str, text: str, count: int = 1) -> Value:
+        """It is not `const`, as Clang would retrace every path through a chain of those."""
         name = f"v{next(self._names)}"
-        self._line(f"{qualifier}{_spell(type, count)} {name} = {text};")
+        self._line(f"{_spell(type, count)} {name} = {text};")
         if self._depth == 1:
             self._pure.append(self._lines[-1])
         return Value(self, type, name)
@@ -168,7 +169,7 @@ class OpenClCode:
             yield Value(self, "i32", name)
 
     def variable(self, initial: Value) -> _Variable:
-        name = self._assign(initial.type, initial.ref, qualifier="").ref
+        name = self._assign(initial.type, initial.ref).ref
         return _Variable(
             lambda: self._assign(initial.type, name), lambda value: self._line(f"{name} = {value.ref};")
         )

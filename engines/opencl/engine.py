@@ -59,7 +59,7 @@ class OpenClEngine(DeviceEngine):
     def lacks(self, program: Program) -> str | None:
         if program.uses("f64") and not self.device.double_fp_config:
             return f"{self.name} has no f64 arithmetic"
-        nbytes = 8 + sum(8 if operand.is_scalar else 16 for operand in program.operands)
+        nbytes = 8 + sum(16 if operand.in_memory else 8 for operand in program.operands)
         if nbytes > self._argument_bytes:
             return f"{self.name} takes at most {self._argument_bytes} bytes of kernel arguments"
         return None

@@ -102,9 +102,9 @@ class OpenClLaunch:
             for operand, arg, offset in zip(
                 self._kernel.program.operands, box.args, box.offsets, strict=True
             ):
-                position = words[arg]
-                if not operand.is_scalar:
-                    buffer, start = self._engine.locate(position)
+                position = words[arg] if operand.is_scalar else offset
+                if operand.in_memory:
+                    buffer, start = self._engine.locate(words[arg])
                     position = start * (2 if operand.dtype.is_packed else 1) + offset
                     args.append(buffer)
                 args.append(struct.pack("q" if position < 0 else "Q", position))

@@ -17,7 +17,7 @@ from ..scalar.elements import Element, Source, floating, largest_finite
 from ..scalar.expression import Value, fma
 from ..scalar.reductions import REDUCTIONS, is_long, reduction_name
 from .dataflow import Dataflow
-from .indexing import Index, aligned, as_block
+from .indexing import aligned, along, as_block
 from .node import Info, Mode
 from .pointwise import Geometry, Move, Pointwise, Quantize, broadcasting, checked_axis
 from .reductions import Axes, Reduce, as_axes, checked_axes
@@ -171,7 +171,7 @@ class Affine(_Floating):
                     f"{name} has shape {own}; expected {tuple(shape[dim] for dim in axes)}, "
                     f"or one of another rank that broadcasts to {shape}"
                 )
-            maps.append(tuple(map(Index, dims)))
+            maps.append(tuple(map(along, dims)))
         return shape, maps
 
     def lower(self, mode: Mode, *inputs: Source) -> Element:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -12,7 +12,7 @@ from ...memory.dtypes import DataType
 from ...memory.tags import row_major
 from ..scalar.elements import Element, Source, stored
 from ..scalar.expression import Operand, Recorder
-from .indexing import Frame, IndexMap
+from .indexing import Frame, Index, IndexMap
 
 Shape = tuple[int, ...]
 Spec = MemoryDesc | DataType  # of an input: a tensor's descriptor, or the type that stands for a number
@@ -26,6 +26,22 @@ class Mode(NamedTuple):
     exact: bool = False  # it is computed in integers instead
 
 
+class Seams(NamedTuple):
+    """Cuts the values of an index into intervals, of which the first is all that lies before `at[0]`."""
+
+    of: Index
+    at: tuple[int, ...]
+
+
+class Limit(NamedTuple):
+    """What an input's integers must lie in. An engine that need not wait for them checks it first."""
+
+    source: int  # which of the node's
+    low: int
+    high: int
+    error: Callable[[int, int, int], Exception]  # from one that does not, and the two ends
+
+
 class Info(NamedTuple):
     """What is known of a node's value."""
 
@@ -34,8 +50,7 @@ class Info(NamedTuple):
     mode: Mode
     layout: str | None  # None for a Python number
     maps: tuple[IndexMap, ...] = ()  # from this value's indices to each input's
-    seams: tuple[int, ...] = ()  # if each index reads just one input: where each starts, and the last ends
-    axis: int = 0  # along which they lie
+    seams: tuple[Seams, ...] = ()  # if each element reads just one input, those that decide which
     frame: Frame | None = None  # of a reduction: its input, cut into rows
     place: IndexMap = ()  # and from that input's indices to its own
 
@@ -66,6 +81,8 @@ class Node:
     """One operation, free of shapes and of its place in a graph."""
 
     kind: ClassVar[str]
+    # Whether it may share a kernel with a reduction, whose spare lanes compute on values that are not there.
+    folds_along: ClassVar[bool] = True
 
     @property
     def label(self) -> str:
@@ -78,6 +95,13 @@ class Node:
     def lower(self, mode: Mode, *inputs: Source) -> Element:
         """One element, from those that the index maps pick."""
         raise NotImplementedError
+
+    def pick(self, intervals: Iterator[int]) -> int:
+        """The input to read, from the interval that the element lies in for each of its `Info.seams`."""
+        raise NotImplementedError
+
+    def limits(self, inputs: Sequence[Info]) -> Sequence[Limit]:
+        return ()
 
     def cost(self, info: Info, inputs: Sequence[Info]) -> int:
         """In units of about one cheap operation. A carried integer seldom outgrows its own type by much."""

@@ -16,7 +16,7 @@ from ..scalar.catalogue import BINARY, UNARY, Function
 from ..scalar.elements import Element, Source, boolean, choose, floating, largest_finite, stored
 from ..scalar.expression import Value, at_least, at_most, select
 from .dataflow import Dataflow
-from .indexing import Index, IndexMap, aligned, block_counts, block_map, full_block
+from .indexing import Index, IndexMap, aligned, along, block_counts, block_map, full_block
 from .node import Info, Mode, Node, Shape
 from .promotion import result_type
 
@@ -325,7 +325,7 @@ class Scaling(Pointwise):
             why = f"blocks of {self.block}"
         elif self.axis is not None:
             axis = checked_axis(self.axis, rank)
-            expected, at, why = (shape[axis],), (Index(axis),), f"axis {axis}"
+            expected, at, why = (shape[axis],), (along(axis),), f"axis {axis}"
         else:
             expected, at, why = scale, aligned(len(scale), rank), ""
             if len(scale) > rank or any(scale[-d] not in (1, shape[-d]) for d in range(1, len(scale) + 1)):

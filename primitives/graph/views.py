@@ -1,44 +1,219 @@
-"""Nodes that compute nothing, and only say which element of which input each of theirs is."""
+"""Nodes that compute nothing, and only say which element of their input each of theirs is.
+
+None holds an extent that it can find from its input, so a graph of them serves any shape.
+"""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from types import EllipsisType
+from typing import NamedTuple
 
-from ...memory.errors import InvalidArguments
-from .indexing import Index, aligned
+from ...memory.errors import InvalidArguments, OutOfRange
+from ...memory.tags import Layout, parse_layout
+from .indexing import Index, IndexMap, aligned, along
 from .node import Info, Shape
-from .pointwise import Geometry, Move, checked_axis
+from .pointwise import Geometry, Move, broadcast
+
+
+class Steps(NamedTuple):
+    """A `slice` that can be hashed."""
+
+    start: int | None = None
+    stop: int | None = None
+    step: int = 1
+
+    def of(self, extent: int) -> tuple[int, int]:
+        """The first index and the count. It is `slice.indices`, for an extent that may be a size."""
+        low, high = (0, extent) if self.step > 0 else (-1, extent - 1)
+        first, stop = (
+            default if end is None else max(end + extent, low) if end < 0 else min(end, high)
+            for end, default in zip(self[:2], (low, high) if self.step > 0 else (high, low), strict=True)
+        )
+        return first, max(-((first - stop) // self.step), 0)
+
+
+Key = tuple[int | Steps | EllipsisType | None, ...]
+
+
+def spelled_key(key: Key, shape: Shape) -> Iterator[tuple[int | None, int, int | None, int]]:
+    """For each item: the dimension that it takes, its first index, the extent that it gives, and its step."""
+    spare = len(shape) - sum(item is not None and item is not ... for item in key)
+    if spare < 0:
+        raise OutOfRange(f"there are {len(shape) - spare} indices for the shape {shape}")
+    place, dims = key.index(...) if ... in key else len(key), iter(range(len(shape)))
+    for item in (*key[:place], *[Steps()] * spare, *key[place + 1 :]):
+        if item is None:
+            yield None, 0, 1, 1
+            continue
+        extent = shape[dim := next(dims)]
+        if isinstance(item, Steps):
+            yield dim, *item.of(extent), item.step
+        elif isinstance(item, int) and -extent <= item < extent:
+            yield dim, item + extent * (item < 0), None, 1
+        else:
+            raise OutOfRange(f"index {item} is out of range for axis {dim} of {shape}")
 
 
 @dataclass(frozen=True)
-class Join(Move):
-    kind = "concat"
-    axis: int
-
-    def infer(self, inputs: Sequence[Info]) -> Info:
-        info, axis = super().infer(inputs), self.axis % len(inputs[0].shape)
-        return info._replace(seams=(*(-at[axis].start for at in info.maps), info.shape[axis]), axis=axis)
+class View(Move):
+    def _map(self, shape: Shape) -> tuple[Shape, IndexMap]:
+        """Its own shape, and the map into its input's."""
+        raise NotImplementedError
 
     def _geometry(self, inputs: Sequence[Info]) -> Geometry:
-        first = inputs[0].shape
-        axis, same = checked_axis(self.axis, len(first)), aligned(len(first), len(first))
-        for index, (shape, *_) in enumerate(inputs):
-            if (
-                len(shape) != len(first)
-                or shape[:axis] + shape[axis + 1 :] != first[:axis] + first[axis + 1 :]
-            ):
-                raise InvalidArguments(
-                    f"srcs[{index}] has shape {shape} and srcs[0] has {first}; "
-                    f"they may differ only on axis {axis}"
-                )
-        *starts, end = itertools.accumulate((info.shape[axis] for info in inputs), initial=0)
-        maps = [(*same[:axis], Index(axis, -start), *same[axis + 1 :]) for start in starts]
-        return (*first[:axis], end, *first[axis + 1 :]), maps
+        shape, at = self._map(inputs[0].shape)
+        return shape, [at]
 
     def _layout(self, shape: Shape, sources: Sequence[Info]) -> str | None:
-        return sources[0].layout
+        """Its dimensions lie in the order of those that they come from, and a new one after its neighbour."""
+        source, depths = sources[0], [-1] * len(shape)
+        at = self._map(source.shape)[1]
+        for depth, dim in enumerate(parse_layout(source.layout or "", len(at)).order):
+            for loop in at[dim].loops:
+                depths[loop] = depth
+        for dim in range(1, len(shape)):
+            depths[dim] = depths[dim - 1] if depths[dim] < 0 else depths[dim]
+        return Layout(tuple(sorted(range(len(shape)), key=depths.__getitem__))).tag
 
     def cost(self, info: Info, inputs: Sequence[Info]) -> int:
-        return 4
+        return 1
+
+
+@dataclass(frozen=True)
+class Slice(View):
+    kind = "slice"
+    key: Key
+
+    def _map(self, shape: Shape) -> tuple[Shape, IndexMap]:
+        own, at = list[int](), []
+        for dim, first, extent, step in spelled_key(self.key, shape):
+            if dim is not None:
+                at.append(Index(first) if extent is None else along(len(own)) * step + first)
+            if extent is not None:
+                own.append(extent)
+        return tuple(own), tuple(at)
+
+
+@dataclass(frozen=True)
+class Transpose(View):
+    kind = "transpose"
+    order: tuple[int, ...]
+
+    def _map(self, shape: Shape) -> tuple[Shape, IndexMap]:
+        if len(shape) != len(self.order):
+            raise InvalidArguments(f"the axes {self.order} are not those of the shape {shape}")
+        places = map(self.order.index, range(len(shape)))
+        return tuple(shape[dim] for dim in self.order), tuple(map(along, places))
+
+
+@dataclass(frozen=True)
+class Reshape(View):
+    """Row-major. It leaves `before` dimensions at the front as they are, and `after` at the back."""
+
+    kind = "reshape"
+    shape: Shape
+    before: int = 0
+    after: int = 0
+
+    def _map(self, shape: Shape) -> tuple[Shape, IndexMap]:
+        stop = len(shape) - self.after
+        size, known = math.prod(shape[self.before : stop]), math.prod(n for n in self.shape if n >= 0)
+        missing = sum(n < 0 for n in self.shape)
+        middle = tuple(n if n >= 0 else size // (known or 1) for n in self.shape)
+        if missing > bool(known) or math.prod(middle) != size:
+            raise InvalidArguments(f"cannot reshape {shape[self.before : stop]} to {self.shape}")
+        own = (*shape[: self.before], *middle, *shape[stop:])
+        at = [Index()] * len(shape)
+        for old, new in _runs(shape, own) if 0 not in shape else ():
+            flat = Index()
+            for dim in new:
+                flat = flat * own[dim] + along(dim)
+            for dim in reversed(old[1:]):
+                at[dim], flat = flat % shape[dim], flat // shape[dim]
+            at[old[0]] = flat
+        return own, tuple(at)
+
+    def _layout(self, shape: Shape, sources: Sequence[Info]) -> str | None:
+        return None
+
+
+def _runs(a: Shape, b: Shape) -> Iterator[tuple[list[int], list[int]]]:
+    """The shortest runs of dimensions that hold as many elements in both shapes, without extents of 1."""
+    left = [[dim for dim, extent in enumerate(shape) if extent != 1] for shape in (a, b)]
+    while left[0]:
+        runs, sizes = ([left[0].pop(0)], list[int]()), [1, 1]
+        sizes[0] = a[runs[0][0]]
+        while sizes[0] != sizes[1]:
+            side = int(sizes[1] < sizes[0])
+            runs[side].append(left[side].pop(0))
+            sizes[side] *= (a, b)[side][runs[side][-1]]
+        yield runs
+
+
+@dataclass(frozen=True)
+class Broadcast(View):
+    kind = "broadcast"
+    shape: Shape
+
+    def _map(self, shape: Shape) -> tuple[Shape, IndexMap]:
+        if broadcast([shape, self.shape]) != self.shape:
+            raise InvalidArguments(f"the shape {shape} does not broadcast to {self.shape}")
+        return self.shape, aligned(len(shape), len(self.shape))
+
+
+@dataclass(frozen=True)
+class _OfAnAxis(View):
+    axis: int
+    count: int
+
+    def _axis(self, extent: int, index: Index) -> tuple[int, Index]:
+        raise NotImplementedError
+
+    def _map(self, shape: Shape) -> tuple[Shape, IndexMap]:
+        own, at = list(shape), list(aligned(len(shape), len(shape)))
+        own[self.axis], at[self.axis] = self._axis(shape[self.axis], along(self.axis))
+        return tuple(own), tuple(at)
+
+
+@dataclass(frozen=True)
+class Repeat(_OfAnAxis):
+    kind = "repeat"
+
+    def _axis(self, extent: int, index: Index) -> tuple[int, Index]:
+        return extent * self.count, index // (self.count or 1)
+
+
+@dataclass(frozen=True)
+class Tile(_OfAnAxis):
+    kind = "tile"
+
+    def _axis(self, extent: int, index: Index) -> tuple[int, Index]:
+        return extent * self.count, index % (extent or 1)
+
+
+@dataclass(frozen=True)
+class Roll(_OfAnAxis):
+    kind = "roll"
+
+    def _axis(self, extent: int, index: Index) -> tuple[int, Index]:
+        return extent, (index + -self.count) % (extent or 1)
+
+
+@dataclass(frozen=True)
+class Windows(View):
+    """Every run of `count` along an axis, in a new last one."""
+
+    kind = "windows"
+    axis: int
+    count: int
+
+    def _map(self, shape: Shape) -> tuple[Shape, IndexMap]:
+        if not 0 <= self.count <= shape[self.axis]:
+            raise InvalidArguments(f"a window of {self.count} does not fit axis {self.axis} of {shape}")
+        own, at = [*shape, self.count], list(aligned(len(shape), len(shape)))
+        own[self.axis] -= self.count - 1
+        at[self.axis] += along(len(shape))
+        return tuple(own), tuple(at)

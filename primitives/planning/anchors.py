@@ -28,7 +28,7 @@ def anchor_of(flow: Dataflow, number: int, anchors: Mapping[int, Anchor]) -> tup
         return Anchor(info.frame, info.place), [s for s in sources if anchors.get(s, elements) != elements]
     held = [(source, at) for source, at in zip(sources, info.maps, strict=False) if source in anchors]
     best: tuple[Anchor | None, list[int]] = None, [source for source in sources if source in anchors]
-    for source, _ in () if info.seams else held:
+    for source, _ in () if info.seams or not flow.nodes[number].folds_along else held:
         frame, own_place = anchors[source]
         options = (
             (own_place, flow.infos[source].shape),

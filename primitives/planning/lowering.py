@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...memory.dtypes import DataType
+from ..graph.lookups import Table
 from ..graph.node import Mode, Node
-from ..scalar.elements import Element, Scalar, Source, stored
-from ..scalar.expression import Operand, Program, Recorder, constant
+from ..scalar.elements import Element, Scalar, stored
+from ..scalar.expression import Operand, Program, Recorder, Role, constant
 
 
 class Apply(NamedTuple):
@@ -28,7 +29,7 @@ def lower(
 
     A number is an input for each type that it is asked for in.
     """
-    recorder, values, reads = Recorder(), list[Source](), list[int]()
+    recorder, values, reads = Recorder(), list[Any](), list[int]()
 
     @functools.cache
     def read(term: int, operand: Operand, dtype: DataType) -> Element:
@@ -40,6 +41,9 @@ def lower(
             values.append(term.node.lower(term.mode, *(values[n] for n in term.inputs)).to(term.mode.result))
         elif term.is_scalar:
             values.append(Scalar(term.dtype, functools.partial(read, number, term)))
+        elif term.role is Role.TABLE:
+            reads.append(number)
+            values.append(Table(term.dtype, recorder.input(term)))
         else:
             values.append(read(number, term, term.dtype))
     stores = [values[term].to(output.dtype).bits for term, output in results]

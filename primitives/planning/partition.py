@@ -11,12 +11,16 @@ from ...memory.desc import MemoryDesc, is_dense
 from ..graph.custom import Custom
 from ..graph.dataflow import Dataflow
 from ..graph.indexing import Frame, IndexMap, aligned
+from ..graph.joins import Join
+from ..graph.lookups import Lookup
+from ..graph.pointwise import Scaling
+from ..graph.views import View
 from .anchors import Anchor, anchor_of, anchored
+from .placement import SPARE_PARTS
 
 # A kernel's budget, in units of about one load or one cheap operation. It bounds the time to compile,
 # the number of kernel arguments, and the depth to which placement recurses.
 BUDGET = 96
-SPARE_PARTS = 32  # that a kernel may have beyond one for each input of its concats
 MAX_OUTPUTS = 8
 
 
@@ -30,7 +34,7 @@ class Group(NamedTuple):
 
 
 class Separations(NamedTuple):
-    """What placement has found that a kernel with reductions cannot do."""
+    """What placement has found that one kernel cannot do."""
 
     plain: frozenset[int] = frozenset()  # nodes to store, row-major
     loose: frozenset[int] = frozenset()  # nodes to compute in a kernel that has no reduction
@@ -87,22 +91,26 @@ class _Partition:
         return self.cones[number]
 
     def _own_cone(self, number: int) -> _Cone:
-        sources, info = self.flow.sources[number], self.flow.infos[number]
-        cost = self.flow.nodes[number].cost(info, [self.flow.infos[source] for source in sources])
+        node, sources, info = self.flow.nodes[number], self.flow.sources[number], self.flow.infos[number]
+        cost = node.cost(info, [self.flow.infos[source] for source in sources])
         cones, rank = list(map(self.cone, sources)), len(info.shape)
+        if isinstance(node, Lookup):  # its table is in memory
+            cones[0] = _Cone({sources[0]: 2}, {}, {})
         if info.seams:  # each part reads just one input
-            seams = _total(
-                [{info.axis - rank: len(sources) - 1}, *(s for c in cones for s in c.seams.values())]
-            )
-            joined = _union(cones).joined | {number: len(sources)}
-            return _Cone({number: cost + max(cone.weight for cone in cones)}, {number: seams}, joined)
-        seams = {}
+            joined, seams = _union(cones).joined, {}
+            if isinstance(node, Join):
+                own = {node.axis % rank - rank: len(sources) - 1}
+                seams[number] = _total([own, *(s for c in cones for s in c.seams.values())])
+                joined[number] = len(sources)
+            return _Cone({number: cost + max(cone.weight for cone in cones)}, seams, joined)
+        behind = dict[Any, int]()
         for position, (cone, at) in enumerate(zip(cones, info.maps, strict=True)):
             if at != aligned(len(at), rank) and not info.frame and sources[position] not in self._anchors:
                 cost += cone.weight
-                seams |= {(number, position, axis): n for axis, n in _total(cone.seams.values()).items()}
+                if not isinstance(node, View):  # whose seams mostly coincide, and are left to placement
+                    behind |= {(number, position, axis): n for axis, n in _total(cone.seams.values()).items()}
                 cones[position] = _Cone({}, {}, cone.joined)
-        return _union([*cones, _Cone({number: cost}, {number: seams} if seams else {}, {})])
+        return _union([*cones, _Cone({number: cost}, {number: behind} if behind else {}, {})])
 
     def _anchor(self, number: int) -> tuple[Anchor | None, list[int]]:
         sources = (source for source in self.flow.sources[number] if source not in self.stored)
@@ -120,11 +128,22 @@ class _Partition:
         for source in self.flow.sources[number]:
             self._detach(source)
 
+    def _store_table(self, number: int) -> None:
+        """A view that converts nothing can be looked through."""
+        infos, sources = self.flow.infos, self.flow.sources
+        while isinstance(self.flow.nodes[number], View) and number not in self.stored:
+            source = infos[sources[number][0]]
+            if source.is_scalar or source.held is not infos[number].held:
+                break
+            (number,) = sources[number]
+        if number in self.cones:
+            self.stored.add(number)
+
     def add(self, number: int) -> None:
         """Store as few of a node's inputs as make it fit."""
-        sources, info = self.flow.sources[number], self.flow.infos[number]
+        node, sources, info = self.flow.nodes[number], self.flow.sources[number], self.flow.infos[number]
         computed = [source for source in sources if source in self.cones]
-        if isinstance(self.flow.nodes[number], Custom):
+        if isinstance(node, Custom):
             specs = {source: self.flow.inputs.get(source) for source in sources}
             loose = [s for s, spec in specs.items() if isinstance(spec, MemoryDesc) and not is_dense(spec)]
             self.stored.update([number], computed, loose)
@@ -132,18 +151,17 @@ class _Partition:
         for stray in self._anchor(number)[1] if self._anchors else ():
             self._detach(stray)
         for source, at in zip(sources, info.maps, strict=True):
-            if (
-                source in self.cones
-                and source not in self._anchors
-                and any(index.divisor > 1 for index in at)
-            ):
+            in_blocks = isinstance(node, Scaling) and any(index.quotients for index in at)
+            if in_blocks and source in self.cones and source not in self._anchors:
                 self.stored.add(source)  # or it would be computed again for each element of a block
+        if isinstance(node, Lookup):
+            self._store_table(sources[0])
         computed.sort(key=lambda source: self.cone(source).weight)
         while not (cone := self._own_cone(number)).fits and computed:
             if cone.weight <= BUDGET:
                 chosen = {source for source in computed if self.cone(source).seams}
             elif info.seams:  # all that are too heavy at once, as there may be thousands
-                spare = BUDGET - self.flow.nodes[number].cost(info, ())
+                spare = BUDGET - node.cost(info, ())
                 chosen = {source for source in computed if self.cone(source).weight > spare}
             else:
                 chosen = set()

@@ -1,4 +1,4 @@
-"""Follows index maps from a stage's outputs to what is in memory, and says where each operand then lies."""
+"""Follows index maps from a stage's outputs to what is in memory, and cuts the stage up to suit them."""
 
 from __future__ import annotations
 
@@ -7,136 +7,232 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple, NoReturn, cast
 
-from ...memory.desc import MemoryDesc, factors, has_spare_half, origin
+from ...memory.desc import MemoryDesc
+from ...memory.dtypes import S64
 from ..graph.dataflow import Dataflow
-from ..graph.indexing import Frame, Index, IndexMap, compose, identity
-from ..graph.node import Shape
+from ..graph.indexing import Frame, Index, IndexMap, Linear, Quotient, aligned, along, compose
+from ..graph.lookups import STRIDE_BIAS, Lookup, Range
+from ..graph.node import Seams, Shape, Spec
 from ..graph.reductions import Reduce
-from ..scalar.expression import Operand
-from .boxes import FLAT, Track, View, position
+from ..scalar.expression import Operand, Role
+from .boxes import View
 from .lowering import Apply, Term
+from .places import offset_in, view_of
+
+SPARE_PARTS = 32  # that a kernel may have beyond one for each input of its concats
 
 
-class _StraddleError(Exception):
-    """The part spans several inputs of a node, and must be cut along a loop."""
+class ApartError(Exception):
+    """A kernel cannot be placed until a node is stored: the first of `plain` that is not yet."""
 
-    def __init__(self, node: int, loop: int, cuts: list[int]) -> None:
-        self.node, self.loop, self.cuts = node, loop, cuts
+    def __init__(self, plain: Sequence[int] = (), loose: Sequence[int] = ()) -> None:
+        self.plain, self.loose = plain, loose
 
 
-class SeamError(Exception):
-    """A row would span several inputs of a node."""
+class _Loops(NamedTuple):
+    """Some of a frame's indices. Its loops are the frame's dimensions, and then any that were split off."""
 
-    def __init__(self, node: int) -> None:
-        self.node = node
+    shape: Shape
+    here: IndexMap
+
+    def _with(self, loop: int, extent: int, index: Index, outer: Shape = ()) -> _Loops:
+        moved = [*aligned(len(self.shape), len(self.shape))]
+        moved[loop] = index
+        shape = (*self.shape[:loop], extent, *self.shape[loop + 1 :], *outer)
+        return _Loops(shape, tuple(each.through(tuple(moved)) for each in self.here))
+
+    def cut(self, loop: int, cuts: Sequence[int]) -> list[_Loops]:
+        ends = itertools.pairwise([0, *cuts, self.shape[loop]])
+        return [self._with(loop, high - low, along(loop) + low) for low, high in ends if low < high]
+
+    def split(self, loop: int, period: int) -> list[_Loops]:
+        count, rest = divmod(self.shape[loop], period)
+        whole = self._with(loop, period, along(loop) + along(len(self.shape)) * period, (count,))
+        return [whole, *[self._with(loop, rest, along(loop) + count * period)] * (rest > 0)]
+
+
+class _UnevenError(Exception):
+    """A part must become several. If it cannot, one of `culprits` is stored."""
+
+    def __init__(self, pieces: Sequence[_Loops], culprits: Sequence[int]) -> None:
+        self.pieces, self.culprits = pieces, culprits
 
 
 class Part:
-    """A range of a stage's indices in which each concat reads one input, and the expression there."""
+    """Loops on which each concat reads one input and each operand has tracks, and the expression there."""
 
     def __init__(
-        self, flow: Dataflow, stored: Mapping[int, Operand], frame: Frame, starts: Shape, shape: Shape
+        self, flow: Dataflow, stored: Mapping[int, Spec], frame: Frame, loops: _Loops, folds: bool
     ) -> None:
-        self._flow, self._stored, self.frame = flow, stored, frame
-        self.shape, self.here = shape, identity(starts)
+        self._flow, self._stored, self._loops, (self.shape, self.here) = flow, stored, loops, loops
+        self.block = (*frame.block, *[1] * (len(self.shape) - len(frame.block)))
+        self._folds = folds
         self.terms: list[Term] = []
-        self.numbers: dict[tuple[int, IndexMap], int] = {}  # the term of each (node, index map), in order
+        self.visits: list[
+            tuple[int, IndexMap | None]
+        ] = []  # each term's node, and where that is read if known
+        self.views: dict[int, View] = {}  # of the terms that are read
+        self._numbers: dict[tuple[int, IndexMap], int] = {}
+        self._path: list[int] = []
 
     def placed(self, at: IndexMap, shape: Shape) -> IndexMap:
         """How a tensor is indexed here, if the whole stage indexes it by `at`."""
         return compose(at, self.here, shape)
 
     def term(self, node: int, at: IndexMap) -> int:
-        if (node, at) not in self.numbers:
-            operand = self._stored.get(node)
-            term = operand._replace(varies=self.frame.varies(at)) if operand else self._applied(node, at)
-            self._add(node, at, term)
-        return self.numbers[node, at]
+        if (node, at) not in self._numbers:
+            self._path.append(node)
+            spec = self._stored.get(node)
+            if spec is None:
+                number = self._add(node, at, self._applied(node, at))
+            elif isinstance(spec, MemoryDesc):
+                operand = Operand(spec.dtype, varies=self._folds and Frame(self.shape, self.block).varies(at))
+                number = self._add(node, at, operand, offset_in(spec, at))
+            else:
+                number = self._add(node, at, Operand(spec, True), Index())
+            self._numbers[self._path.pop(), at] = number
+        return self._numbers[node, at]
 
-    def _add(self, node: int, at: IndexMap, term: Term) -> int:
-        self.numbers[node, at] = len(self.terms)
+    def _add(self, node: int, at: IndexMap | None, term: Term, offset: Index | None = None) -> int:
+        if offset is not None:
+            self.views[len(self.terms)] = self._view(offset)
+        self.visits.append((node, at))
         self.terms.append(term)
-        return self.numbers[node, at]
+        return len(self.terms) - 1
+
+    def written(self, node: int, desc: MemoryDesc, at: IndexMap) -> View:
+        self._path = [node]
+        return self._view(offset_in(desc, at))
+
+    def _view(self, offset: Index) -> View:
+        found = view_of(offset, self.shape)
+        return found if isinstance(found, View) else self._without(found, self._culprits())
+
+    def _culprits(self) -> list[int]:
+        """A view that divides its indices does best on a row-major input, or else is stored itself."""
+        path, infos = self._path[::-1], self._flow.infos
+        pairs = itertools.pairwise(path)
+        return [
+            *(n for n, reader in pairs if any(i.quotients for at in infos[reader].maps for i in at)),
+            *path,
+        ]
+
+    def _counter(self, node: int, index: Index) -> int:
+        return self._add(node, None, Operand(S64, role=Role.COUNTER), index)
 
     def _applied(self, number: int, at: IndexMap) -> Apply:
         infos, sources, node = self._flow.infos, self._flow.sources[number], self._flow.nodes[number]
         info = infos[number]
         if isinstance(node, Reduce) and info.frame and info.frame.is_empty:
-            unread = self._add(number, (Index(start=-1), *at), Operand(infos[sources[0]].held))
+            unread = self._add(number, None, Operand(infos[sources[0]].held))
             return Apply(replace(node, empty=True), info.mode, (unread,))
         if info.frame:  # the partition has seen to it that this is the stage's own frame and row
             at = self.here
-        read = [self._chosen(number, at[info.axis])] if info.seams else range(len(sources))
-        inputs = (self.term(sources[n], compose(info.maps[n], at, infos[sources[n]].shape)) for n in read)
-        return Apply(node, info.mode, tuple(inputs))
+        if self._folds and not node.folds_along:
+            raise ApartError([number], [number])
+        if isinstance(node, Range):
+            return Apply(node, info.mode, (self._counter(number, at[0]),))
 
-    def _chosen(self, node: int, index: Index) -> int:
-        seams = self._flow.infos[node].seams
-        ends = index.at(0), index.at(0 if index.loop is None else self.shape[index.loop] - 1)
-        first, last = sorted(bisect.bisect_right(seams, end) for end in ends)
-        if index.loop is None or first == last:
-            return first - 1
-        inside = sorted(map(index.crossing, seams[first:last]))
-        raise _StraddleError(node, index.loop, [0, *inside, self.shape[index.loop]])
+        def source(n: int) -> tuple[int, IndexMap]:
+            return sources[n], compose(info.maps[n], at, infos[sources[n]].shape)
+
+        if isinstance(node, Lookup):
+            table, sizes = self._table(*source(0), node.axes)
+            inputs = table, *(self.term(*source(n)) for n in range(1, len(sources))), *sizes
+            return Apply(
+                node.fitted([infos[sources[0]].shape[axis] for axis in node.axes]), info.mode, inputs
+            )
+        intervals = (self._interval(Seams(index.through(at), seams)) for index, seams in info.seams)
+        read = [node.pick(intervals)] if info.seams else range(len(sources))
+        return Apply(node, info.mode, tuple(self.term(*source(n)) for n in read))
+
+    def _table(self, number: int, at: IndexMap, axes: Sequence[int]) -> tuple[int, list[int]]:
+        """Its term, and those of each axis's extent and stride. It may be a view of what is stored."""
+        infos, rank, node = self._flow.infos, len(self.shape), number
+        extents = [infos[number].shape[axis] for axis in axes]
+        at = tuple(along(rank + axes.index(dim)) if dim in axes else index for dim, index in enumerate(at))
+        while node not in self._stored:
+            (source,), (inner,) = self._flow.sources[node], infos[node].maps
+            node, at = source, compose(inner, at, infos[source].shape)
+        desc, grain = self._stored[node], 16
+        assert isinstance(desc, MemoryDesc)
+        offset = Index() if 0 in extents else offset_in(desc, at).within((*self.shape, *extents))
+        if any(loop >= rank for quotient in offset.quotients for loop in quotient.dividend.loops):
+            raise ApartError([node, number])
+        strides = [dict(offset.terms).get(rank + n, 0) for n in range(len(axes))]
+        while any(stride % grain for stride in strides):
+            grain //= 2
+        own = offset.through((*aligned(rank, rank), *[Index()] * len(axes)))
+        table = self._add(node, None, Operand(desc.dtype, role=Role.TABLE, grain=grain), own)
+        sizes = (
+            size for n, stride in zip(extents, strides, strict=True) for size in (n, stride + STRIDE_BIAS)
+        )
+        return table, [self._counter(node, Index(size)) for size in sizes]
+
+    def _interval(self, seams: Seams) -> int:
+        index = seams.of.within(self.shape) if seams.of.quotients else seams.of
+        for quotient in index.quotients:
+            self._without(quotient, self._path[::-1])
+        first, last = (bisect.bisect_right(seams.at, end) for end in index.span(self.shape))
+        return first if first == last else self._cut(index, seams.at[first:last], self._path[::-1])
+
+    def _steepest(self, index: Index, culprits: Sequence[int]) -> tuple[int, int]:
+        """The loop that moves an index the most, and its weight. A row is never cut."""
+        moving = [term for term in cast(Linear, index.terms) if self.shape[term[0]] > 1]
+        loop, weight = max(moving, key=lambda term: abs(term[1]))
+        if self.block[loop] != 1:
+            raise ApartError(culprits)
+        return loop, weight
+
+    def _cut(self, index: Index, seams: Sequence[int], culprits: Sequence[int]) -> NoReturn:
+        """Cut where the least and the greatest value that the other loops give the index cross each seam."""
+        loop, weight = self._steepest(index, culprits)
+        ends, extent = (index + along(loop) * -weight).span(self.shape), self.shape[loop]
+        gaps = [seam - end for seam in seams for end in ends[: 1 + (ends[0] != ends[1])]]
+        crossings = (-(-gap // weight) if weight > 0 else gap // weight + 1 for gap in gaps)
+        cuts = sorted(cut for cut in crossings if 0 < cut < extent)
+        raise _UnevenError(self._loops.cut(loop, cuts or [1]), culprits)
+
+    def _without(self, quotient: Quotient, culprits: Sequence[int]) -> NoReturn:
+        """Split a loop where the quotient repeats, or else cut it where that first changes."""
+        while inner := quotient.dividend.quotients:
+            quotient = inner[0]
+        index, divisor = quotient
+        loop, weight = self._steepest(index, culprits)
+        period = divisor // math.gcd(divisor, weight)
+        if self.shape[loop] >= 2 * period:
+            raise _UnevenError(self._loops.split(loop, period), culprits)
+        self._cut(index, [(index.span(self.shape)[0] // divisor + 1) * divisor], culprits)
 
     def reader(self, term: int) -> int:
         """The first node that takes a term."""
-        pairs = zip(self.numbers, self.terms, strict=True)
+        pairs = zip(self.visits, self.terms, strict=True)
         return next(node for (node, _), each in pairs if isinstance(each, Apply) and term in each.inputs)
 
 
 def parts(
-    flow: Dataflow, stored: Mapping[int, Operand], frame: Frame, nodes: Sequence[tuple[int, IndexMap]]
-) -> Iterator[tuple[Part, list[int]]]:
-    """The parts of a frame's indices, each with the terms of some nodes that it indexes."""
-    pending = [] if 0 in frame.shape else [((0,) * len(frame.shape), frame.shape)]
+    flow: Dataflow,
+    stored: Mapping[int, Spec],
+    frame: Frame,
+    outputs: Sequence[tuple[int, IndexMap, MemoryDesc]],
+    folds: bool,
+) -> Iterator[tuple[Part, list[int], list[View]]]:
+    """The parts of a frame's indices, each with the term and the view of every output."""
+    rank, count, most = len(frame.shape), 1, 0
+    pending = [] if 0 in frame.shape else [_Loops(frame.shape, aligned(rank, rank))]
     while pending:
-        starts, shape = pending.pop()
-        part = Part(flow, stored, frame, starts, shape)
+        part = Part(flow, stored, frame, pending.pop(), folds)
         try:
-            terms = [part.term(node, part.placed(at, flow.infos[node].shape)) for node, at in nodes]
-        except _StraddleError as straddle:
-            d = straddle.loop
-            if frame.block[d] != 1:
-                raise SeamError(straddle.node) from None
-            for low, high in reversed(list(itertools.pairwise(straddle.cuts))):
-                moved = (*starts[:d], starts[d] + low, *starts[d + 1 :])
-                pending += [(moved, (*shape[:d], high - low, *shape[d + 1 :]))] * (low < high)
+            placed = [(node, desc, part.placed(at, desc.shape)) for node, at, desc in outputs]
+            terms = [part.term(node, at) for node, _, at in placed]
+            views = list(itertools.starmap(part.written, placed))
+        except _UnevenError as uneven:
+            pending += reversed(uneven.pieces)
+            count += len(uneven.pieces) - 1
+            most = most or 4 * SPARE_PARTS + sum(len(s.at) + 1 for info in flow.infos for s in info.seams)
+            if count > most:
+                raise ApartError(uneven.culprits) from None
         else:
-            yield part, terms
-
-
-def view(desc: MemoryDesc | None, at: IndexMap, rank: int) -> View:
-    """Where a tensor lies along `rank` loops. A number lies nowhere."""
-    tracks, offset = [Track(FLAT)] * rank, 0 if desc is None else origin(desc)
-    for dim, (loop, start, step, divisor) in enumerate(at):
-        assert desc is not None
-        digits = ((divisor, 0),) * (divisor > 1) + factors(desc, dim)
-        if loop is None:
-            offset += position(digits, start)
-        else:
-            tracks[loop] = Track(digits, start, step)
-    return View(offset, tuple(tracks))
-
-
-def padding(desc: MemoryDesc) -> Iterator[tuple[Shape, View]]:
-    """The ranges of a tensor's buffer that must be zero."""
-    shape, padded, rank = desc.shape, desc.padded_shape, len(desc.shape)
-    for dim in range(rank):
-        if padded[dim] > shape[dim]:
-            starts = [shape[dim] * (d == dim) for d in range(rank)]
-            yield (
-                (*shape[:dim], padded[dim] - shape[dim], *padded[dim + 1 :]),
-                view(desc, identity(starts), rank),
-            )
-    if has_spare_half(desc):
-        yield (), View(math.prod(padded), ())
-
-
-def same_places(a: MemoryDesc, b: MemoryDesc) -> bool:
-    """Whether each index has one offset in both."""
-    if (a.shape, a.padded_shape, a.dtype.bits) != (b.shape, b.padded_shape, b.dtype.bits):
-        return False
-    dims = (dim for dim, extent in enumerate(a.padded_shape) if extent > 1)
-    return origin(a) == origin(b) and all(factors(a, dim) == factors(b, dim) for dim in dims)
+            yield part, terms, views

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -12,21 +13,17 @@ from ...memory.dtypes import data_type
 from ..graph.custom import Custom
 from ..graph.dataflow import Dataflow
 from ..graph.indexing import Frame
-from ..scalar.expression import Operand, Program
+from ..graph.lookups import Lookup
+from ..graph.views import Slice
+from ..scalar.expression import Operand, Program, Role
 from .boxes import Box, View, cover
 from .lowering import lower, zeros
 from .partition import Group, Separations, partition
-from .placement import Part, SeamError, padding, parts, same_places, view
+from .placement import ApartError, Part, parts
+from .places import padding, same_places
 from .plan import Folding, Passed, Plan, Stage, Sweep
 from .rows import IrregularError, Rows, cover_rows
 from .splitting import split
-
-
-class _ApartError(Exception):
-    """A kernel with reductions cannot be placed until these nodes are kept out of it."""
-
-    def __init__(self, plain: Sequence[int] = (), loose: Sequence[int] = ()) -> None:
-        self.plain, self.loose = plain, loose
 
 
 def plan(flow: Dataflow, outputs: Sequence[tuple[int, MemoryDesc]]) -> Plan:
@@ -35,8 +32,9 @@ def plan(flow: Dataflow, outputs: Sequence[tuple[int, MemoryDesc]]) -> Plan:
     while True:
         try:
             return split(_planned(flow, outputs, apart))
-        except _ApartError as error:
-            further = Separations(apart.plain.union(error.plain), apart.loose.union(error.loose))
+        except ApartError as error:
+            fresh = [node for node in error.plain if node not in apart.plain]
+            further = Separations(apart.plain.union(fresh[:1]), apart.loose.union(error.loose))
             assert further != apart, "row-major operands lie along any rows"
             apart = further
 
@@ -60,7 +58,7 @@ def _planned(flow: Dataflow, outputs: Sequence[tuple[int, MemoryDesc]], apart: S
             planner.add_stage(targets, group)
         for arg, node in stores.items():
             unwritten.pop(arg, None)
-            planner.homes[node], planner.stored[node] = arg, Operand(planner.args[arg].dtype)
+            planner.homes[node], planner.stored[node] = arg, planner.args[arg]
     in_place = planner.in_place(first, len(outputs))
     return Plan(tuple(planner.args), first, len(outputs), tuple(planner.stages), in_place)
 
@@ -79,12 +77,9 @@ class _Planner:
     def __init__(self, flow: Dataflow, outputs: Sequence[MemoryDesc]) -> None:
         self.flow = flow
         self.args: list[Any] = [*flow.inputs.values(), *outputs]
-        # For each node that is in memory or is a number: its argument, and what reading it gives.
+        # For each node that is in memory or is a number: its argument, and what that is.
         self.homes = {node: arg for arg, node in enumerate(flow.inputs)}
-        self.stored = {
-            node: Operand(spec.dtype) if isinstance(spec, MemoryDesc) else Operand(spec, True)
-            for node, spec in flow.inputs.items()
-        }
+        self.stored = dict(flow.inputs)
         self.stages: list[Stage] = []
         self._scalars: dict[Passed, int] = {}
         self._last_read: dict[int, int] = {}
@@ -102,12 +97,15 @@ class _Planner:
         local: dict[int, int] = {}
         sweeps: dict[Program, list[Box]] = {}
         folds: dict[Program, list[Rows]] = {}
+        visits = collections.Counter[int]()
         custom = node.run if isinstance(node, Custom) and last not in self.homes else None
         if custom is None:
             for piece in self._pieces(targets, group, computed):
                 numbers = tuple(local.setdefault(arg, len(local)) for arg in piece.args)
+                for arg, operand in zip(piece.args, piece.program.operands, strict=True):
+                    visits[arg] += math.prod(piece.part.shape) * operand.in_memory
                 if group.frame:
-                    folds.setdefault(piece.program, []).extend(self._rows(piece, numbers))
+                    folds.setdefault(piece.program, []).extend(self._rows(piece, group.frame, numbers))
                 else:
                     sweeps.setdefault(piece.program, []).extend(cover(piece.part.shape, numbers, piece.views))
             for arg in targets:
@@ -123,56 +121,52 @@ class _Planner:
         self._written.update(dict.fromkeys(targets, position))
         names = dict.fromkeys(self.flow.nodes[n].label for n in sorted(computed))
         name = "+".join(name for name in names if name != "reorder") or "reorder"
-        tensors = (desc for arg in set(used) if isinstance(desc := self.args[arg], MemoryDesc))
-        nbytes = sum(min(d.nbytes, math.prod(d.padded_shape) * d.dtype.bits // 8) for d in tensors)
+        samples = any(isinstance(self.flow.nodes[n], Slice | Lookup) for n in computed)
+        nbytes = sum(self._moved(arg, visits[arg] if samples else None) for arg in set(used))
         swept = tuple(Sweep(program, boxes) for program, boxes in sweeps.items() if boxes)
         folded = tuple(itertools.starmap(Folding, folds.items()))
         self.stages.append(Stage(last, name, swept, used, nbytes, custom, folded))
+
+    def _moved(self, arg: int, visits: int | None) -> int:
+        """The bytes of an argument, if no more than `visits` of its elements are touched."""
+        if not isinstance(desc := self.args[arg], MemoryDesc):
+            return 0
+        count = math.prod(desc.padded_shape)
+        return min(desc.nbytes, (count if visits is None else min(count, visits)) * desc.dtype.bits // 8)
 
     def _pieces(self, targets: dict[int, int], group: Group, computed: set[int]) -> Iterator[_Piece]:
         outputs = [self.args[arg] for arg in targets]
         frame = group.frame or Frame(outputs[0].shape, (1,) * len(outputs[0].shape))
         elements = frame.elements
-        nodes = [(node, group.places.get(node, elements)) for node in targets.values()]
-        written = [
-            Operand(desc.dtype, varies=frame.varies(at)) for desc, (_, at) in zip(outputs, nodes, strict=True)
-        ]
-        try:
-            for part, results in parts(self.flow, self.stored, frame, nodes):
-                program, reads = lower(tuple(part.terms), tuple(zip(results, written, strict=True)))
-                visits, rank = list(part.numbers), len(part.shape)
-                computed.update(node for node, _ in visits if node not in self.stored)
-                views = [
-                    view(desc, visits[term][1], rank) for desc, term in zip(outputs, results, strict=True)
-                ]
-                args, own = list(targets), part.placed(elements, frame.shape)
-                for term, operand in zip(reads, program.operands[len(targets) :], strict=True):
-                    node, at = visits[term]
-                    arg = self.homes[node]
-                    if at != own:
-                        self._displaced.add((len(self.stages), arg))
-                    views.append(view(None if operand.is_scalar else self.args[arg], at, rank))
-                    args.append(self._scalar(Passed(arg, operand.dtype)) if operand.is_scalar else arg)
-                yield _Piece(part, program, args, views, [*results, *reads])
-        except SeamError as seam:
-            raise _ApartError([seam.node]) from None
+        placed = [(node, group.places.get(node, elements), self.args[arg]) for arg, node in targets.items()]
+        written = [Operand(desc.dtype, varies=frame.varies(at)) for _, at, desc in placed]
+        for part, results, views in parts(self.flow, self.stored, frame, placed, bool(group.frame)):
+            program, reads = lower(tuple(part.terms), tuple(zip(results, written, strict=True)))
+            computed.update(node for node, _ in part.visits if node not in self.stored)
+            args, own = list(targets), part.placed(elements, frame.shape)
+            for term, operand in zip(reads, program.operands[len(targets) :], strict=True):
+                node, at = part.visits[term]
+                arg = args[0] if operand.role is Role.COUNTER else self.homes[node]
+                if at != own and operand.in_memory:
+                    self._displaced.add((len(self.stages), arg))
+                views.append(part.views[term])
+                args.append(self._scalar(Passed(arg, operand.dtype)) if operand.is_scalar else arg)
+            yield _Piece(part, program, args, views, [*results, *reads])
 
-    def _rows(self, piece: _Piece, numbers: tuple[int, ...]) -> list[Rows]:
+    def _rows(self, piece: _Piece, frame: Frame, numbers: tuple[int, ...]) -> list[Rows]:
         part, program = piece.part, piece.program
         try:
-            return list(cover_rows(program, part.shape, part.frame.block, numbers, piece.views))
+            return list(cover_rows(program, part.shape, part.block, numbers, piece.views))
         except IrregularError as error:
             n = error.operand
-        node, at = list(part.numbers)[piece.terms[n]]
+        node, at = part.visits[piece.terms[n]]
         if n < program.outputs:
-            raise _ApartError(loose=[node]) if program.operands[n].varies else _ApartError([node])
-        mapped = at != part.placed(part.frame.elements, part.frame.shape) and is_strided(
-            self.args[piece.args[n]]
-        )
-        if mapped or any(index.divisor > 1 for index in at):  # then no copy of it would help
+            raise ApartError(loose=[node]) if program.operands[n].varies else ApartError([node])
+        mapped = at != part.placed(frame.elements, frame.shape) and is_strided(self.args[piece.args[n]])
+        if mapped or any(index.quotients for index in at or ()):  # then no copy of it would help
             reader = part.reader(piece.terms[n])
-            raise _ApartError([reader], [reader])
-        raise _ApartError([node])
+            raise ApartError([reader], [reader])
+        raise ApartError([node])
 
     def _scalar(self, passed: Passed) -> int:
         if passed not in self._scalars:

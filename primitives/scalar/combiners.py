@@ -73,6 +73,7 @@ COMBINERS = {
     "moments": Combiner(_moments, lambda _: [0] * 4, ordered=True, commutes=False, counted=True),
     "whole_sum": Combiner(lambda a, b: [a[0] + b[0]], lambda _: [0]),
     "whole_product": Combiner(_whole_product, lambda _: [0, 1]),
+    "wrapping_product": Combiner(lambda a, b: [a[0] * b[0]], lambda _: [1]),
     "greatest": Combiner(lambda a, b: [at_least(a[0], b[0])], lambda type: [_least(type)]),
     # Of floats. As it starts from its identity, it passes over NaN and is never -inf.
     "peak": Combiner(

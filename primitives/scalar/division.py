@@ -157,8 +157,6 @@ def _binary_gcd(bits: int) -> Callable[[Value, Value], Value]:
         shared = _trailing_zeros(a | b)
         a, b = a >> _trailing_zeros(a), b >> _trailing_zeros(b)
         for _ in range(bits - 1):
-            # Clang's front end retraces every path through OpenCL's constants, unless a cast ends it.
-            a, b = a.ashr(0), b.ashr(0)
             less = a.ult(b)
             gap, b = select(less, b - a, a - b), select(less, a, b)
             a = select(gap.eq(0), b, gap >> _trailing_zeros(gap))

@@ -11,6 +11,8 @@ gives the operations their meaning: `Recorder` notes them down, and each engine 
     sext zext trunc bitcast sitofp uitofp fptosi fptoui fpext fptrunc
     decode encode exp2            made of the above in `composites`, unless the hardware has them
     rare                          select(args[0], a routine of args[2:], args[1]); see `rarely`
+    fetch                         the element of a table that lies args[1] address units from its own place
+    call                          a user's scalar function, on the CPU alone
 
 A program that reduces runs on a row of elements at once, and has these too. See `phases`.
 
@@ -20,6 +22,7 @@ A program that reduces runs on a row of elements at once, and has these too. See
 
 from __future__ import annotations
 
+import enum
 import functools
 import struct
 from collections.abc import Callable, Sequence
@@ -136,12 +139,26 @@ class Instruction(NamedTuple):
     literal: Any
 
 
+class Role(enum.Enum):
+    """What a program gets from an operand at each point of a box."""
+
+    ELEMENT = enum.auto()
+    TABLE = enum.auto()  # a function for `fetch` to call
+    COUNTER = enum.auto()  # its offset there, as an s64 that is not negative; it lies in no memory
+
+
 class Operand(NamedTuple):
     """What a program reads or writes. A scalar is passed by value, in place of an address."""
 
     dtype: DataType
     is_scalar: bool = False
     varies: bool = False  # along the rows of a program that reduces
+    role: Role = Role.ELEMENT
+    grain: int = 16  # of a table: a power of two that divides every distance that it is fetched from
+
+    @property
+    def in_memory(self) -> bool:
+        return not self.is_scalar and self.role is not Role.COUNTER
 
     @property
     def register(self) -> str:
@@ -179,15 +196,26 @@ class Program:
     def has(self, op: str) -> bool:
         return any(instruction.op == op for instruction in self.code)
 
-    def evaluate(self, builder: Builder, inputs: Sequence[Value]) -> list[Value]:
+    def is_steady(self, table: int, constant: Sequence[bool]) -> bool:
+        """Whether an operand is fetched from just once, at a distance that `constant` operands decide."""
+        steady: list[bool] = []
+        fetches = []
+        for op, _, args, literal in self.code:
+            steady.append(constant[self.outputs + literal] if op == "input" else all(steady[a] for a in args))
+            if op == "fetch" and self.outputs + self.code[args[0]].literal == table:
+                fetches.append(steady[args[1]])
+        return fetches == [True]
+
+    def evaluate(self, builder: Builder, inputs: Sequence[Any]) -> list[Value]:
         """Replay the program on `builder`, from the inputs' stored bits to the outputs'."""
-        values: list[Value] = []
+        values: list[Any] = []
         for op, type, args, literal in self.code:
-            values.append(
-                inputs[literal]
-                if op == "input"
-                else builder.apply(op, type, [values[a] for a in args], literal)
-            )
+            if op == "input":
+                values.append(inputs[literal])
+            elif op == "fetch":
+                values.append(values[args[0]](values[args[1]]))
+            else:
+                values.append(builder.apply(op, type, [values[a] for a in args], literal))
         return [values[result] for result in self.results]
 
     def __str__(self) -> str:

@@ -73,6 +73,10 @@ def _sum(x: Element, row: Row) -> Element:
     return _exact_total(x, row)[0].to(row.result)
 
 
+def _wrapping(combiner: str) -> Callable[[Element, Row], Element]:
+    return lambda x, row: stored(row.fold(combiner, x.value.resized("i64", signed=True))[0], row.result)
+
+
 def _mean(x: Element, row: Row) -> Element:
     total = _total(x.real(row.real), row) if x.dtype.is_float else _exact_total(x, row)[1]
     return _settled(total / row.length())
@@ -211,8 +215,11 @@ REDUCTIONS = {
     "norm": Reduction(_norm, doubles=lambda dtype: dtype in ("f32", "bf16", "e8m0") or is_long(dtype)),
     "logsumexp": Reduction(lambda x, row: _settled(_peak(x, row) + _log_mass(x, row))),
 }
-# What softmax and dynamic scales are made of. `above` and `below` are how far a row reaches from zero.
+# What softmax, dynamic scales and NumPy's integer totals are made of. `above` and `below` are how far a row
+# reaches from zero.
 INGREDIENTS = {
+    "wrapping_sum": Reduction(_wrapping("whole_sum"), accumulator),
+    "wrapping_prod": Reduction(_wrapping("wrapping_product"), accumulator),
     "peak": Reduction(lambda x, row: floating(_peak(x, row))),
     "log_mass": Reduction(lambda x, row: _settled(_log_mass(x, row))),
     "residue": Reduction(_residue),

@@ -1,23 +1,24 @@
 """The laws of boxes and tiles, checked point by point."""
 
-import dataclasses
 import itertools
 import math
 
 import numpy as np
 import pytest
 from harness import SCALE
-from hypothesis import assume, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from strategies import Problems, for_random
 
 import tilewise as tw
 from tilewise.engines.cpu.tiling import tiles
 from tilewise.primitives.graph.dataflow import Dataflow
-from tilewise.primitives.graph.indexing import Index
-from tilewise.primitives.graph.pointwise import Move, Pair
-from tilewise.primitives.graph.views import Join
+from tilewise.primitives.graph.indexing import Index, along
+from tilewise.primitives.graph.joins import Join
+from tilewise.primitives.graph.pointwise import Pair
+from tilewise.primitives.graph.views import Slice, Steps
 from tilewise.primitives.planning.boxes import Box, Loop, Track, View, cover, simplified
+from tilewise.primitives.planning.places import view_of
 from tilewise.primitives.planning.planner import plan
 
 STRIDES = st.integers(-40, 40)
@@ -73,44 +74,39 @@ def test_the_number_of_boxes_does_not_grow_with_the_extent(blocks, boxes):
 
 
 _SMALL = st.integers(-30, 30)
-_INDICES = st.builds(
-    Index, st.sampled_from([None, 0, 0]), _SMALL, st.sampled_from([1, 1, -1, 3]), st.integers(1, 4)
+# Formulas in the counters of two loops, which work on integers and on indices alike.
+_FORMULAS = st.recursive(
+    st.sampled_from([lambda i, j: i, lambda i, j: j]),
+    lambda inner: st.one_of(
+        st.builds(lambda f, g: lambda i, j: f(i, j) + g(i, j), inner, inner),
+        st.builds(lambda f, a, b: lambda i, j: f(i, j) * a + b, inner, st.integers(-6, 6), _SMALL),
+        st.builds(lambda f, d: lambda i, j: f(i, j) // d, inner, st.integers(1, 6)),
+        st.builds(lambda f, d: lambda i, j: f(i, j) % d, inner, st.integers(1, 6)),
+    ),
+    max_leaves=4,
 )
 
 
 @examples
-@given(_INDICES, _INDICES, st.integers(0, 40))
-def test_index_maps_compose(inner, outer, i):
-    def value(index, i):
-        return (index.start + index.step * (0 if index.loop is None else i)) // index.divisor
-
-    assume(outer.divisor == 1 or inner.step == 1)
-    assert value(inner.through((outer,)), i) == value(inner, value(outer, i))
-
-
-@examples
-@given(_INDICES, _SMALL)
-def test_an_index_crosses_a_seam_where_it_says(index, seam):
-    i = index.crossing(seam)
-    assert (index.at(i - 1) < seam) != (index.at(i) < seam)
-
-
-@dataclasses.dataclass(frozen=True)
-class Flip(Move):
-    """A view is no more than this."""
-
-    def infer(self, inputs):
-        return super().infer(inputs)._replace(maps=((Index(0, inputs[0].shape[0] - 1, -1),),))
+@given(_FORMULAS, _FORMULAS, _FORMULAS, st.tuples(st.integers(1, 9), st.integers(1, 9)))
+def test_index_maps_compose_and_simplify_and_become_tracks(f, g, h, shape):
+    loops = along(0), along(1)
+    index = f(*loops).through((g(*loops), h(*loops)))
+    simpler, view = index.within(shape), view_of(index, shape)
+    for point in itertools.product(*map(range, shape)):
+        expected, fixed = f(g(*point), h(*point)), tuple(map(Index, point))
+        assert index.through(fixed) == simpler.through(fixed) == Index(expected)
+        assert not isinstance(view, View) or offset_of(view, point) == expected
 
 
 @pytest.mark.parametrize("flips", [1, 2])
-def test_a_new_kind_of_view_needs_only_its_map(flips):
+def test_only_a_flip_that_is_undone_may_run_in_place(flips):
     flow, values = Dataflow(), np.arange(100, dtype=np.float32)
     memory = tw.reorder(values, "A16a")
     x = flipped = flow.input(memory.desc)
     twice = joined = flow.add(Join(0), x, x)
     for _ in range(flips):
-        flipped, twice = flow.add(Flip(), flipped), flow.add(Flip(), twice)
+        flipped, twice = (flow.add(Slice((Steps(step=-1),)), each) for each in (flipped, twice))
     assert bool(plan(flow, [(flipped, memory.desc)]).in_place) == (flips == 2)
     out = np.empty(200, np.float32)
     executable = tw.engine().generate(

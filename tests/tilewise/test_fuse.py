@@ -240,19 +240,17 @@ def test_torch_tensors_as_arguments_and_constants():
         (lambda x, n: max(x, 0), "np.maximum"),
         (lambda x, n: x * math.exp(n), "np.exp"),
         (lambda x, n: tw.concat([x, x], n), "closure"),
-        (lambda x, n: x[::-1], "slice the array before"),
         (lambda x, n: x.cumsum(), r"\.cumsum is not traced.*outside"),
         (lambda x, n: np.median(x), "np.median is not traced.*outside"),
-        (lambda x, n: np.sin(x), "np.sin is not traced"),
+        (lambda x, n: np.sort(x), "np.sort is not traced; do it outside"),
+        (lambda x, n: x[x > 0], "np.where"),
+        (lambda x, n: x.__setitem__(0, 1), "tw.jit"),
         (lambda x, n: np.add.accumulate(x), "np.add.accumulate"),
         (lambda x, n: np.where(x), "np.where is not traced in this form"),
         (lambda x, n: np.exp(x, out=x), "with options"),
         (lambda x, n: np.asarray(x), "no number yet"),
-        (lambda x, n: x // 2, "floor_divide is not traced; do it outside"),
-        (lambda x, n: x % 2, "remainder is not traced; do it outside"),
-        (lambda x, n: divmod(x, 2), "divmod is not traced; do it outside"),
-        (lambda x, n: x >> 1, "shifts are not traced; do it outside"),
-        (lambda x, n: x & 1, "booleans only; do it outside"),
+        (lambda x, n: x >> 1, "integers"),
+        (lambda x, n: x & 1, "integers"),
         (lambda x, n: x @ x, "outside"),
         (lambda x, n: tw.reorder(x, out=x), "return the value"),
         (lambda x, n: normalise(x, n, n, out=x), "return the value"),
@@ -260,7 +258,7 @@ def test_torch_tensors_as_arguments_and_constants():
     ],
 )
 def test_what_cannot_be_traced_says_what_to_write_instead(function, advice):
-    with pytest.raises(tw.Error, match=f"^<lambda>: .*{advice}"):
+    with pytest.raises(tw.Error, match=f"^<lambda>: .*{advice}(.*\n  at .*test_fuse.py, line|.*None)"):
         tw.fuse(function)(sample(20), 0)
 
 

@@ -111,7 +111,7 @@ class CompiledGraph:
         events: list[Any] | None = [] if self.profiling else None
         results = self._graph.with_holes(prepared(arguments, stream, events))
         if events is not None:
-            seconds = [end.seconds_since(start) for start, end in events]
+            seconds = [end.seconds_since(start) for start, end in events[bool(prepared.executable().check) :]]
             self._profiler.add(_kernels(prepared.executable()), seconds, time.perf_counter() - started)
         return results[0] if len(results) == 1 else tuple(results)
 

@@ -23,6 +23,7 @@ from ..memory.dtypes import F32, F64, TypeName
 from ..memory.errors import Error, InvalidArguments, add_context
 from ..memory.lazy import cached_property
 from ..primitives.operation import spec_of
+from .blame import add_line
 from .compiled import CompiledGraph
 from .nesting import each, flatten, leaf_names, unflatten
 from .reuse import Traced, Traces
@@ -83,6 +84,7 @@ class Fused:
         try:
             return self._generally(args, kwargs, dtype, layout, out)
         except Error as error:
+            add_line(error)
             add_context(error, self.__name__)
             raise
 
@@ -144,12 +146,12 @@ class Fused:
     def _trace(
         self, arguments: Arguments, structure: Any, keywords: Any, dtype: Any, layout: Any
     ) -> tuple[Trace, bool]:
-        terms, _ = arguments.describe()
+        terms, devices = arguments.describe()
         asked = [
             destination(one, None).dtype for one in (dtype if isinstance(dtype, list | tuple) else [dtype])
         ]
         given = [term.dtype for term in terms if isinstance(term, MemoryDesc)]
-        graph = Trace(carry=F64 if F64 in (*asked, *given) else F32)
+        graph = Trace(carry=F64 if F64 in (*asked, *given) else F32, home=arguments.engine(devices))
         args, values = unflatten(structure, iter(terms))
         names = leaf_names(self._function, args, dict(zip(keywords, values, strict=True)))
         args, values = unflatten(

@@ -7,6 +7,7 @@ functions, and have no error of their own.
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable
 from functools import partial
 from operator import mul
@@ -20,8 +21,8 @@ from ..memory.dtypes import BOOL
 from ..memory.errors import Unimplemented
 from ..primitives.scalar.catalogue import BINARY, UNARY
 from ..reductions import reduce
-
-OUTSIDE = "do it outside the function, on an argument or the result"
+from . import compounds, rearranging, subscripts
+from .arraylike import OUTSIDE, arrays, leader
 
 
 def divide(a: Any, b: Any) -> Any:
@@ -45,27 +46,38 @@ def _logical(name: str) -> Callable[[Any, Any], Any]:
     return lambda a, b: binary(name, a != 0, b != 0)
 
 
-def _bitwise(name: str) -> Callable[..., Any]:
+def _bitwise(name: str, on_bools: str) -> Callable[..., Any]:
+    """Bools take the quicker forms, in which a result that is carried is still 0 or 1."""
+
     def apply(*operands: Any) -> Any:
-        if not all(
-            isinstance(x, bool) or getattr(x, "dtype", None) in (BOOL, np.dtype(bool)) for x in operands
-        ):
-            raise Unimplemented(f"&, |, ^ and ~ are traced on booleans only; {OUTSIDE}")
-        return binary(name, *operands) if len(operands) == 2 else binary("eq", operands[0], False)
+        if all(isinstance(x, bool) or getattr(x, "dtype", None) in (BOOL, np.dtype(bool)) for x in operands):
+            return binary(on_bools, *(*operands, False)[:2])
+        return binary(name, *operands) if len(operands) == 2 else eltwise(name, *operands)
 
     return apply
+
+
+def _concatenate(srcs: Any, axis: Any = 0, *, dtype: Any = None, **options: Any) -> Any:
+    parts = arrays(*srcs)
+    return concat(
+        [a.reshape(-1) for a in parts] if axis is None else parts,
+        0 if axis is None else axis,
+        dtype=dtype,
+        **options,
+    )
+
+
+def _select(condition: Any, a: Any, b: Any, **options: Any) -> Any:
+    lead = leader(condition, a, b)
+    return select(
+        *(lead.as_array(x) if isinstance(x, list | tuple) else x for x in (condition, a, b)), **options
+    )
 
 
 def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
     for name, bound in (("max", min if a_min is None else a_min), ("min", max if a_max is None else a_max)):
         a = a if bound is None else binary(name, a, bound)
     return a
-
-
-def rounded(a: Any, decimals: int = 0) -> Any:
-    if decimals:
-        raise Unimplemented(f"rounding to decimals is not traced; {OUTSIDE}")
-    return eltwise("round", a)
 
 
 def _to_whole(name: str) -> Callable[[Any], Any]:
@@ -118,6 +130,17 @@ def _range(a: Any, axis: Any = None, out: Any = None, keepdims: bool = False) ->
     return _reduced("max", a, axis, out, keepdims=keepdims) - reduce("min", a, axis, keepdims=keepdims)
 
 
+def _from_axis_0(
+    rule: Callable[..., Any],
+    array: Any,
+    axis: Any = 0,
+    dtype: Any = None,
+    out: Any = None,
+    keepdims: bool = False,
+) -> Any:
+    return rule(array, axis, dtype, out, keepdims)
+
+
 UFUNC_REDUCTIONS = {
     np.add: _typed_reduction("sum"),
     np.multiply: _typed_reduction("prod"),
@@ -147,21 +170,29 @@ UFUNCS: dict[Any, Callable[..., Any]] = {
     np.logical_or: _logical("max"),
     np.logical_xor: _logical("ne"),
     np.logical_not: lambda a: a == 0,
-    np.bitwise_and: _bitwise("min"),
-    np.bitwise_or: _bitwise("max"),
-    np.bitwise_xor: _bitwise("ne"),
-    np.invert: _bitwise("eq"),
+    np.bitwise_and: _bitwise("bitwise_and", "min"),
+    np.bitwise_or: _bitwise("bitwise_or", "max"),
+    np.bitwise_xor: _bitwise("bitwise_xor", "ne"),
+    np.invert: _bitwise("invert", "eq"),
+    np.float_power: lambda a, b: binary("pow", a, b, dtype="f64"),
+    np.frexp: lambda a: (eltwise("mantissa", a), eltwise("exponent", a)),
+    **compounds.UFUNCS,
 }
+# scipy.special's ufuncs, which go by their names so that SciPy need not be imported.
+SPECIAL: dict[str, Callable[..., Any]] = {
+    "erf": partial(eltwise, "erf"),
+    "erfc": partial(eltwise, "erfc"),
+    "expit": partial(eltwise, "logistic"),
+    "ndtr": lambda x: 0.5 * eltwise("erfc", x * -math.sqrt(0.5)),
+}
+SHARED = rearranging.VIEWS | rearranging.COPIES | subscripts.LOOKUPS | compounds.FUNCTIONS
 FUNCTIONS: dict[Any, Callable[..., Any]] = {
-    np.where: select,
+    **SHARED,
+    **{ufunc.reduce: partial(_from_axis_0, rule) for ufunc, rule in UFUNC_REDUCTIONS.items()},
+    np.where: _select,
     np.clip: clip,
-    np.concatenate: concat,
-    np.round: rounded,
-    np.around: rounded,
+    np.concatenate: _concatenate,
     np.astype: lambda a, dtype, copy=True: a.astype(dtype),
-    np.shape: lambda a: a.shape,
-    np.ndim: lambda a: a.ndim,
-    np.size: lambda a: a.size,
     **{getattr(np, name): _typed_reduction(name) for name in ("sum", "prod", "mean")},
     **{
         getattr(np, name): _plain_reduction(name) for name in ("min", "max", "argmin", "argmax", "any", "all")
@@ -175,3 +206,9 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.linalg.norm: _norm,
     np.linalg.vector_norm: _vector_norm,
 }
+
+
+def ufunc_rule(ufunc: Any) -> Callable[..., Any] | None:
+    name = getattr(ufunc, "__name__", "")
+    is_special = getattr(sys.modules.get("scipy.special"), name, None) is ufunc
+    return SPECIAL.get(name) if is_special else UFUNCS.get(ufunc)

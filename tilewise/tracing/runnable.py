@@ -14,11 +14,11 @@ from ..engines.calls.shortcut import Shortcuts
 from ..engines.calls.site import Site
 from ..engines.engine import Engine
 from ..engines.executable import Executable
+from ..engines.graphs import compile_graph
 from ..memory.desc import MemoryDesc
 from ..memory.errors import InvalidArguments
 from ..primitives.graph.dataflow import Dataflow
 from ..primitives.operation import Wanted, resolve, spec_of
-from ..primitives.planning import planner
 
 
 class Runnable:
@@ -77,10 +77,10 @@ class Runnable:
         return self.flow.with_inputs(specs)
 
     def results(self, flow: Dataflow, outs: Sequence[MemoryDesc] = ()) -> list[MemoryDesc]:
-        given: Sequence[MemoryDesc | None] = outs or [None] * len(self.outputs)
+        given: Sequence[MemoryDesc | None] = [*outs, *[None] * (len(self.outputs) - len(outs))]
         pairs = zip(self.outputs, given, strict=True)
         return [resolve(destination(*wanted, out), flow.infos[node]) for (node, wanted), out in pairs]
 
     def generate(self, flow: Dataflow, results: Sequence[MemoryDesc], engine: Backend) -> Executable:
         outputs = [(node, desc) for (node, _), desc in zip(self.outputs, results, strict=True)]
-        return engine.generate(planner.plan(flow, outputs), "graph")
+        return compile_graph(flow, outputs, engine, "graph")

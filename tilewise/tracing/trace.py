@@ -5,12 +5,17 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from ..calling import destination
+from ..engines.backend import Backend
 from ..engines.calls.arguments import Arguments, Feed, named
 from ..engines.engine import Engine
+from ..memory.dlpack import HOST
 from ..memory.dtypes import DataType
 from ..memory.errors import InvalidArguments
 from ..primitives.attributes import NUMBERS, as_number
@@ -20,6 +25,7 @@ from ..primitives.graph.pointwise import Pointwise, add_pointwise
 from ..primitives.graph.promotion import number_kind, scalar_type
 from ..primitives.operation import Wanted, resolve
 from ..primitives.operations import MAX_INPUTS
+from .mirror import Mirror
 from .runnable import Runnable
 from .symbols import Symbol
 
@@ -27,8 +33,11 @@ MAX_NODES = 10_000
 
 
 class Trace:
-    def __init__(self, graph: object = None, carry: DataType | None = None) -> None:
+    def __init__(
+        self, graph: object = None, carry: DataType | None = None, home: Backend | None = None
+    ) -> None:
         self.graph, self.carry = graph, carry  # with `carry`, values are not narrowed, as in `fuse`
+        self.home = home  # the engine of a function's arguments
         self.flow = Dataflow()
         self.feeds: dict[int, Feed | None] = {}  # by node; a function's operands are nodes too
         self.outputs: list[tuple[int, Wanted]] = []
@@ -112,6 +121,13 @@ class Trace:
             raise InvalidArguments("the graph has no output; mark one with output()")
         places = {node: place for place, node in enumerate(self.feeds)}
         feeds = [f and f._replace(operands=tuple(places[n] for n in f.operands)) for f in self.feeds.values()]
+        if (home := engine or self.home) and not home.reaches(HOST):
+            feeds = [
+                Feed(None, functools.partial(Mirror(home), f.value))
+                if f and type(f.value) is np.ndarray
+                else f
+                for f in feeds
+            ]
         return Runnable(copy.copy(self.flow), feeds, list(self.outputs), engine, tuple(self.holes))
 
     @contextlib.contextmanager

@@ -1,0 +1,46 @@
+"""Conversions other than the one that rounds and saturates."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ...memory.dtypes import BOOL, U32, U64
+from ..scalar.elements import Element, Source, stored
+from ..scalar.expression import Operand, select
+from .node import Mode
+from .pointwise import Pointwise
+
+
+@dataclass(frozen=True)
+class Reinterpret(Pointwise):
+    """The bits of its input, which is not carried wider than its own type, as another type of that size."""
+
+    kind = "view"
+
+    def lower(self, mode: Mode, *inputs: Source) -> Element:
+        return stored(inputs[0].exact().bits, mode.result)
+
+
+@dataclass(frozen=True)
+class Truncate(Pointwise):
+    """C's conversion to an integer, which drops a fraction and wraps.
+
+    C leaves open what a float gives that is out of range. This gives what x86 does: the least s32, or s64 for
+    the types that need it, before wrapping.
+    """
+
+    kind = "cast"
+
+    def lower(self, mode: Mode, *inputs: Source) -> Element:
+        x, dtype = inputs[0].exact(), mode.result
+        assert not dtype.is_float and dtype is not BOOL
+        value = x.value
+        if x.dtype.is_float:
+            bits = 64 if dtype.bits == 64 or dtype is U32 else 32
+            edge = 2.0 ** (bits - 1)
+            above = value >= edge  # a u64 has another half of its range there
+            inside = select(above, value - edge, value) if dtype is U64 else value
+            value = select(abs(inside) < edge, inside, -edge).op("fptosi", f"i{bits}")
+            value = select(above, value ^ 1 << 63, value) if dtype is U64 else value
+        value = value.resized(Operand(dtype).register, signed=True)
+        return stored(value & 0xF if dtype.is_packed else value, dtype)

@@ -1,0 +1,187 @@
+"""Nodes that use an index as a value, or a value as an index."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from ...memory.desc import checked_shape
+from ...memory.dtypes import BOOL, S64, DataType
+from ...memory.errors import InvalidArguments, OutOfRange
+from ..scalar import arithmetic
+from ..scalar.elements import Element, Source, choose, floating, integer, stored
+from ..scalar.expression import Value, at_least, at_most, select
+from .indexing import Index, IndexMap, aligned, along
+from .node import Info, Limit, Mode, Node, Shape
+from .pointwise import Geometry, Pointwise, broadcast, checked_axis
+
+STRIDE_BIAS = 1 << 62  # added to a table's strides, as counters are not negative
+
+
+class Table(NamedTuple):
+    """What `lower` gets for a tensor that is looked up in."""
+
+    dtype: DataType
+    place: Value
+
+    def fetch(self, distance: Value) -> Element:
+        return stored(self.place.builder.apply("fetch", self.place.type, (self.place, distance)), self.dtype)
+
+
+@dataclass(frozen=True)
+class Range(Node):
+    """0, 1, 2 and so on. `lower` gets the index."""
+
+    kind, folds_along = "arange", False
+    count: int
+
+    def infer(self, inputs: Sequence[Info]) -> Info:
+        return Info(checked_shape((self.count,)), S64, Mode(S64), "a")
+
+    def lower(self, mode: Mode, *inputs: Source) -> Element:
+        return inputs[0].exact()
+
+    def cost(self, info: Info, inputs: Sequence[Info]) -> int:
+        return 2
+
+
+@dataclass(frozen=True)
+class Lookup(Pointwise):
+    """Its first input is a table in memory, which its index map leaves at 0 along some axes.
+
+    `lower` gets that as a `Table`, then the other inputs, and then an extent and a stride for each such axis.
+    """
+
+    folds_along = False
+    axes: tuple[int, ...]
+
+    def fitted(self, extents: Sequence[int]) -> Lookup:
+        """The node to lower, for a table with these extents."""
+        raise NotImplementedError
+
+
+def _out_of_range(axis: int, index: int, low: int, high: int) -> Exception:
+    return OutOfRange(f"index {index} is out of range for axis {axis}, whose extent is {high + 1}")
+
+
+@dataclass(frozen=True)
+class Take(Lookup):
+    """The other inputs broadcast together, and index one axis each. Their dimensions go at `place`."""
+
+    kind, moves = "take", True
+    place: int
+    clips: bool = False  # an index goes to the nearer end, and a negative one does not count from the last
+    empty: bool = False
+
+    def fitted(self, extents: Sequence[int]) -> Lookup:
+        return replace(self, empty=0 in extents)
+
+    def _sources(self, inputs: Sequence[Info]) -> Sequence[Info]:
+        return inputs[:1]
+
+    def _geometry(self, inputs: Sequence[Info]) -> Geometry:
+        (table, *_), *indices = inputs
+        for info in indices:
+            if info.dtype.is_float or info.held.is_float or info.dtype is BOOL:
+                kind = info.held if info.held.is_float else info.dtype
+                raise InvalidArguments(f"indices must be integers, not {kind}")
+        checked_axis(max(self.axes), len(table))
+        looked = broadcast([info.shape for info in indices])
+        kept, end = [dim for dim in range(len(table)) if dim not in self.axes], self.place + len(looked)
+        shape = (*(table[d] for d in kept[: self.place]), *looked, *(table[d] for d in kept[self.place :]))
+        loops = {dim: along(n + len(looked) * (n >= self.place)) for n, dim in enumerate(kept)}
+        at = tuple(loops.get(dim, Index()) for dim in range(len(table)))
+        return shape, [at, *(aligned(len(info.shape), end) for info in indices)]
+
+    def _layout(self, shape: Shape, sources: Sequence[Info]) -> str | None:
+        return None
+
+    def infer(self, inputs: Sequence[Info]) -> Info:
+        info = super().infer(inputs)
+        like = next((each for each in inputs[1:] if each.shape == info.shape and each.shape), None)
+        return info._replace(layout=like.layout) if like and not self.layout else info
+
+    def limits(self, inputs: Sequence[Info]) -> Sequence[Limit]:
+        extents = [(axis, inputs[0].shape[axis]) for axis in self.axes]
+        return [
+            Limit(source, -extent, extent - 1, functools.partial(_out_of_range, axis))
+            for source, (axis, extent) in enumerate(extents, 1)
+            if not (self.clips and extent)
+        ]
+
+    def lower(self, mode: Mode, *inputs: Any) -> Element:
+        table, count = inputs[0], len(inputs) // 3
+        distances, valid = [], []
+        for n, source in enumerate(inputs[1 : 1 + count]):
+            index, (extent, stride) = source.exact(), (each.value for each in inputs[1 + count + 2 * n :][:2])
+            at = index.to(S64).value.resized("i64", signed=True)
+            if self.clips:
+                at = at_most(at_least(at, 0), extent - 1)
+            elif index.low < 0:
+                at = select(at < 0, at + extent, at)
+            valid.append(at.ult(extent))
+            distances.append(at * (stride - STRIDE_BIAS))
+        distance, inside = sum(distances[1:], distances[0]), functools.reduce(operator.and_, valid)
+        nothing = floating(distance.op("sitofp", "f32").like(math.nan)).to(
+            table.dtype if table.dtype.is_float else S64
+        )
+        if self.empty:
+            return nothing
+        if self.clips:
+            return table.fetch(distance)
+        return choose(inside, table.fetch(select(inside, distance, 0)), nothing, table.dtype)
+
+    def cost(self, info: Info, inputs: Sequence[Info]) -> int:
+        return 5 * (len(inputs) - 1)
+
+
+@dataclass(frozen=True)
+class Search(Lookup):
+    """How many entries of a sorted vector come before each element of the second input. NaN comes last."""
+
+    kind = "search"
+    after_equals: bool
+    steps: int = 0
+
+    @property
+    def narrows(self) -> bool:
+        return True
+
+    def fitted(self, extents: Sequence[int]) -> Lookup:
+        return replace(self, steps=next(n for n in range(64) if extents[0] < 1 << n))
+
+    def _type(self, sources: Sequence[Info]) -> DataType:
+        return S64
+
+    def _geometry(self, inputs: Sequence[Info]) -> Geometry:
+        if len(inputs[0].shape) != 1:
+            raise InvalidArguments(f"a sorted table is a vector, not of shape {inputs[0].shape}")
+        rank = len(inputs[1].shape)
+        maps: list[IndexMap] = [(Index(),), aligned(rank, rank)]
+        return inputs[1].shape, maps
+
+    def _layout(self, shape: Shape, sources: Sequence[Info]) -> str | None:
+        return sources[1].layout
+
+    def lower(self, mode: Mode, *inputs: Any) -> Element:
+        table, x, extent, stride = *inputs[:2], inputs[2].value, inputs[3].value - STRIDE_BIAS
+
+        def precedes(a: Source, b: Source) -> Value:
+            if mode.exact:
+                return arithmetic.compare(operator.lt, a.exact(), b.exact(), BOOL).truth()
+            first, second = (each.real(mode.real) for each in (a, b))
+            return ~(second <= first) & ~first.is_nan()
+
+        count = extent.like(0)
+        for step in reversed(range(self.steps)):
+            further = at_most(count + (1 << step), extent)
+            entry = table.fetch((further - 1) * stride)
+            count = select(~precedes(x, entry) if self.after_equals else precedes(entry, x), further, count)
+        return integer(count, 0, S64.bounds[1], S64)
+
+    def cost(self, info: Info, inputs: Sequence[Info]) -> int:
+        return 24

@@ -1,0 +1,288 @@
+"""`tw.jit` follows NumPy's rules for types, views and assignment."""
+
+import numpy as np
+import pytest
+import scipy.special
+from same import assert_alike, assert_as_numpy
+from support import fetch, put, sample
+
+import tilewise as tw
+
+TYPES = ["bool", "int8", "uint16", "int32", "uint64", "int64", "float16", "float32", "float64"]
+UFUNCS = sorted(
+    {u for u in vars(np).values() if isinstance(u, np.ufunc) and not u.signature and u is not np.isnat},
+    key=lambda ufunc: ufunc.__name__,
+)
+TABLE = np.arange(256, dtype=np.float32) ** 2
+
+
+def accumulate(y, z):
+    y += z
+    return y
+
+
+@pytest.mark.parametrize(
+    ("function", "args"),
+    [
+        (lambda x: x.astype(np.uint8), [np.float32(2.7)]),
+        (lambda a, b: a - b, [np.uint16(1), np.uint16(2)]),
+        (lambda x: x / 10, [np.int64(1700000001)]),
+        (lambda x: x == 3.14, [np.float16(3.14)]),
+        (lambda x: (x > 0) + (x > 1), [np.int64(2)]),
+        (accumulate, [np.float32(1), np.float64(1e-3)]),
+        (lambda x: x.astype("u8"), [np.int8(-1)]),
+        (lambda x: (x * x).sum(), [np.int64(2**62 + 12345)]),
+    ],
+)
+def test_where_fuse_differs_from_numpy_jit_does_not(engine, function, args):
+    theirs = [np.full(71, value) for value in args]
+    ours = [put(engine, array) for array in theirs]
+    assert_alike(fetch(tw.jit(function)(*ours)), np.asarray(function(*theirs)), 0)
+    assert_alike(list(map(fetch, ours)), theirs, 0)
+
+
+@pytest.mark.parametrize(
+    "ufunc",
+    [*UFUNCS, *(getattr(scipy.special, name) for name in ("erf", "erfc", "expit"))],
+    ids=lambda u: u.__name__,
+)
+def test_every_ufunc_has_numpys_types_and_values(ufunc):
+    """All the types go through one function, and so through few kernels."""
+    rng, cases = np.random.default_rng(len(ufunc.__name__)), []
+    for types in [
+        ("float32", "float32"),
+        ("int32", "int32"),
+        ("float64", "int8"),
+        *rng.choice(TYPES, (2, 2)),
+    ]:
+        operands = [
+            (sample(37, dtype, seed) / (8 if dtype[0] == "f" else 1)).astype(dtype)
+            for seed, dtype in enumerate(types)
+        ]
+        if ufunc in (np.power, np.reciprocal) and operands[ufunc.nin - 1].dtype.kind != "f":
+            operands = [abs(x) if ufunc is np.power else x + 0.5 for x in operands]
+        try:
+            ufunc.resolve_dtypes((*(x.dtype for x in operands[: ufunc.nin]), *[None] * ufunc.nout))
+            cases.append(operands[: ufunc.nin])
+        except TypeError:
+            continue
+    assert cases
+    assert_as_numpy(tw.jit(lambda cases: [ufunc(*operands) for operands in cases]), cases)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: [f(x, 1) for f in (np.nansum, np.nanmean, np.nanstd, np.nanmax, np.nanargmin, np.nanprod)],
+        lambda x: (
+            np.nanvar(x, ddof=1),
+            np.nanmin(x, 0),
+            np.average(x[1], weights=abs(x[2])),
+            np.ptp(x[1:], 0),
+        ),
+        lambda x: (np.nan_to_num(x / 0), np.nan_to_num(x, nan=2), np.isclose(x, x[1], 0.5, equal_nan=True)),
+        lambda x: (np.select([x < 0, x < 5], [1, x], np.float64(7)), np.round(x / 7, 2), np.sinc(x / 3)),
+        lambda x: np.piecewise(x, [x < 0, x > 3], [lambda v: -v, 2, np.sqrt]),
+        lambda x: (
+            np.diff(x, 2, prepend=0),
+            *np.gradient(x, 0.5),
+            np.trapezoid(x, dx=2),
+            np.polyval([1, 2.5], x),
+        ),
+        lambda x: (
+            x[:, :3] @ x[1:4, :2],
+            np.cross(x[:, :3], x[:, 3:6]),
+            np.outer(x[1], x[2]),
+            x[1, :4].dot(x[2, :4]),
+        ),
+        lambda x: (
+            np.hstack([x, x[:, :1]]),
+            np.dstack([x, x]),
+            np.column_stack([x[0], x[1]]),
+            np.rot90(x) + 0,
+        ),
+        lambda x: (
+            [np.pad(x, (2, 3), mode) for mode in ("reflect", "symmetric")]
+            + [np.pad(x, 1, constant_values=(1, 2))]
+        ),
+        lambda x: (
+            np.digitize(x, [9, 1, -4]),
+            np.interp(x, [0, 1, 9], [3, 1, 2]),
+            np.array([x[0], x[1] * 2]),
+        ),
+        lambda x: (x**2, x**-3, abs(x) ** 0.5, x**0, 1**x, 2.0**x, np.linalg.norm(x[1:], axis=1)),
+        lambda x: (
+            float(x[1:].mean()),
+            int(x[1, 1]),
+            x[1, 2].item(),
+            np.float64(x),
+            np.allclose(x, x),
+            x[2, 2],
+        ),
+        lambda x: (
+            x[x > 0].mean(),
+            x[x > 0].std(),
+            x[x < 3].max(),
+            x[x[:, 1] > 0].sum(0),
+            TABLE[x[1:].astype(np.uint8)],
+        ),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_numpys_other_functions(function):
+    x = sample((5, 23))
+    x[0, ::3] = np.nan
+    assert_as_numpy(tw.jit(function), x, slack=32)
+
+
+def masked(x, y):
+    x[x < 0] = 0
+    x[y > 0] *= np.sqrt(y[y > 0]) + 1
+    x[y[:, 0] > 0, 1:3] = [1, 2]
+    x[:, y[0] < 0] = -1
+
+
+def through_views(x, y):
+    inner, columns = x[1:-1, ::2], x.T
+    before = x + 0
+    inner += 1
+    columns[0] = y[:, 1]
+    x.reshape(-1)[5::7] = 9
+    bits = y.view(np.uint32)
+    bits &= 0x7FFFFFFF
+    return inner * 2, before, y
+
+
+def built(x, y):
+    out = np.empty((*x.shape, 3), np.uint8)
+    for channel in range(3):
+        out[..., channel] = abs(x) * channel + 0.7
+    border = np.ones(x.shape)
+    border[1:-1, 1:-1] = 0
+    return out, border * y, np.zeros_like(x, bool), np.full(x.shape, 2) + np.arange(x.size).reshape(x.shape)
+
+
+def with_out(x, y):
+    np.multiply(x, 2, x)
+    np.clip(x, -5, 5, out=y)
+    np.divide(x, y, out=x, where=y != 0)
+    np.copyto(y, 3, where=x > 1)
+    return np.add(x, y, out=np.empty(x.shape))
+
+
+@pytest.mark.parametrize("function", [masked, through_views, built, with_out])
+@pytest.mark.parametrize("shape", [(6, 37), (130, 131)])
+def test_assignment(function, shape):
+    compiled = tw.jit(function)
+    for seed in range(2):
+        assert_as_numpy(compiled, sample(shape, seed=seed), sample(shape, seed=2))
+
+
+def test_results_share_memory_as_numpys_do():
+    def function(x):
+        y = x * 2
+        return x, x[1:].T, y, y[0], y, x.copy(), np.zeros(3)
+
+    x, compiled = sample((4, 5)), tw.jit(function)
+    for _ in range(2):
+        same, view, y, row, again, copy, zeros = compiled(x)
+        assert same is x and np.shares_memory(view, x) and again is y and np.shares_memory(row, y)
+        assert not np.shares_memory(copy, x) and not zeros.any()
+        zeros += 1
+
+
+def test_arguments_that_share_memory():
+    def function(a, b):
+        a += 1
+        return b * 2
+
+    compiled, x = tw.jit(function), np.zeros(9)
+    assert compiled(x, np.zeros(9)).tolist() == [0] * 9
+    assert compiled(x, x).tolist() == [4] * 9
+    assert compiled(x[::2], x[1::2]).tolist() == [4] * 4
+    with pytest.raises(tw.Unimplemented, match="overlaps another"):
+        compiled(x[1:], x[:-1])
+
+
+def test_a_write_through_a_reshape_that_may_be_a_copy_is_refused():
+    def function(x):
+        x.reshape(-1)[0] = 1
+
+    compiled = tw.jit(function)
+    assert_as_numpy(compiled, sample((3, 4)))
+    with pytest.raises(tw.Unimplemented, match="strides"):
+        compiled(sample((4, 3)).T)
+
+
+@pytest.mark.parametrize(
+    ("function", "error"),
+    [
+        (lambda x: x + 300, OverflowError),
+        (lambda x: x.__iadd__(0.5), TypeError),
+        (lambda x: x ** (x.astype(np.int8) - 50), ValueError),
+        (lambda x: x[x], IndexError),
+        (lambda x: x[x[1:] > 0].sum(), IndexError),
+        (lambda x: x[x > 99].max(), ValueError),
+        (lambda x: x + x[1:], ValueError),
+        (lambda x: np.broadcast_to(x, (2, 9)).fill(0), ValueError),
+    ],
+)
+def test_what_numpy_refuses_raises_the_same_kind_of_error(function, error):
+    for each in (function, tw.jit(function)):
+        with pytest.raises(error):
+            each(sample(9, np.uint8))
+
+
+def swallows(x):
+    try:
+        return np.sort(x)
+    except Exception:
+        return x
+
+
+@pytest.mark.parametrize(
+    ("function", "advice", "line"),
+    [
+        (lambda x: x if x.max() > 1 else -x, "np.where", "x.max"),
+        (lambda x: x[x > 0], "select outside", None),
+        (lambda x: np.cumsum(x) + 1, "np.cumsum is not traced; do it outside", "np.cumsum"),
+        (lambda x: x.tolist(), "tolist is not traced", "tolist"),
+        (lambda x: __import__("math").sqrt(x[0]), "NumPy's function", "sqrt"),
+        (lambda x: x.__setitem__([0, 1], 2), "scatter", "setitem"),
+        (lambda x: x * 1j, "complex", "1j"),
+        (swallows, "np.sort", "return np.sort"),
+    ],
+)
+def test_a_refusal_has_the_users_line_and_a_way_out(function, advice, line):
+    with pytest.raises(tw.Unimplemented, match=advice) as caught:
+        tw.jit(function)(sample(9))
+    assert line is None or (
+        "test_jit.py, line" in str(caught.value) and line in str(caught.value).split("\n")[-1]
+    )
+
+
+def test_tilewises_functions_keep_their_own_rules():
+    inner = tw.fuse(lambda a, k: (a - k) / 2)
+    function = tw.jit(lambda x, k: tw.softmax(inner(x, k)) + tw.binary("add", x, 250) + tw.take(x, x % 3))
+    for k in (30, 31):
+        assert_as_numpy(function, sample(20, np.uint8), k)
+
+
+def test_cupy_arrays_run_the_same_function_on_the_gpu(cupy):
+    def function(image, gain, xp=np):
+        out = xp.zeros(image.shape, xp.float32)
+        out[1:-1] = xp.asarray(TABLE)[image[2:]] * gain - image[:-2]
+        out[out < 50] = 0
+        image += 1
+        return {"out": out, "top": image[0], "peak": out.max(), "ramp": xp.arange(3)}
+
+    compiled = tw.jit(function)
+    for seed, xp in enumerate((np, cupy, cupy)):
+        image = sample((33, 47 + seed), np.uint8, seed)
+        with cupy.cuda.Stream(non_blocking=True):
+            on_device = cupy.asarray(image)
+            found = compiled(on_device, 0.5, xp)
+            assert all(type(each) is cupy.ndarray for each in found.values())
+            found, written = {name: each.get() for name, each in found.items()}, on_device.get()
+        assert_alike(found, {name: np.asarray(each) for name, each in function(image, 0.5).items()})
+        assert_alike(written, image)

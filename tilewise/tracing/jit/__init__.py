@@ -1,0 +1,1 @@
+"""`jit`: the tracer under NumPy's own rules."""

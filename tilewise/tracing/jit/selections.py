@@ -1,0 +1,114 @@
+"""What can be done with `array[mask]` although its length is not known."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ...primitives.graph.checks import Demand, Masks
+from ...primitives.graph.views import Slice, Steps
+from ..arraylike import ArrayLike
+from ..subscripts import dimensions, is_mask, parsed
+from .values import Array, Selection
+
+_ELEMENTWISE = {np.where, np.clip, np.round, np.around, np.isclose, np.nan_to_num, np.sinc, np.copy}
+_LOOKED_UP = {operator.getitem: 1, np.interp: 0, np.polyval: 1}  # the operand that the result follows
+
+
+def is_plain(array: Array, key: Any) -> bool:
+    """Whether a key has no arrays."""
+    return not any(isinstance(item, ArrayLike) for item in parsed(array, key))
+
+
+def through(array: Array, items: Sequence[Any]) -> tuple[Array, Selection]:
+    """The view that a key's other items give, and what its one mask selects from that."""
+    advanced = [n for n, item in enumerate(items) if isinstance(item, ArrayLike) or type(item) is int]
+    (place, *others), taken = (
+        [n for n in advanced if type(items[n]) is not int],
+        dimensions(items, array.ndim),
+    )
+    mask = items[place]
+    if others or not mask.ndim or advanced[-1] - advanced[0] >= len(advanced):
+        array.tracer.refuse(
+            "a mask is traced beside slices, and integers that are next to it; index in two steps"
+        )
+    view = array.viewed(Slice((*items[:place], *[Steps()] * mask.ndim, *items[place + 1 :])))
+    axis = sum(
+        1 if item is None else count
+        for item, count in zip(items[:place], taken, strict=False)
+        if type(item) is not int
+    )
+    view.note(Masks(axis), view, mask)
+    return view, Selection(view.detached(), mask.detached(), axis)
+
+
+def spread(value: Any, like: Selection) -> Any:
+    """An operand that goes with a selection, for every element."""
+    if type(value) is Selection:
+        same = value.mask.symbol.node == like.mask.symbol.node and value.after == like.after
+        return value.values if same else value.known()
+    # It must not reach the dimension whose length is unknown.
+    return value if value is None or np.ndim(value) <= like.after else like.known()
+
+
+def _reduced(function: Any, a: Selection, axis: Any = None, *, ddof: float = 0) -> Any:
+    if axis is not None and axis not in (a.axis, a.axis - a.ndim):
+        a.known()
+    axes, x = None if axis is None else tuple(range(a.axis, a.axis + a.mask.ndim)), a.values
+    chosen = np.zeros_like(x, bool) | a.where
+    if function in (np.min, np.max, np.amin, np.amax):
+        ends = (-math.inf, math.inf) if x.is_float else x.info.dtype.bounds
+        x.note(Demand("a mask selects nothing, and an empty minimum or maximum has no value"), np.any(a.mask))
+        return function(np.where(chosen, x, x.assignable(ends[function in (np.min, np.amin)])), axes)
+    if function in (np.sum, np.any, np.all, np.count_nonzero, np.nansum):
+        return function(np.where(chosen, x, x.assignable(function is np.all)), axes)
+    dtype = np.mean(np.ones(1, x.dtype)).dtype
+    x, count = x.astype(np.promote_types(dtype, np.float32)), np.sum(chosen, axes, keepdims=True)
+    found = (np.sum(np.where(chosen, x, 0), axes, keepdims=True) / count).astype(x.dtype)
+    if function is not np.mean:
+        found = np.sum(np.where(chosen, x - found, 0) ** 2, axes, keepdims=True) / np.maximum(count - ddof, 0)
+    return np.squeeze(np.sqrt(found) if function is np.std else found, axes or tuple(range(x.ndim))).astype(
+        dtype
+    )[()]
+
+
+_REDUCTIONS = {
+    np.sum,
+    np.nansum,
+    np.mean,
+    np.var,
+    np.std,
+    np.min,
+    np.max,
+    np.amin,
+    np.amax,
+    np.any,
+    np.all,
+    np.count_nonzero,
+}
+
+
+def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """A call that has a selection among its arguments."""
+    like = next(x for x in (*args, *kwargs.values()) if type(x) is Selection)
+    tracer, (first, *rest) = like.tracer, args
+    if function in _REDUCTIONS and first is like and len(rest) < 2 and kwargs.keys() <= {"axis", "ddof"}:
+        return _reduced(function, like, *rest, **kwargs)
+    if function in _LOOKED_UP and args[place := _LOOKED_UP[function]] is like:
+        if function is operator.getitem and (is_mask(like.values) or first.ndim != 1):
+            like.known()
+        operands = [*args[:place], np.where(like.where, like.values, 0), *args[place + 1 :]]
+    elif function in _ELEMENTWISE or (isinstance(function, np.ufunc) and function.signature is None):
+        operands, kwargs = [spread(x, like) for x in args], {k: spread(x, like) for k, x in kwargs.items()}
+        if function is np.power and type(args[1]) is Selection:  # what is not selected must not be refused
+            operands[1] = np.where(like.where, args[1].values, args[1].values.assignable(0))
+    else:
+        like.known()
+    found = tracer.call(function, *operands, **kwargs)
+    if isinstance(found, tuple):
+        return tuple(Selection(each, like.mask, each.ndim - like.mask.ndim - like.after) for each in found)
+    return Selection(found, like.mask, found.ndim - like.mask.ndim - like.after)

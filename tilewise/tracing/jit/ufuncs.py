@@ -1,0 +1,160 @@
+"""Ufuncs under NumPy's rules: NumPy picks the loop, the operands are cast to it, and integers wrap."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ...functions import binary, eltwise, select
+from ...memory.errors import Unimplemented
+from ...primitives.graph.checks import Demand
+from ...primitives.operation import Wanted
+from ...primitives.scalar.catalogue import BINARY, UNARY
+from .. import compounds, rules, vectorized
+from ..arraylike import OUTSIDE, called, spelled
+from .values import Array, Storage, cast
+
+_CHAINED = 8  # the highest power that is multiplied out, which is still within the bound of `pow`
+_NEGATIVE_POWER = "Integers to negative integer powers are not allowed."
+COMPARISONS = {getattr(np, row.ufunc) for row in BINARY.values() if row.compares}
+
+
+def _wrapping(name: str) -> Callable[..., Any]:
+    return lambda a, b: binary(name, a, b, overflow="wrap")
+
+
+_subtract, _multiply = _wrapping("sub"), _wrapping("mul")
+_ROWS: dict[Any, Callable[..., Any]] = {
+    **{getattr(np, row.ufunc): functools.partial(eltwise, name) for name, row in UNARY.items() if row.ufunc},
+    **{getattr(np, row.ufunc): functools.partial(binary, name) for name, row in BINARY.items() if row.ufunc},
+}
+_ON_INTEGERS: dict[Any, Callable[..., Any] | None] = {
+    **{
+        getattr(np, row.ufunc): _wrapping(name)
+        for name, row in BINARY.items()
+        if row.ufunc and not row.compares
+    },
+    np.negative: lambda a: _subtract(0, a),
+    np.absolute: lambda a: select(a < 0, _subtract(0, a), a),
+    np.square: lambda a: _multiply(a, a),
+    np.reciprocal: None,  # of zero, NumPy's depends on the processor
+}
+
+
+def kind_of(value: Any) -> Any:
+    """What promotion goes by: a dtype, or `int` or `float` for a Python number, which widens nothing."""
+    if type(value) is Array:
+        return value.scalar if value.scalar in (int, float) else value.dtype.newbyteorder("=")
+    return value.__class__ if value.__class__ in (int, float, complex) else np.dtype(value.__class__)
+
+
+def _as(dtype: np.dtype[Any], number: Any) -> Any:
+    return (np.asarray(number).astype(dtype) if isinstance(number, np.generic) else dtype.type(number)).item()
+
+
+def converted(tracer: Any, value: Any, dtype: np.dtype[Any], convert: Callable[..., Any] = _as) -> Any:
+    """A symbol of this type, or a number that the type holds exactly."""
+    if type(value) is not Array:
+        same = dtype == np.float64 and value.__class__ is float
+        return tracer.symbol(value if same else tracer.wrapped(tracer.derived(convert, dtype, value)))
+    if value.scalar is int and dtype.kind in "iu":  # NumPy refuses a Python integer that does not fit
+        limits = np.iinfo(dtype)
+        value.note(
+            Demand(f"a Python integer is out of bounds for {dtype}"),
+            (value >= limits.min) & (value <= limits.max),
+        )
+    return cast(value.symbol, dtype)
+
+
+def _special_power(dtype: np.dtype[Any], exponent: Any) -> Any:
+    if dtype.kind in "iu" and exponent < 0:
+        raise ValueError(_NEGATIVE_POWER)
+    exponent = _as(dtype, exponent)
+    return (
+        exponent
+        if exponent == 0.5 or (abs(exponent) <= _CHAINED and exponent % 1 == 0 and exponent)
+        else None
+    )
+
+
+def _power(tracer: Any, operands: Sequence[Any], dtype: np.dtype[Any]) -> Any:
+    whole, given = dtype.kind in "iu", operands[1]
+    special = None if type(given) is Array else tracer.derived(_special_power, dtype, given).pin()
+    a = converted(tracer, operands[0], dtype)
+    if special == 0.5:
+        return eltwise("sqrt", a)
+    if special:
+        product = x = a if whole or dtype.itemsize > 2 else cast(a, np.float32)
+        for bit in bin(abs(int(special)))[3:]:
+            product = (_multiply if whole else np.multiply)(product, product)
+            product = (_multiply if whole else np.multiply)(product, x) if bit == "1" else product
+        return product if special > 0 else 1.0 / product
+    a, b = _with_a_tensor(tracer, [a, converted(tracer, given, dtype)], [dtype, dtype])
+    if whole:
+        if type(given) is Array and given.dtype.kind == "i":
+            given.note(Demand(_NEGATIVE_POWER), given >= 0)
+        return _wrapping("pow")(a, b)
+    one = np.logical_or(*(tracer.tensor(x, dtype) == n for x, n in ((a, 1), (b, 0))))
+    return select(one, 1.0, binary("pow", a, b))  # even beside a NaN
+
+
+def _with_a_tensor(tracer: Any, operands: Sequence[Any], loop: Sequence[np.dtype[Any]]) -> list[Any]:
+    """A number takes its type from a tensor, so one whose type no tensor has becomes a tensor itself."""
+    pairs = list(zip(operands, loop, strict=False))
+    held = {dtype for x, dtype in pairs if not getattr(x, "is_number", True)}
+    return [x if dtype in held else tracer.tensor(x, dtype) for x, dtype in pairs]
+
+
+def apply(tracer: Any, ufunc: Any, *given: Any, dtype: Any = None, casting: Any = "same_kind") -> Any:
+    operands = [x if tracer.is_number(x) else tracer.array(x) for x in given]
+    kinds = list(map(kind_of, operands))
+    if "raise" in np.geterr().values() and np.geterr() != tracer.errors:
+        raise Unimplemented("a kernel raises no floating-point errors; check the result with np.isfinite")
+    if vectorized.is_vectorized(ufunc):
+        node = vectorized.node_for(ufunc, kinds)
+        inputs = [
+            converted(tracer, x, each.numpy)
+            for x, each in zip(operands, node.function.parameters, strict=True)
+        ]
+        return _results(
+            tracer, [tracer.trace.apply(lambda rank: node, inputs, Wanted())], [node.function.result.numpy]
+        )
+    signature = {} if dtype is None else {"signature": (*[None] * ufunc.nin, *[np.dtype(dtype)] * ufunc.nout)}
+    loop = ufunc.resolve_dtypes((*kinds, *[None] * ufunc.nout), casting=casting, **signature)
+    if any(each.kind in "cmMOSU" or each == np.longdouble for each in loop):
+        raise Unimplemented(f"{spelled(ufunc)} of {loop[0]} is not traced; {OUTSIDE}")
+    if ufunc is np.spacing and loop[0] == np.float16:  # NumPy's is then always the step upwards
+        x = tracer.array(operands[0]).astype(loop[0])
+        return np.nextafter(x, np.inf) - x
+    if ufunc in (np.power, np.float_power):
+        return _results(tracer, [_power(tracer, operands, loop[0])], loop[2:])
+    exact = ufunc in COMPARISONS and loop[0].kind in "iu"  # as NumPy compares integers, whatever their range
+    inputs = [
+        tracer.symbol(x) if exact else converted(tracer, x, each)
+        for x, each in zip(operands, loop, strict=False)
+    ]
+    inputs = inputs if exact else _with_a_tensor(tracer, inputs, loop)
+    if ufunc in compounds.UFUNCS:
+        parts = [
+            Array(tracer, Storage(tracer.tensor(x, each))) for x, each in zip(inputs, loop, strict=False)
+        ]
+        found = compounds.UFUNCS[ufunc](*parts)
+        return _results(
+            tracer, [each.symbol for each in (found if ufunc.nout > 1 else [found])], loop[ufunc.nin :]
+        )
+    rule: Any = _ROWS.get(ufunc) or rules.ufunc_rule(ufunc)
+    rule = _ON_INTEGERS.get(ufunc, rule) if loop[0].kind in "iu" else rule
+    found = rule(*inputs) if rule else called(ufunc, None, (), {})
+    return _results(tracer, found if ufunc.nout > 1 else [found], loop[ufunc.nin :])
+
+
+def _results(tracer: Any, symbols: Sequence[Any], dtypes: Sequence[Any]) -> Any:
+    found = [
+        Array(tracer, Storage(cast(symbol, dtype))) for symbol, dtype in zip(symbols, dtypes, strict=True)
+    ]
+    for array in found:
+        array.scalar = None if array.ndim else np.generic
+    return found[0] if len(found) == 1 else tuple(found)
