@@ -12,6 +12,7 @@ from ..memory.desc import MemoryDesc, first_byte, is_dense, origin
 from ..memory.dlpack import unsigned_view
 from ..memory.errors import InvalidArguments
 from ..memory.host import address_of, host_bytes
+from ..memory.libraries.library import Allocator, Library
 from ..memory.storage import Buffer, Memory, buffer_of
 from ..primitives.operation import Operation
 from ..primitives.planning.plan import Plan
@@ -62,6 +63,10 @@ class Backend:
     def temporary(self, nbytes: int, stream: Stream) -> Buffer:
         """Bytes that are used on `stream` alone, and dropped before the call that asked for them returns."""
         return self.allocate(nbytes, stream)
+
+    def allocator(self, library: Library, desc: MemoryDesc, device: Any) -> Allocator | None:
+        """What makes a result that is an array of `library`; see `Library.allocator`."""
+        return library.allocator(desc, device)
 
     def borrow(self, source: Any) -> Buffer:
         """The bytes of an array without gaps, of a Memory, or of anything with the buffer protocol."""

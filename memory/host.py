@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import mmap
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from .errors import OutOfMemory
 # The data pointer follows the object header in NumPy's C ABI. In a view of all memory that starts one header
 # in, it is word `id(array) >> 3`. Reading it there takes a twentieth of the time of `array.ctypes.data`.
 DATA_POINTERS = memoryview((ctypes.c_char * (1 << 62)).from_address(object.__basicsize__)).cast("B").cast("Q")
+HUGE_PAGES = getattr(mmap, "MADV_HUGEPAGE", 0)  # the advice that asks for them, where there is one
 
 
 def address_of(array: np.ndarray[Any, Any]) -> int:

@@ -172,7 +172,10 @@ def prepare(
     plan, libraries = executable.plan, tuple(library for library, *_ in arguments.kinds)
     first = next(index for index, library in enumerate(libraries) if library)
     library, descs = libraries[first], list[Any](plan.args[len(terms) : plan.inputs + plan.outputs])
-    allocators = [library.allocator(desc, devices[first]) if is_strided(desc) else None for desc in descs]
+    allocators = [
+        executable.engine.allocator(library, desc, devices[first]) if is_strided(desc) else None
+        for desc in descs
+    ]
     shifts = tuple(
         0 if each in (None, MEMORY) else origin(term) for each, term in zip(libraries, terms, strict=True)
     )

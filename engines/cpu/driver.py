@@ -72,16 +72,8 @@ class _Driver(CpuCode):
     def invoke(self, name: str, *args: Value) -> None:
         self.call("void", f"{name}.UNIQUE", *args, defined=True)
 
-    def put(self, table: Value, index: Value | int, value: Value | int) -> None:
-        self.store(table + index * 8, table.like(value))
-
     def observe(self, table: Value, index: int) -> Value:
         return self.assign("i64", f"load atomic i64, {self.pointer(table + 8 * index)} acquire, align 8")
-
-    def exchange(self, op: str, table: Value, index: int, value: Value | int) -> Value:
-        return self.assign(
-            "i64", f"atomicrmw {op} {self.pointer(table + 8 * index)}, {typed(table.like(value))} seq_cst"
-        )
 
     def replace(self, table: Value, index: int, old: int, new: int) -> Value:
         pair = self.assign(

@@ -2,7 +2,19 @@
 
 from __future__ import annotations
 
+import functools
+from typing import Any
+
+import numpy as np
+
+from ...memory.arrays import NUMPY
+from ...memory.desc import MemoryDesc, byte_strides
+from ...memory.libraries.library import Allocator, Library
+from ...memory.storage import Buffer
+from ...memory.symbolic import later
 from ..engine import Engine
+from ..streams import Stream
+from . import recycling
 from .folds.batches import piece_length
 from .implementations import IMPLEMENTATIONS, REDUCTIONS
 
@@ -15,6 +27,21 @@ class CpuEngine(Engine):
     def __init__(self, index: int) -> None:
         super().__init__(index, IMPLEMENTATIONS)
         self._lists["reduction"] = (*REDUCTIONS, None)
+
+    def allocate(self, nbytes: int, stream: Stream | None = None) -> Buffer:
+        if nbytes < recycling.LEAST_BYTES:
+            return super().allocate(nbytes)
+        array, address = recycling.recycled((nbytes,), np.uint8)
+        return Buffer(address, nbytes, array)
+
+    def allocator(self, library: Library, desc: MemoryDesc, device: Any) -> Allocator | None:
+        if library is not NUMPY or desc.nbytes < recycling.LEAST_BYTES:
+            return super().allocator(library, desc, device)
+        return later(functools.partial, recycling.recycled, desc.shape, desc.dtype.numpy, byte_strides(desc))
+
+    def release_unused(self) -> None:
+        """Give the memory that is kept for large results back to the system."""
+        recycling.release_unused()
 
 
 def device_count() -> int:
