@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import shlex
 import subprocess
 import sys
 import traceback
@@ -16,6 +17,8 @@ NEEDS = {
     "gpu": "import torch, tilewise as tw; torch.cuda.init(); tw.engine('cuda', 0)",
     "reductions-gpu": "import torch, tilewise as tw; torch.cuda.init(); tw.engine('cuda', 0)",
     "shapes-gpu": "import torch, tilewise as tw; torch.cuda.init(); tw.engine('cuda', 0)",
+    "pytorch": "import torch, transformers",
+    "pytorch-gpu": "import torch, tilewise as tw; torch.cuda.init(); tw.engine('cuda', 0)",
     "opencl": "import tilewise as tw; tw.engine('opencl', 0)",
 }
 
@@ -57,7 +60,8 @@ def _can_run(suite: str) -> bool:
 def _measure(suite: str, args: argparse.Namespace) -> Result:
     options = Options(suite, args.threads, args.rows, args.peers, args.size, args.offset, args.quick)
     result = report.MODULES[suite].measure(options)
-    flags = [f"--{flag} {value}" for flag in ("size", "offset", "label") if (value := getattr(args, flag))]
+    named = "rows", "size", "offset", "label"
+    flags = [f"--{flag} {shlex.quote(str(value))}" for flag in named if (value := getattr(args, flag))]
     command = " ".join(["python -m benchmarks", suite, *flags])
     context = {"suite": suite, "command": command, "cpu": cpu_name(), "threads": args.threads}
     return context | result | {"versions": versions() | result.get("versions", {})}
@@ -72,8 +76,8 @@ def main() -> int:
     """The status is 1 if Tilewise failed anywhere. What a peer cannot do is only reported."""
     args = _parse()
     os.environ["TILEWISE_NUM_THREADS"] = str(args.threads)
-    # A label gives a run on unusual buffers a file of its own; a partial run never gets one.
-    keep = not (args.rows or args.peers or args.quick) and (args.label or not (args.size or args.offset))
+    # A run of some rows, or on unusual buffers, is kept only under a label of its own.
+    keep = not (args.peers or args.quick) and (args.label or not (args.rows or args.size or args.offset))
     results, failed = {}, False
     for suite in args.suites or [suite for suite in report.MODULES if _can_run(suite)]:
         if suite == "report":

@@ -5,12 +5,18 @@ import re
 from pathlib import Path
 from typing import Any
 
-from . import calls, everyday, shapes, startup, sweep, tables
+from . import calls, everyday, in_pytorch, shapes, startup, sweep, tables
 from .suite import ROOT, Result
 
 RESULTS = ROOT / "benchmarks" / "results"
 MODULES = dict.fromkeys(tables.SUITES, tables) | {"sweep": sweep, "calls": calls, "startup": startup}
-MODULES |= {"shapes": shapes, "shapes-gpu": shapes, "everyday": everyday}
+MODULES |= {
+    "shapes": shapes,
+    "shapes-gpu": shapes,
+    "everyday": everyday,
+    "pytorch": in_pytorch,
+    "pytorch-gpu": in_pytorch,
+}
 COLOURS = {
     "tilewise": "#0072b2",
     "oneDNN": "#e69f00",

@@ -128,6 +128,10 @@ class Backend:
         """Order pending work on `buffer` before what another library does on `stream`; give its handle."""
         return None
 
+    def stream_for(self, libraries: Iterable[Library | None]) -> Stream:
+        """On an engine that is not asynchronous, the stream for all calls on arrays of these libraries."""
+        return self.stream
+
     def stream_of(self, library: Any, holder: Any = None) -> Stream:
         """The stream that an array library is working on now."""
         return self.stream

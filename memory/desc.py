@@ -236,7 +236,7 @@ def _units(elements: Any, dtype: DataType, name: str) -> int:
     """`elements` in address units. A field of a NumPy record array has strides such as 1.25 elements."""
     if isinstance(elements, float) and abs(elements) < 2**49 and (elements * dtype.width).is_integer():
         return int(elements * dtype.width)
-    return integer(elements, name) * dtype.width
+    return (elements if type(elements) is Size else integer(elements, name)) * dtype.width
 
 
 def _elements(units: int, dtype: DataType) -> Any:

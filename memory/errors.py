@@ -17,6 +17,10 @@ class Unimplemented(Error, NotImplementedError):
     """The request is valid, but nothing here can run it."""
 
 
+class Recording(Unimplemented):
+    """A tracer of PyTorch's is at work, and a call that it can take as a custom operation must become one."""
+
+
 class OutOfMemory(Error, MemoryError):
     """An allocation failed. The engine is still usable."""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import mmap
 from typing import Any
 
@@ -18,6 +19,16 @@ HUGE_PAGES = getattr(mmap, "MADV_HUGEPAGE", 0)  # the advice that asks for them,
 
 def address_of(array: np.ndarray[Any, Any]) -> int:
     return DATA_POINTERS[id(array) >> 3]
+
+
+def ask_for_huge_pages(address: int, nbytes: int) -> None:
+    """NumPy does this for its own large arrays. New pages of 4 KiB are mapped at a sixth of the speed."""
+    if HUGE_PAGES:
+        skipped = -address % mmap.PAGESIZE
+        _libc().madvise(ctypes.c_void_p(address + skipped), ctypes.c_size_t(nbytes - skipped), HUGE_PAGES)
+
+
+_libc = functools.cache(lambda: ctypes.CDLL(None))
 
 
 def host_bytes(nbytes: int) -> np.ndarray[Any, Any]:

@@ -52,3 +52,9 @@ def torch():
 def cupy():
     need_engine("cuda")
     return need("cupy")
+
+
+@pytest.fixture(params=[kind for kind in ASKED or ["cpu", "cuda"] if kind != "opencl"])
+def device(request):
+    """Of PyTorch's tensors."""
+    return need_engine(request.param).kind

@@ -57,7 +57,8 @@ class Function(NamedTuple):
 
 
 FUNCTIONS: dict[str, Function] = {}
-_site, _shortcuts = Site(), Shortcuts(lambda head: f"tw.{head[0]}")
+RECORDER: dict[str, Callable[..., Any]] = {}  # which `tracing.recording` fills
+_site, _shortcuts = Site(), Shortcuts(lambda head: f"tw.{head[0]}", lambda *call: RECORDER["function"](*call))
 run = _shortcuts.run
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from ...memory.arrays import NUMPY, library_of
 from ...memory.errors import Error, InvalidArguments
+from ...memory.libraries.library import Library
 from ...primitives.attributes import NUMBERS, as_number
 from ...primitives.graph.promotion import scalar_type
 from ..backend import Backend
@@ -67,7 +68,12 @@ class Arguments:
     __slots__ = ("geometry", "holders", "inputs", "kinds", "names", "output", "values", "words")
 
     def __init__(
-        self, operands: Sequence[Any], outs: Sequence[Any], names: Names, output: str = "out"
+        self,
+        operands: Sequence[Any],
+        outs: Sequence[Any],
+        names: Names,
+        output: str = "out",
+        adapter: Library | None = None,
     ) -> None:
         self.values = values = (*operands, *outs)
         self.inputs, self.names, self.output = (inputs := len(operands)), names, output
@@ -88,7 +94,7 @@ class Arguments:
                     holders.append(None)
                     continue
                 else:
-                    library = NUMPY if type(value) is np.ndarray else library_of(value)
+                    library = adapter or (NUMPY if type(value) is np.ndarray else library_of(value))
                     known, inspect = (
                         None if isinstance(value, np.generic) else type(value),
                         library.inspector(value),

@@ -31,6 +31,7 @@ class Form(NamedTuple):
     shifted: bool
     results: int  # how many it allocates
     allocates: bool  # they all come from that library's allocator
+    stream: Stream  # of an engine that is not asynchronous
 
 
 class Prepared(Entry):
@@ -71,14 +72,14 @@ class Prepared(Entry):
         self, arguments: Arguments, stream: Any = None, events: list[Any] | None = None
     ) -> Sequence[Any]:
         """Run, and give the results."""
-        engine, libraries, first, self_ordered, order, in_place, _, _, allocates = self.form
+        engine, libraries, first, self_ordered, order, in_place, _, _, allocates, usual = self.form
         library: Any = libraries[first]
         given = stream is not None
         others: Sequence[Stream] = ()
         if given:
             stream = engine.as_stream(stream)
         elif not engine.asynchronous:
-            stream = engine.stream
+            stream = usual
         else:
             stream, *others = (
                 [engine.stream_of(library)]
@@ -125,7 +126,11 @@ class Prepared(Entry):
         held = engine.at(0, 0)
         held.owner = kept, arguments.values, run
         chosen = (
-            engine.as_stream(stream) if stream is not None else None if engine.asynchronous else engine.stream
+            engine.as_stream(stream)
+            if stream is not None
+            else None
+            if engine.asynchronous
+            else self.form.stream
         )
         if not engine.asynchronous:
             bound = functools.partial(run, chosen) if verify is None else lambda: verify() or run(chosen)
@@ -191,6 +196,7 @@ def prepare(
         any(shifts),
         len(descs),
         all(allocators),
+        executable.engine.stream_for(libraries),
     )
     watched = len(terms) > arguments.inputs or any(each and each.inline_after for each in libraries)
     return later(

@@ -83,7 +83,7 @@ class _Writer:
                 sides = f"{low} <= " * (low > least), f" <= {high}" * (high < greatest)
                 self._lines.append(f"if not {self._polynomial(terms).join(sides)}: return None")
             if holes:
-                self._lines.append(f"if {self._polynomial(terms)} in {set(holes)}: return None")
+                self._lines.append(f"if {self._polynomial(terms)} in {tuple(holes)}: return None")
         self._lines.append(f"return {self._spelled(tree)}")
         return "\n    ".join(["def recipe(key):", *self._lines]), self._names
 

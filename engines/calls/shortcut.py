@@ -23,7 +23,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 from ...memory.arrays import MEMORY
-from ...memory.errors import Error, add_context
+from ...memory.errors import Error, Recording, add_context
 from ...primitives.graph.promotion import scalar_type
 from ..backend import Backend
 from ..executable import VERBOSE
@@ -33,7 +33,7 @@ from .prepared import Form
 
 Shortcut = Callable[[Sequence[Any], Any], Any]
 General = Callable[[Any, Any, Any], Any]
-_MAX_VALUES = 16
+_MAX_VALUES = 48
 _TRIED = 6  # for one key
 _REFUSALS = Error, ArithmeticError, RuntimeError, TypeError, ValueError
 _compile = functools.lru_cache(maxsize=KEPT)(functools.partial(compile, filename="<shortcut>", mode="exec"))
@@ -42,37 +42,47 @@ _compile = functools.lru_cache(maxsize=KEPT)(functools.partial(compile, filename
 class Shortcuts:
     """The latest shortcuts, by the options and the type and rank of the first operand.
 
-    `caller(head)` is what an error says was called.
+    `run(head, operands, out, general)` gives the result, or a tuple of several. With no shortcut it gives
+    what `general` does, or else None. `caller(head)` is what an error says was called. If `general` meets a
+    tracer, `record` is given the same arguments, and gives the result or None.
     """
 
-    def __init__(self, caller: Callable[[Any], str] | None = None) -> None:
-        self._entries: dict[Hashable, tuple[Shortcut, ...]] = {}
-        self._caller = caller
+    def __init__(
+        self, caller: Callable[[Any], str] | None = None, record: Callable[..., Any] | None = None
+    ) -> None:
+        self._entries = entries = dict[Hashable, tuple[Shortcut, ...]]()
 
-    def run(self, head: Any, operands: Sequence[Any], out: Any, general: General | None = None) -> Any:
-        """The result, or a tuple of several. With no shortcut it is what `general` gives, or else None."""
-        try:
-            first = operands[0]
-            key = (
-                head,
-                out is None,
-                getattr(first, "dtype", 0),
-                getattr(first, "ndim", 0),
-                Backend.registrations,
-            )
-            known = self._entries.get(key, ())
-        except (IndexError, *_REFUSALS):  # bad input, which the general path names
-            known = ()
-        try:
-            for shortcut in known:
-                result = shortcut(operands, out)
-                if result is not None:
+        def run(head: Any, operands: Sequence[Any], out: Any, general: General | None = None) -> Any:
+            try:
+                first = operands[0]
+                key = (
+                    head,
+                    out is None,
+                    getattr(first, "dtype", 0),
+                    getattr(first, "ndim", 0),
+                    Backend.registrations,
+                )
+                known = entries.get(key, ())
+            except (IndexError, *_REFUSALS):  # bad input, which the general path names
+                known = ()
+            try:
+                for shortcut in known:
+                    result = shortcut(operands, out)
+                    if result is not None:
+                        return result
+                return general and general(head, operands, out)
+            except Error as error:
+                if (
+                    type(error) is Recording
+                    and record
+                    and (result := record(head, operands, out, general)) is not None
+                ):
                     return result
-            return general and general(head, operands, out)
-        except Error as error:
-            if self._caller:
-                add_context(error, self._caller(head))
-            raise
+                if caller:
+                    add_context(error, caller(head))
+                raise
+
+        self.run = run
 
     def note(self, head: Hashable, first: Any, allocates: bool, shortcut: Shortcut) -> None:
         key = head, allocates, getattr(first, "dtype", 0), getattr(first, "ndim", 0), Backend.registrations
@@ -187,7 +197,7 @@ class _Writer:
 
     def stream(self) -> Iterator[str]:
         engine, library = self.form.engine, self.form.libraries[self.form.first]
-        self.names |= {"stream": engine.stream, "library": library, "engine": engine}
+        self.names |= {"stream": self.form.stream, "library": library, "engine": engine}
         if engine.asynchronous and library is MEMORY:
             yield f"stream = engine.settled_stream(({_each('buffer#', self.arrays)},))"
             yield "if stream is None: return None"

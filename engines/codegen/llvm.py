@@ -82,13 +82,13 @@ class Llvm:
         return name
 
     def call(self, type: str, function: str, *args: Value, defined: bool = False) -> Value:
-        """Call `function`, which is declared unless this module defines it."""
+        """Call `function`, which is declared unless this module defines it. It may be a pointer's name."""
         returns = "void" if type == "void" else self.spell(type)
         if not defined:
             self.declare(
                 f"declare {returns} @{function}({', '.join(typed(a).rsplit(' ' + a.ref)[0] for a in args)})"
             )
-        text = f"call {returns} @{function}({', '.join(map(typed, args))})"
+        text = f"call {returns} {'@' * (function[0] != '%')}{function}({', '.join(map(typed, args))})"
         if type == "void":
             self.line(text)
             return Value(self, type, None)

@@ -121,8 +121,11 @@ class _Row:
         if not self.kernel.streams:
             return self.code.number(0, "i1"), length.like(0), length & -lanes
         address, grain = self.address(0, length.like(0)), max(lanes, LINE * 8 // bits)
-        edgeless = (address & 15 | length & lanes - 1).eq(0)
-        aligned = (address & max(bits // 8, 1) - 1).eq(0)
+        apart = self.code.number(1, "i1")  # in place, the lines are in the cache already
+        for n in range(len(self.outputs), len(self.starts)):
+            apart = apart if n in self.constants else apart & ~self.starts[n].eq(self.starts[0])
+        edgeless = apart & (address & 15 | length & lanes - 1).eq(0)
+        aligned = apart & (address & max(bits // 8, 1) - 1).eq(0)
         if any(self.kernel.bits[n] == 4 for n in range(1, len(self.starts)) if n not in self.constants):
             aligned = aligned & (address & 2 * max(bits // 8, 1) - 1).eq(0)  # half bytes are read in pairs
         peeled = ~edgeless & aligned & (length >= 4 * grain)

@@ -3,6 +3,7 @@
 Numba's threading layers abort on concurrent calls or in forked children, so the threads are our own. They
 never touch Python. A worker spins briefly for the next job and then sleeps. The pool serves one caller at a
 time; any other runs its job alone. The caller works too, and takes over from workers that are slow to wake.
+A launch may be given an OpenMP team, whose members then take the seats in place of the workers.
 
 A job is a table of 64-bit words, in which a position is a byte offset from its start.
 
@@ -25,8 +26,8 @@ import functools
 from typing import Any
 
 from ...primitives.scalar.expression import Value, at_least, at_most, select
-from ..codegen.llvm import Variable, typed
-from . import compiler
+from ..codegen.llvm import Variable
+from . import compiler, openmp
 from .code import LINE, CpuCode
 from .threads import BUSY, HEADER, LIMIT, SEAT, get_num_threads
 
@@ -39,21 +40,17 @@ MAX_OPERANDS = MAX_SLOTS // 2  # of a program, as each may need a buffer
 THREAD_BYTES = 96 << 10  # the least work that pays for another thread
 _ROUND_BYTES = 128 << 10
 
-_STATE, _JOB, _WORDS, _SEATS, _LOCK, _AREA, _AREA_BYTES, _ROUNDS, _NEXT, _END, _CHUNK = (
-    *range(8),
-    16,
-    17,
-    18,
-)  # of a seat
+_STATE, _JOB, _WORDS, _SEATS, _LOCK, _AREA, _AREA_BYTES, _ROUNDS, _TEAM = range(9)  # of a seat
+_NEXT, _END, _CHUNK = range(16, 19)  # and on another line
 _IDLE, _POSTED, _RUNNING, _ASLEEP = range(4)
-_SPINS = 4000  # about 100 microseconds
+_SPINS, _YIELD_EVERY = 4096, 256  # about 100 microseconds in all
 _DEFAULT_MXCSR = 0x1F80
 _WORKER_STACK = 1 << 20
 
 
 @functools.cache
 def launch_function() -> Any:
-    """`launch(pool, job, words)` on three pointers. It releases the GIL, and is true if it lacked memory."""
+    """`launch(pool, job, words, team)` on pointers. It releases the GIL, and is true if it lacked memory."""
     get_num_threads()
     address = compiler.load(source(compiler.target()), "launch")
     return ctypes.CFUNCTYPE(ctypes.c_int)(address)  # with no declared types, ctypes converts nothing
@@ -64,6 +61,7 @@ def source(target: compiler.Target) -> str:
     code.emit_items()
     code.emit_share()
     code.emit_worker()
+    code.emit_member()
     code.emit_launch()
     return code.source()
 
@@ -80,6 +78,13 @@ class _Driver(CpuCode):
             "", f"cmpxchg {self.pointer(table + 8 * index)}, i64 {old}, i64 {new} seq_cst seq_cst"
         )
         return self.assign("i1", f"extractvalue {{i64, i1}} {pair.ref}, 1")
+
+    def indirectly(self, type: str, function: Value, *args: Value) -> Value:
+        callee = self.pointer(function).removeprefix("ptr ")
+        return self.call(type, callee, *args, defined=True)
+
+    def address(self, name: str) -> Value:
+        return self.assign("i64", f"ptrtoint ptr @{name}.UNIQUE to i64")
 
     def pause(self) -> None:
         if self.target.is_x86:
@@ -146,8 +151,7 @@ class _Driver(CpuCode):
                 self.loop(steps, steps + self.word(tiling, STEPS) * 24, 24) as step,
                 self.when(self.word(step, 2).eq(0) | tile.eq(span[0])),
             ):
-                function = self.pointer(self.word(step, 0)).removeprefix("ptr ")
-                self.line(f"call void {function}({typed(job + self.word(step, 1))}, {typed(slots)})")
+                self.indirectly("void", self.word(step, 0), job + self.word(step, 1), slots)
 
     def emit_share(self) -> None:
         """Run one seat's items, and then whatever the other seats have not reached."""
@@ -184,6 +188,10 @@ class _Driver(CpuCode):
                 proceed_if(~self.observe(seat, _STATE).eq(_POSTED) & (spins.get() > 0))
                 spins.set(spins.get() - 1)
                 self.pause()
+                with self.when((spins.get() & _YIELD_EVERY - 1).eq(_YIELD_EVERY - 1)):
+                    self.call(
+                        "i32", "sched_yield"
+                    )  # with other threads about, it may be on the caller's core
             with self.when(spins.get().eq(0)), self.when(self.replace(seat, _STATE, _IDLE, _ASLEEP)):
                 self.call("i32", "PyThread_acquire_lock", self.word(seat, _LOCK), self.number(1, "i32"))
             with self.when(self.replace(seat, _STATE, _POSTED, _RUNNING)):
@@ -192,6 +200,15 @@ class _Driver(CpuCode):
                 posted = (self.word(seat, field) for field in (_JOB, _WORDS, _ROUNDS, _AREA))
                 self.invoke("share", pool, *posted, index, seats)
                 self.exchange("xchg", seat, _STATE, _IDLE)
+
+    def emit_member(self) -> None:
+        """What each of a team runs. All of it is asked for, as a smaller team would end threads."""
+        with self.function("member", "first") as (first,):
+            pool, seats = first - HEADER * 8, self.word(first, _SEATS)
+            index = self.indirectly("i32", self.word(self.word(first, _TEAM), openmp.MEMBER)).resized("i64")
+            with self.when(index < seats):
+                posted = (self.word(first, field) for field in (_JOB, _WORDS, _ROUNDS))
+                self.invoke("share", pool, *posted, self.word(_seat(pool, index), _AREA), index, seats)
 
     def _emit_start(self, seat: Value) -> None:
         """Start a seat's thread. If that fails, the caller goes on doing the seat's work itself."""
@@ -203,12 +220,7 @@ class _Driver(CpuCode):
                 self.put(seat, _LOCK, lock)
                 chosen = self.call("i64", "PyThread_get_stacksize")  # the program's, for its own threads
                 self.call("i32", "PyThread_set_stacksize", self.number(_WORKER_STACK))
-                self.call(
-                    "i64",
-                    "PyThread_start_new_thread",
-                    self.assign("i64", "ptrtoint ptr @worker.UNIQUE to i64"),
-                    seat,
-                )
+                self.call("i64", "PyThread_start_new_thread", self.address("worker"), seat)
                 self.call("i32", "PyThread_set_stacksize", chosen)
             self.call("void", "PyGILState_Release", state)
 
@@ -243,10 +255,48 @@ class _Driver(CpuCode):
                 share.set(value)
         return [variable.get() for variable in (*shares, scratch)]
 
+    def _emit_team_size(self, team: Value, wanted: Value) -> Value:
+        """The threads that a team has for the caller, or 0 if they are too few to be in the workers' way."""
+        found = Variable(self, self.number(0))
+        with (
+            self.when((wanted > 1) & ~team.eq(0)),
+            self.when(self.call("i32", "getpid").resized("i64").eq(self.word(team, openmp.PROCESS))),
+        ):
+            size = self.indirectly("i32", self.word(team, openmp.SIZE)).resized("i64")
+            found.set(select((size > 1) & (size * 2 >= wanted), size, 0))
+        return found.get()
+
+    def _post(self, seat: Value, *values: Value) -> None:
+        for field, value in zip((_JOB, _WORDS, _ROUNDS, _SEATS, _TEAM), values, strict=False):
+            self.put(seat, field, value)
+
+    def _emit_workers(self, pool: Value, posted: tuple[Value, ...], area: Value, seats: Value) -> None:
+        with self.loop(1, seats) as index:
+            seat = _seat(pool, index)
+            self._emit_start(seat)
+            self._post(seat, *posted, index << 32 | seats)
+            with self.when(self.exchange("xchg", seat, _STATE, _POSTED).eq(_ASLEEP)):
+                self.call("void", "PyThread_release_lock", self.word(seat, _LOCK))
+        self.invoke("share", pool, *posted, area, seats.like(0), seats)
+        with self.loop(1, seats) as index:
+            seat, spins = _seat(pool, index), Variable(self, self.number(_SPINS))
+            with self.when(self.observe(seat, _STATE).eq(_POSTED)):
+                self.replace(seat, _STATE, _POSTED, _IDLE)
+            with self.repeat() as proceed_if:
+                proceed_if(self.observe(seat, _STATE).eq(_RUNNING))
+                spins.set(spins.get() - 1)
+                self.pause()
+                with self.when(spins.get() < 0):  # the worker may be waiting for this very core
+                    self.call("i32", "sched_yield")
+
     def emit_launch(self) -> None:
-        with self.define("i32 @launch.UNIQUE(i64 %pool, i64 %job, i64 %words) nounwind", "ret i32 0"):
-            pool, job, words = (Value(self, "i64", f"%{name}") for name in ("pool", "job", "words"))
+        names = "pool", "job", "words", "team"
+        with self.define(
+            f"i32 @launch.UNIQUE({', '.join(f'i64 %{n}' for n in names)}) nounwind", "ret i32 0"
+        ):
+            pool, job, words, team = (Value(self, "i64", f"%{name}") for name in names)
             wanted, rounds, chunk, nbytes = self._emit_shares(pool, job)
+            members = self._emit_team_size(team, wanted)
             granted, own = Variable(self, self.number(1)), Variable(self, self.number(0))
             with self.when(nbytes > 0):
                 own.set(self.call("i64", "malloc", nbytes + LINE))
@@ -256,7 +306,7 @@ class _Driver(CpuCode):
             with self.when(wanted > 1), self.when(self.replace(pool, BUSY, 0, 1)):
                 pooled.set(self.number(1, "i1"))
                 with self.repeat() as proceed_if:
-                    proceed_if(granted.get() < wanted)
+                    proceed_if((granted.get() < wanted) & ~granted.get().eq(members))
                     proceed_if(self._emit_area(_seat(pool, granted.get()), nbytes))
                     granted.set(granted.get() + 1)
             seats, items = granted.get(), self.word(job, BOXES) * rounds
@@ -264,31 +314,17 @@ class _Driver(CpuCode):
                 self.put(_seat(pool, index), _NEXT, items * index // seats)
                 self.put(_seat(pool, index), _END, items * (index + 1) // seats)
                 self.put(_seat(pool, index), _CHUNK, chunk)
-            with self.loop(1, seats) as index:
-                seat = _seat(pool, index)
-                self._emit_start(seat)
-                for field, value in (
-                    (_JOB, job),
-                    (_WORDS, words),
-                    (_ROUNDS, rounds),
-                    (_SEATS, index << 32 | seats),
-                ):
-                    self.put(seat, field, value)
-                with self.when(self.exchange("xchg", seat, _STATE, _POSTED).eq(_ASLEEP)):
-                    self.call("void", "PyThread_release_lock", self.word(seat, _LOCK))
-            self.invoke("share", pool, job, words, rounds, own.get(), seats.like(0), seats)
+            with self.when(teamed := (members > 0) & (seats > 1)):
+                first, none = _seat(pool, seats.like(0)), self.number(0, "i32")
+                self._post(first, job, words, rounds, seats, team)
+                self.put(first, _AREA, own.get())
+                self.indirectly(
+                    "void", self.word(team, openmp.PARALLEL), self.address("member"), first, none, none
+                )
+            with self.when(~teamed):
+                self._emit_workers(pool, (job, words, rounds), own.get(), seats)
             with self.when(nbytes > 0):
                 self.call("void", "free", own.get())
-            with self.loop(1, seats) as index:
-                seat, spins = _seat(pool, index), Variable(self, self.number(_SPINS))
-                with self.when(self.observe(seat, _STATE).eq(_POSTED)):
-                    self.replace(seat, _STATE, _POSTED, _IDLE)
-                with self.repeat() as proceed_if:
-                    proceed_if(self.observe(seat, _STATE).eq(_RUNNING))
-                    spins.set(spins.get() - 1)
-                    self.pause()
-                    with self.when(spins.get() < 0):  # the worker may be waiting for this very core
-                        self.call("i32", "sched_yield")
             with self.when(pooled.get()):
                 self.exchange("xchg", pool, BUSY, 0)
 

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from ...memory.arrays import NUMPY
+from ...memory.arrays import MEMORY, NUMPY
 from ...memory.desc import MemoryDesc, byte_strides
 from ...memory.libraries.library import Allocator, Library
+from ...memory.libraries.torch import Torch
 from ...memory.storage import Buffer
 from ...memory.symbolic import later
 from ..engine import Engine
 from ..streams import Stream
-from . import recycling
+from . import openmp, recycling
 from .folds.batches import piece_length
 from .implementations import IMPLEMENTATIONS, REDUCTIONS
 
@@ -27,6 +29,13 @@ class CpuEngine(Engine):
     def __init__(self, index: int) -> None:
         super().__init__(index, IMPLEMENTATIONS)
         self._lists["reduction"] = (*REDUCTIONS, None)
+        self._among_pytorch = Stream(self)
+
+    def stream_for(self, libraries: Iterable[Library | None]) -> Stream:
+        if not any(library is MEMORY or isinstance(library, Torch) for library in libraries):
+            return self.stream
+        self._among_pytorch.team = self._among_pytorch.team or openmp.team()
+        return self._among_pytorch
 
     def allocate(self, nbytes: int, stream: Stream | None = None) -> Buffer:
         if nbytes < recycling.LEAST_BYTES:

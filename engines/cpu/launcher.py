@@ -81,14 +81,14 @@ class CpuLauncher(Launcher):
 
     def launch(self, words: Sequence[int], stream: Stream) -> None:
         for job in self._jobs:
-            if self._run(POOL, job, self._pack(*words)):
+            if self._run(POOL, job, self._pack(*words), stream.team):
                 _out_of_memory()
 
     def bind(self, words: Sequence[int]) -> Callable[[Stream], None]:
         if len(self._jobs) != 1:
             return super().bind(words)
         run, job, packed = self._run, self._jobs[0], self._pack(*words)
-        return lambda stream: _out_of_memory() if run(POOL, job, packed) else None
+        return lambda stream: _out_of_memory() if run(POOL, job, packed, stream.team) else None
 
     def source(self, stage: Stage) -> str:
         steps = (step for _, tiling in schedule(stage, self._shuffles) for step in tiling.steps.steps)

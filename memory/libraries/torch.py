@@ -11,9 +11,12 @@ from typing import Any
 from ..desc import MemoryDesc, placed
 from ..dlpack import HOST, Device
 from ..dtypes import data_type
-from ..errors import InvalidArguments, OutOfMemory, Unimplemented
+from ..errors import InvalidArguments, OutOfMemory, Recording, Unimplemented
+from ..host import ask_for_huge_pages
 from ..symbolic import later
 from .library import Allocator, Inspected, Library, Queue
+
+LARGE_BYTES = 4 << 20
 
 
 class Torch(Library):
@@ -27,7 +30,7 @@ class Torch(Library):
     inline_claim = "increment_version(v#)"
     inline_after = """
         start = storage#.data_ptr()
-        if not start or w# - start + high# > storage#.nbytes(): return None"""
+        if high# and (not start or w# - start + high# > storage#.nbytes()): return None"""
 
     def __init__(self) -> None:
         self.torch = torch = sys.modules["torch"]
@@ -35,7 +38,7 @@ class Torch(Library):
         # No public call tells of modes. Without any, as is usual, these spare a call the slower questions.
         self._dispatch_modes = torch._C._len_torch_dispatch_stack
         self._has_override = torch.overrides.has_torch_function_unary
-        self._is_tracing = torch.jit.is_tracing
+        self._is_tracing = torch._C._is_tracing
         self._queues: dict[int, Queue] = {}
 
     def inline_names(self, kind: Any) -> dict[str, Any]:
@@ -64,7 +67,7 @@ class Torch(Library):
         if array.requires_grad and self.torch.is_grad_enabled():
             raise InvalidArguments(
                 "the tensor needs a gradient, which Tilewise would not record; "
-                "detach() it, or call under torch.no_grad()"
+                "detach() it, call under torch.no_grad(), or write it in PyTorch under tw.jit"
             )
         try:
             storage = array.untyped_storage()
@@ -98,10 +101,10 @@ class Torch(Library):
         if self._dispatch_modes() or self._has_override(tensor):
             keys = torch._C._TorchDispatchModeKey
             if torch._C._get_dispatch_mode(keys.FAKE) or torch._C._get_dispatch_mode(keys.FUNCTIONAL):
-                raise Unimplemented("PyTorch is using fake or functional tensors, which have no data")
+                raise Recording("PyTorch is using fake or functional tensors, which have no data")
             tracing = sys.modules.get("torch.fx.experimental.proxy_tensor")
             if tracing and tracing.get_proxy_mode():
-                raise Unimplemented("make_fx or torch.export is tracing, and would not record this call")
+                raise Recording("make_fx or torch.export is tracing, and would not record this call")
         if self._is_tracing():
             raise Unimplemented("torch.jit.trace is tracing, and would not record this call")
         if self._forward_ad._current_level >= 0 and self._forward_ad.unpack_dual(tensor).tangent is not None:
@@ -170,6 +173,8 @@ class Torch(Library):
             address = 0
         if not address and tensor.numel():
             raise Unimplemented("a transform or a mode of PyTorch gives new tensors no storage")
+        if tensor.nbytes >= LARGE_BYTES and tensor.is_cpu:
+            ask_for_huge_pages(address, tensor.nbytes)
         return tensor, address
 
     def current_stream(self, index: int, holder: Any = None) -> Queue:

@@ -39,6 +39,10 @@ class Range(Node):
     kind, folds_along = "arange", False
     count: int
 
+    @property
+    def lowered(self) -> Node:
+        return Range(0)
+
     def infer(self, inputs: Sequence[Info]) -> Info:
         return Info(checked_shape((self.count,)), S64, Mode(S64), "a")
 
@@ -75,6 +79,7 @@ class Take(Lookup):
     kind, moves = "take", True
     place: int
     clips: bool = False  # an index goes to the nearer end, and a negative one does not count from the last
+    from_end: bool = True  # or else a negative index is out of range
     empty: bool = False
 
     def fitted(self, extents: Sequence[int]) -> Lookup:
@@ -108,7 +113,7 @@ class Take(Lookup):
     def limits(self, inputs: Sequence[Info]) -> Sequence[Limit]:
         extents = [(axis, inputs[0].shape[axis]) for axis in self.axes]
         return [
-            Limit(source, -extent, extent - 1, functools.partial(_out_of_range, axis))
+            Limit(source, -extent * self.from_end, extent - 1, functools.partial(_out_of_range, axis))
             for source, (axis, extent) in enumerate(extents, 1)
             if not (self.clips and extent)
         ]
@@ -121,7 +126,7 @@ class Take(Lookup):
             at = index.to(S64).value.resized("i64", signed=True)
             if self.clips:
                 at = at_most(at_least(at, 0), extent - 1)
-            elif index.low < 0:
+            elif index.low < 0 and self.from_end:
                 at = select(at < 0, at + extent, at)
             valid.append(at.ult(extent))
             distances.append(at * (stride - STRIDE_BIAS))

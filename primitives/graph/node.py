@@ -88,6 +88,11 @@ class Node:
     def label(self) -> str:
         return self.kind
 
+    @property
+    def lowered(self) -> Node:
+        """Without the extents that only its geometry needs, so that one lowering serves them all."""
+        return self
+
     def infer(self, inputs: Sequence[Info]) -> Info:
         """Validate the inputs, and describe the value."""
         raise NotImplementedError

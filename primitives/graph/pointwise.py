@@ -121,8 +121,15 @@ def broadcasting(self: Pointwise, inputs: Sequence[Info]) -> Geometry:
 class Move(Pointwise):
     kind, moves = "reorder", True
 
+    @property
+    def lowered(self) -> Node:
+        return _MOVE
+
     def lower(self, mode: Mode, *inputs: Source) -> Element:
         return inputs[0].to(mode.result)
+
+
+_MOVE = Move()
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,7 @@ def spelled_key(key: Key, shape: Shape) -> Iterator[tuple[int | None, int, int |
         extent = shape[dim := next(dims)]
         if isinstance(item, Steps):
             yield dim, *item.of(extent), item.step
-        elif isinstance(item, int) and -extent <= item < extent:
+        elif item is not ... and -extent <= item < extent:
             yield dim, item + extent * (item < 0), None, 1
         else:
             raise OutOfRange(f"index {item} is out of range for axis {dim} of {shape}")

@@ -133,7 +133,7 @@ class Part:
         if self._folds and not node.folds_along:
             raise ApartError([number], [number])
         if isinstance(node, Range):
-            return Apply(node, info.mode, (self._counter(number, at[0]),))
+            return Apply(node.lowered, info.mode, (self._counter(number, at[0]),))
 
         def source(n: int) -> tuple[int, IndexMap]:
             return sources[n], compose(info.maps[n], at, infos[sources[n]].shape)
@@ -146,7 +146,7 @@ class Part:
             )
         intervals = (self._interval(Seams(index.through(at), seams)) for index, seams in info.seams)
         read = [node.pick(intervals)] if info.seams else range(len(sources))
-        return Apply(node, info.mode, tuple(self.term(*source(n)) for n in read))
+        return Apply(node.lowered, info.mode, tuple(self.term(*source(n)) for n in read))
 
     def _table(self, number: int, at: IndexMap, axes: Sequence[int]) -> tuple[int, list[int]]:
         """Its term, and those of each axis's extent and stride. It may be a view of what is stored."""

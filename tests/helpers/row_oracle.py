@@ -11,7 +11,7 @@ from fractions import Fraction
 import numpy as np
 import oracle
 
-NAMES = "sum prod mean var std min max absmax argmin argmax any all norm logsumexp".split()  # noqa: SIM905
+NAMES = "sum prod mean var std min max absmax argmin argmax any all norm logsumexp".split()
 NEED_ELEMENTS = ("min", "max", "absmax", "argmin", "argmax")
 ON_EVERY_ENGINE = ("sum", "mean", "var", *NEED_ELEMENTS, "any", "all")
 NESTED, INNER = 1 << 18, 256

@@ -98,10 +98,17 @@ def double(request, torch):
 
 
 @pytest.mark.parametrize("tracer", ["jit.trace", "make_fx", "pre_dispatch", "fake"])
-def test_a_call_that_a_tracer_would_miss_is_refused(torch, double, tracer):
+def test_a_call_that_a_tracer_would_miss_is_recorded_or_refused(torch, double, tracer, request):
     from torch.fx.experimental.proxy_tensor import make_fx
 
     x = torch.ones(64)
+    if tracer != "jit.trace" and request.node.callspec.params["double"] in ("function", "fused"):
+        with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True):
+            assert isinstance(double(x), torch._subclasses.FakeTensor)
+        assert (
+            make_fx(lambda x: double(x), pre_dispatch=tracer == "pre_dispatch")(x)(x * 3).tolist() == [6] * 64
+        )
+        return
     with pytest.raises(tw.Unimplemented, match="fake" if tracer == "fake" else "is tracing"):
         if tracer == "jit.trace":
             torch.jit.trace(lambda x: double(x), x, check_trace=False)
@@ -138,7 +145,7 @@ def test_modes_that_only_watch_change_nothing(torch, double):
             assert double(torch.ones(64)).min() >= 2
 
 
-def test_torch_compile_runs_our_calls_between_its_graphs(torch):
+def test_torch_compile_runs_our_calls(torch):
     fused = tw.fuse(lambda x: x * 3.0)
     compiled = torch.compile(lambda x: fused(tw.binary("mul", x + 1, 2.0)) + 1, backend="aot_eager")
     for size in (4, 4, 7, 9):

@@ -187,3 +187,12 @@ def test_a_running_cluster_quantises_a_file(tmp_path):
             "cluster", "out", "--source", "matrix.npy", "--scheduler", cluster.scheduler_address, cwd=tmp_path
         )
     assert_quantised(tmp_path / "out", 0, matrix)
+
+
+def test_the_language_model_answers_as_eager_pytorch_does(tmp_path):
+    """On the real tokenizer and the first two layers of the real model."""
+    transformers, name = need("transformers"), "HuggingFaceTB/SmolLM2-135M-Instruct"
+    transformers.AutoTokenizer.from_pretrained(name).save_pretrained(tmp_path)
+    transformers.AutoModelForCausalLM.from_pretrained(name, num_hidden_layers=2).save_pretrained(tmp_path)
+    out, _ = example("language_model", "--model", tmp_path, "--tokens", 5, "--explain")
+    assert "fused in 1: sigmoid mul mul" in out and "This is the same as eager" in out

@@ -251,7 +251,7 @@ def test_torch_tensors_as_arguments_and_constants():
         (lambda x, n: np.asarray(x), "no number yet"),
         (lambda x, n: x >> 1, "integers"),
         (lambda x, n: x & 1, "integers"),
-        (lambda x, n: x @ x, "outside"),
+        (lambda x, n: np.outer(x, x) @ x, "outside"),
         (lambda x, n: tw.reorder(x, out=x), "return the value"),
         (lambda x, n: normalise(x, n, n, out=x), "return the value"),
         (lambda x, n: None, "must return values"),

@@ -54,5 +54,5 @@ def test_everyday_functions_run_unchanged(name):
 def test_the_one_on_complex_numbers_is_refused():
     function, make = CASES["power_to_db"]
     args, kwargs = make(np.random.default_rng(0), 1000)
-    with pytest.raises(tw.Unimplemented, match=r"complex64 is not traced; pass real numbers"):
+    with pytest.raises(tw.Unimplemented, match=r"complex64 is not traced; use real numbers"):
         tw.jit(function)(*args, **kwargs)

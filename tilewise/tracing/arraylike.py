@@ -28,7 +28,7 @@ _UNSWAPPED = {
     "ne": np.not_equal, "neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert,
 }  # fmt: skip
 _SAME_AS_FUNCTIONS = (
-    "sum prod mean var std any all min max amin amax argmin argmax clip round squeeze swapaxes ravel repeat "
+    "sum prod mean var std any all min max amin amax argmin argmax squeeze swapaxes ravel repeat "
     "take dot searchsorted"
 )
 
@@ -163,6 +163,16 @@ class ArrayLike(Operators, Symbolic):
 
     def copy(self, order: str = "C") -> Any:
         return self.call(np.copy, self, order)
+
+    def clip(
+        self, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None, **options: Any
+    ) -> Any:
+        return self.call(
+            np.clip, self, min if a_min is None else a_min, max if a_max is None else a_max, **options
+        )
+
+    def round(self, decimals: int = 0, **options: Any) -> Any:
+        return self.call(np.round, self, decimals, **options)
 
     def conj(self) -> Any:
         return self.copy("K")

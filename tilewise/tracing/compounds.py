@@ -16,6 +16,7 @@ from ..primitives.graph.checks import Demand
 from ..primitives.graph.pointwise import checked_axis
 from ..primitives.scalar.elements import largest_finite
 from .arraylike import OUTSIDE, arrays, indices, leader
+from .rearranging import arange
 
 _SHORT = 8  # the most terms of a product that is written out, such as a colour matrix's
 
@@ -141,6 +142,9 @@ def _matmul(a: Any, b: Any) -> Any:
     a, b = arrays(a, b)
     if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
         raise InvalidArguments(f"the shapes {a.shape} and {b.shape} have no matrix product")
+    if a.ndim == b.ndim == 1 and a.shape[0] > _SHORT:
+        product = a * b
+        return np.sum(product, dtype=product.dtype)
     if not 0 < a.shape[-1] <= _SHORT:
         raise Unimplemented(f"a matrix product of more than {_SHORT} terms is not traced; {OUTSIDE}")
     if b.ndim == 1 or a.ndim == 1:
@@ -155,6 +159,12 @@ def _dot(a: Any, b: Any) -> Any:
     if b.ndim > 2 and a.ndim > 1:
         raise Unimplemented(f"np.dot is traced with a vector or a matrix on the right; {OUTSIDE}")
     return _matmul(a, b) if a.ndim and b.ndim else a * b
+
+
+def _triangle(lower: bool, m: Any, k: Any = 0) -> Any:
+    rows, columns = (arange(m, extent) for extent in (m.shape * 2)[-2:])
+    below = columns - rows[:, None] <= (k if lower else k - 1)
+    return np.where(below if lower else ~below, m, np.zeros_like(m))
 
 
 def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = False) -> Any:
@@ -258,6 +268,8 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.gradient: _gradient,
     np.trapezoid: _trapezoid,
     np.polyval: _polyval,
+    np.tril: functools.partial(_triangle, True),
+    np.triu: functools.partial(_triangle, False),
     np.outer: _outer,
     np.cross: _cross,
     np.matmul: _matmul,

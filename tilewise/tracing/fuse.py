@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import inspect
 import itertools
+import secrets
 import sys
 import types
 import weakref
@@ -13,6 +15,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from ..calling import destination, outs_of
+from ..engines.backend import Backend
 from ..engines.calls.arguments import Arguments
 from ..engines.calls.shortcut import Shortcuts
 from ..engines.engine import checked_engine
@@ -20,18 +23,21 @@ from ..functions import reorder
 from ..memory.arrays import Array
 from ..memory.desc import MemoryDesc
 from ..memory.dtypes import F32, F64, TypeName
-from ..memory.errors import Error, InvalidArguments, add_context
+from ..memory.errors import Error, InvalidArguments, Recording, add_context
 from ..memory.lazy import cached_property
+from ..primitives.graph.node import Spec
 from ..primitives.operation import spec_of
 from .blame import add_line
 from .compiled import CompiledGraph
 from .nesting import each, flatten, leaf_names, unflatten
+from .recording import between_graphs, read_by_dynamo, record, registered, run_by_dynamo
 from .reuse import Traced, Traces
 from .symbols import Symbol
 from .trace import Trace
 
 Types = TypeName | Sequence[TypeName | None] | None
 Layouts = str | Sequence[str | None] | None
+_by_token = weakref.WeakValueDictionary[str, "Fused"]()
 
 
 def _with_options(returned: Any, dtype: Any, layout: Any) -> list[tuple[Symbol | None, Any, Any]]:
@@ -69,6 +75,8 @@ class Fused:
         self._traces, name = Traces(function, owner), self.__name__
         self._shortcuts, self._nested = Shortcuts(lambda _: name), Shortcuts()  # the second, once flattened
         self._methods: dict[int, Fused] = {}
+        self._token = secrets.token_hex(8)  # random, as PyTorch keeps what it has compiled across processes
+        _by_token[self._token] = self
 
     def __call__(
         self,
@@ -84,9 +92,19 @@ class Fused:
         try:
             return self._generally(args, kwargs, dtype, layout, out)
         except Error as error:
+            if (
+                type(error) is Recording
+                and (result := _record(self._token, args, kwargs, dtype, layout, out)) is not None
+            ):
+                return result
             add_line(error)
             add_context(error, self.__name__)
             raise
+
+    def _call_under_dynamo(self, *args: Any, **kwargs: Any) -> Any:
+        return _under_dynamo(self._token, *args, **kwargs)
+
+    read_by_dynamo(__call__, _call_under_dynamo)
 
     def _head(self, options: Any, leaves: Sequence[Any]) -> Hashable:
         """Where each shape has a trace of its own, so has it a place among the shortcuts."""
@@ -136,26 +154,35 @@ class Fused:
             except InvalidArguments:  # the function must see shapes that do not fit, as it may catch that
                 if traced.stands is None:
                     raise
-        trace = functools.partial(self._trace, arguments, structure, kwargs, dtype, layout)
+        trace = functools.partial(self._trace_call, arguments, structure, kwargs, dtype, layout)
         return run(self._traces.add(signature, arguments, trace))
 
     @property
     def _function(self) -> Callable[..., Any]:
         return self.__wrapped__ if self._owner is None else types.MethodType(self.__wrapped__, self._owner())
 
-    def _trace(
-        self, arguments: Arguments, structure: Any, keywords: Any, dtype: Any, layout: Any
-    ) -> tuple[Trace, bool]:
+    def _trace_call(self, arguments: Arguments, *options: Any) -> tuple[Trace, bool]:
         terms, devices = arguments.describe()
+        return self._trace(list(map(spec_of, terms)), arguments.engine(devices), *options)
+
+    def _trace(
+        self,
+        terms: Sequence[Spec],
+        home: Backend | None,
+        structure: Any,
+        keywords: Any,
+        dtype: Any,
+        layout: Any,
+    ) -> tuple[Trace, bool]:
         asked = [
             destination(one, None).dtype for one in (dtype if isinstance(dtype, list | tuple) else [dtype])
         ]
         given = [term.dtype for term in terms if isinstance(term, MemoryDesc)]
-        graph = Trace(carry=F64 if F64 in (*asked, *given) else F32, home=arguments.engine(devices))
-        args, values = unflatten(structure, iter(terms))
+        graph = Trace(carry=F64 if F64 in (*asked, *given) else F32, home=home)
+        args, values = unflatten(structure, itertools.count())
         names = leaf_names(self._function, args, dict(zip(keywords, values, strict=True)))
         args, values = unflatten(
-            structure, (graph.feed(spec_of(term), name) for term, name in zip(terms, names, strict=False))
+            structure, (graph.feed(term, name) for term, name in zip(terms, names, strict=False))
         )
         returned = self._function(*args, **dict(zip(keywords, values, strict=True)))
         for place, (result, *options) in enumerate(_with_options(returned, dtype, layout)):
@@ -176,7 +203,7 @@ class Fused:
         leaves: list[Any] = []
         structure = flatten((args, tuple(kwargs.values())), leaves)
         arguments = Arguments(leaves, (), lambda n: leaf_names(self._function, args, kwargs)[n])
-        graph, _ = self._trace(arguments, structure, kwargs, dtype, layout)
+        graph, _ = self._trace_call(arguments, structure, kwargs, dtype, layout)
         compiled = CompiledGraph(graph.snapshot(checked_engine(arguments.engine(arguments.describe()[1]))))
         _ = compiled.kernels  # which compiles them
         return compiled
@@ -199,6 +226,12 @@ class Fused:
             except TypeError:  # it has __slots__, so its traces could never be dropped, and are not kept
                 fused = Fused(self.__wrapped__, lambda: owner)
         return _Method(fused, owner)
+
+    def _get_under_dynamo(self, owner: Any, kind: Any = None) -> Any:
+        token = self._token if owner is None else _method_token(self._token, id(owner))
+        return self if token == self._token else functools.partial(_under_dynamo, token)
+
+    read_by_dynamo(__get__, _get_under_dynamo)
 
     def __repr__(self) -> str:
         with contextlib.suppress(ValueError):  # a built-in function may have no signature
@@ -226,6 +259,44 @@ class Fused:
         if found is not self:
             return fuse, (function,)
         return (fuse, (self._by_name,)) if inspect.isfunction(function) else function.__qualname__
+
+
+def _record(token: str, args: Any, kwargs: dict[str, Any], dtype: Any, layout: Any, out: Any) -> Any:
+    leaves: list[Any] = []
+    structure = flatten((args, tuple(kwargs.values())), leaves)
+    return record(lambda: _key(token, structure, tuple(kwargs), dtype, layout), leaves, out)
+
+
+def _under_dynamo(
+    token: str, /, *args: Any, dtype: Any = None, layout: Any = None, out: Any = None, **kwargs: Any
+) -> Any:
+    found = _record(token, args, kwargs, dtype, layout, out)
+    if found is None:
+        return between_graphs(lambda: _by_token[token](*args, dtype=dtype, layout=layout, out=out, **kwargs))
+    return found
+
+
+@run_by_dynamo
+def _method_token(token: str, owner: int) -> str:
+    """Dynamo passes only constants here. The object whose id it is is alive, and Dynamo guards that id."""
+    found = _by_token[token].__get__(ctypes.cast(owner, ctypes.py_object).value)
+    return _kept(getattr(found, "_fused", found))._token
+
+
+_kept = functools.cache(lambda fused: fused)  # what has been recorded may be run at any time
+
+
+@run_by_dynamo
+def _key(token: str, structure: Any, keywords: Sequence[str], dtype: Any, layout: Any) -> str:
+    fused, options = _by_token[token], (structure, keywords, dtype, layout)
+
+    def run(operands: Sequence[Any], out: Any) -> Any:
+        args, values = unflatten(structure, iter(operands))
+        return fused(*args, dtype=dtype, layout=layout, out=out, **dict(zip(keywords, values, strict=True)))
+
+    return registered(
+        f"{fused.__name__} {token} {options}", run, lambda specs: fused._trace(specs, None, *options)
+    )
 
 
 class _Method:

@@ -75,6 +75,10 @@ class Symbol(ArrayLike):
         return TracedType(self.info.dtype)
 
     @property
+    def mT(self) -> Any:
+        return super().mT if self.ndim > 1 else self
+
+    @property
     def is_number(self) -> bool:
         return self.info.is_scalar
 

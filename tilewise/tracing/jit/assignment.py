@@ -36,8 +36,8 @@ def _check(target: Array) -> None:
         raise InvalidArguments("assignment destination is read-only")
     if storage.unsure and not (all(storage.unsure.values()) and tracer.is_row_major(storage)):
         raise Unimplemented(
-            "this array may share memory with another, depending on its strides, so a write to it is not "
-            "traced; write to a .copy(), or take the reshape or the view after the last write"
+            "this array may share memory with another or with a buffer, depending on its strides, so a write "
+            "to it is not traced; write to a .copy(), or take the reshape or the view after the last write"
         )
 
 

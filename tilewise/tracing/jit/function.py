@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import sys
 import types
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 import numpy as np
@@ -15,9 +16,11 @@ from ...engines.calls.cache import Cache, Entry
 from ...engines.calls.shortcut import Shortcuts
 from ...memory.dlpack import HOST
 from ...memory.errors import Error, InvalidArguments, add_context
+from ...memory.lazy import cached_property
 from ..arraylike import Operators
 from ..blame import add_line
 from ..mirror import Mirror
+from ..recording import read_by_dynamo
 from ..trace import Trace
 from .host import Register
 from .lifting import Lifter
@@ -95,6 +98,13 @@ def _shapes(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
     return [x.shape for x in leaves((args, kwargs)) if hasattr(type(x), "__dlpack__")]
 
 
+def _holds(kind: type, value: Any) -> bool:
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    items = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
+    return isinstance(value, kind) or any(_holds(kind, item) for item in items)
+
+
 class Jitted(Generic[_P, _R]):
     """What `jit` gives. It is called as the function is."""
 
@@ -107,7 +117,7 @@ class Jitted(Generic[_P, _R]):
         self.__wrapped__ = function
         self._variants, self._graphs, self._by_shape = Cache[_Variants](), Cache[_Graph](), False
 
-    def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R:
+    def __call__(self, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
         key: Hashable = (*map(type, args), *kwargs)
         try:
             for each in (key, (key, *_shapes(args, kwargs))) if self._by_shape else (key,):
@@ -126,11 +136,24 @@ class Jitted(Generic[_P, _R]):
                 isinstance(x, Operators) for x in leaves((args, kwargs))
             ):  # another function is being traced
                 return self.__wrapped__(*args, **kwargs)
+            if (torch := sys.modules.get("torch")) and _holds(torch.Tensor, (args, kwargs)):
+                return self._in_pytorch(*args, **kwargs)
             return self._traced(key, args, kwargs)
         except Error as error:
-            add_line(error)
+            add_line(error, or_caller=True)
             add_context(error, self.__name__)
             raise
+
+    def _call_under_dynamo(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__wrapped__(*args, **kwargs)
+
+    read_by_dynamo(__call__, _call_under_dynamo)
+
+    @cached_property
+    def _in_pytorch(self) -> Callable[..., Any]:
+        from ...torch.compiler import compiled
+
+        return compiled(self.__wrapped__)
 
     def _traced(self, key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tracer = Tracer(args, kwargs)
@@ -183,7 +206,7 @@ class Jitted(Generic[_P, _R]):
 
 
 def jit(function: Callable[_P, _R]) -> Jitted[_P, _R]:
-    """Compile a function that is written in NumPy. It returns what the function would, or refuses.
+    """Compile a function that is written in NumPy or PyTorch. It returns what the function would, or refuses.
 
     >>> @jit
     ... def smooth(x, weight=0.5):

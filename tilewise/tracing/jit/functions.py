@@ -17,7 +17,7 @@ from ...primitives.graph.casts import Reinterpret
 from ...primitives.graph.checks import Demand
 from ...primitives.graph.reductions import Reduce, as_axes
 from .. import compounds, rearranging, rules, subscripts
-from ..arraylike import OUTSIDE, arrays, called, indices, leader
+from ..arraylike import OUTSIDE, arrays, called, indices, leader, spelled
 from . import selections
 from .assignment import WRITES
 from .ufuncs import converted, kind_of
@@ -62,6 +62,9 @@ def _getitem(a: Array, key: Any) -> Any:
     if any(map(subscripts.is_mask, items)):
         return selections.through(a, items)[1]
     found = subscripts.subscript(a, tuple(slice(*x) if isinstance(x, tuple) else x for x in items))
+    looked_up = [item for item in items if type(item) is Array]
+    if found.ndim and looked_up and all(item.scalar for item in looked_up):  # for NumPy, integers give a view
+        found.doubts = a.doubted(), found.doubted()
     if found.ndim or any(item is ... for item in items):
         return found
     return a.tracer.wrapped(found.register) if found.storage.symbol is None else found.detached(np.generic)
@@ -71,7 +74,11 @@ def _chosen(dtype: np.dtype[Any], number: Any) -> Any:
     return np.where(True, number, np.zeros((), dtype)).item()
 
 
-def _where(condition: Any, x: Any, y: Any) -> Any:
+def _where(condition: Any, x: Any = None, y: Any = None) -> Any:
+    if x is None and y is None:
+        raise Unimplemented(
+            "np.where(condition) has a length that depends on values; index with the mask itself"
+        )
     lead = leader(condition, x, y)
     _, *choices = _operands(lead, x, y)
     dtype, tracer = _result_type(*choices), lead.tracer
@@ -171,6 +178,8 @@ def _reduction(function: Any, name: str = "") -> Rule:
     """NumPy gives the result's type. `name` is the reduction if it is one whose source may need a cast."""
 
     def rule(a: Array, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.keys() & {"where", "initial"}:
+            return _with_identity(function, a, *args, **kwargs)
         args, kwargs = a.tracer.concrete(args), a.tracer.concrete(kwargs)
         with np.errstate(all="ignore"):
             like = function(
@@ -182,6 +191,9 @@ def _reduction(function: Any, name: str = "") -> Rule:
                 {k: None if k == "axis" else x for k, x in kwargs.items()},
             )
         dtype, x = np.asarray(like).dtype, a.symbol
+        if name != "norm":  # Tilewise has other names for types than NumPy's codes
+            args = tuple(np.dtype(each) if isinstance(each, str) else each for each in args)
+            kwargs = {key: np.dtype(each) if isinstance(each, str) else each for key, each in kwargs.items()}
         if function in compounds.REDUCTIONS:
             found = called(function, compounds.REDUCTIONS[function], (a, *args), kwargs)
         elif dtype.kind in "iub" and name in ("sum", "prod", "mean"):
@@ -201,6 +213,42 @@ def _reduction(function: Any, name: str = "") -> Rule:
         return a.as_array(found).astype(dtype).detached(scalar)
 
     return rule
+
+
+def _with_identity(
+    function: Any, a: Array, *args: Any, where: Any = True, initial: Any = None, **kwargs: Any
+) -> Any:
+    """`where=` and `initial=`. Without an initial value, a minimum or a maximum has no identity."""
+    ufunc = _FOLDS.get(function)
+    if ufunc is None or (ufunc.identity is None and (initial is None or 0 in a.shape)):
+        raise Unimplemented(f"{spelled(function)} is not traced with this where= or initial=; reduce x[mask]")
+    identity = a.assignable(initial if ufunc.identity is None else ufunc.identity)
+    found = function(np.where(np.broadcast_to(a.as_array(where), a.shape), a, identity), *args, **kwargs)
+    return found if initial is None else ufunc(found, found.assignable(initial))
+
+
+def joined(tracer: Any, joiner: Any, key: Any) -> Any:
+    """`np.r_[...]` and `np.c_[...]`."""
+    given = key if type(key) is tuple else (key,)
+    if any(isinstance(item, str | slice) for item in given):
+        tracer.refuse("np.r_ and np.c_ are not traced with a range or a string; use np.concatenate")
+    operands = _operands(*given)
+    parts = [np.atleast_1d(tracer.array(x).astype(_result_type(*operands))) for x in operands]
+    return (
+        np.concatenate(parts)
+        if joiner is np.r_
+        else np.concatenate([x[:, None] if x.ndim == 1 else x for x in parts], -1)
+    )
+
+
+def _round(number: Array, digits: Any = None) -> Any:
+    if number.scalar is not np.generic:
+        raise Unimplemented("round() is traced on NumPy's scalars; use np.round")
+    return (
+        _as_python(int)(np.rint(number) if number.is_float else number)
+        if digits is None
+        else np.round(number, digits)
+    )
 
 
 def _whole(
@@ -270,6 +318,10 @@ def created(tracer: Any, function: Any, shape: Any, *args: Any, **kwargs: Any) -
 
 
 _CAST_FIRST = {getattr(np, name): name for name in ("sum", "prod", "mean", "var", "std")}
+_FOLDS: dict[Any, Any] = {
+    np.sum: np.add, np.prod: np.multiply, np.any: np.logical_or, np.all: np.logical_and,
+    np.amin: np.minimum, np.amax: np.maximum, np.min: np.minimum, np.max: np.maximum,
+}  # fmt: skip
 _PLAIN = (np.min, np.max, np.amin, np.amax, np.argmin, np.argmax, np.any, np.all, np.count_nonzero)
 # These never read values, so they are traced even on what Python could work out: views must share memory.
 ALWAYS: dict[Any, Rule] = {
@@ -299,14 +351,7 @@ FUNCTIONS: dict[Any, Rule] = {
         function: _full_like(function)
         for function in (np.zeros_like, np.ones_like, np.empty_like, np.full_like)
     },
-    **{
-        ufunc.reduce: _along_0(function)
-        for ufunc, function in zip(
-            (np.add, np.multiply, np.minimum, np.maximum, np.logical_or, np.logical_and),
-            (np.sum, np.prod, np.min, np.max, np.any, np.all),
-            strict=True,
-        )
-    },
+    **{ufunc.reduce: _along_0(function) for function, ufunc in _FOLDS.items()},
     operator.getitem: _getitem,
     np.where: _where,
     np.select: _select,
@@ -326,5 +371,9 @@ FUNCTIONS: dict[Any, Rule] = {
     np.ndarray.view: _view,
     np.ndarray.item: _as_python(None),
     builtins.float: _as_python(float),
+    builtins.round: _round,
+    np.array_equal: lambda a1, a2: (
+        np.shape(a1) == np.shape(a2) and _as_python(bool)(np.all(np.equal(a1, a2)))
+    ),
     builtins.int: _as_python(int),
 }

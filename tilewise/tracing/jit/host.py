@@ -54,6 +54,8 @@ def _contents(array: Any) -> Any:
 
 def _same(a: Any, b: Any) -> bool:
     """They are of one class. Zeros differ by their sign, and NaN is itself."""
+    if type(a) is list:  # of a dict's keys
+        return a == b and list(map(type, a)) == list(map(type, b))
     return repr(a) == repr(b) if isinstance(a, float | np.floating) else bool(a == b)
 
 

@@ -10,11 +10,11 @@ from __future__ import annotations
 import builtins
 import collections
 import dataclasses
-import dis
 import enum
 import functools
 import inspect
 import itertools
+import math
 import operator
 import sys
 import types
@@ -23,68 +23,18 @@ from typing import Any
 
 import numpy as np
 
-from ...memory.dtypes import F32, F64
 from ...memory.storage import Memory
 from .. import vectorized
-from ..fuse import Fused
-from ..symbols import Symbol
+from .bytecode import names_in, only_appends, reads_outside, tests_identity
+from .effects import Effect, left_behind, refill, setter
 from .host import Register
-from .proxies import Callee, Proxy
-from .tracer import IMMUTABLE, Tracer, leaves, mapped
+from .libraries import Libraries, for_code, is_users, real_class, root_of
+from .proxies import Proxy
+from .tracer import IMMUTABLE, Tracer, leaves
 from .values import Array, Number, Storage
 
-_LIBRARIES = {"numpy", "cupy", "cupyx", "scipy", "numba", "ml_dtypes", "torch", "jax", "pandas", "tilewise"}
-_COMPUTING = {"numpy", "math", "cmath"}  # whose functions are traced, or worked out again at each call
-_STATELESS = {
-    *(
-        "builtins",
-        "operator",
-        "_operator",
-        "functools",
-        "_functools",
-        "itertools",
-        "collections",
-        "dataclasses",
-    ),
-    *("typing", "types", "copy", "numbers", "contextlib", "enum", "abc", "warnings", "ml_dtypes", "tilewise"),
-}
-_STATEFUL = {
-    *("open", "input", "globals", "locals", "eval", "exec", "id", "super", "__import__", "get_num_threads"),
-    *("load", "loadtxt", "genfromtxt", "fromfile", "fromregex", "memmap", "geterr", "seterr"),
-    *("save", "savez", "savez_compressed", "savetxt"),
-}
 _MISSING = object()
 _LONG = 64  # numbers, from which a list is data
-
-
-def _root(module: Any) -> str:
-    return str(module).partition(".")[0]
-
-
-def _is_users(module: Any) -> bool:
-    return _root(module) not in _LIBRARIES and _root(module) not in sys.stdlib_module_names
-
-
-@functools.lru_cache(maxsize=1024)
-def _instructions(code: types.CodeType) -> list[dis.Instruction]:
-    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
-    return [*dis.get_instructions(code), *itertools.chain.from_iterable(map(_instructions, inner))]
-
-
-def _tests_identity(code: types.CodeType) -> bool:
-    """Whether it has an `is` that a stand-in for a class would fail."""
-    return any(
-        b.opname == "IS_OP" and a.opname != "LOAD_CONST" for a, b in itertools.pairwise(_instructions(code))
-    )
-
-
-def _only_appends(code: types.CodeType, name: str) -> bool:
-    pairs = itertools.pairwise(_instructions(code))
-    return all(
-        b.argval == "append"
-        for a, b in pairs
-        if a.argval == name and a.opname in ("LOAD_GLOBAL", "LOAD_DEREF")
-    )
 
 
 def _cell(function: Any, index: int) -> Any:
@@ -114,39 +64,14 @@ class _Globals(dict[str, Any]):
         if name not in self._read:
             register = host.source(self.real.get, name, _MISSING)
             if register.value is _MISSING:
-                self._read[name] = self.lifter.library(
+                self._read[name] = self.lifter.libraries.member(
                     vars(builtins)[register.pin() and name], "builtins", name
                 )
-            elif type(register.value) is list and _only_appends(code, name):
+            elif type(register.value) is list and only_appends(code, name):
                 return self.lifter.log(register)
             else:
                 self._read[name] = self.lifter.lift(register)
-        return _for(code, self._read[name])
-
-
-def _for(code: types.CodeType, value: Any) -> Any:
-    real = Callee.real(value)
-    return real if isinstance(real, type) and real is not type and _tests_identity(code) else value
-
-
-class _Library(types.ModuleType):
-    def __init__(self, lifter: Lifter, real: types.ModuleType) -> None:
-        vars(self).update(_lifter=lifter, _real=real)
-
-    def __getattr__(self, name: str) -> Any:
-        return _for(
-            sys._getframe(1).f_code,
-            self._lifter.library(getattr(self._real, name), self._real.__name__, name),
-        )
-
-
-@dataclasses.dataclass
-class Effect:
-    """`apply(target, value)` is to follow the kernels."""
-
-    apply: Callable[[Any, Any], Any]
-    target: Register
-    value: Any
+        return for_code(code, self._read[name])
 
 
 class Lifter:
@@ -159,17 +84,24 @@ class Lifter:
         self.classes: dict[type, dict[str, Any]] = {}
         self._names: set[str] = set()  # that lifted code uses
         self._logs: set[int] = set()
+        self._handed_over: list[Any] = []
+        self._tests_identity = False
+        self.libraries = Libraries(tracer, self.seen_class)
 
     def arguments(self, root: Register) -> Any:
         """Those of a call, whose number and names the caller has already matched."""
         keys = root.value if isinstance(root.value, dict) else range(len(root.value))
-        found = {key: self.lift(self._host.derive(operator.getitem, root, key), True) for key in keys}
+        found = {key: self._datum(self._host.derive(operator.getitem, root, key), True) for key in keys}
         return found if isinstance(root.value, dict) else list(found.values())
+
+    def _datum(self, register: Register, passed: bool) -> Any:
+        """What is held in something, and so may be taken to code that tests its identity."""
+        return real_class(self.lift(register, passed))
 
     def lift(self, register: Register, passed: bool = False) -> Any:
         """`passed` arrays came as arguments, and only kernels read them."""
         value, kind = register.value, type(register.value)
-        if kind in (int, float) or issubclass(kind, np.number):
+        if kind is int or (kind is float and math.isfinite(value)) or issubclass(kind, np.number):
             return Number(self.tracer, register)
         if issubclass(kind, IMMUTABLE) and not callable(value) and not (kind is bytes and len(value) > _LONG):
             self.seen_class(kind)
@@ -190,7 +122,7 @@ class Lifter:
         def part(name: str) -> Any:
             return self.lift(derive(getattr, register, name))
 
-        if kind in (np.ndarray, np.memmap, Memory) or (_root(kind.__module__), kind.__name__) == (
+        if kind in (np.ndarray, np.memmap, Memory) or (root_of(kind.__module__), kind.__name__) == (
             "cupy",
             "ndarray",
         ):
@@ -200,10 +132,11 @@ class Lifter:
             and any(hasattr(kind, f"__array_{n}__") for n in ("ufunc", "wrap", "namespace"))
             and not vectorized.is_vectorized(value)
         ):
+            is_tensor = hasattr(kind, "__dlpack__") and not isinstance(value, np.ndarray)
             advice = (
                 "use tw.fuse"
-                if hasattr(kind, "__dlpack__") and not isinstance(value, np.ndarray)
-                else "pass np.asarray() of it"
+                if is_tensor
+                else f"pass {'its .data and .mask' if np.ma.isMA(value) else 'np.asarray() of it'}"
             )
             self.tracer.refuse(f"a {kind.__name__} has operators of its own, which are not NumPy's; {advice}")
         if _is_data(value):
@@ -218,36 +151,41 @@ class Lifter:
             return types.MethodType(part("__func__"), part("__self__"))
         if kind is functools.partial:
             return functools.partial(part("func"), *part("args"), **part("keywords"))
-        if kind is types.FunctionType and _is_users(value.__globals__.get("__name__")):
+        if kind is types.FunctionType and is_users(value.__globals__.get("__name__")):
             return self._function(register)
         if self._inline(value):
             return part("__wrapped__")
         if kind is types.ModuleType:
             return (
                 Proxy.of(self, register, False)
-                if _is_users(value.__name__)
-                else self.library(register.pin(), "", "")
+                if is_users(value.__name__)
+                else self.libraries.member(register.pin(), "", "")
             )
-        if isinstance(value, type) and _is_users(value.__module__):
+        if isinstance(value, type) and is_users(value.__module__):
             return self.seen_class(register.pin())
-        if callable(value) and not _is_users(kind.__module__):
+        if callable(value) and not is_users(kind.__module__):
             owner = getattr(value, "__self__", None)
-            self.tracer.volatile |= not isinstance(owner, types.ModuleType | types.NoneType | np.ufunc | type)
+            if not isinstance(owner, types.ModuleType | types.NoneType | np.ufunc | type):
+                self._hand_over(owner)
             module = getattr(value, "__module__", None) or (
                 "numpy" if isinstance(owner or value, np.ufunc) else kind.__module__
             )
-            return self.library(register.pin(), module, getattr(value, "__name__", ""))
+            return self.libraries.member(register.pin(), module, getattr(value, "__name__", ""))
         readable = (
             hasattr(kind, "__array__")
-            or _root(kind.__module__) == "array"
+            or root_of(kind.__module__) == "array"
             or kind in (bytes, bytearray, memoryview)
         )
         plain = all(
-            _is_users(base.__module__) or base.__module__ in ("abc", "typing") for base in kind.__mro__[:-1]
+            is_users(base.__module__) or base.__module__ in ("abc", "typing") for base in kind.__mro__[:-1]
         )
         if readable or plain or kind is types.SimpleNamespace:
             return Proxy.of(self, register, passed and dataclasses.is_dataclass(value))
+        return self._hand_over(value)
+
+    def _hand_over(self, value: Any) -> Any:
         self.tracer.volatile = True
+        self._handed_over.append(value)
         return value
 
     def _array(self, register: Register, passed: bool) -> Array:
@@ -267,7 +205,7 @@ class Lifter:
         value, derive = register.value, self._host.derive
         self.tracer.volatile |= id(value) in self._logs
         keys = derive(list, register).pin() if isinstance(value, dict) else range(derive(len, register).pin())
-        items = (self.lift(derive(operator.getitem, register, key), passed) for key in keys)
+        items = (self._datum(derive(operator.getitem, register, key), passed) for key in keys)
         if isinstance(value, tuple):
             return getattr(self.seen_class(type(value)), "_make", tuple)(items)
         copy = type(value)()
@@ -278,7 +216,7 @@ class Lifter:
         def changes() -> Iterator[Effect]:
             flat = ([*x, *x.values()] if isinstance(x, dict) else x for x in (before, copy))
             if len(before) != len(copy) or not all(map(operator.is_, *flat)):
-                yield Effect(_refill, register, copy.copy())
+                yield Effect(refill, register, copy.copy())
 
         self._changes.append(changes)
         return copy
@@ -287,7 +225,8 @@ class Lifter:
         function, derive = register.value, self._host.derive
         code, real = derive(getattr, register, "__code__").pin(), function.__globals__
         derive(lambda f: f.__globals__ is real, register).pin()
-        self._names.update(op.argval for op in _instructions(code) if op.opcode in dis.hasname)
+        self._names.update(names_in(code))
+        self._tests_identity |= tests_identity(code)
         if id(real) not in self._globals:
             self._globals[id(real)] = _Globals(self, real)
         cells = tuple(
@@ -300,18 +239,16 @@ class Lifter:
                 own,
                 derive(lambda f, index=index: f.__closure__[index], register),
                 derive(_cell, register, index),
-                _only_appends(code, name),
+                only_appends(code, name),
                 code,
             )
-        for name in ("__defaults__", "__kwdefaults__", "__dict__"):
-            setattr(
-                copy,
-                name,
-                self.lift(derive(getattr, register, name))
-                if name != "__dict__" or vars(function).keys() - {"__wrapped__"}
-                else {},
-            )
-        return copy
+        for name in (
+            "__defaults__",
+            "__kwdefaults__",
+            *["__dict__"] * bool(vars(function).keys() - {"__wrapped__"}),
+        ):
+            setattr(copy, name, self.lift(derive(getattr, register, name)))
+        return _with_real_classes(copy) if tests_identity(code) else copy
 
     def _fill(
         self, own: types.CellType, cell: Register, contents: Register, is_log: bool, code: types.CodeType
@@ -328,12 +265,12 @@ class Lifter:
         elif type(contents.value) is list and is_log:
             own.cell_contents = self.log(contents)
         else:
-            own.cell_contents = _for(code, self.lift(contents))
+            own.cell_contents = for_code(code, self.lift(contents))
         before = own.cell_contents if _holds(own) else _MISSING
 
         def changes() -> Iterator[Effect]:
             if _holds(own) and own.cell_contents is not before and own.cell_contents is not contents.value:
-                yield Effect(functools.partial(_set, "cell_contents"), cell, own.cell_contents)
+                yield Effect(setter("cell_contents"), cell, own.cell_contents)
 
         self._changes.append(changes)
 
@@ -350,87 +287,27 @@ class Lifter:
 
         return _Log(append)
 
-    def library(self, value: Any, module: str, name: str) -> Any:
-        """What a library has under some name. Nothing is taken to replace it."""
-        root, tracer = _root(module), self.tracer
-        if isinstance(value, types.ModuleType):
-            return _Library(self, value)
-        if root in ("cupy", "cupyx") and name not in ("ndarray",) and "random" not in module:
-            twin = (
-                np.linalg
-                if module.endswith("linalg")
-                else __import__("scipy.special").special
-                if "special" in module
-                else np
-            )
-            if name == "get_array_module":
-                return lambda *_: _Library(
-                    self, sys.modules["cupy"] if tracer.array_class is not np.ndarray else np
-                )
-            if hasattr(twin, name) and tracer.array_class is not np.ndarray:
-                value, root = getattr(twin, name), "numpy"
-        if issubclass(type(value), IMMUTABLE) and not callable(value):
-            return value
-        if name in _STATEFUL or "random" in module:
-            tracer.volatile = True
-            return (
-                Callee(value, self._call_once) if root == "numpy" and not isinstance(value, type) else value
-            )
-        if value is type:
-            return Callee(
-                type, lambda _, *args: self.seen_class(args[0].__class__) if len(args) == 1 else type(*args)
-            )
-        if isinstance(value, type):
-            tracer.volatile |= root not in _STATELESS and root not in _COMPUTING
-            return (
-                Callee(value, tracer.call)
-                if value in (int, float) or issubclass(value, np.number | np.bool_)
-                else value
-            )
-        if isinstance(value, Fused):
-            return Callee(value, self._call_fused)
-        if root in _COMPUTING or isinstance(value, np.ufunc) or vectorized.is_vectorized(value):
-            return Callee(value, tracer.call) if type(value).__name__ != "IndexExpression" else value
-        tracer.volatile |= root not in _STATELESS or hasattr(value, "cache_clear")
-        return value
-
     def imported(self, *args: Any) -> Any:
         return self.lift(self._host.constant(builtins.__import__(*args)))
-
-    def _call_once(self, function: Any, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = self.tracer.concrete((args, kwargs))
-        return self.tracer.wrapped(self._host.constant(function(*args, **kwargs)))
-
-    def _call_fused(self, function: Fused, *args: Any, **kwargs: Any) -> Any:
-        """Under `fuse`'s rules, with its results narrowed to their types."""
-        tracer, trace = self.tracer, self.tracer.trace
-        given = [x for x in leaves((args, kwargs)) if type(x) is Array]
-        args, kwargs = mapped(
-            lambda x: tracer.symbol(x) if type(x) in (Array, Number) else Callee.real(x), (args, kwargs)
-        )
-        trace.carry = F64 if any(x.dtype == np.float64 for x in given) else F32
-        try:
-            found = function(*args, **kwargs)
-        finally:
-            trace.carry = None
-        tracer.volatile = True  # what it finds elsewhere is not lifted
-        return mapped(
-            lambda x: Array(tracer, Storage(x.astype(x.info.dtype))) if type(x) is Symbol else x, found
-        )
 
     def seen_class(self, kind: type) -> Any:
         """Its own code runs unlifted, so `finish` must see whether any can have."""
         for base in kind.__mro__:
-            if _is_users(base.__module__):
+            if is_users(base.__module__):
                 self.classes.setdefault(base, dict(vars(base)))
         return kind
 
     def attribute(self, register: Register, name: str, passed: bool) -> Any:
         found = self._host.derive(getattr, register, name, _MISSING)
         return (
-            self.lift(found, passed)
+            self._datum(found, passed)
             if found.value is not _MISSING
             else getattr(found.pin() and register.value, name)
+        )
+
+    def refuse_deletion(self, name: str) -> None:
+        self.tracer.refuse(
+            f"deleting .{name} is not traced; set it to None, or delete it outside the function"
         )
 
     def accessor(self, register: Register, name: str, which: str) -> Any:
@@ -459,10 +336,16 @@ class Lifter:
         for kind, before in self.classes.items():
             self._check_class(kind, before)
         effects = [effect for changes in self._changes for effect in changes()]
+        visited: set[int] = set()
+        for holder in (*self._handed_over, *self.classes):
+            strays = list(left_behind(self._host, holder, visited))
+            effects, self.tracer.volatile = effects + strays, self.tracer.volatile or bool(strays)
+        if self._tests_identity:
+            self._host.derive(_count_distinct, *(register for register, _ in self._seen.values())).pin()
         for register, found in list(self._seen.values()):
             if isinstance(found, Proxy):
                 written = Proxy.written(found).items()
-                effects += (Effect(functools.partial(_set, name), register, x) for name, x in written)
+                effects += (Effect(setter(name), register, x) for name, x in written)
         for each in self._globals.values():
             if assigned := {name: value for name, value in each.items() if name[:2] != "__"}:
                 effects.append(Effect(dict.update, self._host.constant(each.real), assigned))
@@ -477,21 +360,17 @@ class Lifter:
             *getattr(kind, "__dataclass_fields__", ()),
             *getattr(kind, "__slots__", ()),
         }
+        by_string = bool(self._names & {"getattr", "vars", "attrgetter"})
         for name, value in dict(vars(kind)).items():
             if name[:2] == "__":
-                code = (
-                    getattr(inspect.unwrap(value), "__code__", None)
-                    if isinstance(value, types.FunctionType)
-                    else None
+                self.tracer.volatile |= (
+                    name != "__annotate_func__" and reads_outside(value) and is_users(value.__module__)
                 )
-                self.tracer.volatile |= bool(
-                    code
-                    and not code.co_filename.startswith("<string")
-                    and name != "__annotate_func__"
-                    and any(op.opname in ("LOAD_GLOBAL", "LOAD_DEREF") for op in _instructions(code))
-                    and _is_users(value.__module__)
+            elif issubclass(kind, enum.Enum):
+                self.tracer.volatile |= name in self._names and isinstance(
+                    value, types.FunctionType | property | classmethod | staticmethod
                 )
-            elif name in self._names and not isinstance(value, enum.Enum) and not issubclass(kind, enum.Enum):
+            elif name in self._names or (by_string and not callable(value) and name[0] != "_"):
                 plain = issubclass(type(value), IMMUTABLE) and before.get(name) is value
                 if plain:
                     self._host.source(getattr, kind, name).pin()
@@ -503,14 +382,17 @@ class _Log:
     append: Callable[[Any], None]
 
 
+def _count_distinct(*values: Any) -> int:
+    return len(set(map(id, values)))
+
+
 def _holds(cell: types.CellType) -> bool:
     return cell != types.CellType()
 
 
-def _refill(real: Any, contents: Any) -> None:
-    real.clear()
-    real.update(contents) if isinstance(real, dict) else real.extend(contents)
+def _with_real_classes(function: Any) -> Any:
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*map(real_class, args), **{key: real_class(value) for key, value in kwargs.items()})
 
-
-def _set(name: str, real: Any, value: Any) -> None:
-    setattr(real, name, value)
+    return call

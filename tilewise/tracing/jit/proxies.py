@@ -107,6 +107,9 @@ class Proxy:
         else:
             written[name] = value
 
+    def __delattr__(self, name: str) -> None:
+        object.__getattribute__(self, "_state")[0].refuse_deletion(name)
+
 
 def _forwarded(name: str) -> Callable[..., Any]:
     def method(self: Proxy, *args: Any, **kwargs: Any) -> Any:

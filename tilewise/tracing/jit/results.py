@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import copy
 import functools
 import types
 from collections.abc import Callable, Sequence
@@ -12,8 +14,9 @@ import numpy as np
 from ...functions import reorder
 from ...memory.storage import Memory
 from ..symbols import Symbol
+from .effects import Effect
 from .host import Register
-from .lifting import Effect, Lifter
+from .lifting import Lifter
 from .proxies import Callee, Proxy
 from .tracer import IMMUTABLE
 from .values import Array, Number, Selection, Storage, real_view
@@ -31,6 +34,20 @@ def _rebuilt(kind: type, names: Sequence[str], values: Sequence[Any]) -> Any:
     found: Any = object.__new__(kind)
     for name, value in zip(names, values, strict=True):
         object.__setattr__(found, name, value)
+    return found
+
+
+def _emptied(mapping: dict[Any, Any]) -> dict[Any, Any]:
+    (empty := copy.copy(mapping)).clear()
+    if isinstance(empty, collections.defaultdict):
+        empty.default_factory = Callee.real(empty.default_factory)
+    return empty
+
+
+def _refilled(empty: dict[Any, Any], keys: Sequence[Any], values: Sequence[Any]) -> Any:
+    found = copy.copy(empty)
+    for key, value in zip(keys, values, strict=True):
+        found[key] = value
     return found
 
 
@@ -125,7 +142,7 @@ class Results:
         if (parts := self._parts(value)) is not None:
             keys, makes = list(self._tracer.concrete(list(parts))), list(map(self._template, parts.values()))
             if isinstance(value, dict):
-                build: Any = lambda items: kind(zip(keys, items, strict=True))  # noqa: E731
+                build: Any = functools.partial(_refilled, _emptied(value), keys)
             elif isinstance(value, list | tuple):
                 build = getattr(kind, "_make", kind)
             else:

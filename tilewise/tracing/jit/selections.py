@@ -32,7 +32,9 @@ def through(array: Array, items: Sequence[Any]) -> tuple[Array, Selection]:
         dimensions(items, array.ndim),
     )
     mask = items[place]
-    if others or not mask.ndim or advanced[-1] - advanced[0] >= len(advanced):
+    if not mask.ndim:
+        array.tracer.refuse("a mask of rank 0 is not traced; write np.where(mask, a, b)")
+    if others or advanced[-1] - advanced[0] >= len(advanced):
         array.tracer.refuse(
             "a mask is traced beside slices, and integers that are next to it; index in two steps"
         )
@@ -60,12 +62,14 @@ def _reduced(function: Any, a: Selection, axis: Any = None, *, ddof: float = 0) 
         a.known()
     axes, x = None if axis is None else tuple(range(a.axis, a.axis + a.mask.ndim)), a.values
     chosen = np.zeros_like(x, bool) | a.where
+    if function in _WITHOUT_NAN:
+        function, chosen = _WITHOUT_NAN[function], chosen & (x == x)
     if function in (np.min, np.max, np.amin, np.amax):
         ends = (-math.inf, math.inf) if x.is_float else x.info.dtype.bounds
         x.note(Demand("a mask selects nothing, and an empty minimum or maximum has no value"), np.any(a.mask))
         return function(np.where(chosen, x, x.assignable(ends[function in (np.min, np.amin)])), axes)
-    if function in (np.sum, np.any, np.all, np.count_nonzero, np.nansum):
-        return function(np.where(chosen, x, x.assignable(function is np.all)), axes)
+    if function in (np.sum, np.any, np.all, np.count_nonzero, np.nansum, np.prod):
+        return function(np.where(chosen, x, x.assignable(function in (np.all, np.prod))), axes)
     dtype = np.mean(np.ones(1, x.dtype)).dtype
     x, count = x.astype(np.promote_types(dtype, np.float32)), np.sum(chosen, axes, keepdims=True)
     found = (np.sum(np.where(chosen, x, 0), axes, keepdims=True) / count).astype(x.dtype)
@@ -76,19 +80,10 @@ def _reduced(function: Any, a: Selection, axis: Any = None, *, ddof: float = 0) 
     )[()]
 
 
+_WITHOUT_NAN: dict[Any, Any] = {np.nanmean: np.mean, np.nanvar: np.var, np.nanstd: np.std}
 _REDUCTIONS = {
-    np.sum,
-    np.nansum,
-    np.mean,
-    np.var,
-    np.std,
-    np.min,
-    np.max,
-    np.amin,
-    np.amax,
-    np.any,
-    np.all,
-    np.count_nonzero,
+    *(np.sum, np.nansum, np.prod, np.mean, np.var, np.std, np.min, np.max, np.amin, np.amax),
+    *(np.any, np.all, np.count_nonzero, *_WITHOUT_NAN),
 }
 
 

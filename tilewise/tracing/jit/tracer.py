@@ -193,9 +193,7 @@ class Tracer:
             if isinstance(value, int | float):
                 spec = scalar_type(value)
             elif isinstance(value, np.ndarray) and value.dtype.kind in "cmMOSU":
-                self.refuse(
-                    f"an array of {value.dtype} is not traced; pass real numbers, such as its .real and .imag"
-                )
+                self.refuse(f"an array of {value.dtype} is not traced; use real numbers, or {OUTSIDE}")
             else:
                 (spec,), _ = Arguments([given.value], (), named("an array")).describe()
             self._fed[register] = self.trace.feed(spec)
@@ -205,7 +203,7 @@ class Tracer:
     def contents(self, storage: Storage) -> Symbol:
         if storage.symbol is None:
             assert storage.known is not None
-            if storage.known.value.ndim or storage.source:
+            if storage.known.value.ndim or storage.source or storage.known.value.dtype.kind in "cmMOSU":
                 storage.symbol = self.feed(storage.known)
             else:
                 number = self.symbol(self.wrapped(self.host.derive(np.ndarray.item, storage.known)))
@@ -236,7 +234,7 @@ class Tracer:
             ):
                 self.refuse(f"a {kind.__name__} has operators of its own, and is not traced; pass its array")
         if (register := self.register(value)) is not None:
-            return self.wrapped(self.host.derive(np.asarray, register, dtype))
+            return _borrowing(self.wrapped(self.host.derive(np.asarray, register, dtype)), value)
         if type(value) is Selection:
             value.known()
         parts = [self.array(item, dtype) for item in value]
@@ -268,14 +266,19 @@ class Tracer:
         """Python's arithmetic on a number that came from an array."""
         lead = next(x for x in operands if type(x) is Array)
         whole = float not in (x.__class__ for x in operands)
-        if ufunc is np.divmod or (whole and ufunc not in (np.true_divide, *ufuncs.COMPARISONS)):
+        if whole and ufunc in (np.add, np.subtract, np.multiply, np.floor_divide, np.remainder, np.negative):
+            operands = [x.astype(np.int64) if type(x) is Array else x for x in operands]
+            if ufunc in (np.add, np.subtract, np.multiply):
+                nearly = ufunc(*(x * 1.0 for x in operands))
+                lead.note(Demand("a Python integer from an array must fit 62 bits"), abs(nearly) < 2.0**62)
+        elif ufunc is np.divmod or (whole and ufunc not in (np.true_divide, *ufuncs.COMPARISONS)):
             self.refuse(
-                "arithmetic on a Python integer from an array is not traced; leave out int() or .item()"
+                "this arithmetic on a Python number from an array is not traced; leave out int() or .item()"
             )
         if ufunc in (np.true_divide, np.floor_divide, np.remainder):
             lead.note(Demand("division by zero"), operands[1] != 0)
         if ufunc is np.power:
-            lead.note(Demand("a power is complex"), (operands[0] >= 0) | (operands[1] % 1 == 0))
+            lead.note(Demand("a power is complex"), np.logical_or(operands[0] >= 0, operands[1] % 1 == 0))
         return self.call(ufunc, *operands).item()
 
     def call(self, function: Any, *args: Any, **kwargs: Any) -> Any:
@@ -316,6 +319,16 @@ class Tracer:
             direct = any(type(x) is Selection for x in (*args, *kwargs.values()))
             return selections.call(function, args, kwargs) if direct else self.array(args)
         traced = any(type(x) is Array for x in given)
+        if traced and function is operator.getitem and (args[0] is np.r_ or args[0] is np.c_):
+            return functions.joined(self, *args)
+        if (
+            traced
+            and getattr(function, "__module__", None) in ("math", "cmath")
+            and None in map(self.register, given)
+        ):
+            self.refuse(
+                f"{spelled(function)} needs a number that no kernel has yet found; use NumPy's function"
+            )
         rule = (
             functools.partial(ufuncs.apply, self, function) if is_ufunc else functions.FUNCTIONS.get(function)
         )
@@ -345,7 +358,7 @@ class Tracer:
             return (
                 called(function, rule, args, kwargs)
                 if not _is_scalar_type(function)
-                else self.array(*args).astype(function)[()]
+                else _converted(self.array(*args).astype(function, copy=False))
             )
         else:
             found = self._if_traceable(function, rule, args, kwargs) if self.is_large(given) else None
@@ -404,7 +417,20 @@ class Tracer:
                 result.known("").value, operand.known("").value
             ):
                 result.doubts += result.doubted(), operand.doubted()
+            elif function is np.frombuffer and type(result) is Array:
+                _borrowing(result, operand)
         return found
+
+
+def _converted(array: Array) -> Any:
+    return array if array.ndim else array[()]
+
+
+def _borrowing(array: Array, lender: Any) -> Array:
+    """A write to what NumPy reads from a buffer or an `__array__` would go to that."""
+    if isinstance(lender, Proxy) and not isinstance(lender, list | tuple):
+        array.doubts += (array.doubted(),)
+    return array
 
 
 def _is_scalar_type(function: Any) -> bool:

@@ -44,9 +44,11 @@ class Stand(Operators):
 
     def __bool__(self) -> bool:
         advice = (
-            "write np.where(condition, a, b), &, |, np.minimum or np.maximum, or decide outside the function"
+            "write np.where(condition, a, b), &, |, np.minimum or np.maximum, or return it and decide outside"
         )
-        return self._read(bool, advice=f"so they cannot decide an if, and, or, min() or max(); {advice}")
+        return self._read(
+            bool, advice=f"so they cannot decide an if, an assert, and, or, bool(), min() or max(); {advice}"
+        )
 
     def __index__(self) -> int:
         return self._read(
@@ -284,9 +286,12 @@ class Array(Stand, ArrayLike):
         self, dtype: Any, order: str = "K", casting: Any = "unsafe", subok: bool = True, copy: bool = True
     ) -> Any:
         same = np.empty(0, self.dtype).astype(dtype, casting=casting).dtype == self.dtype
-        return (
-            self if same and not copy and order == "K" else self.call(np.ndarray.astype, self, dtype, order)
-        )
+        if same and not copy and not self.scalar:
+            return self.call(np.asarray, self, None, order)
+        return self.call(np.ndarray.astype, self, dtype, order)
+
+    def conj(self) -> Any:
+        return self
 
     def copy(self, order: str = "C") -> Any:
         return self if self.scalar else super().copy(order)
@@ -325,7 +330,7 @@ class Array(Stand, ArrayLike):
         return f"<traced array of {self.dtype}>" if self.register is None else self._read(repr, advice="")
 
     def __str__(self) -> str:
-        return repr(self) if self.register is None else self._read(str, advice="")
+        return self._read(str, advice="so they cannot be printed; return them, and do it outside")
 
     __deepcopy__ = __copy__
 
@@ -357,10 +362,15 @@ class Selection(Stand):
     def ndim(self) -> int:
         return self.axis + 1 + self.after
 
+    @property
+    def size(self) -> Any:
+        return np.count_nonzero(np.zeros_like(self.values, bool) | self.where).item()
+
     def known(self, advice: str = "") -> NoReturn:
         self.tracer.refuse(
-            "what a mask selects has a length that depends on values. It can only be computed on, "
-            "reduced, or assigned through the same mask; write np.where(mask, a, b), or select outside"
+            "what a mask selects has a length that depends on values. It can only be computed on, given to "
+            "sum, mean, max and their kin, or assigned through the same mask; write np.where(mask, a, b), or "
+            "select outside"
         )
         raise AssertionError
 

@@ -1,0 +1,188 @@
+"""ATen's pointwise operations and reductions. A rule takes a builder and the operation's arguments."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..memory.dtypes import BOOL
+from ..memory.errors import Unimplemented
+from ..primitives.graph.pointwise import Slope
+from ..primitives.graph.reductions import Reduce
+from .terms import Builder, Operand, Term, widened
+
+Rule = Callable[..., Any]
+_SAME_NAMES = """
+    acos acosh asin asinh atan atan2 atanh bitwise_and bitwise_or bitwise_xor ceil copysign cos cosh deg2rad
+    eq erf erfc exp exp2 expm1 floor fmax fmin ge gt hypot isinf isnan le log log10 log1p log2 logaddexp
+    logaddexp2 lt mul ne nextafter rad2deg reciprocal signbit sin sinh sqrt tan tanh trunc
+""".split()
+_OTHER_NAMES = {
+    "round.default": "round",
+    "sigmoid": "logistic",
+    "maximum": "max",
+    "minimum": "min",
+    "clamp_min": "max",
+    "clamp_max": "min",
+    "bitwise_left_shift": "left_shift",
+    "bitwise_right_shift": "right_shift",
+    "__lshift__": "left_shift",
+    "__rshift__": "right_shift",
+}
+_GELU = {"none": "gelu_erf", "tanh": "gelu_tanh"}
+
+
+def _listed(name: str, b: Builder, *operands: Operand) -> Term:
+    return b.apply(name, *operands)
+
+
+def _scaled(name: str, b: Builder, x: Operand, y: Operand, alpha: Operand = 1) -> Term:
+    return b.apply(
+        name,
+        x,
+        y if type(alpha) is int and alpha == 1 else b.apply("mul", y, alpha, dtype=widened(b.types.common)),
+    )
+
+
+def _dividing(name: str, b: Builder, x: Operand, y: Operand) -> Term:
+    if not b.types.common.is_float and (isinstance(y, Term) or not y):
+        b.demand("ZeroDivisionError", b.apply("ne", y, 0))
+    return b.apply(name, x, y)
+
+
+def _divide(b: Builder, x: Operand, y: Operand, rounding_mode: str | None = None) -> Term:
+    if b.types.narrow and not isinstance(y, Term) and 1e-30 < abs(y) < 1e30:  # f32 has bits to spare
+        return b.apply("mul", x, 1 / y)
+    quotient = _dividing("floor_divide" if rounding_mode == "floor" else "div", b, x, y)
+    return b.apply("trunc", quotient) if rounding_mode == "trunc" else quotient
+
+
+def _negative(b: Builder, x: Term) -> Term:
+    return b.apply("neg", x) if x.dtype.is_float else b.apply("sub", 0, x)
+
+
+def _absolute(b: Builder, x: Term) -> Term:
+    return b.apply("abs", x) if x.dtype.is_float else b.select(b.apply("lt", x, 0), _negative(b, x), x)
+
+
+def _sign(b: Builder, x: Term) -> Term:
+    """That of NaN is 0."""
+    return b.select(b.apply("gt", x, 0), 1, b.select(b.apply("lt", x, 0), -1, 0))
+
+
+def _power(b: Builder, x: Operand, y: Operand) -> Term:
+    """The exponents that PyTorch multiplies out, or takes roots for, are the same here."""
+    wide = functools.partial(b.apply, dtype=widened(b.types.common))
+    if not isinstance(y, Term) and y in (0.5, 1, 2, 3, *(-0.5, -1, -2) * b.types.common.is_float):
+        product = b.cast(x, b.types.common)
+        for _ in range(int(abs(y)) - 1):
+            product = wide("mul", product, x)
+        product = wide("sqrt", product) if abs(y) == 0.5 else product
+        return product if y > 0 else wide("reciprocal", product)
+    if not b.types.common.is_float:
+        if not isinstance(y, Term) and y < 0:
+            raise Unimplemented("an integer has no negative power")
+        return b.apply("pow", x, y)
+    one = b.apply("max", b.apply("eq", x, 1), b.apply("eq", y, 0), dtype=BOOL)  # even beside a NaN
+    return b.select(one, 1, b.apply("pow", x, y))
+
+
+def _lerp(b: Builder, start: Term, end: Term, weight: Operand) -> Term:
+    """From the nearer end, so that both ends are exact."""
+    wide = functools.partial(b.apply, dtype=widened(b.types.common))
+    share: Operand
+    if isinstance(weight, Term):
+        near = wide("lt", wide("abs", weight), 0.5)
+        base, share = (
+            b.select(near, start, end, b.types.common),
+            b.select(near, weight, wide("sub", weight, 1), widened(b.types.common)),
+        )
+    else:
+        base, share = (start, weight) if abs(weight) < 0.5 else (end, weight - 1)
+    return wide("add", base, wide("mul", wide("sub", end, start), share))
+
+
+def _clamp(b: Builder, x: Term, min: Operand | None = None, max: Operand | None = None) -> Term:
+    x = x if min is None else b.apply("max", x, min)
+    return x if max is None else b.apply("min", x, max)
+
+
+def _logical(name: str, b: Builder, x: Term, y: Operand = False) -> Term:
+    return b.apply(name, x, y, dtype=BOOL)
+
+
+def _gelu_backward(b: Builder, gradient: Term, x: Term, approximate: str = "none") -> Term:
+    return b.add(Slope(_GELU[approximate], False, given=(False, False), dtype=b.types.result), gradient, x)
+
+
+POINTWISE: dict[str, Rule] = {
+    **{name: functools.partial(_listed, name) for name in _SAME_NAMES},
+    **{name: functools.partial(_listed, ours) for name, ours in _OTHER_NAMES.items()},
+    **{name: functools.partial(_scaled, name) for name in ("add", "sub")},
+    **{name: functools.partial(_dividing, name) for name in ("floor_divide", "fmod", "remainder")},
+    **{
+        f"logical_{name}": functools.partial(_logical, ours)
+        for name, ours in {"and": "min", "or": "max", "xor": "ne", "not": "eq"}.items()
+    },
+    "abs": _absolute,
+    "bitwise_not": lambda b, x: b.apply("eq", x, False) if x.dtype is BOOL else b.apply("invert", x),
+    "clamp": _clamp,
+    "div": _divide,
+    "gelu": lambda b, x, approximate="none": b.apply(_GELU[approximate], x),
+    "gelu_backward": _gelu_backward,
+    "lerp": _lerp,
+    "neg": _negative,
+    "pow": _power,
+    "prims.fma": lambda b, x, y, z: _scaled("add", b, z, x, y),
+    "relu": lambda b, x: b.apply("max", x, 0),
+    "rsqrt": lambda b, x: b.apply(
+        "reciprocal", b.apply("sqrt", x, dtype=widened(b.types.result)), dtype=widened(b.types.result)
+    ),
+    "sgn": _sign,
+    "sign": _sign,
+    "where": lambda b, condition, x, y: b.select(condition, x, y),
+}
+
+Dims = int | Sequence[int] | None
+
+
+def _reduced(
+    name: str, b: Builder, x: Term, dim: Dims = None, keepdim: bool = False, ddof: float = 0
+) -> Term:
+    """No dimensions mean all of them, and a tensor of rank 0 has a dimension 0."""
+    axis = None if not x.ndim or dim is None else dim if isinstance(dim, int) else tuple(dim) or None
+    return b.add(Reduce(name, axis, keepdim, ddof=ddof), x)
+
+
+def _total(
+    name: str, b: Builder, x: Term, dim: Dims = None, keepdim: bool = False, dtype: Any = None
+) -> Term:
+    name = name if b.types.result.is_float else f"wrapping_{name}"
+    return _reduced(name, b, x if dtype is None else b.cast(x, b.types.result), dim, keepdim)
+
+
+def _truth(name: str, b: Builder, x: Term, dim: Dims = None, keepdim: bool = False) -> Term:
+    """Unlike the others, these reduce nothing along no dimensions."""
+    return b.cast(x, BOOL) if dim == [] else _reduced(name, b, x, dim, keepdim)
+
+
+def _spread(
+    name: str, b: Builder, x: Term, dim: Dims = None, correction: Any = None, keepdim: bool = False
+) -> Term:
+    if isinstance(correction, Term):
+        raise Unimplemented("the correction is not a constant")
+    return _reduced(name, b, x, dim, keepdim, 1 if correction is None else correction)
+
+
+REDUCTIONS: dict[str, Rule] = {
+    **{name: functools.partial(_total, name) for name in ("sum", "prod", "mean")},
+    **{name: functools.partial(_truth, name) for name in ("any", "all")},
+    **{f"{name}.correction": functools.partial(_spread, name) for name in ("var", "std")},
+    **{
+        spelling: functools.partial(_reduced, name)
+        for name in ("min", "max")
+        for spelling in (f"a{name}", f"{name}.default")
+    },
+    **{name: functools.partial(_reduced, name) for name in ("argmin", "argmax")},
+}

@@ -1,0 +1,164 @@
+"""The two custom operations as which PyTorch's tracers record a call of ours.
+
+An operation names its call by a key, which holds only in the process that recorded it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch._dynamo.eval_frame import set_code_exec_strategy
+from torch._dynamo.types import FrameAction, FrameExecStrategy
+from torch.utils._python_dispatch import _disable_current_modes
+
+from ..engines.calls.recipes import record
+from ..memory.desc import MemoryDesc, is_strided
+from ..memory.errors import Error, InvalidArguments, Unimplemented
+from ..primitives.graph.node import Spec
+from ..primitives.graph.promotion import scalar_type
+from .translation import hint
+
+_NUMBERS = {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}
+Form = tuple[bool, ...] | None  # which of a tuple of results are not None; None for a lone result
+
+
+class Description(NamedTuple):
+    results: Callable[[Sequence[Spec]], Sequence[MemoryDesc]]
+    form: Form
+    any_shape: bool  # whether it holds for operands of other shapes
+
+
+class Call:
+    """A function of operands and `out`, and how to tell what it gives without running it."""
+
+    form: Form = None  # of its latest results
+
+    def __init__(self, run: Callable[[Any, Any], Any], describe: Callable[[Any], Description]) -> None:
+        self.run, self.describe = run, describe
+
+
+_calls: dict[str, Call] = {}
+
+
+def register(key: str, call: Call) -> str:
+    _calls[key] = call
+    return key
+
+
+def _operands(kinds: str, tensors: Sequence[Any], numbers: Sequence[Any]) -> list[Any]:
+    sources = {"t": iter(tensors), "n": iter(numbers)}
+    return [next(sources[kind]) for kind in kinds]
+
+
+def _call(key: str) -> Call:
+    if key not in _calls:
+        raise InvalidArguments(f"{key} was recorded in another process; trace the program again in this one")
+    return _calls[key]
+
+
+def _run(key: str, kinds: str, tensors: Any, numbers: Any, outs: Any = None) -> list[torch.Tensor]:
+    call = _call(key)
+    with torch.no_grad():
+        found = call.run(_operands(kinds, tensors, numbers), outs)
+    call.form = tuple(each is not None for each in found) if isinstance(found, tuple | list) else None
+    results = [found] if call.form is None else [each for each in found if each is not None]
+    if not all(isinstance(each, torch.Tensor) for each in results):
+        raise Unimplemented("PyTorch cannot record a result that is packed or blocked")
+    return results
+
+
+def _described(key: str, kinds: str, tensors: Any, numbers: Any) -> list[tuple[Any, ...]]:
+    """Each result's shape, strides and type.
+
+    They are inferred with a `Size` for each symbolic integer. The recipe that this leaves is then run on the
+    symbols themselves, and so gives PyTorch both the results' sizes and the guards.
+    """
+    call, symbolic = _call(key), [tuple(sizes) for each in tensors for sizes in (each.shape, each.stride())]
+    kinds_of_numbers = [scalar_type(_NUMBERS.get(type(number), number)) for number in numbers]
+
+    def specs(geometry: Sequence[Any]) -> list[Spec]:
+        parts = zip(tensors, geometry[::2], geometry[1::2], strict=True)
+        descs = [MemoryDesc(shape, each.dtype, strides=strides) for each, shape, strides in parts]
+        return _operands(kinds, descs, kinds_of_numbers)
+
+    def results(geometry: Sequence[Any]) -> list[tuple[Any, ...]]:
+        descs = description.results(specs(geometry))
+        if not all(map(is_strided, descs)):
+            raise Unimplemented("PyTorch cannot record a result that is packed or blocked")
+        return [(desc.shape, desc.strides, desc.dtype.long_name) for desc in descs]
+
+    traced = [tuple(map(hint, sizes)) for sizes in symbolic]
+    with _disable_current_modes():  # a function may have captured real tensors
+        description = call.describe(specs(traced))
+    call.form = description.form
+    varying = {
+        (part, n)
+        for part, sizes in enumerate(symbolic)
+        for n, size in enumerate(sizes)
+        if type(size) is not int
+    }
+    found = varying and description.any_shape and record(results, traced, varying)((None, *symbolic))
+    return found or results([tuple(map(int, sizes)) for sizes in symbolic])
+
+
+def _fake(key: str, kinds: str, tensors: Any, numbers: Any) -> list[torch.Tensor]:
+    try:
+        described = _described(key, kinds, tensors, numbers)
+    except Error as error:
+        if torch.compiler.is_compiling():  # Dynamo then leaves the call to run, or to raise, by itself
+            raise Unimplemented(str(error)) from error
+        raise
+    return [tensors[0].new_empty_strided(*sizes, dtype=getattr(torch, name)) for *sizes, name in described]
+
+
+def _run_into(key: str, kinds: str, tensors: Any, numbers: Any, form: Sequence[bool], outs: Any) -> None:
+    _run(key, kinds, tensors, numbers, _formed(outs, tuple(form) or None))
+
+
+def _formed(results: Sequence[Any], form: Form) -> Any:
+    remaining = iter(results)
+    return results[0] if form is None else tuple([next(remaining) if there else None for there in form])
+
+
+_ARGUMENTS = "str key, str kinds, Tensor[] tensors, Scalar[] numbers"
+torch.library.define("tilewise::call", f"({_ARGUMENTS}) -> Tensor[]", tags=torch.Tag.needs_fixed_stride_order)
+torch.library.define("tilewise::call_into", f"({_ARGUMENTS}, bool[] form, Tensor(a!)[] outs) -> ()")
+torch.library.impl("tilewise::call", "default", _run)
+torch.library.impl("tilewise::call_into", "default", _run_into)
+torch.library.register_fake("tilewise::call", _fake)
+torch.library.register_fake("tilewise::call_into", lambda *_: None)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _form(key: str) -> Form:
+    return _calls[key].form
+
+
+def can_record(operands: Sequence[Any], out: Any) -> bool:
+    outs = [each for each in (out if isinstance(out, list | tuple) else [out]) if each is not None]
+    tensors = [each for each in operands if not isinstance(each, (int, float, *_NUMBERS))]
+    if not tensors or not all(isinstance(each, torch.Tensor) for each in (*tensors, *outs)):
+        return False
+    return not (torch.is_grad_enabled() and any(each.requires_grad for each in (*tensors, *outs)))
+
+
+def recorded(key: str, operands: Sequence[Any], out: Any) -> Any:
+    """Dynamo traces this, and other tracers run it."""
+    kinds = "".join(["t" if isinstance(each, torch.Tensor) else "n" for each in operands])
+    tensors = [each for each in operands if isinstance(each, torch.Tensor)]
+    numbers = [each for each in operands if not isinstance(each, torch.Tensor)]
+    if out is None:
+        return _formed(torch.ops.tilewise.call(key, kinds, tensors, numbers), _form(key))
+    several = isinstance(out, list | tuple)
+    form = [each is not None for each in out] if several else []
+    outs = [each for each in out if each is not None] if several else [out]
+    torch.ops.tilewise.call_into(key, kinds, tensors, numbers, form, outs)
+    return tuple(out) if several else out
+
+
+def hide_from_dynamo(codes: Sequence[Any]) -> None:
+    """When a call breaks the graph, Dynamo would otherwise go on to compile all the code that it runs."""
+    for code in codes:
+        set_code_exec_strategy(code, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))

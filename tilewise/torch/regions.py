@@ -1,0 +1,72 @@
+"""A run of ATen operations as one call, which plans its kernels for whatever shapes it is given."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from ..engines.calls.arguments import Arguments, Feed, completed
+from ..engines.calls.shortcut import Shortcuts
+from ..engines.calls.site import Site
+from ..engines.executable import Executable
+from ..engines.graphs import compile_graph
+from ..memory.desc import MemoryDesc
+from ..memory.tags import Layout
+from ..primitives.graph.dataflow import Dataflow
+from ..primitives.graph.node import Spec
+from ..primitives.operation import spec_of
+from .tensors import GUARDED
+from .terms import Builder
+from .translation import Script, Step, translated
+
+Output = tuple[int, tuple[int, ...] | None]  # a step, and the order of its dimensions or None if it writes
+
+
+class Region:
+    """It takes a script's inputs and then the tensors that it writes, and gives a tuple or a lone result."""
+
+    __name__ = "fused"
+
+    def __init__(self, steps: Sequence[Step], outputs: Sequence[Output], specs: Sequence[Spec]) -> None:
+        self._steps, self._outputs, self._count = steps, outputs, len(specs)
+        translated(steps, trial := Builder(specs))
+        self._feeds = [*[None] * len(specs), *map(Feed, trial.constants)]
+        self._site, self._shortcuts = Site(len(trial.flow.nodes)), Shortcuts()
+
+    def __call__(self, *values: Any) -> Any:
+        operands, outs = values[: self._count], values[self._count :]
+        found = self._shortcuts.run(None, operands, None if not outs else outs if outs[1:] else outs[0])
+        if found is None:
+            arguments = Arguments(
+                completed(operands, self._feeds), outs, lambda _: "a tensor", adapter=GUARDED
+            )
+            build = functools.partial(self._build, arguments)
+            results = self._site.prepared(None, arguments, build, self._shortcuts, self._feeds)(arguments)
+            found = tuple(results) if results[1:] else results[0]
+        return found
+
+    def graph(
+        self, specs: Sequence[Spec], outs: Sequence[MemoryDesc] = ()
+    ) -> tuple[Dataflow, list[tuple[int, MemoryDesc]]]:
+        constants = [feed.value for feed in self._feeds if feed]
+        values = translated(self._steps, builder := Builder(specs, constants))
+        assert len(builder.constants) == len(constants), "which numbers a rule uses depends on no shape"
+        terms = [(values[step], order and Layout(order).tag) for step, order in self._outputs]
+        descs = [*outs, *(MemoryDesc(x.shape, x.dtype, tag or None) for x, tag in terms[len(outs) :])]
+        return builder.flow, [(x.node, desc) for (x, _), desc in zip(terms, descs, strict=True)]
+
+    def _build(self, arguments: Arguments, terms: list[Any], devices: list[Any]) -> Executable:
+        flow, outputs = self.graph(list(map(spec_of, terms[: self._count])), terms[arguments.inputs :])
+        return compile_graph(flow, outputs, arguments.engine(devices), "graph")
+
+
+_regions = weakref.WeakValueDictionary[str, Region]()
+
+
+def region_of(script: Script, outputs: Sequence[Output]) -> Region:
+    """A model's layers share their regions, and so their plans."""
+    specs = script.specs()
+    key = repr((script.steps, outputs, script.device, [getattr(spec, "dtype", None) for spec in specs]))
+    return _regions.get(key) or _regions.setdefault(key, Region(script.steps, outputs, specs))

@@ -1,0 +1,44 @@
+"""The tensors of a compiled graph, of which Dynamo's guards have already settled all but the sizes."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from ..memory.desc import MemoryDesc
+from ..memory.dlpack import HOST, Device
+from ..memory.libraries.library import Allocator
+from ..memory.libraries.torch import LARGE_BYTES, Torch
+from ..memory.symbolic import later
+
+_empty_strided = torch._C._dynamo.guards._empty_strided_cpu
+
+
+class _Guarded(Torch):
+    """Between two matrix products no code is in the cache, so each question takes microseconds."""
+
+    inline_before = ""
+    inline = "shape#, strides#, w# = v#.shape, v#.stride(), v#.data_ptr()"
+    inline_after = "if high# and not w#: return None"
+
+    def allocator(self, desc: MemoryDesc, device: Device) -> Allocator:
+        if device != HOST or desc.nbytes >= LARGE_BYTES:
+            return super().allocator(desc, device)
+        return later(
+            functools.partial, _empty, desc.shape, desc.strides, getattr(torch, desc.dtype.long_name)
+        )
+
+
+def _empty(shape: Any, strides: Any, dtype: Any) -> tuple[Any, int]:
+    tensor = _empty_strided(shape, strides, dtype)
+    return tensor, tensor.data_ptr()
+
+
+GUARDED = _Guarded()
+
+
+def sized(device: torch.device, *sizes: int) -> torch.Tensor:
+    """A tensor that is there only for its shape and its device."""
+    return torch.empty_strided(sizes, [0] * len(sizes), dtype=torch.bool, device=device)

@@ -1,0 +1,289 @@
+"""From nodes of an FX graph to a script that knows no shapes, and from that to a dataflow."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Container, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
+
+from ..memory.desc import MemoryDesc
+from ..memory.dtypes import BOOL, F32, S64, DataType, data_type
+from ..memory.errors import Error, Unimplemented
+from ..primitives.graph.node import Spec
+from .arithmetic import POINTWISE, REDUCTIONS, Rule
+from .movement import CONSTANTS, COPIES, VIEWS
+from .terms import Builder, Term, Types
+
+RULES = POINTWISE | REDUCTIONS | VIEWS | CONSTANTS | COPIES
+_TYPES = {
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+}
+# PyTorch's conversion to these treats overflow in its own way, so they are only read.
+_READABLE = {*_TYPES, torch.float8_e4m3fn, torch.float8_e5m2}
+_SMOOTH = {
+    "add",
+    "sub",
+    "mul",
+    "div",
+    "neg",
+    "lerp",
+    "prims.fma",
+    "sqrt",
+    "rsqrt",
+    "reciprocal",
+    "exp",
+    "tanh",
+    "sigmoid",
+}
+_SYMBOLS = torch.SymInt, torch.SymFloat, torch.SymBool
+
+
+def name_of(target: Any) -> str | None:
+    """The key of an operation's rule: "add" for all its overloads, or else "max.default" or "prims.fma"."""
+    if target is operator.getitem:
+        return "getitem"
+    if not isinstance(target, torch._ops.OpOverload):
+        return None
+    full = str(target).removeprefix("aten.")
+    plain = not target._schema.is_mutable or target is torch.ops.aten.copy_.default
+    return next((name for name in (full, full.rpartition(".")[0]) if plain and name in RULES), None)
+
+
+def example(node: fx.Node) -> Any:
+    return node.meta.get("val")
+
+
+def expression(size: Any) -> Any:
+    return size if isinstance(size, int) else size.node.expr
+
+
+def hint(size: Any) -> int:
+    """What a size was when the graph was traced. Asking for it guards nothing."""
+    found = size if isinstance(size, int) else size.node.hint
+    if found is None:
+        raise Unimplemented("a size depends on data")
+    return int(found)
+
+
+class Result(NamedTuple):
+    step: int
+
+
+class Input(NamedTuple):
+    place: int
+
+
+class Extent(NamedTuple):
+    """A size that changes from call to call, which an input's shape gives."""
+
+    input: int
+    dim: int
+
+
+class Step(NamedTuple):
+    name: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    types: Types
+
+
+def _mapped(function: Callable[[Any], Any], tree: Any) -> Any:
+    plain = isinstance(tree, list) or type(tree) is tuple
+    return [_mapped(function, item) for item in tree] if plain else function(tree)
+
+
+def _is_smooth(node: fx.Node) -> bool:
+    """Whether it is arithmetic on one 16-bit type, which is done in f32 and is continuous."""
+    tensors = (
+        x for x in map(example, (node, *node.all_input_nodes)) if isinstance(x, torch.Tensor) and x.ndim
+    )
+    smooth = name_of(node.target) in _SMOOTH and not node.kwargs.get("rounding_mode")
+    return smooth and {x.dtype for x in tensors} in ({torch.float16}, {torch.bfloat16})
+
+
+def _types(node: fx.Node, name: str, inside: Container[fx.Node]) -> Types:
+    """A 16-bit value whose one use is in more such arithmetic is not rounded."""
+    value = example(node)
+    result = data_type((value if isinstance(value, torch.Tensor) else value[0]).dtype)
+    if _is_smooth(node):
+        uses = [user for user in node.users if name_of(user.target) != "copy" or user.args[1] is node]
+        carried = len(uses) == 1 and _is_smooth(uses[0]) and all(map(inside.__contains__, node.users))
+        return Types(F32 if carried else result, F32, narrow=True)
+    if name not in POINTWISE or result is not BOOL:
+        return Types(result, result)
+    operands = fx.node.map_arg(node.args[:2], example)
+    kind = ELEMENTWISE_TYPE_PROMOTION_KIND.NO_OPMATH
+    return Types(result, data_type(elementwise_dtypes(*operands, type_promotion_kind=kind)[1]))
+
+
+def device_of(node: fx.Node) -> torch.device:
+    value = example(node)
+    return (value if isinstance(value, torch.Tensor) else value[0]).device
+
+
+class Script:
+    """The steps of some nodes, in order, and the nodes outside them that those read.
+
+    Its inputs are those, and last perhaps one tensor whose shape is the `sizes` that no other has.
+    """
+
+    def __init__(self, nodes: Sequence[fx.Node]) -> None:
+        self.device = device_of(nodes[-1])
+        self.inputs: list[fx.Node] = []
+        self.sizes: list[fx.Node] = []
+        self.results = {node: Result(n) for n, node in enumerate(nodes)}
+        for node in nodes:
+            for source, is_size in _sources(node):
+                if not is_size and source not in self.results and source not in self.inputs:
+                    self.inputs.append(source)
+        self._extents = {
+            size.node.expr: Extent(n, dim)
+            for n, source in enumerate(self.inputs)
+            for dim, size in enumerate(getattr(example(source), "shape", ()))
+            if isinstance(size, torch.SymInt)
+        }
+        self.steps = [self._step(node) for node in nodes]
+
+    def is_number(self, source: fx.Node) -> bool:
+        """Beside tensors on a GPU, one of rank 0 on the host is one too."""
+        return getattr(example(source), "device", None) != self.device
+
+    @property
+    def has_sizes(self) -> bool:
+        """That tensor also tells the device, if there is no other."""
+        return bool(self.sizes) or all(map(self.is_number, self.inputs))
+
+    def _size(self, source: fx.Node) -> Extent | int:
+        size = example(source)
+        if isinstance(size, int) or size.node.expr.is_number:
+            return hint(size)
+        if size.node.expr not in self._extents:
+            self._extents[size.node.expr] = Extent(len(self.inputs), len(self.sizes))
+            self.sizes.append(source)
+        return self._extents[size.node.expr]
+
+    def _step(self, node: fx.Node) -> Step:
+        def argument(place: int | str, tree: Any) -> Any:
+            def leaf(x: Any) -> Any:
+                if not isinstance(x, fx.Node):
+                    return x
+                if _is_size(node, place, x):
+                    return self._size(x)
+                return self.results[x] if x in self.results else Input(self.inputs.index(x))
+
+            return _mapped(leaf, tree)
+
+        name = name_of(node.target) or ""
+        args = tuple(argument(*pair) for pair in enumerate(node.args))
+        return Step(
+            name, args, {k: argument(k, v) for k, v in node.kwargs.items()}, _types(node, name, self.results)
+        )
+
+    def specs(self) -> list[Spec]:
+        """The inputs as they were traced."""
+        found = [_spec(example(source), self.is_number(source)) for source in self.inputs]
+        sizes = [hint(example(size)) for size in self.sizes]
+        return [*found, *[MemoryDesc(sizes, BOOL)] * self.has_sizes]
+
+
+def _is_size(node: fx.Node, place: int | str, source: fx.Node) -> bool:
+    """Whether a symbolic integer is there as a size, and not as a number to compute with."""
+    if not isinstance(example(source), torch.SymInt | int):
+        return False
+    arguments = node.target._schema.arguments
+    declared = arguments[place] if isinstance(place, int) else next(a for a in arguments if a.name == place)
+    return name_of(node.target) == "arange" or "int" in str(declared.type).lower()
+
+
+def _sources(node: fx.Node) -> list[tuple[fx.Node, bool]]:
+    found: list[tuple[fx.Node, bool]] = []
+    for place, tree in (*enumerate(node.args), *node.kwargs.items()):
+        fx.node.map_arg(tree, lambda x, place=place: found.append((x, _is_size(node, place, x))))
+    return found
+
+
+def _spec(value: Any, is_number: bool) -> Spec:
+    if not is_number:
+        return MemoryDesc(list(map(hint, value.shape)), value.dtype)
+    if isinstance(value, torch.Tensor):
+        return F32 if value.is_floating_point() else BOOL if value.dtype is torch.bool else S64
+    kinds: dict[type, DataType] = {torch.SymFloat: F32, float: F32, torch.SymBool: BOOL, bool: BOOL}
+    return kinds.get(type(value), S64)
+
+
+def translated(steps: Sequence[Step], builder: Builder) -> list[Any]:
+    """The term of each step, or a list of them for one that splits."""
+    values: list[Any] = []
+
+    def leaf(x: Any) -> Any:
+        if type(x) is Extent:
+            return builder.inputs[x.input].shape[x.dim]
+        return values[x.step] if type(x) is Result else builder.inputs[x.place] if type(x) is Input else x
+
+    for name, args, kwargs, builder.types in steps:
+        rule: Rule = RULES[name]
+        value = rule(builder, *_mapped(leaf, args), **{key: _mapped(leaf, x) for key, x in kwargs.items()})
+        values.append(builder.cast(value, builder.types.result) if isinstance(value, Term) else value)
+    return values
+
+
+def order_of(tensor: Any) -> tuple[int, ...] | None:
+    """Its dimensions from the outermost, if it is dense."""
+    shape, strides = ([hint(n) for n in sizes] for sizes in (tensor.shape, tensor.stride()))
+    order, step = sorted(range(len(shape)), key=lambda dim: (-strides[dim], shape[dim] == 1)), 1
+    for dim in reversed(order):
+        if shape[dim] > 1 and strides[dim] != step and 0 not in shape:
+            return None
+        step *= shape[dim]
+    return tuple(order)
+
+
+def _check_values(node: fx.Node, name: str) -> None:
+    value, device = example(node), device_of(node)
+    if device.type not in ("cpu", "cuda") or (device.type == "cuda" and torch.version.hip):
+        raise Unimplemented(f"no engine runs on {device}")
+    given = [example(source) for source in node.all_input_nodes if name != "getitem"]
+    readable = _READABLE if name in VIEWS or name in COPIES else _TYPES
+    for each in (*given, *(value if isinstance(value, list | tuple) else [value])):
+        if not isinstance(each, torch.Tensor):
+            if not isinstance(each, (*_SYMBOLS, int, float)):
+                raise Unimplemented("an operand is neither a tensor nor a number")
+        elif each.layout is not torch.strided or each.is_nested or each.is_neg():
+            raise Unimplemented("a tensor is sparse, nested or lazily negated")
+        elif each.dtype not in (_TYPES if each is value and name not in VIEWS else readable):
+            raise Unimplemented(f"a tensor is of {each.dtype}")
+        elif each.device != device and (each.ndim or each.device.type != "cpu" or name not in POINTWISE):
+            raise Unimplemented("it moves data between devices")
+    if node.kwargs.get("pin_memory") or any(
+        isinstance(x, complex) for x in (*node.args, *node.kwargs.values())
+    ):
+        raise Unimplemented("it asks for pinned memory, or has a complex number")
+    if name not in VIEWS and name != "copy_" and order_of(value) is None:
+        raise Unimplemented("its result has gaps")
+
+
+def reason_against(node: fx.Node) -> str | None:
+    """Why a node stays with PyTorch, or None if it can be translated. That is found by trying it."""
+    name = name_of(node.target) if node.op == "call_function" else None
+    if name is None or not isinstance(example(node), torch.Tensor | list | tuple):
+        return "it has no translation"
+    try:
+        if name == "getitem":
+            source = node.args[0]
+            return reason_against(source) if name_of(source.target) in VIEWS else "it has no translation"
+        _check_values(node, name)
+        script = Script([node])
+        (found,) = translated(script.steps, Builder(script.specs()))
+        for size in script.sizes:
+            if not torch.fx.experimental.symbolic_shapes.statically_known_true(example(size) >= 0):
+                raise Unimplemented("a size may be negative")
+        if isinstance(found, Term) and found.shape != tuple(map(hint, example(node).shape)):
+            raise Unimplemented("its shape is a special case")
+    except Error as error:
+        return str(error)
+    return None
