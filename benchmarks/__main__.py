@@ -14,11 +14,14 @@ from .suite import ROOT, Options, Result, cpu_name, versions
 
 # A suite runs by default only if its statement succeeds.
 NEEDS = {
-    "gpu": "import torch, tilewise as tw; torch.cuda.init(); tw.engine('cuda', 0)",
-    "reductions-gpu": "import torch, tilewise as tw; torch.cuda.init(); tw.engine('cuda', 0)",
-    "shapes-gpu": "import torch, tilewise as tw; torch.cuda.init(); tw.engine('cuda', 0)",
+    **{
+        suite: "import torch, tilewise as tw; torch.cuda.init(); tw.engine('cuda', 0)"
+        for suite in report.MODULES
+        if suite.endswith("gpu")
+    },
+    "awkward": "import cv2, torch",
+    "formats": "import benchmarks.format_references",
     "pytorch": "import torch, transformers",
-    "pytorch-gpu": "import torch, tilewise as tw; torch.cuda.init(); tw.engine('cuda', 0)",
     "opencl": "import tilewise as tw; tw.engine('opencl', 0)",
 }
 

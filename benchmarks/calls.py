@@ -1,7 +1,7 @@
-"""The fixed cost of a call, and two small cases that have been slow in other libraries."""
+"""The fixed cost of a call and of a new result, and two small cases that are slow in other libraries."""
 
+import importlib.util
 import multiprocessing
-import statistics
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -12,23 +12,21 @@ import numpy as np
 from .data import Array
 from .reference import WrongResult
 from .suite import Options, Result, describe, table
-from .timing import Call, Clock, median_seconds, wall_clock
+from .timing import Call, Clock, in_turns, wall_clock
 
-# Spellings by name, the baseline first. Each is a call, its output, and what that must then hold.
+# Spellings by name, the baseline first. Each is a call, its output or None, and the right result.
 Spellings = dict[str, tuple[Call, Array, Array]]
 
 
 def _compare(case: str, spellings: Spellings, options: Options, clock: Clock = wall_clock) -> list[Result]:
     for name, (run, out, want) in spellings.items():
-        out[...] = 99
-        run()
-        if not (out == want).all():
+        if out is not None:
+            out[...] = 99
+        returned = run()
+        if not ((returned if out is None else out) == want).all():
             raise WrongResult(f"{case}: {name}")
-    turns = [
-        [median_seconds(run, options.budget, clock) for run, _, _ in spellings.values()]
-        for _ in range(options.rounds)
-    ]
-    seconds = [statistics.median(samples) for samples in zip(*turns, strict=True)]
+    del returned
+    seconds = [*in_turns({name: run for name, (run, *_) in spellings.items()}, options, clock).values()]
     return [
         {"name": f"{case}: {name}", "seconds": taken, "ratio": taken / seconds[0]}
         for name, taken in zip(spellings, seconds, strict=True)
@@ -54,6 +52,12 @@ def _cases() -> Iterator[tuple[str, Spellings]]:
     import tilewise as tw
 
     yield "add 16 f32", _additions(np, "cpu", np.arange(16, dtype=np.float32))
+
+    for library in filter(importlib.util.find_spec, ("numpy", "torch")):
+        large = importlib.import_module(library).asarray(np.linspace(-1, 1, 25_000_003, dtype=np.float32))
+        relu, given, want = partial(tw.eltwise, "relu", large), large * 0, large.clip(0)
+        spellings = {"with `out=`": (partial(relu, out=given), given, want), "without": (relu, None, want)}
+        yield f"relu of 100 MB, {library}", spellings
 
     rng = np.random.default_rng(0)
     x = rng.integers(-128, 128, (1, 256, 64, 64), np.int8)

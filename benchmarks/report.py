@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from . import calls, everyday, in_pytorch, shapes, startup, sweep, tables
+from . import awkward, calls, everyday, formats, in_pytorch, shapes, startup, sweep, tables
 from .suite import ROOT, Result
 
 RESULTS = ROOT / "benchmarks" / "results"
@@ -13,7 +13,11 @@ MODULES = dict.fromkeys(tables.SUITES, tables) | {"sweep": sweep, "calls": calls
 MODULES |= {
     "shapes": shapes,
     "shapes-gpu": shapes,
+    "sweep-gpu": sweep,
+    "awkward": awkward,
+    "awkward-gpu": awkward,
     "everyday": everyday,
+    "formats": formats,
     "pytorch": in_pytorch,
     "pytorch-gpu": in_pytorch,
 }

@@ -4,6 +4,8 @@ import statistics
 import time
 from collections.abc import Callable
 
+from .suite import Options
+
 Call = Callable[[], object]
 Clock = Callable[[Call, int], float]  # The seconds that so many back-to-back calls take.
 
@@ -39,3 +41,11 @@ def median_seconds(run: Call, budget: float, clock: Clock = wall_clock) -> float
         if samples[-1] < budget / 16:  # Any batch may show this: the first ones pay for waking threads.
             count, samples = count * 2, []
     return statistics.median(samples) / count
+
+
+def in_turns(calls: dict[str, Call], options: Options, clock: Clock = wall_clock) -> dict[str, float]:
+    """The median seconds of calls that share a process."""
+    turns = [
+        [median_seconds(run, options.budget, clock) for run in calls.values()] for _ in range(options.rounds)
+    ]
+    return dict(zip(calls, map(statistics.median, zip(*turns, strict=True)), strict=True))

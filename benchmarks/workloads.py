@@ -16,6 +16,7 @@ DTYPES = {
     "f8_e4m3": np.dtype(ml_dtypes.float8_e4m3fn),
     "s64": np.dtype(np.int64),
     "s32": np.dtype(np.int32),
+    "s16": np.dtype(np.int16),
     "s8": np.dtype(np.int8),
     "u8": np.dtype(np.uint8),
     "s4": np.dtype(np.uint8),

@@ -132,6 +132,14 @@ class Backend:
         """On an engine that is not asynchronous, the stream for all calls on arrays of these libraries."""
         return self.stream
 
+    def outliner(self, libraries: Sequence[Library]) -> Callable[..., bytes] | None:
+        """A native function that tells calls on such arrays apart, if there is one. See `shortcut`."""
+        return None
+
+    def on_arrays(self, launch: Any) -> Callable[..., bool] | None:
+        """A launch that takes outlined arrays in place of their addresses, and is true if it did not run."""
+        return None
+
     def stream_of(self, library: Any, holder: Any = None) -> Stream:
         """The stream that an array library is working on now."""
         return self.stream

@@ -34,7 +34,7 @@ class Mark(NamedTuple):
 class Stream:
     """An ordered queue of work on an engine. `Engine.create_stream` makes one."""
 
-    team: Any = None  # on the CPU, another library's threads that are to run its kernels
+    team = 0  # on the CPU, another library's threads that are to run its kernels
 
     def __init__(self, engine: Any, handle: Any = None) -> None:
         self.engine, self.handle = engine, handle

@@ -324,6 +324,20 @@ def is_strided(desc: MemoryDesc) -> bool:
     return not desc._blocks and not desc.dtype.is_packed
 
 
+def retyped(desc: MemoryDesc, dtype: DataType) -> MemoryDesc | None:
+    """The same bytes as another type, with the last extent changed to suit. None unless they are in rows."""
+    if desc._blocks or not desc.shape or desc.shape[-1] * desc.dtype.bits % max(dtype.bits, 8):
+        return None
+    *outer, last = (step * (extent > 1) for step, extent in zip(byte_strides(desc), desc.shape, strict=True))
+    old, new = (2 if each.is_packed else 1 for each in (desc.dtype, dtype))  # address units in a byte
+    if (desc.shape[-1] > 1 and last != desc.dtype.width) or any(size % old for size in (desc._start, *outer)):
+        return None
+    shape = *desc.shape[:-1], desc.shape[-1] * desc.dtype.bits // dtype.bits
+    return placed(
+        shape, dtype, [*(step // old * new for step in outer), dtype.width], desc._start // old * new
+    )
+
+
 def is_dense(desc: MemoryDesc) -> bool:
     """Whether the tensor and its padding fill the buffer from its first byte to its last."""
     if desc._start or desc._shares_last_byte:

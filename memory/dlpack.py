@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from . import dtypes
-from .desc import MemoryDesc, byte_strides, is_strided, origin
+from .desc import MemoryDesc, byte_strides, is_strided, origin, retyped
 from .errors import InvalidArguments
 
 Device = tuple[str, int]
@@ -33,6 +33,7 @@ _TYPES = {
     (12, 8): dtypes.F8_E5M2,
     (14, 8): dtypes.E8M0,
 }
+_FP4_PAIR = 17, 4, 2  # code, bits and lanes
 _TYPE_CODES = {dtype: code for (code, _), dtype in _TYPES.items()}
 
 
@@ -142,6 +143,13 @@ def unsigned_view(desc: MemoryDesc, address: int, readonly: bool, owner: Any) ->
     return np.asarray(_Exposed(owner, interface))
 
 
+def exported(desc: MemoryDesc) -> MemoryDesc | None:
+    """A capsule's elements, if one can express the tensor. Those of fp4 are pairs, as in PyTorch."""
+    if desc.dtype is dtypes.F4_E2M1:
+        return retyped(desc, dtypes.U8)
+    return desc if is_strided(desc) and desc.dtype in _TYPE_CODES else None
+
+
 def export_tensor(
     desc: MemoryDesc, device: Device, address: int, readonly: bool, owner: Any, max_version: Any
 ) -> Any:
@@ -150,11 +158,16 @@ def export_tensor(
     NumPy makes it, over an array that is never read, and the type and device are then corrected.
     That way the deleter is C code, which a consumer may call from any thread and at any time.
     """
-    if not is_strided(desc) or desc.dtype not in _TYPE_CODES:
-        raise BufferError(f"DLPack cannot express {desc}; reorder it to a plain layout of whole bytes first")
-    capsule = unsigned_view(desc, address, readonly, owner).__dlpack__(max_version=max_version)
+    if (elements := exported(desc)) is None:
+        raise BufferError(
+            f"DLPack cannot express {desc}; reorder it to a plain layout of whole bytes, or take as_bytes()"
+        )
+    capsule = unsigned_view(elements, address, readonly, owner).__dlpack__(max_version=max_version)
     tensor, _ = _open(capsule)
-    tensor.code = _TYPE_CODES[desc.dtype]
+    if desc.dtype.is_packed:
+        tensor.code, tensor.bits, tensor.lanes = _FP4_PAIR
+    else:
+        tensor.code = _TYPE_CODES[desc.dtype]
     tensor.device_type, tensor.device_id = device_code(device)
     tensor.data = tensor.data if desc.nbytes else 0
     return capsule

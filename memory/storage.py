@@ -8,7 +8,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from . import dlpack
-from .desc import MemoryDesc, byte_strides, is_definite, is_strided, origin
+from .desc import MemoryDesc, byte_strides, is_definite, is_strided, origin, retyped
+from .dtypes import U8
 from .errors import InvalidArguments
 
 
@@ -115,6 +116,14 @@ class Memory:
         """The part of this tensor that starts at index `offsets` and has `shape`. Nothing is copied."""
         return Memory(self._desc.view(shape, offsets), self._engine, buffer_of(self))
 
+    def as_bytes(self) -> Memory:
+        """The stored bytes as a u8 tensor, which any library can take. Nothing is copied.
+
+        It has a row for each row here if those are runs of whole bytes, and otherwise is the flat buffer.
+        """
+        desc = retyped(self._desc, U8) or MemoryDesc((self._desc.nbytes,), U8)
+        return Memory(desc, self._engine, buffer_of(self))
+
     def numpy(self) -> np.ndarray[Any, Any]:
         """A NumPy array over the same bytes, for host memory whose layout strides can express."""
         buffer = buffer_of(self)
@@ -125,7 +134,7 @@ class Memory:
         if not is_strided(self._desc):
             raise InvalidArguments(
                 f"no NumPy array can express {self._desc}; reorder it to a plain layout and a type of "
-                "whole bytes, or take tobytes()"
+                "whole bytes, or take as_bytes()"
             )
         bits = dlpack.unsigned_view(self._desc, buffer.address, buffer.readonly, buffer)
         return bits.view(self._desc.dtype.numpy)
@@ -146,7 +155,7 @@ class Memory:
         moves = dl_device is not None and tuple(dl_device) != self.__dlpack_device__()
         if moves and (copy is False or tuple(dl_device) != dlpack.device_code(dlpack.HOST)):
             raise BufferError("a Memory is shared where it lies, or copied to the host; use tw.reorder")
-        if (copy or moves) and is_strided(self._desc):
+        if (copy or moves) and dlpack.exported(self._desc):
             duplicate = self._engine.copy_of(self, moves)
             return dlpack.mark_as_copy(duplicate.__dlpack__(stream=stream, max_version=max_version))
         buffer, device = buffer_of(self), (self._engine.kind, self._engine.index)

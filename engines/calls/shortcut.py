@@ -13,7 +13,8 @@ error is left to the general path. For `tw.binary("add", a, 2.0, out=c)` on NumP
         call.launch((w2, w0, encode2(v1)), stream)
         return v2
 
-Only our own names enter the text.
+Where the engine can outline the arrays natively, a call that has passed those checks twice is then found by
+its outline alone. Only our own names enter the text.
 """
 
 from __future__ import annotations
@@ -105,13 +106,9 @@ def write(
     if VERBOSE or len(values) > _MAX_VALUES or not (form.allocates and ordered and plain):
         return None
     writer = _Writer(form, arguments, [*feeds, *[None] * (len(values) - len(feeds))], site.holes)
-    checks = [*writer.unpack(), *writer.inspect(), *writer.find(), *writer.compare_spans(), *writer.stream()]
-    body = [
-        "try:",
-        *(f"    {line}" for line in checks if line),
-        "except REFUSALS: return None",
-        *writer.launch(),
-    ]
+    first = [*writer.unpack(), *writer.numbers(), *writer.by_outline()]
+    checks = [*writer.inspect(), *writer.find(), *writer.compare_spans(), *writer.stream(), *writer.learn()]
+    body = ["try:", *_indented([*first, *checks]), "except REFUSALS: return None", *writer.launch()]
     names = writer.names | {
         "site": site,
         "find": site.calls.entries.get,
@@ -131,6 +128,8 @@ class _Writer:
         self.form, self.arguments, self.feeds, self.holes = form, arguments, feeds, holes
         self.count, self.outs = len(feeds), range(arguments.inputs, len(feeds))
         self.arrays = {n: library for n, library in enumerate(form.libraries) if library}
+        self.results = range(self.count, self.count + form.results)
+        self.outline = None if form.shifted else form.engine.outliner([*self.arrays.values()])
         self.names: dict[str, Any] = {
             "REFUSALS": _REFUSALS,
             "scalar_type": scalar_type,
@@ -156,7 +155,8 @@ class _Writer:
             names.insert(place, _each(hole, [place]))
         return names
 
-    def inspect(self) -> Iterator[str]:
+    def numbers(self) -> Iterator[str]:
+        """And the arrays that the caller does not pass."""
         for n, ((library, kind, _), feed) in enumerate(zip(self.arguments.kinds, self.feeds, strict=True)):
             given = type(self.arguments.values[n])
             if feed and feed.function:
@@ -165,15 +165,34 @@ class _Writer:
                 )
             if feed and not feed.function:
                 self.names[f"v{n}"] = feed.value
-            else:
+            elif not library:
                 sized = " or scalar_type(v#) is not kind#" * (given is int)
                 yield from self._lines(
                     n, f"if type(v#) is not class#{sized}: return None", {"class#": given, "kind#": kind}
                 )
-            if library:
-                before = library.inline_before * (self.form.libraries.index(library) == n)
-                text = f"{before}\n{library.inline}\n{library.inline_claim * (n in self.outs)}"
-                yield from self._lines(n, text, library.inline_names(kind))
+
+    def inspect(self) -> Iterator[str]:
+        for n, library in self.arrays.items():
+            before = library.inline_before * (self.form.libraries.index(library) == n)
+            claim = library.inline_claim * (n in self.outs)
+            text = f"if type(v#) is not class#: return None\n{before}\n{library.inline}\n{claim}"
+            names = library.inline_names(self.arguments.kinds[n][1])
+            yield from self._lines(n, text, names | {"class#": type(self.arguments.values[n])})
+
+    def by_outline(self) -> Iterator[str]:
+        if self.outline:
+            inputs, words = sum(n not in self.outs for n in self.arrays), self._words("v#")
+            yield f"if hit := known.get(seen := outline({inputs}, {_each('v#', self.arrays)})):"
+            yield "    site.latest = call = hit[0]"
+            yield from _indented([*self._allocate(), f"if not hit[1]({words}): {self._return()}"])
+
+    def learn(self) -> Iterator[str]:
+        """A dtype is known by its address, which is sound for those that the shortcut keeps alive."""
+        if self.outline:
+            self.names |= {"outline": self.outline, "known": {}, "KEPT": KEPT}
+            yield f"if call.used and seen and all([{_each('v#.dtype is kind#', self.arrays)}]):"
+            yield "    if len(known) >= KEPT: known.clear()"
+            yield "    known[seen] = (direct := engine.on_arrays(call.launch)) and (call, direct)"
 
     def find(self) -> Iterator[str]:
         yield f"key = family, {_each('shape#, strides#', self.arrays)}"
@@ -204,17 +223,30 @@ class _Writer:
         elif engine.asynchronous:
             yield "stream = engine.stream_of(library)"
 
-    def launch(self) -> Iterator[str]:
-        results = range(self.count, self.count + self.form.results)
-        words = [f"w{n}" if n in self.arrays or n in results else f"v{n}" for n in range(results.stop)]
+    def _words(self, array: str) -> str:
+        words = [
+            _each(array if n in self.arrays or n in self.results else "v#", [n])
+            for n in range(self.results.stop)
+        ]
         for n, encode in self.form.order.scalars:
             feed, self.names[f"encode{len(words)}"] = self.feeds[n], encode
             words.append(
                 str(encode(feed.value)) if feed and not feed.function else f"encode{len(words)}(v{n})"
             )
-        yield from (f"v{n}, w{n} = call.results[{n - self.count}]()" for n in results)
-        yield f"call.launch(({''.join(f'{words[n]}, ' for n in self.form.order.picks)}), stream)"
-        yield f"return {', '.join(self._with_holes((*self.outs, *results), 'None'))}"
+        return "".join(f"{words[n]}, " for n in self.form.order.picks)
+
+    def _allocate(self) -> list[str]:
+        return [f"v{n}, w{n} = call.results[{n - self.count}]()" for n in self.results]
+
+    def _return(self) -> str:
+        return f"return {', '.join(self._with_holes((*self.outs, *self.results), 'None'))}"
+
+    def launch(self) -> list[str]:
+        return [*self._allocate(), f"call.launch(({self._words('w#')}), stream)", self._return()]
+
+
+def _indented(lines: Iterable[str]) -> list[str]:
+    return [f"    {line}" for line in lines if line]
 
 
 def _each(template: str, numbers: Iterable[int]) -> str:

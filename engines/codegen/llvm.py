@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 from ...primitives.scalar import composites
-from ...primitives.scalar.expression import Routine, Value, bits_of, constant, select
+from ...primitives.scalar.expression import Builder, Routine, Value, bits_of, constant, select
 
 _FLOATS = {"f16": "half", "f32": "float", "f64": "double"}
 _CASTS = ("sext", "zext", "trunc", "bitcast", "sitofp", "uitofp", "fptosi", "fptoui", "fpext", "fptrunc")
@@ -39,7 +39,7 @@ def typed(value: Value) -> str:
     return f"{value.builder.spell(value.type)} {value.ref}"
 
 
-class Llvm:
+class Llvm(Builder):
     """One module under construction. Its values have `lanes` lanes; `vectors` gives a wider view of it."""
 
     attributes = "nounwind noinline"  # of its functions
@@ -108,8 +108,8 @@ class Llvm:
     def apply(self, op: str, type: str, args: Sequence[Value], literal: Any = None) -> Value:
         if op == "const":
             return Value(self, type, self._literal(type, literal))
-        if op in ("decode", "encode", "exp2"):
-            return composites.expand(op, args[0], literal)
+        if op in composites.OPERATIONS:
+            return composites.expand(op, args, literal)
         if op == "rare":
             return self._rare(literal, *args)
         first, floats = typed(args[0]), args[0].type[0] == "f"
@@ -139,11 +139,14 @@ class Llvm:
             header = f"internal {own.spell(usual.type)} @{name}({', '.join(map(typed, parameters))})"
             with own.define(f"{header} cold {self.attributes}", f"ret {typed(routine(*parameters))}"):
                 pass
-        result, some = Variable(self, usual), condition
+        return self.only_if(condition, lambda: self.call(usual.type, name, *args, defined=True), usual)
+
+    def only_if(self, condition: Value, then: Callable[[], Value], otherwise: Value) -> Value:
+        result, some = Variable(self, otherwise), condition
         if self.lanes > 1:
             some = ~self.scalars.assign(f"i{self.lanes}", f"bitcast {typed(some)} to i{self.lanes}").eq(0)
         with self.when(some):
-            result.set(select(condition, self.call(usual.type, name, *args, defined=True), usual))
+            result.set(select(condition, then(), otherwise) if self.lanes > 1 else then())
         return result.get()
 
     def _literal(self, type: str, bits: int) -> str:

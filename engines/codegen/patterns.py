@@ -6,11 +6,9 @@ import enum
 import math
 from collections.abc import Sequence
 
-from ...primitives.planning.boxes import Box, Loop, chain
+from ...primitives.planning.boxes import MAX_WAYS, Box, Loop, chain
 from ...primitives.planning.plan import Stage
 from ...primitives.scalar.expression import Program, Role
-
-MAX_WAYS = 7  # the longest axis that counts as short
 
 
 class Pattern(enum.Enum):
@@ -35,8 +33,8 @@ def operand_pattern(program: Program, box: Box, operand: int) -> Pattern:
     if not own or own[0] == 0 or loops[0].strides[0] != program.operands[0].dtype.width:
         return Pattern.STRIDED
     inner, other = loops[0], loops[own[0]]
-    splits = other.extent <= MAX_WAYS and inner.strides[operand] == other.extent * width
-    weaves = inner.extent <= MAX_WAYS and other.strides[0] == inner.extent * inner.strides[0]
+    splits = other.extent < MAX_WAYS and inner.strides[operand] == other.extent * width
+    weaves = inner.extent < MAX_WAYS and other.strides[0] == inner.extent * inner.strides[0]
     long = inner.extent if splits else other.extent
     return Pattern.INTERLEAVED if (splits or weaves) and long >= 32 else Pattern.TRANSPOSED
 

@@ -8,12 +8,14 @@ from typing import Any
 
 from ...memory.dtypes import F16
 from ...primitives.graph.foreign import Foreign
-from ...primitives.scalar.expression import Value, bits_of, constant, rarely
+from ...primitives.scalar.composites import high_product
+from ...primitives.scalar.expression import Value, bits_of, constant, rarely, select
 from ...primitives.scalar.maths import floor
 from ..codegen.llvm import Llvm, typed
 from .compiler import MODULE_BREAK, Target
 
 LINE = 64
+_PERMUTES = {8: "llvm.x86.avx2.permd", 16: "llvm.x86.avx512.permvar.si.512"}  # by their lanes
 
 
 class CpuCode(Llvm):
@@ -46,6 +48,13 @@ class CpuCode(Llvm):
         if op == "fma" and type == "f32" and not self.target.has_fma:  # the product is exact in f64
             a, b, c = (arg.resized("f64") for arg in args)
             return (a * b + c).resized("f32")
+        if op == "mulhi" and type == "i32" and self.lanes > 1:  # the even lanes, and then the odd ones
+            pairs = self.vectors(self.lanes // 2)
+            a, b = (pairs.assign("i64", f"bitcast {typed(arg)} to {pairs.spell('i64')}") for arg in args)
+            halves = (a & 0xFFFFFFFF) * (b & 0xFFFFFFFF) >> 32 | (a >> 32) * (b >> 32) & -1 << 32
+            return self.assign(type, f"bitcast {typed(halves)} to {self.spell(type)}")
+        if op == "mulhi" and self.lanes > 1:  # which LLVM would recognise, and do a lane at a time
+            return high_product(*args, partial=self.opaque)
         if op == "udiv" and type == "i32" and self.lanes > 1:  # only floats divide in vectors
             return (args[0].op("uitofp", "f64") / args[1].op("uitofp", "f64")).op("fptoui", type)
         if op == "udiv" and type == "i64" and self.lanes > 1 and literal is None:
@@ -74,24 +83,35 @@ class CpuCode(Llvm):
         return self.assign(type, f"load {self.spell(type)}, ptr {slots[0]}, align {LINE}")
 
     def _in_step(self, value: Value) -> Value:
-        """Make the registers of one wide value advance together, through an empty instruction on them all.
+        """Make the registers of one wide value advance together.
 
         LLVM would finish one register's whole polynomial before it starts the next, and the processor cannot
         look far enough ahead to overlap them.
         """
-        each = self.target.vector_bytes * 8 // bits_of(value.type)
-        if not self.target.is_x86 or self.lanes != 4 * each:
+        return (
+            self.opaque(value) if self.lanes * bits_of(value.type) == 32 * self.target.vector_bytes else value
+        )
+
+    def opaque(self, value: Value) -> Value:
+        """A vector after an empty instruction on all its registers, which LLVM cannot see through."""
+        each = min(self.target.vector_bytes * 8 // bits_of(value.type), lanes := lanes_of(value))
+        if not self.target.is_x86 or lanes > 8 * each:
             return value
-        parts = [self.shuffle(value, value, range(at, at + each)) for at in range(0, self.lanes, each)]
-        register = self.vectors(each)
-        group = "{" + ", ".join([register.spell(value.type)] * 4) + "}"
-        tied = self.assign(
-            "", f'call {group} asm "", "=v,=v,=v,=v,0,1,2,3"({", ".join(map(typed, parts))}) memory(none)'
+        parts = [self.shuffle(value, value, range(at, at + each)) for at in range(0, lanes, each)]
+        register, count = self.vectors(each), len(parts)
+        group = ", ".join([register.spell(value.type)] * count)
+        group, ties = (
+            f"{{{group}}}" if count > 1 else group,
+            ",".join([*["=v"] * count, *map(str, range(count))]),
         )
-        joined = self.join(
-            [register.assign(value.type, f"extractvalue {group} {tied.ref}, {n}") for n in range(4)]
+        tied = register.assign(
+            value.type, f'call {group} asm "", "{ties}"({", ".join(map(typed, parts))}) memory(none)'
         )
-        return Value(self, value.type, joined.ref)
+        if count > 1:
+            tied = self.join(
+                [register.assign(value.type, f"extractvalue {group} {tied.ref}, {n}") for n in range(count)]
+            )
+        return Value(value.builder, value.type, tied.ref)
 
     def pointer(self, address: Value) -> str:
         return f"ptr {self.scalars.assign('ptr', f'inttoptr {typed(address)} to ptr').ref}"
@@ -127,8 +147,10 @@ class CpuCode(Llvm):
         words = self.vectors(count).assign("i32", f"bitcast {typed(value)} to <{count} x i32>")
         self.declare("!0 = !{i32 1}")
         for start in range(0, count, 4):
-            piece = typed(self.shuffle(words, words, range(start, start + 4)))
-            self.line(f"store {piece}, {self.pointer(address + 4 * start)}, align 16, !nontemporal !0")
+            # LLVM would merge a narrowing into the store, which then goes through the cache. A line that gets
+            # both kinds of store takes twenty times as long.
+            piece = self.opaque(self.shuffle(words, words, range(start, start + 4)))
+            self.line(f"store {typed(piece)}, {self.pointer(address + 4 * start)}, align 16, !nontemporal !0")
 
     def prefetch(self, address: Value, write: bool = False) -> None:
         self.declare("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
@@ -189,6 +211,26 @@ class CpuCode(Llvm):
         return self.assign(
             f"i{bits}", f"call {spelled} @{name}({typed(places)}, i32 1, {every}, {spelled} poison)"
         )
+
+    def held_table(self, address: Value, entries: int, bits: int) -> list[Value]:
+        """A table as 32-bit lanes of a few registers, or none if `look_up` has no instruction for it."""
+        each = self.target.vector_bytes // 4
+        if each not in _PERMUTES or entries > 4 * each or bits not in (8, 16, 32) or self.lanes % each:
+            return []
+        table = self.vectors(entries).load(address, f"i{bits}").resized("i32")
+        starts = range(0, entries, each)
+        return [self.shuffle(table, table, [min(at + n, entries - 1) for n in range(each)]) for at in starts]
+
+    def look_up(self, registers: Sequence[Value], index: Value) -> Value:
+        each = lanes_of(registers[0])
+        code, parts = self.vectors(each), []
+        for start in range(0, self.lanes, each):
+            own = self.shuffle(index, index, range(start, start + each))
+            found = code.call("i32", _PERMUTES[each], registers[0], own)
+            for n, register in enumerate(registers[1:], 1):
+                found = select(own < n * each, found, code.call("i32", _PERMUTES[each], register, own))
+            parts.append(found)
+        return Value(self, "i32", self.join(parts).ref)
 
     def lane(self, vector: Value, index: int) -> Value:
         return self.scalars.assign(vector.type, f"extractelement {typed(vector)}, i32 {index}")

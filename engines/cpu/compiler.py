@@ -31,6 +31,11 @@ class Target(NamedTuple):
         return 64 if "avx512bw" in self.features else 32 if "avx2" in self.features else 16
 
     @property
+    def permutes_from(self) -> int:
+        """The bits of the narrowest element that one instruction moves to any lane of a vector."""
+        return 8 if "avx512vbmi" in self.features else 16 if "avx512bw" in self.features else 32
+
+    @property
     def has_half(self) -> bool:
         """Without the instructions, LLVM would call a helper that the process does not have."""
         return "f16c" in self.features or self.triple.startswith(("aarch64", "arm64"))

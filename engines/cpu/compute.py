@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...primitives.scalar.expression import Program, Role, Value, bits_of, select
 from .code import LINE, CpuCode
@@ -15,6 +15,7 @@ from .lookahead import Lookahead, upcoming
 # the same place in the next tile), and then for each row an offset for each operand.
 LENGTH, ROWS, OPERANDS = range(3)
 _LONG_CHAIN = 4  # fused multiply-adds
+_SHORT = 80  # instructions
 
 
 def lane_count(program: Program, target: Target) -> int:
@@ -28,13 +29,23 @@ def lane_count(program: Program, target: Target) -> int:
     return max(16, nbytes * 8 // max(widest, 8), 128 // program.operands[0].dtype.bits)
 
 
+def long_lane_count(program: Program, target: Target) -> int:
+    """For long rows from memory: a short program on narrow types takes up to a line of them a step."""
+    lanes, widest = lane_count(program, target), max(bits_of(each.type) for each in program.code)
+    narrowest = min(operand.dtype.bits for operand in program.operands if operand.in_memory)
+    most = min(8 * LINE // narrowest, 4 * 8 * target.vector_bytes // widest)
+    return max(lanes, most) if len(program.code) <= _SHORT else lanes
+
+
 class Compute(NamedTuple):
-    """The key of a kernel. A row is at least `lane_count` long."""
+    """The key of a kernel. A row is at least `lanes` long."""
 
     program: Program
+    lanes: int
     bits: tuple[int, ...]  # of each operand where it is read: a staged half byte takes a whole one
     constant: tuple[bool, ...]  # along a row
-    streams: bool  # the first output bypasses the cache, and the inputs are prefetched
+    streams: bool  # the first output bypasses the cache
+    fetched: tuple[int, ...] | None  # the operands to prefetch, or None if all come from the cache
     located: tuple[int, ...] = ()  # the tables and counters whose buffers hold their places
 
     def source(self, target: Target) -> str:
@@ -65,17 +76,29 @@ class _Row:
 
     def __init__(self, kernel: Compute, code: CpuCode, starts: list[Value], length: Value) -> None:
         self.kernel, self.code, self.starts, self.length = kernel, code, starts, length
-        self.lanes = lane_count(kernel.program, code.target)
+        self.lanes = kernel.lanes
         self.vectors = code.vectors(self.lanes)
         self.outputs = range(kernel.program.outputs)
         self.roles = [operand.role for operand in kernel.program.operands]
-        self.constants = {
-            n: self.vectors.splat(
-                starts[n] if role is Role.COUNTER else code.load_element(starts[n], kernel.bits[n])
-            )
+        singles = {
+            n: starts[n] if role is Role.COUNTER else code.load_element(starts[n], kernel.bits[n])
             for n, role in enumerate(self.roles)
             if kernel.constant[n] and role is not Role.TABLE
         }
+        self.constants = {n: self.vectors.splat(single) for n, single in singles.items()}
+        self.held = {
+            n: self.vectors.held_table(starts[n], operand.entries, kernel.bits[n])
+            for n, operand in enumerate(kernel.program.operands)
+            if operand.entries and kernel.constant[n]
+        }
+        # LLVM moves what is the same for a whole row out of its loop, but not a division, which may trap.
+        program = kernel.program
+        steady = program.steady([n in singles for n in range(len(starts))])
+        divisions = [n for n, (op, *_) in enumerate(program.code) if op == "udiv" and steady[n]]
+        found = program.compute(
+            code, divisions, {}, lambda n: singles[program.outputs + program.code[n].literal]
+        )
+        self.known = dict(zip(divisions, map(self.vectors.splat, found), strict=True))
 
     def size(self, n: int, count: Value) -> Value:
         """The bytes that `count` elements of an operand take."""
@@ -96,6 +119,9 @@ class _Row:
         kernel, vectors, dtype = self.kernel, self.vectors, self.kernel.program.operands[n].dtype
         if n in kernel.located:
             return vectors.gather(index.like(0), self.read(n, index) + distance, dtype.bits)
+        if self.held.get(n):
+            entry = distance.resized("i32") >> dtype.width.bit_length() - 1
+            return vectors.look_up(self.held[n], entry).resized(f"i{dtype.bits}")
         if kernel.constant[n]:
             return vectors.gather(self.starts[n], distance, dtype.bits)
         start, grain = self.starts[n] + index * dtype.width, kernel.program.operands[n].grain
@@ -103,14 +129,14 @@ class _Row:
             return vectors.load_elements(start + vectors.lane(distance, 0), dtype.bits)
         return vectors.gather(start, vectors.ramp(index.like(0), dtype.width) + distance, dtype.bits)
 
+    def input(self, index: Value, number: int) -> Any:
+        n = len(self.outputs) + self.kernel.program.code[number].literal
+        return functools.partial(self.fetch, n, index) if self.roles[n] is Role.TABLE else self.read(n, index)
+
     def evaluate(self, index: Value) -> list[Value]:
-        bits = self.kernel.bits
-        inputs = [
-            functools.partial(self.fetch, n, index) if self.roles[n] is Role.TABLE else self.read(n, index)
-            for n in range(len(self.outputs), len(bits))
-        ]
-        results = self.kernel.program.evaluate(self.vectors, inputs)
-        return [self.code.packed(result, bits[n]) for n, result in enumerate(results)]
+        program, supply = self.kernel.program, functools.partial(self.input, index)
+        results = program.compute(self.vectors, program.results, dict(self.known), supply)
+        return [self.code.packed(result, self.kernel.bits[n]) for n, result in enumerate(results)]
 
     def bounds(self) -> tuple[Value, Value, Value]:
         """Whether the body bypasses the cache, and where it starts and stops.
@@ -149,16 +175,11 @@ class _Row:
 
         def body(store_first: Callable[[Value, Value], None]) -> None:
             with code.loop(start, stop, lanes) as index:
-                if self.kernel.streams:
+                if self.kernel.fetched is not None:
                     lookahead.advance(lanes)
-                    for n in range(1, len(self.starts)):
-                        nbytes = (
-                            0
-                            if n in self.constants or self.roles[n] is not Role.ELEMENT
-                            else lanes * self.kernel.bits[n] // 8
-                        )
-                        for line in range(0, nbytes, LINE):
-                            code.prefetch(self.address(n, index) + (aheads[n] + line))
+                for n in self.kernel.fetched or ():
+                    for line in range(0, lanes * self.kernel.bits[n] // 8, LINE):
+                        code.prefetch(self.address(n, index) + (aheads[n] + line))
                 for n, result in enumerate(self.evaluate(index)):
                     (code.store if n else store_first)(self.address(n, index), result)
 

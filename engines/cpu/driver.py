@@ -21,15 +21,11 @@ Each thread's buffers, SCRATCH bytes in all, are on the heap: nothing on a stack
 
 from __future__ import annotations
 
-import ctypes
-import functools
-from typing import Any
-
 from ...primitives.scalar.expression import Value, at_least, at_most, select
 from ..codegen.llvm import Variable
-from . import compiler, openmp
+from . import openmp
 from .code import LINE, CpuCode
-from .threads import BUSY, HEADER, LIMIT, SEAT, get_num_threads
+from .threads import BUSY, HEADER, LIMIT, SEAT
 
 BOXES, SERIAL, JOB_HEADER = range(3)
 TILES, WORK, SCRATCH, OPERANDS, BUFFERS, LOOPS, STEPS, TILING_HEADER = range(8)
@@ -48,25 +44,15 @@ _DEFAULT_MXCSR = 0x1F80
 _WORKER_STACK = 1 << 20
 
 
-@functools.cache
-def launch_function() -> Any:
-    """`launch(pool, job, words, team)` on pointers. It releases the GIL, and is true if it lacked memory."""
-    get_num_threads()
-    address = compiler.load(source(compiler.target()), "launch")
-    return ctypes.CFUNCTYPE(ctypes.c_int)(address)  # with no declared types, ctypes converts nothing
+class Driver(CpuCode):
+    def emit_driver(self) -> None:
+        """`launch(pool, job, words, team)`, which is true if it lacked memory, and all that it calls."""
+        self.emit_items()
+        self.emit_share()
+        self.emit_worker()
+        self.emit_member()
+        self.emit_launch()
 
-
-def source(target: compiler.Target) -> str:
-    code = _Driver(target)
-    code.emit_items()
-    code.emit_share()
-    code.emit_worker()
-    code.emit_member()
-    code.emit_launch()
-    return code.source()
-
-
-class _Driver(CpuCode):
     def invoke(self, name: str, *args: Value) -> None:
         self.call("void", f"{name}.UNIQUE", *args, defined=True)
 

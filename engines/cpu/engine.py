@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,9 +16,10 @@ from ...memory.storage import Buffer
 from ...memory.symbolic import later
 from ..engine import Engine
 from ..streams import Stream
-from . import openmp, recycling
+from . import builtins, openmp, recycling
 from .folds.batches import piece_length
 from .implementations import IMPLEMENTATIONS, REDUCTIONS
+from .launcher import CpuLauncher
 
 
 class CpuEngine(Engine):
@@ -36,6 +37,17 @@ class CpuEngine(Engine):
             return self.stream
         self._among_pytorch.team = self._among_pytorch.team or openmp.team()
         return self._among_pytorch
+
+    def outliner(self, libraries: Sequence[Library]) -> Callable[..., bytes] | None:
+        return (
+            builtins.outliner()
+            if set(libraries) == {NUMPY} and len(libraries) <= builtins.MAX_OUTLINED
+            else None
+        )
+
+    def on_arrays(self, launch: Any) -> Callable[..., bool] | None:
+        launcher = getattr(launch, "__self__", None)
+        return launcher.direct() if isinstance(launcher, CpuLauncher) else None
 
     def allocate(self, nbytes: int, stream: Stream | None = None) -> Buffer:
         if nbytes < recycling.LEAST_BYTES:

@@ -43,6 +43,7 @@ IMPLEMENTATIONS = (
     _Native("cpu:vector", Pattern.CONTIGUOUS),
     _Native("cpu:interleave", Pattern.INTERLEAVED),
     _Native("cpu:transpose", Pattern.TRANSPOSED),
+    _Native("cpu:shuffle", Pattern.STRIDED),
     _Native("cpu:strided", None),
     _Reference(),
 )

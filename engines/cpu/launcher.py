@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import struct
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,12 +13,11 @@ from ...primitives.planning.plan import Stage
 from ...primitives.scalar.expression import Program
 from ..launcher import Launcher
 from ..streams import Stream
-from . import compiler, driver
+from . import builtins, compiler
 from .code import LINE
 from .folds.batches import fold_tiling
 from .jobs import Tiling, addressing, jobs
 from .steps import Tile, choose_steps
-from .threads import POOL
 from .tiling import element_work, tiles
 
 # Tuned on two cores with AVX2 and sixteen with AVX-512.
@@ -71,24 +70,26 @@ class _Shared(NamedTuple):
 
     name: str
     shuffles: bool
-    run: Callable[..., int]
-    pack: Callable[..., bytes]
+    run: Callable[..., bool]
 
 
 class CpuLauncher(Launcher):
     def __init__(self, shared: _Shared, jobs: tuple[bytes, ...]) -> None:
-        (self.name, self._shuffles, self._run, self._pack), self._jobs = shared, jobs
+        (self.name, self._shuffles, self._run), self._jobs = shared, jobs
 
     def launch(self, words: Sequence[int], stream: Stream) -> None:
         for job in self._jobs:
-            if self._run(POOL, job, self._pack(*words), stream.team):
+            if self._run(job, stream.team, *words):
                 _out_of_memory()
+
+    def direct(self) -> Callable[..., bool] | None:
+        return functools.partial(self._run, self._jobs[0], 0) if len(self._jobs) == 1 else None
 
     def bind(self, words: Sequence[int]) -> Callable[[Stream], None]:
         if len(self._jobs) != 1:
             return super().bind(words)
-        run, job, packed = self._run, self._jobs[0], self._pack(*words)
-        return lambda stream: _out_of_memory() if run(POOL, job, packed, stream.team) else None
+        run, job, words = self._run, self._jobs[0], tuple(words)
+        return lambda stream: _out_of_memory() if run(job, stream.team, *words) else None
 
     def source(self, stage: Stage) -> str:
         steps = (step for _, tiling in schedule(stage, self._shuffles) for step in tiling.steps.steps)
@@ -121,7 +122,7 @@ class _Streaming(Launcher):
 
 
 def launcher_for(name: str, stage: Stage, shuffles: bool) -> Launcher:
-    shared = _Shared(name, shuffles, driver.launch_function(), struct.Struct(f"{len(stage.args)}Q").pack)
+    shared = _Shared(name, shuffles, builtins.runner())
     if stage.folds or stage.nbytes < LARGE_BYTES:
         return later(CpuLauncher, shared, jobs(schedule(stage, shuffles)))
     launcher = later(

@@ -203,3 +203,55 @@ class Interleave(NamedTuple):
                     picks = [way * lanes + lane for lane in range(lanes) for way in range(ways)]
                     code.store(dst + at * (ways * width), code.shuffle(*halves, picks))
         return code.source()
+
+
+class Shuffle(NamedTuple):
+    """Fills a contiguous row with groups of a few elements, which lie `step` apart in the source.
+
+    A BGRA image gives RGB with picks (2, 1, 0) and a step of 4. Its own word is the number of groups.
+    """
+
+    bits: int
+    picks: tuple[int, ...]
+    step: int
+
+    def lanes(self, target: Target) -> int:
+        return target.vector_bytes * 8 // self.bits
+
+    def reach(self, target: Target) -> int:
+        """The lanes among which one instruction moves an element."""
+        return (target.vector_bytes if self.bits >= target.permutes_from else 16) * 8 // self.bits
+
+    def source(self, target: Target) -> str:
+        code, lanes, width = _Mover(target), self.lanes(target), self.bits // 8
+        places = [group * self.step + pick for group in range(lanes) for pick in self.picks]
+        with code.step() as own:
+            count = code.word(own, 0)
+            with code.planes() as (src, dst), code.blocks(count, lanes) as at:
+                code.lookahead.advance(len(places))
+                first, span = src + at * (self.step * width), range(min(places), max(places) + 1)
+                for start in range(0, len(places), lanes):
+                    vector = self._gathered(code, first, places[start : start + lanes], span)
+                    code.store(dst + (at * len(self.picks) + start) * width, vector)
+        return code.source()
+
+    def _gathered(self, code: CpuCode, first: Value, places: list[int], span: range) -> Value:
+        """Each round loads a window of `span` for each part of the vector, and takes what it has."""
+        size, lanes = self.reach(code.target), len(places)
+        pending, vector = dict(enumerate(places)), None
+        while pending:
+            parts = (range(start, start + size) for start in range(0, lanes, size))
+            lows = [min((pending[n] for n in part if n in pending), default=span.start) for part in parts]
+            lows = [min(low, span.stop - size) for low in lows]
+            windows = [
+                code.vectors(size).load_elements(first + low * (self.bits // 8), self.bits) for low in lows
+            ]
+            picks = [lanes] * lanes  # a zero
+            for lane, place in list(pending.items()):
+                if place < lows[lane // size] + size:
+                    picks[lane] = lane - lane % size + pending.pop(lane) - lows[lane // size]
+            loaded = code.join(windows)
+            taken = code.shuffle(loaded, loaded.like(0), picks)
+            vector = taken if vector is None else vector | taken
+        assert vector is not None
+        return vector

@@ -54,12 +54,12 @@ def _pytorchs() -> list[Any]:
     return _functions(module) if module else []
 
 
-def team() -> Any:
-    """A pointer to the words, or None if PyTorch is not loaded or has no OpenMP."""
+def team() -> int:
+    """The address of the words, or 0 if PyTorch is not loaded or has no OpenMP."""
     if not (functions := _pytorchs()):
-        return None
+        return 0
     _words[:PROCESS] = [ctypes.cast(each, ctypes.c_void_p).value or 0 for each in functions[:PROCESS]]
-    return ctypes.byref(_words)
+    return ctypes.addressof(_words)
 
 
 def _before_fork() -> None:

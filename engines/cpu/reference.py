@@ -15,7 +15,7 @@ from ...primitives.planning.plan import Stage
 from ...primitives.planning.rows import Rows
 from ...primitives.scalar import composites
 from ...primitives.scalar.combiners import COMBINERS, Partial
-from ...primitives.scalar.expression import Operand, Program, Role, Value, bits_of, select
+from ...primitives.scalar.expression import Builder, Operand, Program, Role, Value, bits_of, select
 from ..launcher import Launcher
 from ..streams import Stream
 
@@ -47,12 +47,12 @@ def _fma(*arrays: Any) -> Any:
     return total.astype(dtype)
 
 
-class _Arrays:
+class _Arrays(Builder):
     """A builder whose values are arrays."""
 
     def apply(self, op: str, type: str, args: Sequence[Value], literal: Any = None) -> Value:
-        if op in ("decode", "encode", "exp2"):
-            return composites.expand(op, args[0], literal)
+        if op in composites.OPERATIONS:
+            return composites.expand(op, args, literal)
         if op == "rare":
             return select(args[0], literal(*args[2:]), args[1]) if args[0].ref.any() else args[1]
         arrays = [arg.ref.view(_dtype(arg.type, op in _SIGNED)) for arg in args]

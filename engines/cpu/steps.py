@@ -11,18 +11,20 @@ import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ...primitives.planning.boxes import Box, Loop, chain, simplified, whole_bytes
+from ...primitives.planning.boxes import MAX_WAYS, Box, Loop, chain, simplified, whole_bytes
 from ...primitives.scalar.expression import Program, Role
-from ..codegen.patterns import MAX_WAYS, share_loops
+from ..codegen.patterns import share_loops
 from .code import LINE
 from .compiler import Target
-from .compute import Compute, lane_count
+from .compute import Compute, lane_count, long_lane_count
 from .lookahead import lookahead_words
-from .movers import Elements, Interleave, Places, Rows, Transpose
+from .movers import Elements, Interleave, Places, Rows, Shuffle, Transpose
 from .tables import Words, table
+from .threads import get_num_threads
 
 _MOVER_SHARE = 0.4  # of its operand's lines that a mover prefetches itself
 _NEAR = 4096  # how far ahead to prefetch within a long contiguous run, in bytes
+_FEW = 4  # threads
 
 
 class Step(NamedTuple):
@@ -104,76 +106,121 @@ def choose_steps(tile: Tile) -> Steps:
     program, loops = tile.program, tile.box.loops
     count, lanes = len(program.operands), lane_count(program, tile.target)
     ways = [tile]
-    if tile.shuffles and not program.is_move and loops[1:] and loops[0].extent <= MAX_WAYS:
+    if (
+        tile.shuffles
+        and loops[1:]
+        and loops[0].extent < MAX_WAYS
+        and (not program.is_move or _by_rows(tile, 1))
+    ):
         # A short inner axis may be computed a plane at a time, and woven together afterwards.
         ways.append(tile._replace(box=tile.box._replace(loops=(loops[1], loops[0], *loops[2:]))))
     _, tile, depth, access = min((_rows_of(way, lanes) for way in ways), key=operator.itemgetter(0))
     loops = tile.box.loops
     streams = tile.large and access[0] == "direct" and _streams(tile)
-    if program.is_move and "staged" in access and not streams:
+    if program.is_move and "staged" in access and not streams and tile is ways[0]:
         return Steps([_mover(tile, loops, 1, 0, (1, tile.lines(1)))], [])
 
     before: list[Step] = []
     after: list[Step] = []
     buffers: list[int] = []
-    places, columns, bits = [], [], []
-    shared: tuple[int, list[int]] = (0, [])  # the lines that a mover leaves to the compute step
+    places, columns, bits, starts = [], [], [], [0] * count
+    fetches = _fetches(tile, [n for n, how in enumerate(access) if how == "staged"])
     for n, how in enumerate(access):
         width, slot = program.operands[n].dtype.width, count + len(buffers)
         if how != "staged":
-            long = (
-                streams
-                and n
-                and tile.box.size * width > 2 * _NEAR
-                and len(chain(loops, n, width)) == len(loops)
-            )
-            places += [n, _NEAR if long else 0]
+            long = tile.large and not (streams and n == 0) and tile.box.size * width > 2 * _NEAR
+            places += [n, _NEAR if long and len(chain(loops, n, width)) == len(loops) else 0]
             columns.append([loop.strides[n] for loop in loops[depth:]])
             bits.append(tile.bits(n))
             continue
-        width = 8 if tile.is_placed(n) else width
+        width, side_by_side = 8 if tile.is_placed(n) else width, program.operands[n].ways
         dense = [width * math.prod(loop.extent for loop in loops[:dim]) for dim in range(len(loops))]
         pairs = [Loop(loop.extent, (step, loop.strides[n])) for loop, step in zip(loops, dense, strict=True)]
-        lines = tile.lines(n)
-        if n < program.outputs:
-            after.append(
-                _mover(tile, [Loop(extent, steps[::-1]) for extent, steps in pairs], slot, n, (n, lines))
-            )
+        plane = -(-max(tile.box.size, lanes) * width // LINE) * LINE
+        if n % side_by_side:  # the first of them has a buffer with a plane for each
+            slot, starts[n] = slot - 1, n % side_by_side * plane
+        elif n < program.outputs:
+            woven = [
+                Loop(side_by_side, (width, plane)),
+                *(Loop(extent, steps[::-1]) for extent, steps in pairs),
+            ]
+            after.append(_mover(tile, woven, slot, n, fetches[n]))
         else:
-            if streams and not shared[1]:
-                cut = int(len(lines) * _MOVER_SHARE)
-                lines, shared = lines[:cut], (n, lines[cut:])
-            movers = [_mover(tile, pairs, n, slot, (n, lines))]
+            movers = [_mover(tile, pairs, n, slot, fetches[n])]
             if (program.has("fetch") or program.has("call")) and tile.box.size < lanes:
                 # What spare lanes happened to hold could be a bad address, or keep a loop from ending.
                 movers.insert(0, _mover(tile, [Loop(lanes, (width, 0))], n, slot, (n, [])))
             before += [mover._replace(once=_invariant(tile, n)) for mover in movers]
-        buffers.append(-(-max(tile.box.size, lanes) * width // LINE) * LINE)
+        buffers += [] if n % side_by_side else [side_by_side * plane]
         places += [slot, 0]
         columns.append(dense[depth:])
         bits.append(8 * width)
     located = tuple(n for n, how in enumerate(access) if how == "staged" and tile.is_placed(n))
-    kernel = Compute(program, tuple(bits), tuple(how == "constant" for how in access), streams, located)
+    fetched = tuple(n for n in range(streams, count) if access[n] == "direct" and not tile.is_placed(n))
+    constant = tuple(how == "constant" for how in access)
     length = max(math.prod(loop.extent for loop in loops[:depth]), lanes)
+    if tile.large and (
+        length % (longer := long_lane_count(program, tile.target)) == 0 or length > 16 * longer
+    ):
+        lanes = longer
+    kernel = Compute(program, lanes, tuple(bits), constant, streams, fetched if tile.large else None, located)
     rows = [
         (loop.extent, strides)
         for loop, strides in zip(loops[depth:], zip(*columns, strict=True), strict=True)
     ]
-    parameters: Words = [length, math.prod(extent for extent, _ in rows), *places, table(rows, (0,) * count)]
-    return Steps(
-        [*before, Step(kernel, [*lookahead_words(*shared, tile.box.size), *parameters]), *after], buffers
-    )
+    parameters: Words = [length, math.prod(extent for extent, _ in rows), *places, table(rows, tuple(starts))]
+    lookahead = lookahead_words(*fetches[None], tile.box.size)
+    return Steps([*before, Step(kernel, [*lookahead, *parameters]), *after], buffers)
+
+
+def _fetches(tile: Tile, staged: Sequence[int]) -> dict[int | None, tuple[int, list[int]]]:
+    """Whose lines each staged operand's mover prefetches, and which. Under None, the compute step's.
+
+    The movers of operands that have the same lines, such as an image's channels, share them out.
+    """
+    box, groups = tile.box, dict[int, list[int]]()
+    for n in (n for n in staged if not n % tile.program.operands[n].ways):
+        alike = (m for m in groups if tile.large and box.args[m] == box.args[n])
+        near = (m for m in alike if abs(box.offsets[m] - box.offsets[n]) < LINE)
+        groups.setdefault(next(near, n), []).append(n)
+    found: dict[int | None, tuple[int, list[int]]] = {None: (0, [])}
+    every = {first: tile.lines(first) for first in groups}
+    for first, lines in sorted(every.items(), key=lambda pair: -len(pair[1])):
+        if not found[None][1]:
+            cut = int(len(lines) * _MOVER_SHARE)
+            lines, found[None] = lines[:cut], (first, lines[cut:])
+        count = len(groups[first])
+        for place, n in enumerate(groups[first]):
+            found[n] = first, lines[len(lines) * place // count : len(lines) * (place + 1) // count]
+    return found
 
 
 def _streams(tile: Tile) -> bool:
-    """Streaming stores pay only where they fill whole lines, or nearly so."""
+    """Streaming stores pay only where they fill whole lines, or nearly so.
+
+    Where they are slow, a plain run is quicker through the cache, until enough threads saturate the memory.
+    """
     loops, bits = tile.box.loops, tile.bits(0)
     contiguous = math.prod(loops[dim].extent for dim in chain(loops, 0, max(bits // 8, 1))) * bits // 8
+    if (
+        contiguous == tile.box.size * bits // 8
+        and not tile.target.streams_quickly
+        and get_num_threads() <= _FEW
+    ):
+        return False
     return contiguous >= 4 * LINE or contiguous % LINE == 0
 
 
 def _invariant(tile: Tile, operand: int) -> bool:
     return not any(loop.strides[operand] for loop in tile.outer)
+
+
+def _by_rows(tile: Tile, operand: int) -> bool:
+    """Whether a mover would have to copy it a few bytes at a time, as the pixels of a transposed image."""
+    loops, width = tile.box.loops, tile.bits(operand) // 8
+    if len(loops) < 3 or loops[0].extent >= MAX_WAYS or loops[0].extent * width in (2, 4, 8):
+        return False
+    return abs(loops[1].strides[operand]) > MAX_WAYS * width and chain(loops, operand, width)[:1] == [0]
 
 
 def _access(tile: Tile, n: int, depth: int, lanes: int) -> str:
@@ -185,7 +232,7 @@ def _access(tile: Tile, n: int, depth: int, lanes: int) -> str:
         range(depth)
     ):
         return "staged"
-    if operand.role is Role.COUNTER or any(loop.strides[n] < 0 for loop in row):
+    if operand.role is Role.COUNTER or operand.ways > 1 or any(loop.strides[n] < 0 for loop in row):
         return "staged"
     if operand.dtype.is_packed:
         merged = Loop(math.prod(loop.extent for loop in row), row[0].strides)
@@ -200,7 +247,8 @@ def _cost(tile: Tile, depth: int, access: Sequence[str], lanes: int) -> int:
     length = math.prod(loop.extent for loop in loops[:depth])
     if length < lanes and depth < len(loops):
         return 1 << 40
-    staging = sum(200 if _invariant(tile, n) else 1000 for n, how in enumerate(access) if how == "staged")
+    staged = [n for n, how in enumerate(access) if how == "staged"]
+    staging = sum(200 if _invariant(tile, n) else 4000 if _by_rows(tile, n) else 1000 for n in staged)
     ragged = -(-length // lanes) - length // lanes  # 0 or 1, without a branch for a recipe to guard
     return staging + 1000 * lanes * (2 + ragged * (12 if tile.large else 2)) // max(length, lanes)
 
@@ -216,10 +264,12 @@ def _mover(tile: Tile, loops: Sequence[Loop], source: int, target: int, fetch: t
     if len(box.loops) > 1 and _copy_rows(box, bits, width) and box.loops[0].extent * width in (2, 4, 8):
         width *= operator.index(box.loops[0].extent)  # a row this short is one element, which can be shuffled
         box, bits = box._replace(loops=box.loops[1:]), [8 * width] * 2
-    chosen = _copy_rows(box, bits, width)
+    chosen = _pick(box, bits, width, tile.target) if tile.shuffles else None
+    chosen = chosen or _copy_rows(box, bits, width)
     if chosen is None and tile.shuffles and bits[1] != 4:
         packed_rows = bits[0] != 4 or any(tile.on_bytes(source, dim) for dim in range(len(tile.box.loops)))
-        chosen = _shuffle(box, bits[0], width, tile) if packed_rows else None
+        chosen = _turn(box, bits[0], width, tile) if packed_rows else None
+    chosen = chosen or (_pick(box, bits, width, tile.target, 0) if tile.shuffles else None)
     return _step(chosen or _copy_elements(box, bits, width), source, target, fetch)
 
 
@@ -250,7 +300,24 @@ def _copy_elements(box: Box, bits: Sequence[int], width: int) -> _Choice:
     return Elements(*bits), box, [dim], [extent, source_stride, target_stride]
 
 
-def _shuffle(box: Box, bits: int, width: int, tile: Tile) -> _Choice | None:
+def _pick(box: Box, bits: Sequence[int], width: int, target: Target, short: int = 1) -> _Choice | None:
+    """The choice for a long loop with a small stride, around `short` loops that make a group."""
+    if 4 in bits or len(box.loops) <= short:
+        return None
+    ways, (dense, within) = box.loops[0] if short else Loop(1, (width, 0))
+    count, (pitch, step) = box.loops[short]
+    if ways > MAX_WAYS or (dense, pitch) != (width, ways * width) or not 0 < abs(step) <= MAX_WAYS * width:
+        return None
+    if abs(within) * (ways - 1) >= MAX_WAYS * width or within % width or step % width:
+        return None
+    picks = tuple(way * operator.index(within // width) for way in range(ways))
+    shuffle = Shuffle(bits[0], picks, operator.index(step // width))
+    if count < shuffle.lanes(target) or 2 * abs(shuffle.step) > shuffle.reach(target) * ways:
+        return None
+    return shuffle, box, range(short + 1), [count]
+
+
+def _turn(box: Box, bits: int, width: int, tile: Tile) -> _Choice | None:
     along_x, along_y = chain(box.loops, 0, width), chain(box.loops, 1, width)
     if not along_x or not along_y or along_x[0] == along_y[0]:
         return None
@@ -271,7 +338,7 @@ def _shuffle(box: Box, bits: int, width: int, tile: Tile) -> _Choice | None:
         ways, run = length(short), box.loops[long[0]]
         if (
             bits != 4
-            and ways <= MAX_WAYS
+            and ways < MAX_WAYS
             and run.strides[splits] == ways * width
             and run.strides[1 - splits] == width
         ):

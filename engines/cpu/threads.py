@@ -19,7 +19,7 @@ LIMIT, BUSY, HEADER, SEAT = 0, 16, 32, 32
 _pool = (ctypes.c_int64 * (HEADER + SEAT * MAX_THREADS + 16))()
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(_pool))  # workers outlive the interpreter
 _SKEW = -ctypes.addressof(_pool) % 128 // 8
-POOL = ctypes.byref(_pool, 8 * _SKEW)
+POOL = ctypes.addressof(_pool) + 8 * _SKEW
 _requested: int | None = None
 
 

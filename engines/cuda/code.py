@@ -15,7 +15,7 @@ from ..gpu.kernels import KernelKey
 from .tables import ENTRY_WORDS, Lookup
 
 ENTRY = "tilewise"
-_REGISTERS = {"i16": "h", "i32": "r", "f32": "f", "f64": "d"}
+_REGISTERS = {"i16": "h", "i32": "r", "i64": "l", "f32": "f", "f64": "d"}
 _ROUNDED = {"sqrt": "sqrt.rn.{0}", "rint": "cvt.rni.{0}.{0}", "abs": "abs.{0}"}
 _STATIC_SHARED = 48 << 10  # the most that a kernel may declare; more is asked for at its launch
 
@@ -149,7 +149,7 @@ class CudaCode(Llvm):
 
     def apply(self, op: str, type: str, args: Sequence[Value], literal: Any = None) -> Value:
         if op == "mulhi":
-            return self._ptx(type, "mul.hi.u32 $0, $1, $2;", *args)
+            return self._ptx(type, f"mul.hi.u{bits_of(type)} $0, $1, $2;", *args)
         if op in _ROUNDED:
             operands = ", ".join(f"${n}" for n in range(len(args) + 1))
             return self._ptx(type, f"{_ROUNDED[op].format(type)} {operands};", *args)

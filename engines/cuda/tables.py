@@ -100,7 +100,7 @@ def _by_thread(kernel: KernelKey, work: Sequence[Work]) -> Table | None:
 
     An entry is (box, first item, items to the next) for one thread of a band of rows.
     """
-    if not isinstance(kernel, Lines) or kernel.ways > 1 or len(work) == 1:
+    if not isinstance(kernel, Lines) or kernel.windows or len(work) == 1:
         return None
     width, counts = kernel.program.operands[0].dtype.width, []
     for box, *_ in work:

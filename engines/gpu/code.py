@@ -4,22 +4,20 @@ from __future__ import annotations
 
 import enum
 import functools
+import itertools
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 from ...memory.symbolic import computed
-from ...primitives.scalar.expression import Operand, Role, Value, bits_of, constant
+from ...primitives.scalar.expression import Builder, Operand, Role, Value, at_most, bits_of, constant, select
 
 THREADS = 256  # a block
 VECTOR_BYTES = 16
 
 
-class GpuCode(Protocol):
+class GpuCode(Builder, Protocol):
     """One thread's view of a kernel. Memory is named by an operand's number, or by None if it is shared."""
-
-    def apply(self, op: str, type: str, args: Sequence[Value], literal: Any = None) -> Value:
-        """The basic operations, and `mulhi`: the upper half of an unsigned 32-bit product."""
 
     def thread(self) -> Value: ...
 
@@ -66,8 +64,7 @@ class Access(enum.Enum):
     CONTIGUOUS = enum.auto()
     STRIDED = enum.auto()
     UNALIGNED = enum.auto()  # strided, and not even on a multiple of the element's size
-    WOVEN = enum.auto()  # contiguous, together with the short axis
-    WOVEN_BACKWARDS = enum.auto()
+    WINDOW = enum.auto()  # close together, so that they are picked from whole pieces
     STAGED = enum.auto()  # through shared memory
 
 
@@ -119,6 +116,10 @@ class Nest:
         divisors = [word for extent, _ in padded[:-1] for word in Divisor.words(extent)]
         return divisors + [word for _, strides in padded for word in stride_words(strides, wide)]
 
+    def room(self, index: Value) -> Value:
+        """How many points are left of the innermost loop, from this one on."""
+        return self._divisors[0].value - self._divisors[0].split(index)[1]
+
     def offsets(self, index: Value) -> list[Value]:
         digits = []
         for divisor in self._divisors:
@@ -157,6 +158,38 @@ def _word(fields: Sequence[Value], bits: int) -> Value:
     return sum(parts[1:], parts[0])
 
 
+def words_of(values: Sequence[Value], bits: int, word: int = 4) -> list[Value]:
+    each = 8 * word // bits
+    return [_word(values[n : n + each], bits) for n in range(0, len(values), each)]
+
+
+def load_shifted(
+    code: GpuCode, memory: int, address: Value, nbytes: int, valid: Value | None = None
+) -> list[Value]:
+    """The 32-bit words that start at any address, from the aligned ones that they straddle.
+
+    No word is read that lies wholly past `nbytes`, or past `valid` bytes if that may be fewer.
+    """
+    skew, count = address.resized("i32") & 3, -(-nbytes // 4)
+    last = skew + (nbytes - 1 if valid is None else valid - 1) & -4
+    starts = [
+        at_most(last, 4 * n) if valid is not None or n == count else last.like(4 * n)
+        for n in range(count + 1)
+    ]
+    words = [
+        code.load(memory, (address & -4) + at.resized("i64"), "i32", 1)[0].resized("i64") for at in starts
+    ]
+    shift = (skew << 3).resized("i64")
+    return [((low | high << 32) >> shift).resized("i32") for low, high in itertools.pairwise(words)]
+
+
+class Seam(NamedTuple):
+    """Where an item passes into another row: after `room` lanes, it goes on as if it began at `offset`."""
+
+    room: Value
+    offset: Value
+
+
 class Tensor:
     """One operand in global memory. Offsets are in its address units, from the start of its box."""
 
@@ -175,11 +208,17 @@ class Tensor:
         """Which half of its byte a packed element is in."""
         return self.start.resized("i8") + offset.resized("i8") & 1
 
-    def load(self, offset: Value, stride: Value, count: int) -> list[Any]:
+    def load(self, offset: Value, stride: Value, count: int, seam: Seam | None = None) -> list[Any]:
         """What the program takes from each of `count` lanes."""
-        if self.operand.role is Role.ELEMENT:
+        if self.operand.role is Role.ELEMENT and seam is None:
             return self._elements(offset, stride, count)
-        places = [(offset + stride * n).resized("i64", signed=True) for n in range(count)]
+        if self.operand.role is Role.ELEMENT and seam and self.access is Access.CONSTANT:
+            before, after = self._element(offset), self._element(seam.offset)
+            return [select(seam.room > n, before, after) for n in range(count)]
+        starts = (select(seam.room > n, offset, seam.offset) if seam else offset for n in range(count))
+        places = [(start + stride * n).resized("i64", signed=True) for n, start in enumerate(starts)]
+        if self.operand.role is Role.ELEMENT:
+            return list(map(self._element, places))
         if self.operand.role is Role.COUNTER:
             return [self.start + place for place in places]
         together: list[Value] = []
@@ -216,11 +255,13 @@ class Tensor:
         if self.access in (Access.STRIDED, Access.UNALIGNED):
             for n, value in enumerate(values):
                 self._store_element(offset + stride * n, value)
-            return
+        else:
+            self.store_pieces(offset, values)
+
+    def store_pieces(self, offset: Value, values: Sequence[Value]) -> None:
         piece, address = piece_bytes(self.bits, len(values)), self.address(offset)
         word = min(piece, 8 if self.bits == 64 else 4)
-        each = 8 * word // self.bits
-        words = [_word(values[n : n + each], self.bits) for n in range(0, len(values), each)]
+        words = words_of(values, self.bits, word)
         for n in range(0, len(words), piece // word):
             self.code.store(self.number, address + n * word, words[n : n + piece // word])
 

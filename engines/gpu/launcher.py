@@ -113,6 +113,7 @@ def implementations(kind: str) -> tuple[Generated, ...]:
         _Gpu(f"{kind}:vector", Pattern.CONTIGUOUS),
         _Gpu(f"{kind}:interleave", Pattern.INTERLEAVED),
         _Gpu(f"{kind}:transpose", Pattern.TRANSPOSED),
+        _Gpu(f"{kind}:shuffle", Pattern.STRIDED),
         _Gpu(f"{kind}:strided", None),
     )
 

@@ -15,7 +15,8 @@ from ...primitives.scalar.expression import Program
 from ...primitives.scalar.phases import phases_of
 from .code import THREADS, VECTOR_BYTES, Access
 from .exchanges import entry_bytes
-from .geometry import Placed, Work, bucket, pieces, position_scales, starts_of
+from .geometry import Work, pieces, position_scales, starts_of
+from .placed import Placed, bucket
 from .teams import Teams
 
 # Tuned on an H100.

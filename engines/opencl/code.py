@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ...primitives.scalar import composites
-from ...primitives.scalar.expression import Routine, Value
+from ...primitives.scalar.expression import Builder, Routine, Value
 from ..gpu.code import THREADS, consecutive_items
 from ..gpu.kernels import KernelKey
 
@@ -41,7 +41,7 @@ class _Variable(NamedTuple):
     set: Callable[[Value], None]
 
 
-class OpenClCode:
+class OpenClCode(Builder):
     """The kernel takes its geometry in a buffer, and a position for each operand, after its buffer if any.
 
     If a work group is smaller than a block, each work item runs the whole kernel for several threads in turn.
@@ -101,9 +101,17 @@ class OpenClCode:
             self._define(literal, type, [arg.type for arg in args[2:]])
             return self._assign(type, f"{condition} ? {literal.name}({', '.join(given)}) : {usual}")
         if op not in _OPERATIONS:
-            return composites.expand(op, args[0], literal)
+            return composites.expand(op, args, literal)
         signed = {f"s{n}": f"({_TYPES[arg.type].removeprefix('u')}){arg.ref}" for n, arg in enumerate(args)}
         return self._assign(type, _OPERATIONS[op].format(*(arg.ref for arg in args), **signed, t=spelled))
+
+    def only_if(self, condition: Value, then: Callable[[], Value], otherwise: Value) -> Value:
+        first, result = len(self._lines), self.variable(otherwise)
+        with self.when(condition):
+            result.set(then())
+        if self._depth == 1:
+            self._pure += self._lines[first + 1 :]
+        return result.get()
 
     def _define(self, routine: Routine, type: str, types: Sequence[str]) -> None:
         if routine.name not in self._routines:

@@ -8,9 +8,9 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..desc import MemoryDesc, placed
+from ..desc import MemoryDesc, placed, retyped
 from ..dlpack import HOST, Device
-from ..dtypes import data_type
+from ..dtypes import U8, data_type
 from ..errors import InvalidArguments, OutOfMemory, Recording, Unimplemented
 from ..host import ask_for_huge_pages
 from ..symbolic import later
@@ -116,13 +116,16 @@ class Torch(Library):
             raise InvalidArguments(f"no engine runs on PyTorch's device {device}")
         if device.type == "cuda" and self.torch.version.hip:
             raise InvalidArguments("the tensor is on a ROCm device, for which there is no engine")
-        if data_type(dtype).is_packed:
-            raise InvalidArguments(
-                f"a {dtype} tensor does not give its logical shape; wrap tensor.view(torch.uint8) "
-                "with engine.create_memory(desc, ...)"
-            )
-        place = HOST if device.type == "cpu" else ("cuda", device.index)
-        return placed(shape, data_type(dtype), [stride * dtype.itemsize for stride in strides]), place
+        place, own = HOST if device.type == "cpu" else ("cuda", device.index), data_type(dtype)
+        desc = placed(shape, U8 if own.is_packed else own, [stride * dtype.itemsize for stride in strides])
+        if not own.is_packed:
+            return desc, place
+        if dtype is self.torch.float4_e2m1fn_x2 and (halves := retyped(desc, own)):
+            return halves, place
+        raise InvalidArguments(
+            f"a {dtype} tensor gives its logical shape only as pairs along a contiguous last axis; wrap "
+            "tensor.view(torch.uint8) with engine.create_memory(desc, ...)"
+        )
 
     def claim(self, holder: Any) -> None:
         if type(holder) is _Resolved:

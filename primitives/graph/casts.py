@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ...memory.dtypes import BOOL, U32, U64
 from ..scalar.elements import Element, Source, stored
 from ..scalar.expression import Operand, select
-from .node import Mode
-from .pointwise import Pointwise
+from .indexing import Index, aligned
+from .node import Info, Mode
+from .pointwise import Geometry, Move, Pointwise
 
 
 @dataclass(frozen=True)
@@ -44,3 +46,20 @@ class Truncate(Pointwise):
             value = select(above, value ^ 1 << 63, value) if dtype is U64 else value
         value = value.resized(Operand(dtype).register, signed=True)
         return stored(value & 0xF if dtype.is_packed else value, dtype)
+
+
+@dataclass(frozen=True)
+class Alias(Move):
+    """Its first input, which is computed to hold the bytes of its second as a type of another size.
+
+    The planner reads those bytes in place of it, where they lie in a row.
+    """
+
+    kind = "view"
+
+    def _sources(self, inputs: Sequence[Info]) -> Sequence[Info]:
+        return inputs[:1]
+
+    def _geometry(self, inputs: Sequence[Info]) -> Geometry:
+        rank = len(inputs[0].shape)
+        return inputs[0].shape, [aligned(rank, rank), (Index(),) * rank]

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 from ...memory.dtypes import DataType
 from ...memory.errors import InvalidArguments
+from ..scalar.elements import Element, Source, stored
 from .indexing import Index, aligned, along
-from .node import Info, Seams, Shape
+from .node import Info, Mode, Node, Seams, Shape
 from .pointwise import Geometry, Move, broadcast, checked_axis
 from .views import Key, spelled_key
 
@@ -122,3 +123,25 @@ class Overlay(_Framed):
 
     def pick(self, intervals: Iterator[int]) -> int:
         return int(all(interval == 1 for interval in intervals))
+
+
+@dataclass(frozen=True)
+class Padding(Pad):
+    """That of a blocked layout, which the planner adds."""
+
+    kind = Move.kind
+
+
+@dataclass(frozen=True)
+class Zero(Move):
+    """One zero of its input's type."""
+
+    def _geometry(self, inputs: Sequence[Info]) -> Geometry:
+        return (), [(Index(),) * len(inputs[0].shape)]
+
+    @property
+    def lowered(self) -> Node:
+        return self
+
+    def lower(self, mode: Mode, *inputs: Source) -> Element:
+        return stored(inputs[0].exact().bits.like(0), mode.result)

@@ -14,7 +14,7 @@ from ...memory.dtypes import BOOL, S64, DataType
 from ...memory.errors import InvalidArguments, OutOfRange
 from ..scalar import arithmetic
 from ..scalar.elements import Element, Source, choose, floating, integer, stored
-from ..scalar.expression import Value, at_least, at_most, select
+from ..scalar.expression import Value, at_least, at_most, constant, select
 from .indexing import Index, IndexMap, aligned, along
 from .node import Info, Limit, Mode, Node, Shape
 from .pointwise import Geometry, Pointwise, broadcast, checked_axis
@@ -27,9 +27,18 @@ class Table(NamedTuple):
 
     dtype: DataType
     place: Value
+    entries: int = 0  # see `Operand`
+
+    def axis(self, extent: Element, stride: Element, register: str) -> tuple[Value, Value]:
+        """An axis's extent and stride. Those of a short table are literals, in the register asked for."""
+        if not self.entries:
+            return extent.value, stride.value - STRIDE_BIAS
+        count = constant(self.place.builder, register, self.entries)
+        return count, count.like(self.dtype.width)
 
     def fetch(self, distance: Value) -> Element:
-        return stored(self.place.builder.apply("fetch", self.place.type, (self.place, distance)), self.dtype)
+        args = self.place, distance.resized("i64", signed=True)
+        return stored(self.place.builder.apply("fetch", self.place.type, args), self.dtype)
 
 
 @dataclass(frozen=True)
@@ -122,14 +131,15 @@ class Take(Lookup):
         table, count = inputs[0], len(inputs) // 3
         distances, valid = [], []
         for n, source in enumerate(inputs[1 : 1 + count]):
-            index, (extent, stride) = source.exact(), (each.value for each in inputs[1 + count + 2 * n :][:2])
-            at = index.to(S64).value.resized("i64", signed=True)
+            index = source.exact().to(S64)
+            extent, stride = table.axis(*inputs[1 + count + 2 * n :][:2], index.value.type)
+            at = index.value.resized(extent.type, signed=True)
             if self.clips:
                 at = at_most(at_least(at, 0), extent - 1)
             elif index.low < 0 and self.from_end:
                 at = select(at < 0, at + extent, at)
             valid.append(at.ult(extent))
-            distances.append(at * (stride - STRIDE_BIAS))
+            distances.append(at * stride)
         distance, inside = sum(distances[1:], distances[0]), functools.reduce(operator.and_, valid)
         nothing = floating(distance.op("sitofp", "f32").like(math.nan)).to(
             table.dtype if table.dtype.is_float else S64
@@ -173,7 +183,8 @@ class Search(Lookup):
         return sources[1].layout
 
     def lower(self, mode: Mode, *inputs: Any) -> Element:
-        table, x, extent, stride = *inputs[:2], inputs[2].value, inputs[3].value - STRIDE_BIAS
+        table, x, *sizes = inputs
+        extent, stride = table.axis(*sizes, "i32")
 
         def precedes(a: Source, b: Source) -> Value:
             if mode.exact:
@@ -186,7 +197,7 @@ class Search(Lookup):
             further = at_most(count + (1 << step), extent)
             entry = table.fetch((further - 1) * stride)
             count = select(~precedes(x, entry) if self.after_equals else precedes(entry, x), further, count)
-        return integer(count, 0, S64.bounds[1], S64)
+        return integer(count, 0, table.entries or S64.bounds[1], S64)
 
     def cost(self, info: Info, inputs: Sequence[Info]) -> int:
         return 24

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 Digits = tuple[tuple[int, int], ...]  # (size, stride), innermost first; the last size is 0
 FLAT: Digits = ((0, 0),)
+MAX_WAYS = 8  # the longest axis that counts as short
 
 
 class Loop(NamedTuple):

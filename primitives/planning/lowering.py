@@ -43,7 +43,7 @@ def lower(
             values.append(Scalar(term.dtype, functools.partial(read, number, term)))
         elif term.role is Role.TABLE:
             reads.append(number)
-            values.append(Table(term.dtype, recorder.input(term)))
+            values.append(Table(term.dtype, recorder.input(term), term.entries))
         else:
             values.append(read(number, term, term.dtype))
     stores = [values[term].to(output.dtype).bits for term, output in results]

@@ -11,17 +11,28 @@ from typing import NamedTuple, NoReturn, cast
 
 from ...memory.desc import MemoryDesc
 from ...memory.dtypes import S64
+from ...memory.symbolic import is_symbolic
 from ..graph.dataflow import Dataflow
 from ..graph.indexing import Frame, Index, IndexMap, Linear, Quotient, aligned, along, compose
+from ..graph.joins import Padding
 from ..graph.lookups import STRIDE_BIAS, Lookup, Range
 from ..graph.node import Seams, Shape, Spec
 from ..graph.reductions import Reduce
 from ..scalar.expression import Operand, Role
-from .boxes import View
+from .boxes import MAX_WAYS, View
 from .lowering import Apply, Term
 from .places import offset_in, view_of
 
 SPARE_PARTS = 32  # that a kernel may have beyond one for each input of its concats
+WOVEN_SIZE = 4096  # elements, from which a kernel that weaves is worth compiling
+MOST_WOVEN, _WOVEN_TERMS, _WOVEN_OPERANDS = 16, 256, 48  # the most that it may write, compute and read
+
+
+def _entries(extent: int) -> int:
+    """A table's extent, if it is worth a kernel of its own: that of a code book, or of its midpoints."""
+    if is_symbolic(extent) or not 1 < extent <= 256:
+        return 0
+    return extent if extent.bit_count() == 1 or (extent + 1).bit_count() == 1 else 0
 
 
 class ApartError(Exception):
@@ -32,16 +43,23 @@ class ApartError(Exception):
 
 
 class _Loops(NamedTuple):
-    """Some of a frame's indices. Its loops are the frame's dimensions, and then any that were split off."""
+    """Some of a frame's indices. Its loops are the frame's dimensions, and then any that were split off.
+
+    If a short one is unrolled, each point stands for several indices.
+    """
 
     shape: Shape
-    here: IndexMap
+    heres: tuple[IndexMap, ...]
 
     def _with(self, loop: int, extent: int, index: Index, outer: Shape = ()) -> _Loops:
         moved = [*aligned(len(self.shape), len(self.shape))]
         moved[loop] = index
         shape = (*self.shape[:loop], extent, *self.shape[loop + 1 :], *outer)
-        return _Loops(shape, tuple(each.through(tuple(moved)) for each in self.here))
+        return _Loops(shape, tuple(tuple(each.through(tuple(moved)) for each in here) for here in self.heres))
+
+    def unrolled(self, loop: int) -> _Loops:
+        ways = self.cut(loop, range(1, self.shape[loop]))
+        return _Loops(ways[0].shape, tuple(here for way in ways for here in way.heres))
 
     def cut(self, loop: int, cuts: Sequence[int]) -> list[_Loops]:
         ends = itertools.pairwise([0, *cuts, self.shape[loop]])
@@ -56,8 +74,8 @@ class _Loops(NamedTuple):
 class _UnevenError(Exception):
     """A part must become several. If it cannot, one of `culprits` is stored."""
 
-    def __init__(self, pieces: Sequence[_Loops], culprits: Sequence[int]) -> None:
-        self.pieces, self.culprits = pieces, culprits
+    def __init__(self, pieces: Sequence[_Loops], culprits: Sequence[int], cut: int | None = None) -> None:
+        self.pieces, self.culprits, self.cut = pieces, culprits, cut
 
 
 class Part:
@@ -66,7 +84,7 @@ class Part:
     def __init__(
         self, flow: Dataflow, stored: Mapping[int, Spec], frame: Frame, loops: _Loops, folds: bool
     ) -> None:
-        self._flow, self._stored, self._loops, (self.shape, self.here) = flow, stored, loops, loops
+        self._flow, self._stored, self._loops, (self.shape, self.heres) = flow, stored, loops, loops
         self.block = (*frame.block, *[1] * (len(self.shape) - len(frame.block)))
         self._folds = folds
         self.terms: list[Term] = []
@@ -77,9 +95,24 @@ class Part:
         self._numbers: dict[tuple[int, IndexMap], int] = {}
         self._path: list[int] = []
 
-    def placed(self, at: IndexMap, shape: Shape) -> IndexMap:
-        """How a tensor is indexed here, if the whole stage indexes it by `at`."""
-        return compose(at, self.here, shape)
+    def placed(self, at: IndexMap, shape: Shape) -> list[IndexMap]:
+        """How a tensor is indexed in each way here, if the whole stage indexes it by `at`."""
+        return [compose(at, here, shape) for here in self.heres]
+
+    def weaves(self, loop: int, outputs: Sequence[tuple[int, IndexMap, MemoryDesc]]) -> bool:
+        """Whether to unroll a loop that would be cut, so that each of many short runs is written whole."""
+        most = MOST_WOVEN if isinstance(self._flow.nodes[outputs[0][0]], Padding) else MAX_WAYS
+        if self._folds or self.heres[1:] or self.shape[loop] > min(most, MOST_WOVEN // len(outputs)):
+            return False
+        for _, at, desc in outputs:
+            offset = offset_in(desc, self.placed(at, desc.shape)[0]).within(self.shape)
+            if offset.quotients or desc.dtype.is_packed or (loop, desc.dtype.width) not in offset.terms:
+                return False
+        return math.prod(self.shape) >= WOVEN_SIZE
+
+    @property
+    def is_heavy(self) -> bool:
+        return len(self.terms) > _WOVEN_TERMS or len(self.views) > _WOVEN_OPERANDS
 
     def term(self, node: int, at: IndexMap) -> int:
         if (node, at) not in self._numbers:
@@ -129,7 +162,7 @@ class Part:
             unread = self._add(number, None, Operand(infos[sources[0]].held))
             return Apply(replace(node, empty=True), info.mode, (unread,))
         if info.frame:  # the partition has seen to it that this is the stage's own frame and row
-            at = self.here
+            (at,) = self.heres
         if self._folds and not node.folds_along:
             raise ApartError([number], [number])
         if isinstance(node, Range):
@@ -165,7 +198,8 @@ class Part:
         while any(stride % grain for stride in strides):
             grain //= 2
         own = offset.through((*aligned(rank, rank), *[Index()] * len(axes)))
-        table = self._add(node, None, Operand(desc.dtype, role=Role.TABLE, grain=grain), own)
+        entries = _entries(extents[0]) if strides == [desc.dtype.width] else 0
+        table = self._add(node, None, Operand(desc.dtype, role=Role.TABLE, grain=grain, entries=entries), own)
         sizes = (
             size for n, stride in zip(extents, strides, strict=True) for size in (n, stride + STRIDE_BIAS)
         )
@@ -193,7 +227,7 @@ class Part:
         gaps = [seam - end for seam in seams for end in ends[: 1 + (ends[0] != ends[1])]]
         crossings = (-(-gap // weight) if weight > 0 else gap // weight + 1 for gap in gaps)
         cuts = sorted(cut for cut in crossings if 0 < cut < extent)
-        raise _UnevenError(self._loops.cut(loop, cuts or [1]), culprits)
+        raise _UnevenError(self._loops.cut(loop, cuts or [1]), culprits, loop)
 
     def _without(self, quotient: Quotient, culprits: Sequence[int]) -> NoReturn:
         """Split a loop where the quotient repeats, or else cut it where that first changes."""
@@ -219,18 +253,24 @@ def parts(
     outputs: Sequence[tuple[int, IndexMap, MemoryDesc]],
     folds: bool,
 ) -> Iterator[tuple[Part, list[int], list[View]]]:
-    """The parts of a frame's indices, each with the term and the view of every output."""
+    """The parts of a frame's indices, each with the term and the view of every output in every way."""
     rank, count, most = len(frame.shape), 1, 0
-    pending = [] if 0 in frame.shape else [_Loops(frame.shape, aligned(rank, rank))]
+    pending = [] if 0 in frame.shape else [_Loops(frame.shape, (aligned(rank, rank),))]
     while pending:
-        part = Part(flow, stored, frame, pending.pop(), folds)
+        loops = pending.pop()
+        part = Part(flow, stored, frame, loops, folds)
         try:
-            placed = [(node, desc, part.placed(at, desc.shape)) for node, at, desc in outputs]
+            placed = [(node, desc, way) for node, at, desc in outputs for way in part.placed(at, desc.shape)]
             terms = [part.term(node, at) for node, _, at in placed]
             views = list(itertools.starmap(part.written, placed))
+            if loops.heres[1:] and part.is_heavy:
+                pending += [loops._replace(heres=(here,)) for here in loops.heres]
+                continue
         except _UnevenError as uneven:
-            pending += reversed(uneven.pieces)
-            count += len(uneven.pieces) - 1
+            woven = uneven.cut is not None and part.weaves(uneven.cut, outputs)
+            pieces = [loops.unrolled(cast(int, uneven.cut))] if woven else uneven.pieces
+            pending += reversed(pieces)
+            count += len(pieces) - 1
             most = most or 4 * SPARE_PARTS + sum(len(s.at) + 1 for info in flow.infos for s in info.seams)
             if count > most:
                 raise ApartError(uneven.culprits) from None

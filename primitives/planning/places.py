@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
-
-from ...memory.desc import MemoryDesc, factors, has_spare_half, origin
-from ..graph.indexing import Index, IndexMap, Quotient, identity
+from ...memory.desc import MemoryDesc, factors, origin
+from ..graph.indexing import Index, IndexMap, Quotient
 from ..graph.node import Shape
 from .boxes import FLAT, Track, View
 
@@ -50,19 +47,6 @@ def view_of(offset: Index, shape: Shape) -> View | Quotient:
             stride, period = stride * (divisor // period) + weight, divisor
         tracks[loop] = Track((*digits, (0, stride)), first, step)
     return View(start, tuple(tracks))
-
-
-def padding(desc: MemoryDesc) -> Iterator[tuple[Shape, View]]:
-    """The ranges of a tensor's buffer that must be zero."""
-    shape, padded, rank = desc.shape, desc.padded_shape, len(desc.shape)
-    for dim in range(rank):
-        if padded[dim] > shape[dim]:
-            extents = (*shape[:dim], padded[dim] - shape[dim], *padded[dim + 1 :])
-            view = view_of(offset_in(desc, identity([shape[dim] * (d == dim) for d in range(rank)])), extents)
-            assert isinstance(view, View)
-            yield extents, view
-    if has_spare_half(desc):
-        yield (), View(math.prod(padded), ())
 
 
 def same_places(a: MemoryDesc, b: MemoryDesc) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import copy
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -16,11 +17,13 @@ from ..graph.indexing import Frame
 from ..graph.lookups import Lookup
 from ..graph.views import Slice
 from ..scalar.expression import Operand, Program, Role
+from .aliases import resolved, written
 from .boxes import Box, View, cover
 from .lowering import lower, zeros
+from .padding import padding, with_padding
 from .partition import Group, Separations, partition
 from .placement import ApartError, Part, parts
-from .places import padding, same_places
+from .places import same_places
 from .plan import Folding, Passed, Plan, Stage, Sweep
 from .rows import IrregularError, Rows, cover_rows
 from .splitting import split
@@ -40,8 +43,12 @@ def plan(flow: Dataflow, outputs: Sequence[tuple[int, MemoryDesc]]) -> Plan:
 
 
 def _planned(flow: Dataflow, outputs: Sequence[tuple[int, MemoryDesc]], apart: Separations) -> Plan:
-    planner = _Planner(flow, [desc for _, desc in outputs])
-    first = len(flow.inputs)
+    given, last = [desc for _, desc in outputs], len(flow.nodes) - 1
+    outputs = [written(flow, *output) for output in outputs]
+    if len(outputs) == 1 and not any(info.frame for info in flow.infos):
+        outputs = [with_padding(flow := copy.copy(flow), *outputs[0])]
+    planner, first = _Planner(flow, [desc for _, desc in outputs]), len(flow.inputs)
+    flow = planner.flow
     unwritten = {first + index: node for index, (node, _) in enumerate(outputs)}
     places = {(node, desc): first + index for index, (node, desc) in enumerate(outputs)}
     for group in partition(flow, [node for node, _ in outputs], apart):
@@ -59,8 +66,11 @@ def _planned(flow: Dataflow, outputs: Sequence[tuple[int, MemoryDesc]], apart: S
         for arg, node in stores.items():
             unwritten.pop(arg, None)
             planner.homes[node], planner.stored[node] = arg, planner.args[arg]
-    in_place = planner.in_place(first, len(outputs))
-    return Plan(tuple(planner.args), first, len(outputs), tuple(planner.stages), in_place)
+    planner.args[first : first + len(outputs)] = given
+    retyped = {first + n for n, (_, desc) in enumerate(outputs) if desc.dtype is not given[n].dtype}
+    in_place = frozenset(pair for pair in planner.in_place(first, len(outputs)) if pair[1] not in retyped)
+    stages = tuple(stage._replace(node=min(stage.node, last)) for stage in planner.stages)
+    return Plan(tuple(planner.args), first, len(outputs), stages, in_place)
 
 
 class _Piece(NamedTuple):
@@ -75,11 +85,12 @@ class _Piece(NamedTuple):
 
 class _Planner:
     def __init__(self, flow: Dataflow, outputs: Sequence[MemoryDesc]) -> None:
-        self.flow = flow
+        self.flow, self._aliases = resolved(flow)
         self.args: list[Any] = [*flow.inputs.values(), *outputs]
         # For each node that is in memory or is a number: its argument, and what that is.
         self.homes = {node: arg for arg, node in enumerate(flow.inputs)}
-        self.stored = dict(flow.inputs)
+        self.homes |= {node: self.homes[source] for node, source in self._aliases.items()}
+        self.stored = dict(self.flow.inputs)
         self.stages: list[Stage] = []
         self._scalars: dict[Passed, int] = {}
         self._last_read: dict[int, int] = {}
@@ -139,15 +150,17 @@ class _Planner:
         frame = group.frame or Frame(outputs[0].shape, (1,) * len(outputs[0].shape))
         elements = frame.elements
         placed = [(node, group.places.get(node, elements), self.args[arg]) for arg, node in targets.items()]
-        written = [Operand(desc.dtype, varies=frame.varies(at)) for _, at, desc in placed]
+        kinds = [Operand(desc.dtype, varies=frame.varies(at)) for _, at, desc in placed]
         for part, results, views in parts(self.flow, self.stored, frame, placed, bool(group.frame)):
-            program, reads = lower(tuple(part.terms), tuple(zip(results, written, strict=True)))
+            ways = len(part.heres)
+            stores = [operand._replace(ways=ways) for operand in kinds for _ in range(ways)]
+            program, reads = lower(tuple(part.terms), tuple(zip(results, stores, strict=True)))
             computed.update(node for node, _ in part.visits if node not in self.stored)
-            args, own = list(targets), part.placed(elements, frame.shape)
-            for term, operand in zip(reads, program.operands[len(targets) :], strict=True):
+            args, own = [arg for arg in targets for _ in range(ways)], part.placed(elements, frame.shape)
+            for term, operand in zip(reads, program.operands[program.outputs :], strict=True):
                 node, at = part.visits[term]
                 arg = args[0] if operand.role is Role.COUNTER else self.homes[node]
-                if at != own and operand.in_memory:
+                if (at not in own or node in self._aliases) and operand.in_memory:
                     self._displaced.add((len(self.stages), arg))
                 views.append(part.views[term])
                 args.append(self._scalar(Passed(arg, operand.dtype)) if operand.is_scalar else arg)
@@ -162,7 +175,9 @@ class _Planner:
         node, at = part.visits[piece.terms[n]]
         if n < program.outputs:
             raise ApartError(loose=[node]) if program.operands[n].varies else ApartError([node])
-        mapped = at != part.placed(frame.elements, frame.shape) and is_strided(self.args[piece.args[n]])
+        desc = self.stored[node]
+        assert isinstance(desc, MemoryDesc)
+        mapped = at not in part.placed(frame.elements, frame.shape) and is_strided(desc)
         if mapped or any(index.quotients for index in at or ()):  # then no copy of it would help
             reader = part.reader(piece.terms[n])
             raise ApartError([reader], [reader])

@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ...memory.dtypes import BOOL, S64, U64, DataType
+from ...memory.dtypes import BOOL, S32, S64, U32, U64, DataType
 from .elements import Element, boolean, integer, register_for, stored
-from .expression import Value, at_least, at_most, select
+from .expression import Value, at_least, at_most, bits_of, branch, fma, select
 
 _DIGIT = 0xFFFFFFFF
 
@@ -45,17 +45,37 @@ def compare(
     return boolean(test(*(x.value.resized(register, signed=True) for x in (a, b)))).to(dtype)
 
 
+def quotient(n: Value, d: Value, most: int) -> Value:
+    """n // d, unsigned, for n up to `most`. A uniform divisor has a reciprocal that is found once."""
+    uniform = d.builder.is_uniform(d)
+    if d.type == "i32" and most < 1 << (21 if uniform else 24):
+        # Floats divide in vectors, and at this size their rounding never reaches the next integer.
+        x, y = n.op("sitofp", "f32"), select(d < 0, 1 << 30, d).op("sitofp", "f32")
+        return (fma(x, 1.0 / y, 0.5 / y) if uniform else x / y).op("fptosi", "i32")
+    if not uniform:
+        return n // d
+    estimate = n.builder.apply("mulhi", n.type, (n, d.like(-1) // d))  # Barrett's: right, or one too few
+    return select((n - estimate * d).ult(d), estimate, estimate + 1)
+
+
 def divide(a: Element, b: Element, dtype: DataType, wrap: bool = False) -> Element:
     largest = max(reach(a), reach(b))
-    if largest < 1 << 24 and not wrap:
-        # Below 2**24 a rounded quotient never reaches the next integer, and floats divide in vectors.
-        quotient = select(b.truth(), a.real("f32") / b.real("f32"), 0.0).op("fptosi", "i32")
-        return integer(quotient, -reach(a), reach(a), S64).to(dtype)
-    return Wide.of(a, wrap).divide(Wide.of(b, wrap), "i32" if largest < 1 << 32 else "i64").to(dtype)
+    if "i64" in (a.value.type, b.value.type) or (dtype.bits > 32 and reach(a) >> 31) or dtype is U32:
+        return Wide.of(a, wrap).divide(Wide.of(b, wrap), "i64" if largest >> 32 else "i32").to(dtype)
+    x, y = a.value, b.value
+    size = select(y.eq(0), 0, quotient(abs(x) if a.low < 0 else x, select(y.eq(0), 1, abs(y)), reach(a)))
+    # Only the least s32 over -1 is out of range, and no type that is left tells it from the greatest.
+    result = select((x ^ y) < 0, -size, size if wrap or not reach(a) >> 31 else size - (size >> 31))
+    most = min(reach(a), S32.bounds[1])
+    return wrapped(result, dtype) if wrap else integer(result, -reach(a), most, S64).to(dtype)
 
 
 def power(a: Element, b: Element, dtype: DataType, wrap: bool = False) -> Element:
-    return Wide.of(a, wrap).power(Wide.of(b, wrap), max(b.high, 1).bit_length()).to(dtype)
+    """A square is the usual one, and most others have few bits."""
+    base, exponent, bits = Wide.of(a, wrap), Wide.of(b, wrap), max(b.high, 1).bit_length()
+    short, long = (base.power(exponent, min(most, bits)).to(dtype).bits for most in (3, bits))
+    other = branch(~exponent.magnitude.ult(8), long, short)
+    return stored(branch(~b.value.eq(2), other, multiply(a, a, dtype, wrap).bits), dtype)
 
 
 def reach(n: Element) -> int:
@@ -128,8 +148,8 @@ class Wide(NamedTuple):
 
     def divide(self, other: Wide, register: str) -> Wide:
         a, b = self.magnitude.resized(register), other.magnitude.resized(register)
-        quotient = select(b.eq(0), 0, a // select(b.eq(0), 1, b))
-        return Wide(self.negative ^ other.negative, quotient.resized("i64"), self.wrap)
+        size = select(b.eq(0), 0, quotient(a, select(b.eq(0), 1, b), 1 << bits_of(register)))
+        return Wide(self.negative ^ other.negative, size.resized("i64"), self.wrap)
 
     def power(self, exponent: Wide, bits: int) -> Wide:
         count = exponent.magnitude

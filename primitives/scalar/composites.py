@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ...memory.dtypes import BF16, E8M0, F4_E2M1, F8_E4M3, F8_E5M2, F16, DataType
@@ -34,10 +35,23 @@ FORMATS = {
 _EXP2 = (1.0, 0.693146978, 0.240222421, 0.0555073374, 0.00967151264, 0.0013264729)
 
 
-def expand(op: str, x: Value, literal: Any) -> Value:
-    if op == "exp2":
-        return _exp2(x)
+OPERATIONS = "decode", "encode", "exp2", "mulhi"
+
+
+def expand(op: str, args: Sequence[Value], literal: Any) -> Value:
+    if op in ("exp2", "mulhi"):
+        return _exp2(*args) if op == "exp2" else high_product(*args)
+    (x,) = args
     return _decode(x, literal) if op == "decode" else _encode(x, literal).resized(f"i{8 * literal.width}")
+
+
+def high_product(a: Value, b: Value, *, partial: Callable[[Value], Value] = lambda x: x) -> Value:
+    """The upper half of an unsigned product. One of its partial products passes through `partial`."""
+    digit = 0xFFFFFFFF
+    if a.type == "i32":
+        return (a.resized("i64") * b.resized("i64") >> 32).resized("i32")
+    middle = (a >> 32) * (b & digit) + (partial((a & digit) * (b & digit)) >> 32)
+    return (a >> 32) * (b >> 32) + (middle >> 32) + ((a & digit) * (b >> 32) + (middle & digit) >> 32)
 
 
 def _exp2(x: Value) -> Value:

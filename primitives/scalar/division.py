@@ -7,10 +7,11 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ...memory.dtypes import DataType
+from ...memory.dtypes import BOOL, DataType
+from . import arithmetic
 from .arithmetic import Wide, low_bits, multiply, reach, unsigned, within, wrapped
-from .elements import Element, register_for
-from .expression import Value, at_least, bits_of, fma, rarely, select
+from .elements import Element, integer, register_for
+from .expression import Value, at_least, bits_of, branch, fma, rarely, select
 from .maths import PRECISIONS, copy_sign, floor, with_sign
 from .representation import frexp
 
@@ -106,18 +107,32 @@ class _Division(NamedTuple):
         x, y = _magnitudes(a, b)
         by_zero = y.magnitude.eq(0)
         n, d = select(by_zero, 0, x.magnitude), select(by_zero, 1, y.magnitude)
-        if reach(a) < 1 << 24 and d.type == "i32":
-            # Below 2**24 a rounded quotient never reaches the next integer, and floats divide in vectors.
-            divisor = d.op("uitofp" if reach(b) >> 31 else "sitofp", "f32")
-            quotient = (n.op("sitofp", "f32") / divisor).op("fptosi", "i32")
-        else:
-            quotient = n // d
-        return _Division(x, y, quotient, n - quotient * d)
+        whole = arithmetic.quotient(n, d, reach(a))
+        return _Division(x, y, whole, n - whole * d)
 
     @property
     def opposite(self) -> Value | None:
         a, b = self.dividend.negative, self.divisor.negative
         return b if a is None else a if b is None else a ^ b
+
+
+def _by_positive(a: Element, b: Element) -> tuple[Element, Element]:
+    """The floored quotient and the remainder, if b is positive. For a negative a, a // b is ~(~a // b)."""
+    register = _magnitudes(a, b)[0].magnitude.type
+    n, d = low_bits(a, register), low_bits(b, register)
+    sign = n.ashr(bits_of(register) - 1) if a.low < 0 else n.like(0)
+    whole = arithmetic.quotient(n ^ sign, select(d.eq(0), 1, d), reach(a)) ^ sign
+    return within(whole, min(a.low, 0), max(a.high, 0)), within(n - whole * d, 0, max(b.high - 1, 0))
+
+
+def _either(b: Element, general: Element, usual: Element, wrap: bool) -> Element:
+    """A divisor that is a number is nearly always positive, which spares most of the work on signs."""
+    if not b.value.builder.is_uniform(b.value) or general.dtype is BOOL:
+        return general
+    usual = wrapped(usual.value, general.dtype) if wrap else usual.to(general.dtype)
+    low, high = min(general.low, usual.low), max(general.high, usual.high)
+    values = (each.value.resized(register_for(low, high), signed=True) for each in (general, usual))
+    return integer(branch(b.value <= 0, *values), low, high, general.dtype)
 
 
 def whole_floor_divide(a: Element, b: Element, dtype: DataType, wrap: bool) -> Element:
@@ -126,7 +141,8 @@ def whole_floor_divide(a: Element, b: Element, dtype: DataType, wrap: bool) -> E
     if opposite is not None:
         quotient = select(opposite & ~division.rest.eq(0), quotient + 1, quotient)
     ends = [0, a.low, a.high, *([-a.low, -a.high] if b.low < 0 else [])]
-    return _Signed(quotient, opposite).to(min(ends), max(ends), dtype, wrap)
+    general = _Signed(quotient, opposite).to(min(ends), max(ends), dtype, wrap)
+    return _either(b, general, _by_positive(a, b)[0], wrap)
 
 
 def whole_remainder(a: Element, b: Element, dtype: DataType, wrap: bool) -> Element:
@@ -134,7 +150,8 @@ def whole_remainder(a: Element, b: Element, dtype: DataType, wrap: bool) -> Elem
     rest, opposite = division.rest, division.opposite
     if opposite is not None:
         rest = select(opposite & ~rest.eq(0), division.divisor.magnitude - rest, rest)
-    return _Signed(rest, division.divisor.negative).to(min(b.low + 1, 0), max(b.high - 1, 0), dtype, wrap)
+    general = _Signed(rest, division.divisor.negative).to(min(b.low + 1, 0), max(b.high - 1, 0), dtype, wrap)
+    return _either(b, general, _by_positive(a, b)[1], wrap)
 
 
 def whole_fmod(a: Element, b: Element, dtype: DataType, wrap: bool) -> Element:

@@ -7,9 +7,9 @@ gives the operations their meaning: `Recorder` notes them down, and each engine 
     add sub mul                   integers wrap; floats round once and are never contracted
     div sqrt fma rint neg abs     floats, correctly rounded
     udiv and or xor shl lshr ashr integers
-    lt le eq ult select           floats compare false with NaN; lt and le are signed
+    lt le eq ult select           floats compare false with NaN; lt and le are signed; see also `branch`
     sext zext trunc bitcast sitofp uitofp fptosi fptoui fpext fptrunc
-    decode encode exp2            made of the above in `composites`, unless the hardware has them
+    decode encode exp2 mulhi      made of the above in `composites`, unless the hardware has them
     rare                          select(args[0], a routine of args[2:], args[1]); see `rarely`
     fetch                         the element of a table that lies args[1] address units from its own place
     call                          a user's scalar function, on the CPU alone
@@ -22,18 +22,29 @@ A program that reduces runs on a row of elements at once, and has these too. See
 
 from __future__ import annotations
 
+import collections
 import enum
 import functools
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Iterable, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from ...memory.dtypes import DataType, data_type
 
+_BRANCH = "branch"
+
 
 class Builder(Protocol):
     def apply(self, op: str, type: str, args: Sequence[Value], literal: Any = None) -> Value: ...
+
+    def only_if(self, condition: Value, then: Callable[[], Value], otherwise: Value) -> Value:
+        """select(condition, then(), otherwise). One that can jump does so while no lane has the condition."""
+        return select(condition, then(), otherwise)
+
+    def is_uniform(self, value: Value) -> bool:
+        """Whether a value is known to be one for a whole kernel, so that work on it alone is free."""
+        return False
 
 
 def bits_of(type: str) -> int:
@@ -118,6 +129,11 @@ def select(condition: Value, a: Value | float, b: Value | float) -> Value:
     return condition.builder.apply("select", model.type, (condition, model.like(a), model.like(b)))
 
 
+def branch(condition: Value, a: Value, b: Value) -> Value:
+    """select(condition, a, b), in which what only `a` needs is skipped while no lane has the condition."""
+    return condition.builder.apply("select", a.type, (condition, a, b), _BRANCH)
+
+
 def fma(a: Value, b: Value | float, c: Value | float) -> Value:
     return a.builder.apply("fma", a.type, (a, a.like(b), a.like(c)))
 
@@ -155,6 +171,8 @@ class Operand(NamedTuple):
     varies: bool = False  # along the rows of a program that reduces
     role: Role = Role.ELEMENT
     grain: int = 16  # of a table: a power of two that divides every distance that it is fetched from
+    entries: int = 0  # of a short, contiguous table: how many it has
+    ways: int = 1  # of an output: it is one of so many in a row that lie side by side in memory
 
     @property
     def in_memory(self) -> bool:
@@ -196,27 +214,66 @@ class Program:
     def has(self, op: str) -> bool:
         return any(instruction.op == op for instruction in self.code)
 
+    def steady(self, constant: Sequence[bool]) -> list[bool]:
+        """For each instruction, whether the `constant` operands alone decide its value."""
+        found: list[bool] = []
+        for op, _, args, literal in self.code:
+            found.append(constant[self.outputs + literal] if op == "input" else all(found[a] for a in args))
+        return found
+
     def is_steady(self, table: int, constant: Sequence[bool]) -> bool:
         """Whether an operand is fetched from just once, at a distance that `constant` operands decide."""
-        steady: list[bool] = []
-        fetches = []
-        for op, _, args, literal in self.code:
-            steady.append(constant[self.outputs + literal] if op == "input" else all(steady[a] for a in args))
-            if op == "fetch" and self.outputs + self.code[args[0]].literal == table:
-                fetches.append(steady[args[1]])
-        return fetches == [True]
+        steady = self.steady(constant)
+        fetches = (args for op, _, args, _ in self.code if op == "fetch")
+        return [steady[at] for own, at in fetches if self.outputs + self.code[own].literal == table] == [True]
+
+    def needed(
+        self, roots: Iterable[int], known: Container[int], sources: Container[str], always: bool = False
+    ) -> list[int]:
+        """The instructions that give `roots`, in order, down to those that are known or are `sources`.
+
+        With `always`, those are left out that a branch may skip.
+        """
+        found, pending = set[int](), list(roots)
+        while pending:
+            if (number := pending.pop()) not in found:
+                found.add(number)
+                op, _, args, literal = self.code[number]
+                if number not in known and op not in sources:
+                    pending += args[::2] if always and op == "select" and literal else args
+        return sorted(found)
+
+    def compute(
+        self,
+        builder: Builder,
+        roots: Sequence[int],
+        values: MutableMapping[int, Any],
+        supply: Callable[[int], Any],
+        sources: Container[str] = ("input",),
+    ) -> list[Value]:
+        """Add to `values` whatever `roots` lack. `supply` gives the instructions that are `sources`."""
+
+        def aside(root: int) -> Value:
+            return self.compute(builder, [root], collections.ChainMap({}, values), supply, sources)[0]
+
+        for number in self.needed(roots, values, sources, always=True):
+            op, type, args, literal = self.code[number]
+            if number in values:
+                continue
+            if op in sources:
+                values[number] = supply(number)
+            elif op == "fetch":
+                values[number] = values[args[0]](values[args[1]])
+            elif op == "select" and literal:
+                then = functools.partial(aside, args[1])
+                values[number] = builder.only_if(values[args[0]], then, values[args[2]])
+            else:
+                values[number] = builder.apply(op, type, [values[a] for a in args], literal)
+        return [values[root] for root in roots]
 
     def evaluate(self, builder: Builder, inputs: Sequence[Any]) -> list[Value]:
         """Replay the program on `builder`, from the inputs' stored bits to the outputs'."""
-        values: list[Any] = []
-        for op, type, args, literal in self.code:
-            if op == "input":
-                values.append(inputs[literal])
-            elif op == "fetch":
-                values.append(values[args[0]](values[args[1]]))
-            else:
-                values.append(builder.apply(op, type, [values[a] for a in args], literal))
-        return [values[result] for result in self.results]
+        return self.compute(builder, self.results, {}, lambda number: inputs[self.code[number].literal])
 
     def __str__(self) -> str:
         lines = []
@@ -231,16 +288,27 @@ class Program:
         return "\n".join([*lines, "store " + ", ".join(stores)])
 
 
-class Recorder:
+class Recorder(Builder):
     """Records operations as a DAG in which equal subexpressions are one node."""
 
     def __init__(self) -> None:
         self._numbers: dict[Instruction, int] = {}
         self._inputs: list[Operand] = []
+        self._uniform: set[int] = set()
 
     def apply(self, op: str, type: str, args: Sequence[Value], literal: Any = None) -> Value:
         instruction = Instruction(op, type, tuple(arg.ref for arg in args), literal)
-        return Value(self, type, self._numbers.setdefault(instruction, len(self._numbers)))
+        number = self._numbers.setdefault(instruction, len(self._numbers))
+        derived = op == "const" or (args and self._uniform.issuperset(instruction.args))
+        if derived or (op == "input" and self._inputs[literal].is_scalar):
+            self._uniform.add(number)
+        return Value(self, type, number)
+
+    def only_if(self, condition: Value, then: Callable[[], Value], otherwise: Value) -> Value:
+        return branch(condition, then(), otherwise)
+
+    def is_uniform(self, value: Value) -> bool:
+        return value.ref in self._uniform
 
     def input(self, operand: Operand) -> Value:
         self._inputs.append(operand)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from .coefficients import Fit
-from .expression import Value, at_least, at_most, fma, select
+from .expression import Value, at_least, at_most, branch, fma, select
 
 
 class _Precision(NamedTuple):
@@ -241,7 +241,15 @@ def floor(x: Value) -> Value:
 
 
 def power(x: Value, y: Value) -> Value:
-    """C's pow, except that a NaN always propagates."""
+    """C's pow, except that a NaN always propagates. A half, 1, 2 and 3 of either sign need no logarithm."""
+    size = abs(y)
+    base = branch(size.eq(0.5), select(x.eq(-math.inf), math.inf, (x + 0.0).op("sqrt")), x)
+    base = branch(y < 0.0, 1.0 / base, base)
+    cheap = branch(size > 1.0, base * select(size.eq(3.0), base * base, base), base)
+    return branch(~(size.eq(0.5) | size.eq(1.0) | size.eq(2.0) | size.eq(3.0)), _any_power(x, y), cheap)
+
+
+def _any_power(x: Value, y: Value) -> Value:
     magnitude = abs(x)
     high, low = _log_pair(magnitude, x.type == "f64")  # whose error y multiplies, up to 2,000 times
     high = select(magnitude.eq(0.0), -math.inf, select(magnitude < math.inf, high, magnitude))
@@ -251,7 +259,6 @@ def power(x: Value, y: Value) -> Value:
     whole, half = y.op("rint").eq(y), y * 0.5
     result = select(whole & ~half.op("rint").eq(half), copy_sign(result, x), result)
     result = select((x < 0.0) & (x > -math.inf) & ~whole, math.nan, result)
-    result = select(y.eq(2.0), x * x, select(y.eq(1.0), x, result))
     return select(x.is_nan() | y.is_nan(), math.nan, result)
 
 

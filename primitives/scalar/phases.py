@@ -58,13 +58,7 @@ class Phases:
 
     def needed(self, roots: Iterable[int], known: Container[int] = ()) -> list[int]:
         """The instructions that give `roots`, in order, down to those that are known or supplied."""
-        found, pending = set[int](), list(roots)
-        while pending:
-            if (number := pending.pop()) not in found:
-                found.add(number)
-                op, _, args, _ = self.program.code[number]
-                pending += () if number in known or op in _SOURCES else args
-        return sorted(found)
+        return self.program.needed(roots, known, _SOURCES)
 
     def evaluate(
         self,
@@ -74,15 +68,7 @@ class Phases:
         supply: Callable[[int], Value],
     ) -> list[Value]:
         """Add to `values` whatever `roots` lack."""
-        for number in self.needed(roots := list(roots), values):
-            op, type, args, literal = self.program.code[number]
-            if number not in values:
-                values[number] = (
-                    supply(number)
-                    if op in _SOURCES
-                    else builder.apply(op, type, [values[a] for a in args], literal)
-                )
-        return [values[root] for root in roots]
+        return self.program.compute(builder, list(roots), values, supply, _SOURCES)
 
     @functools.cached_property
     def of_the_row(self) -> frozenset[int]:

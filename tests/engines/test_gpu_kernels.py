@@ -163,7 +163,7 @@ def test_narrow_inputs_are_one_launch_that_covers_each_item_once(count):
 
 @pytest.mark.parametrize(
     ("family", "first"),
-    [("vector", "vector"), ("unweave", "interleave"), ("tiles", "transpose"), ("strided", "strided")],
+    [("vector", "vector"), ("unweave", "interleave"), ("tiles", "transpose"), ("strided", "shuffle")],
 )
 def test_dispatch(family, first):
     class Device:

@@ -177,3 +177,22 @@ def test_jax_never_narrows_a_repeated_result():
         assert tw.reorder(x, dtype="f64").dtype == np.float64
     with pytest.raises(tw.InvalidArguments, match="jax_enable_x64"):
         tw.reorder(x, dtype="f64")
+
+
+def test_a_call_that_is_known_by_its_outline_notices_every_change():
+    def add(a, b, out):
+        expected = np.add(a, b).astype(out.dtype)
+        assert tw.binary("add", a, b, out=out) is out
+        np.testing.assert_array_equal(out, expected)
+
+    whole = np.arange(80, dtype=np.float32)
+    a, b, out = whole[:16], whole[20:36], whole[40:56]
+    for _ in range(4):
+        add(a, b, out), add(a, b, a), add(a, 2.0, out)
+    add(a, b, whole[1:17]), add(whole[3:19], b, a), add(a, whole[21:53:2], out), add(a[::-1], b, out)
+    add(a, b.view(np.int32) >> 24, out), add(a, b[:1], out), add(a, 3.0, out), add(a[:9], b[:9], out[:9])
+    with pytest.raises(tw.InvalidArguments, match="masked"):
+        tw.binary("add", a, np.ma.array(b), out=out)
+    out.flags.writeable = False
+    with pytest.raises(tw.InvalidArguments, match="read-only"):
+        tw.binary("add", a, b, out=out)

@@ -149,6 +149,7 @@ def convert(root, *args):
     with (
         mock.patch("sys.argv", ["checkpoint.py", *map(str, args), "--group", "4"]),
         mock.patch("signal.signal"),
+        mock.patch("sys.path", [str(root / "examples"), *sys.path]),
     ):
         runpy.run_path(str(root / "examples" / "checkpoint.py"), run_name="__main__")
 

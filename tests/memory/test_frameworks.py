@@ -106,7 +106,7 @@ def freed(torch):
         (lambda torch: torch.ones(4, device="meta"), "meta"),
         (lambda torch: torch.ones(0, device="meta"), "meta"),
         (lambda torch: torch.ones(4, dtype=torch.complex64), "complex64"),
-        (lambda torch: torch.empty(4, dtype=torch.float4_e2m1fn_x2), "logical shape"),
+        (lambda torch: torch.empty(4, dtype=torch.float4_e2m1fn_x2)[::2], "logical shape"),
         (lambda torch: torch.nn.UninitializedBuffer(), "no storage"),
         (freed, "no storage"),
     ],

@@ -1,10 +1,6 @@
 """The programs in examples/, run as a user would."""
 
-import json
 import re
-import runpy
-import signal
-import sys
 
 import numpy as np
 import pytest
@@ -56,102 +52,6 @@ def test_normalise_is_one_kernel_and_keeps_each_colour(pictures, tmp_path):
     expected = (np.array(list(pictures)) / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
     assert batch.dtype == np.float16 and batch.flags.c_contiguous
     np.testing.assert_allclose(batch, np.broadcast_to(expected[..., None, None], (5, 3, 224, 224)), rtol=1e-3)
-
-
-@pytest.fixture
-def checkpoint(monkeypatch):
-    """Runs the program in this process, which saves a start for each conversion."""
-    for module in ("torch", "safetensors.torch", "tqdm"):
-        need(module)
-    handler = signal.getsignal(signal.SIGTERM)
-
-    def run(*args):
-        monkeypatch.setattr(sys, "argv", ["checkpoint.py", *map(str, args)])
-        runpy.run_path(str(EXAMPLES / "checkpoint.py"), run_name="__main__")
-
-    yield run
-    signal.signal(signal.SIGTERM, handler)
-
-
-def test_resnet18_in_int8_equals_the_pytorch_formula(tmp_path):
-    torch, files, hub, _ = map(need, ("torch", "safetensors.torch", "huggingface_hub", "tqdm"))
-    out, err = example("checkpoint", "int8", "hf:timm/resnet18.a1_in1k", tmp_path / "int8.safetensors")
-    original = files.load_file(hub.hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
-    found = files.load_file(tmp_path / "int8.safetensors")
-    for name, weight in original.items():
-        if weight.ndim > 1:
-            scale = weight.flatten(1).abs().amax(1, keepdim=True) / 127
-            assert torch.equal(found.pop(f"{name}.scale"), scale)
-            weight = (weight.flatten(1) / scale).round().clamp(-128, 127).to(torch.int8).view(weight.shape)
-        torch.testing.assert_close(found.pop(name), weight, rtol=0, atol=0)
-    assert not found and out.count("RMS error") == 21 and "100%" in err
-
-
-@pytest.mark.parametrize(("scheme", "largest"), [("int8", 127), ("int4", 7), ("fp8", 448)])
-def test_checkpoint_there_and_back(checkpoint, scheme, largest, tmp_path, capsys):
-    torch, files = need("torch"), need("safetensors.torch")
-    torch.manual_seed(0)
-    weights = {
-        "odd": torch.randn(7, 3, 3, 5),
-        "brain": torch.randn(33, 17).bfloat16(),
-        "half": torch.randn(3, 1).half(),
-        "zeros": torch.zeros(2, 5),
-    }
-    weights["odd"][2] = 0
-    others = {"bias": torch.randn(3), "count": torch.tensor(5), "none": torch.zeros(0, 4)}
-    others |= {"flags": torch.ones(3, 3, dtype=torch.bool), "mask": torch.full((2, 2), -torch.inf)}
-    source, small, back = (tmp_path / name for name in ("source", "small", "back"))
-    files.save_file(weights | others, source, {"format": "pt"})
-    checkpoint(scheme, source, small, "--group", 16, "--keep", "ma*")
-    errors = dict(re.findall(r"^(\w+) .* RMS error (.*)%", capsys.readouterr().out, re.M))
-    checkpoint("restore", small, back)
-
-    stored, expected = files.load_file(small), dict(others)
-    for name, weight in weights.items():
-        matrix = weight.flatten(1).float()
-        rows, columns = block = {"int8": (1, matrix.shape[1]), "int4": (1, 16), "fp8": (16, 16)}[scheme]
-        scale = torch.nn.functional.max_pool2d(matrix.abs()[None], block, ceil_mode=True)[0] / largest
-        scale[scale == 0] = 1
-        assert torch.equal(stored[f"{name}.scale"], scale)
-        scale = scale.repeat_interleave(rows, 0).repeat_interleave(columns, 1)
-        scale = scale[: matrix.shape[0], : matrix.shape[1]]
-        codes = (
-            (matrix / scale).to(torch.float8_e4m3fn).float() if scheme == "fp8" else (matrix / scale).round()
-        )
-        if scheme == "int4":
-            halves = torch.nn.functional.pad(codes, (0, codes.shape[1] % 2)).int() & 15
-            assert torch.equal(stored[name], (halves[:, ::2] | halves[:, 1::2] << 4).byte())
-        else:
-            assert torch.equal(stored[name].float(), codes.view(weight.shape))
-        error = (codes * scale - matrix).norm() / (matrix.norm() or 1)
-        assert float(errors[name]) == pytest.approx(100 * error.item(), abs=1e-3)
-        expected[name] = (codes * scale).to(weight.dtype).view(weight.shape)
-    torch.testing.assert_close(files.load_file(back), expected, rtol=0, atol=0)
-    with need("safetensors").safe_open(small, "pt") as file:
-        assert json.loads(file.metadata()["tilewise"])["scheme"] == scheme
-    with need("safetensors").safe_open(back, "pt") as file:
-        assert file.metadata() == {"format": "pt"}
-
-
-@pytest.mark.parametrize(
-    ("action", "source", "cause"),
-    [
-        ("int8", "nan", "z holds an infinity or a NaN"),
-        ("int8", "cut", "header"),
-        ("int8", "missing", "No such file"),
-        ("int8", "target", "would replace"),
-        ("restore", "nan", "did not quantise"),
-    ],
-)
-def test_a_failed_conversion_changes_no_file(checkpoint, action, source, cause, tmp_path):
-    torch, files = need("torch"), need("safetensors.torch")
-    files.save_file({"a": torch.ones(4, 4), "z": torch.full((4, 4), torch.nan)}, tmp_path / "nan")
-    (tmp_path / "cut").write_bytes((tmp_path / "nan").read_bytes()[:-5])
-    (tmp_path / "target").write_text("earlier")
-    with pytest.raises(SystemExit, match=cause):
-        checkpoint(action, tmp_path / source, tmp_path / "target")
-    assert {path.name for path in tmp_path.iterdir()} == {"nan", "cut", "target"}
-    assert (tmp_path / "target").read_text() == "earlier"
 
 
 def test_two_processes_train_as_one_does():

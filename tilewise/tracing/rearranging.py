@@ -14,7 +14,7 @@ from ..memory.dtypes import data_type
 from ..memory.errors import InvalidArguments, Unimplemented
 from ..memory.tags import row_major
 from ..primitives.graph import views
-from ..primitives.graph.casts import Reinterpret
+from ..primitives.graph.casts import Alias, Reinterpret
 from ..primitives.graph.joins import Overlay, Pad
 from ..primitives.graph.lookups import Range
 from ..primitives.graph.pointwise import Move, broadcast, checked_axis
@@ -290,26 +290,29 @@ def arange(like: Any, start: Any, stop: Any = None, step: Any = 1, dtype: Any = 
 
 
 def _view(a: Any, dtype: Any) -> Any:
-    """Little-endian, as every machine is that an engine runs on."""
-    old, new = a.info.dtype, data_type(dtype)
-    if 4 in (old.bits, new.bits) or not (a.ndim or old.bits == new.bits):
-        raise InvalidArguments(f"a {old} value of rank {a.ndim} cannot be viewed as {new}")
+    """Little-endian, as every machine is that an engine runs on. Half bytes come two to a byte, low first."""
+    old, new = a.info.dtype, data_type(dtype).canonical
+    if not (a.ndim or old.bits == new.bits):
+        raise InvalidArguments(f"a {old} value of rank 0 cannot be viewed as {new}")
+
+    def rounded(x: Any, name: str) -> Any:
+        return x.made(Move(dtype=data_type(name)), x)
 
     def as_type(x: Any, name: str) -> Any:
         return x.made(Reinterpret(dtype=data_type(name)), x)
 
-    a, last = a.made(Move(dtype=old), a), a.ndim - 1
+    if old.bits == new.bits:
+        return as_type(rounded(a, old), new)
+    words, part = as_type(rounded(a, old), f"u{old.bits}"), np.dtype(f"u{new.width}")
     if old.bits > new.bits:
-        words, part = as_type(a, f"u{old.bits}"), np.dtype(f"u{new.width}")
-        parts = [
-            (words >> shift & (1 << new.bits) - 1).astype(part) for shift in range(0, old.bits, new.bits)
-        ]
-        a = _stack(parts, -1).viewed(views.Reshape((-1,), last))
-    elif old.bits < new.bits:
-        groups = as_type(a, f"u{old.bits}").viewed(views.Reshape((-1, new.bits // old.bits), last))
-        parts = [groups[..., n].astype(np.dtype(f"u{new.width}")) for n in range(new.bits // old.bits)]
-        a = sum((part << n * old.bits for n, part in enumerate(parts) if n), parts[0])
-    return as_type(a.made(Move(dtype=data_type(f"u{new.bits}")), a) if old.bits != new.bits else a, new)
+        shifts = range(0, old.bits, new.bits)
+        parts = [(words >> shift & (1 << new.bits) - 1).astype(part) for shift in shifts]
+        found = _stack(parts, -1).viewed(views.Reshape((-1,), a.ndim - 1))
+    else:
+        groups = words.viewed(views.Reshape((-1, new.bits // old.bits), a.ndim - 1))
+        parts = [groups[..., n].astype(part) for n in range(new.bits // old.bits)]
+        found = sum((part << n * old.bits for n, part in enumerate(parts) if n), parts[0])
+    return a.made(Alias(dtype=new), as_type(rounded(found, f"u{new.bits}"), new), a)
 
 
 # What NumPy gives as views, which see later writes to what they are views of.

@@ -12,9 +12,11 @@ import numpy as np
 from ..memory.dtypes import BOOL
 from ..memory.errors import InvalidArguments, OutOfRange, Unimplemented
 from ..primitives.graph.checks import Demand
+from ..primitives.graph.joins import Join
 from ..primitives.graph.lookups import Range, Search, Take
 from ..primitives.graph.pointwise import checked_axis
 from ..primitives.graph.views import Slice, Steps
+from ..primitives.planning.boxes import MAX_WAYS
 from .arraylike import OUTSIDE, ArrayLike, arrays
 
 
@@ -55,8 +57,21 @@ def dimensions(items: Sequence[Any], rank: int) -> list[int]:
     return [rank - sum(counts) if item is ... else count for item, count in zip(items, counts, strict=True)]
 
 
+def channels(a: Any, key: Any) -> Any:
+    """A short list after slices, as views side by side, which need no lookup. None for any other key."""
+    *slices, last = key if isinstance(key, tuple) and key else [key]
+    if not (type(last) is list and 0 < len(last) <= MAX_WAYS and all(type(n) is int for n in last)):
+        return None
+    if not slices or not all(item is ... or isinstance(item, slice) for item in slices):
+        return None
+    ways = [a.viewed(Slice(tuple(parsed(a, (*slices, n, None))))) for n in last]
+    return a.made(Join(-1 if ... in slices else len(slices)), *ways)
+
+
 def subscript(a: Any, key: Any) -> Any:
     """Index arrays go first, so that the rest is a view of what they give, and the table is never copied."""
+    if (joined := channels(a, key)) is not None:
+        return joined
     items = parsed(a, key)
     looked = [n for n, item in enumerate(items) if isinstance(item, ArrayLike)]
     if not looked:

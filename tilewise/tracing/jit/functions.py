@@ -58,6 +58,8 @@ def _scalar(rule: Rule) -> Rule:
 
 
 def _getitem(a: Array, key: Any) -> Any:
+    if (joined := subscripts.channels(a, key)) is not None:
+        return joined
     items = subscripts.parsed(a, key)
     if any(map(subscripts.is_mask, items)):
         return selections.through(a, items)[1]
@@ -159,6 +161,8 @@ def _view(a: Array, dtype: Any) -> Any:
     if dtype.itemsize == a.itemsize and a.dtype.isnative:
         found = a.viewed(Reinterpret(dtype=data_type(dtype)))
         return found.detached(np.generic) if a.scalar else found
+    if 4 in (data_type(dtype).bits, a.info.dtype.bits):
+        a.tracer.refuse("a 4-bit array is viewed only as a type of one byte")
     found = rearranging.COPIES[np.ndarray.view](a, dtype)
     found.doubts = a.doubted(), found.doubted()
     return found

@@ -1,0 +1,56 @@
+"""The recipes of examples/formats.py beside their references and a copy. All allocate their results."""
+
+from functools import partial
+
+import numpy as np
+from tqdm import tqdm
+
+from . import tables
+from .reference import WrongResult
+from .suite import Options, Result, bullets, describe, table
+from .timing import in_turns
+
+SHAPE = 4096, 5504
+
+
+def _row(name: str, matrix: np.ndarray, options: Options) -> Result:
+    import tilewise as tw
+
+    from .format_references import PAIRS, stored
+
+    package, ours, theirs, arguments = PAIRS[name](matrix)
+    results = stored(ours(*arguments))
+    if package and results != stored(theirs(*arguments)):
+        raise WrongResult(f"it differs from {package}")
+    moved = sum(map(len, results)) + sum(x.nbytes for x in arguments)
+    source, target = np.ones((2, moved // 2), np.uint8)
+    calls = {"tilewise": partial(ours, *arguments), "copy": partial(tw.reorder, source, out=target)}
+    calls |= {"reference": partial(theirs, *arguments)} if package else {}
+    return {"package": package, "bytes": moved, "seconds": in_turns(calls, options)}
+
+
+def measure(options: Options) -> Result:
+    import torch
+
+    from .format_references import PAIRS
+
+    torch.set_num_threads(options.threads)
+    matrix, rows = np.random.default_rng(0).standard_normal(SHAPE, np.float32), []
+    for name in tqdm([name for name in PAIRS if options.rows in name], "formats", leave=False):
+        try:
+            rows.append({"name": name, **_row(name, matrix, options)})
+        except Exception as error:
+            rows.append({"name": name, "failed": describe(error)})
+    return {"versions": {"PyTorch": torch.__version__}, "rows": rows}
+
+
+def present(result: Result) -> list[str]:
+    cells, ratios = [], {}
+    for row in (row for row in result["rows"] if "failed" not in row):
+        name, seconds, ours = row["name"], row["seconds"], row["seconds"]["tilewise"]
+        ratios[name] = seconds.get("reference", 0) / ours
+        against = [row["package"], f"{ratios[name]:.1f}x"] if row["package"] else ["-", "-"]
+        cells.append([name, f"{ours * 1e3:.1f}", f"{seconds['copy'] / ours:.0%}", *against])
+    notes = tables.mean_line("Against the references", ratios, "{:.1f}x")
+    notes += [f"{row['name']} failed: {row['failed']}" for row in result["rows"] if "failed" in row]
+    return [table(["", "milliseconds", "of copy", "reference", "vs reference"], cells), bullets(notes)]

@@ -1,0 +1,199 @@
+"""Quantised formats that other tools define, each as a fused function. docs/formats.md describes them.
+
+A writer rounds to the nearest, and gives the same bytes as the format's own tools. Half bytes come as u8.
+"""
+
+import numpy as np
+
+import tilewise as tw
+
+
+def _inverse(scale):
+    return np.where(scale == 0, 0.0, 1 / scale)
+
+
+def _round_away(x):
+    """Adding a whole half would carry the float just below it up."""
+    return np.trunc(x + np.copysign(0.49999997, x))
+
+
+# Microscaling, in "f8_e4m3", "f8_e5m2" or "f4_e2m1". Scales are rounded "down", the OCP's rule, or "up".
+
+
+@tw.fuse
+def write_mx(x, element="f8_e4m3", rounding="down"):
+    codes, scales, _ = tw.quantize_dynamic(
+        x, block=(32,), dtype=element, scale_dtype="e8m0", scale_rounding=rounding
+    )
+    return codes.view("u8"), scales.view("u8")
+
+
+@tw.fuse
+def read_mx(codes, scales, element="f8_e4m3"):
+    return tw.dequantize(codes.view(element), scales.view("e8m0"), block=(32,))
+
+
+@tw.fuse
+def write_nvfp4(x, global_scale):
+    """That scale is usually the tensor's absmax over 448 * 6."""
+    scales = (tw.reduce("absmax", x, block=(16,)) / 6 / global_scale).clip(2**-6, 448).astype("f8_e4m3")
+    codes = tw.dequantize(
+        x, 1 / global_scale / scales, block=(16,), dtype="f4_e2m1"
+    )  # times each block's factor
+    return codes.view("u8"), scales.view("u8")
+
+
+@tw.fuse
+def read_nvfp4(codes, scales, global_scale):
+    return tw.dequantize(codes.view("f4_e2m1"), scales.view("f8_e4m3") * global_scale, block=(16,))
+
+
+@tw.fuse
+def swizzle(scales):
+    """Block scales as Blackwell's tensor cores take them: a grid of tiles, each 128x4 scales in 512 bytes."""
+    rows, columns = scales.shape
+    padded = np.pad(scales, ((0, -rows % 128), (0, -columns % 4)))
+    grid = len(padded) // 128, padded.shape[1] // 4
+    return padded.reshape(grid[0], 4, 32, grid[1], 4).transpose(0, 3, 2, 1, 4).reshape(*grid, 512)
+
+
+@tw.fuse
+def unswizzle(tiles):
+    """The matrix, with its padding."""
+    return tiles.reshape(len(tiles), -1, 32, 4, 4).transpose(0, 3, 2, 1, 4).reshape(128 * len(tiles), -1)
+
+
+@tw.fuse
+def write_gpt_oss(experts):
+    """[E, N, K] to blocks [E, N, K/32, 16] and scales [E, N, K/32]."""
+    blocks, scales = write_mx(experts.reshape(*experts.shape[:2], -1, 32), "f4_e2m1")
+    return blocks, scales[..., 0]
+
+
+@tw.fuse
+def read_gpt_oss(blocks, scales):
+    return read_mx(blocks, scales[..., None], "f4_e2m1").reshape(*blocks.shape[:2], -1).astype("bf16")
+
+
+# GGUF. Each row of bytes is one block, and the values are flat.
+
+
+@tw.fuse
+def write_q8_0(x):
+    x = x.reshape(-1, 32)
+    d = tw.reduce("absmax", x, 1, keepdims=True) / 127
+    codes = _round_away(x * _inverse(d)).astype("s8")
+    return np.concatenate([d.astype("f16").view("u8"), codes.view("u8")], 1)
+
+
+@tw.fuse
+def read_q8_0(blocks):
+    return (blocks[:, 2:].view("s8") * blocks[:, :2].view("f16").astype("f32")).ravel()
+
+
+@tw.fuse
+def write_q4_0(x):
+    x = x.reshape(-1, 32)
+    d = np.take_along_axis(x, abs(x).argmax(1, keepdims=True), 1).astype("f32") / -8
+    codes = np.minimum(np.trunc(x * _inverse(d) + 8.5), 15)
+    return np.concatenate([d.astype("f16").view("u8"), (codes[:, :16] + 16 * codes[:, 16:]).astype("u8")], 1)
+
+
+def _halves(packed):
+    """The low halves of the last axis's bytes, and then their high halves, on a new axis before it."""
+    return packed[..., None, :] >> np.uint8([[0], [4]]) & 15
+
+
+@tw.fuse
+def read_q4_0(blocks):
+    return ((_halves(blocks[:, 2:]) - 8) * blocks[:, None, :2].view("f16").astype("f32")).ravel()
+
+
+@tw.fuse
+def read_q4_k(blocks):
+    d, dmin = (blocks[:, at : at + 2].view("f16").astype("f32") for at in (0, 2))
+    a, b, c = (blocks[:, at : at + 4] for at in (4, 8, 12))
+    scales = d * np.concatenate([a & 63, c & 15 | a >> 6 << 4], 1)
+    minima = dmin * np.concatenate([b & 63, c >> 4 | b >> 6 << 4], 1)
+    codes = _halves(blocks[:, 16:].reshape(-1, 4, 32)).reshape(-1, 8, 32)
+    return (tw.dequantize(codes, scales[..., None], block=(32,)) - minima[..., None]).ravel()
+
+
+# GPTQ and AWQ. A weight is [K, N], and each group of its rows has f16 scales and 4-bit zero points.
+# A writer takes it as [groups, rows, N], and gives qweight, qzeros and scales.
+
+
+def _asymmetric(groups):
+    codes, *rest = tw.quantize_dynamic(groups, block=(-1, 1), symmetric=False, dtype="u4", scale_dtype="f16")
+    return codes.reshape(-1, groups.shape[2]), *(each[:, 0] for each in rest)
+
+
+@tw.fuse
+def write_gptq(groups):
+    codes, scales, zeros = _asymmetric(groups)
+    words = codes.reshape(-1, 8, codes.shape[1]).mT.view("s32")[..., 0]
+    return words, (zeros - 1 & 15).astype("u4").view("s32"), scales
+
+
+@tw.fuse
+def read_gptq(qweight, qzeros, scales, g_idx):
+    codes = (qweight[:, None] >> np.arange(0, 32, 4, np.int32)[:, None] & 15).reshape(len(g_idx), -1)
+    return (codes - (qzeros.view("u4") + 1 & 15).astype("u8")[g_idx]) * scales[g_idx]
+
+
+@tw.fuse
+def write_awq(groups):
+    codes, scales, zeros = _asymmetric(groups)
+    words = (
+        x.astype("u4").reshape(len(x), -1, 4, 2).mT.reshape(len(x), -1).view("s32") for x in (codes, zeros)
+    )
+    return *words, scales
+
+
+@tw.fuse
+def read_awq(qweight, qzeros, scales):
+    shifts = np.int32([0, 16, 4, 20, 8, 24, 12, 28])
+    codes, zeros = ((words[..., None] >> shifts & 15).reshape(len(words), -1) for words in (qweight, qzeros))
+    return tw.dequantize(codes, scales, zeros.astype("u8"), block=(len(codes) // len(scales), 1), dtype="f16")
+
+
+# bitsandbytes' NF4, on flat blocks of 64. The levels are those of the QLoRA paper.
+
+NF4 = np.float32([
+    -1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0.0,
+    0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0,
+])  # fmt: skip
+
+
+@tw.fuse
+def write_nf4(x):
+    x = x.reshape(-1, 64)
+    absmax = tw.reduce("absmax", x, 1, dtype="f32")
+    codes = np.searchsorted((NF4[:-1] + NF4[1:]) / 2, x * _inverse(absmax[:, None]))
+    return (codes[:, ::2] * 16 + codes[:, 1::2]).astype("u8").ravel(), absmax
+
+
+@tw.fuse
+def read_nf4(packed, absmax):
+    codes = packed.reshape(-1, 32).view("u4").reshape(-1, 32, 2)[..., ::-1]
+    return (tw.take(NF4, codes) * absmax[:, None, None]).ravel()
+
+
+# ONNX Runtime's MatMulNBits, with 4 bits. A weight is [K, N].
+
+
+@tw.fuse
+def write_nbits(blocks):
+    """[K/block, block, N] to codes [N, K/block, block/2], scales [N, K/block] and packed zero points."""
+    low, high = np.minimum(blocks.min(1, keepdims=True), 0), np.maximum(blocks.max(1, keepdims=True), 0)
+    scales = (high - low) / 15
+    zeros = _round_away(np.where(scales == 0, 0.0, -low / scales)).clip(0, 15)
+    codes = _round_away(blocks * _inverse(scales) + zeros).astype("u4").transpose(2, 0, 1)
+    zeros = np.pad(zeros[:, 0].T, ((0, 0), (0, len(blocks) % 2)), constant_values=8)
+    return codes.view("u8"), scales[:, 0].T, zeros.astype("u4").view("u8")
+
+
+@tw.fuse
+def read_nbits(codes, scales, zeros):
+    zeros = zeros.view("u4")[:, : scales.shape[1], None]
+    return ((codes.view("u4") - zeros) * scales[..., None]).reshape(len(codes), -1).T

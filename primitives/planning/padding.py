@@ -1,0 +1,54 @@
+"""The zeros that fill a blocked tensor's last blocks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from ...memory.desc import MemoryDesc, factors, has_spare_half
+from ..graph.dataflow import Dataflow
+from ..graph.indexing import identity
+from ..graph.joins import Padding, Zero
+from ..graph.node import Shape
+from ..graph.pointwise import Move
+from .boxes import View
+from .placement import MOST_WOVEN, WOVEN_SIZE
+from .places import offset_in, view_of
+
+_FEW = 4  # values in a block
+
+
+def padding(desc: MemoryDesc) -> Iterator[tuple[Shape, View]]:
+    """The ranges of a tensor's buffer that must be zero."""
+    shape, padded, rank = desc.shape, desc.padded_shape, len(desc.shape)
+    for dim in range(rank):
+        if padded[dim] > shape[dim]:
+            extents = (*shape[:dim], padded[dim] - shape[dim], *padded[dim + 1 :])
+            view = view_of(offset_in(desc, identity([shape[dim] * (d == dim) for d in range(rank)])), extents)
+            assert isinstance(view, View)
+            yield extents, view
+    if has_spare_half(desc):
+        yield (), View(math.prod(padded), ())
+
+
+def with_padding(flow: Dataflow, node: int, desc: MemoryDesc) -> tuple[int, MemoryDesc]:
+    """An output with its zeros as elements, if they lie between every few values. It may add to `flow`.
+
+    Three channels in nChw16c are then written a whole block at a time, and not in two passes.
+    """
+    gaps = [whole - extent for extent, whole in zip(desc.shape, desc.padded_shape, strict=True)]
+    dims = [dim for dim, gap in enumerate(gaps) if gap]
+    if len(dims) != 1 or desc.dtype.is_packed or math.prod(desc.shape) < WOVEN_SIZE:
+        return node, desc
+    size = desc.padded_shape[dims[0]]
+    if (
+        factors(desc, dims[0])[0] != (size, desc.dtype.width)
+        or size > MOST_WOVEN
+        or desc.shape[dims[0]] > _FEW
+    ):
+        return node, desc
+    value = flow.add(Move(dtype=desc.dtype), node)
+    padded = flow.add(Padding(tuple((0, gap) for gap in gaps)), value, flow.add(Zero(), value))
+    return padded, MemoryDesc(
+        desc.padded_shape, desc.dtype, desc.layout, strides=desc.strides, offset=desc.offset
+    )
