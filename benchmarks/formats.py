@@ -14,6 +14,8 @@ SHAPE = 4096, 5504
 
 
 def _row(name: str, matrix: np.ndarray, options: Options) -> Result:
+    import torch
+
     import tilewise as tw
 
     from .format_references import PAIRS, stored
@@ -23,8 +25,9 @@ def _row(name: str, matrix: np.ndarray, options: Options) -> Result:
     if package and results != stored(theirs(*arguments)):
         raise WrongResult(f"it differs from {package}")
     moved = sum(map(len, results)) + sum(x.nbytes for x in arguments)
-    source, target = np.ones((2, moved // 2), np.uint8)
-    calls = {"tilewise": partial(ours, *arguments), "copy": partial(tw.reorder, source, out=target)}
+    source = np.ones(moved // 2, np.uint8)
+    source = source if isinstance(arguments[0], np.ndarray) else torch.from_numpy(source)
+    calls = {"tilewise": partial(ours, *arguments), "copy": partial(tw.reorder, source)}
     calls |= {"reference": partial(theirs, *arguments)} if package else {}
     return {"package": package, "bytes": moved, "seconds": in_turns(calls, options)}
 

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
-import mmap
 from typing import Any
 
 import numpy as np
@@ -14,21 +12,10 @@ from .errors import OutOfMemory
 # The data pointer follows the object header in NumPy's C ABI. In a view of all memory that starts one header
 # in, it is word `id(array) >> 3`. Reading it there takes a twentieth of the time of `array.ctypes.data`.
 DATA_POINTERS = memoryview((ctypes.c_char * (1 << 62)).from_address(object.__basicsize__)).cast("B").cast("Q")
-HUGE_PAGES = getattr(mmap, "MADV_HUGEPAGE", 0)  # the advice that asks for them, where there is one
 
 
 def address_of(array: np.ndarray[Any, Any]) -> int:
     return DATA_POINTERS[id(array) >> 3]
-
-
-def ask_for_huge_pages(address: int, nbytes: int) -> None:
-    """NumPy does this for its own large arrays. New pages of 4 KiB are mapped at a sixth of the speed."""
-    if HUGE_PAGES:
-        skipped = -address % mmap.PAGESIZE
-        _libc().madvise(ctypes.c_void_p(address + skipped), ctypes.c_size_t(nbytes - skipped), HUGE_PAGES)
-
-
-_libc = functools.cache(lambda: ctypes.CDLL(None))
 
 
 def host_bytes(nbytes: int) -> np.ndarray[Any, Any]:

@@ -11,6 +11,8 @@ from pathlib import Path
 
 import platformdirs
 
+from ...memory import system
+
 MAX_BYTES = 256 << 20
 _DIGEST = hashlib.sha256().digest_size
 
@@ -63,8 +65,7 @@ def _checksum(key: str, content: bytes) -> bytes:
 
 def _private(folder: Path) -> Path:
     """The cache holds code that will run, so it is used only if nobody else can write to it."""
-    status = folder.stat()
-    if status.st_uid != os.getuid() or status.st_mode & 0o022:
+    if not system.is_private(folder):
         raise PermissionError(f"{folder} can be written by other users")
     return folder
 

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import logging  # noqa: F401  (first, so that a fork takes its lock after ours: compilers need it)
-import os
 import signal
 import threading
 from collections.abc import Iterator
 from typing import Any
 
+from ...memory import system
+
 _lock = threading.RLock()
 # A child must not inherit a compiler's locks, so a fork waits too.
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+system.at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 @contextlib.contextmanager

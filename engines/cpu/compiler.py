@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import marshal
+from collections.abc import Iterator
+from importlib import metadata
 from typing import Any, NamedTuple
 
 from ...memory.errors import DeviceError
@@ -12,6 +15,7 @@ from ..codegen import cache
 from ..codegen.compile_lock import compiling
 
 MODULE_BREAK = "\n; A module to link in\n"
+TESTED_NUMBA = "0.62 to 0.68"
 _loaded: dict[str, Any] = {}  # Numba never frees machine code, so neither does this
 
 
@@ -27,6 +31,10 @@ class Target(NamedTuple):
         return self.triple.startswith("x86_64")
 
     @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
     def vector_bytes(self) -> int:
         return 64 if "avx512bw" in self.features else 32 if "avx2" in self.features else 16
 
@@ -38,7 +46,7 @@ class Target(NamedTuple):
     @property
     def has_half(self) -> bool:
         """Without the instructions, LLVM would call a helper that the process does not have."""
-        return "f16c" in self.features or self.triple.startswith(("aarch64", "arm64"))
+        return "f16c" in self.features or self.is_arm
 
     @property
     def streams_quickly(self) -> bool:
@@ -48,6 +56,18 @@ class Target(NamedTuple):
     @property
     def has_fma(self) -> bool:
         return "fma" in self.features or not self.is_x86
+
+
+@contextlib.contextmanager
+def numba_internals() -> Iterator[None]:
+    """Around any use of what Numba does not promise to keep."""
+    try:
+        yield
+    except (AttributeError, ImportError, TypeError) as error:
+        found = ", ".join(f"{name} {metadata.version(name)}" for name in ("numba", "llvmlite", "numpy"))
+        raise DeviceError(
+            f"Tilewise cannot use this Numba ({found}); it is tested with numba {TESTED_NUMBA}: {error}"
+        ) from error
 
 
 @functools.cache
@@ -63,7 +83,7 @@ def _codegen() -> Any:
 
 @functools.cache
 def target() -> Target:
-    with compiling():
+    with compiling(), numba_internals():
         triple, cpu, features = _codegen().magic_tuple()
     return Target(triple, cpu, frozenset(name[1:] for name in features.split(",") if name.startswith("+")))
 
@@ -74,7 +94,7 @@ def load(source: str, name: str) -> int:
     In the source that is called `name.UNIQUE`. All modules share one namespace, so the suffix becomes a
     hash of everything that shapes the code.
     """
-    with compiling():
+    with compiling(), numba_internals():
         import llvmlite
         import numba
         from numba.core.compiler_lock import global_compiler_lock

@@ -21,6 +21,10 @@ Each thread's buffers, SCRATCH bytes in all, are on the heap: nothing on a stack
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
+
+from ...memory import system
 from ...primitives.scalar.expression import Value, at_least, at_most, select
 from ..codegen.llvm import Variable
 from . import openmp
@@ -40,7 +44,6 @@ _STATE, _JOB, _WORDS, _SEATS, _LOCK, _AREA, _AREA_BYTES, _ROUNDS, _TEAM = range(
 _NEXT, _END, _CHUNK = range(16, 19)  # and on another line
 _IDLE, _POSTED, _RUNNING, _ASLEEP = range(4)
 _SPINS, _YIELD_EVERY = 4096, 256  # about 100 microseconds in all
-_DEFAULT_MXCSR = 0x1F80
 _WORKER_STACK = 1 << 20
 
 
@@ -73,12 +76,41 @@ class Driver(CpuCode):
         return self.assign("i64", f"ptrtoint ptr @{name}.UNIQUE to i64")
 
     def pause(self) -> None:
+        """Arm's own hint takes no time on most cores, and its barrier about as long as x86's pause."""
         if self.target.is_x86:
             self.call("void", "llvm.x86.sse2.pause")
+        elif self.target.is_arm:
+            self.call("void", "llvm.aarch64.isb", self.number(15, "i32"))
 
-    def control_register(self, op: str, address: Value) -> None:
-        self.declare(f"declare void @llvm.x86.sse.{op}(ptr)")
-        self.line(f"call void @llvm.x86.sse.{op}({self.pointer(address)})")
+    @contextlib.contextmanager
+    def default_rounding(self) -> Iterator[None]:
+        """A thread that flushes subnormals, or rounds another way, would change the results."""
+        if not (self.target.is_x86 or self.target.is_arm):
+            yield
+            return
+        place = self.scratch(4)
+
+        def mxcsr(op: str) -> None:
+            self.declare(f"declare void @llvm.x86.sse.{op}(ptr)")
+            self.line(f"call void @llvm.x86.sse.{op}({self.pointer(place)})")
+
+        def set_mode(mode: Value) -> None:
+            if self.target.is_arm:
+                self.call("void", "llvm.aarch64.set.fpcr", mode)
+            else:
+                self.store(place, mode)
+                mxcsr("ldmxcsr")
+
+        if self.target.is_arm:
+            saved, default, modes = self.call("i64", "llvm.aarch64.get.fpcr"), 0, -1
+        else:
+            mxcsr("stmxcsr")
+            saved, default, modes = self.load(place, "i32"), 0x1F80, 0xFFC0  # the rest are sticky flags
+        with self.when(altered := ~(saved & modes).eq(default)):
+            set_mode(saved.like(default))
+        yield
+        with self.when(altered):
+            set_mode(saved)
 
     def emit_items(self) -> None:
         """Run the work items from `first` to `last`."""
@@ -141,16 +173,10 @@ class Driver(CpuCode):
 
     def emit_share(self) -> None:
         """Run one seat's items, and then whatever the other seats have not reached."""
-        with self.function("share", "pool", "job", "words", "rounds", "area", "seat", "seats") as parameters:
+        names = "pool", "job", "words", "rounds", "area", "seat", "seats"
+        with self.function("share", *names) as parameters, self.default_rounding():
             pool, job, words, rounds, area, seat, seats = parameters
             scratch = area + (LINE - 1) & -LINE
-            saved = self.scratch(8)
-            if self.target.is_x86:  # a thread that flushes subnormals would change the results
-                self.control_register("stmxcsr", saved)
-                altered = ~(self.load(saved, "i32") & 0xFFC0).eq(_DEFAULT_MXCSR)
-                with self.when(altered):
-                    self.store(saved + 4, self.number(_DEFAULT_MXCSR, "i32"))
-                    self.control_register("ldmxcsr", saved + 4)
             with self.when(seats.eq(1)):
                 self.invoke(
                     "items", job, words, rounds, scratch, seats.like(0), self.word(job, BOXES) * rounds
@@ -164,8 +190,6 @@ class Driver(CpuCode):
                     self.invoke("items", job, words, rounds, scratch, first, at_most(first + chunk, end))
             if self.target.is_x86:
                 self.call("void", "llvm.x86.sse.sfence")  # streaming stores are otherwise unordered
-                with self.when(altered):
-                    self.control_register("ldmxcsr", saved)
 
     def emit_worker(self) -> None:
         with self.function("worker", "seat") as (seat,), self.repeat():
@@ -175,9 +199,7 @@ class Driver(CpuCode):
                 spins.set(spins.get() - 1)
                 self.pause()
                 with self.when((spins.get() & _YIELD_EVERY - 1).eq(_YIELD_EVERY - 1)):
-                    self.call(
-                        "i32", "sched_yield"
-                    )  # with other threads about, it may be on the caller's core
+                    self.call("i32", system.YIELD)  # with other threads about, it may be on the caller's core
             with self.when(spins.get().eq(0)), self.when(self.replace(seat, _STATE, _IDLE, _ASLEEP)):
                 self.call("i32", "PyThread_acquire_lock", self.word(seat, _LOCK), self.number(1, "i32"))
             with self.when(self.replace(seat, _STATE, _POSTED, _RUNNING)):
@@ -231,7 +253,7 @@ class Driver(CpuCode):
         work, tiles, shares = total.get(), most.get(), [Variable(self, one) for _ in range(3)]
         with self.when((work >= 2 * THREAD_BYTES) & (boxes * tiles > 1)):
             threads = select(self.word(job, SERIAL).eq(0), work // THREAD_BYTES, 1)
-            rounds = at_most(work // at_least(boxes * 2048, _ROUND_BYTES), 1 << 24)
+            rounds = at_most(work // at_least(boxes * 512, _ROUND_BYTES), 1 << 24)
             rounds, seats = at_least(rounds, at_most(threads, 16)), at_most(threads, self.word(pool, LIMIT))
             # Equal shares, so that each thread keeps its own data.
             rounds = at_most((at_most(rounds, tiles) + seats - 1) // seats * seats, tiles)
@@ -246,7 +268,7 @@ class Driver(CpuCode):
         found = Variable(self, self.number(0))
         with (
             self.when((wanted > 1) & ~team.eq(0)),
-            self.when(self.call("i32", "getpid").resized("i64").eq(self.word(team, openmp.PROCESS))),
+            self.when(self.call("i32", system.PROCESS_ID).resized("i64").eq(self.word(team, openmp.PROCESS))),
         ):
             size = self.indirectly("i32", self.word(team, openmp.SIZE)).resized("i64")
             found.set(select((size > 1) & (size * 2 >= wanted), size, 0))
@@ -273,7 +295,7 @@ class Driver(CpuCode):
                 spins.set(spins.get() - 1)
                 self.pause()
                 with self.when(spins.get() < 0):  # the worker may be waiting for this very core
-                    self.call("i32", "sched_yield")
+                    self.call("i32", system.YIELD)
 
     def emit_launch(self) -> None:
         names = "pool", "job", "words", "team"

@@ -209,21 +209,26 @@ class Shuffle(NamedTuple):
     """Fills a contiguous row with groups of a few elements, which lie `step` apart in the source.
 
     A BGRA image gives RGB with picks (2, 1, 0) and a step of 4. Its own word is the number of groups.
+    Groups of half bytes start on a byte, and each element is given a whole one.
     """
 
     bits: int
     picks: tuple[int, ...]
     step: int
 
+    @property
+    def width(self) -> int:
+        return max(self.bits // 8, 1)
+
     def lanes(self, target: Target) -> int:
-        return target.vector_bytes * 8 // self.bits
+        return target.vector_bytes // self.width
 
     def reach(self, target: Target) -> int:
         """The lanes among which one instruction moves an element."""
-        return (target.vector_bytes if self.bits >= target.permutes_from else 16) * 8 // self.bits
+        return (target.vector_bytes if 8 * self.width >= target.permutes_from else 16) // self.width
 
     def source(self, target: Target) -> str:
-        code, lanes, width = _Mover(target), self.lanes(target), self.bits // 8
+        code, lanes, width = _Mover(target), self.lanes(target), self.width
         places = [group * self.step + pick for group in range(lanes) for pick in self.picks]
         with code.step() as own:
             count = code.word(own, 0)
@@ -242,10 +247,10 @@ class Shuffle(NamedTuple):
         while pending:
             parts = (range(start, start + size) for start in range(0, lanes, size))
             lows = [min((pending[n] for n in part if n in pending), default=span.start) for part in parts]
-            lows = [min(low, span.stop - size) for low in lows]
-            windows = [
-                code.vectors(size).load_elements(first + low * (self.bits // 8), self.bits) for low in lows
-            ]
+            if self.bits == 4:
+                lows = [low - (low - span.start) % 2 for low in lows]
+            lows = [min(low, span.stop + len(span) % 2 * (self.bits == 4) - size) for low in lows]
+            windows = [code.vectors(size).load_elements(first + low * self.width, self.bits) for low in lows]
             picks = [lanes] * lanes  # a zero
             for lane, place in list(pending.items()):
                 if place < lows[lane // size] + size:

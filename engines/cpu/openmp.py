@@ -9,32 +9,23 @@ So they are ended before a fork. A child whose parent did not see to that never 
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
-import multiprocessing
 import os
 import sys
-from pathlib import Path
 from typing import Any
+
+from ...memory import system
 
 PARALLEL, SIZE, MEMBER, PROCESS = range(4)  # the words that the driver is given; the last may use the others
 _FUNCTIONS = "GOMP_parallel", "omp_get_max_threads", "omp_get_thread_num", "omp_pause_resource_all"
 _SOFT_PAUSE = 1
-_FORKED_WITHOUT_EXEC = 0x40  # among the flags of a Linux process
 
 _words = (ctypes.c_int64 * 4)()
 _paused = False
 
 
-def _is_forked() -> bool:
-    with contextlib.suppress(OSError):
-        if int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]) & _FORKED_WITHOUT_EXEC:
-            return True
-    return bool(multiprocessing.parent_process()) and multiprocessing.get_start_method(True) != "spawn"
-
-
-if not ("torch" in sys.modules and _is_forked()):
+if not ("torch" in sys.modules and system.is_forked()):
     _words[PROCESS] = os.getpid()
 
 
@@ -73,4 +64,4 @@ def _in_child() -> None:
     _words[PROCESS] = os.getpid() if _paused else 0
 
 
-os.register_at_fork(before=_before_fork, after_in_child=_in_child)
+system.at_fork(before=_before_fork, after_in_child=_in_child)

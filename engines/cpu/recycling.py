@@ -21,7 +21,8 @@ from typing import Any
 import numpy as np
 
 from ...memory.errors import OutOfMemory
-from ...memory.host import HUGE_PAGES, address_of
+from ...memory.host import address_of
+from ...memory.system import HUGE_PAGES
 from ...primitives.scalar.expression import Value, at_most
 from ..codegen.llvm import Variable, typed
 from . import compiler

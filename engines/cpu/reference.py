@@ -35,16 +35,33 @@ def _dtype(type: str, signed: bool = False) -> np.dtype[Any]:
     )
 
 
-def _fma(*arrays: Any) -> Any:
-    """In a wider type. What even that loses of an f64 product is found from the halves of its factors."""
-    dtype = arrays[0].dtype
-    a, b, c = (array.astype(np.float64 if dtype == np.float32 else np.longdouble) for array in arrays)
-    total = a * b + c
-    if dtype == np.float64:
-        x, y = ((array.view(np.uint64) >> 27 << 27).view(dtype).astype(a.dtype) for array in arrays[:2])
-        lost = x * y - a * b + x * (b - y) + (a - x) * y + (a - x) * (b - y)
-        total = np.where(np.isfinite(lost) & (lost != 0), total + lost, total)
-    return total.astype(dtype)
+def _exact_sum(a: Any, b: Any) -> tuple[Any, Any]:
+    total = a + b
+    part = total - a
+    return total, (a - (total - part)) + (b - part)
+
+
+def _odd_sum(a: Any, b: Any) -> Any:
+    """The f64 sum with its last bit set if any was lost, which a later rounding then takes into account."""
+    total, lost = _exact_sum(a, b)
+    even = np.isfinite(lost) & (lost != 0) & (total.view(np.uint64) & 1 == 0)
+    return np.where(even, np.nextafter(total, np.copysign(np.inf, lost)), total)
+
+
+def _fma(a: Any, b: Any, c: Any) -> Any:
+    """With no type wider than f64, which not every system has. An f64 product is two floats, near 1."""
+    if a.dtype == np.float32:
+        return _odd_sum(a.astype(np.float64) * b, c.astype(np.float64)).astype(np.float32)
+    (x, i), (y, j), (z, k) = map(np.frexp, (a, b, c))
+    x1, y1 = (each * (2**27 + 1) - (each * (2**27 + 1) - each) for each in (x, y))  # Veltkamp's upper halves
+    lost = x1 * y1 - x * y + x1 * (y - y1) + (x - x1) * y1 + (x - x1) * (y - y1)
+    total, rest = _exact_sum(x * y, np.ldexp(z, np.clip(k - i - j, -200, 200)))
+    plain = ~np.isfinite(total) | (x * y == 0) | ((k - i - j > 200) & (c != 0))
+    return np.where(
+        plain,
+        np.where(np.isfinite(x * y) & np.isinf(c), c, a * b + c),
+        np.ldexp(total + _odd_sum(rest, lost), i + j),
+    )
 
 
 class _Arrays(Builder):

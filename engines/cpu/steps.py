@@ -241,14 +241,19 @@ def _access(tile: Tile, n: int, depth: int, lanes: int) -> str:
     return "direct"
 
 
+def _staging_cost(tile: Tile, operand: int) -> int:
+    if operand < tile.program.outputs and tile.bits(operand) == 4:  # half a byte at a time
+        return 10_000
+    return 200 if _invariant(tile, operand) else 4000 if _by_rows(tile, operand) else 1000
+
+
 def _cost(tile: Tile, depth: int, access: Sequence[str], lanes: int) -> int:
     """About how many passes over the tile this choice takes, in thousandths."""
     loops = tile.box.loops
     length = math.prod(loop.extent for loop in loops[:depth])
     if length < lanes and depth < len(loops):
         return 1 << 40
-    staged = [n for n, how in enumerate(access) if how == "staged"]
-    staging = sum(200 if _invariant(tile, n) else 4000 if _by_rows(tile, n) else 1000 for n in staged)
+    staging = sum(_staging_cost(tile, n) for n, how in enumerate(access) if how == "staged")
     ragged = -(-length // lanes) - length // lanes  # 0 or 1, without a branch for a recipe to guard
     return staging + 1000 * lanes * (2 + ragged * (12 if tile.large else 2)) // max(length, lanes)
 
@@ -264,13 +269,24 @@ def _mover(tile: Tile, loops: Sequence[Loop], source: int, target: int, fetch: t
     if len(box.loops) > 1 and _copy_rows(box, bits, width) and box.loops[0].extent * width in (2, 4, 8):
         width *= operator.index(box.loops[0].extent)  # a row this short is one element, which can be shuffled
         box, bits = box._replace(loops=box.loops[1:]), [8 * width] * 2
-    chosen = _pick(box, bits, width, tile.target) if tile.shuffles else None
+    on_bytes = bits[0] != 4 or any(tile.on_bytes(source, dim) for dim in range(len(tile.box.loops)))
+    picks = tile.shuffles and bits[1] != 4 and (bits[0] != 4 or _in_whole_groups(tile, source))
+    chosen = _pick(box, bits[0], width, tile.target, True) if picks else None
     chosen = chosen or _copy_rows(box, bits, width)
-    if chosen is None and tile.shuffles and bits[1] != 4:
-        packed_rows = bits[0] != 4 or any(tile.on_bytes(source, dim) for dim in range(len(tile.box.loops)))
-        chosen = _turn(box, bits[0], width, tile) if packed_rows else None
-    chosen = chosen or (_pick(box, bits, width, tile.target, 0) if tile.shuffles else None)
+    if chosen is None and tile.shuffles and bits[1] != 4 and on_bytes:
+        chosen = _turn(box, bits[0], width, tile)
+    if chosen is None and picks and bits[0] != 4:
+        chosen = _pick(box, bits[0], width, tile.target, False)
     return _step(chosen or _copy_elements(box, bits, width), source, target, fetch)
+
+
+def _in_whole_groups(tile: Tile, operand: int) -> bool:
+    """Whether the half bytes along the innermost loop always start on a byte, in either direction."""
+    if not tile.box.loops:
+        return False
+    (extent, strides), *others = *tile.box.loops, *tile.outer
+    lowest = tile.box.offsets[operand] + min(strides[operand], 0) * (extent - 1)
+    return not any(count % 2 for count in (lowest, *(loop.strides[operand] for loop in others)))
 
 
 def _step(choice: _Choice, source: int, target: int, fetch: tuple[int, list[int]]) -> Step:
@@ -300,21 +316,27 @@ def _copy_elements(box: Box, bits: Sequence[int], width: int) -> _Choice:
     return Elements(*bits), box, [dim], [extent, source_stride, target_stride]
 
 
-def _pick(box: Box, bits: Sequence[int], width: int, target: Target, short: int = 1) -> _Choice | None:
-    """The choice for a long loop with a small stride, around `short` loops that make a group."""
-    if 4 in bits or len(box.loops) <= short:
+def _pick(box: Box, bits: int, width: int, target: Target, grouped: bool) -> _Choice | None:
+    """The choice for a long loop with a small stride, around any short ones that make a group."""
+    picks, loops = [0], list(box.loops)
+    while loops and loops[0].strides[0] == len(picks) * width and len(picks) * loops[0].extent <= MAX_WAYS:
+        extent, (_, stride) = loops.pop(0)
+        if abs(stride) * (extent - 1) >= MAX_WAYS * width or stride % width:
+            return None
+        picks = [pick + n * operator.index(stride // width) for n in range(extent) for pick in picks]
+    if not loops or grouped != (len(picks) > 1):
         return None
-    ways, (dense, within) = box.loops[0] if short else Loop(1, (width, 0))
-    count, (pitch, step) = box.loops[short]
-    if ways > MAX_WAYS or (dense, pitch) != (width, ways * width) or not 0 < abs(step) <= MAX_WAYS * width:
+    count, (pitch, step) = loops[0]
+    if (
+        pitch != len(picks) * width
+        or not 0 < abs(step) <= MAX_WAYS * width
+        or step % (2 if bits == 4 else width)
+    ):
         return None
-    if abs(within) * (ways - 1) >= MAX_WAYS * width or within % width or step % width:
+    shuffle = Shuffle(bits, tuple(picks), operator.index(step // width))
+    if count < shuffle.lanes(target) or 2 * abs(shuffle.step) > shuffle.reach(target) * len(picks):
         return None
-    picks = tuple(way * operator.index(within // width) for way in range(ways))
-    shuffle = Shuffle(bits[0], picks, operator.index(step // width))
-    if count < shuffle.lanes(target) or 2 * abs(shuffle.step) > shuffle.reach(target) * ways:
-        return None
-    return shuffle, box, range(short + 1), [count]
+    return shuffle, box, range(len(box.loops) - len(loops) + 1), [count]
 
 
 def _turn(box: Box, bits: int, width: int, tile: Tile) -> _Choice | None:

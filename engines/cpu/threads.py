@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
-import math
 import numbers
 import os
-from collections.abc import Iterator
-from pathlib import Path
 
+from ...memory import system
 from ...memory.errors import InvalidArguments
 
 MAX_THREADS = 256
@@ -46,31 +43,10 @@ def get_num_threads() -> int:
 def _default_threads() -> int:
     text = os.environ.get("TILEWISE_NUM_THREADS")
     if not text:
-        allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        return min([allowed, *cpu_quotas(Path("/"))])
+        return system.usable_cpus()
     if not text.isdecimal() or int(text) < 1:
         raise InvalidArguments(f"TILEWISE_NUM_THREADS must be a positive integer, not {text!r}")
     return int(text)
-
-
-def cpu_quotas(root: Path) -> Iterator[int]:
-    """The CPUs' worth of time that each control group around this process allows, rounded up.
-
-    A container sees its own group at the top of the mount, whatever path it is told, so each level is tried.
-    """
-    with contextlib.suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            if controllers and "cpu" not in controllers.split(","):
-                continue
-            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-            group = Path(path.lstrip("/"))
-            for level in (group, *group.parents):
-                folder = root / "sys/fs/cgroup" / ("cpu" if controllers else "") / level
-                with contextlib.suppress(OSError, ValueError):  # with no quota, version 2 has "max"
-                    quota, period = map(int, " ".join((folder / f).read_text() for f in files).split())
-                    if quota > 0:
-                        yield math.ceil(quota / period)
 
 
 def _forget_workers() -> None:
@@ -80,4 +56,4 @@ def _forget_workers() -> None:
         get_num_threads()
 
 
-os.register_at_fork(after_in_child=_forget_workers)
+system.at_fork(after_in_child=_forget_workers)

@@ -29,6 +29,7 @@ ALIASED = _Aim(128, 1024, 16 << 10, 96 << 10)
 ALIASING_STRIDE = 32 << 10
 DIRECT_BYTES = 64 << 10  # moved by a tile that needs no buffer
 MAX_ROWS = 128
+_PAGE, _STREAMS = 4096, 16  # the processor prefetches along so many pages at once
 _UNTILED_ROWS = 1024
 _SHORT_ROW = 64
 _WHOLE_ROW = 16  # tiles' worth of a row that is left uncut
@@ -90,7 +91,10 @@ def tile_shape(program: Program, box: Box, large: bool) -> list[int]:
     for dim, loop in enumerate(loops):
         spare = wanted // math.prod(shape)
         if dim and loops[0].strides[0] * loops[0].extent != loops[1].strides[0]:
-            spare = min(spare, MAX_ROWS // math.prod(shape[1:]))
+            scattered = (
+                large and loops[0].strides[0] * loops[0].extent < LINE and loops[1].strides[0] >= _PAGE
+            )
+            spare = min(spare, (_STREAMS if scattered else MAX_ROWS) // math.prod(shape[1:]))
         if spare >= 2:
             shape[dim] = _round_extent(loop.extent, shape[dim] * spare, large)
         if shape[dim] < loop.extent:

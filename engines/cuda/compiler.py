@@ -1,19 +1,22 @@
-"""From NVVM IR or CUDA C to machine code. It needs no GPU. Every use of numba-cuda is here."""
+"""From NVVM IR or CUDA C to machine code. It needs no GPU."""
 
 from __future__ import annotations
 
 import functools
-import importlib.metadata
 import re
 from collections.abc import Sequence
 from typing import Any
 
-from cuda.bindings import nvjitlink, nvrtc
+from cuda.bindings import nvjitlink, nvrtc, nvvm
 
 from ...memory.errors import DeviceError
 from ..codegen import cache
 from ..codegen.compile_lock import compiling
 
+_DATA_LAYOUT = (  # the one that the NVVM IR specification gives for 64 bits
+    "e-p:64:64:64-i1:8:8-i8:8:8-i16:16:16-i32:32:32-i64:64:64-i128:128:128-f32:32:32-f64:64:64"
+    "-v16:16:16-v32:32:32-v64:64:64-v128:128:128-n16:32:64"
+)
 # Names a kernel's parameter types by their `struct` formats, which then show in a mangled name.
 _PROBE = """
 template <class T> struct tilewise_kind { static const char code = 'X'; };
@@ -32,31 +35,39 @@ template <class T> __global__ void tilewise_probe() {}
 
 @functools.cache
 def _versions() -> tuple[Any, ...]:
-    from cuda.bindings import nvvm
-
     try:
-        return importlib.metadata.version("numba-cuda"), nvvm.ir_version(), nvjitlink.version()
+        return nvvm.ir_version(), nvjitlink.version()
     except RuntimeError as error:
         raise DeviceError(
-            f"CUDA's compiler libraries are missing; install tilewise[cuda]: {error}"
+            f"CUDA's compiler libraries are missing; install tilewise[cuda] or tilewise[cuda12]: {error}"
         ) from error
 
 
 def to_ptx(source: str, capability: int) -> bytes:
-    """This uses numba-cuda's compiler below its Python front end, which does not load on NumPy 2.5."""
-    from numba.cuda.cudadrv import nvvm
-
-    compiler = nvvm.NVVM()
-    version = ", ".join(f"i32 {number}" for number in compiler.get_ir_version())
-    head = f'target triple = "nvptx64-nvidia-cuda"\ntarget datalayout = "{compiler.data_layout}"\n'
-    # Without contraction, every rounding is where the expression puts it.
-    unit = nvvm.CompilationUnit({"arch": f"compute_{capability}", "fma": False})
+    version = ", ".join(f"i32 {number}" for number in _versions()[0])
+    head = f'target triple = "nvptx64-nvidia-cuda"\ntarget datalayout = "{_DATA_LAYOUT}"\n'
+    module = f"{head}{source}!nvvmir.version = !{{!3}}\n!3 = !{{{version}}}\n".encode()
+    program = nvvm.create_program()
     try:
-        unit.add_module(f"{head}{source}!nvvmir.version = !{{!3}}\n!3 = !{{{version}}}\n".encode())
-        return unit.compile()
-    except Exception as error:
-        saved = cache.save_source(cache.digest(source), source)
-        raise DeviceError(f"a CUDA kernel failed to build; {saved}\n{error}\n{unit.get_log()}") from None
+        nvvm.add_module_to_program(program, module, len(module), "kernel")
+        # Without contraction, every rounding is where the expression puts it.
+        nvvm.compile_program(program, 2, [f"-arch=compute_{capability}", "-fma=0"])
+        ptx = bytearray(nvvm.get_compiled_result_size(program))
+        nvvm.get_compiled_result(program, ptx)
+        return bytes(ptx)
+    except nvvm.nvvmError as error:
+        log = bytearray(nvvm.get_program_log_size(program))
+        nvvm.get_program_log(program, log)
+        saved, reason = cache.save_source(cache.digest(source), source), log.decode().rstrip("\0")
+        if error.status == nvvm.Result.ERROR_INVALID_OPTION:
+            toolkit = ".".join(map(str, _versions()[1]))
+            raise DeviceError(
+                f"CUDA {toolkit} cannot compile for compute capability {capability / 10}; "
+                "tilewise[cuda] starts at 7.5, and tilewise[cuda12] at 5.0"
+            ) from None
+        raise DeviceError(f"a CUDA kernel failed to build; {saved}\n{error}\n{reason}") from None
+    finally:
+        nvvm.destroy_program(program)
 
 
 def _assemble(ptx: bytes, capability: int) -> bytes:

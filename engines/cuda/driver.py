@@ -14,6 +14,7 @@ from cuda.bindings import driver as cu
 from ...memory.errors import DeviceError, OutOfMemory
 from ...memory.libraries.library import Queue
 from ...memory.symbolic import packed
+from ...memory.system import CUDA_DRIVER
 from ..gpu.code import THREADS
 from ..streams import Event, Mark, Stream
 
@@ -37,7 +38,7 @@ def check(result: tuple[Any, ...]) -> Any:
 @functools.cache
 def _launch_kernel() -> Any:
     """The launch with the fewest arguments, through ctypes, which converts them faster than the bindings."""
-    return ctypes.CDLL("libcuda.so.1").cuLaunchKernelEx
+    return ctypes.CDLL(CUDA_DRIVER).cuLaunchKernelEx
 
 
 class _Current:

@@ -12,8 +12,8 @@ from ..desc import MemoryDesc, placed, retyped
 from ..dlpack import HOST, Device
 from ..dtypes import U8, data_type
 from ..errors import InvalidArguments, OutOfMemory, Recording, Unimplemented
-from ..host import ask_for_huge_pages
 from ..symbolic import later
+from ..system import ask_for_huge_pages
 from .library import Allocator, Inspected, Library, Queue
 
 LARGE_BYTES = 4 << 20

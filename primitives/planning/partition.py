@@ -13,6 +13,7 @@ from ..graph.dataflow import Dataflow
 from ..graph.indexing import Frame, IndexMap, aligned
 from ..graph.joins import Join
 from ..graph.lookups import Lookup
+from ..graph.node import Info
 from ..graph.pointwise import Scaling
 from ..graph.views import View
 from .anchors import Anchor, anchor_of, anchored
@@ -22,6 +23,7 @@ from .placement import SPARE_PARTS
 # the number of kernel arguments, and the depth to which placement recurses.
 BUDGET = 96
 MAX_OUTPUTS = 8
+_MANY = 1 << 14  # lookups, which take longer than another launch
 
 
 class Group(NamedTuple):
@@ -80,10 +82,17 @@ def _union(cones: Sequence[_Cone]) -> _Cone:
     )
 
 
+def _repeats(source: Info, reader: Info) -> bool:
+    """Whether each of many elements would be computed many times over."""
+    count = math.prod(source.shape)
+    return count >= _MANY and 8 * count <= math.prod(reader.shape) and not reader.seams
+
+
 class _Partition:
     def __init__(self, flow: Dataflow, apart: Separations) -> None:
         self.flow, self.stored, self.cones = flow, set(apart.plain), dict[int, _Cone]()
         self.apart, self._anchors = apart, dict[int, Anchor]()
+        self._looked_up = set[int]()  # the values that take a lookup to compute
 
     def cone(self, number: int) -> _Cone:
         if number in self.stored or number not in self.cones:
@@ -154,6 +163,8 @@ class _Partition:
             in_blocks = isinstance(node, Scaling) and any(index.quotients for index in at)
             if in_blocks and source in self.cones and source not in self._anchors:
                 self.stored.add(source)  # or it would be computed again for each element of a block
+            if source in self._looked_up and _repeats(self.flow.infos[source], info):
+                self.stored.add(source)
         if isinstance(node, Lookup):
             self._store_table(sources[0])
         computed.sort(key=lambda source: self.cone(source).weight)
@@ -168,6 +179,8 @@ class _Partition:
             self.stored.update(chosen or computed[-1:])
             computed = [source for source in computed if source not in self.stored]
         self.cones[number] = cone
+        if isinstance(node, Lookup) or self._looked_up.intersection(sources) - self.stored:
+            self._looked_up.add(number)
         if (self._anchors or info.frame) and (anchor := self._anchor(number)[0]):
             self._anchors[number] = anchor
 

@@ -27,7 +27,7 @@ def groups_of(op, residue=0):
 
 
 def ptx_of(op, capability=90):
-    need("numba_cuda")
+    need("cuda.bindings")
     from tilewise.engines.cuda import code, compiler
 
     kernel, work = next(iter(groups_of(op).items()))
@@ -68,6 +68,14 @@ def test_hardware_conversions_are_used_only_where_they_exist(capability):
     ptx = ptx_of(tw.Binary("add", D((64,), "f8_e4m3"), D((64,), "f16"), D((64,), "bf16")), capability)
     assert ("e4m3x2" in ptx) == (capability >= 89)
     assert ("bf16x2" in ptx) == (capability >= 80)
+
+
+def test_the_oldest_gpu_is_served_and_an_older_one_is_told_why():
+    oldest = {12: 50, 13: 75}[need("cuda.bindings.nvjitlink").version()[0]]
+    for name in ("vector", "odd tiles", "groups"):
+        assert f".target sm_{oldest}" in ptx_of(FAMILIES[name][0], oldest)
+    with pytest.raises(tw.DeviceError, match=r"cannot compile for compute capability 3\.0.*cuda12"):
+        ptx_of(FAMILIES["vector"][0], 30)
 
 
 def test_accesses_are_16_bytes_unless_the_view_is_misaligned():
@@ -196,7 +204,7 @@ for kind in ("cuda", "opencl"):
 
 
 def test_parameter_types_of_a_cuda_c_kernel_are_found():
-    need("numba_cuda")
+    need("cuda.bindings")
     from tilewise.engines.cuda.compiler import compile_c
 
     source = "__global__ void k(const float* __restrict__ a, int n, float s, size_t z, float2 v) {}"

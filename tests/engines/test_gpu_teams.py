@@ -26,7 +26,7 @@ def kernels_of(plan, hardware=H100, residue=0):
 
 @pytest.mark.parametrize("name", TEAMS)
 def test_family_is_chosen_and_compiles(name):
-    need("numba_cuda")
+    need("cuda.bindings")
     from tilewise.engines.cuda import code, compiler, tables
 
     op, traits = TEAMS[name]

@@ -158,3 +158,13 @@ def test_transposes_of_pixels(engine, ways, dtype, rows):
     x = values((rows, 816 - rows, ways), np.uint8) % 16
     source = tw.reorder(put(engine, x), dtype="u8" if dtype == "u4" else dtype)
     assert_same(tw.reorder(tw.reorder(source, dtype=dtype, layout="bac"), dtype="u8"), x)
+
+
+@pytest.mark.parametrize(
+    "key", [np.s_[:, ::-1], np.s_[:, 1::-1], np.s_[::-1, :3], np.s_[:, 2::-1], np.s_[:, 1:]]
+)
+def test_groups_of_half_bytes(fenced, key):
+    for count in (64, 1001):
+        packed = fenced(values((count, 2), np.uint8) * np.uint8(7), True)
+        halves = np.stack([packed & 15, packed >> 4], -1).reshape(-1, 4)
+        assert_same(tw.fuse(lambda x: x.view("u4")[key])(packed, dtype="u8"), halves[key])

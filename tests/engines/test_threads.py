@@ -5,7 +5,7 @@ from children import python, script
 from programs import PRELUDE, on_linux, run
 
 import tilewise as tw
-from tilewise.engines.cpu.threads import cpu_quotas
+from tilewise.memory.system import cpu_quotas
 
 
 def test_eight_threads_compile_and_call_at_once(tmp_path):
@@ -89,7 +89,7 @@ def test_idle_workers_sleep_and_wake_for_work():
 def test_affinity_sets_the_thread_count_and_binds_the_workers():
     code = """
         from pathlib import Path
-        from tilewise.engines.cpu.threads import cpu_quotas
+        from tilewise.memory.system import cpu_quotas
 
         most = min(len(os.sched_getaffinity(0)), 256, *cpu_quotas(Path('/')))
         print(tw.get_num_threads() == most, flush=True)
@@ -145,8 +145,8 @@ def test_a_containers_quota_is_found(groups, files, quotas, tmp_path):
 
 def test_the_default_thread_count_keeps_within_the_quota():
     code = """
-        from tilewise.engines.cpu import threads
-        os.sched_getaffinity, threads.cpu_quotas = lambda pid: range(16), lambda root: [5, 3]
+        from tilewise.memory import system
+        os.sched_getaffinity, system.cpu_quotas = lambda pid: range(16), lambda root: [5, 3]
         print(tw.get_num_threads())
     """
     assert run(code, TILEWISE_NUM_THREADS="") == "3"

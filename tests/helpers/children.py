@@ -30,7 +30,7 @@ def started(*args, cwd=None, **variables):
             yield process
         finally:
             with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
+                os.killpg(process.pid, signal.SIGKILL) if os.name == "posix" else process.kill()
 
 
 def finished(process, status=0):

@@ -3,6 +3,7 @@
 import ast
 import graphlib
 import importlib.util
+import re
 import shutil
 import subprocess
 import zipfile
@@ -63,13 +64,24 @@ def git_url(source):
     return f"git+{source.as_uri()}"
 
 
+@pytest.fixture(scope="module")
+def without_links(git_url, tmp_path_factory):
+    """A checkout as git makes it on Windows, where a link is a file that names its target."""
+    folder = tmp_path_factory.mktemp("checkout")
+    subprocess.run(
+        ["git", "clone", "-qc", "core.symlinks=false", git_url.removeprefix("git+"), folder], check=True
+    )
+    assert (folder / "tilewise" / "engines").is_file()
+    return folder
+
+
 def test_the_wheel_holds_every_module_and_nothing_else(wheel):
     with zipfile.ZipFile(wheel) as archive:
         names = {name for name in archive.namelist() if ".dist-info/" not in name}
     assert names == {*MODULES, "tilewise/py.typed"}
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git_url"])
+@pytest.mark.parametrize("origin", ["wheel", "git_url", "without_links"])
 def test_an_install_runs_beside_modules_with_the_names_of_ours(origin, request, tmp_path):
     site = tmp_path / "site"
     options = "--no-deps", "--no-index", "--no-build-isolation", "--no-compile", "--target", site
@@ -112,11 +124,26 @@ def test_no_module_imports_in_a_circle():
     graphlib.TopologicalSorter(graph).prepare()
 
 
-def test_one_module_uses_numba_cuda():
-    users = {
-        name for name in MODULES for other in imports(name) if other.startswith(("numba.cuda", "numba_"))
-    }
-    assert users == {"tilewise/engines/cuda/compiler.py"}
+def test_two_modules_use_numba_and_one_knows_the_system():
+    users = {name for name in MODULES for other in imports(name) if other.startswith("numba")}
+    assert users == {"tilewise/engines/cpu/compiler.py", "tilewise/tracing/vectorized.py"}
+    posix = re.compile(r"sys\.platform|register_at_fork|getuid|sched_|/proc/|\.so\b")
+    assert [name for name, path in MODULES.items() if posix.search(path.read_text())] == [
+        "tilewise/memory/system.py"
+    ]
+
+
+def test_a_numba_whose_internals_have_moved_is_named():
+    code = """
+        import numba.core.codegen, numpy as np, tilewise as tw
+        del numba.core.codegen.JITCPUCodegen
+        try:
+            tw.eltwise("relu", np.ones(3))
+        except tw.DeviceError as error:
+            print(numba.__version__, error)
+    """
+    version, message = python("-c", script(code))[0].split(" ", 1)
+    assert f"(numba {version}, llvmlite " in message and "tested with numba 0.62" in message
 
 
 def test_importing_loads_no_framework_device_library_or_compiler():

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ..engines.cpu.compiler import numba_internals
 from ..memory.dtypes import data_type
 from ..memory.errors import Unimplemented
 from ..primitives.graph.foreign import Call, Foreign
@@ -29,6 +30,7 @@ def node_for(function: Any, kinds: Sequence[Any]) -> Call:
 
 
 @functools.lru_cache(maxsize=256)
+@numba_internals()
 def _foreign(function: Any, loop: tuple[np.dtype[Any], ...]) -> Foreign:
     import numba
 

@@ -1,0 +1,74 @@
+"""All that differs between Linux, macOS and Windows."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import math
+import mmap
+import multiprocessing
+import os
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+_WINDOWS = sys.platform == "win32"
+# The C functions that native code calls, each without arguments and for a 32-bit result.
+YIELD, PROCESS_ID = ("SwitchToThread", "GetCurrentProcessId") if _WINDOWS else ("sched_yield", "getpid")
+CUDA_DRIVER = "nvcuda.dll" if _WINDOWS else "libcuda.so.1"
+HUGE_PAGES = getattr(mmap, "MADV_HUGEPAGE", 0)  # the advice that asks for them, where there is one
+_FORKED_WITHOUT_EXEC = 0x40  # among the flags of a Linux process
+_libc = functools.cache(lambda: ctypes.CDLL(None))
+
+
+def ask_for_huge_pages(address: int, nbytes: int) -> None:
+    """NumPy does this for its own large arrays. New pages of 4 KiB are mapped at a sixth of the speed."""
+    if HUGE_PAGES:
+        skipped = -address % mmap.PAGESIZE
+        _libc().madvise(ctypes.c_void_p(address + skipped), ctypes.c_size_t(nbytes - skipped), HUGE_PAGES)
+
+
+def at_fork(**handlers: Callable[[], object]) -> None:
+    if not _WINDOWS:
+        os.register_at_fork(**handlers)
+
+
+def is_forked() -> bool:
+    with contextlib.suppress(OSError):
+        if int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]) & _FORKED_WITHOUT_EXEC:
+            return True
+    return bool(multiprocessing.parent_process()) and multiprocessing.get_start_method(True) != "spawn"
+
+
+def is_private(folder: Path) -> bool:
+    """Whether no other user can write to it. On Windows, that is so by default inside the user's profile."""
+    status = folder.stat()
+    if _WINDOWS:
+        return folder.resolve().is_relative_to(Path.home().resolve())
+    return status.st_uid == os.getuid() and not status.st_mode & 0o022
+
+
+def usable_cpus() -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min([allowed, *cpu_quotas(Path("/"))])
+
+
+def cpu_quotas(root: Path) -> Iterator[int]:
+    """The CPUs' worth of time that each control group around this process allows, rounded up.
+
+    A container sees its own group at the top of the mount, whatever path it is told, so each level is tried.
+    """
+    with contextlib.suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controllers and "cpu" not in controllers.split(","):
+                continue
+            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+            group = Path(path.lstrip("/"))
+            for level in (group, *group.parents):
+                folder = root / "sys/fs/cgroup" / ("cpu" if controllers else "") / level
+                with contextlib.suppress(OSError, ValueError):  # with no quota, version 2 has "max"
+                    quota, period = map(int, " ".join((folder / f).read_text() for f in files).split())
+                    if quota > 0:
+                        yield math.ceil(quota / period)
