@@ -121,7 +121,8 @@ def _make_odd(near: Value, too_large: Value, too_small: Value) -> Value:
 
 def _round_to_integer(x: Value, dtype: DataType) -> Element:
     low, high = dtype.bounds
-    x = at_least(select(x.is_nan(), 0.0, x), float(low)) if low else select(x > 0.0, x, 0.0)
+    # A quarter rounds to zero. With zero itself, LLVM would drop this after a relu, and so keep a NaN.
+    x = at_least(select(x.is_nan(), 0.0, x), float(low)) if low else select(x > 0.25, x, 0.25)
     if dtype.bits <= 16:
         return integer(split_integer(at_most(x, float(high)))[1], low, high, dtype)
     x, beyond = x.op("rint"), float(high + 1)

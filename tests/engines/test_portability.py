@@ -148,14 +148,9 @@ def test_the_driver_and_kernels_compile_for_macos(triple, cpu, monkeypatch):
     import llvmlite.binding as llvm
 
     llvm.initialize_all_targets(), llvm.initialize_all_asmprinters()
-    if triple.startswith("arm") != compiler.target().is_arm:
-        try:
-            llvm.Target.from_triple(triple)
-        except RuntimeError:
-            pytest.skip("this LLVM has only the host's architecture")
     x = sample((300, 301), np.float16)
     (kernel,) = tw.fuse(lambda x: tw.softmax(x.T)).compile(x).kernels
     monkeypatch.setattr(compiler, "target", lambda: compiler.Target(triple, cpu, frozenset()))
-    machine = llvm.Target.from_triple(triple).create_target_machine(cpu)
+    machine = llvm.Target.from_triple(triple).create_target_machine(cpu, codemodel="default")
     for source in (builtins._source.__wrapped__(), kernel.source()):
         assert machine.emit_object(llvm.parse_assembly(source))[:4] == bytes.fromhex("cffaedfe")

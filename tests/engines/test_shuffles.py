@@ -146,7 +146,7 @@ def test_a_few_channels_and_their_padding_are_written_together(engine, channels,
     x = values((2, channels, 367, 369), np.float32)
     desc = tw.MemoryDesc(x.shape, dtype, f"nChw{block}c")
     out = tw.reorder(put(engine, np.full(desc.padded_shape, 7, np.uint8)), dtype=dtype, layout=desc.layout)
-    blocked = engine.create_memory(desc, out.handle)
+    blocked = engine.create_memory(desc, out.as_bytes() if engine.kind == "cuda" else out.handle)
     tw.eltwise("linear", tw.reorder(put(engine, x), out=blocked), 1, 1, out=blocked)
     assert_same(fetch(out).astype(np.float32), np.pad(x + 1, ((0, 0), (0, block - channels), (0, 0), (0, 0))))
     assert len(tw.Reorder(tw.MemoryDesc(x.shape, "f32"), desc).plan.stages[0].sweeps) == 1

@@ -208,6 +208,13 @@ def test_a_python_number_converts_to_any_type(engine):
             assert_same(found, oracle.convert(oracle.number(number), dtype), f"{number} as {dtype}")
 
 
+def test_a_nan_that_relu_keeps_converts_to_zero(engine):
+    payloads = (np.arange(300, dtype=np.uint32) | 0x7FC00000).view(np.float32)
+    for dtype in ("u8", "u32"):
+        source = tw.reorder(payloads, out=engine.create_memory(tw.MemoryDesc((300,), "f32")))
+        assert not any(tw.eltwise("relu", source, dtype=dtype).tobytes())
+
+
 def test_exact_functions_of_integers_are_exact(engine):
     functions = [("relu", ()), ("abs", ()), ("square", ()), ("round", ())]
     functions += [("clip", (-(2**31) - 1, 2**53 + 1)), ("clip", (-5, 0))]

@@ -124,7 +124,7 @@ def apply(tracer: Any, ufunc: Any, *given: Any, dtype: Any = None, casting: Any 
         )
     signature = {} if dtype is None else {"signature": (*[None] * ufunc.nin, *[np.dtype(dtype)] * ufunc.nout)}
     loop = ufunc.resolve_dtypes((*kinds, *[None] * ufunc.nout), casting=casting, **signature)
-    if any(each.kind in "cmMOSU" or each == np.longdouble for each in loop):
+    if any(each.kind in "cmMOSU" or each.itemsize > 8 for each in loop):
         raise Unimplemented(f"{spelled(ufunc)} of {loop[0]} is not traced; {OUTSIDE}")
     if ufunc is np.spacing and loop[0] == np.float16:  # NumPy's is then always the step upwards
         x = tracer.array(operands[0]).astype(loop[0])
