@@ -1,7 +1,6 @@
-"""Results as text, in the manual, and as a chart."""
+"""Results as text, as a page, and as a chart."""
 
 import json
-import re
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +20,11 @@ MODULES |= {
     "pytorch": in_pytorch,
     "pytorch-gpu": in_pytorch,
 }
+PREFACE = """# Benchmark results
+
+`python -m benchmarks report` writes this page from the files beside it.
+[Performance](../../docs/performance.md) has the method.
+"""
 COLOURS = {
     "tilewise": "#0072b2",
     "oneDNN": "#e69f00",
@@ -70,17 +74,11 @@ def _draw(results: list[Result], path: Path) -> None:
 
 
 def publish(folder: Path = RESULTS, docs: Path = ROOT / "docs") -> None:
-    """Rewrite each region of the performance page that is marked with a result's name, and draw the chart."""
+    """Write the page of tables beside the stored results, and draw the chart."""
     results = {path.stem: json.loads(path.read_text()) for path in sorted(folder.glob("*.json"))}
-    page = docs / "performance.md"
-    text = page.read_text() if page.exists() else ""
-    for name, result in results.items():
-        opening, closing = f"<!-- {name} -->", f"<!-- /{name} -->"
-        if region := re.search(f"{re.escape(opening)}.*?{re.escape(closing)}", text, re.DOTALL):
-            text = text.replace(region[0], f"{opening}\n\n{render(result)}\n\n{closing}")
-            page.write_text(text)
-        else:
-            print(f"{page} has no region from {opening} to {closing}")
+    order = sorted(results, key=lambda name: ([*MODULES].index(results[name]["suite"]), name))
+    sections = [f"## {name}\n\n{render(results[name])}\n" for name in order]
+    (folder / "README.md").write_text("\n".join([PREFACE, *sections]))
     if charted := [results[name] for name in ("large", "gpu") if name in results]:
         docs.mkdir(exist_ok=True)
         try:
