@@ -214,6 +214,59 @@ def test_a_write_through_a_reshape_that_may_be_a_copy_is_refused():
         compiled(sample((4, 3)).T)
 
 
+def written_first(x):
+    y = np.zeros((3, 4), np.float32, "F")
+    y[0] = 1
+    return y
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x: x[0, ::2],
+        lambda x: (x * 2)[:, 0],
+        lambda x: x.copy("F"),
+        lambda x: np.asfortranarray(x) + 1,
+        lambda x: np.zeros((3, 4), np.float32, "F"),
+        lambda x: np.zeros((130, 131), np.float32, "F"),
+        lambda x: np.diag(np.ones(4, np.float32))[:, [2, 1]],
+        written_first,
+        lambda x: x[:, [2, 1, 0]],
+        lambda x: x[:, np.arange(3)] + 1,
+        lambda x: np.lib.stride_tricks.sliding_window_view(x, (2, 2)) + 1,
+    ],
+)
+def test_a_write_through_a_ravel_that_numpy_copies_is_refused(make):
+    def function(x):
+        y = make(x)
+        y.ravel()[0] = x[1, 1]
+        return y
+
+    assert not make(sample((3, 4))).flags.c_contiguous
+    with pytest.raises(tw.Unimplemented, match="strides"):
+        tw.jit(function)(sample((3, 4)))
+
+
+def test_the_ravel_of_a_vector_is_a_view_only_if_that_is_contiguous():
+    def function(x):
+        x.ravel()[0] = 1
+
+    compiled = tw.jit(function)
+    assert_as_numpy(compiled, sample(8))
+    with pytest.raises(tw.Unimplemented, match="strides"):
+        compiled(sample(8)[::2])
+
+
+def test_a_selection_that_needs_no_cast_is_not_copied():
+    def function(x):
+        chosen = x[x > 0]
+        same = chosen.astype(x.dtype, copy=False)
+        same += 1
+        return chosen.max()
+
+    assert_as_numpy(tw.jit(function), sample(9))
+
+
 @pytest.mark.parametrize(
     ("function", "error"),
     [

@@ -18,7 +18,7 @@ from .values import Array, Selection, Steps, real_view
 
 
 def _assigned(array: Any, steps: Steps, key: Any, value: Any) -> Any:
-    copy = array.copy()
+    copy = array.copy("K")
     real_view(copy, steps)[key] = value
     return copy
 

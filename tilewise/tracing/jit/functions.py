@@ -59,17 +59,26 @@ def _scalar(rule: Rule) -> Rule:
 
 def _getitem(a: Array, key: Any) -> Any:
     if (joined := subscripts.channels(a, key)) is not None:
+        a.tracer.transposed = True
         return joined
     items = subscripts.parsed(a, key)
     if any(map(subscripts.is_mask, items)):
         return selections.through(a, items)[1]
     found = subscripts.subscript(a, tuple(slice(*x) if isinstance(x, tuple) else x for x in items))
     looked_up = [item for item in items if type(item) is Array]
+    a.tracer.transposed |= bool(looked_up) and type(items[0]) is not Array  # NumPy puts indices outermost
     if found.ndim and looked_up and all(item.scalar for item in looked_up):  # for NumPy, integers give a view
         found.doubts = a.doubted(), found.doubted()
     if found.ndim or any(item is ... for item in items):
         return found
     return a.tracer.wrapped(found.register) if found.storage.symbol is None else found.detached(np.generic)
+
+
+def _ravel(a: Array, order: str = "C") -> Any:
+    found = rearranging.VIEWS[np.ravel](a, order)
+    if a.ndim == 1:  # unlike a reshape, it copies a vector that has gaps
+        found.doubts += (a.doubted(a.is_whole),)
+    return found
 
 
 def _chosen(dtype: np.dtype[Any], number: Any) -> Any:
@@ -331,6 +340,7 @@ _PLAIN = (np.min, np.max, np.amin, np.amax, np.argmin, np.argmax, np.any, np.all
 ALWAYS: dict[Any, Rule] = {
     **rearranging.VIEWS,
     **WRITES,
+    np.ravel: _ravel,
     np.asarray: _as_array,
     np.asanyarray: _as_array,
     np.ascontiguousarray: lambda a, dtype=None: _array(a, dtype, copy=None, order="C", ndmin=1),

@@ -111,7 +111,7 @@ class Tracer:
         self.sources: list[Storage] = []  # the caller's arrays
         self.array_class: type = np.ndarray
         self.errors = np.geterr()
-        self.transposed = False
+        self.transposed = False  # NumPy may have given some array another order than row-major
         self.volatile = False  # it has used something whose changes cannot be seen, so it serves one call
         self.refusal: Error | None = None  # even if the function caught it
         self.finished = False
@@ -132,7 +132,8 @@ class Tracer:
 
     def is_row_major(self, storage: Storage) -> bool:
         """Whether NumPy is sure to have laid it out so. What it computes follows what it is given."""
-        given = [storage.source] if storage.source else self.operands
+        own = storage.source or (storage.known if storage.symbol is None else None)
+        given = [own] if own else self.operands
         flags = (
             self.host.derive(_is_row_major, each).pin() for each in given if hasattr(each.value, "flags")
         )
@@ -318,6 +319,7 @@ class Tracer:
         if function is not operator.setitem and any(type(x) is Selection for x in given):
             direct = any(type(x) is Selection for x in (*args, *kwargs.values()))
             return selections.call(function, args, kwargs) if direct else self.array(args)
+        self.transposed |= kwargs.get("order") == "f" or any(type(x) is str and x == "F" for x in given)
         traced = any(type(x) is Array for x in given)
         if traced and function is operator.getitem and (args[0] is np.r_ or args[0] is np.c_):
             return functions.joined(self, *args)
@@ -383,8 +385,6 @@ class Tracer:
     def _created(
         self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], known: Register | None
     ) -> Any:
-        if kwargs.get("order", "C") != "C" or "like" in kwargs:
-            self.transposed = True
         shape, *rest = args or [kwargs.pop("shape")]
         if known and math.prod(indices(shape)) < LARGE:
             return None

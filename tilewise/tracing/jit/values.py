@@ -230,14 +230,19 @@ class Array(Stand, ArrayLike):
     def nbytes(self) -> int:
         return self.size * self.itemsize
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether it has all of its storage's elements, in their order."""
+        return all(isinstance(step, views.Reshape) for step in self.steps)
+
     def viewed(self, node: Pointwise) -> Any:
         doubts = self.doubts
         if isinstance(node, views.Reshape) and node.shape and self.ndim > 1:
-            doubts += (self.doubted(all(isinstance(step, views.Reshape) for step in self.steps)),)
-        self.tracer.transposed |= isinstance(node, views.Transpose)
-        whole = self.storage.source is None and self.scalar
+            doubts += (self.doubted(self.is_whole),)
+        self.tracer.transposed |= isinstance(node, views.Transpose | views.Windows)
+        immutable = self.storage.source is None and self.scalar
         view = Array(
-            self.tracer, self.detached().storage if whole else self.storage, (*self.steps, node), doubts
+            self.tracer, self.detached().storage if immutable else self.storage, (*self.steps, node), doubts
         )
         _ = view.extents  # a bad index is an error now
         stays = self.scalar and not view.ndim and not isinstance(node, views.Slice)
@@ -375,7 +380,8 @@ class Selection(Stand):
         raise AssertionError
 
     def astype(self, dtype: Any, **options: Any) -> Selection:
-        return Selection(self.values.astype(dtype, **options), self.mask, self.axis)
+        values = self.values.astype(dtype, **options)
+        return self if values is self.values else Selection(values, self.mask, self.axis)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(np.ndarray, name):
