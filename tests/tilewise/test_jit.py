@@ -135,6 +135,19 @@ def test_numpys_other_functions(function):
     assert_as_numpy(tw.jit(function), x, slack=32)
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x * TABLE.item(3),
+        lambda x: x[0] + np.arange(stop=20_000),
+        lambda x: x[0] + np.arange(0, 20_000, None),
+        lambda x: x[0] + np.arange(20_000, dtype=complex).astype(bool),
+    ],
+)
+def test_rarer_forms_of_numpys_calls(function):
+    assert_as_numpy(tw.jit(function), sample(9))
+
+
 def masked(x, y):
     x[x < 0] = 0
     x[y > 0] *= np.sqrt(y[y > 0]) + 1
@@ -302,6 +315,8 @@ def swallows(x):
         (lambda x: x.tolist(), "tolist is not traced", "tolist"),
         (lambda x: __import__("math").sqrt(x[0]), "NumPy's function", "sqrt"),
         (lambda x: x.__setitem__([0, 1], 2), "scatter", "setitem"),
+        (lambda x: x.item(2), "item is not traced in this form", "x.item"),
+        (lambda x: np.sum(a=x[x > 0]), "select outside", "np.sum"),
         (lambda x: x * 1j, "complex", "1j"),
         (swallows, "np.sort", "return np.sort"),
     ],

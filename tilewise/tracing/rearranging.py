@@ -278,6 +278,7 @@ def _filled(value: int) -> Callable[..., Any]:
 def arange(like: Any, start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Any:
     """As NumPy computes it: the start, plus a count of the difference between the first two values."""
     start, stop = (0, start) if stop is None else (start, stop)
+    step = 1 if step is None else step
     first, second = np.array(
         [start, start + step], dtype or np.result_type(np.intp, *map(np.asarray, (start, stop, step)))
     )
@@ -343,7 +344,7 @@ VIEWS: dict[Any, Callable[..., Any]] = {
     np.real: lambda val: val,
     np.shape: lambda a: a.shape,
     np.ndim: lambda a: a.ndim,
-    np.size: lambda a, axis=None: a.size if axis is None else a.shape[axis],
+    np.size: lambda a, axis=None: a.size if axis is None else math.prod(a.shape[n] for n in indices(axis)),
 }
 COPIES: dict[Any, Callable[..., Any]] = {
     np.stack: _stack,

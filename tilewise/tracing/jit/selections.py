@@ -90,7 +90,7 @@ _REDUCTIONS = {
 def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """A call that has a selection among its arguments."""
     like = next(x for x in (*args, *kwargs.values()) if type(x) is Selection)
-    tracer, (first, *rest) = like.tracer, args
+    tracer, (first, *rest) = like.tracer, args or like.known()
     if function in _REDUCTIONS and first is like and len(rest) < 2 and kwargs.keys() <= {"axis", "ddof"}:
         return _reduced(function, like, *rest, **kwargs)
     if function in _LOOKED_UP and args[place := _LOOKED_UP[function]] is like:

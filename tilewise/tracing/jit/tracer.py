@@ -355,7 +355,9 @@ class Tracer:
         if function in _CREATE:
             found = self._created(function, args, kwargs, known)
         elif function is np.arange and known and not known.dynamic and len(known.value) >= LARGE:
-            found = rearranging.arange(self.array(0), *args, **kwargs)
+            found = self._if_traceable(
+                function, functools.partial(rearranging.arange, self.array(0)), args, kwargs
+            )
         elif known is None:
             return (
                 called(function, rule, args, kwargs)

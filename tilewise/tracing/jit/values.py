@@ -304,8 +304,8 @@ class Array(Stand, ArrayLike):
     def fill(self, value: Any) -> None:
         self[...] = value
 
-    def item(self) -> Any:
-        return self.call(np.ndarray.item, self)
+    def item(self, *index: Any) -> Any:
+        return self.call(np.ndarray.item, self, *index)
 
     def __copy__(self, *_: Any) -> Any:
         return self.copy("K")
