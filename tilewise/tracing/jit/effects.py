@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from .host import Host, Register
-from .tracer import leaves
+from .trees import leaves
 from .values import Stand
 
 

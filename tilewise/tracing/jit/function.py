@@ -25,7 +25,8 @@ from ..trace import Trace
 from .host import Register
 from .lifting import Lifter
 from .results import Results
-from .tracer import Tracer, leaves
+from .tracer import Tracer
+from .trees import leaves
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")

@@ -15,7 +15,8 @@ from ..fuse import Fused
 from ..symbols import Symbol
 from .bytecode import tests_identity
 from .proxies import Callee
-from .tracer import IMMUTABLE, Tracer, leaves, mapped
+from .tracer import Tracer
+from .trees import IMMUTABLE, leaves, mapped
 from .values import Array, Number, Stand, Storage
 
 _LIBRARIES = {"numpy", "cupy", "cupyx", "scipy", "numba", "ml_dtypes", "torch", "jax", "pandas", "tilewise"}

@@ -30,7 +30,8 @@ from .effects import Effect, left_behind, refill, setter
 from .host import Register
 from .libraries import Libraries, for_code, is_users, real_class, root_of
 from .proxies import Proxy
-from .tracer import IMMUTABLE, Tracer, leaves
+from .tracer import Tracer
+from .trees import IMMUTABLE, leaves
 from .values import Array, Number, Storage
 
 _MISSING = object()

@@ -18,7 +18,7 @@ from .effects import Effect
 from .host import Register
 from .lifting import Lifter
 from .proxies import Callee, Proxy
-from .tracer import IMMUTABLE
+from .trees import IMMUTABLE
 from .values import Array, Number, Selection, Storage, real_view
 
 Make = Callable[[Sequence[Any], Sequence[Any]], Any]  # from the outputs and the values

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 import functools
 import itertools
 import math
@@ -27,13 +26,10 @@ from ..trace import Trace
 from . import assignment, functions, selections, ufuncs
 from .host import Host, Register
 from .proxies import Callee, Proxy
+from .trees import IMMUTABLE, leaves, mapped
 from .values import Array, Number, Selection, Storage
 
 LARGE = 1 << 14  # elements, from which work on what is known is worth a kernel
-IMMUTABLE = (
-    *(int, float, complex, str, bytes, range, frozenset, types.NoneType, types.EllipsisType, enum.Enum, type),
-    *(np.generic, np.dtype, np.finfo, np.iinfo, np.ufunc),
-)
 _CREATE = (np.zeros, np.ones, np.empty, np.full)
 _TAKE_SEQUENCES = {
     *(np.concatenate, np.stack, np.vstack, np.hstack, np.dstack, np.column_stack, np.select, np.result_type),
@@ -54,27 +50,6 @@ class _SharingTrace(Trace):
         if key not in self._known:
             self._known[key] = super().apply(make, [Symbol(self, node) for node in inputs], wanted)
         return self._known[key]
-
-
-def leaves(value: Any) -> Iterator[Any]:
-    if type(value) in (list, tuple, dict, slice):
-        parts: Any = (value.start, value.stop, value.step) if type(value) is slice else value
-        for part in parts.values() if type(value) is dict else parts:
-            yield from leaves(part)
-    else:
-        yield value
-
-
-def mapped(function: Callable[[Any], Any], value: Any) -> Any:
-    if type(value) is slice:
-        return slice(*map(function, (value.start, value.stop, value.step)))
-    if type(value) is dict:
-        return {key: mapped(function, item) for key, item in value.items()}
-    return (
-        type(value)(mapped(function, item) for item in value)
-        if type(value) in (list, tuple)
-        else function(value)
-    )
 
 
 def _filled(template: Any, *values: Any) -> Any:
