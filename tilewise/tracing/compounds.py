@@ -16,13 +16,13 @@ from ..primitives.graph.checks import Demand
 from ..primitives.graph.pointwise import checked_axis
 from ..primitives.scalar.elements import largest_finite
 from .arraylike import OUTSIDE, arrays, indices, leader
-from .rearranging import arange
+from .rearranging import along, arange
 
 _SHORT = 8  # the most terms of a product that is written out, such as a colour matrix's
 
 
-def _on(a: Any, axis: int, start: int | None, stop: int | None) -> Any:
-    return a[(*[slice(None)] * checked_axis(axis, a.ndim), slice(start, stop))]
+def _between(a: Any, axis: int, start: int | None, stop: int | None) -> Any:
+    return along(a, axis, slice(start, stop))
 
 
 def _select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0) -> Any:
@@ -79,7 +79,7 @@ def _sinc(x: Any) -> Any:
 def _diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:
     def end(value: Any) -> Any:
         value = a.as_array(value)
-        return value if value.ndim else np.broadcast_to(value, _on(a, axis, 0, 1).shape)
+        return value if value.ndim else np.broadcast_to(value, _between(a, axis, 0, 1).shape)
 
     if n < 0:
         raise InvalidArguments(f"the order of a difference cannot be {n}")
@@ -87,7 +87,7 @@ def _diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any =
         a = np.concatenate([x if x is a else end(x) for x in (prepend, a, append) if x is not None], axis)
     for _ in range(n):
         a = (np.not_equal if a.info.dtype is BOOL else np.subtract)(
-            _on(a, axis, 1, None), _on(a, axis, None, -1)
+            _between(a, axis, 1, None), _between(a, axis, None, -1)
         )
     return a
 
@@ -99,9 +99,13 @@ def _gradient(f: Any, *spacing: Any, axis: Any = None, edge_order: int = 1) -> A
     f, found = f if f.is_float else f * 1.0, []
     for dim, step in zip(axes, [*spacing, *[1.0] * (not spacing)] * len(axes), strict=False):
         first, last = (
-            _on(f, dim, *b) - _on(f, dim, *a) for a, b in (((0, 1), (1, 2)), ((-2, -1), (-1, None)))
+            _between(f, dim, *b) - _between(f, dim, *a) for a, b in (((0, 1), (1, 2)), ((-2, -1), (-1, None)))
         )
-        parts = first / step, (_on(f, dim, 2, None) - _on(f, dim, None, -2)) / (2.0 * step), last / step
+        parts = (
+            first / step,
+            (_between(f, dim, 2, None) - _between(f, dim, None, -2)) / (2.0 * step),
+            last / step,
+        )
         if f.shape[dim] < 2:
             raise InvalidArguments(f"a gradient needs two elements along axis {dim} of {f.shape}")
         found.append(f.assignable(np.concatenate(parts, dim)))
@@ -117,7 +121,7 @@ def _trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Any:
             if x.ndim == 1
             else np.diff(x, axis=axis)
         )
-    return (dx * (_on(y, axis, 1, None) + _on(y, axis, None, -1)) / 2.0).sum(axis)
+    return (dx * (_between(y, axis, 1, None) + _between(y, axis, None, -1)) / 2.0).sum(axis)
 
 
 def _polyval(p: Any, x: Any) -> Any:

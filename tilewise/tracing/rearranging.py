@@ -24,7 +24,8 @@ from .arraylike import OUTSIDE, arrays, indices, leader
 _ALL = slice(None)
 
 
-def _on(a: Any, axis: int, item: Any) -> Any:
+def along(a: Any, axis: int, item: Any) -> Any:
+    """The view that an integer or a slice gives on one axis."""
     return a[(*[_ALL] * checked_axis(axis, a.ndim), item, ...)]
 
 
@@ -156,7 +157,7 @@ def _array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]
             raise InvalidArguments(f"an array cannot be split into {ends[0]} sections")
         each, extra = divmod(ary.shape[checked_axis(axis, ary.ndim)], ends[0])
         ends = [n * each + min(n, extra) for n in range(1, ends[0])]
-    return [_on(ary, axis, slice(*pair)) for pair in itertools.pairwise([None, *ends, None])]
+    return [along(ary, axis, slice(*pair)) for pair in itertools.pairwise([None, *ends, None])]
 
 
 def _split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
@@ -236,7 +237,7 @@ def _pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values:
 
 def _extended(a: Any, axis: int, low: int, high: int, mode: str) -> Any:
     if mode == "edge":
-        ends = (_on(a, axis, end) for end in (0, -1))
+        ends = (along(a, axis, end) for end in (0, -1))
         before, after = (
             _repeat(_expand_dims(x, axis), n, axis) for x, n in zip(ends, (low, high), strict=True)
         )
@@ -247,11 +248,11 @@ def _extended(a: Any, axis: int, low: int, high: int, mode: str) -> Any:
     period = (
         a
         if mode == "wrap"
-        else np.concatenate([a, back if mode == "symmetric" else _on(back, axis, slice(1, -1))], axis)
+        else np.concatenate([a, back if mode == "symmetric" else along(back, axis, slice(1, -1))], axis)
     )
     length = period.shape[axis]
     endless, start = a.made(views.Tile(axis, (low + high) // length + 3), period), -low % length
-    return _on(endless, axis, slice(start, start + low + extent + high))
+    return along(endless, axis, slice(start, start + low + extent + high))
 
 
 def _copy(a: Any, order: str = "K", subok: bool = False) -> Any:

@@ -74,7 +74,7 @@ def _select(condition: Any, a: Any, b: Any, **options: Any) -> Any:
     )
 
 
-def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
+def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
     for name, bound in (("max", min if a_min is None else a_min), ("min", max if a_max is None else a_max)):
         a = a if bound is None else binary(name, a, bound)
     return a
@@ -141,7 +141,7 @@ def _from_axis_0(
     return rule(array, axis, dtype, out, keepdims)
 
 
-UFUNC_REDUCTIONS = {
+_UFUNC_REDUCTIONS = {
     np.add: _typed_reduction("sum"),
     np.multiply: _typed_reduction("prod"),
     np.minimum: _typed_reduction("min"),
@@ -150,9 +150,12 @@ UFUNC_REDUCTIONS = {
     np.logical_and: _typed_reduction("all"),
     np.logaddexp: _typed_reduction("logsumexp"),
 }
-UFUNCS: dict[Any, Callable[..., Any]] = {
+CATALOGUED: dict[Any, Callable[..., Any]] = {
     **{getattr(np, row.ufunc): partial(eltwise, name) for name, row in UNARY.items() if row.ufunc},
     **{getattr(np, row.ufunc): partial(binary, name) for name, row in BINARY.items() if row.ufunc},
+}
+_UFUNCS: dict[Any, Callable[..., Any]] = {
+    **CATALOGUED,
     np.floor: _to_whole("floor"),
     np.ceil: _to_whole("ceil"),
     np.true_divide: divide,
@@ -179,7 +182,7 @@ UFUNCS: dict[Any, Callable[..., Any]] = {
     **compounds.UFUNCS,
 }
 # scipy.special's ufuncs, which go by their names so that SciPy need not be imported.
-SPECIAL: dict[str, Callable[..., Any]] = {
+_SPECIAL: dict[str, Callable[..., Any]] = {
     "erf": partial(eltwise, "erf"),
     "erfc": partial(eltwise, "erfc"),
     "expit": partial(eltwise, "logistic"),
@@ -188,9 +191,9 @@ SPECIAL: dict[str, Callable[..., Any]] = {
 SHARED = rearranging.VIEWS | rearranging.COPIES | subscripts.LOOKUPS | compounds.FUNCTIONS
 FUNCTIONS: dict[Any, Callable[..., Any]] = {
     **SHARED,
-    **{ufunc.reduce: partial(_from_axis_0, rule) for ufunc, rule in UFUNC_REDUCTIONS.items()},
+    **{ufunc.reduce: partial(_from_axis_0, rule) for ufunc, rule in _UFUNC_REDUCTIONS.items()},
     np.where: _select,
-    np.clip: clip,
+    np.clip: _clip,
     np.concatenate: _concatenate,
     np.astype: lambda a, dtype, copy=True: a.astype(dtype),
     **{getattr(np, name): _typed_reduction(name) for name in ("sum", "prod", "mean")},
@@ -211,4 +214,4 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
 def ufunc_rule(ufunc: Any) -> Callable[..., Any] | None:
     name = getattr(ufunc, "__name__", "")
     is_special = getattr(sys.modules.get("scipy.special"), name, None) is ufunc
-    return SPECIAL.get(name) if is_special else UFUNCS.get(ufunc)
+    return _SPECIAL.get(name) if is_special else _UFUNCS.get(ufunc)

@@ -98,7 +98,7 @@ class Symbol(ArrayLike):
         return self.apply(lambda rank: node, operands, Wanted())
 
     def note(self, node: Node, *operands: Any) -> Any:
-        return self.trace.append(lambda inputs: self.trace.flow.add(node, *inputs), operands)
+        return self.trace.note(node, operands)
 
     def as_array(self, value: Any, dtype: Any = None) -> Any:
         if isinstance(value, list | tuple):

@@ -20,7 +20,7 @@ from ..memory.dtypes import DataType
 from ..memory.errors import InvalidArguments
 from ..primitives.attributes import NUMBERS, as_number
 from ..primitives.graph.dataflow import Dataflow
-from ..primitives.graph.node import Spec
+from ..primitives.graph.node import Node, Spec
 from ..primitives.graph.pointwise import Pointwise, add_pointwise
 from ..primitives.graph.promotion import number_kind, scalar_type
 from ..primitives.operation import Wanted, resolve
@@ -90,6 +90,9 @@ class Trace:
                 raise InvalidArguments(f"a graph is limited to {MAX_NODES} operations")
             self.operations += 1
             return Symbol(self, add(list(map(self.node_of, operands))))
+
+    def note(self, node: Node, operands: Sequence[Any]) -> Symbol:
+        return self.append(lambda inputs: self.flow.add(node, *inputs), operands)
 
     def apply(self, make: Callable[[int], Pointwise], operands: Sequence[Any], wanted: Wanted) -> Symbol:
         def add(inputs: list[int]) -> int:

@@ -14,10 +14,10 @@ from ...primitives.graph.joins import Overlay
 from ..arraylike import OUTSIDE, ArrayLike
 from ..subscripts import is_mask, parsed
 from . import selections
-from .values import Array, Selection, Steps, real_view
+from .values import Array, Chain, Selection, real_view
 
 
-def _assigned(array: Any, steps: Steps, key: Any, value: Any) -> Any:
+def _assigned(array: Any, steps: Chain, key: Any, value: Any) -> Any:
     copy = array.copy("K")
     real_view(copy, steps)[key] = value
     return copy

@@ -78,7 +78,7 @@ class _Globals(dict[str, Any]):
 class Lifter:
     def __init__(self, tracer: Tracer, inline: Callable[[Any], Any]) -> None:
         self.tracer, self._host, self._inline = tracer, tracer.host, inline
-        self.origins: dict[int, Register] = {}  # of each stand-in that is a plain container or function
+        self.origins: dict[int, Register] = {}  # by a stand-in's id, what it stands for
         self._seen: dict[int, tuple[Register, Any]] = {}
         self._globals: dict[int, _Globals] = {}
         self._changes: list[Callable[[], Iterator[Effect]]] = []
@@ -257,7 +257,7 @@ class Lifter:
         """Closures that share a variable share its stand-in."""
         if id(cell.value) in self._seen:
             self._host.derive(operator.is_, cell, self._seen[id(cell.value)][0]).pin()
-            if type(own.cell_contents if _holds(own) else None) is _Log and not is_log:
+            if type(own.cell_contents if _is_set(own) else None) is _Log and not is_log:
                 self.tracer.volatile, own.cell_contents = True, contents.value
             return
         self._seen[id(cell.value)] = cell, own
@@ -267,10 +267,10 @@ class Lifter:
             own.cell_contents = self.log(contents)
         else:
             own.cell_contents = for_code(code, self.lift(contents))
-        before = own.cell_contents if _holds(own) else _MISSING
+        before = own.cell_contents if _is_set(own) else _MISSING
 
         def changes() -> Iterator[Effect]:
-            if _holds(own) and own.cell_contents is not before and own.cell_contents is not contents.value:
+            if _is_set(own) and own.cell_contents is not before and own.cell_contents is not contents.value:
                 yield Effect(setter("cell_contents"), cell, own.cell_contents)
 
         self._changes.append(changes)
@@ -387,7 +387,7 @@ def _count_distinct(*values: Any) -> int:
     return len(set(map(id, values)))
 
 
-def _holds(cell: types.CellType) -> bool:
+def _is_set(cell: types.CellType) -> bool:
     return cell != types.CellType()
 
 

@@ -33,7 +33,7 @@ LARGE = 1 << 14  # elements, from which work on what is known is worth a kernel
 _CREATE = (np.zeros, np.ones, np.empty, np.full)
 _TAKE_SEQUENCES = {
     *(np.concatenate, np.stack, np.vstack, np.hstack, np.dstack, np.column_stack, np.select, np.result_type),
-    *(np.array, np.asarray, np.asanyarray, np.ascontiguousarray, np.isscalar, np.iterable, np.frombuffer),
+    *(np.array, np.asarray, np.asanyarray, np.ascontiguousarray, np.isscalar, np.iterable),
 }
 
 
@@ -50,6 +50,10 @@ class _SharingTrace(Trace):
         if key not in self._known:
             self._known[key] = super().apply(make, [Symbol(self, node) for node in inputs], wanted)
         return self._known[key]
+
+
+def _is_literal(value: Any) -> bool:
+    return issubclass(type(value), IMMUTABLE)
 
 
 def _filled(template: Any, *values: Any) -> Any:
@@ -116,18 +120,17 @@ class Tracer:
 
     def register(self, value: Any) -> Register | None:
         """How Python works a value out, or None if it cannot. The value may be a list, a slice and so on."""
-        if type(value) in (Array, Number, Proxy) or isinstance(value, Proxy):
-            return value.register if type(value) in (Array, Number) else Proxy.register(value)
+        if type(value) in (Array, Number):
+            return value.register
+        if isinstance(value, Proxy):
+            return Proxy.register(value)
         if type(value) is Selection:
             return None
         if type(value) not in (list, tuple, dict, slice):
             return self.host.constant(value.copy() if isinstance(value, np.ndarray) else Callee.real(value))
-        found = [self.register(x) for x in leaves(value) if not self._is_literal(x)]
-        template = mapped(lambda x: x if self._is_literal(x) else Register, value)
+        found = [self.register(x) for x in leaves(value) if not _is_literal(x)]
+        template = mapped(lambda x: x if _is_literal(x) else Register, value)
         return None if None in found else self.host.derive(_filled, template, *found)
-
-    def _is_literal(self, value: Any) -> bool:
-        return issubclass(type(value), IMMUTABLE)
 
     def derived(self, function: Callable[..., Any], *args: Any) -> Register:
         """A function of constants and a number, which is worked out once however often it is asked for."""
@@ -318,7 +321,7 @@ class Tracer:
         ):
             lone = function in (np.where, np.isclose, np.allclose) and self.is_number(args[0])
             args = args if lone else (self.array(args[0]), *args[1:])
-        if rule and function is not np.frombuffer:  # a long list or a buffer
+        if rule:  # a long list or a buffer
             args = [self.array(x) if isinstance(x, Proxy) else x for x in args]
             given = list(leaves((args, kwargs)))
         if args and type(args[0]) is Array and self._shares(function, *args):
@@ -337,7 +340,7 @@ class Tracer:
             return (
                 called(function, rule, args, kwargs)
                 if not _is_scalar_type(function)
-                else _converted(self.array(*args).astype(function, copy=False))
+                else _array_or_scalar(self.array(*args).astype(function, copy=False))
             )
         else:
             found = self._if_traceable(function, rule, args, kwargs) if self.is_large(given) else None
@@ -399,7 +402,7 @@ class Tracer:
         return found
 
 
-def _converted(array: Array) -> Any:
+def _array_or_scalar(array: Array) -> Any:
     return array if array.ndim else array[()]
 
 

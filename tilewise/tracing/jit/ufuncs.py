@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from ...functions import binary, eltwise, select
 from ...memory.errors import Unimplemented
 from ...primitives.graph.checks import Demand
 from ...primitives.operation import Wanted
-from ...primitives.scalar.catalogue import BINARY, UNARY
+from ...primitives.scalar.catalogue import BINARY
 from .. import compounds, rules, vectorized
 from ..arraylike import OUTSIDE, called, spelled
 from .values import Array, Storage, cast
@@ -27,10 +26,6 @@ def _wrapping(name: str) -> Callable[..., Any]:
 
 
 _subtract, _multiply = _wrapping("sub"), _wrapping("mul")
-_ROWS: dict[Any, Callable[..., Any]] = {
-    **{getattr(np, row.ufunc): functools.partial(eltwise, name) for name, row in UNARY.items() if row.ufunc},
-    **{getattr(np, row.ufunc): functools.partial(binary, name) for name, row in BINARY.items() if row.ufunc},
-}
 _ON_INTEGERS: dict[Any, Callable[..., Any] | None] = {
     **{
         getattr(np, row.ufunc): _wrapping(name)
@@ -145,7 +140,7 @@ def apply(tracer: Any, ufunc: Any, *given: Any, dtype: Any = None, casting: Any 
         return _results(
             tracer, [each.symbol for each in (found if ufunc.nout > 1 else [found])], loop[ufunc.nin :]
         )
-    rule: Any = _ROWS.get(ufunc) or rules.ufunc_rule(ufunc)
+    rule: Any = rules.CATALOGUED.get(ufunc) or rules.ufunc_rule(ufunc)
     rule = _ON_INTEGERS.get(ufunc, rule) if loop[0].kind in "iu" else rule
     found = rule(*inputs) if rule else called(ufunc, None, (), {})
     return _results(tracer, found if ufunc.nout > 1 else [found], loop[ufunc.nin :])

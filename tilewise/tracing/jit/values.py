@@ -20,7 +20,7 @@ from ..arraylike import OPERATORS, OUTSIDE, ArrayLike, Operators
 from ..symbols import Symbol
 from .host import Register
 
-Steps = tuple[Pointwise, ...]
+Chain = tuple[Pointwise, ...]  # the views that lead from a storage to an array
 _UNKNOWN = "an array's values are not known until the kernels run"
 
 
@@ -115,7 +115,7 @@ class Number(Stand):
     __deepcopy__, __iter__ = __copy__, None
 
 
-def real_view(array: Any, steps: Steps) -> Any:
+def real_view(array: Any, steps: Chain) -> Any:
     """The view that some nodes stand for, of a real array."""
     for node in steps:
         if isinstance(node, views.Slice):
@@ -162,7 +162,7 @@ class Doubt:
 
 class Array(Stand, ArrayLike):
     def __init__(
-        self, tracer: Any, storage: Storage, steps: Steps = (), doubts: tuple[Doubt, ...] = ()
+        self, tracer: Any, storage: Storage, steps: Chain = (), doubts: tuple[Doubt, ...] = ()
     ) -> None:
         self.tracer, self.storage, self.steps, self.doubts = tracer, storage, steps, doubts
         self.scalar: type | None = None  # np.generic, or Python's class, if it is not an array at all
@@ -278,8 +278,7 @@ class Array(Stand, ArrayLike):
         return self
 
     def note(self, node: Node, *operands: Any) -> Any:
-        trace, symbols = self.tracer.trace, [self.as_array(x).symbol for x in operands]
-        return self._of(trace.append(lambda inputs: trace.flow.add(node, *inputs), symbols))
+        return self._of(self.tracer.trace.note(node, [self.as_array(x).symbol for x in operands]))
 
     def as_array(self, value: Any, dtype: Any = None) -> Any:
         return self.tracer.array(value, dtype)
