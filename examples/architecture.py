@@ -44,6 +44,5 @@ class Architecture:
         ):
             return None
         ranges = {name: range(int(each[0]), int(each[0]) + len(each)) for name, each in found.items()}
-        return (
-            ranges if all(each.ravel().tolist() == [*ranges[name]] for name, each in found.items()) else None
-        )
+        in_order = all(each.ravel().tolist() == [*ranges[name]] for name, each in found.items())
+        return ranges if in_order else None

@@ -32,9 +32,8 @@ def located(source, target, action):
     name = source.removeprefix("hf:")
     if not (action == "restore" or target.is_file() or (target.suffix[1:].isalpha() and not target.is_dir())):
         folder = Path(snapshot_download(name, allow_patterns=list(model_folder.BESIDE)))
-        if (folder / "config.json").exists() and "model_type" in json.loads(
-            (folder / "config.json").read_text()
-        ):
+        config = folder / "config.json"
+        if config.exists() and "model_type" in json.loads(config.read_text()):
             return Path(snapshot_download(name, allow_patterns=[*model_folder.BESIDE, "model*.safetensors"]))
     return Path(hf_hub_download(name, model_folder.WHOLE))
 

@@ -37,9 +37,8 @@ def read_mx(codes, scales, element="f8_e4m3"):
 def write_nvfp4(x, global_scale):
     """That scale is usually the tensor's absmax over 448 * 6."""
     scales = (tw.reduce("absmax", x, block=(16,)) / 6 / global_scale).clip(2**-6, 448).astype("f8_e4m3")
-    codes = tw.dequantize(
-        x, 1 / global_scale / scales, block=(16,), dtype="f4_e2m1"
-    )  # times each block's factor
+    factors = 1 / global_scale / scales
+    codes = tw.dequantize(x, factors, block=(16,), dtype="f4_e2m1")  # which multiplies each block by its own
     return codes.view("u8"), scales.view("u8")
 
 

@@ -30,9 +30,8 @@ def main():
 
     def answer(label):
         start = time.perf_counter()
-        tokens = model.generate(**inputs, max_new_tokens=args.tokens, do_sample=False)[
-            0, inputs.input_ids.shape[1] :
-        ]
+        sequences = model.generate(**inputs, max_new_tokens=args.tokens, do_sample=False)
+        tokens = sequences[0, inputs.input_ids.shape[1] :]
         print(f"{label}: {len(tokens)} tokens in {time.perf_counter() - start:.1f} s")
         return tokenizer.decode(tokens, skip_special_tokens=True)
 

@@ -106,9 +106,8 @@ def quantised(name, block, weight):
     )
     values = np.asarray(tw.dequantize(codes, scales, block=block))
     if "int" not in name:
-        return {"_scale": scales} | (
-            {"": codes} if name == "fp8" else {"_packed": codes.as_bytes().numpy()}
-        ), values
+        stored = {"": codes} if name == "fp8" else {"_packed": codes.as_bytes().numpy()}
+        return {"_scale": scales} | stored, values
     # Each row is whole 32-bit words of unsigned codes.
     (rows, columns), bits = weight.shape, int(name[-1])
     words = np.zeros((rows, -(-columns * bits // 32)), np.int32)

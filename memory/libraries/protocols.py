@@ -85,11 +85,8 @@ class CudaArray(Library):
 
         try:
             interface = array.__cuda_array_interface__
-            shape, strides, address = (
-                tuple(interface["shape"]),
-                interface.get("strides"),
-                interface["data"][0],
-            )
+            shape, strides = tuple(interface["shape"]), interface.get("strides")
+            address = interface["data"][0]
             dtype = np.dtype(interface["typestr"])
         except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
             raise InvalidArguments(f"its __cuda_array_interface__ cannot be read: {error!r}") from error

@@ -118,13 +118,8 @@ def _mismatches(op: Operation, found: Memory, expected: Memory) -> int:
         limits = ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call]
         rtol, atol = float(limits.eps) + 2e-6, float(limits.smallest_subnormal) + 2e-6
     else:
-        rtol, atol = (
-            0.0,
-            float(
-                isinstance(op, Eltwise | Sum | Softmax | Normalization)
-                or any(d.dtype.is_float for d in op.inputs)
-            ),
-        )
+        rounds = isinstance(op, Eltwise | Sum | Softmax | Normalization)
+        rtol, atol = 0.0, float(rounds or any(desc.dtype.is_float for desc in op.inputs))
     a, b = (reorder(memory, dtype="f64").numpy() for memory in (found, expected))
     return int(np.count_nonzero(~np.isclose(a, b, rtol, atol, equal_nan=True)))
 

@@ -38,11 +38,9 @@ def _listed(name: str, b: Builder, *operands: Operand) -> Term:
 
 
 def _scaled(name: str, b: Builder, x: Operand, y: Operand, alpha: Operand = 1) -> Term:
-    return b.apply(
-        name,
-        x,
-        y if type(alpha) is int and alpha == 1 else b.apply("mul", y, alpha, dtype=widened(b.types.common)),
-    )
+    if type(alpha) is not int or alpha != 1:
+        y = b.wide("mul", y, alpha)
+    return b.apply(name, x, y)
 
 
 def _dividing(name: str, b: Builder, x: Operand, y: Operand) -> Term:
@@ -73,13 +71,12 @@ def _sign(b: Builder, x: Term) -> Term:
 
 def _power(b: Builder, x: Operand, y: Operand) -> Term:
     """The exponents that PyTorch multiplies out, or takes roots for, are the same here."""
-    wide = functools.partial(b.apply, dtype=widened(b.types.common))
     if not isinstance(y, Term) and y in (0.5, 1, 2, 3, *(-0.5, -1, -2) * b.types.common.is_float):
         product = b.cast(x, b.types.common)
         for _ in range(int(abs(y)) - 1):
-            product = wide("mul", product, x)
-        product = wide("sqrt", product) if abs(y) == 0.5 else product
-        return product if y > 0 else wide("reciprocal", product)
+            product = b.wide("mul", product, x)
+        product = b.wide("sqrt", product) if abs(y) == 0.5 else product
+        return product if y > 0 else b.wide("reciprocal", product)
     if not b.types.common.is_float:
         if not isinstance(y, Term) and y < 0:
             raise Unimplemented("an integer has no negative power")
@@ -90,17 +87,14 @@ def _power(b: Builder, x: Operand, y: Operand) -> Term:
 
 def _lerp(b: Builder, start: Term, end: Term, weight: Operand) -> Term:
     """From the nearer end, so that both ends are exact."""
-    wide = functools.partial(b.apply, dtype=widened(b.types.common))
     share: Operand
     if isinstance(weight, Term):
-        near = wide("lt", wide("abs", weight), 0.5)
-        base, share = (
-            b.select(near, start, end, b.types.common),
-            b.select(near, weight, wide("sub", weight, 1), widened(b.types.common)),
-        )
+        near = b.wide("lt", b.wide("abs", weight), 0.5)
+        base = b.select(near, start, end, b.types.common)
+        share = b.select(near, weight, b.wide("sub", weight, 1), widened(b.types.common))
     else:
         base, share = (start, weight) if abs(weight) < 0.5 else (end, weight - 1)
-    return wide("add", base, wide("mul", wide("sub", end, start), share))
+    return b.wide("add", base, b.wide("mul", b.wide("sub", end, start), share))
 
 
 def _clamp(b: Builder, x: Term, min: Operand | None = None, max: Operand | None = None) -> Term:
@@ -136,9 +130,7 @@ POINTWISE: dict[str, Rule] = {
     "pow": _power,
     "prims.fma": lambda b, x, y, z: _scaled("add", b, z, x, y),
     "relu": lambda b, x: b.apply("max", x, 0),
-    "rsqrt": lambda b, x: b.apply(
-        "reciprocal", b.apply("sqrt", x, dtype=widened(b.types.result)), dtype=widened(b.types.result)
-    ),
+    "rsqrt": lambda b, x: b.wide("reciprocal", b.wide("sqrt", x)),
     "sgn": _sign,
     "sign": _sign,
     "where": lambda b, condition, x, y: b.select(condition, x, y),

@@ -66,13 +66,10 @@ def _for_each(operation: Any, *args: Any, **kwargs: Any) -> Any:
 def decompositions() -> dict[Any, Callable[..., Any]]:
     found = get_decompositions([getattr(aten, name) for name in _DECOMPOSED])
     for name in _OVER_LISTS:
-        packet, operation = (
-            getattr(aten, f"_foreach_{name}"),
-            getattr(torch, name.replace("maximum", "clamp_min")),
-        )
-        found |= {
-            getattr(packet, each): functools.partial(_for_each, operation) for each in packet.overloads()
-        }
+        packet = getattr(aten, f"_foreach_{name}")
+        operation = torch.clamp_min if name == "maximum" else getattr(torch, name)
+        for overload in packet.overloads():
+            found[getattr(packet, overload)] = functools.partial(_for_each, operation)
     return {
         **{op: rule for op, rule in found.items() if not name_of(op)},
         aten.cat.default: _cat,

@@ -156,13 +156,8 @@ class Grouping:
         for member in (node, *(member for other in groups - {group} for member in other.nodes)):
             group.nodes.add(member)
             self._pending[member] = group
-        group.until = max(
-            (
-                *(other.until for other in groups),
-                *(self._places[r] for r in self._readers(node) if r in self._joining),
-            ),
-            default=0,
-        )
+        readers = [self._places[reader] for reader in self._readers(node) if reader in self._joining]
+        group.until = max([*readers, *(other.until for other in groups)], default=0)
         if group.until <= self._places[node]:
             self._flush(group)
 

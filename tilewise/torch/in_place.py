@@ -18,9 +18,8 @@ _SCATTERS = {
 
 
 def _may_alias(node: fx.Node) -> bool:
-    return node.target in (operator.getitem, aten._unsafe_view.default) or getattr(
-        node.target, "is_view", False
-    )
+    is_view = getattr(node.target, "is_view", False)
+    return is_view or node.target in (operator.getitem, aten._unsafe_view.default)
 
 
 def aliasing_readers(node: fx.Node) -> Iterator[fx.Node]:

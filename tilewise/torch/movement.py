@@ -73,11 +73,9 @@ def _select(b: Builder, x: Term, dim: int, index: int) -> Term:
 
 
 def _unfold(b: Builder, x: Term, dim: int, size: int, step: int) -> Term:
-    return (
-        _slice(b, b.add(Windows(_dim(x, dim), size), x), _dim(x, dim), step=step)
-        if x.ndim
-        else _expand(b, x, [size])
-    )
+    if not x.ndim:
+        return _expand(b, x, [size])
+    return _slice(b, b.add(Windows(_dim(x, dim), size), x), _dim(x, dim), step=step)
 
 
 def _reinterpret(b: Builder, x: Term, dtype: Any) -> Term:
@@ -160,9 +158,8 @@ def _pad(b: Builder, x: Term, pad: Sequence[int], value: Operand = 0) -> Term:
     """The widths start at the last dimension, and a negative one crops."""
     widths = [*zip(pad[::2], pad[1::2], strict=True), *[(0, 0)] * (x.ndim - len(pad) // 2)][::-1]
     padded = b.add(Pad(tuple((max(low, 0), max(high, 0)) for low, high in widths)), x, b.cast(value, x.dtype))
-    return b.add(
-        Slice(tuple(Steps(max(-low, 0), high if high < 0 else None) for low, high in widths)), padded
-    )
+    kept = tuple(Steps(max(-low, 0), high if high < 0 else None) for low, high in widths)
+    return b.add(Slice(kept), padded)
 
 
 def _assigned(b: Builder, x: Term, patch: Term, dim: int, item: Any) -> Term:

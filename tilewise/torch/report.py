@@ -44,21 +44,17 @@ class Report:
             names = tuple(_name(node) for node in fusion.nodes if _is_work(node))
             self.fused.append(Fused(direction, names, kernels[fusion.region]))
         for node in filter(_is_work, grouping.kept):
-            self.kept.append(
-                Kept(direction, _name(node), grouping.reasons[node] or "PyTorch itself reads it")
-            )
+            reason = grouping.reasons[node] or "PyTorch itself reads it"
+            self.kept.append(Kept(direction, _name(node), reason))
 
     def __repr__(self) -> str:
         lines = []
         for direction in ("forward", "backward"):
-            fused, kept = (
-                [e for e in part if e[0] == direction] for part in list[Any]((self.fused, self.kept))
-            )
+            fused = [each for each in self.fused if each.direction == direction]
+            kept = [each for each in self.kept if each.direction == direction]
             if fused or kept:
-                count, kernels = (
-                    sum(len(each.operations) for each in fused),
-                    sum(each.kernels for each in fused),
-                )
+                count = sum(len(each.operations) for each in fused)
+                kernels = sum(each.kernels for each in fused)
                 lines.append(
                     f"{direction}: {count} operations in {kernels} kernels, and {len(kept)} with PyTorch"
                 )
@@ -74,9 +70,8 @@ def _kernels(fusion: Fusion) -> int:
 
 
 def _name(node: fx.Node) -> str:
-    return (
-        str(getattr(node.target, "overloadpacket", node.target)).removeprefix("aten.").removeprefix("prims.")
-    )
+    packet = getattr(node.target, "overloadpacket", node.target)
+    return str(packet).removeprefix("aten.").removeprefix("prims.")
 
 
 def _is_work(node: fx.Node) -> bool:

@@ -88,9 +88,9 @@ class Builder:
             return x
         if dtype.is_float or dtype is BOOL:
             return self.add(Move(dtype=dtype), x)
-        return self.add(
-            Truncate(dtype=dtype), self.cast(x, F64) if x.info.is_scalar and x.dtype.is_float else x
-        )
+        if x.info.is_scalar and x.dtype.is_float:
+            x = self.cast(x, F64)
+        return self.add(Truncate(dtype=dtype), x)
 
     def promoted(self, operand: Operand, dtype: DataType) -> Term:
         """An operand of arithmetic, in which a number keeps the precision that it is computed in."""
@@ -110,6 +110,10 @@ class Builder:
         return self.add(
             dataclasses.replace(node, dtype=row.gives or dtype), *(convert(x, dtype) for x in operands)
         )
+
+    def wide(self, name: str, *operands: Operand) -> Term:
+        """A step within an operation, which is not rounded to 16 bits."""
+        return self.apply(name, *operands, dtype=widened(self.types.common))
 
     def select(self, condition: Term, a: Operand, b: Operand, dtype: DataType | None = None) -> Term:
         dtype = dtype or self.types.result

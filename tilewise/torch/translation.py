@@ -25,21 +25,7 @@ _TYPES = {
 }
 # PyTorch's conversion to these treats overflow in its own way, so they are only read.
 _READABLE = {*_TYPES, torch.float8_e4m3fn, torch.float8_e5m2}
-_SMOOTH = {
-    "add",
-    "sub",
-    "mul",
-    "div",
-    "neg",
-    "lerp",
-    "prims.fma",
-    "sqrt",
-    "rsqrt",
-    "reciprocal",
-    "exp",
-    "tanh",
-    "sigmoid",
-}
+_SMOOTH = set("add sub mul div neg lerp prims.fma sqrt rsqrt reciprocal exp tanh sigmoid".split())
 _SYMBOLS = torch.SymInt, torch.SymFloat, torch.SymBool
 
 
@@ -56,6 +42,16 @@ def name_of(target: Any) -> str | None:
 
 def example(node: fx.Node) -> Any:
     return node.meta.get("val")
+
+
+def _tensor_of(node: fx.Node) -> torch.Tensor:
+    """Its example, or the first of several."""
+    value = example(node)
+    return value if isinstance(value, torch.Tensor) else value[0]
+
+
+def device_of(node: fx.Node) -> torch.device:
+    return _tensor_of(node).device
 
 
 def expression(size: Any) -> Any:
@@ -108,8 +104,7 @@ def _is_smooth(node: fx.Node) -> bool:
 
 def _types(node: fx.Node, name: str, inside: Container[fx.Node]) -> Types:
     """A 16-bit value whose one use is in more such arithmetic is not rounded."""
-    value = example(node)
-    result = data_type((value if isinstance(value, torch.Tensor) else value[0]).dtype)
+    result = data_type(_tensor_of(node).dtype)
     if _is_smooth(node):
         uses = [user for user in node.users if name_of(user.target) != "copy" or user.args[1] is node]
         carried = len(uses) == 1 and _is_smooth(uses[0]) and all(map(inside.__contains__, node.users))
@@ -119,11 +114,6 @@ def _types(node: fx.Node, name: str, inside: Container[fx.Node]) -> Types:
     operands = fx.node.map_arg(node.args[:2], example)
     kind = ELEMENTWISE_TYPE_PROMOTION_KIND.NO_OPMATH
     return Types(result, data_type(elementwise_dtypes(*operands, type_promotion_kind=kind)[1]))
-
-
-def device_of(node: fx.Node) -> torch.device:
-    value = example(node)
-    return (value if isinstance(value, torch.Tensor) else value[0]).device
 
 
 class Script:
@@ -180,9 +170,8 @@ class Script:
 
         name = name_of(node.target) or ""
         args = tuple(argument(*pair) for pair in enumerate(node.args))
-        return Step(
-            name, args, {k: argument(k, v) for k, v in node.kwargs.items()}, _types(node, name, self.results)
-        )
+        kwargs = {key: argument(key, tree) for key, tree in node.kwargs.items()}
+        return Step(name, args, kwargs, _types(node, name, self.results))
 
     def specs(self) -> list[Spec]:
         """The inputs as they were traced."""
@@ -259,9 +248,8 @@ def _check_values(node: fx.Node, name: str) -> None:
             raise Unimplemented(f"a tensor is of {each.dtype}")
         elif each.device != device and (each.ndim or each.device.type != "cpu" or name not in POINTWISE):
             raise Unimplemented("it moves data between devices")
-    if node.kwargs.get("pin_memory") or any(
-        isinstance(x, complex) for x in (*node.args, *node.kwargs.values())
-    ):
+    arguments = *node.args, *node.kwargs.values()
+    if node.kwargs.get("pin_memory") or any(isinstance(x, complex) for x in arguments):
         raise Unimplemented("it asks for pinned memory, or has a complex number")
     if name not in VIEWS and name != "copy_" and order_of(value) is None:
         raise Unimplemented("its result has gaps")
