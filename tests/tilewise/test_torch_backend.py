@@ -57,6 +57,20 @@ def test_sizes_are_extents_and_numbers(device):
         assert_as_eager(fast, function, rand(device, n, 8), past)
 
 
+@pytest.mark.parametrize(
+    "bounds",
+    [lambda n: (n - 1, -1, -1), lambda n: (-4, 40, n), lambda n: (n, 2 * n, 0.5), lambda n: (0.5, n)],
+    ids=["countdown", "step", "float step", "float start"],
+)
+def test_any_bound_of_a_range_may_be_a_size(device, bounds):
+    def function(x):
+        return torch.arange(*bounds(x.shape[0]), device=x.device) * x[0]
+
+    fast = compiled(function, dynamic=True)
+    for n in (5, 7, 12, 2):
+        assert_as_eager(fast, function, rand(device, n))
+
+
 def test_the_report_tells_what_was_fused_and_what_was_not(device):
     report = explained(lambda x: (x.sin() * 2).cumsum(0).relu(), rand(device, 9, 5, grad=True))
     forward = [(each.operations[:2], each.kernels) for each in report.fused if each.direction == "forward"]
@@ -184,6 +198,14 @@ def test_a_16_bit_value_that_is_kept_or_compared_is_rounded(device):
     args = [rand(device, 999 + n, dtype=torch.bfloat16)[:999] for n in range(2)]
     found, expected = compiled(function)(*args), function(*args)
     assert found[1].any() and all(torch.equal(found[n], expected[n]) for n in (0, 2, 3))
+
+
+def test_a_number_that_is_a_modulus_is_rounded_to_16_bits(device):
+    def function(x):
+        return x % 0.3, x.fmod(0.3)
+
+    x = torch.arange(1, 200, device=device, dtype=torch.bfloat16)
+    torch.testing.assert_close(compiled(function)(x), function(x), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("index", [-1, 9])

@@ -49,6 +49,13 @@ def _dividing(name: str, b: Builder, x: Operand, y: Operand) -> Term:
     return b.apply(name, x, y)
 
 
+def _modulo(name: str, b: Builder, x: Operand, y: Operand) -> Term:
+    """PyTorch rounds a number to 16 bits here, and the quotient would multiply the difference."""
+    if widened(b.types.common) is not b.types.common:
+        x, y = (b.cast(each, b.types.common) for each in (x, y))
+    return _dividing(name, b, x, y)
+
+
 def _divide(b: Builder, x: Operand, y: Operand, rounding_mode: str | None = None) -> Term:
     if b.types.narrow and not isinstance(y, Term) and 1e-30 < abs(y) < 1e30:  # f32 has bits to spare
         return b.apply("mul", x, 1 / y)
@@ -114,7 +121,7 @@ POINTWISE: dict[str, Rule] = {
     **{name: functools.partial(_listed, name) for name in _SAME_NAMES},
     **{name: functools.partial(_listed, ours) for name, ours in _OTHER_NAMES.items()},
     **{name: functools.partial(_scaled, name) for name in ("add", "sub")},
-    **{name: functools.partial(_dividing, name) for name in ("floor_divide", "fmod", "remainder")},
+    **{name: functools.partial(_modulo, name) for name in ("fmod", "remainder")},
     **{
         f"logical_{name}": functools.partial(_logical, ours)
         for name, ours in {"and": "min", "or": "max", "xor": "ne", "not": "eq"}.items()
@@ -123,6 +130,7 @@ POINTWISE: dict[str, Rule] = {
     "bitwise_not": lambda b, x: b.apply("eq", x, False) if x.dtype is BOOL else b.apply("invert", x),
     "clamp": _clamp,
     "div": _divide,
+    "floor_divide": functools.partial(_dividing, "floor_divide"),
     "gelu": lambda b, x, approximate="none": b.apply(_GELU[approximate], x),
     "gelu_backward": _gelu_backward,
     "lerp": _lerp,

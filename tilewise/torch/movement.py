@@ -10,6 +10,7 @@ from typing import Any
 
 from ..memory.dtypes import F64, S64
 from ..memory.errors import Unimplemented
+from ..memory.symbolic import fixed
 from ..primitives.graph.casts import Reinterpret
 from ..primitives.graph.joins import Join, Overlay, Pad
 from ..primitives.graph.lookups import Range, Take
@@ -103,8 +104,13 @@ VIEWS: dict[Any, Rule] = {
 }
 
 
+def _number(b: Builder, bound: Any) -> Operand:
+    """A size must not become a constant, which serves every shape. So it is read from a range."""
+    return bound if isinstance(bound, float) or bound < 0 else _select(b, b.add(Range(bound + 1)), 0, bound)
+
+
 def _arange(b: Builder, *bounds: Any, **options: Any) -> Term:
-    """Only `start` and `end` may be extents. It is found in 64 bits, as PyTorch's is."""
+    """It is found in 64 bits, as PyTorch's is."""
     start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     floating = any(isinstance(bound, float) for bound in bounds)
     if any(isinstance(bound, Term) for bound in bounds) or (floating and not b.types.result.is_float):
@@ -115,11 +121,12 @@ def _arange(b: Builder, *bounds: Any, **options: Any) -> Term:
         if step < 0:
             counted = _slice(b, counted, 0, start, None, -1)
         return _slice(b, counted, 0, first, stop, abs(step))
-    count, dtype = (
-        math.ceil((end - start) / step) if floating else -((start - end) // step),
-        F64 if floating else S64,
-    )
-    return b.apply("add", b.apply("mul", b.add(Range(count)), step, dtype=dtype), start, dtype=dtype)
+    if floating:
+        count, dtype = math.ceil((fixed(end) - fixed(start)) / fixed(step)), F64
+    else:
+        count, dtype = -((start - end) // step), S64
+    distances = b.apply("mul", b.add(Range(count)), _number(b, step), dtype=dtype)
+    return b.apply("add", distances, _number(b, start), dtype=dtype)
 
 
 CONSTANTS: dict[str, Rule] = {
