@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ...memory.dtypes import BOOL, DataType
 from . import arithmetic
-from .arithmetic import Wide, low_bits, multiply, reach, unsigned, within, wrapped
+from .arithmetic import Wide, low_bits, multiply, reach, register_of, unsigned, within, wrapped
 from .elements import Element, integer, register_for
 from .expression import Value, at_least, bits_of, branch, fma, rarely, select
 from .maths import PRECISIONS, copy_sign, floor, with_sign
@@ -90,7 +90,7 @@ class _Signed(NamedTuple):
 
 
 def _magnitudes(a: Element, b: Element) -> tuple[_Signed, _Signed]:
-    register = "i64" if max(reach(a), reach(b)) >> 32 else "i32"
+    register = max(register_of(n.low, n.high) for n in (a, b))
     return _Signed.of(a, register), _Signed.of(b, register)
 
 

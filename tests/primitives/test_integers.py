@@ -173,3 +173,15 @@ def test_a_predicate_that_no_integer_meets_still_reduces(engine):
     src = put(engine, np.arange(3 * 70).reshape(3, 70), "s32")
     counts = tw.fuse(lambda n: tuple(tw.eltwise(name, n).sum(1) for name in ("isnan", "isfinite")))(src)
     assert [get(count).tolist() for count in counts] == [[0] * 3, [70] * 3]
+
+
+@pytest.mark.parametrize("function", [np.floor_divide, np.remainder, np.fmod, np.gcd, np.lcm])
+def test_a_carried_difference_keeps_its_33rd_bit(function):
+    def both_ways(a, b, c):
+        return function(a - b, 21), function(a - b, c), function(c, a - b)
+
+    a, c = np.int32([2e9, -2e9, 5, 1.5e9]), np.int32([7, 3125, -3, -1000])
+    least, most = oracle.limits("s32")
+    expected = both_ways(*(x.astype(np.int64) for x in (a, -a, c)))
+    for found, exact in zip(tw.fuse(both_ways)(a, -a, c), expected, strict=True):
+        assert found.tolist() == exact.clip(least, most).tolist()
