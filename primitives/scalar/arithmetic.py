@@ -59,15 +59,15 @@ def quotient(n: Value, d: Value, most: int) -> Value:
 
 
 def divide(a: Element, b: Element, dtype: DataType, wrap: bool = False) -> Element:
-    largest = max(reach(a), reach(b))
-    if "i64" in (a.value.type, b.value.type) or (dtype.bits > 32 and reach(a) >> 31) or dtype is U32:
+    largest = max(a.reach, b.reach)
+    if "i64" in (a.value.type, b.value.type) or (dtype.bits > 32 and a.reach >> 31) or dtype is U32:
         return Wide.of(a, wrap).divide(Wide.of(b, wrap), "i64" if largest >> 32 else "i32").to(dtype)
     x, y = a.value, b.value
-    size = select(y.eq(0), 0, quotient(abs(x) if a.low < 0 else x, select(y.eq(0), 1, abs(y)), reach(a)))
+    size = select(y.eq(0), 0, quotient(abs(x) if a.low < 0 else x, select(y.eq(0), 1, abs(y)), a.reach))
     # Only the least s32 over -1 is out of range, and no type that is left tells it from the greatest.
-    result = select((x ^ y) < 0, -size, size if wrap or not reach(a) >> 31 else size - (size >> 31))
-    most = min(reach(a), S32.bounds[1])
-    return wrapped(result, dtype) if wrap else integer(result, -reach(a), most, S64).to(dtype)
+    result = select((x ^ y) < 0, -size, size if wrap or not a.reach >> 31 else size - (size >> 31))
+    most = min(a.reach, S32.bounds[1])
+    return wrapped(result, dtype) if wrap else integer(result, -a.reach, most, S64).to(dtype)
 
 
 def power(a: Element, b: Element, dtype: DataType, wrap: bool = False) -> Element:
@@ -76,11 +76,6 @@ def power(a: Element, b: Element, dtype: DataType, wrap: bool = False) -> Elemen
     short, long = (base.power(exponent, min(most, bits)).to(dtype).bits for most in (3, bits))
     other = branch(~exponent.magnitude.ult(8), long, short)
     return stored(branch(~b.value.eq(2), other, multiply(a, a, dtype, wrap).bits), dtype)
-
-
-def reach(n: Element) -> int:
-    """The largest magnitude that it may have."""
-    return max(-n.low, n.high)
 
 
 def register_of(low: int, high: int) -> str:
@@ -99,7 +94,7 @@ def within(bits: Value, low: int, high: int) -> Element:
 
 def unsigned(n: Element) -> Element:
     """The magnitude, which does not saturate."""
-    return n if n.low >= 0 else within(abs(n.value), 0, reach(n))
+    return n if n.low >= 0 else within(abs(n.value), 0, n.reach)
 
 
 def wrapped(value: Value, dtype: DataType, signed: bool = True) -> Element:
@@ -203,7 +198,7 @@ def literal(like: Element, number: int) -> Element:
 
 def exact_sum(terms: Sequence[tuple[Element, Element | None]], dtype: DataType) -> Element:
     """The sum of integers, each times its scale if it has one. Only the total saturates."""
-    if sum(reach(x) * (1 if scale is None else reach(scale)) for x, scale in terms) < 1 << 63:
+    if sum(x.reach * (1 if scale is None else scale.reach) for x, scale in terms) < 1 << 63:
         parts = (x if scale is None else multiply(x, scale, S64) for x, scale in terms)
         return functools.reduce(lambda a, b: add(a, b, S64), parts).to(dtype)
     # Long multiplication in base 2**32. Each column has 64 bits, so carries can wait until the end.
@@ -228,7 +223,7 @@ def exact_sum(terms: Sequence[tuple[Element, Element | None]], dtype: DataType) 
 def _digits(element: Element) -> tuple[Value, list[tuple[int, Value]]]:
     """Whether an integer is negative, and the (place, digit) pairs of its magnitude."""
     negative, magnitude, _ = Wide.of(element, False)
-    if reach(element) <= _DIGIT:
+    if element.reach <= _DIGIT:
         return negative, [(0, magnitude)]
     return negative, [(0, magnitude & _DIGIT), (1, magnitude >> 32)]
 

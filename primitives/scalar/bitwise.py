@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...memory.dtypes import BOOL, DataType
-from .arithmetic import Wide, low_bits, reach, register_of, unsigned, within, wrapped
+from .arithmetic import Wide, low_bits, register_of, unsigned, within, wrapped
 from .elements import Element, boolean
 from .expression import Value, bits_of, select
 
@@ -65,12 +65,12 @@ def right_shift(a: Element, b: Element, dtype: DataType, wrap: bool) -> Element:
 
 def count(n: Element, dtype: DataType, real: None) -> Element:
     """The ones in the magnitude, added in fields that double in width."""
-    x = low_bits(unsigned(n), register_of(0, reach(n)))
+    x = low_bits(unsigned(n), register_of(0, n.reach))
     size = bits_of(x.type)
     ones = ((1 << size) - 1) // 0xFF  # one in each byte
     x = x - (x >> 1 & 0x55 * ones)
     x = (x & 0x33 * ones) + (x >> 2 & 0x33 * ones)
     x = x + (x >> 4) & 0x0F * ones
-    if reach(n) > 0xFF:
+    if n.reach > 0xFF:
         x = x * ones >> size - 8
     return within(x, 0, size).to(dtype)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ...memory.dtypes import BOOL, DataType
 from . import arithmetic
-from .arithmetic import Wide, low_bits, multiply, reach, register_of, unsigned, within, wrapped
+from .arithmetic import Wide, low_bits, multiply, register_of, unsigned, within, wrapped
 from .elements import Element, integer, register_for
 from .expression import Value, at_least, bits_of, branch, fma, rarely, select
 from .maths import PRECISIONS, copy_sign, floor, with_sign
@@ -107,7 +107,7 @@ class _Division(NamedTuple):
         x, y = _magnitudes(a, b)
         by_zero = y.magnitude.eq(0)
         n, d = select(by_zero, 0, x.magnitude), select(by_zero, 1, y.magnitude)
-        whole = arithmetic.quotient(n, d, reach(a))
+        whole = arithmetic.quotient(n, d, a.reach)
         return _Division(x, y, whole, n - whole * d)
 
     @property
@@ -121,7 +121,7 @@ def _by_positive(a: Element, b: Element) -> tuple[Element, Element]:
     register = _magnitudes(a, b)[0].magnitude.type
     n, d = low_bits(a, register), low_bits(b, register)
     sign = n.ashr(bits_of(register) - 1) if a.low < 0 else n.like(0)
-    whole = arithmetic.quotient(n ^ sign, select(d.eq(0), 1, d), reach(a)) ^ sign
+    whole = arithmetic.quotient(n ^ sign, select(d.eq(0), 1, d), a.reach) ^ sign
     return within(whole, min(a.low, 0), max(a.high, 0)), within(n - whole * d, 0, max(b.high - 1, 0))
 
 
@@ -155,7 +155,7 @@ def whole_remainder(a: Element, b: Element, dtype: DataType, wrap: bool) -> Elem
 
 
 def whole_fmod(a: Element, b: Element, dtype: DataType, wrap: bool) -> Element:
-    division, most = _Division.of(a, b), max(reach(b) - 1, 0)
+    division, most = _Division.of(a, b), max(b.reach - 1, 0)
     low, high = max(min(a.low, 0), -most), min(max(a.high, 0), most)
     return _Signed(division.rest, division.dividend.negative).to(low, high, dtype, wrap)
 
@@ -185,14 +185,14 @@ def _binary_gcd(bits: int) -> Callable[[Value, Value], Value]:
 
 def _gcd(a: Element, b: Element) -> Value:
     (x, _), (y, _) = _magnitudes(a, b)
-    bits = next(bits for bits in (8, 16, 32, 64) if not max(reach(a), reach(b)) >> bits)
+    bits = next(bits for bits in (8, 16, 32, 64) if not max(a.reach, b.reach) >> bits)
     return rarely(~(x.eq(0) | y.eq(0)), _binary_gcd(bits), [x, y], x | y)
 
 
 def gcd(a: Element, b: Element, dtype: DataType, wrap: bool) -> Element:
-    return _Signed(_gcd(a, b), None).to(0, max(reach(a), reach(b)), dtype, wrap)
+    return _Signed(_gcd(a, b), None).to(0, max(a.reach, b.reach), dtype, wrap)
 
 
 def lcm(a: Element, b: Element, dtype: DataType, wrap: bool) -> Element:
-    share = _Division.of(a, within(_gcd(a, b), 0, max(reach(a), reach(b)))).quotient
-    return multiply(within(share, 0, reach(a)), unsigned(b), dtype, wrap)
+    share = _Division.of(a, within(_gcd(a, b), 0, max(a.reach, b.reach))).quotient
+    return multiply(within(share, 0, a.reach), unsigned(b), dtype, wrap)

@@ -30,6 +30,11 @@ class Element:
     low: int = 0
     high: int = 0
 
+    @property
+    def reach(self) -> int:
+        """The largest magnitude that an integer may have."""
+        return max(-self.low, self.high)
+
     def real(self, type: str) -> Value:
         """The number in an f32 or f64 register, rounded once."""
         if self.dtype.is_float:
@@ -79,7 +84,7 @@ class Element:
             near = self.value.resized("f32")
             back = near.resized("f64")
             return _make_odd(near, abs(back) > abs(self.value), abs(back) < abs(self.value))
-        if self.dtype.is_float or max(-self.low, self.high) <= 1 << 24:
+        if self.dtype.is_float or self.reach <= 1 << 24:
             return self.real("f32")
         magnitude = self.value if self.low >= 0 else abs(self.value)
         near = at_most(abs(self.real("f32")), 2.0 ** bits_of(magnitude.type) * (1 - 2**-24))

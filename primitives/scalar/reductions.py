@@ -53,7 +53,7 @@ def _total(x: Value, row: Row) -> Value:
 def _exact_total(x: Element, row: Row) -> tuple[Wide, Value]:
     """The sum of integers, and the same as a float, which does not saturate."""
     value = x.value.resized("i64", signed=True)
-    if max(-x.low, x.high) <= 1 << 24:
+    if x.reach <= 1 << 24:
         (total,) = row.fold("whole_sum", value)
         return Wide.of(stored(total, S64), False), total.op("sitofp", row.real)
     (low,) = row.fold("whole_sum", value & _HALF)
@@ -98,7 +98,7 @@ def _prod(x: Element, row: Row) -> Element:
 
 def _variance(x: Element, row: Row) -> Value:
     value = x.real(row.real)
-    if max(-x.low, x.high) > 1 << 53:  # not even f64 holds these, but it may hold their differences
+    if x.reach > 1 << 53:  # not even f64 holds these, but it may hold their differences
         value = (_extreme(False)(x, row).value - x.value).op("uitofp", row.real)
     _, first, offset, squares = row.fold("moments", value.like(1.0), value, value.like(0.0), value.like(0.0))
     unbounded = (first - first) + (offset - offset)  # NaN if any element is infinite
