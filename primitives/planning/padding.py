@@ -15,7 +15,7 @@ from .boxes import View
 from .placement import MOST_WOVEN, WOVEN_SIZE
 from .places import offset_in, view_of
 
-_FEW = 4  # values in a block
+_FEW = 4  # the most values in a block that is written whole, with its zeros
 
 
 def padding(desc: MemoryDesc) -> Iterator[tuple[Shape, View]]:

@@ -36,7 +36,10 @@ def _entries(extent: int) -> int:
 
 
 class ApartError(Exception):
-    """A kernel cannot be placed until a node is stored: the first of `plain` that is not yet."""
+    """A kernel cannot be placed until the graph is cut further.
+
+    The first of `plain` that is not yet stored must be, and all of `loose` kept apart from reductions.
+    """
 
     def __init__(self, plain: Sequence[int] = (), loose: Sequence[int] = ()) -> None:
         self.plain, self.loose = plain, loose
@@ -88,9 +91,8 @@ class Part:
         self.block = (*frame.block, *[1] * (len(self.shape) - len(frame.block)))
         self._folds = folds
         self.terms: list[Term] = []
-        self.visits: list[
-            tuple[int, IndexMap | None]
-        ] = []  # each term's node, and where that is read if known
+        # Each term's node, and where that is read if known.
+        self.visits: list[tuple[int, IndexMap | None]] = []
         self.views: dict[int, View] = {}  # of the terms that are read
         self._numbers: dict[tuple[int, IndexMap], int] = {}
         self._path: list[int] = []

@@ -71,7 +71,7 @@ def divide(a: Element, b: Element, dtype: DataType, wrap: bool = False) -> Eleme
 
 
 def power(a: Element, b: Element, dtype: DataType, wrap: bool = False) -> Element:
-    """A square is the usual one, and most others have few bits."""
+    """A square takes one product, and an exponent under 8 three steps. Any other takes one for each bit."""
     base, exponent, bits = Wide.of(a, wrap), Wide.of(b, wrap), max(b.high, 1).bit_length()
     short, long = (base.power(exponent, min(most, bits)).to(dtype).bits for most in (3, bits))
     other = branch(~exponent.magnitude.ult(8), long, short)
