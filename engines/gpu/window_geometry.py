@@ -78,6 +78,8 @@ class _Walk:
     def window(self, group: dict[Strand, int]) -> Window | None:
         placed, (n, way) = self.placed, next(iter(group))
         bits, step = self.operands[n].dtype.bits, operator.index(self.along.strides[n] // placed.width(n))
+        if self.lanes * step * bits % 8:  # every other item would start in the middle of a byte
+            return None
         units, full = 2 if bits == 4 else 1, piece_bytes(bits, self.lanes * abs(step))
         rows = (
             [loop.strides[n] for loop in self.others]

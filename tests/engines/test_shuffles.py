@@ -168,3 +168,11 @@ def test_groups_of_half_bytes(fenced, key):
         packed = fenced(values((count, 2), np.uint8) * np.uint8(7), True)
         halves = np.stack([packed & 15, packed >> 4], -1).reshape(-1, 4)
         assert_same(tw.fuse(lambda x: x.view("u4")[key])(packed, dtype="u8"), halves[key])
+
+
+@pytest.mark.parametrize("step", [1, 2, 3])
+def test_wide_pixels_are_woven_from_single_half_bytes(engine, step):
+    x = values((POINTS, step), np.uint8) % 16
+    packed = tw.reorder(x, out=engine.create_memory(tw.MemoryDesc(x.shape, "u4")))
+    weave = tw.fuse(lambda x: np.stack([x[:, 0].astype(np.float64) + n for n in range(6)], -1))
+    assert_same(fetch(weave(packed)), x[:, :1] + np.arange(6.0))
