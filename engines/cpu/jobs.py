@@ -12,8 +12,18 @@ from ...memory.symbolic import is_symbolic
 from ...primitives.planning.boxes import Box, Loop
 from ...primitives.scalar.expression import Operand, Role
 from . import compiler, driver
-from .steps import Steps
 from .tables import Words, joined, length
+
+
+class Step(NamedTuple):
+    kernel: Any
+    parameters: Words
+    once: bool = False  # it fills its buffer the same way for every tile
+
+
+class Steps(NamedTuple):
+    steps: list[Step]
+    buffers: list[int]  # their sizes; their slots follow the operands'
 
 
 class Tiling(NamedTuple):

@@ -17,8 +17,8 @@ from . import builtins, compiler
 from .code import LINE
 from .folds.batches import fold_tiling
 from .jobs import Tiling, addressing, jobs
-from .steps import Tile, choose_steps
-from .tiling import element_work, tiles
+from .steps import choose_steps
+from .tiling import Tile, element_work, tiles
 
 # Tuned on two cores with AVX2 and sixteen with AVX-512.
 LARGE_BYTES = 24 << 20  # moved by a stage that no longer runs from the cache

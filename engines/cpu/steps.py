@@ -9,87 +9,21 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
-from ...primitives.planning.boxes import MAX_WAYS, Box, Loop, chain, simplified, whole_bytes
-from ...primitives.scalar.expression import Program, Role
-from ..codegen.patterns import share_loops
+from ...primitives.planning.boxes import MAX_WAYS, Loop, chain
+from ...primitives.scalar.expression import Role
 from .code import LINE
-from .compiler import Target
 from .compute import Compute, lane_count, long_lane_count
+from .jobs import Step, Steps
 from .lookahead import lookahead_words
-from .movers import Elements, Interleave, Places, Rows, Shuffle, Transpose
+from .mover_choice import choose_mover
 from .tables import Words, table
 from .threads import get_num_threads
+from .tiling import Tile
 
 _MOVER_SHARE = 0.4  # of its operand's lines that a mover prefetches itself
 _NEAR = 4096  # how far ahead to prefetch within a long contiguous run, in bytes
 _FEW = 4  # threads
-
-
-class Step(NamedTuple):
-    kernel: Any
-    parameters: Words
-    once: bool = False  # it fills its buffer the same way for every tile
-
-
-class Steps(NamedTuple):
-    steps: list[Step]
-    buffers: list[int]  # their sizes; their slots follow the operands'
-
-
-class Tile(NamedTuple):
-    """A tile, and its place among the others."""
-
-    program: Program
-    box: Box
-    outer: Sequence[Loop]  # the loops over tiles
-    large: bool  # the data comes from memory, not from a cache
-    shuffles: bool  # whether to transpose and interleave in registers
-    target: Target
-
-    def bits(self, operand: int) -> int:
-        return self.program.operands[operand].dtype.bits
-
-    def is_placed(self, operand: int) -> bool:
-        """Whether the program needs only where it lies."""
-        return self.program.operands[operand].role is not Role.ELEMENT
-
-    def lines(self, operand: int) -> list[int]:
-        """An offset in each cache line that the tile may have of an operand, if it is worth prefetching."""
-        if not self.large or self.bits(operand) == 4 or self.is_placed(operand) or _invariant(self, operand):
-            return []
-        own = tuple(
-            Loop(extent, (strides[operand],)) for extent, strides in self.box.loops if strides[operand]
-        )
-        box = simplified(Box(own, (0,), (0,)))
-        loops, span = list(box.loops), 0
-        while loops and loops[0].strides[0] <= span + LINE:
-            extent, (stride,) = loops.pop(0)
-            span += (extent - 1) * stride
-        run = (
-            [*range(0, span, LINE), span]
-            if span % LINE >= self.bits(operand) // 8
-            else range(0, span + 1, LINE)
-        )
-        return [box.offsets[0] + start + offset for start in _offsets(loops) for offset in run]
-
-    def on_bytes(self, operand: int, dim: int = 0) -> bool:
-        """Whether a packed operand's runs along a loop are whole bytes in every tile."""
-        loops = self.box.loops
-        turned = (*loops[dim : dim + 1], *loops[:dim], *loops[dim + 1 :], *self.outer)
-        return whole_bytes(self.box._replace(loops=turned), operand)
-
-
-def _offsets(loops: Sequence[Loop]) -> list[int]:
-    found = [0]
-    for extent, (stride,) in loops:
-        found = [offset + index * stride for index in range(extent) for offset in found]
-    return found
-
-
-def _column(loops: Sequence[Loop], operand: int) -> Words:
-    return [table([(extent, (strides[operand],)) for extent, strides in loops], (0,))]
 
 
 def _rows_of(tile: Tile, lanes: int) -> tuple[int, Tile, int, list[str]]:
@@ -118,7 +52,7 @@ def choose_steps(tile: Tile) -> Steps:
     loops = tile.box.loops
     streams = tile.large and access[0] == "direct" and _streams(tile)
     if program.is_move and "staged" in access and not streams and tile is ways[0]:
-        return Steps([_mover(tile, loops, 1, 0, (1, tile.lines(1)))], [])
+        return Steps([choose_mover(tile, loops, 1, 0, (1, tile.lines(1)))], [])
 
     before: list[Step] = []
     after: list[Step] = []
@@ -144,13 +78,13 @@ def choose_steps(tile: Tile) -> Steps:
                 Loop(side_by_side, (width, plane)),
                 *(Loop(extent, steps[::-1]) for extent, steps in pairs),
             ]
-            after.append(_mover(tile, woven, slot, n, fetches[n]))
+            after.append(choose_mover(tile, woven, slot, n, fetches[n]))
         else:
-            movers = [_mover(tile, pairs, n, slot, fetches[n])]
+            movers = [choose_mover(tile, pairs, n, slot, fetches[n])]
             if (program.has("fetch") or program.has("call")) and tile.box.size < lanes:
                 # What spare lanes happened to hold could be a bad address, or keep a loop from ending.
-                movers.insert(0, _mover(tile, [Loop(lanes, (width, 0))], n, slot, (n, [])))
-            before += [mover._replace(once=_invariant(tile, n)) for mover in movers]
+                movers.insert(0, choose_mover(tile, [Loop(lanes, (width, 0))], n, slot, (n, [])))
+            before += [mover._replace(once=tile.is_invariant(n)) for mover in movers]
         buffers += [] if n % side_by_side else [side_by_side * plane]
         places += [slot, 0]
         columns.append(dense[depth:])
@@ -211,10 +145,6 @@ def _streams(tile: Tile) -> bool:
     return contiguous >= 4 * LINE or contiguous % LINE == 0
 
 
-def _invariant(tile: Tile, operand: int) -> bool:
-    return not any(loop.strides[operand] for loop in tile.outer)
-
-
 def _by_rows(tile: Tile, operand: int) -> bool:
     """Whether a mover would have to copy it a few bytes at a time, as the pixels of a transposed image."""
     loops, width = tile.box.loops, tile.bits(operand) // 8
@@ -244,7 +174,7 @@ def _access(tile: Tile, n: int, depth: int, lanes: int) -> str:
 def _staging_cost(tile: Tile, operand: int) -> int:
     if operand < tile.program.outputs and tile.bits(operand) == 4:  # half a byte at a time
         return 10_000
-    return 200 if _invariant(tile, operand) else 4000 if _by_rows(tile, operand) else 1000
+    return 200 if tile.is_invariant(operand) else 4000 if _by_rows(tile, operand) else 1000
 
 
 def _cost(tile: Tile, depth: int, access: Sequence[str], lanes: int) -> int:
@@ -256,128 +186,3 @@ def _cost(tile: Tile, depth: int, access: Sequence[str], lanes: int) -> int:
     staging = sum(_staging_cost(tile, n) for n, how in enumerate(access) if how == "staged")
     ragged = -(-length // lanes) - length // lanes  # 0 or 1, without a branch for a recipe to guard
     return staging + 1000 * lanes * (2 + ragged * (12 if tile.large else 2)) // max(length, lanes)
-
-
-def _mover(tile: Tile, loops: Sequence[Loop], source: int, target: int, fetch: tuple[int, list[int]]) -> Step:
-    """The step that copies between two slots. Each loop's strides are (target, source)."""
-    count = len(tile.program.operands)
-    width = tile.program.operands[min(source, target)].dtype.width
-    bits = [tile.bits(slot) if slot < count else 8 * width for slot in (source, target)]
-    box = simplified(Box(tuple(loops), (0, 0), (0, 0)))
-    if source < count and tile.is_placed(source):
-        return _step((Places(), *_copy_elements(box, bits, 8)[1:]), source, target, fetch)
-    if len(box.loops) > 1 and _copy_rows(box, bits, width) and box.loops[0].extent * width in (2, 4, 8):
-        width *= operator.index(box.loops[0].extent)  # a row this short is one element, which can be shuffled
-        box, bits = box._replace(loops=box.loops[1:]), [8 * width] * 2
-    on_bytes = bits[0] != 4 or any(tile.on_bytes(source, dim) for dim in range(len(tile.box.loops)))
-    picks = tile.shuffles and bits[1] != 4 and (bits[0] != 4 or _in_whole_groups(tile, source))
-    chosen = _pick(box, bits[0], width, tile.target, True) if picks else None
-    chosen = chosen or _copy_rows(box, bits, width)
-    if chosen is None and tile.shuffles and bits[1] != 4 and on_bytes:
-        chosen = _turn(box, bits[0], width, tile)
-    if chosen is None and picks and bits[0] != 4:
-        chosen = _pick(box, bits[0], width, tile.target, False)
-    return _step(chosen or _copy_elements(box, bits, width), source, target, fetch)
-
-
-def _in_whole_groups(tile: Tile, operand: int) -> bool:
-    """Whether the half bytes along the innermost loop always start on a byte, in either direction."""
-    if not tile.box.loops:
-        return False
-    (extent, strides), *others = *tile.box.loops, *tile.outer
-    lowest = tile.box.offsets[operand] + min(strides[operand], 0) * (extent - 1)
-    return not any(count % 2 for count in (lowest, *(loop.strides[operand] for loop in others)))
-
-
-def _step(choice: _Choice, source: int, target: int, fetch: tuple[int, list[int]]) -> Step:
-    kernel, box, used, own = choice
-    rest = [(extent, strides[::-1]) for dim, (extent, strides) in enumerate(box.loops) if dim not in used]
-    planes: Words = [math.prod(extent for extent, _ in rest), table(rest, box.offsets[::-1])]
-    return Step(kernel, [*lookahead_words(*fetch, box.size), source, target, *planes, *own])
-
-
-# A mover's kernel, the box as it walks it, the loops that it covers itself, and its own words.
-_Choice = tuple[Any, Box, Sequence[int], Words]
-
-
-def _copy_rows(box: Box, bits: Sequence[int], width: int) -> _Choice | None:
-    if 4 in bits or not box.loops or box.loops[0].strides != (width, width):
-        return None
-    return Rows(), box, [0], [box.loops[0].extent * width, box.loops[0].extent]
-
-
-def _copy_elements(box: Box, bits: Sequence[int], width: int) -> _Choice:
-    if not box.loops:
-        return Elements(*bits), box, [], [1, 0, 0]
-    inner, dim = box.loops[0], 0
-    if inner.extent < 16 and not (inner.extent * width >= 16 and inner.strides[1] in (0, -width)):
-        dim = max(range(len(box.loops)), key=lambda dim: box.loops[dim].extent)
-    extent, (target_stride, source_stride) = box.loops[dim]
-    return Elements(*bits), box, [dim], [extent, source_stride, target_stride]
-
-
-def _pick(box: Box, bits: int, width: int, target: Target, grouped: bool) -> _Choice | None:
-    """The choice for a long loop with a small stride, around any short ones that make a group."""
-    picks, loops = [0], list(box.loops)
-    while loops and loops[0].strides[0] == len(picks) * width and len(picks) * loops[0].extent <= MAX_WAYS:
-        extent, (_, stride) = loops.pop(0)
-        if abs(stride) * (extent - 1) >= MAX_WAYS * width or stride % width:
-            return None
-        picks = [pick + n * operator.index(stride // width) for n in range(extent) for pick in picks]
-    if not loops or grouped != (len(picks) > 1):
-        return None
-    count, (pitch, step) = loops[0]
-    if (
-        pitch != len(picks) * width
-        or not 0 < abs(step) <= MAX_WAYS * width
-        or step % (2 if bits == 4 else width)
-    ):
-        return None
-    shuffle = Shuffle(bits, tuple(picks), operator.index(step // width))
-    if count < shuffle.lanes(target) or 2 * abs(shuffle.step) > shuffle.reach(target) * len(picks):
-        return None
-    return shuffle, box, range(len(box.loops) - len(loops) + 1), [count]
-
-
-def _turn(box: Box, bits: int, width: int, tile: Tile) -> _Choice | None:
-    along_x, along_y = chain(box.loops, 0, width), chain(box.loops, 1, width)
-    if not along_x or not along_y or along_x[0] == along_y[0]:
-        return None
-    xs, ys = share_loops(box.loops, along_x, along_y)
-
-    def length(dims: Sequence[int]) -> int:
-        return math.prod(box.loops[dim].extent for dim in dims)
-
-    for dim in ys:  # walk the source forwards; the target's table takes up the reversal
-        extent, strides = box.loops[dim]
-        if strides[1] < 0:
-            last = box.part(dim, extent - 1, extent)
-            backwards = Loop(extent, (-strides[0], -strides[1]))
-            box = last._replace(loops=(*box.loops[:dim], backwards, *box.loops[dim + 1 :]))
-    rows_x, rows_y = ([box.loops[dim] for dim in dims] for dims in (xs, ys))
-
-    for splits, (short, long) in enumerate(((xs, ys), (ys, xs))):
-        ways, run = length(short), box.loops[long[0]]
-        if (
-            bits != 4
-            and ways < MAX_WAYS
-            and run.strides[splits] == ways * width
-            and run.strides[1 - splits] == width
-        ):
-            weave = Interleave(bits, operator.index(ways), bool(splits))
-            if run.extent >= weave.lanes(tile.target):
-                rows = _column(rows_y, 0) if splits else _column(rows_x, 1)
-                return weave, box, [*short, long[0]], [run.extent, *rows]
-    block_y = min(_power_of_two_in(length(xs), 16 // width), _power_of_two_in(length(ys), 16 // width))
-    # From memory, more rows at once than the first-level cache has ways evict one another.
-    row_bytes = tile.target.vector_bytes if tile.large else LINE
-    block_x = _power_of_two_in(length(xs), min(max(row_bytes // width, block_y), 16))
-    if bits == 4 and block_y < 4:
-        return None
-    own: Words = [length(xs), length(ys), *_column(rows_x, 1), *_column(rows_y, 0)]
-    return Transpose(bits, block_x, block_y, tile.large), box, [*xs, *ys], own
-
-
-def _power_of_two_in(count: int, most: int) -> int:
-    """The largest that `count` holds, up to `most`, which is one."""
-    return most if count >= most else _power_of_two_in(count, most // 2)

@@ -7,9 +7,10 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ...memory.symbolic import is_symbolic
-from ...primitives.planning.boxes import Box, Loop
+from ...primitives.planning.boxes import Box, Loop, simplified, whole_bytes
 from ...primitives.scalar.expression import Program, Role
 from .code import LINE
+from .compiler import Target
 from .driver import THREAD_BYTES
 
 
@@ -33,6 +34,60 @@ _PAGE, _STREAMS = 4096, 16  # the processor prefetches along so many pages at on
 _UNTILED_ROWS = 1024
 _SHORT_ROW = 64
 _WHOLE_ROW = 16  # tiles' worth of a row that is left uncut
+
+
+class Tile(NamedTuple):
+    """A tile, and its place among the others."""
+
+    program: Program
+    box: Box
+    outer: Sequence[Loop]  # the loops over tiles
+    large: bool  # the data comes from memory, not from a cache
+    shuffles: bool  # whether to transpose and interleave in registers
+    target: Target
+
+    def bits(self, operand: int) -> int:
+        return self.program.operands[operand].dtype.bits
+
+    def is_placed(self, operand: int) -> bool:
+        """Whether the program needs only where it lies."""
+        return self.program.operands[operand].role is not Role.ELEMENT
+
+    def is_invariant(self, operand: int) -> bool:
+        """Whether every tile has the same part of it."""
+        return not any(loop.strides[operand] for loop in self.outer)
+
+    def lines(self, operand: int) -> list[int]:
+        """An offset in each cache line that the tile may have of an operand, if it is worth prefetching."""
+        if not self.large or self.bits(operand) == 4 or self.is_placed(operand) or self.is_invariant(operand):
+            return []
+        own = tuple(
+            Loop(extent, (strides[operand],)) for extent, strides in self.box.loops if strides[operand]
+        )
+        box = simplified(Box(own, (0,), (0,)))
+        loops, span = list(box.loops), 0
+        while loops and loops[0].strides[0] <= span + LINE:
+            extent, (stride,) = loops.pop(0)
+            span += (extent - 1) * stride
+        run = (
+            [*range(0, span, LINE), span]
+            if span % LINE >= self.bits(operand) // 8
+            else range(0, span + 1, LINE)
+        )
+        return [box.offsets[0] + start + offset for start in _offsets(loops) for offset in run]
+
+    def on_bytes(self, operand: int, dim: int = 0) -> bool:
+        """Whether a packed operand's runs along a loop are whole bytes in every tile."""
+        loops = self.box.loops
+        turned = (*loops[dim : dim + 1], *loops[:dim], *loops[dim + 1 :], *self.outer)
+        return whole_bytes(self.box._replace(loops=turned), operand)
+
+
+def _offsets(loops: Sequence[Loop]) -> list[int]:
+    found = [0]
+    for extent, (stride,) in loops:
+        found = [offset + index * stride for index in range(extent) for offset in found]
+    return found
 
 
 def _plain(program: Program, box: Box, operand: int) -> bool:

@@ -11,8 +11,7 @@ from ....primitives.scalar.phases import phases_of
 from .. import driver
 from ..code import LINE
 from ..compiler import Target
-from ..jobs import Tiling, addressing
-from ..steps import Step, Steps
+from ..jobs import Step, Steps, Tiling, addressing
 from ..tiling import element_work
 from .across import Across
 from .along import Along
