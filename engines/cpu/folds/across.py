@@ -15,6 +15,8 @@ from .key import Folds
 
 
 class Across(Folds):
+    across = True
+
     def source(self, target: Target) -> str:
         return _Across.source(self, target)
 

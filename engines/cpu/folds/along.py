@@ -18,6 +18,8 @@ from .trees import assign, read
 
 
 class Along(Folds):
+    across = False
+
     def source(self, target: Target) -> str:
         return _Along.source(self, target)
 

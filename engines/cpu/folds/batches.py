@@ -102,7 +102,6 @@ def _key(program: Program, rows: Rows, large: bool, general: bool, target: Targe
     kept = tuple(phases.worth_keeping(slow).items())
     return (Across if rows.across else Along)(
         program,
-        rows.across,
         steps,
         len(rows.along),
         lanes,

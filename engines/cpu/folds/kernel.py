@@ -9,7 +9,7 @@ from typing import Any
 
 from ....primitives.scalar.combiners import Partial
 from ....primitives.scalar.expression import Value, at_most, select
-from ....primitives.scalar.phases import Fold, phases_of
+from ....primitives.scalar.phases import Fold, Phase, phases_of
 from ...codegen.llvm import Variable
 from ..code import LINE, CpuCode
 from ..compiler import Target
@@ -47,6 +47,17 @@ class _Cursor:
 
 
 class Kernel:
+    # `emit` sets these for the batch that it is writing,
+    count: Value  # of its rows
+    starts: list[Value]  # of each operand
+    # and these for the pass.
+    position: int
+    phase: Phase
+    ordered: list[Fold]
+    free: list[Fold]  # to merge in any order
+    loaded: list[int]  # the values that earlier passes have kept
+    shared: Sequence[int]  # the values that are one for a row
+
     @classmethod
     def source(cls, key: Folds, target: Target) -> str:
         code = CpuCode(target)

@@ -18,7 +18,6 @@ class Folds(NamedTuple):
     """What `Along` and `Across` are keyed by."""
 
     program: Program
-    across: bool
     steps: tuple[int | None, ...]  # of each operand from lane to lane; see `Lanes`
     depth: int  # the loops along a row
     lanes: int  # that the program runs on
@@ -32,6 +31,11 @@ class Folds(NamedTuple):
     kept: tuple[tuple[int, int], ...]  # see `Phases.worth_keeping`
     fetched: tuple[int, ...]  # the operands that it prefetches
     streams: bool  # its outputs may bypass the cache
+
+    @property
+    def across(self) -> bool:
+        """Whether each lane is a row, which the subclass says."""
+        raise NotImplementedError
 
     def areas(self, batch: Any, length: Any) -> dict[Any, Any]:
         """The bytes of each part of the buffer. The planner gives it integers, and the kernel its values."""
