@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -24,10 +24,8 @@ _WRITEABLE, _MAX_RANK, _WIDEST = 0x400, 64, 8
 
 
 class _Builtins(Driver):
-    @contextlib.contextmanager
-    def entry(self, name: str) -> Iterator[list[Value]]:
-        with self.define(f"i64 @{name}.UNIQUE(i64 %own, i64 %args, i64 %count)", "ret i64 0"):
-            yield [Value(self, "i64", f"%{parameter}") for parameter in ("own", "args", "count")]
+    def entry(self, name: str) -> AbstractContextManager[list[Value]]:
+        return self.function(name, "own", "args", "count", returns="i64", attributes="")
 
     def give(self, result: Value) -> None:
         self.line(f"ret {typed(result)}")

@@ -33,9 +33,13 @@ class CpuCode(Llvm):
         return MODULE_BREAK.join([super().source(), *self._modules])
 
     @contextlib.contextmanager
-    def function(self, name: str, *parameters: str) -> Iterator[list[Value]]:
+    def function(
+        self, name: str, *parameters: str, returns: str = "void", attributes: str = attributes
+    ) -> Iterator[list[Value]]:
+        """Its parameters are i64. One that `returns` an integer gives 0 unless it has returned earlier."""
         listed = ", ".join(f"i64 %{parameter}" for parameter in parameters)
-        with self.define(f"void @{name}.UNIQUE({listed}) {self.attributes}"):
+        header = f"{returns} @{name}.UNIQUE({listed}) {attributes}".rstrip()
+        with self.define(header, "ret void" if returns == "void" else f"ret {returns} 0"):
             yield [Value(self, "i64", f"%{parameter}") for parameter in parameters]
 
     def apply(self, op: str, type: str, args: Sequence[Value], literal: Any = None) -> Value:

@@ -299,10 +299,8 @@ class Driver(CpuCode):
 
     def emit_launch(self) -> None:
         names = "pool", "job", "words", "team"
-        with self.define(
-            f"i32 @launch.UNIQUE({', '.join(f'i64 %{n}' for n in names)}) nounwind", "ret i32 0"
-        ):
-            pool, job, words, team = (Value(self, "i64", f"%{name}") for name in names)
+        with self.function("launch", *names, returns="i32", attributes="nounwind") as parameters:
+            pool, job, words, team = parameters
             wanted, rounds, chunk, nbytes = self._emit_shares(pool, job)
             members = self._emit_team_size(team, wanted)
             granted, own = Variable(self, self.number(1)), Variable(self, self.number(0))

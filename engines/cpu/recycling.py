@@ -37,11 +37,8 @@ _SET_HANDLER = 304  # in NumPy's table of functions
 
 
 class _Handler(CpuCode):
-    @contextlib.contextmanager
-    def entry(self, name: str, *parameters: str) -> Iterator[list[Value]]:
-        listed = ", ".join(f"i64 %{parameter}" for parameter in ("shelf", *parameters))
-        with self.define(f"i64 @{name}.UNIQUE({listed}) nounwind", "ret i64 0"):
-            yield [Value(self, "i64", f"%{parameter}") for parameter in ("shelf", *parameters)]
+    def entry(self, name: str, *parameters: str) -> contextlib.AbstractContextManager[list[Value]]:
+        return self.function(name, "shelf", *parameters, returns="i64", attributes="nounwind")
 
     def own(self, name: str, *args: Value) -> Value:
         return self.call("i64", f"{name}.UNIQUE", *args, defined=True)
