@@ -84,7 +84,6 @@ class _TableLaunch(_Launch):
 
 def _table_launch(engine: Any, kernel: KernelKey, work: Sequence[Work]) -> _TableLaunch:
     table = table_for(kernel, work)
-    assert table is not None
     loaded = _loaded(engine, table.kernel, table.lookup)
     return _TableLaunch(loaded, grid_of(table.blocks), _passes(table.kernel, table.header), table)
 

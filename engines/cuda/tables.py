@@ -76,8 +76,8 @@ def needs_table(kernel: KernelKey, work: Sequence[Work]) -> bool:
     return len(work) > 1 or 8 * len(kernel.access) + 4 * len(work[0].words) > _MAX_ARGUMENT_BYTES
 
 
-def table_for(kernel: KernelKey, work: Sequence[Work]) -> Table | None:
-    return _by_thread(kernel, work) or _by_block(kernel, work) if needs_table(kernel, work) else None
+def table_for(kernel: KernelKey, work: Sequence[Work]) -> Table:
+    return _by_thread(kernel, work) or _by_block(kernel, work)
 
 
 def _by_block(kernel: KernelKey, work: Sequence[Work]) -> Table:

@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tilewise as tw
-from tilewise.engines.cuda.tables import Lookup, table_for
+from tilewise.engines.cuda.tables import Lookup, needs_table, table_for
 from tilewise.engines.gpu.code import THREADS, Divisor
 from tilewise.engines.gpu.geometry import MAX_BOX, launches
 from tilewise.engines.gpu.launcher import implementations
@@ -31,7 +31,7 @@ def ptx_of(op, capability=90):
     from tilewise.engines.cuda import code, compiler
 
     kernel, work = next(iter(groups_of(op).items()))
-    table = table_for(kernel, work)
+    table = table_for(kernel, work) if needs_table(kernel, work) else None
     kernel, lookup = (table.kernel, table.lookup) if table else (kernel, Lookup.NOBODY)
     source = code.CudaCode(capability, lookup).kernel(kernel)
     assert compiler.to_cubin(source, capability).startswith(b"\x7fELF")
@@ -139,6 +139,7 @@ def test_offsets_are_wide_only_when_they_must_be():
 
 def entries_of(op, lookup):
     ((kernel, work),) = groups_of(op).items()
+    assert needs_table(kernel, work)
     table = table_for(kernel, work)
     assert table.lookup is lookup
     words = table.filled(range(len(op.inputs) + 1)).view(np.uint32)
