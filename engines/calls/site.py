@@ -69,9 +69,8 @@ class Site:
     def __init__(self, size: int = 0, holes: tuple[int, ...] = ()) -> None:
         self.size = size  # of the graph that each of its calls holds
         self.holes = holes  # where its shortcuts put None among the results
-        self.admits: Callable[[tuple[Any, ...]], bool] | None = (
-            None  # whether a new key may be replayed unasked
-        )
+        # Whether a new key may be replayed unasked.
+        self.admits: Callable[[tuple[Any, ...]], bool] | None = None
         self._families, self.calls = Cache[_Family](), Cache[Prepared]()
         self.latest: Prepared | None = None
 

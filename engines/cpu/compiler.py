@@ -75,9 +75,8 @@ def _codegen() -> Any:
     from numba.core.codegen import JITCPUCodegen
 
     codegen = JITCPUCodegen("tilewise")
-    ctypes.pythonapi.Py_IncRef(
-        ctypes.py_object((codegen, _loaded))
-    )  # threads run the code until the very end
+    # Threads run the code until the very end.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((codegen, _loaded)))
     return codegen
 
 

@@ -1,4 +1,4 @@
-"""The CPU's implementation list: fastest first, the reference last."""
+"""The CPU's implementation lists: fastest first, the reference last."""
 
 from __future__ import annotations
 

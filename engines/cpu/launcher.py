@@ -83,6 +83,7 @@ class CpuLauncher(Launcher):
                 _out_of_memory()
 
     def direct(self) -> Callable[..., bool] | None:
+        """The native call of a single job, on no team. See `Backend.on_arrays`."""
         return functools.partial(self._run, self._jobs[0], 0) if len(self._jobs) == 1 else None
 
     def bind(self, words: Sequence[int]) -> Callable[[Stream], None]:
@@ -125,9 +126,8 @@ def launcher_for(name: str, stage: Stage, shuffles: bool) -> Launcher:
     shared = _Shared(name, shuffles, builtins.runner())
     if stage.folds or stage.nbytes < LARGE_BYTES:
         return later(CpuLauncher, shared, jobs(schedule(stage, shuffles)))
-    launcher = later(
-        _Streaming, shared, stage
-    )  # a replay tiles it afresh, which takes less time than its run
+    # A replay tiles it afresh, which takes less time than its run.
+    launcher = later(_Streaming, shared, stage)
     if isinstance(launcher, _Streaming):
         launcher.aligned(0)  # so that its kernels are compiled now
     return launcher

@@ -17,7 +17,8 @@ from typing import Any
 
 from ...memory import system
 
-PARALLEL, SIZE, MEMBER, PROCESS = range(4)  # the words that the driver is given; the last may use the others
+# The words that the driver is given: three functions, and the id of the one process that may call them.
+PARALLEL, SIZE, MEMBER, PROCESS = range(4)
 _FUNCTIONS = "GOMP_parallel", "omp_get_max_threads", "omp_get_thread_num", "omp_pause_resource_all"
 _SOFT_PAUSE = 1
 
@@ -40,14 +41,14 @@ def _functions(module: str) -> list[Any]:
     )
 
 
-def _pytorchs() -> list[Any]:
+def _loaded_functions() -> list[Any]:
     module = getattr(sys.modules.get("torch._C"), "__file__", None)
     return _functions(module) if module else []
 
 
 def team() -> int:
     """The address of the words, or 0 if PyTorch is not loaded or has no OpenMP."""
-    if not (functions := _pytorchs()):
+    if not (functions := _loaded_functions()):
         return 0
     _words[:PROCESS] = [ctypes.cast(each, ctypes.c_void_p).value or 0 for each in functions[:PROCESS]]
     return ctypes.addressof(_words)
@@ -56,7 +57,7 @@ def team() -> int:
 def _before_fork() -> None:
     """Only the forking thread's own team matters, as no other thread will be in the child."""
     global _paused
-    functions = _pytorchs()
+    functions = _loaded_functions()
     _paused = _words[PROCESS] == os.getpid() and not (functions and functions[-1](_SOFT_PAUSE))
 
 

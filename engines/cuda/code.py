@@ -37,9 +37,7 @@ class CudaCode(Llvm):
             self._thread, self._block = (
                 self.call("i32", f"llvm.nvvm.read.ptx.sreg.{r}.x") for r in ("tid", "ctaid")
             )
-            self._thread = (
-                self._thread & kernel.threads - 1
-            )  # lets the compiler fold a tile's index arithmetic
+            self._thread &= kernel.threads - 1  # lets the compiler fold a tile's index arithmetic
             if self._lookup is not Lookup.NOBODY:
                 stack.enter_context(self.when(self._find_box(len(kernel.access))))
             kernel.emit(self)

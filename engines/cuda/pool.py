@@ -112,9 +112,7 @@ class Pool:
             raise OutOfMemory(f"cannot allocate {nbytes} bytes on {self._engine!r}") from None
         buffer = _Allocation(self._engine, address, nbytes, address)
         buffer.in_graph = in_graph
-        if (
-            on is self.housekeeping
-        ):  # nothing else is queued there, so this does not wait for the caller's work
+        if on is self.housekeeping:  # nothing else is queued there, so this waits for no caller's work
             self._context.call(cu.cuStreamSynchronize, on.native)
         else:  # any stream outlasts a temporary
             buffer.usage.note(Mark(on) if temporary else on.mark(), True)

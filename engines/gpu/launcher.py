@@ -1,4 +1,4 @@
-"""The implementation list of a GPU engine, and the launcher that picks kernels by alignment."""
+"""The implementation lists of a GPU engine, and the launcher that picks kernels by alignment."""
 
 from __future__ import annotations
 
