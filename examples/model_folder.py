@@ -117,7 +117,7 @@ def quantised(name, block, weight):
 
 
 def _shards(source):
-    if not (source / INDEX).exists():
+    if (source / WHOLE).exists() or not (source / INDEX).exists():  # as Transformers chooses
         return {WHOLE: read(source / WHOLE)}
     files = sorted(set(json.loads((source / INDEX).read_text())["weight_map"].values()))
     if outside := [file for file in files if (source / file).parent != source]:

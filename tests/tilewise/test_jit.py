@@ -270,6 +270,13 @@ def test_the_ravel_of_a_vector_is_a_view_only_if_that_is_contiguous():
         compiled(sample(8)[::2])
 
 
+@pytest.mark.parametrize("key", [np.s_[:], np.s_[0, ::2], np.s_[:, ::2], np.s_[1:]])
+def test_a_returned_ravel_is_a_view_only_where_numpys_is(key):
+    x = sample((3, 4))
+    found, expected = tw.jit(lambda x: x[key].ravel())(x), x[key].ravel()
+    assert np.array_equal(found, expected) and np.shares_memory(found, x) == np.shares_memory(expected, x)
+
+
 def test_a_selection_that_needs_no_cast_is_not_copied():
     def function(x):
         chosen = x[x > 0]

@@ -21,7 +21,7 @@ from ..arraylike import OUTSIDE, arrays, called, indices, leader, spelled
 from . import selections
 from .assignment import WRITES
 from .ufuncs import converted, kind_of
-from .values import Array, Storage, cast
+from .values import Array, Ravel, Storage, cast
 
 Rule = Callable[..., Any]
 
@@ -76,7 +76,8 @@ def _getitem(a: Array, key: Any) -> Any:
 
 def _ravel(a: Array, order: str = "C") -> Any:
     found = rearranging.VIEWS[np.ravel](a, order)
-    if a.ndim == 1:  # unlike a reshape, it copies a vector that has gaps
+    found.steps = *found.steps[:-1], Ravel((-1,))
+    if a.ndim == 1:
         found.doubts += (a.doubted(a.is_whole),)
     return found
 

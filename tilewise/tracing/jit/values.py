@@ -115,6 +115,10 @@ class Number(Stand):
     __deepcopy__, __iter__ = __copy__, None
 
 
+class Ravel(views.Reshape):
+    """NumPy's ravel copies whatever has gaps, where its reshape may give a view."""
+
+
 def real_view(array: Any, steps: Chain) -> Any:
     """The view that some nodes stand for, of a real array."""
     for node in steps:
@@ -122,6 +126,8 @@ def real_view(array: Any, steps: Chain) -> Any:
             array = array[tuple(slice(*item) if isinstance(item, views.Steps) else item for item in node.key)]
         elif isinstance(node, views.Transpose):
             array = array.transpose(node.order)
+        elif isinstance(node, Ravel):
+            array = array.ravel()
         elif isinstance(node, views.Reshape):
             array = array.reshape(
                 (*array.shape[: node.before], *node.shape, *array.shape[array.ndim - node.after :])
