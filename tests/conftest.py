@@ -9,6 +9,8 @@ from hypothesis import HealthCheck, settings
 import tilewise as tw
 from tilewise.engines.calls import site
 
+# PoCL would compile each kernel again for every size of work group.
+os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
 IN_CI = bool(os.environ.get("CI"))
 # Naming engines here runs the shared tests on just those, and makes a missing one a failure.
 ASKED = os.environ.get("TILEWISE_TEST_ENGINES", "").replace(",", " ").split()

@@ -56,7 +56,8 @@ def test_a_long_run_leaves_memory_flat():
             peak = unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
             return peak, sys.getallocatedblocks(), len(compiler._loaded)
 
-        first, last = run(range(1250)), run(range(1250, 2500))  # 50,000 calls each
+        # Both end on the same shapes, as the size of what the bounded caches hold depends on those.
+        first, last = run(range(1250)), run([*range(1250, 2500), *range(1250)])  # 40 calls a shape
         print(*(after - before for before, after in zip(first, last)))
         caches = [found for found in gc.get_objects() if type(found) is cache.Cache]
         assert max(len(found.entries) for found in caches) == 2 * cache.KEPT

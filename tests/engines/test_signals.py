@@ -16,15 +16,17 @@ def test_a_handler_may_raise_or_call_us_at_any_moment(tmp_path):
 
         signal.signal(signal.SIGALRM, handler)
         sys.unraisablehook = id  # the handler may raise inside a finaliser
-        raised = 0
+        raised, took = 0, 0.03
         for turn in range(400):
-            try:
-                signal.setitimer(signal.ITIMER_REAL, 0.03 if turn < 12 else 2e-6 * turn)
+            try:  # the first turns compile; the rest are interrupted at each twentieth of a warm turn
+                signal.setitimer(signal.ITIMER_REAL, 0.03 if turn < 12 else took * (1 + turn // 20) / 20)
                 new_kernel(turn % 12), work(turn, 1 + turn % 40)
                 signal.setitimer(signal.ITIMER_REAL, 0)
             except TimeoutError:
                 raised += 1
+            start = time.perf_counter()
             new_kernel(turn % 12), work(turn, 1 + turn % 40)
+            took = time.perf_counter() - start
         print(raised > 20, signal.getsignal(signal.SIGALRM) is handler)
     """
     assert run(code, TILEWISE_CACHE_DIR=tmp_path) == "True True"

@@ -10,7 +10,7 @@ import sys
 import numpy as np
 import pytest
 from children import ROOT
-from conftest import need_engine
+from conftest import need, need_engine
 
 import tilewise as tw
 from tilewise.primitives.scalar.catalogue import BINARY, UNARY
@@ -32,6 +32,8 @@ def scripts():
 @pytest.mark.parametrize(("kind", "script"), list(scripts()))
 def test_snippets_run(kind, script):
     need_engine(kind)
+    if re.search(r"^import .*torch", script, re.MULTILINE):
+        need("torch")
     done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
