@@ -136,6 +136,7 @@ def test_a_result_waits_for_pending_writes_to_the_block_that_it_gets(torch, side
 
 @pytest.mark.parametrize("shared_on", ["default", "side", "capturing"])
 def test_dropping_shared_memory_spoils_no_capture(cuda, torch, side, shared_on):
+    gc.collect()  # what PyTorch has left over from other tests may spoil a capture when it goes
     x, capturing = torch.zeros(N, device="cuda"), torch.cuda.Stream()
     with torch.cuda.stream(
         {"default": torch.cuda.default_stream(), "side": side, "capturing": capturing}[shared_on]
