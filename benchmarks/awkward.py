@@ -13,7 +13,7 @@ from .awkward_cases import CASES, Case
 from .data import PERIOD, empty, tile
 from .devices import device
 from .reference import WrongResult
-from .suite import Options, Result, bullets, describe, table
+from .suite import Options, Result, attempt, bullets, failures, table
 from .timing import in_turns
 from .workloads import DTYPES
 
@@ -99,10 +99,7 @@ def measure(options: Options) -> Result:
         result["versions"]["OpenCV"], result["threads"] = cv2.__version__, 1
         cv2.setNumThreads(1), torch.set_num_threads(1), tw.set_num_threads(1)
     for case in tqdm([case for case in CASES if options.rows in case.name], options.suite, leave=False):
-        try:
-            result["rows"].append({"name": case.name, **_row(case, options, on_gpu)})
-        except Exception as error:
-            result["rows"].append({"name": case.name, "failed": describe(error)})
+        result["rows"].append(attempt(case.name, _row, case, options, on_gpu))
     tw.set_num_threads(options.threads)
     return result
 
@@ -121,6 +118,6 @@ def present(result: Result) -> list[str]:
     notes = tables.mean_line("Against the fastest peer", ratios) + tables.mean_line(
         "Of a copy", shares, "{:.0%}"
     )
-    notes += [f"{row['name']} failed: {row['failed']}" for row in result["rows"] if "failed" in row]
+    notes += failures(result)
     header = ["", "GB/s", "of copy", *([] if "device" in result else ["peer", "vs peer"])]
     return [table(header, cells), bullets(notes)]

@@ -7,7 +7,7 @@ from tqdm import tqdm
 
 from . import tables
 from .reference import WrongResult
-from .suite import Options, Result, bullets, describe, table
+from .suite import Options, Result, attempt, bullets, failures, table
 from .timing import in_turns
 
 SHAPE = 4096, 5504
@@ -40,10 +40,7 @@ def measure(options: Options) -> Result:
     torch.set_num_threads(options.threads)
     matrix, rows = np.random.default_rng(0).standard_normal(SHAPE, np.float32), []
     for name in tqdm([name for name in PAIRS if options.rows in name], "formats", leave=False):
-        try:
-            rows.append({"name": name, **_row(name, matrix, options)})
-        except Exception as error:
-            rows.append({"name": name, "failed": describe(error)})
+        rows.append(attempt(name, _row, name, matrix, options))
     return {"versions": {"PyTorch": torch.__version__}, "rows": rows}
 
 
@@ -55,5 +52,5 @@ def present(result: Result) -> list[str]:
         against = [row["package"], f"{ratios[name]:.1f}x"] if row["package"] else ["-", "-"]
         cells.append([name, f"{ours * 1e3:.1f}", f"{seconds['copy'] / ours:.0%}", *against])
     notes = tables.mean_line("Against the references", ratios, "{:.1f}x")
-    notes += [f"{row['name']} failed: {row['failed']}" for row in result["rows"] if "failed" in row]
+    notes += failures(result)
     return [table(["", "milliseconds", "of copy", "reference", "vs reference"], cells), bullets(notes)]

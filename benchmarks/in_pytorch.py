@@ -14,7 +14,7 @@ import numpy as np
 from tqdm import tqdm
 
 from . import tables
-from .suite import ROOT, Options, Result, bullets, describe, table
+from .suite import ROOT, Options, Result, attempt, bullets, failures, table
 
 MODEL, TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 256
 MEGABYTES = 1, 3, 10, 30  # Of each operand.
@@ -143,10 +143,7 @@ def measure(options: Options) -> Result:
     for name, seconds in tqdm(
         [row for row in _rows(options) if options.rows in row[0]], options.suite, leave=False
     ):
-        try:
-            result["rows"].append({"name": name, "seconds": seconds()})
-        except Exception as error:
-            result["rows"].append({"name": name, "failed": describe(error)})
+        result["rows"].append(attempt(name, lambda timed: {"seconds": timed()}, seconds))
     return result
 
 
@@ -164,7 +161,7 @@ def present(result: Result) -> list[str]:
         ]
         for name, seconds in rows.items()
     ]
-    notes = [f"{row['name']} failed: {row['failed']}" for row in result["rows"] if "failed" in row]
+    notes = failures(result)
     for title, ratios in zip(("eager PyTorch", "Inductor"), speedups.values(), strict=True):
         jitted = {name.removeprefix("tw.jit: "): x for name, x in ratios.items() if name.startswith("tw.jit")}
         notes += tables.mean_line(f"`tw.jit` against {title}", jitted)

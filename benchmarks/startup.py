@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from .suite import ROOT, Options, Result, bullets, table
+from .suite import ROOT, Options, Result, bullets, failures, table
 
 TIMEOUT = 120
 
@@ -116,7 +116,7 @@ def measure(options: Options) -> Result:
 
 def present(result: Result) -> list[str]:
     seconds = {row["name"]: row["seconds"] for row in result["rows"] if "seconds" in row}
-    notes = [f"{row['name']} failed: {row['failed']}" for row in result["rows"] if "failed" in row]
+    notes = failures(result)
     if PROCESSES.keys() <= seconds.keys():
         numba, ours = (seconds[name] for name in PROCESSES)
         notes.insert(

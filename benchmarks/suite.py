@@ -2,6 +2,7 @@
 
 import platform
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -48,6 +49,18 @@ def versions() -> dict[str, str]:
 
 def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())}"[:200]
+
+
+def attempt(name: str, measure: Callable[..., Result], *args: Any) -> Result:
+    """A row, which says so if it could not be measured."""
+    try:
+        return {"name": name, **measure(*args)}
+    except Exception as error:
+        return {"name": name, "failed": describe(error)}
+
+
+def failures(result: Result) -> list[str]:
+    return [f"{row['name']} failed: {row['failed']}" for row in result["rows"] if "failed" in row]
 
 
 def table(header: list[str], rows: list[list[str]]) -> str:

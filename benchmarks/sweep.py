@@ -13,7 +13,7 @@ from tqdm import tqdm
 from .data import PERIOD, POISON, empty, tile
 from .devices import device
 from .reference import WrongResult
-from .suite import Options, Result, bullets, describe, table
+from .suite import Options, Result, attempt, bullets, table
 from .timing import Call, median_seconds
 from .workloads import DTYPES
 
@@ -141,10 +141,7 @@ def measure(options: Options) -> Result:
     for case in tqdm(
         cases[: count // 10] if options.quick else cases, options.suite, leave=False, unit="problem"
     ):
-        try:
-            rows.append({"name": str(case), **_rates(case, options)})
-        except Exception as error:
-            rows.append({"name": str(case), "failed": describe(error)})
+        rows.append(attempt(str(case), _rates, case, options))
     return {"limit": limit, "rows": rows} | ({"device": device("cuda").name} if scale > 1 else {})
 
 
