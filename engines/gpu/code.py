@@ -14,6 +14,7 @@ from ...primitives.scalar.expression import Builder, Operand, Role, Value, at_mo
 
 THREADS = 256  # a block
 VECTOR_BYTES = 16
+SHARED_BYTES = 32 << 10  # that every device has for a block
 
 
 class GpuCode(Builder, Protocol):
@@ -132,10 +133,14 @@ class Nest:
         return [sum(column[1:], column[0]) for column in zip(*terms, strict=True)]
 
 
+def even_part(count: int) -> int:
+    """The largest power of two that divides it."""
+    return count & -count
+
+
 def piece_bytes(bits: int, count: int) -> int:
     """The size, and so the alignment, of each access to `count` consecutive elements."""
-    nbytes = bits * count // 8
-    return min(nbytes & -nbytes, VECTOR_BYTES)
+    return min(even_part(bits * count // 8), VECTOR_BYTES)
 
 
 def load_pieces(
@@ -161,6 +166,13 @@ def _word(fields: Sequence[Value], bits: int) -> Value:
 def words_of(values: Sequence[Value], bits: int, word: int = 4) -> list[Value]:
     each = 8 * word // bits
     return [_word(values[n : n + each], bits) for n in range(0, len(values), each)]
+
+
+def pieces_of(values: Sequence[Value], bits: int) -> list[list[Value]]:
+    piece = piece_bytes(bits, len(values))
+    word = min(piece, 8 if bits == 64 else 4)
+    words = words_of(values, bits, word)
+    return [words[n : n + piece // word] for n in range(0, len(words), piece // word)]
 
 
 def load_shifted(
@@ -260,10 +272,8 @@ class Tensor:
 
     def store_pieces(self, offset: Value, values: Sequence[Value]) -> None:
         piece, address = piece_bytes(self.bits, len(values)), self.address(offset)
-        word = min(piece, 8 if self.bits == 64 else 4)
-        words = words_of(values, self.bits, word)
-        for n in range(0, len(words), piece // word):
-            self.code.store(self.number, address + n * word, words[n : n + piece // word])
+        for n, words in enumerate(pieces_of(values, self.bits)):
+            self.code.store(self.number, address + n * piece, words)
 
     def _store_element(self, offset: Value, value: Value) -> None:
         address = self.address(offset)

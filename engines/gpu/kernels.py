@@ -17,6 +17,7 @@ from .code import (
     Nest,
     Seam,
     Tensor,
+    even_part,
     fields,
     load_pieces,
     load_shifted,
@@ -26,7 +27,7 @@ from .code import (
     words_of,
 )
 from .teams import Teams
-from .windows import Strand, Window
+from .windows import Relay, Strand, Window
 
 
 def _tensors(code: GpuCode, program: Program, access: Sequence[Access]) -> list[Tensor]:
@@ -64,6 +65,7 @@ class Lines(NamedTuple):
     wide: bool  # offsets take 64 bits
     windows: tuple[Window, ...] = ()
     torn: tuple[int, ...] = ()
+    relayed: int = 0  # the vectors of the first window, if they are stored through a relay
     threads: int = THREADS
 
     @property
@@ -90,10 +92,19 @@ class Lines(NamedTuple):
         # A thread past the end reads the last item again: with no branch, all loads fly at once.
         indices = code.items(self.unroll)
         loaded = [_Item(self, tensors, nest, along, across, at_most(index, items - 1)) for index in indices]
-        for index, item in zip(indices, loaded, strict=True):
-            results = _evaluate(code, self.program, item.inputs(), self.lanes * self.ways)
-            with code.when(index < items):
-                item.store(results, turn)
+        relay = Relay(tensors[0], self.relayed, self.unroll) if self.relayed else None
+        for sweep, (index, item) in enumerate(zip(indices, loaded, strict=True)):
+            results = item.results()
+            if relay:
+                relay.put(sweep, self.windows[0].sorted(results, self.lanes))
+            else:
+                with code.when(index < items):
+                    item.store(results, turn)
+        if relay:
+            relay.flush(indices, items, lambda index: self.offsets(nest, index)[0])
+
+    def offsets(self, nest: Nest, index: Value) -> list[Value]:
+        return nest.offsets(index * self.lanes if self.torn else index)
 
 
 class _Item:
@@ -110,7 +121,7 @@ class _Item:
     ) -> None:
         self._key, self._tensors, self._along, self._across = key, tensors, along, across
         lanes, outputs = key.lanes, key.program.outputs
-        self._offsets = nest.offsets(index * lanes if key.torn else index)
+        self._offsets = key.offsets(nest, index)
         if key.torn:
             self._room, self._ends = nest.room(index * lanes), nest.offsets(index * lanes + (lanes - 1))
         self._strands = {
@@ -130,13 +141,13 @@ class _Item:
         return self._tensors[n].load(self._offset(strand), self._along[n], lanes, seam)
 
     def _whole(self, window: Window) -> list[Value]:
-        """An item that crosses a seam reads the end of its row, and `inputs` mends that."""
+        """An item that crosses a seam reads the end of its row, and `_inputs` mends that."""
         n, offset, lanes = window.strands[0][0], self._offset(window.strands[0]), self._key.lanes
         if n in self._key.torn:
             offset += self._along[n] * at_most(self._room - lanes, 0).resized(offset.type, signed=True)
         return window.load(self._tensors[n], offset, lanes)
 
-    def inputs(self) -> list[list[Any]]:
+    def _inputs(self) -> list[list[Any]]:
         key = self._key
         for window, values in self._windows.items():
             tensor, count = self._tensors[window.strands[0][0]], len(window.strands)
@@ -153,16 +164,20 @@ class _Item:
         operands = range(key.program.outputs, len(self._tensors))
         return [[x for way in range(key.ways) for x in self._strands[n, way]] for n in operands]
 
-    def store(self, results: list[list[Value]], turn: Value) -> None:
+    def results(self) -> dict[Strand, list[Value]]:
         key, lanes = self._key, self._key.lanes
-        strands = {
+        results = _evaluate(self._tensors[0].code, key.program, self._inputs(), lanes * key.ways)
+        return {
             (n, way): values[way * lanes : (way + 1) * lanes]
             for n, values in enumerate(results)
             for way in range(key.ways)
         }
+
+    def store(self, strands: dict[Strand, list[Value]], turn: Value) -> None:
+        key = self._key
         for window in key.windows:
             if (first := window.strands[0]) in strands:
-                window.store(self._tensors[first[0]], self._offset(first), strands, lanes)
+                self._tensors[first[0]].store_pieces(self._offset(first), window.sorted(strands, key.lanes))
         for (n, way), values in strands.items():
             if key.access[n] is not Access.WINDOW:
                 tensor, offset = self._tensors[n], self._offset((n, way))
@@ -231,7 +246,7 @@ class Tiles(NamedTuple):
 
         def spread(size: int, lanes: int) -> list[tuple[Value, Value]]:
             """This thread's (column, row) in each sweep over the tile, whose rows are `size` times `ways`."""
-            even = ways & -ways  # a row is cut into an odd number of parts, each a power of two
+            even = even_part(ways)  # a row is cut into an odd number of parts, each a power of two
             size, area = size * even, self.size_x * self.size_y * even
             indices = [code.thread() * lanes + n for n in range(0, area, THREADS * lanes)]
             shift = size.bit_length() - 1

@@ -39,12 +39,15 @@ class Placed(NamedTuple):
     def width(self, n: int) -> int:
         return self.program.operands[n].dtype.width
 
+    def units(self, n: int) -> int:
+        """An operand's address units in a byte."""
+        return 2 if self.program.operands[n].dtype.is_packed else 1
+
     def aligned(self, n: int, count: int, others: Sequence[Loop], shift: int = 0) -> bool:
         """Whether runs of `count` elements, repeated by some loops, can be read in whole pieces."""
         operand = self.program.operands[n]
-        bits = operand.dtype.bits
-        unit = piece_bytes(bits, count) * (2 if bits == 4 else 1) if count > 1 else self.width(n)
-        places = self.starts[n] + shift, self.grains[n] * (2 if bits == 4 else 1)
+        unit = piece_bytes(operand.dtype.bits, count) * self.units(n) if count > 1 else self.width(n)
+        places = self.starts[n] + shift, self.grains[n] * self.units(n)
         strides = [loop.strides[n] for loop in others] + [operand.grain] * (operand.role is Role.TABLE)
         return not operand.in_memory or not any(at % unit for at in (*places, *strides))
 

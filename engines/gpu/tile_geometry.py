@@ -10,7 +10,7 @@ from typing import Any
 from ...primitives.planning.boxes import chain
 from ...primitives.scalar.expression import Role
 from ..codegen.patterns import share_loops
-from .code import THREADS, VECTOR_BYTES, Access
+from .code import SHARED_BYTES, THREADS, VECTOR_BYTES, Access, even_part
 from .kernels import Tiles
 from .placed import INSTRUCTIONS, LARGE, Choice, Placed, bucket, contiguous_loops
 
@@ -55,7 +55,7 @@ def tiled(placed: Placed, leader: int, shared: int = 0) -> Choice | None:
     shifted = lanes_y * max(widths) < 4 and box.size >= LARGE and count_y * ways >= 4 * VECTOR_BYTES
     if shifted := shifted and min(placed.grains[n] for n in staged) >= 4:
         lanes_y = placed.lane_choices(staged, 0)[0]
-    xs, odd = [*pixel, *xs], ways // (ways & -ways)
+    xs, odd = [*pixel, *xs], ways // even_part(ways)
     direct = [n for n in operands if n not in staged and any(loop.strides[n] for loop in xs)]
     for lanes_x in placed.lane_choices(direct, count_x * ways):
         access: Any = tuple(
@@ -65,7 +65,7 @@ def tiled(placed: Placed, leader: int, shared: int = 0) -> Choice | None:
             break
     if lanes_x == 1 and any(operand.dtype.is_packed for operand in program.operands[: program.outputs]):
         return None
-    if THREADS * max(lanes_x, lanes_y) * odd * sum(widths) > 2 * TILE_BYTES:
+    if THREADS * max(lanes_x, lanes_y) * odd * sum(widths) > SHARED_BYTES:
         return None
     sizes = _tile_size(placed, widths, ways, (count_x, count_y), (lanes_x, lanes_y), shifted)
     ranks = (bucket(len(xs)), bucket(len(ys)), bucket(max(len(others), 2)))
@@ -86,7 +86,7 @@ def _tile_size(
     area = min(TILE_BYTES // sum(staged), 32 * THREADS if shifted or min(lanes) > 1 else 16 * THREADS)
     area = min(area, THREADS * INSTRUCTIONS // len(placed.program.code)) // ways
     sizes = [max(lanes[0], 4), max(lanes[1], 4)]
-    while 2 * sizes[0] * sizes[1] <= max(area, THREADS * max(lanes) // (ways & -ways)):
+    while 2 * sizes[0] * sizes[1] <= max(area, THREADS * max(lanes) // even_part(ways)):
         side = min((0, 1), key=lambda s: (sizes[s] >= counts[s], sizes[s] * widths[s]))
         sizes[side] *= 2
     return sizes[0], sizes[1]

@@ -8,13 +8,13 @@ from collections.abc import Iterator, Sequence
 
 from ...primitives.planning.boxes import MAX_WAYS, Box, Loop
 from ...primitives.scalar.expression import Role
-from .code import VECTOR_BYTES, Access, piece_bytes
+from .code import SHARED_BYTES, THREADS, VECTOR_BYTES, Access, piece_bytes
 from .kernels import Lines
 from .placed import LARGE, Choice, Placed, bucket, unrolling
 from .windows import Strand, Window
 
 _LONG_ROW = 8  # items, from which few of them cross a seam
-_LONG_ITEM = 64  # bytes, past which the stores of neighbouring threads are too far apart
+_LONG_ITEM = 64  # bytes, that a thread takes of pixels which are whole vectors
 
 
 class _Walk:
@@ -80,7 +80,7 @@ class _Walk:
         bits, step = self.operands[n].dtype.bits, operator.index(self.along.strides[n] // placed.width(n))
         if self.lanes * step * bits % 8:  # every other item would start in the middle of a byte
             return None
-        units, full = 2 if bits == 4 else 1, piece_bytes(bits, self.lanes * abs(step))
+        units, full = placed.units(n), piece_bytes(bits, self.lanes * abs(step))
         rows = (
             [loop.strides[n] for loop in self.others]
             if n in self.torn or not self.along.extent % self.lanes
@@ -117,6 +117,20 @@ class _Walk:
         return box._replace(loops=tuple(loop for loop in box.loops if loop.extent > 1)) if self.rest else None
 
 
+def _relayed(kernel: Lines) -> Lines:
+    """With a relay, if one window has all that an item writes, and that is several vectors."""
+    outputs, first = kernel.program.outputs, kernel.windows[:1]
+    if [len(window.strands) for window in first] != [outputs * kernel.ways] or first[0].strands[0][0]:
+        return kernel
+    pieces, odd = divmod(
+        kernel.lanes * first[0].step * kernel.program.operands[0].dtype.bits, 8 * VECTOR_BYTES
+    )
+    most = SHARED_BYTES // (THREADS * VECTOR_BYTES * max(pieces, 1))
+    if odd or pieces < 2 or not most:
+        return kernel
+    return kernel._replace(relayed=pieces, unroll=min(kernel.unroll, 1 << most.bit_length() - 1))
+
+
 def windowed(placed: Placed, along: int, across: int | None = None) -> Choice | None:
     program, (extent, strides) = placed.program, placed.box.loops[along]
     operands = range(len(program.operands))
@@ -135,5 +149,6 @@ def windowed(placed: Placed, along: int, across: int | None = None) -> Choice | 
         if len(found) == len(windows) and len(access) == len(operands):
             unroll, rank = unrolling(program, access, lanes * walk.ways), bucket(1 + len(walk.others))
             kernel = Lines(program, access, lanes, walk.ways, unroll, rank, placed.wide, found, walk.torn)
+            kernel = _relayed(kernel) if placed.box.size >= LARGE else kernel
             return Choice(kernel, *kernel.geometry(walk.along, walk.across, walk.others), walk.left())
     return None

@@ -45,7 +45,7 @@ def test_family_is_chosen_and_compiles(name):
     assert type(kernel).__name__ == family
     assert access in {how.name for how in kernel.access}
     ptx = ptx_of(op)
-    assert ("bar.sync" in ptx) == (family == "Tiles")
+    assert ("bar.sync" in ptx) == (family == "Tiles" or "relay" in name)
     assert ".local" not in ptx
 
 
@@ -215,7 +215,7 @@ def test_parameter_types_of_a_cuda_c_kernel_are_found():
         compile_c("__global__ void k() { nonsense; }", "s", "k", [], 90)
 
 
-@pytest.mark.parametrize("name", ["vector", "tiles", "half bytes"])
+@pytest.mark.parametrize("name", ["vector", "tiles", "relay", "half bytes"])
 def test_opencl_kernels_keep_within_their_own_work_group_limit(name, monkeypatch):
     engine = need_engine("opencl")
     from tilewise.engines.opencl import launch

@@ -24,6 +24,8 @@ FAMILIES = {
         "Lines",
         "WINDOW",
     ),
+    "relay": (reorder((3, 3, 172, 172), ("u8", "nchw"), ("u8", "nhwc")), "Lines", "WINDOW"),
+    "relay of blocks": (reorder((2, 3, 367, 369), ("f16", "nchw"), ("f32", "nChw16c")), "Lines", "WINDOW"),
     "tiles": (reorder(RAGGED, ("f32", "nchw"), ("f32", "nhwc")), "Tiles", "STAGED"),
     "odd tiles": (reorder((131, 67), ("bf16", "ab"), ("f8_e4m3", "ba")), "Tiles", "STAGED"),
     "wide tiles": (reorder((70, 66), ("f64", "ab"), ("f64", "ba")), "Tiles", "STAGED"),
