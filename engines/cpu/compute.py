@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,6 +12,7 @@ from ...primitives.scalar.expression import Program, Role, Value, bits_of, selec
 from .code import LINE, CpuCode
 from .compiler import Target
 from .lookahead import Lookahead, upcoming
+from .permutations import woven
 
 # The step's parameters, after its lookahead. Then come a slot and a prefetch distance for each operand (0 for
 # the same place in the next tile), and then for each row an offset for each operand.
@@ -42,7 +45,9 @@ class Compute(NamedTuple):
 
     program: Program
     lanes: int
-    bits: tuple[int, ...]  # of each operand where it is read: a staged half byte takes a whole one
+    # Of each operand where it is read. A staged half byte takes a whole one. Of outputs that are woven as
+    # they are stored, the first has the bits of all, and the others none.
+    bits: tuple[int, ...]
     constant: tuple[bool, ...]  # along a row
     streams: bool  # the first output bypasses the cache
     fetched: tuple[int, ...] | None  # the operands to prefetch, or None if all come from the cache
@@ -77,8 +82,10 @@ class _Row:
     def __init__(self, kernel: Compute, code: CpuCode, starts: list[Value], length: Value) -> None:
         self.kernel, self.code, self.starts, self.length = kernel, code, starts, length
         self.lanes = kernel.lanes
+        # So many elements of the first output are whole vectors and whole lines.
+        self.grain = max(self.lanes, 8 * LINE // math.gcd(8 * LINE, kernel.bits[0]))
         self.vectors = code.vectors(self.lanes)
-        self.outputs = range(kernel.program.outputs)
+        self.outputs = [n for n in range(kernel.program.outputs) if kernel.bits[n]]
         self.roles = [operand.role for operand in kernel.program.operands]
         singles = {
             n: starts[n] if role is Role.COUNTER else code.load_element(starts[n], kernel.bits[n])
@@ -130,13 +137,18 @@ class _Row:
         return vectors.gather(start, vectors.ramp(index.like(0), dtype.width) + distance, dtype.bits)
 
     def input(self, index: Value, number: int) -> Any:
-        n = len(self.outputs) + self.kernel.program.code[number].literal
+        n = self.kernel.program.outputs + self.kernel.program.code[number].literal
         return functools.partial(self.fetch, n, index) if self.roles[n] is Role.TABLE else self.read(n, index)
 
-    def evaluate(self, index: Value) -> list[Value]:
+    def evaluate(self, index: Value) -> dict[int, Value]:
         program, supply = self.kernel.program, functools.partial(self.input, index)
         results = program.compute(self.vectors, program.results, dict(self.known), supply)
-        return [self.code.packed(result, self.kernel.bits[n]) for n, result in enumerate(results)]
+        return {
+            n: woven(self.code, results[n:stop])
+            if stop > n + 1
+            else self.code.packed(results[n], self.kernel.bits[n])
+            for n, stop in itertools.pairwise([*self.outputs, program.outputs])
+        }
 
     def bounds(self) -> tuple[Value, Value, Value]:
         """Whether the body bypasses the cache, and where it starts and stops.
@@ -146,16 +158,19 @@ class _Row:
         length, lanes, bits = self.length, self.lanes, self.kernel.bits[0]
         if not self.kernel.streams:
             return self.code.number(0, "i1"), length.like(0), length & -lanes
-        address, grain = self.address(0, length.like(0)), max(lanes, LINE * 8 // bits)
+        address, grain, even = self.address(0, length.like(0)), self.grain, math.gcd(8 * LINE, bits)
         apart = self.code.number(1, "i1")  # in place, the lines are in the cache already
-        for n in range(len(self.outputs), len(self.starts)):
+        for n in range(self.kernel.program.outputs, len(self.starts)):
             apart = apart if n in self.constants else apart & ~self.starts[n].eq(self.starts[0])
         edgeless = apart & (address & 15 | length & lanes - 1).eq(0)
-        aligned = apart & (address & max(bits // 8, 1) - 1).eq(0)
+        aligned = apart & (address & max(even // 8, 1) - 1).eq(0)
         if any(self.kernel.bits[n] == 4 for n in range(1, len(self.starts)) if n not in self.constants):
-            aligned = aligned & (address & 2 * max(bits // 8, 1) - 1).eq(0)  # half bytes are read in pairs
+            aligned = aligned & (address & 2 * max(even // 8, 1) - 1).eq(0)  # half bytes are read in pairs
         peeled = ~edgeless & aligned & (length >= 4 * grain)
-        start = select(peeled, (-address & LINE - 1) * 8 // bits, 0)
+        period = 8 * LINE // even  # a pixel of three bytes meets a line only at every third
+        start = select(
+            peeled, (-address & LINE - 1) * 8 // even * pow(bits // even, -1, period) & period - 1, 0
+        )
         stop = start + (length - start & select(peeled, length.like(-grain), -lanes))
         return edgeless | peeled, start, stop
 
@@ -163,8 +178,8 @@ class _Row:
         code, lanes, length = self.code, self.lanes, self.length
         streaming, start, stop = self.bounds()
         # The buffers hold the first and the last `room` elements of the row, one after the other.
-        room = max(lanes, LINE * 8 // self.kernel.bits[0])
-        buffers = [code.scratch(2 * room * max(self.kernel.bits[n] // 8, 1)) for n in self.outputs]
+        room = self.grain
+        buffers = {n: code.scratch(2 * room * max(self.kernel.bits[n] // 8, 1)) for n in self.outputs}
         heads = start + (lanes - 1) & -lanes
         with code.loop(0, heads + (length - stop), lanes) as done:
             in_head = done < heads
@@ -180,7 +195,7 @@ class _Row:
                 for n in self.kernel.fetched or ():
                     for line in range(0, lanes * self.kernel.bits[n] // 8, LINE):
                         code.prefetch(self.address(n, index) + (aheads[n] + line))
-                for n, result in enumerate(self.evaluate(index)):
+                for n, result in self.evaluate(index).items():
                     (code.store if n else store_first)(self.address(n, index), result)
 
         if self.kernel.streams:

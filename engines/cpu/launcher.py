@@ -52,6 +52,7 @@ def schedule(stage: Stage, shuffles: bool, misalignment: int = 0) -> list[tuple[
             key = (
                 program,
                 box.loops,
+                box.sharing,
                 skew,
                 *(at % 2 for at, half in zip(box.offsets, halves, strict=True) if half),
             )

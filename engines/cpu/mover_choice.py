@@ -62,16 +62,20 @@ def _step(choice: _Choice, source: int, target: int, fetch: tuple[int, list[int]
 
 
 def _copy_rows(box: Box, bits: Sequence[int], width: int) -> _Choice | None:
-    if 4 in bits or not box.loops or box.loops[0].strides != (width, width):
+    if 4 in bits or not box.loops:
         return None
-    return Rows(), box, [0], [box.loops[0].extent * width, box.loops[0].extent]
+    extent, strides = box.loops[0]
+    fills = strides == (width, 0) and extent * width >= 16
+    if not (fills or strides == (width, width)):
+        return None
+    return Rows(8 * width if fills else 0), box, [0], [extent * width, extent]
 
 
 def _copy_elements(box: Box, bits: Sequence[int], width: int) -> _Choice:
     if not box.loops:
         return Elements(*bits), box, [], [1, 0, 0]
     inner, dim = box.loops[0], 0
-    if inner.extent < 16 and not (inner.extent * width >= 16 and inner.strides[1] in (0, -width)):
+    if inner.extent < 16 and not (inner.extent * width >= 16 and inner.strides[1] == -width):
         dim = max(range(len(box.loops)), key=lambda dim: box.loops[dim].extent)
     extent, (target_stride, source_stride) = box.loops[dim]
     return Elements(*bits), box, [dim], [extent, source_stride, target_stride]
@@ -124,11 +128,12 @@ def _turn(box: Box, bits: int, width: int, tile: Tile) -> _Choice | None:
             and ways < MAX_WAYS
             and run.strides[splits] == ways * width
             and run.strides[1 - splits] == width
+            and run.extent * width >= min(tile.target.vector_bytes, 32)
         ):
-            weave = Interleave(bits, operator.index(ways), bool(splits))
-            if run.extent >= weave.lanes(tile.target):
-                rows = _column(rows_y, 0) if splits else _column(rows_x, 1)
-                return weave, box, [*short, long[0]], [run.extent, *rows]
+            lanes = _power_of_two_in(run.extent, tile.target.vector_bytes // width)
+            weave = Interleave(bits, operator.index(ways), bool(splits), lanes)
+            rows = _column(rows_y, 0) if splits else _column(rows_x, 1)
+            return weave, box, [*short, long[0]], [run.extent, *rows]
     block_y = min(_power_of_two_in(length(xs), 16 // width), _power_of_two_in(length(ys), 16 // width))
     # From memory, more rows at once than the first-level cache has ways evict one another.
     row_bytes = tile.target.vector_bytes if tile.large else LINE

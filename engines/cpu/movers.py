@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ...primitives.scalar.expression import Value, at_most
-from .code import CpuCode, lanes_of
+from .code import CpuCode
 from .compiler import Target
 from .lookahead import Lookahead
+from .permutations import turned, unwoven, woven
 
 # A mover's parameters, after its lookahead. A (source, target) offset for each plane follows, and then the
 # words of its own kind.
@@ -43,21 +44,28 @@ class _Mover(CpuCode):
 class Rows(NamedTuple):
     """Copies one contiguous row a plane. Its own words are the row's size in bytes and in elements."""
 
+    repeated: int = 0  # the bits of a single element that fills the row
+
     def source(self, target: Target) -> str:
         code = _Mover(target)
         with code.step() as own:
             nbytes, widest = code.word(own, 0), target.vector_bytes
-            for size in (1 << shift for shift in range(widest.bit_length())):
+
+            def piece(src: Value, at: Value | int, size: int) -> Value:
+                if bits := self.repeated:
+                    return code.vectors(8 * size // bits).splat(code.load_element(src, bits))
+                return code.vectors(size).load(src + at, "i8")
+
+            for size in (1 << shift for shift in range(4 * bool(self.repeated), widest.bit_length())):
                 fits = nbytes >= size if size == widest else (nbytes >= size) & (nbytes < 2 * size)
                 with code.when(fits), code.planes() as (src, dst):
                     code.lookahead.advance(code.word(own, 1))
-                    piece = code.vectors(size)
                     if size == widest:
                         with code.loop(0, nbytes - size, size) as at:
-                            code.store(dst + at, piece.load(src + at, "i8"))
+                            code.store(dst + at, piece(src, at, size))
                     else:
-                        code.store(dst, piece.load(src, "i8"))
-                    code.store(dst + (nbytes - size), piece.load(src + (nbytes - size), "i8"))
+                        code.store(dst, piece(src, 0, size))
+                    code.store(dst + (nbytes - size), piece(src, nbytes - size, size))
         return code.source()
 
 
@@ -75,17 +83,12 @@ class Elements(NamedTuple):
             if self.source_bits == self.target_bits != 4:
                 width = self.source_bits // 8
                 vectors = code.vectors(lanes := 16 // width)
-                dense = dst_stride.eq(width) & (count >= lanes)
-                with code.when(dense & src_stride.eq(0)), code.planes() as (src, dst):
-                    value = vectors.splat(code.load_element(src, self.source_bits))
-                    with code.blocks(count, lanes) as at:
-                        code.store(dst + at * width, value)
-                backwards = dense & src_stride.eq(-width)
+                backwards = dst_stride.eq(width) & (count >= lanes) & src_stride.eq(-width)
                 with code.when(backwards), code.planes() as (src, dst), code.blocks(count, lanes) as at:
                     code.lookahead.advance(lanes)
                     value = vectors.load_elements(src - (at + (lanes - 1)) * width, self.source_bits)
                     code.store(dst + at * width, code.shuffle(value, value, range(lanes)[::-1]))
-                general = ~(dense & (src_stride.eq(0) | src_stride.eq(-width)))
+                general = ~backwards
 
             def move(src: Value, dst: Value, at: Value) -> None:
                 value = code.load_element(src + at * src_stride, self.source_bits)
@@ -143,29 +146,9 @@ class Transpose(NamedTuple):
                         code.lookahead.advance(block_x * block_y)
                     loaded = [code.vectors(block_y).load_elements(row + y * width, self.bits) for row in rows]
                     offsets = [code.word(dst_rows, y + n) for n in range(block_y)]
-                    for offset, turned in zip(offsets, _turn(code, loaded), strict=True):
-                        code.store(column + offset, turned)
+                    for offset, row in zip(offsets, turned(code, loaded), strict=True):
+                        code.store(column + offset, row)
         return code.source()
-
-
-def _turn(code: CpuCode, rows: list[Value]) -> list[Value]:
-    """Transpose in registers, with only the shuffles that stay inside 16 bytes.
-
-    Rows n, n + size, n + 2 * size... share a register. Then log2(size) rounds of zipping register n with
-    register n + size / 2 transpose each square of `size` lanes, and the squares lie side by side.
-    """
-    size = lanes_of(rows[0])
-    registers = [code.join(rows[n::size]) for n in range(size)]
-    lanes, half = len(rows), size // 2
-    zips = [
-        [square + skip + n // 2 + n % 2 * lanes for square in range(0, lanes, size) for n in range(size)]
-        for skip in (0, half)
-    ]
-    for _ in range(size.bit_length() - 1):
-        registers = [
-            code.shuffle(registers[n], registers[n + half], picks) for n in range(half) for picks in zips
-        ]
-    return registers
 
 
 class Interleave(NamedTuple):
@@ -177,31 +160,23 @@ class Interleave(NamedTuple):
     bits: int
     ways: int
     splits: bool
-
-    def lanes(self, target: Target) -> int:
-        return min(target.vector_bytes, 32) * 8 // self.bits
+    lanes: int
 
     def source(self, target: Target) -> str:
-        code, ways, lanes, width = _Mover(target), self.ways, self.lanes(target), self.bits // 8
+        code, ways, lanes, width = _Mover(target), self.ways, self.lanes, self.bits // 8
         with code.step() as own:
             count, offsets = code.word(own, 0), [code.word(own, 1 + way) for way in range(ways)]
             with code.planes() as (src, dst), code.blocks(count, lanes) as at:
                 code.lookahead.advance(ways * lanes)
                 if self.splits:
                     start = src + at * (ways * width)
-                    woven = code.vectors(ways * lanes).load_elements(start, self.bits)
-                    for way, offset in enumerate(offsets):
-                        code.store(
-                            dst + offset + at * width,
-                            code.shuffle(woven, woven, range(way, ways * lanes, ways)),
-                        )
+                    pixels = code.vectors(ways * lanes).load_elements(start, self.bits)
+                    for offset, row in zip(offsets, unwoven(code, pixels, ways), strict=True):
+                        code.store(dst + offset + at * width, row)
                 else:
                     starts = [src + offset + at * width for offset in offsets]
                     rows = [code.vectors(lanes).load_elements(start, self.bits) for start in starts]
-                    rows += [rows[-1]] * ((1 << (ways - 1).bit_length()) - ways)
-                    halves = code.join(rows[: len(rows) // 2]), code.join(rows[len(rows) // 2 :])
-                    picks = [way * lanes + lane for lane in range(lanes) for way in range(ways)]
-                    code.store(dst + at * (ways * width), code.shuffle(*halves, picks))
+                    code.store(dst + at * (ways * width), woven(code, rows))
         return code.source()
 
 

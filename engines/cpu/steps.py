@@ -17,11 +17,11 @@ from .compute import Compute, lane_count, long_lane_count
 from .jobs import Step, Steps
 from .lookahead import lookahead_words
 from .mover_choice import choose_mover
+from .staging import Staging, dense
 from .tables import Words, table
 from .threads import get_num_threads
-from .tiling import Tile
+from .tiling import Tile, pitch
 
-_MOVER_SHARE = 0.4  # of its operand's lines that a mover prefetches itself
 _NEAR = 4096  # how far ahead to prefetch within a long contiguous run, in bytes
 _FEW = 4  # threads
 
@@ -54,43 +54,29 @@ def choose_steps(tile: Tile) -> Steps:
     if program.is_move and "staged" in access and not streams and tile is ways[0]:
         return Steps([choose_mover(tile, loops, 1, 0, (1, tile.lines(1)))], [])
 
-    before: list[Step] = []
-    after: list[Step] = []
-    buffers: list[int] = []
-    places, columns, bits, starts = [], [], [], [0] * count
-    fetches = _fetches(tile, [n for n, how in enumerate(access) if how == "staged"])
-    for n, how in enumerate(access):
-        width, slot = program.operands[n].dtype.width, count + len(buffers)
-        if how != "staged":
+    staged = [n for n, how in enumerate(access) if how == "staged"]
+    if program.is_move and len(staged) == 2:  # nothing need pass from one buffer to another
+        staging = Staging(tile, staged, lanes, computes=False)
+        return Steps([*staging.before, *staging.after], staging.buffers)
+    staging = Staging(tile, staged, lanes)
+    places, columns, bits, starts = [], [], [], []
+    for n, operand in enumerate(program.operands):
+        if n in staged:
+            slot, start, width = staging.homes[n]
+            places += [slot, 0]
+            columns.append(dense(loops, width)[depth:])
+            bits.append(8 * width)
+        else:
+            start, width = 0, pitch(operand)
             long = tile.large and not (streams and n == 0) and tile.box.size * width > 2 * _NEAR
             places += [n, _NEAR if long and len(chain(loops, n, width)) == len(loops) else 0]
             columns.append([loop.strides[n] for loop in loops[depth:]])
-            bits.append(tile.bits(n))
-            continue
-        width, side_by_side = 8 if tile.is_placed(n) else width, program.operands[n].ways
-        dense = [width * math.prod(loop.extent for loop in loops[:dim]) for dim in range(len(loops))]
-        pairs = [Loop(loop.extent, (step, loop.strides[n])) for loop, step in zip(loops, dense, strict=True)]
-        plane = -(-max(tile.box.size, lanes) * width // LINE) * LINE
-        if n % side_by_side:  # the first of them has a buffer with a plane for each
-            slot, starts[n] = slot - 1, n % side_by_side * plane
-        elif n < program.outputs:
-            woven = [
-                Loop(side_by_side, (width, plane)),
-                *(Loop(extent, steps[::-1]) for extent, steps in pairs),
-            ]
-            after.append(choose_mover(tile, woven, slot, n, fetches[n]))
-        else:
-            movers = [choose_mover(tile, pairs, n, slot, fetches[n])]
-            if (program.has("fetch") or program.has("call")) and tile.box.size < lanes:
-                # What spare lanes happened to hold could be a bad address, or keep a loop from ending.
-                movers.insert(0, choose_mover(tile, [Loop(lanes, (width, 0))], n, slot, (n, [])))
-            before += [mover._replace(once=tile.is_invariant(n)) for mover in movers]
-        buffers += [] if n % side_by_side else [side_by_side * plane]
-        places += [slot, 0]
-        columns.append(dense[depth:])
-        bits.append(8 * width)
-    located = tuple(n for n, how in enumerate(access) if how == "staged" and tile.is_placed(n))
-    fetched = tuple(n for n in range(streams, count) if access[n] == "direct" and not tile.is_placed(n))
+            bits.append(0 if n % operand.ways else tile.bits(n) * operand.ways)
+        starts.append(start)
+    located = tuple(filter(tile.is_placed, staged))
+    fetched = tuple(
+        n for n in range(streams, count) if access[n] == "direct" and bits[n] and not tile.is_placed(n)
+    )
     constant = tuple(how == "constant" for how in access)
     length = max(math.prod(loop.extent for loop in loops[:depth]), lanes)
     if tile.large and (
@@ -103,30 +89,8 @@ def choose_steps(tile: Tile) -> Steps:
         for loop, strides in zip(loops[depth:], zip(*columns, strict=True), strict=True)
     ]
     parameters: Words = [length, math.prod(extent for extent, _ in rows), *places, table(rows, tuple(starts))]
-    lookahead = lookahead_words(*fetches[None], tile.box.size)
-    return Steps([*before, Step(kernel, [*lookahead, *parameters]), *after], buffers)
-
-
-def _fetches(tile: Tile, staged: Sequence[int]) -> dict[int | None, tuple[int, list[int]]]:
-    """Whose lines each staged operand's mover prefetches, and which. Under None, the compute step's.
-
-    The movers of operands that have the same lines, such as an image's channels, share them out.
-    """
-    box, groups = tile.box, dict[int, list[int]]()
-    for n in (n for n in staged if not n % tile.program.operands[n].ways):
-        alike = (m for m in groups if tile.large and box.args[m] == box.args[n])
-        near = (m for m in alike if abs(box.offsets[m] - box.offsets[n]) < LINE)
-        groups.setdefault(next(near, n), []).append(n)
-    found: dict[int | None, tuple[int, list[int]]] = {None: (0, [])}
-    every = {first: tile.lines(first) for first in groups}
-    for first, lines in sorted(every.items(), key=lambda pair: -len(pair[1])):
-        if not found[None][1]:
-            cut = int(len(lines) * _MOVER_SHARE)
-            lines, found[None] = lines[:cut], (first, lines[cut:])
-        count = len(groups[first])
-        for place, n in enumerate(groups[first]):
-            found[n] = first, lines[len(lines) * place // count : len(lines) * (place + 1) // count]
-    return found
+    lookahead = lookahead_words(*staging.fetches[None], tile.box.size)
+    return Steps([*staging.before, Step(kernel, [*lookahead, *parameters]), *staging.after], staging.buffers)
 
 
 def _streams(tile: Tile) -> bool:
@@ -134,7 +98,7 @@ def _streams(tile: Tile) -> bool:
 
     Where they are slow, a plain run is quicker through the cache, until enough threads saturate the memory.
     """
-    loops, bits = tile.box.loops, tile.bits(0)
+    loops, bits = tile.box.loops, tile.bits(0) * tile.program.operands[0].ways
     contiguous = math.prod(loops[dim].extent for dim in chain(loops, 0, max(bits // 8, 1))) * bits // 8
     if (
         contiguous == tile.box.size * bits // 8
@@ -158,11 +122,9 @@ def _access(tile: Tile, n: int, depth: int, lanes: int) -> str:
     operand, row = tile.program.operands[n], tile.box.loops[:depth]
     if operand.is_scalar or (row and n >= tile.program.outputs and not any(loop.strides[n] for loop in row)):
         return "constant"
-    if math.prod(loop.extent for loop in row) < lanes or chain(row, n, operand.dtype.width) != list(
-        range(depth)
-    ):
+    if math.prod(loop.extent for loop in row) < lanes or chain(row, n, pitch(operand)) != list(range(depth)):
         return "staged"
-    if operand.role is Role.COUNTER or operand.ways > 1 or any(loop.strides[n] < 0 for loop in row):
+    if operand.role is Role.COUNTER or any(loop.strides[n] < 0 for loop in row):
         return "staged"
     if operand.dtype.is_packed:
         merged = Loop(math.prod(loop.extent for loop in row), row[0].strides)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ...memory.symbolic import is_symbolic
 from ...primitives.planning.boxes import Box, Loop, simplified, whole_bytes
-from ...primitives.scalar.expression import Program, Role
+from ...primitives.scalar.expression import Operand, Program, Role
 from .code import LINE
 from .compiler import Target
 from .driver import THREAD_BYTES
@@ -90,9 +90,14 @@ def _offsets(loops: Sequence[Loop]) -> list[int]:
     return found
 
 
+def pitch(operand: Operand) -> int:
+    """From one element to the next where there are no gaps, but for those that are woven with it."""
+    return operand.dtype.width * operand.ways
+
+
 def _plain(program: Program, box: Box, operand: int) -> bool:
     """Whether an operand is contiguous or constant along the innermost loop."""
-    return not box.loops or box.loops[0].strides[operand] in (0, program.operands[operand].dtype.width)
+    return not box.loops or box.loops[0].strides[operand] in (0, pitch(program.operands[operand]))
 
 
 def element_work(program: Program) -> int:

@@ -123,7 +123,7 @@ def launches(
             )
 
         every = list(map(place, parts))
-        keys = [(each.box.loops, each.starts, each.grains, _sharing(each.box)) for each in every]
+        keys = [(each.box.loops, each.starts, each.grains, each.box.sharing) for each in every]
         distinct, alone = dict(zip(keys, every, strict=True)), not several or len(parts) <= _FEW_BOXES
         chosen = {key: _choose(placed, general, alone) for key, placed in distinct.items()}
         lines = {key: k for key, (k, *_) in chosen.items() if isinstance(k, Lines) and not k.windows}
@@ -139,11 +139,3 @@ def launches(
                 kernel, blocks, words, _ = _lines(place(rest), 1)
                 groups.setdefault(kernel, []).append(Work(rest, blocks, words))
     return groups
-
-
-def _sharing(box: Box) -> tuple[tuple[int, int], ...]:
-    """For each operand, the first that lies in the same argument, and how far from that one it starts."""
-    firsts = map(box.args.index, box.args)
-    return tuple(
-        (first, offset - box.offsets[first]) for first, offset in zip(firsts, box.offsets, strict=True)
-    )

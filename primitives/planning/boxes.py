@@ -44,6 +44,12 @@ class Box(NamedTuple):
     def size(self) -> int:
         return math.prod(loop.extent for loop in self.loops)
 
+    @property
+    def sharing(self) -> tuple[tuple[int, int], ...]:
+        """For each operand, the first that lies in the same argument, and how far from that one it starts."""
+        pairs = zip(map(self.args.index, self.args), self.offsets, strict=True)
+        return tuple((first, offset - self.offsets[first]) for first, offset in pairs)
+
     def part(self, dim: int, start: int, extent: int) -> Box:
         """The box with one loop cut down to [start, start + extent)."""
         strides = self.loops[dim].strides

@@ -4,6 +4,7 @@ import ctypes
 import itertools
 import mmap
 import random
+import re
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from harness import budget
 from support import assert_same, fetch, put
 
 import tilewise as tw
+from tilewise.engines.cpu import launcher, steps
 from tilewise.engines.gpu.geometry import launches
 
 TYPES = [np.uint8, np.int16, np.float32, np.float64]
@@ -109,13 +111,44 @@ def stage_of(function, *shapes):
     [
         (lambda x: x[..., ::-1], [(99, 101, 3)], "Shuffle"),
         (lambda x: x[:, ::-1, :3], [(99, 101, 4)], "Shuffle"),
-        (lambda x: x[..., [2, 0, 1]], [(99, 101, 3)], "Shuffle"),
+        (lambda x: x[..., [2, 0, 1]], [(99, 101, 4)], "Shuffle"),
         (lambda x: x.swapaxes(0, 1), [(199, 301, 3)], "Transpose"),
-        (lambda *planes: np.stack(planes, -1), [(99, 101)] * 3, "Interleave"),
+        (lambda x: (x[..., 0] + x[..., 2] + x[..., 1])[None], [(99, 101, 3)], "Interleave"),
+        (lambda x, y: x + y, [(9, 101, 49), (9, 101, 1)], "Rows"),
     ],
 )
 def test_the_cpu_moves_them_in_vectors(function, shapes, mover):
     assert f"; {mover}" in stage_of(function, *shapes).source()
+
+
+def test_the_cpu_weaves_planes_as_it_stores_them():
+    source = stage_of(lambda *planes: np.stack(planes, -1), *[(99, 101)] * 3).source()
+    assert re.findall(r"^; (\w+)", source, re.MULTILINE) == ["Compute"]
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("ways", range(2, 9))
+def test_pixels_of_any_size_are_woven_and_split(ways, dtype):
+    planes = values((ways, 4999), dtype)
+    pixels = tw.fuse(lambda x: np.stack(list(x), -1))(planes, layout="ab")
+    assert_same(pixels, planes.T)
+    assert_same(tw.reorder(pixels.T, layout="ab"), planes)
+    mix = tw.fuse(lambda x: sum(x[:, n] * (n + 1.0) for n in range(ways)[::-1]))
+    assert_same(mix(pixels, dtype="f64"), np.arange(1.0, ways + 1) @ planes)
+
+
+@pytest.mark.parametrize(("ways", "dtype"), [(3, np.uint8), (6, np.int16), (4, np.float32)])
+def test_woven_pixels_bypass_the_cache_from_any_address(ways, dtype, monkeypatch):
+    monkeypatch.setattr(launcher, "LARGE_BYTES", 0)
+    monkeypatch.setattr(steps, "_FEW", 0)
+    planes, weave = values((ways, 20_011), dtype), tw.fuse(lambda x: np.stack(list(x), -1))
+    for start in (*range(18), 31, 32, 48, 63):
+        raw = np.full(planes.nbytes + 192, 255, np.uint8)
+        start += 64 - raw.ctypes.data % 64
+        out = raw[start : start + planes.nbytes]
+        assert_same(weave(planes, out=out.view(dtype).reshape(-1, ways)), planes.T)
+        out[:] = 255
+        assert (raw == 255).all()
 
 
 @pytest.mark.parametrize(

@@ -60,6 +60,9 @@ def execute(cpu):
         check_move(cpu, (2, 3, 333), dtype, "abc", "acb")
         check_move(cpu, (2, 3, 333), dtype, "acb", "abc")
         check_move(cpu, (67, 133), dtype, "ab", "ba")
+    for dtype, ways in (("u8", 4), ("f16", 5)):
+        check_move(cpu, (ways, 333), dtype, "ab", "ba")
+        check_move(cpu, (ways, 333), dtype, "ba", "ab")
 
 
 def compile_only(cpu, op):
