@@ -216,6 +216,15 @@ class CpuCode(Llvm):
             f"i{bits}", f"call {spelled} @{name}({typed(places)}, i32 1, {every}, {spelled} poison)"
         )
 
+    def entries(self, table: Value, indices: Value, index_bits: int, bits: int) -> Value:
+        """A table's entry for each unsigned index at an address. Single loads are quicker than a gather."""
+        scalars, vector = self.scalars, Value(self, f"i{bits}", "poison")
+        for lane in range(self.lanes):
+            index = scalars.load(indices + lane * index_bits // 8, f"i{index_bits}")
+            entry = scalars.load(table + index.resized("i64") * (bits // 8), vector.type)
+            vector = self.assign(vector.type, f"insertelement {typed(vector)}, {typed(entry)}, i32 {lane}")
+        return vector
+
     def held_table(self, address: Value, entries: int, bits: int) -> list[Value]:
         """A table as 32-bit lanes of a few registers, or none if `look_up` has no instruction for it."""
         each = self.target.vector_bytes // 4

@@ -13,6 +13,7 @@ from .code import LINE, CpuCode
 from .compiler import Target
 from .lookahead import Lookahead, upcoming
 from .permutations import woven
+from .tabulation import ENTRY
 
 # The step's parameters, after its lookahead. Then come a slot and a prefetch distance for each operand (0 for
 # the same place in the next tile), and then for each row an offset for each operand.
@@ -26,6 +27,8 @@ def lane_count(program: Program, target: Target) -> int:
 
     They are at least 16, and at least 16 bytes of the first output.
     """
+    if program.has(ENTRY):  # wide registers only slow its single loads
+        return 16
     widest = max(bits_of(instruction.type) for instruction in program.code)
     chain = sum({"fma": 1, "exp2": _LONG_CHAIN}.get(instruction.op, 0) for instruction in program.code)
     nbytes = 4 * target.vector_bytes if chain >= _LONG_CHAIN else min(2 * target.vector_bytes, LINE)
@@ -37,7 +40,7 @@ def long_lane_count(program: Program, target: Target) -> int:
     lanes, widest = lane_count(program, target), max(bits_of(each.type) for each in program.code)
     narrowest = min(operand.dtype.bits for operand in program.operands if operand.in_memory)
     most = min(8 * LINE // narrowest, 4 * 8 * target.vector_bytes // widest)
-    return max(lanes, most) if len(program.code) <= _SHORT else lanes
+    return max(lanes, most) if len(program.code) <= _SHORT and not program.has(ENTRY) else lanes
 
 
 class Compute(NamedTuple):
@@ -137,12 +140,15 @@ class _Row:
         return vectors.gather(start, vectors.ramp(index.like(0), dtype.width) + distance, dtype.bits)
 
     def input(self, index: Value, number: int) -> Any:
+        if self.kernel.program.code[number].op == ENTRY:
+            bits = self.kernel.bits
+            return self.vectors.entries(self.starts[2], self.address(1, index), bits[1], bits[0])
         n = self.kernel.program.outputs + self.kernel.program.code[number].literal
         return functools.partial(self.fetch, n, index) if self.roles[n] is Role.TABLE else self.read(n, index)
 
     def evaluate(self, index: Value) -> dict[int, Value]:
         program, supply = self.kernel.program, functools.partial(self.input, index)
-        results = program.compute(self.vectors, program.results, dict(self.known), supply)
+        results = program.compute(self.vectors, program.results, dict(self.known), supply, ("input", ENTRY))
         return {
             n: woven(self.code, results[n:stop])
             if stop > n + 1

@@ -18,6 +18,7 @@ from .code import LINE
 from .folds.batches import fold_tiling
 from .jobs import Tiling, addressing, jobs
 from .steps import choose_steps
+from .tabulation import Tabulated, tabulated
 from .tiling import Tile, element_work, tiles
 
 # Tuned on two cores with AVX2 and sixteen with AVX-512.
@@ -124,6 +125,13 @@ class _Streaming(Launcher):
 
 
 def launcher_for(name: str, stage: Stage, shuffles: bool) -> Launcher:
+    if shuffles and (stages := tabulated(stage, compiler.target())):
+        fill, look = (_direct(name, each, shuffles) for each in stages)
+        return later(Tabulated, fill, look, stage.sweeps[0].program, compiler.target())
+    return _direct(name, stage, shuffles)
+
+
+def _direct(name: str, stage: Stage, shuffles: bool) -> Launcher:
     shared = _Shared(name, shuffles, builtins.runner())
     if stage.folds or stage.nbytes < LARGE_BYTES:
         return later(CpuLauncher, shared, jobs(schedule(stage, shuffles)))
