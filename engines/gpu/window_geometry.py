@@ -7,10 +7,10 @@ import operator
 from collections.abc import Iterator, Sequence
 
 from ...primitives.planning.boxes import MAX_WAYS, Box, Loop
-from ...primitives.scalar.expression import Role
+from ...primitives.scalar.expression import Program, Role
 from .code import SHARED_BYTES, THREADS, VECTOR_BYTES, Access, piece_bytes
 from .kernels import Lines
-from .placed import LARGE, Choice, Placed, bucket, unrolling
+from .placed import INSTRUCTIONS, LARGE, Choice, Placed, bucket, unrolling
 from .windows import Strand, Window
 
 _LONG_ROW = 8  # items, from which few of them cross a seam
@@ -117,6 +117,11 @@ class _Walk:
         return box._replace(loops=tuple(loop for loop in box.loops if loop.extent > 1)) if self.rest else None
 
 
+def _is_heavy(program: Program, elements: int) -> bool:
+    """Whether an item takes so many registers that few blocks run at once."""
+    return elements * len(program.code) > INSTRUCTIONS
+
+
 def _relayed(kernel: Lines) -> Lines:
     """With a relay, if one window has all that an item writes, and that is several vectors."""
     outputs, first = kernel.program.outputs, kernel.windows[:1]
@@ -126,7 +131,7 @@ def _relayed(kernel: Lines) -> Lines:
         kernel.lanes * first[0].step * kernel.program.operands[0].dtype.bits, 8 * VECTOR_BYTES
     )
     most = SHARED_BYTES // (THREADS * VECTOR_BYTES * max(pieces, 1))
-    if odd or pieces < 2 or not most:
+    if odd or pieces < 2 or not most or _is_heavy(kernel.program, kernel.lanes * kernel.ways):
         return kernel
     return kernel._replace(relayed=pieces, unroll=min(kernel.unroll, 1 << most.bit_length() - 1))
 
@@ -138,6 +143,11 @@ def windowed(placed: Placed, along: int, across: int | None = None) -> Choice | 
     choices = placed.lane_choices(moving, extent if placed.box.size < LARGE else 0)[:-1]
     if (pixel := program.operands[0].ways * placed.width(0)) % VECTOR_BYTES == 0:
         choices = [max(_LONG_ITEM // pixel, 1)]
+    ways = 1 if across is None else placed.box.loops[across].extent
+    while (
+        choices[1:] and _is_heavy(program, choices[0] * ways) and not choices[1] * ways * pixel % VECTOR_BYTES
+    ):
+        del choices[0]
     for lanes in choices:
         walk = _Walk(placed, along, across, lanes)
         if extent < lanes or any(n < program.outputs for n in walk.torn):
