@@ -118,16 +118,26 @@ class Driver(CpuCode):
             job, words, rounds, scratch, first, last = parameters
             boxes = self.word(job, BOXES)
             bases, slots = self.scratch(8 * MAX_SLOTS), self.scratch(16 * MAX_SLOTS)
-            with self.loop(first, last) as item:
-                turn = item // boxes
-                box = job + self.word(job, item - turn * boxes + JOB_HEADER)
+            # Divisions would take longer than the tile of a narrow box, so like boxes share theirs.
+            turns, places = Variable(self, first // boxes), Variable(self, first - first // boxes * boxes)
+            counted, *ends = (Variable(self, self.number(0)) for _ in range(3))
+            with self.loop(first, last):
+                turn, place = turns.get(), places.get()
+                box = job + self.word(job, place + JOB_HEADER)
                 tiling = job + self.word(box, 0)
                 tiles, operands = self.word(tiling, TILES), self.word(tiling, OPERANDS)
-                each = tiles // rounds
-                spare = tiles - each * rounds
-                # Spare tiles go to the later rounds. So an edge, which has only those, goes to the earlier.
-                early = select(each.eq(0), rounds - 1, 0)
-                start, stop = (n * each + (n * spare + early) // rounds for n in (turn, turn + 1))
+                with self.when(place.eq(0) | ~tiles.eq(counted.get())):
+                    each = tiles // rounds
+                    spare = tiles - each * rounds
+                    # Spare tiles go to later rounds. So an edge, which has only those, goes to the earlier.
+                    early = select(each.eq(0), rounds - 1, 0)
+                    for end, n in zip(ends, (turn, turn + 1), strict=True):
+                        end.set(n * each + (n * spare + early) // rounds)
+                    counted.set(tiles)
+                wraps = (place + 1).eq(boxes)
+                turns.set(select(wraps, turn + 1, turn))
+                places.set(select(wraps, 0, place + 1))
+                start, stop = (end.get() for end in ends)
                 with self.when(start < stop):
                     modes = tiling + 8 * TILING_HEADER
                     with self.loop(0, operands) as n:
@@ -159,9 +169,11 @@ class Driver(CpuCode):
                 self.put(upcoming, n, self.word(bases, n))
             rest = Variable(self, tile + 1)
             with self.loop(loops, steps, loop_size) as loop:
-                outer = rest.get() // self.word(loop, 0)
-                index = rest.get() - outer * self.word(loop, 0)
-                rest.set(outer)
+                left, extent = rest.get(), self.word(loop, 0)
+                rest.set(left.like(0))
+                with self.when(left >= extent):
+                    rest.set(left // extent)
+                index = left - rest.get() * extent
                 with self.loop(0, operands) as n:
                     self.put(upcoming, n, self.word(upcoming, n) + index * self.word(loop, n + 1))
             with (

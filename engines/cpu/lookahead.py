@@ -6,20 +6,25 @@ lines are listed once, shared out among its steps, and fetched at the even pace 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ...primitives.scalar.expression import Value
 from ..codegen.llvm import Variable
 from .code import CpuCode
 from .driver import MAX_SLOTS
 
-# Every step's parameters start with these words, and then the offset of each line to fetch.
-SLOT, PACE, LINES, TABLE = range(4)
+# Every step's parameters start with these words, and then a word for each line to fetch.
+PACE, LINES, TABLE = range(3)
 _ONE = 1 << 16  # the pace is lines an element, in fixed point
 
 
-def lookahead_words(slot: int, lines: Sequence[int], elements: int) -> list[int]:
-    return [slot, -(-len(lines) * _ONE // elements), len(lines), *lines]
+Lines = Mapping[int, Sequence[int]]  # offsets in the next tile, by slot
+
+
+def lookahead_words(lines: Lines, elements: int) -> list[int]:
+    """A line's word has its offset, and below that its slot. The slots take turns."""
+    turns = [(n / len(own), at * MAX_SLOTS + slot) for slot, own in lines.items() for n, at in enumerate(own)]
+    return [-(-len(turns) * _ONE // elements), len(turns), *(word for _, word in sorted(turns))]
 
 
 def upcoming(code: CpuCode, slots: Value, slot: Value) -> Value:
@@ -29,8 +34,7 @@ def upcoming(code: CpuCode, slots: Value, slot: Value) -> Value:
 
 class Lookahead:
     def __init__(self, code: CpuCode, parameters: Value, slots: Value) -> None:
-        self._code, self._pace = code, code.word(parameters, PACE)
-        self._base = upcoming(code, slots, code.word(parameters, SLOT))
+        self._code, self._slots, self._pace = code, slots, code.word(parameters, PACE)
         table = parameters + 8 * TABLE
         self.end: Value = table + code.word(parameters, LINES) * 8  # where the step's own words start
         self._cursor, self._credit = Variable(code, table), Variable(code, table.like(0))
@@ -42,6 +46,9 @@ class Lookahead:
         with code.repeat() as proceed_if:
             proceed_if(credit.get() > 0)
             proceed_if(cursor.get() < self.end)
-            code.prefetch(self._base + code.word(cursor.get(), 0))
+            line = code.word(cursor.get(), 0)
+            code.prefetch(
+                upcoming(code, self._slots, line & MAX_SLOTS - 1) + line.ashr(MAX_SLOTS.bit_length() - 1)
+            )
             cursor.set(cursor.get() + 8)
             credit.set(credit.get() - _ONE)

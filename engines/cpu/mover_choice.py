@@ -12,7 +12,7 @@ from ..codegen.patterns import share_loops
 from .code import LINE
 from .compiler import Target
 from .jobs import Step
-from .lookahead import lookahead_words
+from .lookahead import Lines, lookahead_words
 from .movers import Elements, Interleave, Places, Rows, Shuffle, Transpose
 from .tables import Words, table
 from .tiling import Tile
@@ -21,9 +21,7 @@ from .tiling import Tile
 _Choice = tuple[Any, Box, Sequence[int], Words]
 
 
-def choose_mover(
-    tile: Tile, loops: Sequence[Loop], source: int, target: int, fetch: tuple[int, list[int]]
-) -> Step:
+def choose_mover(tile: Tile, loops: Sequence[Loop], source: int, target: int, fetch: Lines) -> Step:
     """The step that copies between two slots. Each loop's strides are (target, source)."""
     count = len(tile.program.operands)
     width = tile.program.operands[min(source, target)].dtype.width
@@ -54,11 +52,11 @@ def _in_whole_groups(tile: Tile, operand: int) -> bool:
     return not any(count % 2 for count in (lowest, *(loop.strides[operand] for loop in others)))
 
 
-def _step(choice: _Choice, source: int, target: int, fetch: tuple[int, list[int]]) -> Step:
+def _step(choice: _Choice, source: int, target: int, fetch: Lines) -> Step:
     kernel, box, used, own = choice
     rest = [(extent, strides[::-1]) for dim, (extent, strides) in enumerate(box.loops) if dim not in used]
     planes: Words = [math.prod(extent for extent, _ in rest), table(rest, box.offsets[::-1])]
-    return Step(kernel, [*lookahead_words(*fetch, box.size), source, target, *planes, *own])
+    return Step(kernel, [*lookahead_words(fetch, box.size), source, target, *planes, *own])
 
 
 def _copy_rows(box: Box, bits: Sequence[int], width: int) -> _Choice | None:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from ...primitives.planning.boxes import MAX_WAYS, Loop
 from .code import LINE
 from .jobs import Step
+from .lookahead import Lines
 from .mover_choice import choose_mover
 from .tiling import Tile
 
@@ -22,7 +23,7 @@ def dense(loops: Sequence[Loop], width: int) -> list[int]:
 class Staging:
     """Without a step that `computes`, the output is taken from the input's buffer."""
 
-    def __init__(self, tile: Tile, staged: Sequence[int], lanes: int, computes: bool = True) -> None:
+    def __init__(self, tile: Tile, staged: Sequence[int], lanes: int, computes: bool) -> None:
         program, loops = tile.program, tile.box.loops
         self.before, self.after, self.buffers = list[Step](), list[Step](), list[int]()
         self.homes: dict[
@@ -50,7 +51,7 @@ class Staging:
             movers = [choose_mover(tile, pairs, n, slot, self.fetches[n])]
             if (program.has("fetch") or program.has("call")) and tile.box.size < lanes:
                 # What spare lanes happened to hold could be a bad address, or keep a loop from ending.
-                movers.insert(0, choose_mover(tile, [pairs[0], Loop(lanes, (width, 0))], n, slot, (n, [])))
+                movers.insert(0, choose_mover(tile, [pairs[0], Loop(lanes, (width, 0))], n, slot, {}))
             self.before += [mover._replace(once=tile.is_invariant(n)) for mover in movers]
 
 
@@ -79,7 +80,7 @@ def _channels(tile: Tile, n: int, others: Sequence[int]) -> Sequence[int]:
     )
 
 
-def _fetches(tile: Tile, moved: Sequence[int], computes: bool) -> dict[int | None, tuple[int, list[int]]]:
+def _fetches(tile: Tile, moved: Sequence[int], computes: bool) -> dict[int | None, Lines]:
     """Whose lines each operand's mover prefetches, and which. Under None, the compute step's.
 
     The movers of operands that have the same lines, such as some of an image's channels, share them out.
@@ -89,13 +90,13 @@ def _fetches(tile: Tile, moved: Sequence[int], computes: bool) -> dict[int | Non
         alike = (m for m in groups if tile.large and box.args[m] == box.args[n])
         near = (m for m in alike if abs(box.offsets[m] - box.offsets[n]) < LINE)
         groups.setdefault(next(near, n), []).append(n)
-    found: dict[int | None, tuple[int, list[int]]] = {None: (0, [])}
+    found: dict[int | None, Lines] = {None: {}}
     every = {first: tile.lines(first) for first in groups}
     for first, lines in sorted(every.items(), key=lambda pair: -len(pair[1])):
-        if computes and not found[None][1]:
+        if computes and lines and not found[None]:
             cut = int(len(lines) * _MOVER_SHARE)
-            lines, found[None] = lines[:cut], (first, lines[cut:])
+            lines, found[None] = lines[:cut], {first: lines[cut:]}
         count = len(groups[first])
         for place, n in enumerate(groups[first]):
-            found[n] = first, lines[len(lines) * place // count : len(lines) * (place + 1) // count]
+            found[n] = {first: lines[len(lines) * place // count : len(lines) * (place + 1) // count]}
     return found

@@ -24,6 +24,7 @@ from .tiling import Tile, pitch
 
 _NEAR = 4096  # how far ahead to prefetch within a long contiguous run, in bytes
 _FEW = 4  # threads
+_PAGE = 4096
 
 
 def _rows_of(tile: Tile, lanes: int) -> tuple[int, Tile, int, list[str]]:
@@ -38,8 +39,7 @@ def _rows_of(tile: Tile, lanes: int) -> tuple[int, Tile, int, list[str]]:
 
 def choose_steps(tile: Tile) -> Steps:
     program, loops = tile.program, tile.box.loops
-    count, lanes = len(program.operands), lane_count(program, tile.target)
-    ways = [tile]
+    lanes, ways = lane_count(program, tile.target), [tile]
     if (
         tile.shuffles
         and loops[1:]
@@ -49,16 +49,19 @@ def choose_steps(tile: Tile) -> Steps:
         # A short inner axis may be computed a plane at a time, and woven together afterwards.
         ways.append(tile._replace(box=tile.box._replace(loops=(loops[1], loops[0], *loops[2:]))))
     _, tile, depth, access = min((_rows_of(way, lanes) for way in ways), key=operator.itemgetter(0))
-    loops = tile.box.loops
     streams = tile.large and access[0] == "direct" and _streams(tile)
     if program.is_move and "staged" in access and not streams and tile is ways[0]:
-        return Steps([choose_mover(tile, loops, 1, 0, (1, tile.lines(1)))], [])
-
+        return Steps([choose_mover(tile, loops, 1, 0, {n: tile.lines(n) for n in (0, 1)})], [])
     staged = [n for n, how in enumerate(access) if how == "staged"]
-    if program.is_move and len(staged) == 2:  # nothing need pass from one buffer to another
-        staging = Staging(tile, staged, lanes, computes=False)
-        return Steps([*staging.before, *staging.after], staging.buffers)
-    staging = Staging(tile, staged, lanes)
+    computes = not (program.is_move and len(staged) == 2)  # or it would only copy one buffer to another
+    staging = Staging(tile, staged, lanes, computes)
+    middle = [_compute(tile, depth, access, staging, streams)] if computes else []
+    return Steps([*staging.before, *middle, *staging.after], staging.buffers)
+
+
+def _compute(tile: Tile, depth: int, access: Sequence[str], staging: Staging, streams: bool) -> Step:
+    program, loops, staged = tile.program, tile.box.loops, sorted(staging.homes)
+    count, lanes = len(program.operands), lane_count(program, tile.target)
     places, columns, bits, starts = [], [], [], []
     for n, operand in enumerate(program.operands):
         if n in staged:
@@ -89,23 +92,27 @@ def choose_steps(tile: Tile) -> Steps:
         for loop, strides in zip(loops[depth:], zip(*columns, strict=True), strict=True)
     ]
     parameters: Words = [length, math.prod(extent for extent, _ in rows), *places, table(rows, tuple(starts))]
-    lookahead = lookahead_words(*staging.fetches[None], tile.box.size)
-    return Steps([*staging.before, Step(kernel, [*lookahead, *parameters]), *staging.after], staging.buffers)
+    return Step(kernel, [*lookahead_words(staging.fetches[None], tile.box.size), *parameters])
 
 
 def _streams(tile: Tile) -> bool:
     """Streaming stores pay only where they fill whole lines, or nearly so.
 
-    Where they are slow, a plain run is quicker through the cache, until enough threads saturate the memory.
+    Where they are slow, the cache is quicker until enough threads saturate the memory, unless the rows lie
+    whole pages apart and so evict one another.
     """
     loops, bits = tile.box.loops, tile.bits(0) * tile.program.operands[0].ways
-    contiguous = math.prod(loops[dim].extent for dim in chain(loops, 0, max(bits // 8, 1))) * bits // 8
+    run = chain(loops, 0, max(bits // 8, 1))
+    pitches = [loop.strides[0] for dim, loop in enumerate(loops) if dim not in run]
     if (
-        contiguous == tile.box.size * bits // 8
-        and not tile.target.streams_quickly
+        not tile.target.streams_quickly
         and get_num_threads() <= _FEW
+        and all(step % _PAGE for step in pitches)
     ):
         return False
+    contiguous = math.prod(loops[dim].extent for dim in run) * bits // 8
+    if any(step % 16 for step in pitches):  # each row has two lines that it shares
+        return contiguous >= 8 * LINE
     return contiguous >= 4 * LINE or contiguous % LINE == 0
 
 

@@ -30,7 +30,8 @@ ALIASED = _Aim(128, 1024, 16 << 10, 96 << 10)
 ALIASING_STRIDE = 32 << 10
 DIRECT_BYTES = 64 << 10  # moved by a tile that needs no buffer
 MAX_ROWS = 128
-_PAGE, _STREAMS = 4096, 16  # the processor prefetches along so many pages at once
+# Narrow boxes side by side fill a band of rows together. It stays in the cache while the next is fetched.
+_BAND, _BAND_ROWS = 128 << 10, 8
 _UNTILED_ROWS = 1024
 _SHORT_ROW = 64
 _WHOLE_ROW = 16  # tiles' worth of a row that is left uncut
@@ -66,14 +67,16 @@ class Tile(NamedTuple):
         )
         box = simplified(Box(own, (0,), (0,)))
         loops, span = list(box.loops), 0
+        narrow = _is_narrow(box.loops, LINE)
         while loops and loops[0].strides[0] <= span + LINE:
             extent, (stride,) = loops.pop(0)
             span += (extent - 1) * stride
-        run = (
-            [*range(0, span, LINE), span]
-            if span % LINE >= self.bits(operand) // 8
-            else range(0, span + 1, LINE)
-        )
+        run = list(range(0, span + 1, LINE))
+        if operand < self.program.outputs and narrow:
+            # Other boxes write the rest of these lines, and ask for them too. Close rows need no help.
+            run = run if box.loops[1].strides[0] >= 4 * LINE else []
+        elif span % LINE >= self.bits(operand) // 8:
+            run.append(span)
         return [box.offsets[0] + start + offset for start in _offsets(loops) for offset in run]
 
     def on_bytes(self, operand: int, dim: int = 0) -> bool:
@@ -81,6 +84,11 @@ class Tile(NamedTuple):
         loops = self.box.loops
         turned = (*loops[dim : dim + 1], *loops[:dim], *loops[dim + 1 :], *self.outer)
         return whole_bytes(self.box._replace(loops=turned), operand)
+
+
+def _is_narrow(loops: Sequence[Loop], nbytes: int) -> bool:
+    """Whether the first operand has rows of under so many bytes, with gaps between them."""
+    return len(loops) > 1 and loops[0].strides[0] * loops[0].extent < min(nbytes, loops[1].strides[0])
 
 
 def _offsets(loops: Sequence[Loop]) -> list[int]:
@@ -151,10 +159,9 @@ def tile_shape(program: Program, box: Box, large: bool) -> list[int]:
     for dim, loop in enumerate(loops):
         spare = wanted // math.prod(shape)
         if dim and loops[0].strides[0] * loops[0].extent != loops[1].strides[0]:
-            scattered = (
-                large and loops[0].strides[0] * loops[0].extent < LINE and loops[1].strides[0] >= _PAGE
-            )
-            spare = min(spare, (_STREAMS if scattered else MAX_ROWS) // math.prod(shape[1:]))
+            narrow = large and _is_narrow(loops, aim.write_run)
+            rows = max(_BAND // loops[1].strides[0], _BAND_ROWS) if narrow else MAX_ROWS
+            spare = min(spare, min(rows, MAX_ROWS) // math.prod(shape[1:]))
         if spare >= 2:
             shape[dim] = _round_extent(loop.extent, shape[dim] * spare, large)
         if shape[dim] < loop.extent:
