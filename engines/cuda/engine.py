@@ -18,7 +18,7 @@ from ...memory.storage import Buffer
 from ..gpu.device import DeviceBuffer, DeviceEngine
 from ..gpu.geometry import Work
 from ..gpu.kernels import KernelKey
-from ..gpu.launcher import Launch
+from ..gpu.launcher import KernelLaunch
 from ..gpu.team_geometry import Hardware
 from ..streams import Stream
 from .driver import LEGACY_STREAM, Context, CudaStream, check
@@ -44,7 +44,7 @@ class CudaEngine(DeviceEngine):
         self.pool = Pool(self)
         self.runtime = CudaRuntime(self)
 
-    def prepare(self, kernel: KernelKey, work: list[Work]) -> Launch:
+    def prepare(self, kernel: KernelKey, work: list[Work]) -> KernelLaunch:
         return launch_of(self, kernel, work)
 
     def create_stream(self) -> Stream:

@@ -11,7 +11,7 @@ from typing import Any
 from ...memory.symbolic import later, packed
 from ..gpu.geometry import Work, position_scales
 from ..gpu.kernels import KernelKey
-from ..gpu.launcher import Launch, call_each
+from ..gpu.launcher import KernelLaunch, call_each
 from ..gpu.teams import Teams
 from . import compiler
 from .code import ENTRY, CudaCode
@@ -88,7 +88,7 @@ def _table_launch(engine: Any, kernel: KernelKey, work: Sequence[Work]) -> _Tabl
     return _TableLaunch(loaded, grid_of(table.blocks), _passes(table.kernel, table.header), table)
 
 
-def launch_of(engine: Any, kernel: KernelKey, work: Sequence[Work]) -> Launch:
+def launch_of(engine: Any, kernel: KernelKey, work: Sequence[Work]) -> KernelLaunch:
     if not isinstance(kernel, Teams) and needs_table(kernel, work):
         return later(_table_launch, engine, kernel, work)
     ((box, blocks, words, threads),) = work

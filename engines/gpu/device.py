@@ -16,7 +16,7 @@ from ..engine import Engine
 from ..streams import Mark, Stream
 from .geometry import Work
 from .kernels import KernelKey
-from .launcher import Launch, implementations, reductions
+from .launcher import KernelLaunch, implementations, reductions
 from .team_geometry import Hardware, piece_length
 
 _LOOKS = 2  # at work that has not ended, in one collection
@@ -54,7 +54,7 @@ class DeviceEngine(Engine):
         self._retired: collections.deque[tuple[list[Any], Any]] = collections.deque()
         self._postponed: collections.deque[tuple[Any, list[Mark]]] = collections.deque()
 
-    def prepare(self, kernel: KernelKey, work: list[Work]) -> Launch:
+    def prepare(self, kernel: KernelKey, work: list[Work]) -> KernelLaunch:
         """Compile `kernel`, to be launched over these boxes."""
         raise NotImplementedError
 

@@ -21,7 +21,7 @@ from .team_geometry import team_launches
 _ALIGNMENTS_KEPT = 16
 
 
-class Launch(Protocol):
+class KernelLaunch(Protocol):
     """One kernel over its boxes, as an engine's `prepare(kernel, work)` gives it."""
 
     def run(self, words: Sequence[int], stream: Any) -> None: ...
@@ -40,7 +40,7 @@ class _Shared(NamedTuple):
 
 def _prepared(
     engine: Any, stage: Stage, residues: Sequence[int], general: bool, grains: Sequence[int] | None = None
-) -> list[Launch]:
+) -> list[KernelLaunch]:
     groups = (
         *team_launches(stage, engine.hardware, residues, general, grains),
         *launches(stage, residues, general, grains).items(),
@@ -49,12 +49,12 @@ def _prepared(
 
 
 class GpuLauncher(Launcher):
-    def __init__(self, shared: _Shared, aligned: Sequence[Launch], stage: Callable[[], Stage]) -> None:
+    def __init__(self, shared: _Shared, aligned: Sequence[KernelLaunch], stage: Callable[[], Stage]) -> None:
         self.name, self._engine, self._general, self._masks = shared
         self._aligned, self._stage = aligned, stage
-        self._others: dict[Any, list[Launch]] = {}
+        self._others: dict[Any, list[KernelLaunch]] = {}
 
-    def _launches(self, words: Sequence[int]) -> Sequence[Launch]:
+    def _launches(self, words: Sequence[int]) -> Sequence[KernelLaunch]:
         grains = self._engine.grains and self._engine.grains(words)
         if not grains and not any(map(operator.and_, words, self._masks)):
             return self._aligned

@@ -20,7 +20,7 @@ from ..gpu.code import VECTOR_BYTES
 from ..gpu.device import DeviceBuffer, DeviceEngine
 from ..gpu.geometry import Work
 from ..gpu.kernels import KernelKey
-from ..gpu.launcher import Launch
+from ..gpu.launcher import KernelLaunch
 from ..streams import Stream
 from .driver import OpenClStream, translated
 from .launch import OpenClLaunch
@@ -53,7 +53,7 @@ class OpenClEngine(DeviceEngine):
         self.runtime = OpenClRuntime(self)
         self._buffers: weakref.WeakValueDictionary[int, _ClBuffer] = weakref.WeakValueDictionary()
 
-    def prepare(self, kernel: KernelKey, work: list[Work]) -> Launch:
+    def prepare(self, kernel: KernelKey, work: list[Work]) -> KernelLaunch:
         return later(OpenClLaunch, self, kernel, work)
 
     def lacks(self, program: Program) -> str | None:

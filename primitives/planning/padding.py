@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Iterator
 
@@ -31,24 +32,24 @@ def padding(desc: MemoryDesc) -> Iterator[tuple[Shape, View]]:
         yield (), View(math.prod(padded), ())
 
 
-def with_padding(flow: Dataflow, node: int, desc: MemoryDesc) -> tuple[int, MemoryDesc]:
-    """An output with its zeros as elements, if they lie between every few values. It may add to `flow`.
+def with_padding(flow: Dataflow, node: int, desc: MemoryDesc) -> tuple[Dataflow, tuple[int, MemoryDesc]]:
+    """An output with its zeros as elements, if they lie between every few values. The graph is then a copy.
 
     Three channels in nChw16c are then written a whole block at a time, and not in two passes.
     """
     gaps = [whole - extent for extent, whole in zip(desc.shape, desc.padded_shape, strict=True)]
     dims = [dim for dim, gap in enumerate(gaps) if gap]
     if len(dims) != 1 or desc.dtype.is_packed or math.prod(desc.shape) < WOVEN_SIZE:
-        return node, desc
+        return flow, (node, desc)
     size = desc.padded_shape[dims[0]]
     if (
         factors(desc, dims[0])[0] != (size, desc.dtype.width)
         or size > MOST_WOVEN
         or desc.shape[dims[0]] > _FEW
     ):
-        return node, desc
+        return flow, (node, desc)
+    flow = copy.copy(flow)
     value = flow.add(Move(dtype=desc.dtype), node)
     padded = flow.add(Padding(tuple((0, gap) for gap in gaps)), value, flow.add(Zero(), value))
-    return padded, MemoryDesc(
-        desc.padded_shape, desc.dtype, desc.layout, strides=desc.strides, offset=desc.offset
-    )
+    whole = MemoryDesc(desc.padded_shape, desc.dtype, desc.layout, strides=desc.strides, offset=desc.offset)
+    return flow, (padded, whole)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import copy
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -46,7 +45,7 @@ def _planned(flow: Dataflow, outputs: Sequence[tuple[int, MemoryDesc]], apart: S
     given, last = [desc for _, desc in outputs], len(flow.nodes) - 1
     outputs = [written(flow, *output) for output in outputs]
     if len(outputs) == 1 and not any(info.frame for info in flow.infos):
-        outputs = [with_padding(flow := copy.copy(flow), *outputs[0])]
+        flow, *outputs = with_padding(flow, *outputs[0])
     planner, first = _Planner(flow, [desc for _, desc in outputs]), len(flow.inputs)
     flow = planner.flow
     unwritten = {first + index: node for index, (node, _) in enumerate(outputs)}
