@@ -8,7 +8,7 @@ import oracle
 import pytest
 from harness import assert_all, assert_same, assert_within_bound, budget, get, get_codes, put, put_codes
 from oracle import FLOATS
-from test_numerics import (
+from values import (
     NARROW_FLOATS,
     SPECIALS,
     all_pairs,

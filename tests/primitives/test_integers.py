@@ -7,7 +7,7 @@ import oracle
 import pytest
 from harness import assert_same, budget, get, put
 from test_elementary import programs
-from test_numerics import WHOLE, all_pairs, check, edges, interpreter, random_codes
+from values import WHOLE, all_pairs, check, edges, interpreter, random_codes
 
 import tilewise as tw
 

@@ -6,13 +6,15 @@ import sys
 
 import oracle
 import pytest
+import test_accuracy
+import test_conversions
 import test_elementary
-import test_numerics
 from children import python
 from harness import budget
 from strategies import Problems, for_random
 from test_properties import check_move
 from test_reductions import Draw
+from values import every_code
 
 import tilewise as tw
 from tilewise.engines.cpu import compiler, launcher
@@ -47,13 +49,11 @@ def host_has(features):
 
 def execute(cpu):
     for dtype in ("f16", "bf16", "f8_e4m3"):
-        test_numerics.test_floats_round_once_around_every_tie(cpu, "f32", dtype)
-        test_numerics.check_conversion(
-            cpu, oracle.decode(test_numerics.every_code(dtype), dtype), dtype, "f32"
-        )
+        test_conversions.test_floats_round_once_around_every_tie(cpu, "f32", dtype)
+        test_conversions.check_conversion(cpu, oracle.decode(every_code(dtype), dtype), dtype, "f32")
     for name in list(oracle.FUNCTIONS) if budget(cpu, 1) > 1 else ("exp", "log", "gelu_erf", "round"):
         for real in ("f32", "f64"):
-            test_numerics.test_functions_are_within_their_bounds(cpu, name, real)
+            test_accuracy.test_functions_are_within_their_bounds(cpu, name, real)
     test_elementary.test_angles_close_to_quarter_turns(cpu, "f32")  # these lean hardest on an exact fma
     test_elementary.test_exact_functions_of_two_give_what_numpy_does(cpu, "f32")
     for dtype in ("f32", "u8"):
