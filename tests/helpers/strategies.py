@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import oracle
 from harness import Arena, Tensor, allowed_error, assert_all, assert_same, dense
-from hypothesis import Phase, given, seed, settings
+from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
 import tilewise as tw
@@ -25,7 +25,14 @@ def for_random(count, check, salt=""):
     """Call `check` with each of `count` seeded `random.Random` objects."""
 
     @seed(salt)
-    @settings(max_examples=count, phases=[Phase.generate], report_multiple_bugs=False)
+    @settings(  # in full, as a child process has no profile from conftest.py
+        max_examples=count,
+        phases=[Phase.generate],
+        report_multiple_bugs=False,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+    )
     @given(st.randoms(use_true_random=True))
     def run(random):
         random.seed(f"{salt} {random.random()}")
