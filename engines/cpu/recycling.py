@@ -4,7 +4,9 @@ The system takes as long to map and clear new pages as a kernel takes to fill th
 under a memory handler of NumPy's (NEP 49), and owns its data like any other array. The handler is native, as
 arrays are also freed while an exception is raised and after the interpreter has ended.
 
-A block's data starts on a cache line, after two words: what `malloc` gave, and its capacity.
+A block's data comes after two words: what `malloc` gave, and its capacity. It starts in the middle of 4 KiB,
+far from where other large arrays do. A load waits for any earlier store whose address has the same low 12
+bits, which can halve the speed of a kernel that writes just ahead of where it reads.
 """
 
 from __future__ import annotations
@@ -26,13 +28,14 @@ from ...memory.system import HUGE_PAGES
 from ...primitives.scalar.expression import Value, at_most
 from ..codegen.llvm import Variable, typed
 from . import compiler
-from .code import LINE, CpuCode
+from .code import CpuCode
 
 LEAST_BYTES = 4 << 20  # below this, `malloc` does as well
 KEPT_BYTES, KEPT_BLOCKS = 512 << 20, 16
 
 _LOCK, _COUNT, _BYTES, _BLOCKS = range(4)  # the words of the shelf; its newest block is last
 _RAW, _CAPACITY = -2, -1
+_HEADER, _PERIOD = 16, 4096  # bytes
 _SET_HANDLER = 304  # in NumPy's table of functions
 
 
@@ -75,12 +78,12 @@ class _Handler(CpuCode):
                     kept.set(self.removed(shelf, found.get()))
             self.give(kept.get())
             capacity = nbytes + (at_most(nbytes, KEPT_BYTES) >> 3)
-            raw = self.call("i64", "malloc", capacity + 2 * LINE)
+            raw = self.call("i64", "malloc", capacity + (_HEADER + _PERIOD))
             with self.when(~raw.eq(0)):
                 if HUGE_PAGES:
                     page = raw & -mmap.PAGESIZE
                     self.call("i32", "madvise", page, raw + capacity - page, self.number(HUGE_PAGES, "i32"))
-                block = raw + 2 * LINE & -LINE
+                block = (raw + (_HEADER + _PERIOD // 2 - 1) & -_PERIOD) + _PERIOD // 2
                 self.put(block, _RAW, raw)
                 self.put(block, _CAPACITY, capacity)
                 self.give(block)

@@ -20,7 +20,7 @@ def filled(value, count=N):
 
 def test_a_large_result_is_an_ordinary_array():
     result = tw.reorder(np.arange(N * 2, dtype=np.float32).reshape(2, N), "ba")
-    assert result.flags.owndata and result.flags.f_contiguous and result.ctypes.data % 64 == 0
+    assert result.flags.owndata and result.flags.f_contiguous and result.ctypes.data % 4096 == 2048
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(result)), result)
     grown = filled(3.0)
     grown.resize(3 * N, refcheck=False)
