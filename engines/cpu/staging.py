@@ -26,9 +26,8 @@ class Staging:
     def __init__(self, tile: Tile, staged: Sequence[int], lanes: int, computes: bool) -> None:
         program, loops = tile.program, tile.box.loops
         self.before, self.after, self.buffers = list[Step](), list[Step](), list[int]()
-        self.homes: dict[
-            int, tuple[int, int, int]
-        ] = {}  # each operand's slot, its start there, and its width
+        # Each operand's slot, its start there, and its width.
+        self.homes: dict[int, tuple[int, int, int]] = {}
         bundles = list(_bundles(tile, staged))
         self.fetches = _fetches(tile, [first for first, *_ in bundles], computes)
         for bundle in bundles:
