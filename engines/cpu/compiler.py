@@ -72,9 +72,22 @@ def numba_internals() -> Iterator[None]:
 
 @functools.cache
 def _codegen() -> Any:
-    from numba.core.codegen import JITCPUCodegen
+    from numba.core.codegen import JITCodeLibrary, JITCPUCodegen
 
-    codegen = JITCPUCodegen("tilewise")
+    class Library(JITCodeLibrary):  # type: ignore[misc]
+        """Optimises once. Numba's two earlier rounds are for reference counts, and would double the time."""
+
+        def _optimize_functions(self, module: Any) -> None:
+            module.data_layout = self._final_module.data_layout
+
+        def _optimize_final_module(self) -> None:
+            passes, builder = self.codegen._module_pass_manager()
+            passes.run(self._final_module, builder)
+
+    class Codegen(JITCPUCodegen):  # type: ignore[misc]
+        _library_class = Library
+
+    codegen = Codegen("tilewise")
     # Threads run the code until the very end.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object((codegen, _loaded)))
     return codegen
