@@ -19,6 +19,8 @@ from ..gpu.kernels import KernelKey
 from .code import ENTRY, OpenClCode
 from .driver import translated
 
+_OPTIONS = ["-cl-std=CL1.2", "-w"]  # a later language and unread warnings would only lengthen a build
+
 
 def build(engine: Any, source: str, options: Sequence[str], what: str) -> Any:
     program = cl.Program(engine.context, source)
@@ -59,7 +61,7 @@ class Kernels:
 def _compiled(engine: Any, kernel: KernelKey, group: int) -> Kernels:
     device, source = engine.device, OpenClCode(group).kernel(kernel)
     exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
-    options = ["-cl-fp32-correctly-rounded-divide-sqrt"] if exact else []
+    options = [*_OPTIONS, "-cl-fp32-correctly-rounded-divide-sqrt"] if exact else _OPTIONS
     key = cache.digest(
         source, options, device.name, device.version, device.driver_version, device.platform.version
     )
