@@ -56,7 +56,7 @@ class Shortcuts:
         def run(head: Any, operands: Sequence[Any], out: Any, general: General | None = None) -> Any:
             try:
                 first = operands[0]
-                key = (
+                key = (  # as in `note`, and written out to save a call
                     head,
                     out is None,
                     getattr(first, "dtype", 0),

@@ -55,16 +55,17 @@ def choose_steps(tile: Tile) -> Steps:
     staged = [n for n, how in enumerate(access) if how == "staged"]
     computes = not (program.is_move and len(staged) == 2)  # or it would only copy one buffer to another
     staging = Staging(tile, staged, lanes, computes)
-    middle = [_compute(tile, depth, access, staging, streams)] if computes else []
+    middle = [_compute(tile, depth, access, staging, lanes, streams)] if computes else []
     return Steps([*staging.before, *middle, *staging.after], staging.buffers)
 
 
-def _compute(tile: Tile, depth: int, access: Sequence[str], staging: Staging, streams: bool) -> Step:
-    program, loops, staged = tile.program, tile.box.loops, sorted(staging.homes)
-    count, lanes = len(program.operands), lane_count(program, tile.target)
+def _compute(
+    tile: Tile, depth: int, access: Sequence[str], staging: Staging, lanes: int, streams: bool
+) -> Step:
+    program, loops = tile.program, tile.box.loops
     places, columns, bits, starts = [], [], [], []
     for n, operand in enumerate(program.operands):
-        if n in staged:
+        if n in staging.homes:
             slot, start, width = staging.homes[n]
             places += [slot, 0]
             columns.append(dense(loops, width)[depth:])
@@ -76,10 +77,9 @@ def _compute(tile: Tile, depth: int, access: Sequence[str], staging: Staging, st
             columns.append([loop.strides[n] for loop in loops[depth:]])
             bits.append(0 if n % operand.ways else tile.bits(n) * operand.ways)
         starts.append(start)
-    located = tuple(filter(tile.is_placed, staged))
-    fetched = tuple(
-        n for n in range(streams, count) if access[n] == "direct" and bits[n] and not tile.is_placed(n)
-    )
+    located = tuple(filter(tile.is_placed, sorted(staging.homes)))
+    direct = (n for n in range(streams, len(access)) if access[n] == "direct")
+    fetched = tuple(n for n in direct if bits[n] and not tile.is_placed(n))
     constant = tuple(how == "constant" for how in access)
     length = max(math.prod(loop.extent for loop in loops[:depth]), lanes)
     if tile.large and (
