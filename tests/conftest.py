@@ -1,5 +1,6 @@
 """Engines and optional libraries. In CI only the lack of a GPU may skip a test."""
 
+import gc
 import importlib
 import os
 
@@ -11,6 +12,9 @@ from tilewise.engines.calls import site
 
 # PoCL would compile each kernel again for every size of work group.
 os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
+# PyTorch's idle threads would spin on the cores of other workers.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+gc.set_threshold(50_000)  # at Python's own, a 16th of the suite's time goes to collecting
 IN_CI = bool(os.environ.get("CI"))
 # Naming engines here runs the shared tests on just those, and makes a missing one a failure.
 ASKED = os.environ.get("TILEWISE_TEST_ENGINES", "").replace(",", " ").split()
@@ -19,6 +23,10 @@ settings.register_profile(
     "tilewise", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("tilewise")
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def need(module):

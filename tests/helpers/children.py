@@ -10,12 +10,14 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 HANG_SECONDS = 300  # only ends a test that would otherwise never end
+# A child has the settings that users have, and compiles our modules only if no earlier one has.
+UNSET = "TILEWISE_NUM_THREADS", "TILEWISE_VERBOSE", "OMP_WAIT_POLICY", "PYTHONDONTWRITEBYTECODE"
 
 
 @contextlib.contextmanager
 def started(*args, cwd=None, **variables):
     """A running interpreter that imports this checkout. It and its descendants end with the block."""
-    inherited = {k: v for k, v in os.environ.items() if k not in ("TILEWISE_NUM_THREADS", "TILEWISE_VERBOSE")}
+    inherited = {name: value for name, value in os.environ.items() if name not in UNSET}
     path = os.pathsep.join(filter(None, [str(ROOT), inherited.get("PYTHONPATH")]))
     with subprocess.Popen(
         [sys.executable, *map(str, args)],

@@ -100,7 +100,7 @@ def as_function(op, sample):
 def test_opinfo_samples(name, dtype, gradients, device, translated):
     for op in (op for op in op_db() if op.name == name and dtype in op.supported_dtypes(device)):
         torch.manual_seed(0)
-        samples = list(op.sample_inputs(device, dtype, requires_grad=gradients))
+        samples = list(op.sample_inputs_func(op, device, dtype, gradients))  # `sample_inputs` walks the stack
         for sample in samples[:: -max(len(samples) // SAMPLES, 1)][:SAMPLES]:
             function, tensors = as_function(op, sample)
             if name != "__getitem__" or all(x.dtype is not torch.bool for x in tensors):
