@@ -119,7 +119,7 @@ def _streams(tile: Tile) -> bool:
 def _by_rows(tile: Tile, operand: int) -> bool:
     """Whether a mover would have to copy it a few bytes at a time, as the pixels of a transposed image."""
     loops, width = tile.box.loops, tile.bits(operand) // 8
-    if len(loops) < 3 or loops[0].extent >= MAX_WAYS or loops[0].extent * width in (2, 4, 8):
+    if not width or len(loops) < 3 or loops[0].extent >= MAX_WAYS or loops[0].extent * width in (2, 4, 8):
         return False
     return abs(loops[1].strides[operand]) > MAX_WAYS * width and chain(loops, operand, width)[:1] == [0]
 

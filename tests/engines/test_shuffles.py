@@ -209,3 +209,10 @@ def test_wide_pixels_are_woven_from_single_half_bytes(engine, step):
     packed = tw.reorder(x, out=engine.create_memory(tw.MemoryDesc(x.shape, "u4")))
     weave = tw.fuse(lambda x: np.stack([x[:, 0].astype(np.float64) + n for n in range(6)], -1))
     assert_same(fetch(weave(packed)), x[:, :1] + np.arange(6.0))
+
+
+@pytest.mark.parametrize("shape", [(36, 100, 1), (36, 1, 3), (1, 100, 3)])
+def test_half_bytes_are_broadcast_over_pixels(engine, shape):
+    x, image = values(shape, np.uint8) % 16, values((36, 101, 3), np.float32)
+    packed = tw.reorder(put(engine, x), dtype="u4", layout="cab")
+    assert_same(tw.fuse(lambda x, y: x + y[:, :100])(packed, put(engine, image)), x + image[:, :100])
