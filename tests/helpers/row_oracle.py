@@ -145,7 +145,8 @@ def normalized(name, values, axes, eps, unit, weight=1.0, bias=0.0, short=False)
 def within(found, exact, error, dtype):
     """Whether each is what some number within `error` of `exact` rounds to."""
     if oracle.is_integer(exact):
-        return found == oracle.convert(exact, dtype)
+        expected = oracle.convert(exact, dtype)
+        return (found == expected) | (found != found) & (expected != expected)
     error = np.where(np.isfinite(exact), error, 0)
     low, high = (oracle.convert(np.asarray(exact + sign * error), dtype) for sign in (-1, 1))
     if dtype in ("bool", "e8m0"):  # which do not round in order around zero

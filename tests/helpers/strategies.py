@@ -6,13 +6,12 @@ never reach a vector body; a failure prints the operation instead of shrinking i
 
 import math
 from collections.abc import Callable
+from random import Random
 from typing import Any, NamedTuple
 
 import numpy as np
 import oracle
 from harness import Arena, Tensor, allowed_error, assert_all, assert_same, dense
-from hypothesis import HealthCheck, Phase, given, seed, settings
-from hypothesis import strategies as st
 
 import tilewise as tw
 
@@ -22,23 +21,13 @@ NARROW_TYPES = [dtype for dtype in oracle.TYPES if dtype not in ("s64", "u64")]
 
 
 def for_random(count, check, salt=""):
-    """Call `check` with each of `count` seeded `random.Random` objects."""
-
-    @seed(salt)
-    @settings(  # in full, as a child process has no profile from conftest.py
-        max_examples=count,
-        phases=[Phase.generate],
-        report_multiple_bugs=False,
-        deadline=None,
-        database=None,
-        suppress_health_check=list(HealthCheck),
-    )
-    @given(st.randoms(use_true_random=True))
-    def run(random):
-        random.seed(f"{salt} {random.random()}")
-        check(random)
-
-    run()
+    """Call `check` with each of `count` seeded `random.Random` objects, the same on every machine."""
+    for seed in (f"{salt} {number}" for number in range(count)):
+        try:
+            check(Random(seed))
+        except Exception as error:
+            error.add_note(f"drawn from Random({seed!r})")
+            raise
 
 
 def shapes(random, most, ranks=(0, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3, 4, 4, 4, 5, 6)):
@@ -383,7 +372,7 @@ class Problems:
         return Problem(op, self.inputs, self.dst, checker)
 
 
-_SIMPLE = ["abs", "clip", "relu", "round", "sqrt", "square"]
+_SIMPLE = ["abs", "ceil", "clip", "floor", "relu", "round", "sqrt", "square"]
 _PARAMETERS = {"clip": (-2, 5), "clip_v2": (1, 90), "linear": (0.5, 0.25), "pow": (2.0, 1.5), "elu": (0.5,)}
 
 
