@@ -11,7 +11,7 @@ EXAMPLES = ROOT / "examples"
 
 
 def example(name, *args, **options):
-    return python(EXAMPLES / f"{name}.py", *args, **options)
+    return python(EXAMPLES / f"{name}.py", *args, OMP_WAIT_POLICY="passive", **options)
 
 
 @pytest.fixture

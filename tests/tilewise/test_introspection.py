@@ -112,5 +112,5 @@ def test_a_type_checker_accepts_right_calls_and_refuses_wrong_ones(tmp_path):
     head = "import numpy as np, tilewise as tw; x = np.ones(4); desc = tw.MemoryDesc((4,), 'f64')"
     lines = [head, "memory = tw.engine().create_memory(desc)", *right, *wrong]
     (tmp_path / "user.py").write_text("\n".join(lines))
-    out, _ = python("-m", "mypy", "--follow-imports=silent", tmp_path / "user.py", status=1, cwd=ROOT)
+    out, _ = python("-m", "mypy", tmp_path / "user.py", status=1, cwd=ROOT)  # from the cache of `make lint`
     assert sorted({lines[int(n) - 1] for n in re.findall(r"user.py:(\d+): error", out)}) == sorted(wrong)
