@@ -3,6 +3,7 @@
     python tests/helpers/release.py tests/released/N    stores those of the `tilewise` that is imported
 
 A folder under `released/` is written once, by its release, and never again. Format 1 is commit dccf0fe.
+Format 2 is commit 7232d64, which adds pickled reductions and checkpoints with stacked experts.
 """
 
 import inspect
@@ -15,6 +16,7 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+from ml_dtypes import bfloat16
 
 import tilewise as tw
 
@@ -24,7 +26,15 @@ SCHEMES = ("int8", "int4", "fp8")
 VALUES = (np.arange(2 * 5 * 3).reshape(2, 5, 3) % 13 - 4) / 2
 # What these objects have beyond the manual serves the library itself.
 INTERNAL = {"at", "emit", "hand_over", "keep_alive", "only_generates", "registrations", "stream_of"}
-INTERNAL |= {"apply", "checked", "convert", "native"}
+INTERNAL |= {"apply", "checked", "convert", "native", "list_name"}
+# Of engines and streams.
+INTERNAL |= {"allocator", "asynchronous", "copy_of", "current_streams", "generate", "implement", "lookup"}
+INTERNAL |= {"on_arrays", "outliner", "piece_length", "stream_for", "submit", "temporary"}
+INTERNAL |= {"capture", "follow", "mark", "team"}
+# Of traced values.
+INTERNAL |= {"amax", "amin", "as_array", "assignable", "call", "extend", "info", "made", "note"}
+INTERNAL |= {"operate", "trace", "value.is_float", "viewed"}
+REDUCTIONS = "sum prod mean var std norm logsumexp min max absmax argmin argmax any all"
 
 
 def public_objects():
@@ -63,6 +73,12 @@ def device_objects(engine):
     return {"runtime": runtime, "user_kernel": kernel, "image": runtime.create_image(1, 1)}
 
 
+def torch_objects():
+    from tilewise.torch import explain
+
+    return {"tilewise.torch.explain": explain}
+
+
 def parameters(value):
     """[name, kind, default] for each, or None for what is not called."""
     if not callable(value) or (isinstance(value, type) and issubclass(value, Exception)):
@@ -80,9 +96,15 @@ def signatures(objects):
         found[name] = parameters(value)
         builtin = {*dir(str), *dir(Exception)} if isinstance(value, str) or not found[name] else ()
         for member in dir(value):
-            if not member.startswith("_") and member not in INTERNAL and member not in builtin:
+            internal = member.startswith("_") or member in INTERNAL or f"{name}.{member}" in INTERNAL
+            if not internal and member not in builtin:
                 found[f"{name}.{member}"] = parameters(getattr(value, member))
     return found
+
+
+def promised(found):
+    """A traced value's methods take NumPy's parameters however declared, so only their names are kept."""
+    return {name: None if name.startswith("value.") else each for name, each in found.items()}
 
 
 def command_lines(root):
@@ -122,6 +144,33 @@ def records():
         tw.EltwiseBackward("tanh", md, md, from_dst=True),
         tw.Binary("add", D(md.shape, "u8"), 250, overflow="wrap"),
         tw.Select(D((3,), "bool"), md, float("-inf")),
+        *reductions(),
+    ]
+
+
+def reductions():
+    """Operations over rows, with every name and field.
+
+    Those that round are in f16, so their results do not depend on the last bit of an f32 intermediate.
+    """
+    half, codes, row = D((2, 5, 3), "f16"), D((2, 5, 3), "s8", "acb"), D((3,), "f32")
+    attr = tw.Attr(dst=tw.Scale(0.125), post_ops=[tw.PostOp.eltwise("relu")])
+    return [
+        *(tw.Reduction(name, half, 1) for name in REDUCTIONS.split()),
+        tw.Reduction("sum", codes),
+        tw.Reduction("mean", half, (0, -1), keepdims=True),
+        tw.Reduction("var", half, -1, ddof=1),
+        tw.Reduction("absmax", D(half.shape, "f32"), block=(2, -1)),
+        tw.Reduction("argmax", codes, block=(1, 4, 2)),
+        tw.Reduction("max", half, 2, D((2, 5), "u8", "ba"), attr),
+        tw.Softmax(half),
+        tw.Softmax(half, (0, 1), log=True),
+        tw.Softmax(half, None, D(half.shape, "bf16", "any"), attr),
+        tw.Normalization("layer_norm", half),
+        tw.Normalization("layer_norm", half, row, row, eps=0.25),
+        tw.Normalization("layer_norm", half, 2.0, -1, axis=(1, 2), eps=D((), "f32")),
+        tw.Normalization("rms_norm", half),
+        tw.Normalization("rms_norm", half, D((5,), "bf16"), dst=codes, attr=attr, axis=1),
     ]
 
 
@@ -145,9 +194,10 @@ def tensors():
     }
 
 
-def convert(root, *args):
+def convert(root, action, source, target):
+    options = ["--group", "4"] if action in ("int4", "fp8") else []
     with (
-        mock.patch("sys.argv", ["checkpoint.py", *map(str, args), "--group", "4"]),
+        mock.patch("sys.argv", ["checkpoint.py", action, str(source), str(target), *options]),
         mock.patch("signal.signal"),
         mock.patch("sys.path", [str(root / "examples"), *sys.path]),
     ):
@@ -160,7 +210,8 @@ def store(folder):
     root = Path(tw.__file__).parents[1]
     folder.mkdir(parents=True)
     texts = {
-        "signatures": signatures(public_objects()),
+        "signatures": promised(signatures(public_objects())),
+        "torch_signatures": signatures(torch_objects()),
         "device_signatures": signatures(device_objects(tw.engine("opencl"))),
         "flags": command_lines(root),
         "results": {repr(op): result_of(op) for op in records() if hasattr(op, "inputs")},
@@ -173,7 +224,10 @@ def store(folder):
     (folder / "records.pickle").write_bytes(pickle.dumps([(repr(item), item) for item in records()]))
     (folder / "memory.pickle").write_bytes(pickle.dumps(tensors()))
     weights = {"weight": VALUES.astype("f4"), "half": VALUES[0].astype("f2"), "bias": VALUES[0, 0]}
-    save_file(weights, folder / "source.safetensors")
+    stacked = VALUES * np.logspace(-2, 2, 5)[:, None]  # Each row of each expert needs a scale of its own.
+    weights["mlp.experts.up_proj"] = stacked.astype("f4")
+    weights["mlp.experts.down_proj"] = stacked.reshape(2, 3, 5).astype(bfloat16)
+    save_file(weights, folder / "source.safetensors", {"format": "pt"})
     for scheme in SCHEMES:
         convert(root, scheme, folder / "source.safetensors", folder / f"{scheme}.safetensors")
         convert(root, "restore", folder / f"{scheme}.safetensors", folder / f"{scheme}-restored.safetensors")

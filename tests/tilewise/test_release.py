@@ -10,8 +10,10 @@ from conftest import need, need_engine
 
 import tilewise as tw
 
+RELEASES = sorted((ROOT / "tests" / "released").iterdir())
 
-@pytest.fixture(params=sorted((ROOT / "tests" / "released").iterdir()), ids=lambda p: p.name)
+
+@pytest.fixture(params=RELEASES, ids=lambda p: p.name)
 def stored(request):
     return request.param
 
@@ -41,6 +43,12 @@ def test_public_signatures_hold(stored):
 
 def test_signatures_of_the_runtime_hold(stored):
     assert broken(table(stored, "device_signatures"), release.device_objects(need_engine("opencl"))) == []
+
+
+@pytest.mark.parametrize("stored", RELEASES[1:], ids=lambda p: p.name)
+def test_signatures_of_the_pytorch_back_end_hold(stored):
+    need("torch")
+    assert broken(table(stored, "torch_signatures"), release.torch_objects()) == []
 
 
 @pytest.mark.parametrize(
