@@ -70,6 +70,17 @@ def numba_internals() -> Iterator[None]:
         ) from error
 
 
+def _free_passes(passes: Any) -> None:
+    """Free a pass manager, which holds about 0.2 MB once it has optimised a kernel.
+
+    llvmlite 0.45 to 0.50 never does: the class inherits an empty `_dispose` ahead of the one that frees it.
+    """
+    from llvmlite.binding.newpassmanagers import NewPassManager
+
+    NewPassManager._dispose(passes)
+    passes.detach()  # so that a release that does free it will not do so again
+
+
 @functools.cache
 def _codegen() -> Any:
     from numba.core.codegen import JITCodeLibrary, JITCPUCodegen
@@ -82,7 +93,10 @@ def _codegen() -> Any:
 
         def _optimize_final_module(self) -> None:
             passes, builder = self.codegen._module_pass_manager()
-            passes.run(self._final_module, builder)
+            try:
+                passes.run(self._final_module, builder)
+            finally:
+                _free_passes(passes)
 
     class Codegen(JITCPUCodegen):  # type: ignore[misc]
         _library_class = Library
