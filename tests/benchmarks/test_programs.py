@@ -1,9 +1,12 @@
 """The benchmark programs give the same finite outcome on every run."""
 
+import inspect
+
 import numpy as np
 import pytest
 
 from benchmarks.programs import PROGRAMS
+from benchmarks.shipped import SHIPPED
 
 
 def arrays_in(value):
@@ -47,3 +50,12 @@ def test_the_equation_of_state_gives_the_published_check_values():
     density, theta, _ = PROGRAMS["equation_of_state"].function(salinity, temperature, pressure, 0.0)
     assert density[0] == pytest.approx(1062.53817, abs=1e-5)
     assert theta[1] == pytest.approx(36.89073, abs=1e-4)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", SHIPPED)
+def test_a_shipped_function_is_deterministic_and_finite(name):
+    function, make = SHIPPED[name]
+    assert inspect.isfunction(function)
+    first, second = (arrays_in(function(*make(np.random.default_rng(0), 300))) for _ in range(2))
+    assert_same_and_finite(first, second)
