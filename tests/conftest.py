@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 
 import tilewise as tw
 from tilewise.engines.calls import site
+from tilewise.tracing.fuse import Fused
 
 # PoCL would compile each kernel again for every size of work group.
 os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
@@ -50,6 +51,14 @@ def plannings(monkeypatch):
     """Grows by one each time that a call is not served by a recipe."""
     noted, planned = [], site.Site._planned
     monkeypatch.setattr(site.Site, "_planned", lambda *args: noted.append(0) or planned(*args))
+    return noted
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    """Grows by one each time that a fused function is traced."""
+    noted, trace = [], Fused._trace
+    monkeypatch.setattr(Fused, "_trace", lambda *args: noted.append(0) or trace(*args))
     return noted
 
 

@@ -52,6 +52,7 @@ class Shortcuts:
         self, caller: Callable[[Any], str] | None = None, record: Callable[..., Any] | None = None
     ) -> None:
         self._entries = entries = dict[Hashable, tuple[Shortcut, ...]]()
+        self._written: dict[Hashable, Shortcut | None] = {}
 
         def run(head: Any, operands: Sequence[Any], out: Any, general: General | None = None) -> Any:
             try:
@@ -85,6 +86,18 @@ class Shortcuts:
 
         self.run = run
 
+    def written(
+        self, site: Any, family: Any, form: Form, arguments: Arguments, feeds: Sequence[Feed | None]
+    ) -> Shortcut | None:
+        """Return the shortcut for a family's calls on values of these classes, or None if there is none."""
+        key = family, id(form), *map(type, arguments.values)
+        try:
+            return self._written[key]
+        except KeyError:
+            if len(self._written) >= KEPT:
+                self._written.clear()
+            return self._written.setdefault(key, _write(site, family, form, arguments, feeds))
+
     def note(self, head: Hashable, first: Any, allocates: bool, shortcut: Shortcut) -> None:
         key = head, allocates, getattr(first, "dtype", 0), getattr(first, "ndim", 0), Backend.registrations
         known = self._entries.get(key, ())
@@ -94,7 +107,7 @@ class Shortcuts:
             self._entries[key] = (shortcut, *known[: _TRIED - 1])
 
 
-def write(
+def _write(
     site: Any, family: Any, form: Form, arguments: Arguments, feeds: Sequence[Feed | None]
 ) -> Shortcut | None:
     values, engine = arguments.values, form.engine

@@ -17,7 +17,7 @@ from .arguments import Arguments, Feed
 from .cache import Cache, Entry
 from .prepared import Form, Prepared, prepare
 from .recipes import Geometry, Recipe, record
-from .shortcut import Shortcut, Shortcuts, write
+from .shortcut import Shortcuts
 
 Build = Callable[[list[Any], list[Any]], Executable]  # from each value's descriptor or number, and its device
 _RECIPES = 32  # that a family keeps, and may record before any has served
@@ -31,7 +31,6 @@ class _Family(Entry):
         self.weight = weight
         self.general = True  # see `Executable`
         self.forms: dict[Form, Form] = {}
-        self.shortcuts: dict[Any, Shortcut | None] = {}
         self.recipes: tuple[Recipe, ...] = ()  # the one that served last comes first
         self.planned: tuple[Geometry, ...] = ()  # the latest that no recipe served
         self.changes = collections.Counter[Places]()  # how those differed from their nearest forerunners
@@ -69,15 +68,14 @@ class Site:
     def __init__(self, size: int = 0, holes: tuple[int, ...] = ()) -> None:
         self.size = size  # of the graph that each of its calls holds
         self.holes = holes  # where its shortcuts put None among the results
-        # Whether a new key may be replayed unasked.
-        self.admits: Callable[[tuple[Any, ...]], bool] | None = None
+        self.serves_new_shapes = True  # whether a shortcut may replay a recipe for a shape that is new
         self._families, self.calls = Cache[_Family](), Cache[Prepared]()
         self.latest: Prepared | None = None
 
     def replay(self, key: tuple[Any, ...], asked: bool = False) -> Prepared | None:
         """A new call from a recipe. The key is a family and a geometry."""
         family = key[0]
-        if asked or self.admits is None or self.admits(key):
+        if asked or self.serves_new_shapes:
             for recipe in (recipes := family.recipes):
                 call = recipe(key)
                 if call is not None:
@@ -106,13 +104,11 @@ class Site:
         self.latest = call = (
             self.calls.get(key) or self.replay(key, True) or self._planned(family, arguments, build)
         )
-        if shortcuts is not None and family.general:
-            classes = (id(call.form), *map(type, arguments.values))
-            if classes not in family.shortcuts:
-                family.shortcuts[classes] = write(self, family, call.form, arguments, feeds)
-            if shortcut := family.shortcuts[classes]:
-                first = arguments.values[feeds.index(None) if None in feeds else 0]
-                shortcuts.note(head, first, len(arguments.values) == arguments.inputs, shortcut)
+        if shortcuts is None or not family.general:
+            return call
+        if shortcut := shortcuts.written(self, family, call.form, arguments, feeds):
+            first = arguments.values[feeds.index(None) if None in feeds else 0]
+            shortcuts.note(head, first, len(arguments.values) == arguments.inputs, shortcut)
         return call
 
     def _key(self, family: _Family, arguments: Arguments) -> tuple[Any, ...]:

@@ -162,12 +162,9 @@ def test_an_f64_operand_makes_all_the_arithmetic_f64():
     np.testing.assert_allclose(found, np.exp(x.astype(np.float64)) / math.sqrt(3), rtol=1e-14)
 
 
-def test_numbers_are_run_time_values():
-    traces = []
-
+def test_numbers_are_run_time_values(traces):
     @tw.fuse
     def blend(a, b, weight, *, flip=False):
-        traces.append(weight)
         return np.where(~flip, a, b) * (1 - weight) + b / (1 / weight)
 
     a, b = sample(20), sample(20, seed=1)

@@ -1,10 +1,11 @@
-"""One trace of a fused function serves many shapes, but never with a stale number."""
+"""One trace of a fused function serves many calls, but never with a stale number or array."""
 
 import enum
 import gc
 import os
 import pickle
 import random as randomness
+import tracemalloc
 import types
 import weakref
 
@@ -15,15 +16,6 @@ from conftest import need
 from support import assert_same, sample
 
 import tilewise as tw
-from tilewise.tracing.fuse import Fused
-
-
-@pytest.fixture
-def traces(monkeypatch):
-    """Grows by one each time that a function is traced."""
-    noted, trace = [], Fused._trace
-    monkeypatch.setattr(Fused, "_trace", lambda *args: noted.append(0) or trace(*args))
-    return noted
 
 
 def shapes_of(fused, sizes, *more):
@@ -167,12 +159,12 @@ def surroundings(patch):
 
 
 @pytest.mark.parametrize("name", surroundings(None))
-def test_a_new_shape_finds_outside_numbers_afresh_and_an_old_one_keeps_them(name, monkeypatch):
+def test_a_captured_number_is_read_at_each_call(name, monkeypatch):
     function, change = surroundings(monkeypatch)[name]
     fused = function if name == "method" else tw.fuse(function)
-    assert shapes_of(fused, range(10, 20)) == [2] * 10
+    assert shapes_of(fused, [*range(10, 20), 15, 15, 15]) == [2] * 13
     change()
-    assert shapes_of(fused, [15, 20, 21, 22, 23, 10, 19, 22, 15, 24]) == [2, 3, 3, 3, 3, 2, 2, 3, 2, 3]
+    assert shapes_of(fused, [15, 20, 21, 22, 23, 10, 19, 22, 15, 24]) == [3] * 10
 
 
 def test_a_captured_array_that_is_also_read_as_a_number_is_read_afresh():
@@ -183,7 +175,7 @@ def test_a_captured_array_that_is_also_read_as_a_number_is_read_afresh():
         lambda x: x if weights @ weights > 5000 else x * weights,
     ):
         fused = tw.fuse(function)
-        for rows, value in [(2, 1), (3, 1), (4, 4)]:
+        for rows, value in [(2, 1), (3, 1), (4, 4), (4, 8), (2, 2)]:
             weights.fill(value)
             assert (fused(np.ones((rows, 1), np.float32)) == 1).all()
 
@@ -200,9 +192,9 @@ def test_pytorchs_state_and_tensors_are_read_afresh():
     assert len(set(shapes_of(tw.fuse(lambda x: x + torch.ones(1).uniform_()), range(2, 6)))) > 1
 
 
-def test_a_function_that_changes_its_surroundings_is_traced_for_each_shape():
+def test_a_function_that_changes_its_surroundings_does_so_at_each_call():
     calls = []
-    assert shapes_of(tw.fuse(lambda x: calls.append(0) or x * len(calls)), [2, 3, 4, 2]) == [1, 2, 3, 1]
+    assert shapes_of(tw.fuse(lambda x: calls.append(0) or x * len(calls)), [2, 3, 4, 2, 2]) == [1, 2, 3, 4, 5]
 
 
 def test_a_closure_variable_may_be_deleted():
@@ -259,3 +251,74 @@ def test_a_method_keeps_its_traces_but_not_its_object(plannings):
     del settings
     gc.collect()
     assert reference() is None
+
+
+@pytest.mark.parametrize("size", [3, 5000])
+def test_a_replaced_array_is_used_at_once_and_the_old_one_is_let_go(size, plannings):
+    class Layer:
+        @tw.fuse
+        def forward(self, x):
+            return x * self.weights
+
+    layer, earlier = Layer(), []
+    for value in range(1, 6):
+        layer.weights = np.full(size, float(value))
+        for _ in range(3):
+            assert layer.forward(np.ones(size))[0] == value
+        earlier.append(weakref.ref(layer.weights))
+    gc.collect()
+    assert [each() for each in earlier[:-1]] == [None] * 4 and len(plannings) == 1
+
+
+def test_a_small_array_that_is_only_passed_on_may_change_without_a_new_trace(traces):
+    weights = np.zeros(3)
+    fused = tw.fuse(lambda x: x * weights)
+    for value in range(5):
+        weights.fill(value)
+        assert fused(np.ones(3))[0] == value
+    assert len(traces) == 1
+
+
+def test_random_numbers_are_drawn_at_each_call(plannings):
+    ours, theirs = np.random.default_rng(0), np.random.default_rng(0)
+    fused = tw.fuse(lambda x: x * ours.random() + ours.gumbel(size=x.shape))
+    for _ in range(4):
+        assert_same(fused(np.ones(50)), theirs.random() + theirs.gumbel(size=50))
+    assert len(plannings) == 1
+
+
+def test_a_pytorch_layer_is_traced_again_only_when_it_changes(traces):
+    torch = need("torch")
+
+    class Layer(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm = torch.nn.LayerNorm(1)
+            self.register_buffer("shift", torch.zeros(1))
+
+        @tw.fuse
+        def forward(self, x):
+            return x * self.norm.weight + self.shift
+
+    layer = Layer().requires_grad_(False)
+    assert shapes_of(layer, [2, 3, 3]) == [1, 1, 1]
+    layer.norm.weight.fill_(2)
+    assert shapes_of(layer, [3]) == [2] and len(traces) == 1
+    layer.shift = torch.ones(1)
+    assert shapes_of(layer, [3]) == [3]
+    layer.norm = torch.nn.LayerNorm(1).requires_grad_(False)
+    assert shapes_of(layer, [3, 3]) == [2, 2] and len(traces) == 3
+
+
+def test_the_tables_that_traces_hold_are_bounded_in_bytes():
+    fused, x = tw.fuse(lambda x: np.ones(x.shape) * x), np.ones(400_000, np.float32)
+    fused(x)
+    tracemalloc.start()
+    try:
+        for shorter in range(1, 50):
+            fused(x[:-shorter])
+        gc.collect()
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert held < 100 << 20

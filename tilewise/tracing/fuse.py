@@ -17,7 +17,6 @@ from typing import Any
 from ..calling import destination, outs_of
 from ..engines.backend import Backend
 from ..engines.calls.arguments import Arguments
-from ..engines.calls.shortcut import Shortcuts
 from ..engines.engine import checked_engine
 from ..functions import reorder
 from ..memory.arrays import Array
@@ -32,6 +31,7 @@ from .compiled import CompiledGraph
 from .nesting import each, flatten, leaf_names, unflatten
 from .recording import between_graphs, read_by_dynamo, record, registered, run_by_dynamo
 from .reuse import Traced, Traces
+from .surroundings import Watch
 from .symbols import Symbol
 from .trace import Trace
 
@@ -62,6 +62,14 @@ def _converted(result: Symbol | None, dtype: Any, layout: Any) -> Any:
     return reorder(result, layout, dtype) if layout else result.astype(dtype)
 
 
+def _shortcut_head(traces: Traces, options: Any, leaves: Sequence[Any]) -> Hashable:
+    """Return the key of a call's shortcuts. It includes the shape where each shape has its own trace."""
+    try:
+        return (options, leaves[0].shape) if traces.by_shape else options
+    except (AttributeError, IndexError, RuntimeError):
+        return options
+
+
 class Fused:
     """What `fuse` gives. It takes the function's arguments, and `dtype=`, `layout=` and `out=`."""
 
@@ -72,8 +80,7 @@ class Fused:
             raise InvalidArguments(f"fuse takes a function, not {function!r}")
         functools.update_wrapper(self, function, updated=() if isinstance(function, Fused) else ("__dict__",))
         self.__wrapped__, self._owner = function, owner
-        self._traces, name = Traces(function, owner), self.__name__
-        self._shortcuts, self._nested = Shortcuts(lambda _: name), Shortcuts()  # the second, once flattened
+        self._traces = Traces(self.__name__)
         self._methods: dict[int, Fused] = {}
         self._token = secrets.token_hex(8)  # random, as PyTorch keeps what it has compiled across processes
         _by_token[self._token] = self
@@ -86,11 +93,14 @@ class Fused:
         out: Array | Sequence[Array] | None = None,
         **kwargs: Any,
     ) -> Any:
-        head: Any = self._head((dtype, layout), args) if self._traces.by_shape else (dtype, layout)
-        if not kwargs and (result := self._shortcuts.run(head, args, out)) is not None:
+        traces = self._traces
+        if not traces.are_current():
+            traces = self._traces = Traces(self.__name__, Watch(self.__wrapped__, self._owner), traces)
+        head: Any = _shortcut_head(traces, (dtype, layout), args) if traces.by_shape else (dtype, layout)
+        if not kwargs and (result := traces.shortcuts.run(head, args, out)) is not None:
             return result
         try:
-            return self._generally(args, kwargs, dtype, layout, out)
+            return self._generally(traces, args, kwargs, dtype, layout, out)
         except Error as error:
             if (
                 type(error) is Recording
@@ -106,15 +116,8 @@ class Fused:
 
     read_by_dynamo(__call__, _call_under_dynamo)
 
-    def _head(self, options: Any, leaves: Sequence[Any]) -> Hashable:
-        """Where each shape has a trace of its own, so has it a place among the shortcuts."""
-        try:
-            return (options, leaves[0].shape) if self._traces.by_shape else options
-        except (AttributeError, IndexError, RuntimeError):
-            return options
-
     def _generally(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], dtype: Any, layout: Any, out: Any
+        self, traces: Traces, args: tuple[Any, ...], kwargs: dict[str, Any], dtype: Any, layout: Any, out: Any
     ) -> Any:
         outs = outs_of(out)
         leaves: list[Any] = []
@@ -126,12 +129,13 @@ class Fused:
             and self._is_method
             and any(vars(k).get(self.__name__) is self for k in type(args[0]).__mro__)
         ):
-            return self.__get__(args[0])._fused._generally(args[1:], kwargs, dtype, layout, out)
+            return self.__get__(args[0])(*args[1:], dtype=dtype, layout=layout, out=out, **kwargs)
         options: Any = tuple(tuple(option) if type(option) is list else option for option in (dtype, layout))
         whole = options, structure, *kwargs
         if kwargs or options != (dtype, layout) or structure[1][1:] != (...,) * len(args):
             options = whole
-            if (result := self._nested.run(self._head(whole, leaves), leaves, out)) is not None:
+            result = traces.nested_shortcuts.run(_shortcut_head(traces, whole, leaves), leaves, out)
+            if result is not None:
                 return result
         written = [each for each in outs if each is not None]
         arguments = Arguments(leaves, written, lambda n: leaf_names(self._function, args, kwargs)[n])
@@ -139,23 +143,25 @@ class Fused:
             hash(whole)
         except TypeError:
             raise InvalidArguments(f"dtype {dtype!r} or layout {layout!r} is not a name") from None
-        signature, head = (whole, len(leaves), *arguments.kinds), self._head(options, leaves)
+        signature = whole, len(leaves), *arguments.kinds
 
         def run(traced: Traced) -> Any:
-            graph, shortcuts = traced.graph, self._nested if options is whole else self._shortcuts
-            plain = traced.single or graph.returned > 1  # a shortcut never gives a tuple of one
+            graph, shortcuts = traced.graph, None
+            if traced.kept and (traced.single or graph.returned > 1):  # a shortcut never gives a tuple of one
+                shortcuts = traces.nested_shortcuts if options is whole else traces.shortcuts
             complete = graph.arguments(leaves, outs, arguments)
-            results = graph.with_holes(graph.prepared(head, complete, shortcuts if plain else None)(complete))
+            prepared = graph.prepared(_shortcut_head(traces, options, leaves), complete, shortcuts)
+            results = graph.with_holes(prepared(complete))
             return results[0] if traced.single else tuple(results)
 
-        if traced := self._traces.find(signature, arguments):
+        if traced := traces.find(signature, arguments):
             try:
                 return run(traced)
             except InvalidArguments:  # the function must see shapes that do not fit, as it may catch that
-                if traced.stands is None:
+                if not traced.any_shape:
                     raise
-        trace = functools.partial(self._trace_call, arguments, structure, kwargs, dtype, layout)
-        return run(self._traces.add(signature, arguments, trace))
+        trace, single = self._trace_call(arguments, structure, kwargs, dtype, layout)
+        return run(traces.add(signature, arguments, trace, single))
 
     @property
     def _function(self) -> Callable[..., Any]:
@@ -325,8 +331,8 @@ class _Method:
 def fuse(function: Callable[..., Any]) -> Fused:
     """Compile a function of arrays and numbers, with any reductions in it, into as few kernels as it can be.
 
-    Nothing is rounded or saturated before the result or an `astype`. Numbers that are arguments may change
-    freely; those that the function finds elsewhere are fixed when it is traced.
+    Nothing is rounded or saturated before the result or an `astype`. What the function captures, such as a
+    global or an attribute of `self`, is read at every call.
 
     >>> import numpy as np
     >>> centre = fuse(lambda pixels, mean: (pixels - mean) / 2)

@@ -1,63 +1,82 @@
-"""Which of a function's traces serves a call.
+"""Decides whether an earlier trace of a fused function may serve a call.
 
-A signature that has been used keeps the numbers that it was traced with, and a new one finds them afresh. So
-one trace serves all shapes only while the function has read none, and nothing that it can find has changed.
+A trace holds the numbers and arrays that the function captured. So traces are kept only while a `Watch` can
+show that nothing which the function can reach has changed. Otherwise the function is traced again. That is
+much quicker than planning, and the new trace takes over the old one's plans if it has the same operations.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 from ..engines.calls.arguments import Arguments
 from ..engines.calls.cache import Cache, Entry
+from ..engines.calls.shortcut import Shortcuts
+from .runnable import Runnable
 from .surroundings import Watch
 from .trace import Trace
 
+# The most that a function's traces may hold in arrays that it made itself, such as a window for each length.
+MAX_TABLE_BYTES = 64 << 20
+
 
 class Traced(Entry):
-    def __init__(self, trace: Trace, single: bool, stands: Callable[[], bool] | None) -> None:
-        self.graph, self.single = trace.snapshot(None), single
-        self.stands = stands  # whether it may serve a new shape; None if it never may
+    """One finished trace."""
+
+    def __init__(self, trace: Trace, single: bool) -> None:
+        self.graph = trace.snapshot(None)
+        self.single = single  # whether the function returned one value, and not a tuple
+        self.any_shape = not trace.saw_shapes
+        self.kept = False  # whether it may serve a later call
         self.weight = self.graph.site.size
 
 
+class _Planned(Entry):
+    """The plans of a trace, without the values that it captured."""
+
+    def __init__(self, graph: Runnable) -> None:
+        self.structure, self.site = graph.structure, graph.site
+        self.weight = graph.site.size
+
+
 class Traces:
-    def __init__(self, function: Any, owner: Callable[[], Any] | None) -> None:
-        self._function, self._owner = function, owner
-        self._known = Cache[Traced]()  # by signature, and if it serves only some shapes, by geometry too
-        self.by_shape = False  # whether there have been any of the second kind
+    """The traces of one function that were made under one watch, and the shortcuts to them."""
+
+    def __init__(self, name: str, watch: Watch | None = None, earlier: Traces | None = None) -> None:
+        self.watch = watch  # None until the function is first called
+        self.shortcuts = Shortcuts(lambda _: name)
+        self.nested_shortcuts = Shortcuts()  # for calls whose arguments had to be flattened
+        self.by_shape = False  # whether some trace serves only the shapes that it was made for
+        self._known = Cache[Traced]()
+        self._planned: Cache[_Planned] = earlier._planned if earlier else Cache()
+        self._table_bytes = 0
+
+    def are_current(self) -> bool:
+        """Return whether these traces may still be used and added to."""
+        return self.watch is not None and self._table_bytes <= MAX_TABLE_BYTES and self.watch.unchanged()
 
     def find(self, signature: Hashable, arguments: Arguments) -> Traced | None:
-        exact = signature, *arguments.geometry
-        found = self._known.get(exact) or self._known.get(signature)
-        if found is None or found.stands is None or found.stands():
-            return found
-        found.stands, own_key = None, _own_keys(signature, arguments)
-        self._known.entries.pop(signature, None)
-        for key in list(found.graph.site.calls.entries):
-            self._known.add(own_key(key), found)
-        return self._known.get(exact)
+        return self._known.get((signature, *arguments.geometry)) or self._known.get(signature)
 
-    def add(
-        self, signature: Hashable, arguments: Arguments, make: Callable[[], tuple[Trace, bool]]
-    ) -> Traced:
-        watch = Watch(self._function, self._owner)
-        trace, single = make()
-        constants = [feed.value for feed in trace.feeds.values() if feed and not feed.function]
-        general = not trace.saw_shapes and watch.covers(constants)
-        traced = Traced(trace, single, watch.unchanged if general else None)
-        own_key, known = _own_keys(signature, arguments), self._known.entries
-        others = bool(known)
-        traced.graph.site.admits = lambda key: (
-            traced.stands is not None and traced.stands() and not (others and own_key(key) in known)
-        )
-        self.by_shape |= traced.stands is None
-        return self._known.add(signature if traced.stands else (signature, *arguments.geometry), traced)
+    def add(self, signature: Hashable, arguments: Arguments, trace: Trace, single: bool) -> Traced:
+        """Finish a trace, and keep it if the watch can vouch for everything that it captured."""
+        assert self.watch is not None
+        traced = Traced(trace, single)
+        key = signature if traced.any_shape else (signature, *arguments.geometry)
+        traced.graph.site.serves_new_shapes = traced.any_shape
+        planned = self._planned.get(key)
+        if planned is not None and planned.structure == traced.graph.structure:
+            traced.graph.site = planned.site
+        else:
+            self._planned.add(key, _Planned(traced.graph))
 
-
-def _own_keys(signature: Hashable, arguments: Arguments) -> Callable[[Any], Hashable]:
-    """From a compiled graph's key to ours, which leaves out the arrays that the function captured."""
-    passed = 2 * sum(bool(library) for library, *_ in arguments.kinds[: arguments.inputs])
-    written = len(arguments.geometry) - passed
-    return lambda key: (signature, *key[1 : 1 + passed], *key[len(key) - written :])
+        constants: list[Any] = [feed.value for feed in trace.feeds.values() if feed and not feed.function]
+        traced.kept = self.watch.covers(constants)
+        if traced.kept:
+            self.by_shape |= not traced.any_shape
+            tables = [value for value in constants if not self.watch.has_seen(value)]
+            if self._known.entries:  # the first trace is kept whatever its size, or it would never be used
+                self._table_bytes += sum(getattr(table, "nbytes", 0) for table in tables)
+            self._known.add(key, traced)
+        return traced

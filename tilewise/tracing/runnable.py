@@ -40,6 +40,12 @@ class Runnable:
     def __reduce__(self) -> tuple[Any, ...]:
         return Runnable, (self.flow, self.feeds, self.outputs, self.engine, self.site.holes)
 
+    @property
+    def structure(self) -> tuple[Any, ...]:
+        """All that its plans depend on. Traces that differ only in the values that they captured share it."""
+        nodes = [None if number in self.flow.inputs else node for number, node in enumerate(self.flow.nodes)]
+        return tuple(nodes), tuple(self.flow.sources), tuple(self.outputs), self.site.holes
+
     def with_holes(self, results: Sequence[Any]) -> list[Any]:
         remaining = iter(results)
         return [None if place in self.site.holes else next(remaining) for place in range(self.returned)]

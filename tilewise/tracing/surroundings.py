@@ -1,8 +1,8 @@
 """What a function can find other than in its arguments, and whether that has changed since it was traced.
 
-A trace holds the numbers that its function found, so it may serve a new shape only while those stand. This
+A trace holds the values that its function captured, so it may serve a later call only while those stand. This
 follows each global, closure variable and default, and then each attribute whose name any reached code uses.
-That is more than the function reads. Whatever is not known to be safe means tracing each shape.
+That is more than the function reads. Whatever is not known to be safe means tracing at each call.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ import re
 import sys
 import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -65,8 +65,40 @@ def _library(module: Any) -> str:
     return root if root in _LIBRARIES else ""
 
 
+def _is_layer(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.nn.Module)
+
+
 def _identities(container: Any) -> list[int]:
     return list(map(id, (*container, *container.values()) if isinstance(container, dict) else container))
+
+
+class _Uses(NamedTuple):
+    """What some code, and the functions that are defined in it, refer to."""
+
+    constants: list[Any]
+    globals: set[str]
+    attributes: set[str]
+    may_read: bool  # whether it could turn an array into a number or a decision
+    hides_state: bool  # whether it reaches objects other than by those names
+
+
+@functools.lru_cache(maxsize=256)
+def _uses(code: types.CodeType) -> _Uses:
+    codes, constants = [code], []
+    for each in codes:
+        codes += [value for value in each.co_consts if isinstance(value, types.CodeType)]
+        constants += [value for value in each.co_consts if not isinstance(value, types.CodeType)]
+    instructions = [op for each in codes for op in dis.get_instructions(each)]
+    named = [op for op in instructions if op.opcode in dis.hasname]
+    return _Uses(
+        constants,
+        {op.argval for op in named if op.opname in ("LOAD_GLOBAL", "LOAD_NAME")},
+        {op.argval for op in named if op.opname not in ("LOAD_GLOBAL", "LOAD_NAME")},
+        any(_READING_OPS.match(f"{op.opname} {op.argrepr}") for op in instructions),
+        any(op.opname in ("IMPORT_NAME", "MATCH_CLASS") for op in instructions),
+    )
 
 
 class Watch:
@@ -84,38 +116,56 @@ class Watch:
         self._names: set[str] = set()
         # Each with the names that have been followed in it, and whether what they give may change.
         self._namespaces: list[tuple[Callable[[], Mapping[str, Any]], set[str], bool]] = []
-        self._unwatched = self._may_read = False  # there are arrays whose contents are not compared
+        self._small_arrays: list[np.ndarray[Any, Any]] = []
+        self._compares_bytes = False  # whether some trace depends on what is in those
+        self._has_large_arrays = False  # whose contents would take too long to compare
+        self._may_read = False  # whether some code could turn an array into a number or a decision
         try:
             self._visit([function])
             if owner is not None:
                 self._visit_object(owner)
             self._follow_names()
-            self._objects = list(map(operator.call, self._reads))
-            self._values = list(map(operator.call, self._contents))
             self._known = not any(map(_UNPREDICTABLE.fullmatch, self._names))
         except Exception:  # also whatever the user's objects raise on being asked, such as an empty cell
             self._known = False
+        if not self._known:  # it will vouch for nothing, so it keeps nothing alive
+            self._reads, self._contents, self._small_arrays, self._namespaces, self._seen = [], [], [], [], {}
+        self._objects = list(map(operator.call, self._reads))
+        self._values = list(map(operator.call, self._contents))
+        self._bytes = list(map(np.ndarray.tobytes, self._small_arrays))
 
     def covers(self, constants: Sequence[Any]) -> bool:
-        """Whether it can vouch for the trace, which took these numbers and arrays from outside."""
-        if not (self._known and self.unchanged()):
+        """Return whether it can vouch for a trace that took these numbers and arrays from outside."""
+        numbers = [value for value in constants if isinstance(value, int | float)]
+        arrays = [value for value in constants if not isinstance(value, int | float)]
+        reads_arrays = self._may_read or not self._names.isdisjoint(_READING_NAMES)
+        reads_arrays |= not all(map(self.has_seen, arrays))  # an array that it made may come from another
+        if reads_arrays and self._has_large_arrays:
             return False
-        if not self._unwatched:
-            return True
-        numbers = [-1, 0, 1, *(value for value in self._seen.values() if isinstance(value, int | float))]
-        found = (c in numbers if isinstance(c, int | float) else id(c) in self._seen for c in constants)
-        return all(found) and not self._may_read and self._names.isdisjoint(_READING_NAMES)
+        # An array that goes straight to the kernel is read there. Arithmetic on one of rank 0 gives a number.
+        if reads_arrays or (numbers and any(array.ndim == 0 for array in self._small_arrays)):
+            self._compares_bytes = bool(self._small_arrays)
+        return self.unchanged()
+
+    def has_seen(self, value: Any) -> bool:
+        """Return whether a value existed before the trace, so that the function did not make it."""
+        return id(value) in self._seen
 
     def unchanged(self) -> bool:
+        """Return whether everything that the function can reach is known to be as it was."""
         try:
-            same = all(map(operator.is_, map(operator.call, self._reads), self._objects))
-            return same and (not self._contents or list(map(operator.call, self._contents)) == self._values)
+            if not self._known or not all(map(operator.is_, map(operator.call, self._reads), self._objects)):
+                return False
         except ValueError:  # a closure variable has been deleted
             return False
+        if self._contents and list(map(operator.call, self._contents)) != self._values:
+            return False
+        return not self._compares_bytes or list(map(np.ndarray.tobytes, self._small_arrays)) == self._bytes
 
     def _follow(self, read: Callable[[], Any]) -> None:
+        value = read()
         self._reads.append(read)
-        self._visit([read()])
+        self._visit([value])
 
     def _follow_names(self) -> None:
         while pending := [each for each in self._namespaces if self._names - each[1]]:
@@ -170,7 +220,7 @@ class Watch:
             self._visit(getattr(value, name, None) for name in ("__init__", "__new__", "__post_init__"))
         elif hasattr(kind, "__dlpack__"):
             self._visit_array(value)
-        elif callable(value) and _library(kind.__module__):
+        elif callable(value) and _library(kind.__module__) and not _is_layer(value):
             self._visit_callable(value)
         elif (kind.__module__, kind.__name__) not in {("torch", "dtype"), ("collections", "_tuplegetter")}:
             self._visit_object(lambda: value)
@@ -187,11 +237,11 @@ class Watch:
     def _visit_array(self, array: Any) -> None:
         if getattr(array.dtype, "hasobject", False):
             raise _UnknowableError
+        self._contents.append(lambda: (array.shape, array.dtype))
         if type(array) is np.ndarray and array.nbytes <= _SMALL_BYTES:
-            self._contents.append(lambda: (array.shape, array.dtype, array.tobytes()))
+            self._small_arrays.append(array)
         else:
-            self._contents.append(lambda: (array.shape, array.dtype))
-            self._unwatched = True
+            self._has_large_arrays = True
 
     def _visit_callable(self, value: Any) -> None:
         """A library's function or class. Its result must depend on its arguments alone."""
@@ -212,6 +262,8 @@ class Watch:
 
     def _visit_object(self, get: Callable[[], Any]) -> None:
         kind, owner = type(get()), self._owner()
+        if _is_layer(get()):
+            return self._visit_layer(get)
         bases = {_library(base.__module__) for base in kind.__mro__ if base is not types.SimpleNamespace}
         native = _library(kind.__module__) and kind is not types.SimpleNamespace
         if native or not hasattr(get(), "__dict__") or not bases <= {"", *_PLAIN_BASES}:
@@ -219,7 +271,15 @@ class Watch:
         if any(value is owner for value in vars(get()).values()):  # holding this would keep that alive
             raise _UnknowableError
         self._add_namespace(lambda: vars(get()))
-        self._visit_class(kind)
+        return self._visit_class(kind)
+
+    def _visit_layer(self, get: Callable[[], Any]) -> None:
+        """Follow a `torch.nn.Module`, which keeps its tensors and children in dictionaries of their own."""
+        self._has_large_arrays = True  # PyTorch's own methods reach tensors that no code of the user's names
+        self._add_namespace(lambda: vars(get()))
+        for table in ("_parameters", "_buffers", "_modules"):
+            self._add_namespace(lambda table=table: vars(get())[table])  # type: ignore[misc]
+        self._visit_class(type(get()))
 
     def _visit_class(self, kind: type) -> None:
         for base in (*kind.__mro__, *type(kind).__mro__):
@@ -232,23 +292,19 @@ class Watch:
                 self._visit(method for method in special if isinstance(method, types.FunctionType))
 
     def _visit_function(self, function: types.FunctionType) -> None:
-        codes, found = [function.__code__], set[str]()
-        for code in codes:
-            codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
-            self._visit(each for each in code.co_consts if not isinstance(each, types.CodeType))
-            for op in dis.get_instructions(code):
-                if op.opname in ("IMPORT_NAME", "MATCH_CLASS"):
-                    raise _UnknowableError
-                self._may_read |= bool(_READING_OPS.match(f"{op.opname} {op.argrepr}"))
-                if op.opcode in dis.hasname:
-                    (found if op.opname in ("LOAD_GLOBAL", "LOAD_NAME") else self._names).add(op.argval)
+        uses = _uses(function.__code__)
+        if uses.hides_state:
+            raise _UnknowableError
+        self._visit(uses.constants)
+        self._names |= uses.attributes
+        self._may_read |= uses.may_read
         self._reads.append(functools.partial(getattr, function, "__code__"))
         for name in ("__defaults__", "__kwdefaults__"):
             if getattr(function, name):
                 self._follow(functools.partial(getattr, function, name))
         self._namespaces.append((lambda: vars(function), set(), True))
-        for name in found:
+        for name in uses.globals:
             self._follow(functools.partial(function.__globals__.get, name))
-        self._visit(vars(builtins).get(name) for name in found - function.__globals__.keys())
+        self._visit(vars(builtins).get(name) for name in uses.globals if name not in function.__globals__)
         for cell in function.__closure__ or ():
             self._follow(functools.partial(getattr, cell, "cell_contents"))
