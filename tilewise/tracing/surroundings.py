@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..memory.desc import MemoryDesc
+from .custom import CustomKernel
 
 _LIBRARIES = {"numpy", "ml_dtypes", "torch", "cupy", "jax", "tilewise", *sys.stdlib_module_names}
 _STATELESS = {
@@ -196,7 +197,7 @@ class Watch:
         if isinstance(value, enum.Enum):
             self._visit_object(lambda: value)
             self._visit([value.value])
-        elif isinstance(value, (*_IMMUTABLE, np.number, np.bool_, np.dtype, np.finfo, np.iinfo)):
+        elif isinstance(value, (*_IMMUTABLE, np.number, np.bool_, np.dtype, np.finfo, np.iinfo, CustomKernel)):
             pass
         elif isinstance(value, tuple | frozenset | list | set | dict) and not hasattr(kind, "__missing__"):
             if not isinstance(value, tuple | frozenset):
