@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
-from ..memory.arrays import Array
+from ..memory.arrays import MEMORY, Array
 from ..memory.desc import MemoryDesc
 from ..memory.errors import InvalidArguments
 from ..primitives.operation import Operation
@@ -37,7 +37,7 @@ class Primitive(Generic[_D]):
     def bind(self, *inputs: Array, dst: Array, stream: object = None) -> Callable[[], None]:
         """Check the arguments once, and return a function that runs on whatever they then hold."""
         arguments, prepared = self._prepare(inputs, dst)
-        return prepared.bind(arguments, stream)
+        return _claiming(prepared.bind(arguments, stream), arguments)
 
     def __repr__(self) -> str:
         return f"<primitive {self._name} on {self._executable.engine!r}: {self._op!r:.400}>"
@@ -68,3 +68,21 @@ class Primitive(Generic[_D]):
         if transfer is None:
             arguments.engine(devices, engine)
         return transfer or self._executable
+
+
+def _claiming(run: Callable[[], None], arguments: Arguments) -> Callable[[], None]:
+    """Make a bound call tell the lender of its destination of each write, if that library keeps track.
+
+    PyTorch counts a tensor's versions, so that autograd can refuse a saved tensor that was overwritten.
+    """
+    library, holder = arguments.kinds[-1][0], arguments.holders[-1]
+    lease = holder.lease if library is MEMORY else library.lease(holder)
+    if lease is None:
+        return run
+    claim = library.claim
+
+    def claim_and_run() -> None:
+        claim(holder)
+        run()
+
+    return claim_and_run

@@ -41,7 +41,9 @@ class _Tilewise(Library):
         if buffer# is None or v#._engine is not engine# or found != form#: return None
         w# = buffer#.address
         if buffer#.lease: leases.append(buffer#.lease); lender = buffer#.library"""
-    inline_claim = "if buffer#.readonly: return None"
+    inline_claim = """
+        if buffer#.readonly: return None
+        if buffer#.lease: buffer#.library.claim(buffer#.owner)"""
     inline_after = "if leases: leases = lender.verify(leases)"
 
     def inline_names(self, kind: Any) -> dict[str, Any]:
@@ -58,6 +60,8 @@ class _Tilewise(Library):
     def claim(self, holder: Any) -> None:
         if holder.readonly:
             raise InvalidArguments("its buffer is read-only, or belongs to an immutable array")
+        if holder.lease is not None:  # its lender keeps track of the bytes, and so must hear of a write
+            holder.library.claim(holder.owner)
 
 
 NUMPY: Library = NumPy()

@@ -59,6 +59,41 @@ def test_a_borrowed_tensor_that_moves_or_shrinks_is_refused(torch, change):
             call()
 
 
+def writers(engine, source, target):
+    """Each way to write `target`, which is a tensor or a Memory."""
+    primitive = engine.primitive_desc(tw.Eltwise("square", DESC)).create()
+    fused, graph = tw.fuse(lambda x: x * x), tw.Graph()
+    graph.output(tw.eltwise("square", graph.input(DESC)))
+    compiled = graph.compile(engine)
+    return {
+        "function": lambda: tw.eltwise("square", source, out=target),
+        "from the host": lambda: tw.reorder(np.full(64, 4, np.float32), out=target),
+        "primitive": lambda: primitive.execute(source, dst=target),
+        "bound": primitive.bind(source, dst=target),
+        "fused": lambda: fused(source, out=target),
+        "graph": lambda: compiled.execute(source, out=target),
+    }
+
+
+@pytest.mark.parametrize("held", ["tensor", "memory", "view", "memory of memory"])
+def test_every_write_advances_the_version_and_no_read_does(torch, device, held):
+    engine, source, target = tw.engine(device), *(torch.full((64,), 2.0, device=device) for _ in range(2))
+    hold = {
+        "tensor": lambda x: x,
+        "memory": lambda x: engine.create_memory(DESC, x),
+        "view": lambda x: engine.create_memory(DESC, x).view((64,), (0,)),
+        "memory of memory": lambda x: engine.create_memory(DESC, engine.create_memory(DESC, x)),
+    }[held]
+    with torch.inference_mode():  # what is retained in it must still share the tensor's counter
+        calls = writers(engine, hold(source), hold(target))
+    for name, write in [*calls.items()] * 3:  # a repeated call takes a shortcut
+        loss = (torch.ones_like(target, requires_grad=True) * target.zero_()).sum()
+        write()
+        assert (target == 4).all() and source._version == 0, name
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
 def test_a_moved_tensor_can_be_attached_again(torch):
     tensor = torch.ones(64)
     memory = CPU.create_memory(DESC, tensor)
