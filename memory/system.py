@@ -13,11 +13,15 @@ import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import numpy as np
+
 _WINDOWS = sys.platform == "win32"
 # The C functions that native code calls, each without arguments and for a 32-bit result.
 YIELD, PROCESS_ID = ("SwitchToThread", "GetCurrentProcessId") if _WINDOWS else ("sched_yield", "getpid")
 CUDA_DRIVER = "nvcuda.dll" if _WINDOWS else "libcuda.so.1"
-HUGE_PAGES = getattr(mmap, "MADV_HUGEPAGE", 0)  # the advice that asks for them, where there is one
+# The advice that asks for huge pages, or 0 where NumPy would not ask, as under NUMPY_MADVISE_HUGEPAGE=0.
+_NUMPY_ASKS = np._core.multiarray._get_madvise_hugepage()  # type: ignore[attr-defined]
+HUGE_PAGES = getattr(mmap, "MADV_HUGEPAGE", 0) if _NUMPY_ASKS else 0
 _FORKED_WITHOUT_EXEC = 0x40  # among the flags of a Linux process
 _libc = functools.cache(lambda: ctypes.CDLL(None))
 
@@ -49,9 +53,18 @@ def is_private(folder: Path) -> bool:
     return status.st_uid == os.getuid() and not status.st_mode & 0o022
 
 
-def usable_cpus() -> int:
+def global_symbols() -> ctypes.CDLL | None:
+    """Return the symbols that take precedence in every library, such as preloaded ones. Windows has none."""
+    return None if _WINDOWS else _libc()
+
+
+def usable_cpus(pinned_cpus: int = 0) -> int:
+    """Count the CPUs of the calling thread, within the container's quota.
+
+    If a team of threads is pinned over `pinned_cpus`, those count, as the caller has only one member's share.
+    """
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min([allowed, *cpu_quotas(Path("/"))])
+    return min([max(allowed, pinned_cpus), *cpu_quotas(Path("/"))])
 
 
 def cpu_quotas(root: Path) -> Iterator[int]:

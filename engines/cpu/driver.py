@@ -276,14 +276,18 @@ class Driver(CpuCode):
         return [variable.get() for variable in (*shares, scratch)]
 
     def _emit_team_size(self, team: Value, wanted: Value) -> Value:
-        """The threads that a team has for the caller, or 0 if they are too few to be in the workers' way."""
+        """Return the threads that a team has for the caller, or 0 if the workers should run instead.
+
+        The workers run if the team is too small to be in their way, unless they would share a pinned place.
+        """
         found = Variable(self, self.number(0))
         with (
             self.when((wanted > 1) & ~team.eq(0)),
             self.when(self.call("i32", system.PROCESS_ID).resized("i64").eq(self.word(team, openmp.PROCESS))),
         ):
             size = self.indirectly("i32", self.word(team, openmp.SIZE)).resized("i64")
-            found.set(select((size > 1) & (size * 2 >= wanted), size, 0))
+            is_pinned = ~self.word(team, openmp.PINNED).eq(0)
+            found.set(select(is_pinned | ((size > 1) & (size * 2 >= wanted)), size, 0))
         return found.get()
 
     def _post(self, seat: Value, *values: Value) -> None:

@@ -33,10 +33,11 @@ class CpuEngine(Engine):
         self._among_pytorch = Stream(self)
 
     def stream_for(self, libraries: Iterable[Library | None]) -> Stream:
-        if not any(library is MEMORY or isinstance(library, Torch) for library in libraries):
-            return self.stream
-        self._among_pytorch.team = self._among_pytorch.team or openmp.team()
-        return self._among_pytorch
+        on_tensors = any(library is MEMORY or isinstance(library, Torch) for library in libraries)
+        stream = self._among_pytorch if on_tensors else self.stream
+        if not stream.team and (on_tensors or openmp.pinned_cpus()):
+            stream.team = openmp.team()
+        return stream
 
     def outliner(self, libraries: Sequence[Library]) -> Callable[..., bytes] | None:
         return (
@@ -47,7 +48,7 @@ class CpuEngine(Engine):
 
     def on_arrays(self, launch: Any) -> Callable[..., bool] | None:
         launcher = getattr(launch, "__self__", None)
-        return launcher.direct() if isinstance(launcher, CpuLauncher) else None
+        return launcher.direct(self.stream) if isinstance(launcher, CpuLauncher) else None
 
     def allocate(self, nbytes: int, stream: Stream | None = None) -> Buffer:
         if nbytes < recycling.LEAST_BYTES:

@@ -84,9 +84,9 @@ class CpuLauncher(Launcher):
             if self._run(job, stream.team, *words):
                 _out_of_memory()
 
-    def direct(self) -> Callable[..., bool] | None:
-        """The native call of a single job, on no team. See `Backend.on_arrays`."""
-        return functools.partial(self._run, self._jobs[0], 0) if len(self._jobs) == 1 else None
+    def direct(self, stream: Stream) -> Callable[..., bool] | None:
+        """The native call of a single job. See `Backend.on_arrays`."""
+        return functools.partial(self._run, self._jobs[0], stream.team) if len(self._jobs) == 1 else None
 
     def bind(self, words: Sequence[int]) -> Callable[[Stream], None]:
         if len(self._jobs) != 1:

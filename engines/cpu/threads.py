@@ -8,6 +8,7 @@ import os
 
 from ...memory import system
 from ...memory.errors import InvalidArguments
+from . import openmp
 
 MAX_THREADS = 256
 # The pool is a header and a seat for each thread, in words. Those that threads contend for have own lines.
@@ -43,7 +44,7 @@ def get_num_threads() -> int:
 def _default_threads() -> int:
     text = os.environ.get("TILEWISE_NUM_THREADS")
     if not text:
-        return system.usable_cpus()
+        return system.usable_cpus(openmp.pinned_cpus())
     if not text.isdecimal() or int(text) < 1:
         raise InvalidArguments(f"TILEWISE_NUM_THREADS must be a positive integer, not {text!r}")
     return int(text)

@@ -1,5 +1,7 @@
 """Calls on PyTorch's tensors run on its threads, and stay safe around forks and other callers."""
 
+from pathlib import Path
+
 import pytest
 from children import python, script
 from conftest import need
@@ -35,6 +37,39 @@ def test_no_thread_is_started_or_ended_beside_pytorchs():
         print(len(threads() - before))
     """
     assert run(script(TENSORS, code)) == "3"
+
+
+def test_a_preloaded_runtime_is_the_one_that_both_libraries_use(tmp_path):
+    """A copy of PyTorch's own runtime, under another name, stands for Intel's."""
+    mapped = {Path(line.split()[-1]) for line in Path("/proc/self/maps").read_text().splitlines()}
+    own = next(path for path in mapped if path.name.startswith("libgomp") and "torch" in path.parts)
+    other = tmp_path / "libother.so"
+    other.write_bytes(own.read_bytes().replace(b"\0libgomp", b"\0libpomg"))
+    code = """
+        torch.ones(1 << 20).exp_()
+        before = threads()
+        on_tensors()
+        print(len(threads() - before))
+        in_child(on_tensors)
+    """
+    assert run(script(TENSORS, code), LD_PRELOAD=other) == "0"
+
+
+def test_a_pinned_team_runs_every_call_on_all_the_cpus():
+    code = """
+        cpus = tw.get_num_threads()
+        import torch
+        tw.set_num_threads(None)
+        assert len(os.sched_getaffinity(0)) == 1 and tw.get_num_threads() == cpus
+        torch.set_num_threads(4), tw.set_num_threads(4)
+        torch.ones(1 << 20).exp_()
+        before = threads()
+        for count in (4, 4, 4, 4, 1):  # a repeated call takes a shortcut
+            torch.set_num_threads(count)
+            work()
+        print(len(threads() - before))
+    """
+    assert run(code, TILEWISE_NUM_THREADS="", OMP_PROC_BIND="close", OMP_PLACES="threads") == "0"
 
 
 def test_both_libraries_work_in_forked_children():

@@ -7,6 +7,7 @@ import weakref
 import numpy as np
 import pytest
 from children import python, script
+from conftest import need
 
 import tilewise as tw
 from tilewise.engines.cpu.recycling import KEPT_BYTES
@@ -81,3 +82,27 @@ def test_what_is_kept_is_bounded_and_can_be_released():
     )
     kept, released = map(int, python("-c", code)[0].split())
     assert 200e6 < kept <= KEPT_BYTES and released < 20e6
+
+
+@pytest.mark.parametrize("setting", [0, 1])
+def test_huge_pages_are_asked_for_where_numpy_asks(setting):
+    need("torch")
+    code = script(
+        """
+        import numpy as np, torch, tilewise as tw
+
+        def is_advised(array):
+            middle, inside = array[array.size // 2 :].ctypes.data, False
+            for first, *rest in map(str.split, open("/proc/self/smaps")):
+                if not first.endswith(":"):
+                    start, stop = (int(bound, 16) for bound in first.split("-"))
+                    inside = start <= middle < stop
+                elif inside and first == "VmFlags:":
+                    return "hg" in rest
+
+        x = np.ones(10_000_000, np.float32)
+        print(*map(is_advised, (x, tw.eltwise("relu", x), tw.eltwise("relu", torch.from_numpy(x)).numpy())))
+        """
+    )
+    numpys, *ours = python("-c", code, NUMPY_MADVISE_HUGEPAGE=setting)[0].split()
+    assert ours == [numpys] * 2 and (setting or numpys == "False")
