@@ -1,10 +1,15 @@
-"""The benchmark programs give the same finite outcome on every run."""
+"""The benchmark programs give the same finite outcome on every run, and their ports agree with them."""
 
 import inspect
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+from benchmarks.peers.ported_programs import PORTS
 from benchmarks.programs import PROGRAMS
 from benchmarks.shipped import SHIPPED
 
@@ -59,3 +64,28 @@ def test_a_shipped_function_is_deterministic_and_finite(name):
     assert inspect.isfunction(function)
     first, second = (arrays_in(function(*make(np.random.default_rng(0), 300))) for _ in range(2))
     assert_same_and_finite(first, second)
+
+
+def test_every_program_with_whole_array_work_has_a_port():
+    assert set(PORTS) == {name for name, program in PROGRAMS.items() if program.kind != "nothing to gain"}
+
+
+def test_the_ports_agree_with_their_programs():
+    """Compiling the ports takes minutes, so a child process runs them as plain Python."""
+    environment = {**os.environ, "NUMBA_DISABLE_JIT": "1", "PYTHONPATH": str(Path(__file__).parents[2])}
+    child = subprocess.run([sys.executable, __file__], env=environment, capture_output=True, text=True)
+    assert child.returncode == 0, child.stderr
+    assert child.stdout.split() == list(PORTS)
+
+
+def compare_ports():
+    for name, port in PORTS.items():
+        expected = outcome(PROGRAMS[name].function, arguments_of(name))
+        for got, want in zip(outcome(port, arguments_of(name)), expected, strict=True):
+            bound = (1e-3 if want.dtype == np.float32 else 1e-6) * np.abs(want).max()
+            np.testing.assert_allclose(got, want, rtol=0, atol=bound, err_msg=name, strict=True)
+        print(name)
+
+
+if __name__ == "__main__":
+    compare_ports()
