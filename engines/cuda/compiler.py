@@ -17,7 +17,7 @@ _DATA_LAYOUT = (  # the one that the NVVM IR specification gives for 64 bits
     "e-p:64:64:64-i1:8:8-i8:8:8-i16:16:16-i32:32:32-i64:64:64-i128:128:128-f32:32:32-f64:64:64"
     "-v16:16:16-v32:32:32-v64:64:64-v128:128:128-n16:32:64"
 )
-# Names a kernel's parameter types by their `struct` formats, which then show in a mangled name.
+# Names a kernel's parameter types by their `struct` formats and sizes, which then show in a mangled name.
 _PROBE = """
 template <class T> struct tilewise_kind { static const char code = 'X'; };
 template <class T> struct tilewise_kind<T*> { static const char code = 'P'; };
@@ -28,7 +28,11 @@ TILEWISE_KIND(unsigned short, 'H') TILEWISE_KIND(int, 'i') TILEWISE_KIND(unsigne
 TILEWISE_KIND(long, 'l') TILEWISE_KIND(unsigned long, 'L') TILEWISE_KIND(long long, 'q')
 TILEWISE_KIND(unsigned long long, 'Q')
 template <char... C> struct tilewise_codes {};
-template <class... A> __device__ tilewise_codes<tilewise_kind<A>::code...> tilewise_kinds(void (*)(A...));
+template <int... N> struct tilewise_sizes {};
+template <class C, class N> struct tilewise_parameters {};
+template <class... A> __device__ tilewise_parameters<
+    tilewise_codes<tilewise_kind<A>::code...>, tilewise_sizes<int(sizeof(A))...>
+> tilewise_kinds(void (*)(A...));
 template <class T> __global__ void tilewise_probe() {}
 """
 
@@ -70,8 +74,38 @@ def to_ptx(source: str, capability: int) -> bytes:
         nvvm.destroy_program(program)
 
 
+@functools.cache
+def _nvvm_release(capability: int) -> bytes:
+    """Return the PTX of an empty module. Its header names NVVM's release, which no call of NVVM's gives."""
+    return to_ptx("", capability)
+
+
+def _newest_ptx(toolkit: tuple[int, int]) -> tuple[int, int]:
+    """Return the newest version of PTX that a toolkit reads. CUDA 12.6 brought none of its own."""
+    major, minor = toolkit
+    if major == 12 and minor >= 6:
+        minor -= 1
+    return major - 4, minor
+
+
+def _readable_by(ptx: bytes, toolkit: tuple[int, int]) -> bytes:
+    """Lower the version that `ptx` declares to one that this toolkit's nvJitLink reads.
+
+    NVVM declares its own release's version, whatever instructions it has used. It is newer than nvJitLink
+    once PyTorch has been installed after us, as PyTorch pins only the latter. The assembler still refuses any
+    instruction that the lower version lacks.
+    """
+
+    def lowered(found: re.Match[bytes]) -> bytes:
+        declared = int(found[1]), int(found[2])
+        return b".version %d.%d" % min(declared, _newest_ptx(toolkit))
+
+    return re.sub(rb"^\.version (\d+)\.(\d+)", lowered, ptx, count=1, flags=re.MULTILINE)
+
+
 def _assemble(ptx: bytes, capability: int) -> bytes:
     """The driver could do this itself, but not for PTX from a newer toolkit than its own."""
+    ptx = _readable_by(ptx, _versions()[1])
     linker = nvjitlink.create(1, [f"-arch=sm_{capability}"])
     try:
         nvjitlink.add_data(linker, nvjitlink.InputType.PTX, ptx, len(ptx), "kernel")
@@ -89,17 +123,19 @@ def _assemble(ptx: bytes, capability: int) -> bytes:
 
 def to_cubin(source: str, capability: int) -> bytes:
     with compiling():
-        key = cache.digest(source, capability, _versions())
+        key = cache.digest(source, capability, _versions(), _nvvm_release(capability))
         return cache.fetch(key, lambda: _assemble(to_ptx(source, capability), capability))
 
 
 def compile_c(source: str, name: str, kernel: str, options: Sequence[str], capability: int) -> Any:
-    """(machine code, the kernel's symbol, its parameter kinds), or None if there is no such kernel."""
+    """Return a kernel's machine code, its symbol, and its parameters' kinds and sizes; or None if absent."""
     probe = f"tilewise_probe<decltype(tilewise_kinds({kernel}))>"
     built, _ = _run_nvrtc(source + _PROBE, name, [kernel, probe], options, capability)
     if built is not None:
-        image, symbol, kinds = built
-        return image, symbol, [chr(int(code)) for code in re.findall(r"Lc(\d+)E", kinds.decode())]
+        image, symbol, mangled = built
+        kinds = [chr(int(code)) for code in re.findall(rb"Lc(\d+)E", mangled)]
+        sizes = [int(size) for size in re.findall(rb"Li(\d+)E", mangled)]
+        return image, symbol, kinds, sizes
     built, log = _run_nvrtc(source, name, [], options, capability)
     if built is None:
         raise DeviceError(f"the source {name!r} failed to build:\n{log}")

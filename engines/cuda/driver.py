@@ -64,6 +64,8 @@ class Context:
     def __init__(self, index: int) -> None:
         self.device = check(cu.cuDeviceGet(index))
         self.native = check(cu.cuDevicePrimaryCtxRetain(self.device))
+        # Whether one event can come after all work on the device. `cuCtxRecordEvent` came with CUDA 12.5.
+        self.records_all_work = check(cu.cuDriverGetVersion()) >= 12050
 
     def attribute(self, name: str) -> int:
         return check(
@@ -123,7 +125,7 @@ def _rooted(holder: object, owner: Any) -> Any:
 
 class CudaEvent(Event):
     def __init__(self, context: Context, stream: CudaStream | None) -> None:
-        """Without a stream, it comes after all work on the device."""
+        """Without a stream, it comes after all work on the device; see `Context.records_all_work`."""
         self._context = context
         with context.current():
             self.native = check(cu.cuEventCreate(0))

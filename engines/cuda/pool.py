@@ -158,7 +158,7 @@ class Pool:
         self._forget_graphs()
         if sum(max(nbytes, _LEAST_BLOCK) for _, nbytes in list(self.limbo)) > _LIMBO_BYTES:
             blocks = self._from_limbo()
-            if self.native is None:
+            if self.native is None or not self._context.records_all_work:
                 self._context.call(cu.cuCtxSynchronize)
             else:
                 self._engine.retire(blocks, [Mark(self.housekeeping, CudaEvent(self._context, None))])

@@ -14,7 +14,6 @@ from ...memory.storage import Buffer
 from ..gpu.code import THREADS
 from ..gpu.user_kernels import OPAQUE, Runtime, UserKernel
 from . import compiler
-from .driver import check
 
 
 class CudaRuntime(Runtime):
@@ -33,12 +32,12 @@ class CudaRuntime(Runtime):
         built = compiler.compile_c(source, source_name, kernel_name, options, self.engine.capability)
         if built is None:
             return None
-        image, symbol, kinds = built
+        image, symbol, kinds, sizes = built
         function, most = (
             self._context.load(image, symbol),
             cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK,
         )
-        return function, kinds, self._context.call(cu.cuFuncGetAttribute, most, function)
+        return (function, sizes), kinds, self._context.call(cu.cuFuncGetAttribute, most, function)
 
     def _launch(self, kernel: UserKernel, args: list[Any], whole: Any, group: Any, stream: Any) -> None:
         if group is None:
@@ -48,17 +47,13 @@ class CudaRuntime(Runtime):
         grid = [extent // size for extent, size in zip((*whole, 1, 1), block, strict=False)]
         values = [struct.pack("Q", arg[1]) if isinstance(arg, tuple) else arg for arg in args]
         pointers = (ctypes.c_char_p * len(values))(*values)
-        with self._context.current():
-            for index in (index for index, kind in enumerate(kernel.kinds) if kind == OPAQUE):
-                status, _, size = cu.cuFuncGetParamInfo(kernel.native, index)
-                check((status,))
-                if size != len(values[index]):
-                    raise InvalidArguments(f"argument {index} of {kernel.name} takes {size} bytes")
-            check(
-                cu.cuLaunchKernel(
-                    kernel.native, *grid, *block, 0, stream.native, ctypes.addressof(pointers), 0
-                )
-            )
+        function, sizes = kernel.native
+        for index, (kind, size) in enumerate(zip(kernel.kinds, sizes, strict=True)):
+            if kind == OPAQUE and size != len(values[index]):
+                raise InvalidArguments(f"argument {index} of {kernel.name} takes {size} bytes")
+        self._context.call(
+            cu.cuLaunchKernel, function, *grid, *block, 0, stream.native, ctypes.addressof(pointers), 0
+        )
 
     def _map(self, buffer: Buffer, nbytes: int) -> np.ndarray[Any, Any]:
         return self.engine.download(buffer, nbytes)

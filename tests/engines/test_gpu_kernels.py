@@ -209,7 +209,7 @@ def test_parameter_types_of_a_cuda_c_kernel_are_found():
     from tilewise.engines.cuda.compiler import compile_c
 
     source = "__global__ void k(const float* __restrict__ a, int n, float s, size_t z, float2 v) {}"
-    assert compile_c(source, "s", "k", [], 90)[2] == ["P", "i", "f", "L", "X"]
+    assert compile_c(source, "s", "k", [], 90)[2:] == (["P", "i", "f", "L", "X"], [8, 4, 4, 8, 8])
     assert compile_c(source, "s", "other", [], 90) is None
     with pytest.raises(tw.DeviceError, match="nonsense"):
         compile_c("__global__ void k() { nonsense; }", "s", "k", [], 90)

@@ -1,0 +1,95 @@
+"""The releases of CUDA's compiler libraries and driver that may meet on one machine."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from conftest import need, need_engine
+
+import tilewise as tw
+
+EMPTY_KERNEL = """
+define void @tilewise() {
+  ret void
+}
+!1 = !{void ()* @tilewise, !"kernel", i32 1}
+!nvvm.annotations = !{!1}
+"""
+# Each of these is in the driver of CUDA 12.0, by the versions that cuda-bindings 12.9 asks the driver for.
+IN_CUDA_12_0 = """
+    CtxPopCurrent CtxPushCurrent CtxSynchronize DeviceGet DeviceGetAttribute DeviceGetCount DeviceGetName
+    DevicePrimaryCtxRetain DeviceTotalMem DriverGetVersion EventCreate EventDestroy EventElapsedTime
+    EventQuery EventRecord EventSynchronize FuncGetAttribute FuncSetAttribute GetErrorString
+    GraphRetainUserObject Init LaunchKernel MemAlloc MemAllocFromPoolAsync MemFree MemFreeAsync MemHostAlloc
+    MemHostGetDevicePointer MemPoolCreate MemPoolGetAttribute MemPoolSetAttribute MemPoolTrimTo
+    MemcpyDtoHAsync MemcpyHtoDAsync ModuleGetFunction ModuleLoadData PointerGetAttribute StreamCreate
+    StreamDestroy StreamGetCaptureInfo StreamIsCapturing StreamSynchronize StreamWaitEvent
+    ThreadExchangeStreamCaptureMode UserObjectCreate
+""".split()
+
+
+@pytest.fixture
+def compiler():
+    need("cuda.bindings")
+    from tilewise.engines.cuda import compiler
+
+    return compiler
+
+
+def test_ptx_of_a_newer_nvvm_compiles(compiler):
+    ptx = re.sub(rb"\.version \S+", b".version 9.99", compiler.to_ptx(EMPTY_KERNEL, 90))
+    assert compiler._assemble(ptx, 90).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize(
+    ("declared", "toolkit", "read"),
+    [("9.5", (13, 0), "9.0"), ("9.0", (13, 5), "9.0"), ("8.8", (12, 8), "8.7"), ("8.8", (12, 4), "8.4")],
+)
+def test_the_version_of_ptx_is_only_ever_lowered(compiler, declared, toolkit, read):
+    header = "// .version 1.1\n.version {}\n.target sm_90\n"
+    assert compiler._readable_by(header.format(declared).encode(), toolkit).decode() == header.format(read)
+
+
+def test_another_release_of_nvvm_compiles_afresh(compiler, monkeypatch):
+    keys, header = [], compiler._nvvm_release(90)
+    assert re.search(rb"release \d+\.\d+, V\d+\.\d+\.\d+", header)
+    monkeypatch.setattr(compiler.cache, "fetch", lambda key, build: keys.append(key))
+    for release in (header, header, header.replace(b"release ", b"release 1")):
+        monkeypatch.setattr(compiler, "_nvvm_release", lambda capability, release=release: release)
+        compiler.to_cubin(EMPTY_KERNEL, 90)
+    assert keys[0] == keys[1] != keys[2]
+
+
+def test_one_driver_call_alone_is_newer_than_cuda_12_0():
+    root = Path(__file__).parents[2]
+    sources = [*(root / "engines").rglob("*.py"), *(root / "memory").rglob("*.py")]
+    called = {name for path in sources for name in re.findall(r"\bcu\.cu([A-Z]\w+)", path.read_text())}
+    assert called.difference(IN_CUDA_12_0) == {"CtxRecordEvent"}
+
+
+def test_lent_memory_is_freed_without_that_call(monkeypatch):
+    engine = need_engine("cuda")
+    from tilewise.engines.cuda import driver
+
+    monkeypatch.setattr(engine.context, "records_all_work", False)
+    monkeypatch.setattr(driver.cu, "cuCtxRecordEvent", None)
+    engine.runtime.release_unused()
+    before = engine.runtime.pool_bytes
+    for _ in range(40):
+        memory = engine.create_memory(tw.MemoryDesc((32 << 20,), "u8"))
+        assert memory.__cuda_array_interface__["shape"] == (32 << 20,)
+    assert engine.runtime.pool_bytes - before < 10 * (32 << 20)
+
+
+def test_a_struct_argument_must_have_its_size():
+    engine = need_engine("cuda")
+    source = 'extern "C" __global__ void put(float* x, float2 v) { x[0] = v.x; x[1] = v.y; }'
+    engine.runtime.load_source("put a pair", source)
+    kernel, memory = engine.runtime.build_kernel("put a pair", "put"), engine.runtime.allocate(8)
+    kernel.set_args(memory, np.float32([1, 2]).tobytes())
+    engine.runtime.run(kernel, 1)
+    assert memory.tobytes() == np.float32([1, 2]).tobytes()
+    kernel.set_arg(1, np.float32(1))
+    with pytest.raises(tw.InvalidArguments, match="argument 1 of put takes 8 bytes"):
+        engine.runtime.run(kernel, 1)
