@@ -27,6 +27,7 @@ class Backend:
     kind: str
     name = "host"
     runtime: Any  # for users' own kernels, on a GPU
+    reports: Any  # where kernels note their errors, on a GPU
     asynchronous = False  # whether calls return before their work has ended
     registrations = 0  # counts changes to any engine's lists, which outdate what dispatch has cached
     lookup: ClassVar[Callable[[str, int], Backend]]  # `tw.engine`, which the factories put here
@@ -42,6 +43,9 @@ class Backend:
     def generate(self, plan: Plan, label: str) -> Any:
         """The Executable that gives each stage to the first generating implementation that accepts it."""
         raise NotImplementedError
+
+    def raise_reported(self) -> None:
+        """Raise the error that a kernel of an earlier call has reported, if there is one."""
 
     def create_stream(self) -> Stream:
         return Stream(self)

@@ -13,6 +13,10 @@ class OutOfRange(InvalidArguments, IndexError):
     """An index names no element."""
 
 
+class IntegerOverflow(Error, OverflowError):
+    """An integer intermediate does not fit the 64 bits that carry it."""
+
+
 class Unimplemented(Error, NotImplementedError):
     """The request is valid, but nothing here can run it."""
 
@@ -27,6 +31,20 @@ class OutOfMemory(Error, MemoryError):
 
 class DeviceError(Error, RuntimeError):
     """A device, its driver or its compiler is missing or has failed."""
+
+
+# What a GPU's kernel has found is raised by a later call, whose own arguments are sound. So none of these is
+# an InvalidArguments, which a caller may take as a reason to try that call in another way.
+class ReportedOutOfRange(DeviceError, IndexError):
+    """An earlier kernel met an index that names no element."""
+
+
+class ReportedOverflow(DeviceError, OverflowError):
+    """An earlier kernel met an integer intermediate that does not fit."""
+
+
+class ReportedValue(DeviceError, ValueError):
+    """An earlier kernel met another value that it must not be given."""
 
 
 def add_context(error: Error, caller: str) -> None:

@@ -54,8 +54,9 @@ class Prepared(Entry):
         return found
 
     def _words(self, arguments: Arguments) -> list[Any]:
+        """Return a new list, as a call adds its results to it, and may be tried again after it raises."""
         if not self.shifts:
-            return arguments.words
+            return list(arguments.words)
         return [
             word - shift if shift else word for word, shift in zip(arguments.words, self.shifts, strict=True)
         ]
@@ -76,6 +77,8 @@ class Prepared(Entry):
         library: Any = libraries[first]
         given = stream is not None
         others: Sequence[Stream] = ()
+        if engine.asynchronous:
+            engine.raise_reported()
         if given:
             stream = engine.as_stream(stream)
         elif not engine.asynchronous:
@@ -147,7 +150,11 @@ class Prepared(Entry):
             else None
         )
 
+        reports = engine.reports
+
         def call() -> None:
+            if reports.flag[0]:
+                reports.raise_any()
             if verify is not None:
                 verify()
             others: Sequence[Stream] = ()
@@ -174,6 +181,8 @@ def prepare(
     forms: dict[Form, Form],
 ) -> Prepared:
     """`forms` makes those that are equal one object."""
+    if executable.for_new_results and len(terms) == arguments.inputs:
+        executable = executable.for_new_results
     plan, libraries = executable.plan, tuple(library for library, *_ in arguments.kinds)
     first = next(index for index, library in enumerate(libraries) if library)
     library, descs = libraries[first], list[Any](plan.args[len(terms) : plan.inputs + plan.outputs])

@@ -255,7 +255,11 @@ class _Writer:
         return f"return {', '.join(self._with_holes((*self.outs, *self.results), 'None'))}"
 
     def launch(self) -> list[str]:
-        return [*self._allocate(), f"call.launch(({self._words('w#')}), stream)", self._return()]
+        lines = [*self._allocate(), f"call.launch(({self._words('w#')}), stream)", self._return()]
+        if self.form.engine.asynchronous:
+            self.names["reports"] = self.form.engine.reports
+            lines.insert(0, "if reports.flag[0]: reports.raise_any()")
+        return lines
 
 
 def _indented(lines: Iterable[str]) -> list[str]:

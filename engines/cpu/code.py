@@ -45,6 +45,8 @@ class CpuCode(Llvm):
     def apply(self, op: str, type: str, args: Sequence[Value], literal: Any = None) -> Value:
         if op == "call":
             return self._each_lane(literal, type, args)
+        if op == "report":
+            return self._report(*args[:4])
         if literal is F16 and self.target.has_half:
             if op == "decode":
                 return args[0].op("bitcast", "f16").op("fpext", "f32")
@@ -65,6 +67,16 @@ class CpuCode(Llvm):
             return _long_quotient(*args)
         result = super().apply(op, type, args, literal)
         return self._in_step(result) if op == "fma" else result
+
+    def _report(self, value: Value, condition: Value, address: Value, tag: Value) -> Value:
+        if self.lanes > 1:
+            condition = ~self.scalars.assign(
+                f"i{self.lanes}", f"bitcast {typed(condition)} to i{self.lanes}"
+            ).eq(0)
+            address, tag = self.lane(address, 0), self.lane(tag, 0)
+        with self.when(condition):
+            self.store(address, tag)
+        return value
 
     def _each_lane(self, function: Foreign, type: str, args: Sequence[Value]) -> Value:
         """A loop over the lanes, into which LLVM inlines the function."""

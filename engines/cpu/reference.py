@@ -72,6 +72,11 @@ class _Arrays(Builder):
             return composites.expand(op, args, literal)
         if op == "rare":
             return select(args[0], literal(*args[2:]), args[1]) if args[0].ref.any() else args[1]
+        if op == "report":
+            value, condition, address, tag, _ = args
+            if condition.ref.any():
+                ctypes.c_uint64.from_address(address.ref.item(0)).value = tag.ref.item(0)
+            return value
         arrays = [arg.ref.view(_dtype(arg.type, op in _SIGNED)) for arg in args]
         if op == "const":
             result = np.array([literal], _dtype(f"i{bits_of(type)}"))

@@ -17,6 +17,7 @@ from .tables import ENTRY_WORDS, Lookup
 ENTRY = "tilewise"
 _REGISTERS = {"i16": "h", "i32": "r", "i64": "l", "f32": "f", "f64": "d"}
 _ROUNDED = {"sqrt": "sqrt.rn.{0}", "rint": "cvt.rni.{0}.{0}", "abs": "abs.{0}"}
+_CLAIM = "every index is in range"  # what a failed assert prints
 _STATIC_SHARED = 48 << 10  # the most that a kernel may declare; more is asked for at its launch
 
 
@@ -145,7 +146,34 @@ class CudaCode(Llvm):
             f'call {self.spell(type)} asm "{text}", "={registers}"({", ".join(map(typed, args))}) readnone',
         )
 
+    def _report(self, condition: Value, *words: Value) -> None:
+        """One store keeps the two words together. It takes no branch, so the loads around it fly at once."""
+        text = "{ .reg .pred p; setp.ne.u32 p, $0, 0; @p st.volatile.global.v2.u64 [$1], {$2, $3}; }"
+        operands = ", ".join(map(typed, (condition.resized("i32"), *words)))
+        self.line(f'call void asm sideeffect "{text}", "r,l,l,l"({operands})')
+
+    def _text(self, name: str, text: str) -> str:
+        """Return a typed pointer to a C string in device memory."""
+        array = f"[{len(text) + 1} x i8]"
+        self.declare(f'@{name} = internal addrspace(1) constant {array} c"{text}\\00"')
+        first = f"getelementptr ({array}, {array} addrspace(1)* @{name}, i64 0, i64 0)"
+        return f"i8* addrspacecast (i8 addrspace(1)* {first} to i8*)"
+
+    def _fail_assert(self) -> None:
+        """Do what a failed `assert` does in CUDA C: print a line, and fail all later work in the context."""
+        claim, place = self._text("claim", _CLAIM), self._text("place", ENTRY)
+        self.declare("declare void @__assertfail(i8*, i8*, i32, i8*, i64) noreturn")
+        self.call("void", "llvm.nvvm.membar.sys")  # the report is to reach the host first
+        self.line(f"call void @__assertfail({claim}, {place}, i32 0, {place}, i64 1)")
+
     def apply(self, op: str, type: str, args: Sequence[Value], literal: Any = None) -> Value:
+        if op == "report":
+            value, condition, *words = args
+            self._report(condition, *words)
+            if literal:
+                with self.when(condition):
+                    self._fail_assert()
+            return value
         if op == "mulhi":
             return self._ptx(type, f"mul.hi.u{bits_of(type)} $0, $1, $2;", *args)
         if op in _ROUNDED:

@@ -124,9 +124,9 @@ def _rooted(holder: object, owner: Any) -> Any:
 
 
 class CudaEvent(Event):
-    def __init__(self, context: Context, stream: CudaStream | None) -> None:
+    def __init__(self, engine: Any, stream: CudaStream | None) -> None:
         """Without a stream, it comes after all work on the device; see `Context.records_all_work`."""
-        self._context = context
+        self._engine, self._context = engine, (context := engine.context)
         with context.current():
             self.native = check(cu.cuEventCreate(0))
             self._owner = _rooted(self, _Owned(self.native, cu.cuEventDestroy))
@@ -137,6 +137,7 @@ class CudaEvent(Event):
 
     def synchronize(self) -> None:
         self._context.call(cu.cuEventSynchronize, self.native)
+        self._engine.raise_reported()
 
     def has_passed(self) -> bool:
         with self._context.current():
@@ -180,9 +181,10 @@ class CudaStream(Stream):
     def synchronize(self) -> None:
         self.context.call(cu.cuStreamSynchronize, self.native)
         self.engine.collect()
+        self.engine.raise_reported()
 
     def record(self) -> CudaEvent:
-        return CudaEvent(self.context, self)
+        return CudaEvent(self.engine, self)
 
     def wait(self, event: Any) -> None:
         if isinstance(event, CudaEvent):

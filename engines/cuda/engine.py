@@ -24,6 +24,7 @@ from ..streams import Stream
 from .driver import LEGACY_STREAM, Context, CudaStream, check
 from .launch import launch_of
 from .pool import Pool
+from .reports import CudaReports
 from .user_kernels import CudaRuntime
 
 
@@ -41,6 +42,7 @@ class CudaEngine(DeviceEngine):
         self.hardware = Hardware(32, 1024, 32, context.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"))
         self.stream: CudaStream = CudaStream(self, Queue(0))
         self._ownerless = functools.lru_cache(maxsize=256)(functools.partial(CudaStream, self))
+        self.reports = CudaReports(self)
         self.pool = Pool(self)
         self.runtime = CudaRuntime(self)
 

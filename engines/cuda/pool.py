@@ -161,7 +161,7 @@ class Pool:
             if self.native is None or not self._context.records_all_work:
                 self._context.call(cu.cuCtxSynchronize)
             else:
-                self._engine.retire(blocks, [Mark(self.housekeeping, CudaEvent(self._context, None))])
+                self._engine.retire(blocks, [Mark(self.housekeeping, CudaEvent(self._engine, None))])
 
     def _from_limbo(self) -> _Idle:
         blocks = []

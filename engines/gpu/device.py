@@ -17,6 +17,7 @@ from ..streams import Mark, Stream
 from .geometry import Work
 from .kernels import KernelKey
 from .launcher import KernelLaunch, implementations, reductions
+from .reports import Reports
 from .team_geometry import Hardware, piece_length
 
 _LOOKS = 2  # at work that has not ended, in one collection
@@ -45,6 +46,7 @@ class DeviceBuffer(Buffer):
 class DeviceEngine(Engine):
     asynchronous = True
     hardware = Hardware()
+    reports: Reports
     # If an address alone does not tell how it is aligned: the alignment that each is sure to have, or None.
     grains: Callable[[Sequence[int]], tuple[int, ...] | None] | None = None
 
@@ -57,6 +59,9 @@ class DeviceEngine(Engine):
     def prepare(self, kernel: KernelKey, work: list[Work]) -> KernelLaunch:
         """Compile `kernel`, to be launched over these boxes."""
         raise NotImplementedError
+
+    def raise_reported(self) -> None:
+        self.reports.raise_any()
 
     def piece_length(self, program: Program, rows: Rows) -> int | None:
         return piece_length(self.hardware, program, rows)

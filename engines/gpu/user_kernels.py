@@ -87,6 +87,7 @@ class Runtime:
         """Queue `kernel` over `global_range` work items in groups of `local_range`, and give its event."""
         if not isinstance(kernel, UserKernel) or kernel.runtime is not self:
             raise InvalidArguments(f"the kernel was not built by the runtime of {self.engine!r}")
+        self.engine.raise_reported()
         args = list(kernel.args)
         missing = [index for index, arg in enumerate(args) if arg is None]
         if missing:

@@ -43,6 +43,7 @@ class _Variable(NamedTuple):
 
 class OpenClCode(Builder):
     """The kernel takes its geometry in a buffer, and a position for each operand, after its buffer if any.
+    One that can report an error takes the buffer for that last.
 
     If a work group is smaller than a block, each work item runs the whole kernel for several threads in turn.
     A barrier cannot be met that way, so the code is run once up to it and once from it, with values computed
@@ -71,6 +72,8 @@ class OpenClCode(Builder):
         parameters = ["global const uint* restrict geometry"]
         for n, operand in enumerate(kernel.program.operands):
             parameters += [f"global uchar* buffer{n}"] * operand.in_memory + [f"ulong position{n}"]
+        if kernel.program.has("report"):
+            parameters.append("volatile global ulong2* report")
         head = [
             "#pragma OPENCL FP_CONTRACT OFF",
             *["#pragma OPENCL EXTENSION cl_khr_fp64 : enable"] * kernel.program.uses("f64"),
@@ -100,6 +103,10 @@ class OpenClCode(Builder):
             condition, usual, *given = (arg.ref for arg in args)
             self._define(literal, type, [arg.type for arg in args[2:]])
             return self._assign(type, f"{condition} ? {literal.name}({', '.join(given)}) : {usual}")
+        if op == "report":
+            value, condition, _, tag, found = args
+            self._line(f"if ({condition.ref}) *report = (ulong2)({tag.ref}, {found.ref});")
+            return value
         if op not in _OPERATIONS:
             return composites.expand(op, args, literal)
         signed = {f"s{n}": f"({_TYPES[arg.type].removeprefix('u')}){arg.ref}" for n, arg in enumerate(args)}

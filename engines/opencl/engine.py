@@ -24,6 +24,7 @@ from ..gpu.launcher import KernelLaunch
 from ..streams import Stream
 from .driver import OpenClStream, translated
 from .launch import OpenClLaunch
+from .reports import OpenClReports
 from .user_kernels import OpenClRuntime
 
 # OpenCL buffers have no addresses, so each is given its handle times this. Overlap then shows as usual.
@@ -48,6 +49,7 @@ class OpenClEngine(DeviceEngine):
         self.device = _devices()[index]
         self.name, self.context = self.device.name.strip(), cl.Context([self.device])
         self.stream = OpenClStream(self)
+        self.reports = OpenClReports(self)
         self.has_streams, self._argument_bytes = False, self.device.max_parameter_size
         self.pool = MemoryPool(ImmediateAllocator(self.stream.handle))
         self.runtime = OpenClRuntime(self)
@@ -60,6 +62,7 @@ class OpenClEngine(DeviceEngine):
         if program.uses("f64") and not self.device.double_fp_config:
             return f"{self.name} has no f64 arithmetic"
         nbytes = 8 + sum(16 if operand.in_memory else 8 for operand in program.operands)
+        nbytes += 8 * program.has("report")
         if nbytes > self._argument_bytes:
             return f"{self.name} takes at most {self._argument_bytes} bytes of kernel arguments"
         return None
@@ -134,6 +137,7 @@ class OpenClEngine(DeviceEngine):
     def upload(self, buffer: Buffer, data: np.ndarray[Any, Any], stream: Stream) -> None:
         native, offset = self.locate(buffer.address)
         cl.enqueue_copy(stream.handle, native, data, dst_offset=offset)
+        self.raise_reported()
 
     @translated()
     def download(
@@ -144,6 +148,7 @@ class OpenClEngine(DeviceEngine):
         data, (native, offset) = host_bytes(nbytes) if into is None else into, self.locate(buffer.address)
         if nbytes:
             cl.enqueue_copy((stream or self.stream).handle, data, native, src_offset=offset)
+        self.raise_reported()
         return data
 
 

@@ -16,6 +16,7 @@ from ..codegen import cache
 from ..codegen.compile_lock import compiling
 from ..gpu.geometry import Work
 from ..gpu.kernels import KernelKey
+from ..gpu.launcher import call_each
 from .code import ENTRY, OpenClCode
 from .driver import translated
 
@@ -81,7 +82,7 @@ class OpenClLaunch:
         # A kernel that needs many registers may not get a whole block in one work group.
         while (native := _compiled(engine, kernel, self._group)).max_group < self._group:
             self._group = 1 << native.max_group.bit_length() - 1
-        self._native = native
+        self._native, self._reports = native, kernel.program.has("report")
         flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
 
         @functools.cache
@@ -110,8 +111,11 @@ class OpenClLaunch:
                     position = start * (2 if operand.dtype.is_packed else 1) + offset
                     args.append(buffer)
                 args.append(struct.pack("q" if position < 0 else "Q", position))
+            if self._reports:
+                args.append(self._engine.reports.buffer)
             calls.append((size, (self._group,), args))
-        return functools.partial(self._native.queue, calls)
+        queue = functools.partial(self._native.queue, calls)
+        return functools.partial(call_each, [queue, self._engine.reports.fetch]) if self._reports else queue
 
     def source(self) -> str:
         return OpenClCode(self._group).kernel(self._kernel)

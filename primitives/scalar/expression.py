@@ -12,6 +12,7 @@ gives the operations their meaning: `Recorder` notes them down, and each engine 
     decode encode exp2 mulhi      made of the above in `composites`, unless the hardware has them
     rare                          select(args[0], a routine of args[2:], args[1]); see `rarely`
     fetch                         the element of a table that lies args[1] address units from its own place
+    report                        args[0], with a note to the host where args[1] holds; see `report`
     call                          a user's scalar function, on the CPU alone
 
 A program that reduces runs on a row of elements at once, and has these too. See `phases`.
@@ -132,6 +133,16 @@ def select(condition: Value, a: Value | float, b: Value | float) -> Value:
 def branch(condition: Value, a: Value, b: Value) -> Value:
     """select(condition, a, b), in which what only `a` needs is skipped while no lane has the condition."""
     return condition.builder.apply("select", a.type, (condition, a, b), _BRANCH)
+
+
+def report(value: Value, condition: Value, address: Value, tag: Value, found: Value, fatal: bool) -> Value:
+    """Give `value`. Where the condition holds, also store `tag` and then `found` at `address`, in 64 bits.
+
+    The CPU stores only the tag, and its spare lanes may do so too. OpenCL has no addresses, and stores to the
+    start of a buffer that it passes to such a kernel. On CUDA, a `fatal` report also fails an assert.
+    """
+    args = value, condition, address, tag, found
+    return value.builder.apply("report", value.type, args, "fatal" if fatal else None)
 
 
 def fma(a: Value, b: Value | float, c: Value | float) -> Value:
