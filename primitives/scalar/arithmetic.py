@@ -135,11 +135,14 @@ class Wide(NamedTuple):
     def minus(self, other: Wide) -> Wide:
         return self.plus(other._replace(negative=~other.negative))
 
-    def times(self, other: Wide) -> Wide:
+    def product_passes_64_bits(self, other: Wide) -> Value:
         a, b, half = self.magnitude, other.magnitude, _DIGIT
         upper = (a >> 32) * (b & half) + (a & half) * (b >> 32) + ((a & half) * (b & half) >> 32)
-        overflow = ~((a >> 32).eq(0) | (b >> 32).eq(0)) | ~(upper >> 32).eq(0)
-        return self._checked(self.negative ^ other.negative, a * b, overflow)
+        return ~((a >> 32).eq(0) | (b >> 32).eq(0)) | ~(upper >> 32).eq(0)
+
+    def times(self, other: Wide) -> Wide:
+        overflow = self.product_passes_64_bits(other)
+        return self._checked(self.negative ^ other.negative, self.magnitude * other.magnitude, overflow)
 
     def divide(self, other: Wide, register: str) -> Wide:
         a, b = self.magnitude.resized(register), other.magnitude.resized(register)
@@ -201,6 +204,11 @@ def exact_sum(terms: Sequence[tuple[Element, Element | None]], dtype: DataType) 
     if sum(x.reach * (1 if scale is None else scale.reach) for x, scale in terms) < 1 << 63:
         parts = (x if scale is None else multiply(x, scale, S64) for x, scale in terms)
         return functools.reduce(lambda a, b: add(a, b, S64), parts).to(dtype)
+    return long_sum(terms)[0].to(dtype)
+
+
+def long_sum(terms: Sequence[tuple[Element, Element | None]]) -> tuple[Wide, Value]:
+    """Return the total of `exact_sum` for terms of any size, and whether its magnitude fits 64 bits."""
     # Long multiplication in base 2**32. Each column has 64 bits, so carries can wait until the end.
     columns = [terms[0][0].value.resized("i64").like(0)] * 4
     for x, scale in terms:
@@ -217,7 +225,8 @@ def exact_sum(terms: Sequence[tuple[Element, Element | None]], dtype: DataType) 
     low, negative = columns[0] | columns[1] << 32, columns[3] < 0
     fits_above = columns[3].eq(0) & columns[2].eq(0)
     fits_below = columns[3].eq(-1) & columns[2].eq(_DIGIT) & ~low.eq(0)
-    return Wide(negative, select(fits_above, low, select(fits_below, -low, -1)), False).to(dtype)
+    magnitude = select(fits_above, low, select(fits_below, -low, -1))
+    return Wide(negative, magnitude, False), fits_above | fits_below
 
 
 def _digits(element: Element) -> tuple[Value, list[tuple[int, Value]]]:
