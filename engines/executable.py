@@ -73,6 +73,9 @@ class Executable(NamedTuple):
     label: str  # for the verbose line, if there is to be one
     general: bool = True  # no code of a user's has seen its shapes and numbers, so it may stand for others
     check: Launcher | None = None  # takes the inputs before any stage runs, and may refuse them
+    # A quicker form, which may refuse its inputs after it has written. It serves where the call makes all the
+    # results, so that nobody sees them then.
+    for_new_results: Executable | None = None
 
     def _order(self, args: Sequence[int]) -> Order:
         """A temporary's word is filled in later."""

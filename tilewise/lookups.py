@@ -50,7 +50,8 @@ def take(
 ) -> Any:
     """The entries of `src` at `indices` along `axis`. A negative index counts from the end.
 
-    For one out of range the CPU raises an `IndexError` and writes nothing, and a GPU gives NaN or 0.
+    For one out of range the CPU raises an `IndexError` and writes nothing, and a GPU raises it at a later
+    call or wait.
 
     >>> take(np.array([[1, 2], [3, 4], [5, 6]]), np.array([2, -3]))
     array([[5, 6],

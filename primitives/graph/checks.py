@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,8 +10,14 @@ from ...memory.errors import InvalidArguments, OutOfRange
 from .node import Info, Limit, Mode, Node
 
 
-def _unmet(message: str, *_: int) -> Exception:
-    return InvalidArguments(message)
+@dataclass(frozen=True)
+class _Unmet:
+    """The error of a demand."""
+
+    message: str
+
+    def __call__(self, found: int, high: int) -> Exception:
+        return InvalidArguments(self.message)
 
 
 @dataclass(frozen=True)
@@ -35,9 +40,10 @@ class Demand(Node):
 
     kind = "check"
     message: str
+    on_gpus: bool = True
 
     def infer(self, inputs: Sequence[Info]) -> Info:
         return Info((), BOOL, Mode(BOOL), "")
 
     def limits(self, inputs: Sequence[Info]) -> Sequence[Limit]:
-        return [Limit(0, 1, 1, functools.partial(_unmet, self.message))]
+        return [Limit(0, 1, 1, _Unmet(self.message), self.on_gpus)]

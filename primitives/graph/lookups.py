@@ -77,8 +77,14 @@ class Lookup(Pointwise):
         raise NotImplementedError
 
 
-def _out_of_range(axis: int, index: int, low: int, high: int) -> Exception:
-    return OutOfRange(f"index {index} is out of range for axis {axis}, whose extent is {high + 1}")
+@dataclass(frozen=True)
+class _BadIndex:
+    """The error of an index along one axis."""
+
+    axis: int
+
+    def __call__(self, index: int, high: int) -> Exception:
+        return OutOfRange(f"index {index} is out of range for axis {self.axis}, whose extent is {high + 1}")
 
 
 @dataclass(frozen=True)
@@ -122,7 +128,7 @@ class Take(Lookup):
     def limits(self, inputs: Sequence[Info]) -> Sequence[Limit]:
         extents = [(axis, inputs[0].shape[axis]) for axis in self.axes]
         return [
-            Limit(source, -extent * self.from_end, extent - 1, functools.partial(_out_of_range, axis))
+            Limit(source, -extent * self.from_end, extent - 1, _BadIndex(axis))
             for source, (axis, extent) in enumerate(extents, 1)
             if not (self.clips and extent)
         ]

@@ -34,12 +34,14 @@ class Seams(NamedTuple):
 
 
 class Limit(NamedTuple):
-    """What an input's integers must lie in. An engine that need not wait for them checks it first."""
+    """What an input's integers must lie in. `engines/graphs.py` has it checked."""
 
     source: int  # which of the node's
     low: int
     high: int
-    error: Callable[[int, int, int], Exception]  # from one that does not, and the two ends
+    # From an integer that does not, and `high`. A GPU numbers these, so those that are alike must be equal.
+    error: Callable[[int, int], Exception]
+    on_gpus: bool = True  # or else the CPU alone checks it
 
 
 class Info(NamedTuple):

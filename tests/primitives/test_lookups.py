@@ -69,20 +69,15 @@ def test_an_index_out_of_range_reads_nothing(engine, bad, dtype):
     table, picks = np.arange(1, 6, dtype=dtype), np.zeros(100, bad.dtype)
     picks[[3, 99]] = bad
     out = put(engine, np.full(100, 7, dtype))
-    if engine.kind != "cpu":
-        nothing = np.nan if dtype is np.float32 else 0
-        assert_same(
-            tw.take(put(engine, table), put(engine, picks)), np.where(picks == 0, 1, nothing).astype(dtype)
-        )
-        return
-    tw.take(table, picks * 0, out=np.empty(100, dtype))
-    for call in (
-        lambda: tw.take(table, picks, out=out),
-        lambda: tw.fuse(lambda t, i: t[i] + 1)(table, picks, out=out),
-    ):
+    tw.take(put(engine, table), put(engine, picks * 0), out=put(engine, np.empty(100, dtype)))
+    args = (table, picks) if engine.kind == "cpu" else (put(engine, table), put(engine, picks))
+    for function in (tw.take, tw.fuse(lambda t, i: t[i] + 0)):
         with pytest.raises(IndexError, match="out of range for axis 0, whose extent is 5") as caught:
-            call()
-        assert isinstance(caught.value, tw.Error) and (fetch(out) == 7).all()
+            fetch(function(*args, out=out))
+        assert isinstance(caught.value, tw.Error)
+        nothing = np.nan if dtype is np.float32 else 0
+        written = np.full(100, 7) if engine.kind == "cpu" else np.where(picks == 0, 1, nothing)
+        assert_same(out, written.astype(dtype))
 
 
 def test_every_call_is_checked_whatever_its_shape():
@@ -95,11 +90,8 @@ def test_every_call_is_checked_whatever_its_shape():
 
 def test_an_empty_table_has_no_entries(engine):
     args = put(engine, np.zeros((0, 3), np.float32)), put(engine, np.zeros(4, np.int32))
-    if engine.kind == "cpu":
-        with pytest.raises(IndexError):
-            tw.take(*args)
-    else:
-        assert_same(tw.take(*args), np.full((4, 3), np.nan, np.float32))
+    with pytest.raises(IndexError, match="index 0 is out of range for axis 0, whose extent is 0"):
+        fetch(tw.take(*args))
 
 
 @pytest.mark.parametrize("picks", [np.float32([1]), np.array([True])])

@@ -59,7 +59,8 @@ class Region:
 
     def _build(self, arguments: Arguments, terms: list[Any], devices: list[Any]) -> Executable:
         flow, outputs = self.graph(list(map(spec_of, terms[: self._count])), terms[arguments.inputs :])
-        return compile_graph(flow, outputs, arguments.engine(devices), "graph")
+        # A PyTorch program never waits on our engine. So a bad index asserts, as it does in eager PyTorch.
+        return compile_graph(flow, outputs, arguments.engine(devices), "graph", fatal=True)
 
 
 _regions = weakref.WeakValueDictionary[str, Region]()

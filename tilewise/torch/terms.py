@@ -124,4 +124,5 @@ class Builder:
         return self.add(Broadcast(tuple(shape)), self.cast(operand, self.types.result))
 
     def demand(self, message: str, condition: Term) -> None:
-        self.add(Demand(message), condition)
+        """Raise on the CPU unless the condition holds throughout. On a GPU, eager PyTorch goes on."""
+        self.add(Demand(message, on_gpus=False), condition)
