@@ -15,6 +15,7 @@ from ..memory.host import address_of, host_bytes
 from ..memory.libraries.library import Allocator, Library
 from ..memory.storage import Buffer, Memory, buffer_of
 from ..primitives.operation import Operation
+from ..primitives.planning.cost import CPU
 from ..primitives.planning.plan import Plan
 from .streams import Stream
 
@@ -29,6 +30,7 @@ class Backend:
     runtime: Any  # for users' own kernels, on a GPU
     reports: Any  # where kernels note their errors, on a GPU
     asynchronous = False  # whether calls return before their work has ended
+    machine = CPU  # the prices that its graphs are planned by
     registrations = 0  # counts changes to any engine's lists, which outdate what dispatch has cached
     lookup: ClassVar[Callable[[str, int], Backend]]  # `tw.engine`, which the factories put here
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..memory.desc import MemoryDesc
@@ -32,6 +32,7 @@ from .streams import Stream
 
 _UNREAD = ctypes.c_uint64()  # where the CPU's kernels report after a pass has already looked
 Words = tuple[tuple[int, int], ...]  # places among a stage's arguments, and the word for each
+Planning = Callable[[Dataflow, Sequence[tuple[int, MemoryDesc]]], Plan]
 
 
 class _Reporting(Launcher):
@@ -86,16 +87,18 @@ class _ReportingPlan(NamedTuple):
     supplied: dict[int, int]  # for each argument that is such a number, its place in `_numbers`
 
 
-def _plan(graph: Rewritten) -> Plan:
+def _plan(graph: Rewritten, planning: Planning) -> Plan:
     """Plan a graph, and name each stage's last node as the caller's own graph does."""
-    plan = planner.plan(graph.flow, graph.outputs)
+    plan = planning(graph.flow, graph.outputs)
     return plan._replace(stages=tuple(each._replace(node=graph.origins[each.node]) for each in plan.stages))
 
 
-def _plan_with_reports(graph: Rewritten, checks: Sequence[Check], fatal: bool = False) -> _ReportingPlan:
+def _plan_with_reports(
+    graph: Rewritten, checks: Sequence[Check], planning: Planning, fatal: bool = False
+) -> _ReportingPlan:
     """Plan the graph with its reports, and then leave it the inputs and outputs of the graph without."""
     reporting, limits = with_reports(graph, checks, fatal)
-    plan, given, outputs = _plan(reporting), len(graph.flow.inputs), len(graph.outputs)
+    plan, given, outputs = _plan(reporting, planning), len(graph.flow.inputs), len(graph.outputs)
     added = plan.inputs - given
 
     def renumbered(arg: int) -> int:
@@ -143,24 +146,26 @@ def _confirming(
 
 
 def _for_a_gpu(
-    graph: Rewritten, checks: Sequence[Check], engine: Backend, label: str, fatal: bool
+    graph: Rewritten, checks: Sequence[Check], planning: Planning, engine: Backend, label: str, fatal: bool
 ) -> Executable:
     """A spare thread reads the last element again, so no output may lie on what a tested value comes from."""
-    (plan, limits, supplied), flow = _plan_with_reports(graph, checks, fatal), graph.flow
+    (plan, limits, supplied), flow = _plan_with_reports(graph, checks, planning, fatal), graph.flow
     tested, inputs = set(live_nodes(flow, [check.tested for check in checks])), list(flow.inputs)
     in_place = frozenset(pair for pair in plan.in_place if inputs[pair[0]] not in tested)
     numbers = _numbers(engine.reports.address, limits, engine.reports.code_of)
     return _supplying(engine.generate(plan._replace(in_place=in_place), label), supplied, numbers)
 
 
-def _for_the_cpu(graph: Rewritten, checks: Sequence[Check], engine: Backend, label: str) -> Executable:
+def _for_the_cpu(
+    graph: Rewritten, checks: Sequence[Check], planning: Planning, engine: Backend, label: str
+) -> Executable:
     flow = graph.flow
     overflows = [check for check in checks if isinstance(flow.nodes[check.node], Fits)]
     others = [check for check in checks if not isinstance(flow.nodes[check.node], Fits)]
     first = prepass(flow, others, engine) if others else None
     if not overflows:
-        return engine.generate(_plan(graph), label)._replace(check=first)
-    plan, limits, supplied = _plan_with_reports(graph, overflows)
+        return engine.generate(_plan(graph, planning), label)._replace(check=first)
+    plan, limits, supplied = _plan_with_reports(graph, overflows, planning)
     executable, whole = engine.generate(plan, label), deferred_prepass(flow, engine)
     numbers = _numbers(ctypes.addressof(_UNREAD), limits, lambda error: 1)
     quicker = _confirming(executable, supplied, numbers, whole)._replace(check=first)
@@ -173,15 +178,18 @@ def compile_graph(
     engine: Backend,
     label: str,
     fatal: bool = False,
+    updates: Mapping[int, int] = {},
 ) -> Executable:
     """Return what computes these values of a graph, and checks every `Limit` of its nodes.
 
     With `fatal`, a check that fails on CUDA is a device-side assert, which any library's next wait raises.
+    For `updates`, see `planner.plan`.
     """
+    planning = functools.partial(planner.plan, machine=engine.machine, updates=updates)
     graph = with_exact_integers(flow, outputs)
     checks = [check for check in checks_of(graph.flow) if check.limit.on_gpus or not engine.asynchronous]
     if not checks:
-        return engine.generate(_plan(graph), label)
+        return engine.generate(_plan(graph, planning), label)
     if engine.asynchronous:
-        return _for_a_gpu(graph, checks, engine, label, fatal)
-    return _for_the_cpu(graph, checks, engine, label)
+        return _for_a_gpu(graph, checks, planning, engine, label, fatal)
+    return _for_the_cpu(graph, checks, planning, engine, label)

@@ -10,6 +10,7 @@ from typing import Any
 
 from ...memory.errors import Error, OutOfMemory
 from ...memory.storage import Buffer
+from ...primitives.planning.cost import GPU
 from ...primitives.planning.rows import Rows
 from ...primitives.scalar.expression import Program
 from ..engine import Engine
@@ -45,6 +46,7 @@ class DeviceBuffer(Buffer):
 
 class DeviceEngine(Engine):
     asynchronous = True
+    machine = GPU
     hardware = Hardware()
     reports: Reports
     # If an address alone does not tell how it is aligned: the alignment that each is sure to have, or None.

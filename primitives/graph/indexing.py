@@ -127,6 +127,12 @@ def compose(inner: IndexMap, outer: IndexMap, shape: Sequence[int]) -> IndexMap:
     return tuple(Index() if n == 1 else index.through(outer) for index, n in zip(inner, shape, strict=True))
 
 
+def term_count(at: Sequence[Index]) -> int:
+    """Return how many terms some indices have, with those inside their quotients."""
+    inner = [quotient.dividend for index in at for quotient in index.quotients]
+    return sum(len(index.terms) for index in at) + (term_count(inner) if inner else 0)
+
+
 def as_block(block: Any) -> tuple[int, ...] | None:
     sizes = None if block is None else integers(block, "block")
     if sizes and any(size < 1 and size != WHOLE for size in sizes):

@@ -8,26 +8,29 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ...memory.desc import MemoryDesc, is_dense
+from ...memory.lazy import cached_property
 from ..graph.custom import Custom
 from ..graph.dataflow import Dataflow
-from ..graph.indexing import Frame, IndexMap, aligned
+from ..graph.indexing import Frame, IndexMap, aligned, term_count
 from ..graph.joins import Join
 from ..graph.lookups import Lookup
-from ..graph.node import Info
 from ..graph.pointwise import Scaling
 from ..graph.views import View
+from . import cost as prices
 from .anchors import Anchor, anchor_of, anchored
+from .cost import Machine
 from .placement import SPARE_PARTS
 
 # A kernel's budget, in units of about one load or one cheap operation. It bounds the time to compile,
 # the number of kernel arguments, and the depth to which placement recurses.
 BUDGET = 96
 MAX_OUTPUTS = 8
-_MANY = 1 << 14  # lookups, which take longer than another launch
+# Each view that divides its indices can triple the terms of an index map, and the time that placement takes.
+_MOST_TERMS = 48
 
 
 class Group(NamedTuple):
-    """A kernel. Without a frame, it stores one node for later kernels, or writes outputs of one shape."""
+    """A kernel. Without a frame, it stores nodes of one shape for later kernels, or writes such outputs."""
 
     stores: tuple[int, ...]
     outputs: tuple[int, ...] = ()
@@ -40,6 +43,8 @@ class Separations(NamedTuple):
 
     plain: frozenset[int] = frozenset()  # nodes to store, row-major
     loose: frozenset[int] = frozenset()  # nodes to compute in a kernel that has no reduction
+    held: frozenset[int] = frozenset()  # nodes to store, in their own layout
+    late: frozenset[int] = frozenset()  # outputs to write after all else has been read
 
 
 class _Cone(NamedTuple):
@@ -53,6 +58,16 @@ class _Cone(NamedTuple):
     costs: dict[int, int]
     seams: dict[int, dict[Any, int]]  # how many each node brings along each axis
     joined: dict[int, int]  # the inputs of every concat, however it is reached
+    works: dict[int, int]  # the instructions that each node takes for an element
+
+    @staticmethod
+    def read(number: int, is_scalar: bool = False) -> _Cone:
+        """Return the cone of a value that is in memory, or is a number."""
+        return _Cone({number: 1 if is_scalar else 2}, {}, {}, {number: 0 if is_scalar else prices.LOAD})
+
+    @property
+    def work(self) -> int:
+        return sum(self.works.values())
 
     @property
     def weight(self) -> int:
@@ -82,44 +97,81 @@ def _union(cones: Sequence[_Cone]) -> _Cone:
     )
 
 
-def _repeats(source: Info, reader: Info) -> bool:
-    """Whether each of many elements would be computed many times over."""
-    count = math.prod(source.shape)
-    return count >= _MANY and 8 * count <= math.prod(reader.shape) and not reader.seams
-
-
 class _Partition:
-    def __init__(self, flow: Dataflow, apart: Separations) -> None:
-        self.flow, self.stored, self.cones = flow, set(apart.plain), dict[int, _Cone]()
-        self.apart, self._anchors = apart, dict[int, Anchor]()
-        self._looked_up = set[int]()  # the values that take a lookup to compute
+    def __init__(self, flow: Dataflow, outputs: Sequence[int], apart: Separations, machine: Machine) -> None:
+        self.flow, self.apart, self._outputs, self._machine = flow, apart, outputs, machine
+        self.live = live_nodes(flow, outputs)
+        self.stored = {*apart.plain, *apart.held}
+        self.cones: dict[int, _Cone] = {}
+        self._anchors: dict[int, Anchor] = {}
+        self._divided: dict[int, IndexMap] = {}  # a value's longest map to memory, if that has quotients
+
+    @cached_property
+    def _reads(self) -> dict[int, prices.Reads]:
+        return prices.reads_of(self.flow, self.live, self._outputs)
 
     def cone(self, number: int) -> _Cone:
         if number in self.stored or number not in self.cones:
-            return _Cone({number: 1 if self.flow.infos[number].is_scalar else 2}, {}, {})
+            return _Cone.read(number, self.flow.infos[number].is_scalar)
         return self.cones[number]
 
     def _own_cone(self, number: int) -> _Cone:
         node, sources, info = self.flow.nodes[number], self.flow.sources[number], self.flow.infos[number]
         cost = node.cost(info, [self.flow.infos[source] for source in sources])
+        work = prices.instructions(node, cost)
         cones, rank = list(map(self.cone, sources)), len(info.shape)
         if isinstance(node, Lookup):  # its table is in memory
-            cones[0] = _Cone({sources[0]: 2}, {}, {})
+            cones[0] = _Cone.read(sources[0])
         if info.seams:  # each part reads just one input
             joined, seams = _union(cones).joined, {}
             if isinstance(node, Join):
                 own = {node.axis % rank - rank: len(sources) - 1}
                 seams[number] = _total([own, *(s for c in cones for s in c.seams.values())])
                 joined[number] = len(sources)
-            return _Cone({number: cost + max(cone.weight for cone in cones)}, seams, joined)
+            cost += max(cone.weight for cone in cones)
+            return _Cone({number: cost}, seams, joined, {number: max(cone.work for cone in cones)})
         behind = dict[Any, int]()
         for position, (cone, at) in enumerate(zip(cones, info.maps, strict=True)):
             if at != aligned(len(at), rank) and not info.frame and sources[position] not in self._anchors:
                 cost += cone.weight
+                work += cone.work
                 if not isinstance(node, View):  # whose seams mostly coincide, and are left to placement
                     behind |= {(number, position, axis): n for axis, n in _total(cone.seams.values()).items()}
-                cones[position] = _Cone({}, {}, cone.joined)
-        return _union([*cones, _Cone({number: cost}, {number: behind} if behind else {}, {})])
+                cones[position] = _Cone({}, {}, cone.joined, {})
+        return _union([*cones, _Cone({number: cost}, {number: behind} if behind else {}, {}, {number: work})])
+
+    def _bound_index_maps(self, number: int) -> None:
+        """Store each input whose map to memory would have too many terms, once composed with this node's."""
+        info, composed = self.flow.infos[number], list[IndexMap]()
+        for source, at in zip(self.flow.sources[number], info.maps, strict=False):
+            inner = None if source in self.stored else self._divided.get(source)
+            through = at if inner is None else tuple(index.through(at) for index in inner)
+            if inner is not None and term_count(through) > max(_MOST_TERMS, term_count(inner)):
+                self.stored.add(source)
+                through = at
+            if any(index.quotients for index in through):
+                composed.append(through)
+        if composed and not info.frame:
+            self._divided[number] = max(composed, key=term_count)
+
+    def _is_worth_storing(self, number: int) -> bool:
+        """Return whether to store a value, rather than compute it for each way that it is read."""
+        node, info, cone = self.flow.nodes[number], self.flow.infos[number], self.cones[number]
+        if prices.is_movement(node) or number in self._anchors or number == self.live[-1]:
+            return False
+        reads = self._reads[number]
+        computed = self.computed_for(number) - self.stored if reads.ways > 1 else ()
+        seams = sum(len(self.flow.infos[each].seams) for each in computed)
+        return prices.storing_pays(self._machine, info, reads, cone.work, seams, number in self._outputs)
+
+    def computed_for(self, number: int) -> set[int]:
+        """Return the values that a kernel computes or reads in order to compute this one."""
+        found, pending = {number}, list(self.flow.sources[number])
+        while pending:
+            if (source := pending.pop()) not in found:
+                found.add(source)
+                pending += () if source in self.stored else self.flow.sources[source]
+        return found
 
     def _anchor(self, number: int) -> tuple[Anchor | None, list[int]]:
         sources = (source for source in self.flow.sources[number] if source not in self.stored)
@@ -163,8 +215,7 @@ class _Partition:
             in_blocks = isinstance(node, Scaling) and any(index.quotients for index in at)
             if in_blocks and source in self.cones and source not in self._anchors:
                 self.stored.add(source)  # or it would be computed again for each element of a block
-            if source in self._looked_up and _repeats(self.flow.infos[source], info):
-                self.stored.add(source)
+        self._bound_index_maps(number)
         if isinstance(node, Lookup):
             self._store_table(sources[0])
         computed.sort(key=lambda source: self.cone(source).weight)
@@ -179,10 +230,10 @@ class _Partition:
             self.stored.update(chosen or computed[-1:])
             computed = [source for source in computed if source not in self.stored]
         self.cones[number] = cone
-        if isinstance(node, Lookup) or self._looked_up.intersection(sources) - self.stored:
-            self._looked_up.add(number)
         if (self._anchors or info.frame) and (anchor := self._anchor(number)[0]):
             self._anchors[number] = anchor
+        if self._is_worth_storing(number):
+            self.stored.add(number)
 
 
 def live_nodes(flow: Dataflow, roots: Sequence[int]) -> list[int]:
@@ -235,8 +286,16 @@ class _Gathering:
 
     def groups(self) -> list[Group]:
         found = [self._alone(Group((number,))) for number in self._cuts.stored]
+        late = self._cuts.apart.late
+        found += self._of_outputs([index for index in range(len(self._outputs)) if index not in late])
+        found.sort(key=lambda group: (max(self._roots(group)), not group.stores))
+        found = self._around_reductions(found) if self._reduces else found
+        return self._with_stores_joined(found) + self._of_outputs(sorted(late))
+
+    def _of_outputs(self, indices: Sequence[int]) -> list[Group]:
+        found: list[Group] = []
         latest: dict[Any, int] = {}  # for each frame or shape, the last group that writes outputs of it
-        for index in sorted(range(len(self._outputs)), key=self._outputs.__getitem__):
+        for index in sorted(indices, key=self._outputs.__getitem__):
             group = self._alone(Group((), (index,)))
             key = group.frame or self._cuts.flow.infos[self._outputs[index]].shape
             if key in latest and (joined := self._joined(found[latest[key]], group)):
@@ -244,8 +303,31 @@ class _Gathering:
             else:
                 latest[key] = len(found)
                 found.append(group)
-        found.sort(key=lambda group: (max(self._roots(group)), not group.stores))
-        return self._around_reductions(found) if self._reduces else found
+        return found
+
+    def _with_stores_joined(self, groups: Sequence[Group]) -> list[Group]:
+        """Join neighbours that store values of one shape from the same tensors, which are then read once."""
+        found: list[Group] = []
+        for group in groups:
+            joined = self._joined(found[-1], group) if found and self._are_alike(found[-1], group) else None
+            if joined and not joined.frame:
+                found[-1] = joined
+            else:
+                found.append(group)
+        return found
+
+    def _are_alike(self, earlier: Group, later: Group) -> bool:
+        cuts, stores = self._cuts, earlier.stores + later.stores
+        if earlier.frame or later.frame or earlier.outputs or later.outputs:
+            return False
+        first = cuts.flow.infos[stores[0]]
+        for number in stores:
+            info = cuts.flow.infos[number]
+            if number not in cuts.cones or (info.shape, info.layout) != (first.shape, first.layout):
+                return False
+        before, after = (set().union(*map(cuts.computed_for, each.stores)) for each in (earlier, later))
+        shared = [number for number in before & after if not cuts.flow.infos[number].is_scalar]
+        return bool(shared) and after.isdisjoint(earlier.stores) and cuts.apart.plain.isdisjoint(stores)
 
     def _alone(self, group: Group) -> Group:
         framed = self.framed(group)
@@ -270,10 +352,10 @@ class _Gathering:
         return found
 
 
-def partition(flow: Dataflow, outputs: Sequence[int], apart: Separations) -> list[Group]:
-    """Groups in an order that runs. A value that several of them need is stored only if it must be."""
-    cuts, live = _Partition(flow, apart), live_nodes(flow, outputs)
-    for number in live:
+def partition(flow: Dataflow, outputs: Sequence[int], apart: Separations, machine: Machine) -> list[Group]:
+    """Return groups in an order that runs. A value is stored only if it must be, or if that is quicker."""
+    cuts = _Partition(flow, outputs, apart, machine)
+    for number in cuts.live:
         if number not in flow.inputs:
             cuts.add(number)
-    return _Gathering(cuts, outputs, any(flow.infos[number].frame for number in live)).groups()
+    return _Gathering(cuts, outputs, any(flow.infos[number].frame for number in cuts.live)).groups()

@@ -17,6 +17,7 @@ from ..graph.indexing import Frame, Index, IndexMap, Linear, Quotient, aligned, 
 from ..graph.joins import Padding
 from ..graph.lookups import STRIDE_BIAS, Lookup, Range
 from ..graph.node import Seams, Shape, Spec
+from ..graph.pointwise import Move
 from ..graph.reductions import Reduce
 from ..scalar.expression import Operand, Role
 from .boxes import MAX_WAYS, View
@@ -43,6 +44,23 @@ class ApartError(Exception):
 
     def __init__(self, plain: Sequence[int] = (), loose: Sequence[int] = ()) -> None:
         self.plain, self.loose = plain, loose
+
+
+class Placed(NamedTuple):
+    """A value that a stage writes, how the stage's frame indexes it, and where it goes."""
+
+    node: int
+    at: IndexMap
+    desc: MemoryDesc
+    updates: int | None = None  # the input node whose memory that is
+
+
+class Store(NamedTuple):
+    """A term of a part, and where it goes in one of the stage's outputs."""
+
+    output: int
+    term: int
+    view: View
 
 
 class _Loops(NamedTuple):
@@ -101,12 +119,12 @@ class Part:
         """How a tensor is indexed in each way here, if the whole stage indexes it by `at`."""
         return [compose(at, here, shape) for here in self.heres]
 
-    def weaves(self, loop: int, outputs: Sequence[tuple[int, IndexMap, MemoryDesc]]) -> bool:
+    def weaves(self, loop: int, outputs: Sequence[Placed]) -> bool:
         """Whether to unroll a loop that would be cut, so that each of many short runs is written whole."""
-        most = MOST_WOVEN if isinstance(self._flow.nodes[outputs[0][0]], Padding) else MAX_WAYS
+        most = MOST_WOVEN if isinstance(self._flow.nodes[outputs[0].node], Padding) else MAX_WAYS
         if self._folds or self.heres[1:] or self.shape[loop] > min(most, MOST_WOVEN // len(outputs)):
             return False
-        for _, at, desc in outputs:
+        for _, at, desc, _ in outputs:
             offset = offset_in(desc, self.placed(at, desc.shape)[0]).within(self.shape)
             if offset.quotients or desc.dtype.is_packed or (loop, desc.dtype.width) not in offset.terms:
                 return False
@@ -137,9 +155,15 @@ class Part:
         self.terms.append(term)
         return len(self.terms) - 1
 
-    def written(self, node: int, desc: MemoryDesc, at: IndexMap) -> View:
-        self._path = [node]
-        return self._view(offset_in(desc, at))
+    def stores(self, outputs: Sequence[Placed]) -> list[Store]:
+        """Return the term and the view of every output in every way."""
+        ways = [(n, way) for n, each in enumerate(outputs) for way in self.placed(each.at, each.desc.shape)]
+        terms = [self.term(outputs[n].node, way) for n, way in ways]
+        found = []
+        for (n, way), term in zip(ways, terms, strict=True):
+            self._path = [outputs[n].node]
+            found.append(Store(n, term, self._view(offset_in(outputs[n].desc, way))))
+        return found
 
     def _view(self, offset: Index) -> View:
         found = view_of(offset, self.shape)
@@ -242,6 +266,17 @@ class Part:
             raise _UnevenError(self._loops.split(loop, period), culprits)
         self._cut(index, [(index.span(self.shape)[0] // divisor + 1) * divisor], culprits)
 
+    def keeps(self, store: Store, output: Placed) -> bool:
+        """Return whether a store would only copy each element of an updated input onto itself."""
+        if output.updates is None or self._folds:
+            return False
+        term, held = store.term, self._flow.infos[output.updates].held
+        while isinstance(step := self.terms[term], Apply):
+            if type(step.node) is not Move or step.mode.result is not held:
+                return False
+            (term,) = step.inputs
+        return self.visits[term][0] == output.updates and self.views[term] == store.view
+
     def reader(self, term: int) -> int:
         """The first node that takes a term."""
         pairs = zip(self.visits, self.terms, strict=True)
@@ -249,23 +284,21 @@ class Part:
 
 
 def parts(
-    flow: Dataflow,
-    stored: Mapping[int, Spec],
-    frame: Frame,
-    outputs: Sequence[tuple[int, IndexMap, MemoryDesc]],
-    folds: bool,
-) -> Iterator[tuple[Part, list[int], list[View]]]:
-    """The parts of a frame's indices, each with the term and the view of every output in every way."""
+    flow: Dataflow, stored: Mapping[int, Spec], frame: Frame, outputs: Sequence[Placed], folds: bool
+) -> Iterator[tuple[Part, list[Store]]]:
+    """Yield the parts of a frame's indices, each with what it stores to every output in every way.
+
+    An output that updates an input is left out of the parts in which it keeps its value.
+    """
     rank, count, most = len(frame.shape), 1, 0
     pending = [] if 0 in frame.shape else [_Loops(frame.shape, (aligned(rank, rank),))]
     while pending:
         loops = pending.pop()
         part = Part(flow, stored, frame, loops, folds)
         try:
-            placed = [(node, desc, way) for node, at, desc in outputs for way in part.placed(at, desc.shape)]
-            terms = [part.term(node, at) for node, _, at in placed]
-            views = list(itertools.starmap(part.written, placed))
-            if loops.heres[1:] and part.is_heavy:
+            stores = part.stores(outputs)
+            changed = [store for store in stores if not part.keeps(store, outputs[store.output])]
+            if loops.heres[1:] and (part.is_heavy or len(changed) < len(stores)):
                 pending += [loops._replace(heres=(here,)) for here in loops.heres]
                 continue
         except _UnevenError as uneven:
@@ -277,4 +310,5 @@ def parts(
             if count > most:
                 raise ApartError(uneven.culprits) from None
         else:
-            yield part, terms, views
+            if changed:
+                yield part, changed

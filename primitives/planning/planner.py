@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ...memory.desc import MemoryDesc, is_strided
@@ -13,63 +13,84 @@ from ...memory.dtypes import data_type
 from ..graph.custom import Custom
 from ..graph.dataflow import Dataflow
 from ..graph.indexing import Frame
+from ..graph.joins import Overlay
 from ..graph.lookups import Lookup
+from ..graph.node import Info
 from ..graph.views import Slice
 from ..scalar.expression import Operand, Program, Role
 from .aliases import resolved, written
 from .boxes import Box, View, cover
+from .cost import CPU, Machine
 from .lowering import lower, zeros
 from .padding import padding, with_padding
 from .partition import Group, Separations, partition
-from .placement import ApartError, Part, parts
+from .placement import ApartError, Part, Placed, parts
 from .places import same_places
 from .plan import Folding, Passed, Plan, Stage, Sweep
 from .rows import IrregularError, Rows, cover_rows
 from .splitting import split
+from .updates import partial_updates, patches
 
 
-def plan(flow: Dataflow, outputs: Sequence[tuple[int, MemoryDesc]]) -> Plan:
-    """Partition the graph; cut each group's indices into parts; lower each part, and cover it with boxes."""
-    apart = Separations()
+def plan(
+    flow: Dataflow,
+    outputs: Sequence[tuple[int, MemoryDesc]],
+    machine: Machine = CPU,
+    updates: Mapping[int, int] = {},
+) -> Plan:
+    """Partition the graph; cut each group's indices into parts; lower each part, and cover it with boxes.
+
+    `updates` has an input's place for each output that will be given that input's own memory. Only the
+    elements that change are then written.
+    """
+    apart = Separations(loose=partial_updates(flow, [outputs[index][0] for index in updates]))
     while True:
-        try:
-            return split(_planned(flow, outputs, apart))
-        except ApartError as error:
-            fresh = [node for node in error.plain if node not in apart.plain]
-            further = Separations(apart.plain.union(fresh[:1]), apart.loose.union(error.loose))
-            assert further != apart, "row-major operands lie along any rows"
-            apart = further
+        found = _planned(flow, outputs, machine, updates, apart)
+        if isinstance(found, Plan):
+            return split(found)
+        assert found != apart, "row-major operands lie along any rows"
+        apart = found
 
 
-def _planned(flow: Dataflow, outputs: Sequence[tuple[int, MemoryDesc]], apart: Separations) -> Plan:
-    given, last = [desc for _, desc in outputs], len(flow.nodes) - 1
+def _planned(
+    flow: Dataflow,
+    outputs: Sequence[tuple[int, MemoryDesc]],
+    machine: Machine,
+    updates: Mapping[int, int],
+    apart: Separations,
+) -> Plan | Separations:
+    """Return the plan, or else further separations for each stage that cannot be placed without them."""
+    given, last, first = [desc for _, desc in outputs], len(flow.nodes) - 1, len(flow.inputs)
     outputs = [written(flow, *output) for output in outputs]
     if len(outputs) == 1 and not any(info.frame for info in flow.infos):
         flow, *outputs = with_padding(flow, *outputs[0])
-    planner, first = _Planner(flow, [desc for _, desc in outputs]), len(flow.inputs)
-    flow = planner.flow
-    unwritten = {first + index: node for index, (node, _) in enumerate(outputs)}
-    places = {(node, desc): first + index for index, (node, desc) in enumerate(outputs)}
-    for group in partition(flow, [node for node, _ in outputs], apart):
-        stores = {}
-        for node in group.stores:
-            info = flow.infos[node]
-            if node in apart.plain:
-                desc = MemoryDesc(info.shape, data_type(info.held + "_unpacked" * info.held.is_packed))
-            else:
-                desc = MemoryDesc(info.shape, info.held, info.layout)
-            stores[places[node, desc] if (node, desc) in places else planner.add_argument(desc)] = node
-        targets = stores | {first + i: outputs[i][0] for i in group.outputs if first + i in unwritten}
-        if targets:
-            planner.add_stage(targets, group)
-        for arg, node in stores.items():
-            unwritten.pop(arg, None)
-            planner.homes[node], planner.stored[node] = arg, planner.args[arg]
-    planner.args[first : first + len(outputs)] = given
     retyped = {first + n for n, (_, desc) in enumerate(outputs) if desc.dtype is not given[n].dtype}
+    updated = {first + index: source for index, source in updates.items() if first + index not in retyped}
+    planner = _Planner(flow, [desc for _, desc in outputs], updated)
+    nodes = [node for node, _ in outputs]
+    if errors := planner.add_stages(partition(planner.flow, nodes, apart, machine), nodes, apart):
+        plain = [next((node for node in error.plain if node not in apart.plain), None) for error in errors]
+        return apart._replace(
+            plain=apart.plain.union(node for node in plain if node is not None),
+            loose=apart.loose.union(*(error.loose for error in errors)),
+        )
+    planner.args[first : first + len(outputs)] = given
     in_place = frozenset(pair for pair in planner.in_place(first, len(outputs)) if pair[1] not in retyped)
+    hazards = {target - first for target, source in updated.items() if (source, target) not in in_place}
+    if hazards - apart.late:
+        sources = [list(flow.inputs)[source] for source in updated.values()]
+        held = (node for index in hazards for node in patches(planner.flow, nodes[index], sources))
+        return apart._replace(held=apart.held.union(held), late=apart.late | hazards)
     stages = tuple(stage._replace(node=min(stage.node, last)) for stage in planner.stages)
     return Plan(tuple(planner.args), first, len(outputs), stages, in_place)
+
+
+def _stored_as(info: Info, row_major: bool) -> MemoryDesc:
+    if row_major:
+        return MemoryDesc(
+            info.shape, data_type(f"{info.held}_unpacked") if info.held.is_packed else info.held
+        )
+    return MemoryDesc(info.shape, info.held, info.layout)
 
 
 class _Piece(NamedTuple):
@@ -83,8 +104,10 @@ class _Piece(NamedTuple):
 
 
 class _Planner:
-    def __init__(self, flow: Dataflow, outputs: Sequence[MemoryDesc]) -> None:
+    def __init__(self, flow: Dataflow, outputs: Sequence[MemoryDesc], updated: Mapping[int, int]) -> None:
         self.flow, self._aliases = resolved(flow)
+        self._inputs = list(flow.inputs)
+        self._updated = updated  # for an output's argument, that of the input whose memory it is
         self.args: list[Any] = [*flow.inputs.values(), *outputs]
         # For each node that is in memory or is a number: its argument, and what that is.
         self.homes = {node: arg for arg, node in enumerate(flow.inputs)}
@@ -100,7 +123,33 @@ class _Planner:
         self.args.append(arg)
         return len(self.args) - 1
 
-    def add_stage(self, targets: dict[int, int], group: Group) -> None:
+    def add_stages(
+        self, groups: Sequence[Group], outputs: Sequence[int], apart: Separations
+    ) -> list[ApartError]:
+        """Add a stage for each group, and return the errors of those that cannot be placed."""
+        first, errors = len(self._inputs), []
+        unwritten = {first + index: node for index, node in enumerate(outputs)}
+        # A stored value that is also an output is stored there.
+        places = {
+            (node, self.args[arg]): arg for arg, node in unwritten.items() if arg - first not in apart.late
+        }
+        for group in groups:
+            stores = {}
+            for node in group.stores:
+                desc = _stored_as(self.flow.infos[node], node in apart.plain)
+                stores[places[node, desc] if (node, desc) in places else self.add_argument(desc)] = node
+            targets = stores | {first + n: outputs[n] for n in group.outputs if first + n in unwritten}
+            try:
+                if targets:
+                    self._add_stage(targets, group)
+            except ApartError as error:
+                errors.append(error.with_traceback(None))
+            for arg, node in stores.items():
+                unwritten.pop(arg, None)
+                self.homes[node], self.stored[node] = arg, self.args[arg]
+        return errors
+
+    def _add_stage(self, targets: dict[int, int], group: Group) -> None:
         """Add the stage that writes each argument in `targets` with its node's value."""
         last, position = max(targets.values()), len(self.stages)
         node, computed = self.flow.nodes[last], set[int]()
@@ -131,7 +180,7 @@ class _Planner:
         self._written.update(dict.fromkeys(targets, position))
         names = dict.fromkeys(self.flow.nodes[n].label for n in sorted(computed))
         name = "+".join(name for name in names if name != "reorder") or "reorder"
-        samples = any(isinstance(self.flow.nodes[n], Slice | Lookup) for n in computed)
+        samples = any(isinstance(self.flow.nodes[n], Slice | Lookup | Overlay) for n in computed)
         nbytes = sum(self._moved(arg, visits[arg] if samples else None) for arg in set(used))
         swept = tuple(Sweep(program, boxes) for program, boxes in sweeps.items() if boxes)
         folded = tuple(itertools.starmap(Folding, folds.items()))
@@ -148,14 +197,18 @@ class _Planner:
         outputs = [self.args[arg] for arg in targets]
         frame = group.frame or Frame(outputs[0].shape, (1,) * len(outputs[0].shape))
         elements = frame.elements
-        placed = [(node, group.places.get(node, elements), self.args[arg]) for arg, node in targets.items()]
-        kinds = [Operand(desc.dtype, varies=frame.varies(at)) for _, at, desc in placed]
-        for part, results, views in parts(self.flow, self.stored, frame, placed, bool(group.frame)):
-            ways = len(part.heres)
-            stores = [operand._replace(ways=ways) for operand in kinds for _ in range(ways)]
-            program, reads = lower(tuple(part.terms), tuple(zip(results, stores, strict=True)))
+        updates = {arg: self._inputs[source] for arg, source in self._updated.items()}
+        placed = [
+            Placed(node, group.places.get(node, elements), self.args[arg], updates.get(arg))
+            for arg, node in targets.items()
+        ]
+        kinds = [Operand(each.desc.dtype, varies=frame.varies(each.at)) for each in placed]
+        for part, stores in parts(self.flow, self.stored, frame, placed, bool(group.frame)):
+            results, views = [store.term for store in stores], [store.view for store in stores]
+            operands = [kinds[store.output]._replace(ways=len(part.heres)) for store in stores]
+            program, reads = lower(tuple(part.terms), tuple(zip(results, operands, strict=True)))
             computed.update(node for node, _ in part.visits if node not in self.stored)
-            args, own = [arg for arg in targets for _ in range(ways)], part.placed(elements, frame.shape)
+            args, own = [list(targets)[store.output] for store in stores], part.placed(elements, frame.shape)
             for term, operand in zip(reads, program.operands[program.outputs :], strict=True):
                 node, at = part.visits[term]
                 arg = args[0] if operand.role is Role.COUNTER else self.homes[node]
@@ -187,6 +240,10 @@ class _Planner:
             self._scalars[passed] = self.add_argument(passed)
         return self._scalars[passed]
 
+    def _partners(self, target: int, stage: int) -> list[int]:
+        own = [self._updated[target]] if target in self._updated else []
+        return [*self.stages[stage].args, *own]
+
     def in_place(self, inputs: int, outputs: int) -> frozenset[tuple[int, int]]:
         """An output may lie on an input that is last read in its stage, at the place being written."""
         # With several outputs, only a stage's own inputs are paired, or the pairs would grow quadratically.
@@ -195,7 +252,7 @@ class _Planner:
             (source, target)
             for target, stage in self._written.items()
             if target < inputs + outputs and (outputs == 1 or not self.args[target].dtype.is_packed)
-            for source in (range(inputs) if outputs == 1 else self.stages[stage].args)
+            for source in (range(inputs) if outputs == 1 else self._partners(target, stage))
             if source < inputs and isinstance(self.args[source], MemoryDesc)
             if self._last_read.get(source, 0) <= stage and (stage, source) not in self._displaced
             if same_places(self.args[source], self.args[target])

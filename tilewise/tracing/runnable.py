@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from ..calling import destination
@@ -29,7 +29,11 @@ class Runnable:
         outputs: list[tuple[int, Wanted]],
         engine: Engine | None,
         holes: tuple[int, ...] = (),  # where it gives None among its results
+        updates: Mapping[
+            int, int
+        ] = {},  # for an output that is always written over an input, that one's place
     ) -> None:
+        self.updates = updates
         self.flow, self.feeds, self.outputs, self.engine = flow, feeds, outputs, engine
         self.passed = [node for node, feed in zip(flow.inputs, feeds, strict=True) if feed is None]
         self._names = [
@@ -89,4 +93,4 @@ class Runnable:
 
     def generate(self, flow: Dataflow, results: Sequence[MemoryDesc], engine: Backend) -> Executable:
         outputs = [(node, desc) for (node, _), desc in zip(self.outputs, results, strict=True)]
-        return compile_graph(flow, outputs, engine, "graph")
+        return compile_graph(flow, outputs, engine, "graph", updates=self.updates)

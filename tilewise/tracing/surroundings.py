@@ -197,7 +197,9 @@ class Watch:
         if isinstance(value, enum.Enum):
             self._visit_object(lambda: value)
             self._visit([value.value])
-        elif isinstance(value, (*_IMMUTABLE, np.number, np.bool_, np.dtype, np.finfo, np.iinfo, CustomKernel)):
+        elif isinstance(
+            value, (*_IMMUTABLE, np.number, np.bool_, np.dtype, np.finfo, np.iinfo, CustomKernel)
+        ):
             pass
         elif isinstance(value, tuple | frozenset | list | set | dict) and not hasattr(kind, "__missing__"):
             if not isinstance(value, tuple | frozenset):
