@@ -96,10 +96,13 @@ def _gguf(x: np.ndarray, name: str, reads: bool = False) -> Pair:
     return Pair("gguf", getattr(formats, f"read_{name}"), partial(gguf.dequantize, qtype=kind), (blocks,))
 
 
-def _asymmetric(groups: torch.Tensor) -> tuple[torch.Tensor, ...]:
+def _asymmetric(groups: torch.Tensor, avoid_zero: bool = False) -> tuple[torch.Tensor, ...]:
     low, high = groups.amin(1, True).clamp(max=0).float(), groups.amax(1, True).clamp(min=0).float()
     scales = ((high - low) / 15).half().clamp(min=2**-24)
     zeros = (-low / scales).round().clamp(0, 15)
+    if avoid_zero:
+        scales = torch.where(zeros == 0, (high / 14).half().clamp(min=2**-24), scales)
+        zeros = zeros.clamp(min=1)
     codes = ((groups / scales.float()).round() + zeros).clamp(0, 15)
     return codes.flatten(0, 1).int(), zeros[:, 0].int(), scales[:, 0]
 
@@ -112,8 +115,8 @@ def _words(codes: torch.Tensor, order: tuple[int, ...] = tuple(range(8))) -> tor
 
 
 def _write_gptq(groups: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    codes, zeros, scales = _asymmetric(groups)
-    return _words(codes.T).T, _words(zeros - 1 & 15), scales
+    codes, zeros, scales = _asymmetric(groups, avoid_zero=True)
+    return _words(codes.T).T, _words(zeros - 1), scales
 
 
 def _read_gptq(qweight: Any, qzeros: Any, scales: Any, g_idx: Any) -> torch.Tensor:

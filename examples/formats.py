@@ -74,12 +74,19 @@ def read_gpt_oss(blocks, scales):
     return read_mx(blocks, scales[..., None], "f4_e2m1").reshape(*blocks.shape[:2], -1).astype("bf16")
 
 
-# GGUF. Each row of bytes is one block, and the values are flat.
+# GGUF. A writer gives a row of bytes for each block. A reader takes rows of blocks, and gives flat values.
+
+
+def _blocks(x, size):
+    """Cut the last axis into blocks. GGUF has no block that runs from one row into the next."""
+    if x.shape[-1] % size:
+        raise ValueError(f"rows of {x.shape[-1]} are not whole blocks of {size}")
+    return x.reshape(-1, size)
 
 
 @tw.fuse
 def write_q8_0(x):
-    x = x.reshape(-1, 32)
+    x = _blocks(x, 32)
     d = tw.reduce("absmax", x, 1, keepdims=True) / 127
     codes = _round_away(x * _inverse(d)).astype("s8")
     return np.concatenate([d.astype("f16").view("u8"), codes.view("u8")], 1)
@@ -87,12 +94,13 @@ def write_q8_0(x):
 
 @tw.fuse
 def read_q8_0(blocks):
+    blocks = _blocks(blocks, 34)
     return (blocks[:, 2:].view("s8") * blocks[:, :2].view("f16").astype("f32")).ravel()
 
 
 @tw.fuse
 def write_q4_0(x):
-    x = x.reshape(-1, 32)
+    x = _blocks(x, 32)
     d = np.take_along_axis(x, abs(x).argmax(1, keepdims=True), 1).astype("f32") / -8
     codes = np.minimum(np.trunc(x * _inverse(d) + 8.5), 15)
     return np.concatenate([d.astype("f16").view("u8"), (codes[:, :16] + 16 * codes[:, 16:]).astype("u8")], 1)
@@ -105,11 +113,13 @@ def _halves(packed):
 
 @tw.fuse
 def read_q4_0(blocks):
+    blocks = _blocks(blocks, 18)
     return ((_halves(blocks[:, 2:]) - 8) * blocks[:, None, :2].view("f16").astype("f32")).ravel()
 
 
 @tw.fuse
 def read_q4_k(blocks):
+    blocks = _blocks(blocks, 144)
     d, dmin = (blocks[:, at : at + 2].view("f16").astype("f32") for at in (0, 2))
     a, b, c = (blocks[:, at : at + 4] for at in (4, 8, 12))
     scales = d * np.concatenate([a & 63, c & 15 | a >> 6 << 4], 1)
@@ -123,15 +133,21 @@ def read_q4_k(blocks):
 
 
 def _asymmetric(groups):
-    codes, *rest = tw.quantize_dynamic(groups, block=(-1, 1), symmetric=False, dtype="u4", scale_dtype="f16")
-    return codes.reshape(-1, groups.shape[2]), *(each[:, 0] for each in rest)
+    return tw.quantize_dynamic(groups, block=(-1, 1), symmetric=False, dtype="u4", scale_dtype="f16")
 
 
 @tw.fuse
 def write_gptq(groups):
-    codes, scales, zeros = _asymmetric(groups)
-    words = codes.reshape(-1, 8, codes.shape[1]).mT.view("s32")[..., 0]
-    return words, (zeros - 1 & 15).astype("u4").view("s32"), scales
+    """The format stores each zero point less one, so it cannot hold 0.
+
+    A group that would have 0 gets 1 instead, and a scale that fits its largest value in the 14 steps left.
+    """
+    _, scales, zeros = _asymmetric(groups)
+    wider = (groups.max(1, keepdims=True).astype("f32") / 14).clip(2**-24, 65504)
+    scales, zeros = np.where(zeros == 0, wider, scales).astype("f16"), np.maximum(zeros, 1).astype("u8")
+    codes = tw.quantize(groups, scales, zeros, block=(-1, 1), dtype="u4")
+    words = codes.reshape(-1, 8, groups.shape[2]).mT.view("s32")[..., 0]
+    return words, (zeros[:, 0] - 1).astype("u4").view("s32"), scales[:, 0]
 
 
 @tw.fuse
@@ -143,10 +159,9 @@ def read_gptq(qweight, qzeros, scales, g_idx):
 @tw.fuse
 def write_awq(groups):
     codes, scales, zeros = _asymmetric(groups)
-    words = (
-        x.astype("u4").reshape(len(x), -1, 4, 2).mT.reshape(len(x), -1).view("s32") for x in (codes, zeros)
-    )
-    return *words, scales
+    matrices = codes.reshape(-1, groups.shape[2]), zeros[:, 0]
+    words = (x.astype("u4").reshape(len(x), -1, 4, 2).mT.reshape(len(x), -1).view("s32") for x in matrices)
+    return *words, scales[:, 0]
 
 
 @tw.fuse
