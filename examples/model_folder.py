@@ -1,131 +1,30 @@
 """Writes a Transformers model in the compressed-tensors format. Linear layers and experts change."""
 
 import json
-import shutil
-from typing import NamedTuple
+import sys
+from collections import defaultdict
+from pathlib import Path
 
 import numpy as np
-from safetensors_files import FLOATS, progress, read, report, size_of, staging, wanted, writer
+import vllm_limits
+from architecture import Architecture, block_number
+from compressed_format import SCHEMES, Block, parts, quantised, settings
+from model_files import CONFIG, INDEX, WHOLE, Shards, copy_other_files, read_config, read_shards
+from safetensors_files import FLOATS, Tensors, finite_peak, progress, report, size_of, wanted, writer
 
-import tilewise as tw
-
-INDEX, WHOLE = "model.safetensors.index.json", "model.safetensors"
-BESIDE = "*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "LICENSE*"  # the tokenizer and its kin
-
-
-class Scheme(NamedTuple):
-    format: str
-    codes: str  # Tilewise's type
-    scales: str | None = None  # their type in the file, if not the weight's
-    group: int | None = None  # if the format fixes it
+Shapes = dict[str, list[int]]  # of the matrices to quantise, by their keys
 
 
-SCHEMES = {
-    "int8": Scheme("pack-quantized", "s8"),
-    "int4": Scheme("pack-quantized", "s4"),
-    "fp8": Scheme("float-quantized", "f8_e4m3"),
-    "mxfp4": Scheme("mxfp4-pack-quantized", "f4_e2m1", "U8", 32),
-    "nvfp4": Scheme("nvfp4-pack-quantized", "f4_e2m1", "F8_E4M3", 16),
-}
+def _every_tensor(shards: Shards) -> Tensors:
+    return {key: tensor for _, tensors in shards.values() for key, tensor in tensors.items()}
 
 
-def block_for(name, group, shapes):
-    """One block serves the whole model. -1 is a whole row."""
-    scheme = SCHEMES[name]
-    if scheme.group and group not in (None, scheme.group):
-        raise ValueError(f"{name} has groups of {scheme.group}, not {group}")
-    group = scheme.group or group
-    if name == "int4" and group is None:
-        sizes = (n for n in (128, 64, 32, 16, 8) if not any(columns % n for _, columns in shapes.values()))
-        group = next(sizes, None)
-    for key, (_, columns) in shapes.items():
-        if group and name != "fp8" and columns % group:
-            raise ValueError(
-                f"groups of {group} do not divide the rows of {columns} in {key}; pass --keep {key}"
-            )
-    return (group if name == "fp8" else 1, group) if group else (1, -1)
+def _matrix(tensors: Tensors, key: str) -> np.ndarray:
+    dtype, shape, raw = tensors[key]
+    return raw.view(FLOATS[dtype]).reshape(shape)
 
 
-def settings(name, block, ignored):
-    """What config.json gains."""
-    scheme = SCHEMES[name]
-    weights = {
-        "num_bits": 8 if "8" in name else 4,
-        "type": "int" if "int" in name else "float",
-        "symmetric": True,
-    }
-    if block[1] < 0:
-        weights |= {"strategy": "channel"}
-    elif name == "fp8":
-        weights |= {"strategy": "block", "block_structure": block}
-    else:
-        weights |= {"strategy": "tensor_group" if name == "nvfp4" else "group", "group_size": block[1]}
-    if scheme.scales:
-        weights["scale_dtype"] = "torch.uint8" if name == "mxfp4" else "torch.float8_e4m3fn"
-    return {
-        "quant_method": "compressed-tensors",
-        "quantization_status": "compressed",
-        "format": scheme.format,
-        "config_groups": {"group_0": {"targets": ["Linear"], "format": scheme.format, "weights": weights}},
-        "ignore": ignored,
-    }
-
-
-def parts(name, block, dtype, shape):
-    """The type and shape of each tensor that stands for a weight, by what it adds to the weight's name."""
-    scheme, (rows, columns) = SCHEMES[name], shape
-    grid = [-(-rows // block[0]), -(-columns // block[1]) if block[1] > 0 else 1]
-    found = {"_scale": (scheme.scales or dtype, grid)}
-    if name == "fp8":
-        return found | {"": ("F8_E4M3", shape)}
-    if "int" in name:
-        return found | {"_packed": ("I32", [rows, -(-columns * int(name[-1]) // 32)]), "_shape": ("I64", [2])}
-    found["_packed"] = "U8", [rows, columns // 2]
-    return found | ({"_global_scale": ("F32", [1])} if name == "nvfp4" else {})
-
-
-@tw.fuse
-def _nvfp4(weight, lift):
-    return tw.quantize_dynamic(weight * lift, block=(16,), dtype="f4_e2m1", scale_dtype="f8_e4m3")[:2]
-
-
-def quantised(name, block, weight):
-    """The tensors of `parts`, and the values that they stand for."""
-    if name == "nvfp4":  # one factor lifts the blocks' scales into the range of fp8
-        peak = float(tw.reduce("absmax", weight, dtype="f32"))
-        lift = np.float32([min(448 * 6 / peak, 2.0**100) if peak else 1])
-        codes, scales = _nvfp4(weight, lift)
-        values = tw.dequantize(codes, tw.binary("div", scales, lift, dtype="f32"), block=block).numpy()
-        return {"_packed": codes.as_bytes().numpy(), "_scale": scales, "_global_scale": lift}, values
-    # Readers multiply in the weight's type. A scale that was rounded up to it never clips.
-    options = (
-        {"scale_dtype": "e8m0"} if name == "mxfp4" else {"scale_dtype": weight.dtype, "scale_rounding": "up"}
-    )
-    codes, scales, _ = tw.quantize_dynamic(
-        weight, block=block, dtype=SCHEMES[name].codes, layout="ab", **options
-    )
-    values = np.asarray(tw.dequantize(codes, scales, block=block))
-    if "int" not in name:
-        stored = {"": codes} if name == "fp8" else {"_packed": codes.as_bytes().numpy()}
-        return {"_scale": scales} | stored, values
-    # Each row is whole 32-bit words of unsigned codes.
-    (rows, columns), bits = weight.shape, int(name[-1])
-    words = np.zeros((rows, -(-columns * bits // 32)), np.int32)
-    desc = tw.MemoryDesc(weight.shape, f"u{bits}", strides=(words.shape[1] * 32 // bits, 1))
-    tw.binary("add", codes, 1 << bits - 1, out=tw.engine().create_memory(desc, words))
-    return {"_packed": words, "_scale": scales, "_shape": np.int64(weight.shape)}, values
-
-
-def _shards(source):
-    if (source / WHOLE).exists() or not (source / INDEX).exists():  # as Transformers chooses
-        return {WHOLE: read(source / WHOLE)}
-    files = sorted(set(json.loads((source / INDEX).read_text())["weight_map"].values()))
-    if outside := [file for file in files if (source / file).parent != source]:
-        raise ValueError(f"{INDEX} names {outside[0]}, which is not in the folder")
-    return {file: read(source / file) for file in files}
-
-
-def _unstack(tensors, names, model):
+def _unstack(tensors: Tensors, names: list[str], model: Architecture) -> None:
     """Replace each tensor of stacked experts among `names` by one for each expert."""
     for key in [key for key in names if key in tensors and len(tensors[key][1]) == 3 and "expert" in key]:
         dtype, shape, raw = tensors.pop(key)
@@ -138,61 +37,138 @@ def _unstack(tensors, names, model):
         }
 
 
-def _chosen(shards, keep, model):
-    """The shape of each matrix to quantise."""
-    every = {key: tensor for _, tensors in shards.values() for key, tensor in tensors.items()}
+def _chosen(shards: Shards, keep: list[str], model: Architecture) -> Shapes:
+    """Return the matrices to quantise. Stacked experts among them are split, in `shards` too."""
+    every = _every_tensor(shards)
     allowed = wanted(every, keep)
     if kept := model.experts.intersection(every).difference(allowed):
         raise ValueError(f"Transformers loads experts only quantised, so {min(kept)} cannot be kept")
     for _, tensors in shards.values():
         _unstack(tensors, allowed, model)
-    names = model.experts.union(filter(model.layers.get, allowed))
-    return {key: each[1] for _, tensors in shards.values() for key, each in tensors.items() if key in names}
-
-
-def convert(source, target, name, group, keep):
-    from architecture import Architecture  # it needs Transformers, which single files do without
-
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise ValueError(f"{target} exists, and is not an empty folder")
-    config, shards = json.loads((source / "config.json").read_text()), _shards(source)
-    if "quantization_config" in config or any("tilewise" in metadata for metadata, _ in shards.values()):
-        raise ValueError("it is quantised already")
-    if not (shapes := _chosen(shards, keep, model := Architecture(source))):
+    keys = model.experts.union(filter(model.layers.get, allowed))
+    if not (shapes := {key: shape for key, (_, shape, _) in _every_tensor(shards).items() if key in keys}):
         raise ValueError("it has no linear layer to quantise")
-    if model.experts.intersection(shapes) and (name == "nvfp4" or (name == "fp8" and group)):
-        raise ValueError("Transformers loads no experts in nvfp4, or in blocks of fp8")
-    every = {key: tensor for _, tensors in shards.values() for key, tensor in tensors.items()}
-    block, done, files, total = block_for(name, group, shapes), set(map(model.layers.get, shapes)), {}, 0
-    config["quantization_config"] = settings(
-        name, block, [layer for layer in model.linear if layer not in done]
-    )
+    return shapes
 
-    with staging(target) as folder, progress(every) as bar:
-        folder.mkdir()
+
+def _without_odd_layers(shapes: Shapes, model: Architecture) -> Shapes:
+    """Leave out the layers whose rows none of vLLM's groups divides, unless the model cannot do without.
+
+    One such layer, often in a vision tower, would otherwise give the whole model a smaller group.
+    """
+    odd = {key for key, (_, columns) in shapes.items() if columns % min(vllm_limits.GROUPS)}
+    if not odd or len(odd) == len(shapes) or odd & model.experts:
+        return shapes
+    print(f"keeping {len(odd)} matrices whose rows no group of {min(vllm_limits.GROUPS)} divides: {min(odd)}")
+    return {key: shape for key, shape in shapes.items() if key not in odd}
+
+
+def _block(scheme: str, group: int | None, shapes: Shapes) -> Block:
+    """Return the rows and columns that share a scale, throughout the model."""
+    fixed = SCHEMES[scheme].group
+    if fixed and group not in (None, fixed):
+        raise ValueError(f"{scheme} has groups of {fixed}, not {group}")
+    group = fixed or group
+    if scheme == "int4" and group is None:
+        sizes = (n for n in (128, 64, 32, 16, 8) if not any(columns % n for _, columns in shapes.values()))
+        group = next(sizes, None)
+    if group is None:
+        return 1, -1
+    if scheme == "fp8":
+        return group, group
+    for key, (_, columns) in shapes.items():
+        if columns % group:
+            raise ValueError(
+                f"groups of {group} do not divide the rows of {columns} in {key}; pass --keep {key}"
+            )
+    return 1, group
+
+
+def _ignored(tensors: Tensors, shapes: Shapes, model: Architecture) -> list[str]:
+    """Name all that an engine could take for a linear layer, and that is not quantised.
+
+    Transformers looks for its own names, and vLLM for those in the files. vLLM also counts routers and
+    experts as linear layers, and asks about a block's experts by a name such as layers.3.mlp.experts.0.w1.
+    """
+    done = {model.layers.get(key) for key in shapes}
+    names = [layer for layer in model.linear if layer not in done]
+    for key, (_, shape, _) in tensors.items():
+        if key.endswith(".weight") and len(shape) == 2 and key not in shapes and key not in model.embeddings:
+            names.append(key.removesuffix(".weight"))
+    if blocks := {block_number(key) for key in tensors if key in model.stacked_experts} - {None}:
+        names.append(rf"re:.*\.({'|'.join(sorted(blocks, key=int))})\.(.*\.)?experts\..*")
+    return list(dict.fromkeys(names))
+
+
+def _shared_peaks(tensors: Tensors, shapes: Shapes) -> dict[str, float]:
+    """Return the magnitude that sets each matrix's global scale in nvfp4.
+
+    vLLM joins layers that read one input, such as q, k and v, and keeps one global scale for them all. Which
+    it joins depends on the model, so all the layers of a module that have rows of one length share a scale.
+    """
+    siblings = defaultdict(list)
+    for key, (_, columns) in shapes.items():
+        module = key.rsplit(".", 2)[0]
+        siblings[module, columns].append(key)
+    peaks = {}
+    for keys in siblings.values():
+        peaks |= dict.fromkeys(keys, max(finite_peak(key, _matrix(tensors, key)) for key in keys))
+    return peaks
+
+
+def _write_shards(folder: Path, shards: Shards, shapes: Shapes, scheme: str, block: Block) -> None:
+    """Write each file of weights under its old name, and an index if there was one."""
+    every, files, total = _every_tensor(shards), {}, 0
+    peaks = _shared_peaks(every, shapes) if scheme == "nvfp4" else {}
+    with progress(every) as bar:
         for file, (metadata, tensors) in shards.items():
             contents = {}
             for key, (dtype, shape, _) in tensors.items():
-                own = parts(name, block, dtype, shape) if key in shapes else {"": (dtype, shape)}
+                own = parts(scheme, block, dtype, shape) if key in shapes else {"": (dtype, shape)}
                 contents |= {key + suffix: part for suffix, part in own.items()}
             with writer(folder / file, {"format": "pt"} | metadata, contents) as write:
-                for key, (dtype, shape, raw) in tensors.items():
+                for key, (_, shape, raw) in tensors.items():
                     arrays = {"": raw}
                     if key in shapes:
-                        weight = raw.view(FLOATS[dtype]).reshape(shape)
-                        arrays, values = quantised(name, block, weight)
+                        weight = _matrix(tensors, key)
+                        arrays, values = quantised(scheme, block, weight, peaks.get(key))
                         report(key, shape, weight, values)
                     for suffix, array in arrays.items():
                         write(key + suffix, array)
                     bar.update(raw.size)
             files |= dict.fromkeys(contents, file)
             total += sum(size_of(*part) for part in contents.values())
-        for path in {path for pattern in BESIDE for path in source.glob(pattern) if path.is_file()}:
-            if not path.name.endswith(".index.json"):
-                shutil.copyfile(path, folder / path.name)
-        (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-        if WHOLE not in shards:
-            index = {"metadata": {"total_size": total}, "weight_map": files}
-            (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")
+    if WHOLE not in shards:
+        index = {"metadata": {"total_size": total}, "weight_map": files}
+        (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")
     share = sum(every[key][2].size for key in shapes) / bar.total
     print(f"quantised {len(shapes)} matrices, which were {share:.0%} of the bytes")
+
+
+def convert(source: Path, target: Path, scheme: str, group: int | None, keep: list[str]) -> None:
+    """Write the model in `source` to the new folder `target`."""
+    shards, config = read_shards(source), read_config(source)
+    if "quantization_config" in config or any("tilewise" in metadata for metadata, _ in shards.values()):
+        raise ValueError("it is quantised already")
+    model = Architecture(source)
+    shapes = _chosen(shards, keep, model)
+    if model.experts.intersection(shapes) and (scheme == "nvfp4" or (scheme == "fp8" and group)):
+        raise ValueError("Transformers loads no experts in nvfp4, or in blocks of fp8")
+    if scheme == "int4" and group is None:
+        shapes = _without_odd_layers(shapes, model)
+    block, tensors = _block(scheme, group, shapes), _every_tensor(shards)
+    config["quantization_config"] = settings(scheme, block, _ignored(tensors, shapes, model))
+    objections = vllm_limits.objections(scheme, block, tensors, shapes, model.hidden_size)
+    if scheme != "fp8" and not model.loads_packed(shapes):
+        objections.append(
+            "Transformers will load this model only with "
+            "quantization_config=CompressedTensorsConfig(dequantize=True); fp8 needs no such option"
+        )
+    warnings = "".join(f"warning: {objection}\n" for objection in objections)
+
+    sys.stderr.write(warnings)
+    target.mkdir()
+    copy_other_files(source, target, shards)
+    _write_shards(target, shards, shapes, scheme, block)
+    (target / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
+    sys.stderr.write(warnings)  # The lines for the tensors have pushed the first copy off the screen.

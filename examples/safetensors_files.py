@@ -6,7 +6,6 @@ import json
 import math
 import os
 import re
-import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +15,7 @@ from tqdm import tqdm
 
 import tilewise as tw
 
+Tensors = dict[str, tuple[str, list[int], np.ndarray]]  # each tensor's type, shape and bytes, by its name
 FLOATS = {"F32": np.float32, "F16": np.float16, "BF16": bfloat16}
 # What the formats in use call their codes and scales.
 _QUANTISED = re.compile(r"(\.qweight|\.weight_packed|weight[._](scale|scale_inv|absmax)|\.SCB|_proj_scales)$")
@@ -26,9 +26,21 @@ def size_of(dtype, shape):
     return math.prod(shape) * (8 if dtype == "BOOL" else int(re.search(r"\d+", dtype)[0])) // 8
 
 
+def refuse_lfs_pointer(path: Path) -> None:
+    """Refuse the few lines that a clone without Git LFS has in place of a large file."""
+    with path.open("rb") as file:
+        if file.read(32).startswith(b"version https://git-lfs"):
+            raise ValueError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`")
+
+
 def read(path):
     """The metadata, and each tensor's (type, shape, bytes) in a read-only memory map."""
-    with safetensors.safe_open(path, "numpy") as file:  # it checks that the tensors fill the rest of the file
+    refuse_lfs_pointer(path)
+    try:
+        file = safetensors.safe_open(path, "numpy")  # It checks that the tensors fill the rest of the file.
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is not a whole safetensors file ({error})") from None
+    with file:
         metadata, parts = file.metadata() or {}, {name: file.get_slice(name) for name in file.offset_keys()}
         described = {name: (part.get_dtype(), part.get_shape()) for name, part in parts.items()}
     mapped, tensors = np.memmap(path, np.uint8, "r"), {}
@@ -60,10 +72,17 @@ def _measure(matrix, restored):
     return tuple(tw.reduce("norm", x) for x in pair)
 
 
+def finite_peak(name: str, matrix: np.ndarray) -> float:
+    """Return a tensor's largest magnitude, or refuse the tensor if that is not finite."""
+    peak = float(tw.reduce("absmax", matrix, dtype="f32"))
+    if not math.isfinite(peak):
+        raise ValueError(f"{name} holds an infinity or a NaN; pass --keep {name}")
+    return peak
+
+
 def report(name, shape, matrix, restored):
     """Print a tensor's error, or refuse it if `restored` would not be finite in its own type."""
-    if not np.isfinite(np.float32(tw.reduce("absmax", matrix))):
-        raise ValueError(f"{name} holds an infinity or a NaN; pass --keep {name}")
+    finite_peak(name, matrix)
     if not np.isfinite(np.float32(tw.reduce("absmax", restored, dtype=matrix.dtype))):
         raise ValueError(
             f"{name} would come back with a value that {matrix.dtype} cannot hold; pass --keep {name}"
@@ -74,14 +93,6 @@ def report(name, shape, matrix, restored):
 
 def progress(tensors):
     return tqdm(total=sum(raw.size for *_, raw in tensors.values()), unit="B", unit_scale=True)
-
-
-@contextlib.contextmanager
-def staging(path):
-    """Give a place to write a file or a folder, which becomes `path` only once it is complete."""
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as folder:
-        yield Path(folder, "whole")
-        os.replace(Path(folder, "whole"), path)
 
 
 @contextlib.contextmanager

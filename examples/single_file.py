@@ -5,7 +5,7 @@ each expert if it has rank 3 and "expert" in its name. It keeps its name, and NA
 symmetric f32 scales, one for each block. Other tensors are copied. The metadata key "tilewise" records the
 scheme and each tensor's type, shape and block, and for experts the number of rows.
 
-    int8  a block is a row; stored as I8
+    int8  a block is a row, or a group of values in one; stored as I8
     int4  a block is a group of values in a row; stored as U8 (rows, ceil(columns / 2)), low half first
     fp8   a block is a group by a group; stored as F8_E4M3
 """
@@ -14,12 +14,13 @@ import json
 import math
 
 import numpy as np
-from safetensors_files import FLOATS, progress, read, report, staging, wanted, writer
+from safetensors_files import FLOATS, progress, read, report, wanted, writer
 
 import tilewise as tw
 
-# Tilewise's type, its name in the file, and its largest value.
-SCHEMES = {"int8": ("s8", "I8", 127), "int4": ("s4", "U8", 7), "fp8": ("f8_e4m3", "F8_E4M3", 448)}
+# Tilewise's type, and its name in the file.
+SCHEMES = {"int8": ("s8", "I8"), "int4": ("s4", "U8"), "fp8": ("f8_e4m3", "F8_E4M3")}
+DEFAULT_GROUP = 128
 
 
 def matrix_shape(record):
@@ -41,8 +42,8 @@ def quantise(source, target, scheme, group, keep):
     if "tilewise" in metadata:
         raise ValueError("it is quantised already")
     if scheme not in SCHEMES:
-        raise ValueError(f"{scheme} is written only from a model's folder to a folder")
-    _, stored_type, largest = SCHEMES[scheme]
+        raise ValueError(f"{scheme} is written only from a model's folder")
+    _, stored_type = SCHEMES[scheme]
     contents, records, chosen = {}, {}, set(wanted(tensors, keep))
     for name, (dtype, shape, _) in tensors.items():
         contents[name] = dtype, shape
@@ -52,21 +53,22 @@ def quantise(source, target, scheme, group, keep):
             raise ValueError(f"the name {name}.scale is taken; pass --keep {name}")
         experts = {"rows": shape[0] * shape[1]} if len(shape) == 3 and "expert" in name else {}
         rows, columns = matrix_shape({"shape": shape} | experts)
-        block = {"int8": (1, columns), "int4": (1, group), "fp8": (group, group)}[scheme]
+        width = group or (columns if scheme == "int8" else DEFAULT_GROUP)
+        block = (width, width) if scheme == "fp8" else (1, width)
         contents[name] = stored_type, [rows, -(-columns // 2)] if scheme == "int4" else shape
         contents[f"{name}.scale"] = "F32", [-(-rows // block[0]), -(-columns // block[1])]
         records[name] = {"dtype": dtype, "shape": shape, "block": block} | experts
 
     metadata["tilewise"] = json.dumps({"scheme": scheme, "tensors": records})
-    with staging(target) as path, writer(path, metadata, contents) as write, progress(tensors) as bar:
+    with writer(target, metadata, contents) as write, progress(tensors) as bar:
         for name, (dtype, shape, raw) in tensors.items():
             stored = raw
             if record := records.get(name):
                 matrix, block = raw.view(FLOATS[dtype]).reshape(matrix_shape(record)), record["block"]
-                scales = tw.reduce("absmax", matrix, block=block, dtype="f32") / np.float32(largest)
-                scales[scales == 0] = 1  # any scale will do for a block of zeros
                 stored = np.zeros(math.prod(contents[name][1]), np.uint8)
-                codes = tw.quantize(matrix, scales, block=block, out=codes_in(stored, scheme, record))
+                codes = codes_in(stored, scheme, record)
+                scales = np.empty(contents[f"{name}.scale"][1], np.float32)
+                tw.quantize_dynamic(matrix, block=block, out=(codes, scales))
                 report(name, shape, matrix, tw.dequantize(codes, scales, block=block).numpy())
                 write(f"{name}.scale", scales)
             write(name, stored)
@@ -83,7 +85,7 @@ def restore(source, target):
     contents = {name: (dtype, shape) for name, (dtype, shape, _) in tensors.items()}
     contents |= {name: (record["dtype"], record["shape"]) for name, record in records.items()}
 
-    with staging(target) as path, writer(path, metadata, contents) as write, progress(tensors) as bar:
+    with writer(target, metadata, contents) as write, progress(tensors) as bar:
         for name, (*_, raw) in tensors.items():
             values = raw
             if record := records.get(name):

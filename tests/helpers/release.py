@@ -74,9 +74,15 @@ def device_objects(engine):
 
 
 def torch_objects():
-    from tilewise.torch import explain
+    from tilewise.torch import backend, explain
 
-    return {"tilewise.torch.explain": explain}
+    return {"tilewise.torch.backend": backend, "tilewise.torch.explain": explain}
+
+
+def recipes(root):
+    """Return the functions of examples/formats.py, which the manual offers for import."""
+    found = runpy.run_path(str(root / "examples" / "formats.py"))
+    return {name: value.__wrapped__ for name, value in found.items() if isinstance(value, type(tw.fuse(abs)))}
 
 
 def parameters(value):
@@ -212,6 +218,7 @@ def store(folder):
     texts = {
         "signatures": promised(signatures(public_objects())),
         "torch_signatures": signatures(torch_objects()),
+        "recipe_signatures": signatures(recipes(root)),
         "device_signatures": signatures(device_objects(tw.engine("opencl"))),
         "flags": command_lines(root),
         "results": {repr(op): result_of(op) for op in records() if hasattr(op, "inputs")},

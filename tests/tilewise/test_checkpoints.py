@@ -2,35 +2,16 @@
 
 import json
 import re
-import runpy
-import signal
-import sys
 
 import pytest
-from children import ROOT, python
+from checkpoints import EXAMPLES, LFS_POINTER, checkpoint, loaded, tiny
+from children import python
 from conftest import need
 
-EXAMPLES = ROOT / "examples"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = (
     "The capital of France is Paris, and the capital of Germany is Berlin. Both are large cities in Europe."
 )
-
-
-@pytest.fixture
-def checkpoint(monkeypatch):
-    """Runs the program in this process, which saves a start for each conversion."""
-    for module in ("torch", "safetensors.torch", "tqdm"):
-        need(module)
-    monkeypatch.syspath_prepend(EXAMPLES)
-    handler = signal.getsignal(signal.SIGTERM)
-
-    def run(*args):
-        monkeypatch.setattr(sys, "argv", ["checkpoint.py", *map(str, args)])
-        runpy.run_path(str(EXAMPLES / "checkpoint.py"), run_name="__main__")
-
-    yield run
-    signal.signal(signal.SIGTERM, handler)
 
 
 def test_resnet18_in_int8_equals_the_pytorch_formula(tmp_path):
@@ -50,7 +31,7 @@ def test_resnet18_in_int8_equals_the_pytorch_formula(tmp_path):
 
 
 @pytest.mark.parametrize(("scheme", "largest"), [("int8", 127), ("int4", 7), ("fp8", 448)])
-def test_checkpoint_there_and_back(checkpoint, scheme, largest, tmp_path, capsys):
+def test_checkpoint_there_and_back(scheme, largest, tmp_path, capsys):
     torch, files = need("torch"), need("safetensors.torch")
     torch.manual_seed(0)
     weights = {
@@ -71,9 +52,9 @@ def test_checkpoint_there_and_back(checkpoint, scheme, largest, tmp_path, capsys
     stored, expected = files.load_file(small), dict(others)
     for name, weight in weights.items():
         matrix = weight.flatten(1).float()
-        rows, columns = block = {"int8": (1, matrix.shape[1]), "int4": (1, 16), "fp8": (16, 16)}[scheme]
+        rows, columns = block = (16, 16) if scheme == "fp8" else (1, 16)
         scale = torch.nn.functional.max_pool2d(matrix.abs()[None], block, ceil_mode=True)[0] / largest
-        scale[scale == 0] = 1
+        scale[scale == 0] = 2**-126
         assert torch.equal(stored[f"{name}.scale"], scale)
         scale = scale.repeat_interleave(rows, 0).repeat_interleave(columns, 1)
         scale = scale[: matrix.shape[0], : matrix.shape[1]]
@@ -99,9 +80,11 @@ def test_checkpoint_there_and_back(checkpoint, scheme, largest, tmp_path, capsys
     ("action", "source", "cause"),
     [
         ("int8", "nan", "z holds an infinity or a NaN"),
-        ("int8", "cut", "header"),
-        ("int8", "missing", "No such file"),
-        ("int8", "target", "would replace"),
+        ("int8", "cut", "cut is not a whole safetensors file"),
+        ("int8", "missing", "no such file or folder"),
+        ("int8", "pointer", "pointer is a Git LFS pointer"),
+        ("restore", "pointer", "pointer is a Git LFS pointer"),
+        ("int8", ".", "has no config.json"),
         ("restore", "nan", "did not quantise"),
         ("int8", "fp8", "quantised already, as w of type F8_E4M3"),
         ("int4", "gptq", "quantised already, as w.qweight"),
@@ -110,22 +93,21 @@ def test_checkpoint_there_and_back(checkpoint, scheme, largest, tmp_path, capsys
         ("mxfp4", "nan", "only from a model's folder"),
     ],
 )
-def test_a_failed_conversion_changes_no_file(checkpoint, action, source, cause, tmp_path):
+def test_a_failed_conversion_changes_no_file(action, source, cause, tmp_path):
     torch, files = need("torch"), need("safetensors.torch")
     files.save_file({"a": torch.ones(4, 4), "z": torch.full((4, 4), torch.nan)}, tmp_path / "nan")
     (tmp_path / "cut").write_bytes((tmp_path / "nan").read_bytes()[:-5])
     files.save_file({"w": torch.ones(4, 4).to(torch.float8_e4m3fn), "s": torch.ones(4, 1)}, tmp_path / "fp8")
     files.save_file({"w.qweight": torch.ones(4, 4).int(), "w.scales": torch.ones(4, 4)}, tmp_path / "gptq")
     files.save_file({"w": torch.full((4, 4), torch.finfo().max)}, tmp_path / "largest")
-    (tmp_path / "target").write_text("earlier")
+    (tmp_path / "pointer").write_text(LFS_POINTER)
     before = set(tmp_path.iterdir())
     with pytest.raises(SystemExit, match=cause):
         checkpoint(*action.split(), tmp_path / source, tmp_path / "target")
     assert set(tmp_path.iterdir()) == before
-    assert (tmp_path / "target").read_text() == "earlier"
 
 
-def test_stacked_experts_get_a_scale_for_each_row(checkpoint, tmp_path):
+def test_stacked_experts_get_a_scale_for_each_row(tmp_path):
     torch, files = need("torch"), need("safetensors.torch")
     experts = torch.randn(3, 5, 8) * torch.logspace(-3, 3, 5)[:, None]
     files.save_file({"mlp.experts.up_proj": experts}, tmp_path / "source")
@@ -151,12 +133,6 @@ def sharded(tmp_path_factory):
     return folder, loss_of(folder)
 
 
-def loaded(folder, kind="AutoModelForCausalLM"):
-    model, found = getattr(need("transformers"), kind).from_pretrained(folder, output_loading_info=True)
-    assert not any(found.values()), found
-    return model
-
-
 def loss_of(folder):
     """And the weights, which the first call decompresses."""
     tokens = need("transformers").AutoTokenizer.from_pretrained(folder)(TEXT, return_tensors="pt").input_ids
@@ -175,7 +151,7 @@ def loss_of(folder):
         ("nvfp4", 0.12, 0.5),
     ],
 )
-def test_transformers_loads_each_scheme(checkpoint, sharded, scheme, error, rise, tmp_path, capsys):
+def test_transformers_loads_each_scheme(sharded, scheme, error, rise, tmp_path, capsys):
     """Its weights have the errors that were printed. A guess would have a loss of 10.8."""
     source, (loss, original) = sharded
     checkpoint(*scheme.split(), source, tmp_path / "small")
@@ -188,21 +164,6 @@ def test_transformers_loads_each_scheme(checkpoint, sharded, scheme, error, rise
         assert own < error and own == pytest.approx(float(printed[name]) / 100, abs=1e-3)
 
 
-def tiny(folder, family, **saving):
-    """A model of random weights, and what gives the logits of any like it."""
-    torch, transformers, _ = need("torch"), need("transformers"), need("compressed_tensors")
-    torch.manual_seed(0)
-    kind = getattr(transformers, family)
-    sizes = {"hidden_size": 96, "intermediate_size": 160, "num_attention_heads": 2, "num_key_value_heads": 2}
-    config = kind.config_class(
-        **sizes, num_hidden_layers=1, vocab_size=99, image_size=32, num_local_experts=2
-    )
-    model = kind(config).to(torch.float16 if "ViT" in family else torch.bfloat16).eval()
-    model.save_pretrained(folder, **saving)
-    given = torch.randn(1, 3, 32, 32).half() if "ViT" in family else torch.arange(9)[None]
-    return model, lambda model: model(given).logits.float()
-
-
 @pytest.mark.parametrize(
     ("family", "scheme", "saving"),
     [
@@ -213,7 +174,7 @@ def tiny(folder, family, **saving):
         ("MixtralForCausalLM", "fp8", {"save_original_format": False}),
     ],
 )
-def test_renamed_layers_embeddings_and_experts(checkpoint, family, scheme, saving, tmp_path):
+def test_renamed_layers_embeddings_and_experts(family, scheme, saving, tmp_path):
     model, logits = tiny(tmp_path / "model", family, **saving)
     checkpoint(scheme, tmp_path / "model", tmp_path / "small")
     error = (logits(loaded(tmp_path / "small", family)) - logits(model)).norm() / logits(model).norm()
@@ -223,7 +184,31 @@ def test_renamed_layers_embeddings_and_experts(checkpoint, family, scheme, savin
     assert sorted(shape[0] for shape in scales) == [96, 96, 160, 160, 160, 160] * ("Mixtral" in family)
 
 
-def test_a_group_divides_the_rows_and_kept_layers_are_ignored(checkpoint, tmp_path):
+@pytest.mark.parametrize(
+    ("family", "scheme", "packed_loads"),
+    [("Falcon", "int8", False), ("Mamba", "int8", False), ("Falcon", "fp8", True), ("Llama", "int8", True)],
+)
+@pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
+def test_a_model_that_transformers_must_dequantise_is_named(family, scheme, packed_loads, tmp_path, capsys):
+    model, logits = tiny(tmp_path / "model", f"{family}ForCausalLM", {"hidden_size": 64})
+    checkpoint(scheme, tmp_path / "model", tmp_path / "small")
+    assert ("dequantize=True" not in capsys.readouterr().err) == packed_loads
+    options = {}
+    if not packed_loads:
+        with pytest.raises(AttributeError, match="weight"):
+            loaded(tmp_path / "small")
+        options["quantization_config"] = need("transformers").CompressedTensorsConfig(dequantize=True)
+    error = logits(loaded(tmp_path / "small", **options)) - logits(model)
+    assert 0 < error.norm() < 0.04 * logits(model).norm()
+
+
+def test_experts_that_transformers_would_fill_at_random_are_refused(tmp_path):
+    tiny(tmp_path / "model", "Llama4ForCausalLM", {"intermediate_size_mlp": 64, "head_dim": 48})
+    with pytest.raises(SystemExit, match=r"random weights in model.layers.0.feed_forward.experts"):
+        checkpoint("int8", tmp_path / "model", tmp_path / "small", "--keep", "*experts*")
+
+
+def test_a_group_divides_the_rows_and_kept_layers_are_ignored(tmp_path):
     tiny(tmp_path / "model", "LlamaForCausalLM")
     checkpoint("int4", tmp_path / "model", tmp_path / "small", "--keep", "*o_proj*")
     settings = json.loads((tmp_path / "small" / "config.json").read_text())["quantization_config"]
@@ -232,7 +217,7 @@ def test_a_group_divides_the_rows_and_kept_layers_are_ignored(checkpoint, tmp_pa
     loaded(tmp_path / "small")
 
 
-def test_a_refused_model_leaves_nothing(checkpoint, tmp_path):
+def test_a_refused_model_leaves_nothing(tmp_path):
     torch, model = need("torch"), tiny(tmp_path / "model", "LlamaForCausalLM")[0]
     tiny(tmp_path / "experts", "MixtralForCausalLM")
     checkpoint("int8", tmp_path / "model", tmp_path / "done")
@@ -256,6 +241,25 @@ def test_a_refused_model_leaves_nothing(checkpoint, tmp_path):
         assert set(tmp_path.rglob("*")) == before
 
 
-def test_a_model_comes_from_the_hub(checkpoint, sharded, tmp_path):
-    checkpoint("int8", f"hf:{MODEL}", tmp_path / "smol-0.1B")
-    assert abs(loss_of(tmp_path / "smol-0.1B")[0] - sharded[1][0]) < 0.05
+def test_a_model_comes_from_the_hub(sharded, tmp_path):
+    checkpoint("int8", f"hf:{MODEL}", tmp_path / "smol.small")
+    assert abs(loss_of(tmp_path / "smol.small")[0] - sharded[1][0]) < 0.05
+
+
+def test_the_source_alone_says_whether_a_file_or_a_folder_is_written(tmp_path, monkeypatch):
+    tiny(tmp_path / "model", "LlamaForCausalLM")
+    hub = need("huggingface_hub")
+    monkeypatch.setattr(hub, "snapshot_download", lambda name, **_: tmp_path / name.removeprefix("owner/"))
+    monkeypatch.setattr(
+        hub, "hf_hub_download", lambda name, file: tmp_path / name.removeprefix("owner/") / file
+    )
+    checkpoint("int8", "hf:owner/model", tmp_path / "folder.quantised")
+    checkpoint("int8", "hf:owner/model/model.safetensors", tmp_path / "file")
+    assert (tmp_path / "folder.quantised" / "config.json").is_file() and (tmp_path / "file").is_file()
+
+
+@pytest.mark.parametrize("option", ["--group=4", "--keep=*"])
+def test_restore_refuses_options_that_it_would_ignore(option, tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        checkpoint("restore", tmp_path / "small", tmp_path / "back", option)
+    assert "restore takes neither" in capsys.readouterr().err
