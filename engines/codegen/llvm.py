@@ -171,10 +171,11 @@ class Llvm(Builder):
         self._body += [f"  br label %{after}", f"{after}:"]
 
     @contextlib.contextmanager
-    def repeat(self, scalar: bool = False) -> Iterator[Callable[[Value], None]]:
+    def repeat(self, scalar: bool = False, rolled: bool = False) -> Iterator[Callable[[Value], None]]:
         """An endless loop. Calling what it yields leaves the loop unless the condition holds.
 
         Only a `scalar` one is left for LLVM to vectorise or unroll. On others that only slows the compile.
+        NVVM unrolls them all the same, unless they are to stay `rolled`.
         """
         top, after = self._label(), self._label()
 
@@ -184,17 +185,23 @@ class Llvm(Builder):
 
         self._body += [f"  br label %{top}", f"{top}:"]
         yield proceed_if
-        self.declare('!100 = !{!"llvm.loop.disable_nonforced"}')
+        hint, name = (99, "unroll.disable") if rolled else (100, "disable_nonforced")
+        self.declare(f'!{hint} = !{{!"llvm.loop.{name}"}}')
         identity = 101 + next(self._names)
-        self.declare(f"!{identity} = distinct !{{!{identity}, !100}}")
+        self.declare(f"!{identity} = distinct !{{!{identity}, !{hint}}}")
         self._body += [f"  br label %{top}" + f", !llvm.loop !{identity}" * (not scalar), f"{after}:"]
 
     @contextlib.contextmanager
     def loop(
-        self, start: Value | int, stop: Value, step: Value | int = 1, scalar: bool = False
+        self,
+        start: Value | int,
+        stop: Value,
+        step: Value | int = 1,
+        scalar: bool = False,
+        rolled: bool = False,
     ) -> Iterator[Value]:
         counter = Variable(self, stop.like(start))
-        with self.repeat(scalar) as proceed_if:
+        with self.repeat(scalar, rolled) as proceed_if:
             index = counter.get()
             proceed_if(index < stop)
             yield index

@@ -44,7 +44,10 @@ class GpuCode(Builder, Protocol):
 
     def when(self, condition: Value) -> AbstractContextManager[None]: ...
 
-    def loop(self, start: Value, stop: Value, step: int) -> AbstractContextManager[Value]: ...
+    def loop(
+        self, start: Value, stop: Value, step: int, *, rolled: bool = False
+    ) -> AbstractContextManager[Value]:
+        """The compiler may unroll the loop, unless it is to stay `rolled`."""
 
     def variable(self, initial: Value) -> Any:
         """A value that a loop may change, with `get()` and `set(value)`."""

@@ -178,8 +178,10 @@ class OpenClCode(Builder):
         return self._block(f"if ({condition.ref})")
 
     @contextlib.contextmanager
-    def loop(self, start: Value, stop: Value, step: int) -> Iterator[Value]:
+    def loop(self, start: Value, stop: Value, step: int, *, rolled: bool = False) -> Iterator[Value]:
         name = f"v{next(self._names)}"
+        if rolled:
+            self._line("#pragma unroll 1")
         with self._block(f"for (uint {name} = {start.ref}; {name} < {stop.ref}; {name} += {step})"):
             yield Value(self, "i32", name)
 
