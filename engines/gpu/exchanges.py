@@ -115,8 +115,13 @@ class Entries:
             for column, partial in enumerate(partials):
                 self._store(fold, 0, entry, column, partial)
 
-    def totals(self, folds: Sequence[Fold], filled: Value | None) -> dict[Fold, list[Partial]]:
-        """For each column. Only the first `filled` entries count, or all with None."""
+    def totals(
+        self, folds: Sequence[Fold], filled: Value | None, needed: Value | None
+    ) -> dict[Fold, list[Partial]]:
+        """Return the totals of each column. Only the first `filled` entries count, or all with None.
+
+        A team of which `needed` is false has put no entries. It meets the barriers, and its totals are junk.
+        """
         y, columns, found = self._place.y, self._place.columns, {}
 
         def folded(fold: Fold, turn: int, first: Value, count: int, column: Value | int) -> Partial:
@@ -131,7 +136,7 @@ class Entries:
                 count, left, *_ = [*self._rounds[fold][turn:], 0, 0]
                 if left:
                     entry, column, run = y >> log2(columns), y & columns - 1, count // left
-                    with self._code.when(entry < left):
+                    with self._code.when(entry < left if needed is None else needed & (entry < left)):
                         self._store(
                             fold, turn + 1, entry, column, folded(fold, turn, entry * run, run, column)
                         )

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from ...primitives.planning.boxes import Loop
 from ...primitives.planning.plan import Stage
-from ...primitives.planning.rows import Rows, power_of_two_over, unshared
+from ...primitives.planning.rows import GUARDED_STRETCH, Rows, power_of_two_over, unshared
 from ...primitives.scalar.expression import Program
 from ...primitives.scalar.phases import phases_of
-from .code import THREADS, VECTOR_BYTES, Access
+from .code import SHARED_BYTES, THREADS, VECTOR_BYTES, Access
 from .exchanges import entry_bytes
 from .geometry import Work, pieces, position_scales, starts_of
 from .placed import Placed, bucket
@@ -38,7 +38,9 @@ class Hardware(NamedTuple):
 def _counts(program: Program) -> bool:
     """Whether it is one pass that merges counts, which takes a division except in a whole span."""
     phases = phases_of(program)
-    return len(phases.passes) == 1 and any(fold.combiner.counted for fold in phases.folds)
+    return len(phases.usual) == 1 and any(
+        fold.combiner.counted and fold.guard is None for fold in phases.folds
+    )
 
 
 class _Limits(NamedTuple):
@@ -53,13 +55,18 @@ class _Limits(NamedTuple):
     @staticmethod
     def of(program: Program, across: bool, hardware: Hardware) -> _Limits:
         phases, warp = phases_of(program), 1 if across else hardware.warp
-        entry = max(sum(map(entry_bytes, phases.folds)), 4)
+        guarded = sum(entry_bytes(fold) for fold in phases.folds if fold.guard is not None)
+        usual = sum(entry_bytes(fold) for fold in phases.folds if fold.guard is None)
+        # A device with room for twice the entries need not narrow its teams for folds that seldom run.
+        roomy = hardware.shared >= 2 * SHARED_BYTES
+        entry = max(usual, guarded, 4) if roomy else max(usual + guarded, 4)
         held = hardware.held * (2 if across else 1)
         held //= 2 if _counts(program) else 1  # the last span of a row is slow, so the shorter the better
-        while held > 8 and held * (sum(phases.varies) + entry) > _INSTRUCTIONS:
+        while held > 8 and held * (phases.usual_work + entry) > _INSTRUCTIONS:
             held //= 2
+        held *= GUARDED_STRETCH if phases.all_guarded else 1  # it loops over its slots, and holds just one
         entries = 1 << (_SHARED_BYTES // entry).bit_length() - 1
-        lanes = 4 if across and entries >= 4 * THREADS else 1
+        lanes = 4 if across and entries >= 4 * THREADS and not phases.all_guarded else 1
         return _Limits(
             held, lanes, min(THREADS if across else hardware.threads, entries * warp), entries, hardware.held
         )
@@ -71,9 +78,10 @@ def _largest_team(rows: Rows, limits: _Limits) -> int:
 
 
 def piece_length(hardware: Hardware, program: Program, rows: Rows) -> int | None:
-    limits, several = _Limits.of(program, rows.across, hardware), len(phases_of(program).passes) > 1
+    limits, several = _Limits.of(program, rows.across, hardware), len(phases_of(program).usual) > 1
     if rows.across:
         most = max(_largest_team(rows, limits) * min(limits.held // limits.lanes, limits.alone), limits.alone)
+        most *= GUARDED_STRETCH if phases_of(program).all_guarded else 1
         return most if rows.length > most else None
     too_long = rows.length > min(limits.entries, 1024) * hardware.warp * limits.held
     few = rows.length > _LONG * (2 if several else 1) and rows.box.size < _FEW_ROWS // (16 if several else 1)
@@ -130,10 +138,12 @@ def _along(placed: Placed, rows: Rows, limits: _Limits, general: bool, hardware:
         vectors = power_of_two_over(rows.length, lanes, 1 << 20) // lanes
         # Even a short row takes enough threads that one load of theirs fills its sectors.
         least = min(hardware.warp, max(vectors // 2, 1), 2 * VECTOR_BYTES // min(lanes * 2, VECTOR_BYTES))
-        team = max(vectors // slots, min(vectors // _SLOTS, limits.threads, _HOLDING_TEAM), least)
+        team = max(vectors // slots, least)
+        if not phases_of(placed.program).all_guarded:
+            team = max(team, min(vectors // _SLOTS, limits.threads, _HOLDING_TEAM))
         slots, threads = vectors // team, min(max(team, THREADS // 2), limits.threads)
     else:
-        several = len(phases_of(placed.program).passes) > 1
+        several = len(phases_of(placed.program).usual) > 1
         team = threads = limits.threads if several else min(limits.threads, THREADS)
         slots *= 2 if hardware.warp > 1 and lanes > 4 and not (several or _counts(placed.program)) else 1
         most, span = min(limits.entries, 1024), hardware.warp * slots * lanes
@@ -147,7 +157,8 @@ def _along(placed: Placed, rows: Rows, limits: _Limits, general: bool, hardware:
 def _fitted(key: Teams, rows: Rows, hardware: Hardware) -> Teams:
     phases, members = phases_of(key.program), key.team // key.warp
     key = key._replace(
-        ranks=(bucket(len(rows.box.loops) + (rows.pieces.extent > 1)), bucket(len(rows.along)))
+        ranks=(bucket(len(rows.box.loops) + (rows.pieces.extent > 1)), bucket(len(rows.along))),
+        device_warp=hardware.warp,
     )
     if not key.entries and rows.length == rows.last == key.span * members:
         return key._replace(exact=True)
@@ -156,7 +167,7 @@ def _fitted(key: Teams, rows: Rows, hardware: Hardware) -> Teams:
         return key._replace(entries=members, team=team, threads=key.threads if key.across else THREADS // 2)
     if not key.entries:
         return key
-    passes = collections.Counter(n for phase in phases.passes for n in phases.reads(phase))
+    passes = collections.Counter(n for phase in phases.usual for n in phases.reads(phase))
     stashed = [
         n
         for n in _large(key.program, rows)

@@ -4,12 +4,18 @@ A member of the team is a warp, or a thread where threads exchange nothing in re
 the row, which is a subtree, and leaves the result in shared memory as an entry. The team then folds the
 entries. A row that the team can hold stays in registers from pass to pass. A longer one is read again: from
 shared memory as far as it fits there, and then from the cache.
+
+A team skips the work of a guarded pass unless one of its rows needs it. The other teams of its block may
+decide otherwise, so it still meets the barriers. Such a pass reads the row again, a vector at a time, so that
+it adds little code to a kernel and takes few of its registers.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -37,6 +43,7 @@ class Teams(NamedTuple):
     ranks: tuple[int, int] = (1, 1)  # of the loops over rows, and of those along one
     stashed: tuple[int, ...] = ()  # the inputs that later passes read from shared memory
     stash: int = 0  # and for how many spans
+    device_warp: int = 1  # the threads that must all take part in an exchange; they may be several teams
 
     @property
     def passes(self) -> int:
@@ -74,6 +81,22 @@ class _Slot(NamedTuple):
     present: Value | None  # None if it always is
     offsets: list[Value]
     lanes: list[dict[int, Value]]  # the values of the program so far
+
+
+class _Running:
+    """A fold's partial for each column, which a loop or a branch may change. It starts as the identity."""
+
+    def __init__(self, code: GpuCode, fold: Fold, columns: int) -> None:
+        identity = fold.combiner.identity(code, fold.types)
+        self._columns = [list(map(code.variable, identity)) for _ in range(columns)]
+
+    def get(self) -> list[Partial]:
+        return [[variable.get() for variable in column] for column in self._columns]
+
+    def set(self, partials: Sequence[Partial]) -> None:
+        for column, partial in zip(self._columns, partials, strict=True):
+            for variable, value in zip(column, partial, strict=True):
+                variable.set(value)
 
 
 class _Thread:
@@ -122,22 +145,81 @@ class _Thread:
         held = [] if key.entries else self._slots(self.member, key.exact)
         spans = (self.length + (key.span - 1)) // key.span
         for phase in self.phases.passes:
-            shared = self.phases.row_values(phase.roots)
-            known = [dict(zip(shared, each, strict=True)) for each in self._of_the_row(shared)]
-            if key.entries:
-                partials = self._walk(phase, known, spans)
+            needed = self._is_needed(phase) if phase.guards else None
+            if needed is None:
+                totals = self._usual_pass(phase, held, spans)
             else:
-                self._evaluate(phase, held, known)
-                partials = {fold: self._of_a_member(fold, held) for fold in phase.folds}
+                totals = self._guarded_pass(phase, needed, spans)
             if self.shares and phase.folds:
-                for fold, each in partials.items():
-                    self.entries.put(fold, self.member, each)
-                partials = self.entries.totals(phase.folds, None if key.exact else spans)
-            self.totals |= {fold.number: each for fold, each in partials.items()}
+                totals = self.entries.totals(phase.folds, None if key.exact else spans, needed)
+            self.totals |= {fold.number: each for fold, each in totals.items()}
         with self.code.when(self.works & self.y.eq(0)):
             results = self._of_the_row([key.program.results[n] for n in self.phases.row_outputs])
             for n, values in zip(self.phases.row_outputs, zip(*results, strict=True), strict=True):
                 self.tensors[n].store(self.bases[n], self.lanewise[n], values)
+
+    def _known(self, phase: Phase) -> list[dict[int, Value]]:
+        """Return, for each column, the values that are one for its row and that a pass reads."""
+        shared = self.phases.row_values(phase.roots)
+        return [dict(zip(shared, each, strict=True)) for each in self._of_the_row(shared)]
+
+    def _usual_pass(self, phase: Phase, held: Sequence[_Slot], spans: Value) -> dict[Fold, list[Partial]]:
+        """Run a pass. Its partials become entries if the team shares any, and else they are the totals."""
+        known = self._known(phase)
+        if self.key.entries:
+            partials = self._walk(phase, known, spans)
+        else:
+            self._evaluate(phase, held, known)
+            partials = {fold: self._of_a_member(fold, held) for fold in phase.folds}
+        if self.shares:
+            for fold, each in partials.items():
+                self.entries.put(fold, self.member, each)
+        return partials
+
+    def _is_needed(self, phase: Phase) -> Value:
+        """Return whether any row of this team needs a guarded pass, or any of a team in the same warp."""
+        needed = functools.reduce(operator.or_, itertools.chain(*self._of_the_row(phase.guards)))
+        if not 1 < self.key.warp < self.key.device_warp:
+            return needed
+        votes = needed.resized("i32")
+        for bit in range(log2(self.key.warp), log2(self.key.device_warp)):
+            votes |= self.code.exchange(votes, 1 << bit)
+        return ~votes.eq(0)
+
+    def _guarded_pass(self, phase: Phase, needed: Value, spans: Value) -> dict[Fold, list[Partial]]:
+        """Run a pass if it is `needed`. It leaves entries or returns totals, as a usual one does."""
+        totals = {fold: _Running(self.code, fold, self.columns) for fold in phase.folds}
+        # The row's values that the branch computes are not known after it.
+        row_values, self.row_values = self.row_values, [values.copy() for values in self.row_values]
+        with self.code.when(needed):
+            known = self._known(phase)
+            with self.code.loop(self.member, spans, self.members, rolled=True) as entry:
+                self._fold_span(phase, known, entry, totals)
+                if self.shares:
+                    for fold, total in totals.items():
+                        self.entries.put(fold, entry, total.get())
+        self.row_values = row_values
+        return {fold: total.get() for fold, total in totals.items()}
+
+    def _fold_span(
+        self, phase: Phase, known: Sequence[dict[int, Value]], entry: Value, totals: dict[Fold, _Running]
+    ) -> None:
+        """Fold a span into `totals`, a slot at a time. A stack holds a subtree for each bit of the count."""
+        code, levels = self.code, (self.key.slots - 1).bit_length()
+        stacks = {fold: [_Running(code, fold, self.columns) for _ in range(levels)] for fold in totals}
+        with code.loop(entry.like(0), entry.like(1 << levels), 1, rolled=True) as number:
+            slot = self._slot(entry, number, False)
+            self._evaluate(phase, [slot], known)
+            for fold, total in totals.items():
+                total.set(self._of_a_member(fold, [slot]))
+            for level in range(levels):
+                ones = (2 << level) - 1
+                with code.when((number & ones).eq(ones)):  # it ends the second of two subtrees
+                    for fold, total in totals.items():
+                        total.set(list(map(fold.combiner.merge, stacks[fold][level].get(), total.get())))
+                with code.when((number & ones).eq(ones >> 1)):  # it ends the first
+                    for fold, total in totals.items():
+                        stacks[fold][level].set(total.get())
 
     def _of_the_row(self, roots: Sequence[int]) -> list[list[Value]]:
         """For each column, some values that are one for its row."""
@@ -157,18 +239,17 @@ class _Thread:
 
         return list(map(of_column, range(self.columns)))
 
-    def _slots(self, entry: Value, whole: bool) -> list[_Slot]:
-        key, slots = self.key, []
+    def _slot(self, entry: Value, number: Value | int, whole: bool) -> _Slot:
+        key = self.key
         unit = 1 if key.across else key.lanes
-        for slot in range(key.slots):
-            place = entry * key.span + ((self.y & key.warp - 1) + slot * key.warp) * unit
-            # A slot past the end reads the last vector again: with no branch, all loads fly at once.
-            along = self.along.offsets(self.first + (place if whole else at_most(place, self.length - unit)))
-            offsets = [base + offset for base, offset in zip(self.bases, along, strict=True)]
-            slots.append(
-                _Slot(place, None if whole else place < self.length, offsets, [{} for _ in range(key.lanes)])
-            )
-        return slots
+        place = entry * key.span + ((self.y & key.warp - 1) + number * key.warp) * unit
+        # A slot past the end reads the last vector again: with no branch, all loads fly at once.
+        along = self.along.offsets(self.first + (place if whole else at_most(place, self.length - unit)))
+        offsets = [base + offset for base, offset in zip(self.bases, along, strict=True)]
+        return _Slot(place, None if whole else place < self.length, offsets, [{} for _ in range(key.lanes)])
+
+    def _slots(self, entry: Value, whole: bool) -> list[_Slot]:
+        return [self._slot(entry, number, whole) for number in range(self.key.slots)]
 
     def _load(self, n: int, slot: _Slot, stashes: list[tuple[Value, list[Value]]]) -> list[Value]:
         """What is to go to the stash is noted in `stashes`, so that no store comes between two loads."""
@@ -239,23 +320,21 @@ class _Thread:
         self, phase: Phase, known: Sequence[dict[int, Value]], spans: Value
     ) -> dict[Fold, list[Partial]]:
         """One pass over a row that is not held. An ordered fold leaves an entry for each span as it goes."""
-        key, columns = self.key, range(self.columns)
-        free = [fold for fold in phase.folds if not fold.combiner.ordered]
-        running = {
-            fold: [list(map(self.code.variable, self._identity(fold))) for _ in columns] for fold in free
-        }
+        key, free = self.key, [fold for fold in phase.folds if not fold.combiner.ordered]
+        running = {fold: _Running(self.code, fold, self.columns) for fold in free}
 
         def loop(start: Value, stop: Value, whole: bool) -> None:
             with self.code.loop(start, stop, self.members) as entry:
                 slots = self._slots(entry, whole)
                 self._evaluate(phase, slots, known)
                 for fold in phase.folds:
-                    if fold not in running:
+                    if fold in running:
+                        before = enumerate(running[fold].get())
+                        running[fold].set(
+                            [self._extended(fold, each, slots, column) for column, each in before]
+                        )
+                    else:
                         self.entries.put(fold, entry, self._of_a_member(fold, slots))
-                    for column, variables in enumerate(running.get(fold, ())):
-                        further = self._extended(fold, [each.get() for each in variables], slots, column)
-                        for variable, value in zip(variables, further, strict=True):
-                            variable.set(value)
 
         start = self.member
         if key.warp > 1 or key.across:  # whole spans need no masks
@@ -265,9 +344,6 @@ class _Thread:
         loop(start, spans, False)
         self.unstashed -= self.phases.reads(phase)
         return {
-            fold: [
-                over_the_warp(self.code, self.place, fold, [[each.get() for each in variables]])
-                for variables in held
-            ]
+            fold: [over_the_warp(self.code, self.place, fold, [partial]) for partial in held.get()]
             for fold, held in running.items()
         }

@@ -27,6 +27,8 @@ from .boxes import (
 # axes that hold INNER elements are folded first, and then their results. Any layout then has long runs.
 NESTED, INNER = 1 << 18, 256
 MAX_STEP = 8  # elements between lanes that are still loaded together
+# The pieces of a guarded pass are so many times longer than others, so that few workers have to skip them.
+GUARDED_STRETCH = 16
 
 
 class Rows(NamedTuple):

@@ -2,10 +2,13 @@
 
 Every pass becomes two stages. The first folds each piece of a row into a partial, and the second folds those.
 A last stage writes the elements. The pieces are subtrees of the row's tree, so no bit changes.
+A guarded pass first becomes a stage of its own on whole rows, which an engine may split into longer pieces.
+Each of its stages keeps the guard, and so skips the rows that do not need it.
 """
 
 from __future__ import annotations
 
+import enum
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -33,10 +36,18 @@ class _Saved(NamedTuple):
     by_piece: bool
 
 
+class _Walk(enum.Enum):
+    """What a step takes for its rows."""
+
+    ROWS = enum.auto()
+    PIECES = enum.auto()
+    PARTIALS = enum.auto()  # one from each piece
+
+
 class _Step(NamedTuple):
     program: Program
     places: tuple[int | _Saved, ...]  # each operand is one of the whole program's, or is saved
-    merges: bool  # it walks the partials, not the elements
+    walk: _Walk
 
 
 class _Writer:
@@ -70,6 +81,9 @@ class _Writer:
     def _evaluate(self, roots: Sequence[int]) -> list[Value]:
         return self._phases.evaluate(self._recorder, roots, self._values, self._supply)
 
+    def _guard(self, fold: Fold) -> Value | None:
+        return None if fold.guard is None else self._evaluate([fold.guard])[0]
+
     def save(self, fold: Fold, by_piece: bool) -> None:
         for item, value in enumerate(self._totals[fold.number]):
             size = bits_of(value.type)
@@ -79,24 +93,24 @@ class _Writer:
             )
 
     def fold_elements(self, fold: Fold) -> None:
-        self._totals[fold.number] = folded(fold.name, self._evaluate(fold.leaves))
+        self._totals[fold.number] = folded(fold.name, self._evaluate(fold.leaves), self._guard(fold))
 
     def fold_partials(self, fold: Fold) -> None:
         leaves = [self._load(fold.number, item, type, True) for item, type in enumerate(fold.types)]
         if fold.combiner.indexed:
             index, span = (self._recorder.apply(op, "i64", ()) for op in ("index", "span"))
             leaves[-1] = leaves[-1] + index * span
-        self._totals[fold.number] = folded(fold.name, leaves)
+        self._totals[fold.number] = folded(fold.name, leaves, self._guard(fold))
 
     def write(self, outputs: Sequence[int]) -> None:
         program = self._phases.program
         values = self._evaluate([program.results[n] for n in outputs])
         self._outputs += [(value, program.operands[n], n) for value, n in zip(values, outputs, strict=True)]
 
-    def finish(self, merges: bool) -> _Step:
+    def finish(self, walk: _Walk) -> _Step:
         values, operands, places = zip(*self._outputs, strict=True)
         program, kept = self._recorder.finish(values, operands)
-        return _Step(program, (*places, *(self._inputs[n] for n in kept)), merges)
+        return _Step(program, (*places, *(self._inputs[n] for n in kept)), walk)
 
 
 @functools.lru_cache(maxsize=256)
@@ -104,21 +118,29 @@ def _steps(program: Program) -> tuple[_Step, ...]:
     phases, steps = phases_of(program), list[_Step]()
     folding = [phase for phase in phases.passes if phase.folds]
     for phase in folding:
-        first, second = _Writer(program), _Writer(program)
-        for fold in phase.folds:
-            first.fold_elements(fold)
-            first.save(fold, True)
-            second.fold_partials(fold)
-            if phase is not phases.passes[-1]:
-                second.save(fold, False)
-        second.write(phases.row_outputs if phase is folding[-1] else ())
-        steps += first.finish(False), second.finish(True)
+        last = _Writer(program)
+        if phase.guards and not phases.all_guarded:
+            walk = _Walk.ROWS
+            for fold in phase.folds:
+                last.fold_elements(fold)
+        else:
+            first, walk = _Writer(program), _Walk.PARTIALS
+            for fold in phase.folds:
+                first.fold_elements(fold)
+                first.save(fold, True)
+                last.fold_partials(fold)
+            steps.append(first.finish(_Walk.PIECES))
+        if phase is not phases.passes[-1]:
+            for fold in phase.folds:
+                last.save(fold, False)
+        last.write(phases.row_outputs if phase is folding[-1] else ())
+        steps.append(last.finish(walk))
     if not folding and phases.row_outputs:
         (writer := _Writer(program)).write(phases.row_outputs)
-        steps.append(writer.finish(True))
+        steps.append(writer.finish(_Walk.PARTIALS))
     if phases.passes and phases.passes[-1].outputs:
         (writer := _Writer(program)).write(phases.passes[-1].outputs)
-        steps.append(writer.finish(False))
+        steps.append(writer.finish(_Walk.PIECES))
     return tuple(steps)
 
 
@@ -168,7 +190,11 @@ class _Split:
             for p in step.places
         ]
         box = Box(loops[:first], *zip(*where, strict=True))
-        if step.merges:
+        if step.walk is _Walk.ROWS:
+            whole = whole_rows(box, loops[second:], rows.length, rows.elements)
+            outer = loops[first:second] if self.length is None else ()
+            return whole._replace(across=rows.across, outer=outer)
+        if step.walk is _Walk.PARTIALS:
             found = whole_rows(simplified(box), loops[first : first + 1], self.count, rows.elements)
             return oriented(step.program, found._replace(span=rows.span * (self.length or rows.length)))
         if self.length is None:

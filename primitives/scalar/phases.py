@@ -1,4 +1,9 @@
-"""The passes over a row that a program with folds takes. Each runs all the folds that it can."""
+"""The passes over a row that a program with folds takes. Each runs all the folds that it can.
+
+A fold is guarded if its `item` instructions have a second argument, a truth that is one for the row. The
+program uses such an item only where the guard is true. Guarded folds get passes of their own, between the
+usual ones, and a kernel skips such a pass for the rows that do not need it. Their combiners are ordered.
+"""
 
 from __future__ import annotations
 
@@ -18,6 +23,7 @@ class Fold(NamedTuple):
     leaves: tuple[int, ...]  # the instructions that give an element's own partial
     types: tuple[str, ...]
     number: int
+    guard: int | None
 
     @property
     def combiner(self) -> Combiner:
@@ -29,6 +35,24 @@ class Phase(NamedTuple):
     outputs: tuple[int, ...]  # only the last writes any, so they may lie on the inputs
     roots: tuple[int, ...]  # the instructions that those take for each element
 
+    @property
+    def guards(self) -> tuple[int, ...]:
+        """A row needs the pass if any of these is true. Every row needs a pass that has none."""
+        return tuple(sorted({fold.guard for fold in self.folds if fold.guard is not None}))
+
+
+def _guards(program: Program) -> dict[int, int]:
+    """Return the guard of each fold whose items all have the same one, which is known before the fold."""
+    named: dict[int, set[int | None]] = {}
+    for op, _, args, _ in program.code:
+        if op == "item":
+            named.setdefault(args[0], set()).add(args[1] if len(args) > 1 else None)
+    return {
+        fold: guard
+        for fold, (guard, *others) in named.items()
+        if not others and guard is not None and guard < fold
+    }
+
 
 class Phases:
     """A value either varies along the row, or is one for the whole of it."""
@@ -36,15 +60,19 @@ class Phases:
     def __init__(self, program: Program) -> None:
         self.program, code = program, program.code
         self.varies: list[bool] = []
-        ready: list[int] = []  # after how many passes each is known
-        folds: dict[int, list[Fold]] = {}
+        guards = _guards(program)
+        # When each value is known: after so many usual passes, and then so many guarded ones.
+        ready: list[tuple[int, int]] = []
+        folds: dict[tuple[int, int], list[Fold]] = {}
         for number, (op, _, args, literal) in enumerate(code):
-            after = max((ready[arg] for arg in args), default=0)
+            guard = guards.get(number)
+            awaited = args if guard is None else (*args, guard)
+            usual, guarded = max((ready[arg] for arg in awaited), default=(0, 0))
             if op == "fold":
-                folds.setdefault(after, []).append(
-                    Fold(literal, args, tuple(code[a].type for a in args), number)
-                )
-            ready.append(after + (op == "fold"))
+                usual, guarded = (usual + 1, 0) if guard is None else (usual, guarded + 1)
+                fold = Fold(literal, args, tuple(code[a].type for a in args), number, guard)
+                folds.setdefault((usual, guarded), []).append(fold)
+            ready.append((usual, guarded))
             read = op == "index" or (op == "input" and program.operands[program.outputs + literal].varies)
             self.varies.append(read or (op != "fold" and any(self.varies[arg] for arg in args)))
         self.passes = [
@@ -55,6 +83,23 @@ class Phases:
         self.row_outputs = [n for n in range(program.outputs) if not program.operands[n].varies]
         if spread := tuple(n for n in range(program.outputs) if n not in self.row_outputs):
             self.passes.append(Phase((), spread, tuple(program.results[n] for n in spread)))
+        # A stage of a split row may have just a guarded pass, and so seldom reads an element.
+        self.all_guarded = bool(self.passes) and all(phase.guards for phase in self.passes)
+        # The passes that a kernel is shaped for.
+        self.usual = [phase for phase in self.passes if not phase.guards] or self.passes
+
+    @functools.cached_property
+    def usual_work(self) -> int:
+        """The number of instructions that the usual passes take for each element."""
+        roots = [root for phase in self.usual for root in phase.roots]
+        return sum(self.varies[n] for n in self.needed(roots, self.of_the_row))
+
+    @functools.cached_property
+    def skipped_work(self) -> int:
+        """The number of instructions that only the rows with a true guard take."""
+        if len(self.usual) == len(self.passes):
+            return 0
+        return len(self.program.code) - len(self.program.needed(self.program.results, (), (), always=True))
 
     def needed(self, roots: Iterable[int], known: Container[int] = ()) -> list[int]:
         """The instructions that give `roots`, in order, down to those that are known or supplied."""
@@ -109,6 +154,8 @@ class Phases:
         first: dict[int, int] = {}
         kept: dict[int, int] = {}
         for position, phase in enumerate(self.passes):
+            if phase.guards:
+                continue
             seen = {*self.of_the_row, *first}
             for number in self.needed(phase.roots, seen):
                 if number in first and number not in kept and self.program.code[number].type != "i1":

@@ -6,13 +6,14 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ...memory.dtypes import BOOL, F32, S64, DataType
+from ...memory.dtypes import BOOL, F32, F64, S64, DataType
 from ...memory.errors import InvalidArguments
 from . import maths
 from .arithmetic import Wide, accumulator
 from .combiners import COMBINERS, Partial
-from .elements import Element, boolean, floating, integer, stored
-from .expression import Builder, Value, at_least, at_most, bits_of, constant, fma, select
+from .elements import Element, boolean, floating, integer, largest_finite, stored
+from .expression import Builder, Value, at_least, at_most, bits_of, branch, constant, select
+from .rescaling import RANGES, is_huge, may_leave_range, rescaling_for
 
 _HALF = 0xFFFFFFFF
 
@@ -25,20 +26,27 @@ class Row(NamedTuple):
     result: DataType  # as it is carried
     ddof: float
     empty: bool
+    guard: Value | None = None  # if given, the folds are needed only for the rows of which it is true
+
+    def guarded(self, guard: Value) -> Row:
+        return self._replace(guard=guard)
 
     def fold(self, combiner: str, *leaves: Value) -> Partial:
         if self.empty:
             return COMBINERS[combiner].identity(self.builder, [leaf.type for leaf in leaves])
-        return folded(combiner, leaves)
+        return folded(combiner, leaves, self.guard)
 
     def length(self) -> Value:
         count = constant(self.builder, "i64", 0) if self.empty else self.builder.apply("count", "i64", ())
         return count.op("sitofp", self.real)
 
 
-def folded(combiner: str, leaves: Partial) -> list[Value]:
-    whole = leaves[0].builder.apply("fold", leaves[0].type, leaves, combiner)
-    return [whole.op("item", leaf.type, n) for n, leaf in enumerate(leaves)]
+def folded(combiner: str, leaves: Partial, guard: Value | None = None) -> list[Value]:
+    """Return the values that a row's leaves merge to. They are arbitrary where a `guard` is false."""
+    builder = leaves[0].builder
+    whole = builder.apply("fold", leaves[0].type, leaves, combiner)
+    args = (whole,) if guard is None else (whole, guard)
+    return [builder.apply("item", leaf.type, args, n) for n, leaf in enumerate(leaves)]
 
 
 def _settled(x: Value) -> Element:
@@ -46,7 +54,7 @@ def _settled(x: Value) -> Element:
     return floating(select(x.is_nan(), math.nan, x))
 
 
-def _total(x: Value, row: Row) -> Value:
+def total_of(x: Value, row: Row) -> Value:
     return row.fold("sum", x)[0] + 0.0  # or the sign of a zero would tell how the row was padded
 
 
@@ -69,7 +77,7 @@ def _exact_total(x: Element, row: Row) -> tuple[Wide, Value]:
 
 def _sum(x: Element, row: Row) -> Element:
     if x.dtype.is_float:
-        return _settled(_total(x.real(row.real), row))
+        return _settled(total_of(x.real(row.real), row))
     return _exact_total(x, row)[0].to(row.result)
 
 
@@ -78,14 +86,19 @@ def _wrapping(combiner: str) -> Callable[[Element, Row], Element]:
 
 
 def _mean(x: Element, row: Row) -> Element:
-    total = _total(x.real(row.real), row) if x.dtype.is_float else _exact_total(x, row)[1]
-    return _settled(total / row.length())
-
-
-def _residue(x: Element, row: Row) -> Element:
-    """What the division that gives the mean rounds away."""
-    total = _total(x.real(row.real), row)
-    return floating(fma(total / row.length(), -row.length(), total) / row.length())
+    if not x.dtype.is_float:
+        return _settled(_exact_total(x, row)[1] / row.length())
+    value = x.real(row.real)
+    total = total_of(value, row)
+    mean = total / row.length()
+    if not may_leave_range(x, row.real):
+        return _settled(mean)
+    overflowed, down = ~(abs(total) < math.inf), RANGES[row.real].down
+    scaled = total_of(value * down, row.guarded(overflowed)) / row.length()
+    # The mean of finite values is finite, even if rounding has taken it just past the largest.
+    largest = largest_finite(F64 if row.real == "f64" else F32) * down
+    scaled = select(abs(scaled) < math.inf, at_most(at_least(scaled, -largest), largest), scaled)
+    return _settled(branch(overflowed, scaled * (1 / down), mean))
 
 
 def _prod(x: Element, row: Row) -> Element:
@@ -96,18 +109,56 @@ def _prod(x: Element, row: Row) -> Element:
     return Wide(~sign.eq(0), magnitude, False).to(row.result)
 
 
-def _variance(x: Element, row: Row) -> Value:
-    value = x.real(row.real)
+def _spread_value(x: Element, row: Row) -> Value:
+    """Return a float that has the same variance as the element."""
     if x.reach > 1 << 53:  # not even f64 holds these, but it may hold their differences
-        value = (_extreme(False)(x, row).value - x.value).op("uitofp", row.real)
+        return (_extreme(False)(x, row).value - x.value).op("uitofp", row.real)
+    return x.real(row.real)
+
+
+def _deviations(value: Value, row: Row) -> tuple[Value, Value]:
+    """Return the sum of the squares of a row's distances from its mean, and its first element."""
     _, first, offset, squares = row.fold("moments", value.like(1.0), value, value.like(0.0), value.like(0.0))
     unbounded = (first - first) + (offset - offset)  # NaN if any element is infinite
-    return (squares + unbounded) / at_least(row.length() - row.ddof, 0.0)
+    return squares + unbounded, first
+
+
+def _variance(squares: Value, row: Row) -> Value:
+    return squares / at_least(row.length() - row.ddof, 0.0)
+
+
+def _var(x: Element, row: Row) -> Element:
+    """A tiny row is not rescaled: where its squares are subnormal, so is its variance."""
+    value = _spread_value(x, row)
+    squares, _ = _deviations(value, row)
+    variance = _variance(squares, row)
+    if not may_leave_range(x, row.real):
+        return _settled(variance)
+    huge, down = is_huge(squares), RANGES[row.real].down
+    scaled_squares, _ = _deviations(value * down, row.guarded(huge))
+    return _settled(branch(huge, _variance(scaled_squares, row) * (1 / down) * (1 / down), variance))
+
+
+def _std(x: Element, row: Row) -> Element:
+    value = _spread_value(x, row)
+    squares, first = _deviations(value, row)
+    deviation = _variance(squares, row).op("sqrt")
+    if not may_leave_range(x, row.real):
+        return _settled(deviation)
+    needed, scale = rescaling_for(squares, row.length(), first)
+    scaled_squares, _ = _deviations(value * scale, row.guarded(needed))
+    return _settled(branch(needed, _variance(scaled_squares, row).op("sqrt") / scale, deviation))
 
 
 def _norm(x: Element, row: Row) -> Element:
     value = x.real(row.real)
-    return _settled(_total(value * value, row).op("sqrt"))
+    squares = total_of(value * value, row)
+    norm = squares.op("sqrt")
+    if not may_leave_range(x, row.real):
+        return _settled(norm)
+    needed, scale = rescaling_for(squares, row.length())
+    scaled = value * scale
+    return _settled(branch(needed, total_of(scaled * scaled, row.guarded(needed)).op("sqrt") / scale, norm))
 
 
 def _top(type: str) -> int:
@@ -173,7 +224,7 @@ def _log_mass(x: Element, row: Row) -> Value:
     """log(sum(exp(x - peak))). The peak's own 1 is kept out of the sum, where it would swallow the rest."""
     value, peak = x.real(row.real), _peak(x, row)
     ties = row.fold("whole_sum", value.eq(peak).resized("i64"))[0].op("sitofp", row.real)
-    rest = _total(select(value.eq(peak), 0.0, maths.raised_exp(value - peak)), row) / maths.raised(row.real)
+    rest = total_of(select(value.eq(peak), 0.0, maths.raised_exp(value - peak)), row) / maths.raised(row.real)
     return select(ties.eq(1.0) & (rest <= 1.0), maths.log1p(rest), maths.log(ties + rest))
 
 
@@ -202,8 +253,8 @@ REDUCTIONS = {
     "sum": Reduction(_sum, _additive),
     "prod": Reduction(_prod, _additive),
     "mean": Reduction(_mean),
-    "var": Reduction(lambda x, row: _settled(_variance(x, row)), doubles=is_long, takes_ddof=True),
-    "std": Reduction(lambda x, row: _settled(_variance(x, row).op("sqrt")), doubles=is_long, takes_ddof=True),
+    "var": Reduction(_var, doubles=is_long, takes_ddof=True),
+    "std": Reduction(_std, doubles=is_long, takes_ddof=True),
     "min": Reduction(_extreme(True), lambda dtype: dtype, True),
     "max": Reduction(_extreme(False), lambda dtype: dtype, True),
     "absmax": Reduction(_absmax, lambda dtype: dtype, True),
@@ -211,7 +262,7 @@ REDUCTIONS = {
     "argmax": Reduction(_place(False), lambda _: S64, True),
     "any": Reduction(lambda x, row: boolean(_some(x.truth(), row)), lambda _: BOOL),
     "all": Reduction(lambda x, row: boolean(~_some(~x.truth(), row)), lambda _: BOOL),
-    # The square of a type with f32's range may leave it.
+    # In f64, a type with f32's range needs no rescaling.
     "norm": Reduction(_norm, doubles=lambda dtype: dtype in ("f32", "bf16", "e8m0") or is_long(dtype)),
     "logsumexp": Reduction(lambda x, row: _settled(_peak(x, row) + _log_mass(x, row))),
 }
@@ -222,7 +273,6 @@ INGREDIENTS = {
     "wrapping_prod": Reduction(_wrapping("wrapping_product"), accumulator),
     "peak": Reduction(lambda x, row: floating(_peak(x, row))),
     "log_mass": Reduction(lambda x, row: _settled(_log_mass(x, row))),
-    "residue": Reduction(_residue),
     "magnitude": Reduction(lambda x, row: _magnitude(x.real(row.real), row)),
     "above": Reduction(lambda x, row: _magnitude(at_least(x.real(row.real), 0.0), row)),
     "below": Reduction(lambda x, row: _magnitude(at_most(x.real(row.real), 0.0), row)),

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import operator
 from collections.abc import Callable, Sequence
 
 from ....primitives.scalar.combiners import Partial, either, tree
@@ -28,20 +30,41 @@ class _Along(Kernel):
     def prepare(self) -> None:
         for fold, merger in self.trees.items():  # or the lanes of absent rows might be slow subnormals
             with self.code.loop(at_most(self.rows, self.batch), self.rows.like(self.key.register)) as row:
-                merger.store(self.places("part", fold, row * self.key.register), merger.identity)
+                merger.store(self._part(fold, row), merger.identity)
+            if fold.guard is not None:  # and so might a total whose pass is skipped
+                merger.store(self.places("total", fold, 0), merger.identity)
 
     def each_row_vector(self, visit: Visit) -> None:
         visit(self.count.like(0), self.count)
 
     def run_pass(self) -> None:
-        lanes = self.key.register
-        with self.code.loop(0, self.count) as row:
+        with self.code.loop(0, self.count) as row, self._if_needed(row):
             for fold, partial in self._row(row).items():
-                self.trees[fold].store(self.places("part", fold, row * lanes), partial)
+                self.trees[fold].store(self._part(fold, row), partial)
         for fold in self.phase.folds:
-            merger = self.trees[fold]
-            parts = [merger.load(self.places("part", fold, row * lanes)) for row in range(lanes)]
-            merger.store(self.places("total", fold, 0), merger.merged(parts))
+            total = self._merged_parts(fold) if fold.guard is None else self._merged_parts_in_a_loop(fold)
+            self.trees[fold].store(self.places("total", fold, 0), total)
+
+    def _part(self, fold: Fold, number: Value | int) -> list[Value]:
+        return self.places("part", fold, number * self.key.register)
+
+    def _merged_parts(self, fold: Fold) -> Partial:
+        """Merge the vector of each row of the batch into a lane."""
+        merger = self.trees[fold]
+        return merger.merged([merger.load(self._part(fold, row)) for row in range(self.key.register)])
+
+    def _merged_parts_in_a_loop(self, fold: Fold) -> Partial:
+        """Do the same in less code. The parts are a queue, to whose end each merged pair is added."""
+        merger, lanes = self.trees[fold], self.key.register
+        with self.code.loop(0, self.count.like(lanes - 1)) as pair:
+            both = [merger.load(self._part(fold, 2 * pair + side)) for side in (0, 1)]
+            merger.store(self._part(fold, lanes + pair), merger.merged(both))
+        return merger.load(self._part(fold, 2 * lanes - 2))
+
+    def _if_needed(self, row: Value) -> contextlib.AbstractContextManager[None]:
+        """Return a block that a row skips unless it needs this pass."""
+        guards = [self.row_value(self.code, guard, row) for guard in self.phase.guards]
+        return self.code.when(functools.reduce(operator.or_, guards)) if guards else contextlib.nullcontext()
 
     def _row(self, row: Value) -> dict[Fold, Partial]:
         vectors, size = self.vectors, self.key.group * self.key.lanes
@@ -95,12 +118,18 @@ class _Along(Kernel):
 
     def _prefetch(self, starts: Sequence[Value], index: Value) -> None:
         """Along one run, each pass fetches its share of the next batch, so that memory never rests."""
-        passes = len(self.phases.passes) - (not self.key.streams and bool(self.phases.passes[-1].outputs))
+        usual = self.phases.usual
+        if self.phase.guards:
+            return
+        turn, passes = (
+            usual.index(self.phase),
+            len(usual) - (not self.key.streams and bool(usual[-1].outputs)),
+        )
         if passes <= 1 or self.key.depth > 1:
             if self.position == self.busiest:
                 self.prefetch(lambda n: self.access[n].at(starts[n], index))
-        elif self.position < passes:
-            share = (self.length * self.position + index) * -(-(1 << 16) // passes) >> 16
+        elif turn < passes:
+            share = (self.length * turn + index) * -(-(1 << 16) // passes) >> 16
             self.prefetch(lambda n: self.access[n].at(starts[n], share), passes)
 
     def _put(self, fold: Fold, leaves: Partial, index: Value, count: Value | None) -> None:

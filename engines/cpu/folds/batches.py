@@ -5,7 +5,14 @@ from __future__ import annotations
 import operator
 
 from ....primitives.planning.boxes import Loop
-from ....primitives.planning.rows import MAX_STEP, Rows, on_bytes, power_of_two_over, unshared
+from ....primitives.planning.rows import (
+    GUARDED_STRETCH,
+    MAX_STEP,
+    Rows,
+    on_bytes,
+    power_of_two_over,
+    unshared,
+)
 from ....primitives.scalar.expression import Program
 from ....primitives.scalar.phases import phases_of
 from .. import driver
@@ -30,21 +37,23 @@ _NEAR = 4096  # how far ahead a single pass prefetches, in bytes
 
 def _strip(program: Program, rows: Rows) -> int:
     """The rows of a batch, across."""
-    if len(phases_of(program).passes) == 1 and rows.length > MAX_STEP:
+    if len(phases_of(program).usual) == 1 and rows.length > MAX_STEP:
         return _STRIP
     return 256 if rows.length <= _STRIP_ELEMENTS // 256 else 64
 
 
 def piece_length(program: Program, rows: Rows) -> int | None:
-    several = len(phases_of(program).passes) > 1
+    phases = phases_of(program)
+    several, stretch = len(phases.usual) > 1, GUARDED_STRETCH if phases.all_guarded else 1
     if not rows.across:
-        few = rows.length > _PIECE * (8 if several else 4) and rows.box.size < _FEW_TILES // (
+        piece = _PIECE * stretch
+        few = rows.length > piece * (8 if several else 4) and rows.box.size < _FEW_TILES // (
             8 if several else 1
         )
-        return _PIECE if few or rows.length > _LONGEST else None
+        return piece if few or rows.length > _LONGEST else None
     columns = rows.box.loops[0].extent
     width = power_of_two_over(columns, 16, _strip(program, rows))
-    piece = max(_STRIP_ELEMENTS // power_of_two_over(columns, 16, _STRIP), 256)
+    piece = max(_STRIP_ELEMENTS // power_of_two_over(columns, 16, _STRIP), 256) * stretch
     if rows.length <= 2 * piece:
         return None
     if several:
@@ -79,9 +88,7 @@ def _key(program: Program, rows: Rows, large: bool, general: bool, target: Targe
     if rows.across:
         lanes = register = 16
         aligned = len(rows.along) == 1 or rows.along[0].extent % 4 == 0
-        light = (
-            not slow and not any(phase.outputs for phase in phases.passes) and sum(phases.varies) <= _LIGHT
-        )
+        light = not slow and not any(phase.outputs for phase in phases.passes) and phases.usual_work <= _LIGHT
         merged, dealt = 4 if light and rows.length > 32 and aligned else 1, False
         group, narrow = power_of_two_over(rows.length, 2, 8), rows.box.loops[0].extent <= lanes
         deep = rows.length > group
@@ -133,8 +140,9 @@ def _grain(program: Program, rows: Rows) -> int:
 def fold_tiling(program: Program, rows: Rows, large: bool, general: bool, target: Target) -> Tiling:
     key, count = _key(program, rows, large, general, target), len(program.operands)
     first, *others = rows.box.loops or [Loop(1, (0,) * count)]
-    several, length = len(phases_of(program).passes) > 1, power_of_two_over(rows.length, 1 << 4, 1 << 16)
-    fitting = max(_TILE_WORK // (length * element_work(program)), 1)
+    several, length = len(phases_of(program).usual) > 1, power_of_two_over(rows.length, 1 << 4, 1 << 16)
+    each_element = element_work(program) - phases_of(program).skipped_work
+    fitting = max(_TILE_WORK // (length * each_element), 1)
     if rows.across:
         batch = key.lanes if key.narrow else power_of_two_over(first.extent, 64, _strip(program, rows))
     else:
@@ -158,7 +166,7 @@ def fold_tiling(program: Program, rows: Rows, large: bool, general: bool, target
     pieces = Loop(rows.pieces.extent, (*rows.pieces.strides, 0, 1))
     rest = [Loop(extent, (*strides, 0, 0)) for extent, strides in others]
     outer = [pieces, tiles, *rest] if first.extent > tile and not rows.across else [tiles, pieces, *rest]
-    work = rows.length * first.extent // tiles.extent * element_work(program) + LINE
+    work = rows.length * first.extent // tiles.extent * each_element + LINE
     steps = Steps([Step(key, list(words))], [sum(key.areas(batch, rows.length).values()) + LINE])
     return Tiling(
         (0,) * count, [*map(addressing, program.operands), *[driver.COUNTER] * 2], outer, work, steps

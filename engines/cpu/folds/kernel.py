@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from ....primitives.scalar.combiners import Partial
 from ....primitives.scalar.expression import Value, at_most, select
 from ....primitives.scalar.phases import Fold, Phase, phases_of
-from ...codegen.llvm import Variable
+from ...codegen.llvm import Variable, typed
 from ..code import LINE, CpuCode
 from ..compiler import Target
 from .key import BATCH, ELEMENTS, GRAIN, HEADER, LAST, LENGTH, PIECES, ROWS, SPAN, TILE, Folds, size_of
-from .lanes import Lanes, dealt, dealt_order, undealt
+from .lanes import Lanes, dealt, dealt_order, first_lanes, undealt
 from .trees import Tree, assign, read
 
 Visit = Callable[[Value, Value | None], None]  # at an index, on so many lanes or on all
@@ -66,12 +68,9 @@ class Kernel:
         return code.source()
 
     def __init__(self, key: Folds, code: CpuCode, parameters: Value, slots: Value) -> None:
-        self.key, self.code, self.phases = key, code, phases_of(key.program)
-        self.operands, self.vectors = key.program.operands, code.vectors(key.lanes)
+        self.code, self.phases, self.operands = code, phases_of(key.program), key.program.operands
         self.registers = code.vectors(key.register)
-        self.order = (
-            [0] * key.lanes if key.across else dealt_order(key.lanes) if key.dealt else range(key.lanes)
-        )
+        self._write_with(key)
         words = (code.word(parameters, n) for n in itertools.count())
         self.header, self.extents = (list(itertools.islice(words, n)) for n in (HEADER, key.depth))
         columns = [list(itertools.islice(words, 2 + key.depth)) for _ in self.operands]
@@ -96,24 +95,38 @@ class Kernel:
         ]
         self.trees = {fold: Tree(self.registers, fold, key.across) for fold in self.phases.folds}
 
+    def _write_with(self, key: Folds) -> None:
+        """Set the key that the next passes are written with, and their vectors."""
+        self.key, self.vectors = key, self.code.vectors(key.lanes)
+        self.order = (
+            [0] * key.lanes if key.across else dealt_order(key.lanes) if key.dealt else range(key.lanes)
+        )
+
     def places(self, name: str, fold: Fold, index: Value | int) -> list[Value]:
         return [self.areas[name, fold.number, n] + index * size_of(type) for n, type in enumerate(fold.types)]
 
     def emit(self) -> None:
+        key = self.key
         self.prepare()
         with self.code.loop(0, self.rows, self.batch) as top:
             self.count = at_most(self.rows - top, self.batch)
             self.starts = [base + top * stride for base, stride in zip(self.bases, self.between, strict=True)]
-            for position, phase in enumerate(self.phases.passes):
-                self.position, self.phase = position, phase
-                self.ordered = [fold for fold in phase.folds if fold.combiner.ordered]
-                self.free = [fold for fold in phase.folds if not fold.combiner.ordered]
-                self.loaded = [n for n, at in self.key.kept if at < position]
-                self.shared = self.phases.row_values(phase.roots, self.loaded)
-                self._row_step(self.shared, self.phases.row_outputs if phase.outputs else ())
-                self.run_pass()
+            for guards, group in itertools.groupby(self.phases.passes, lambda phase: phase.guards):
+                self._write_with(key.compact() if guards else key)
+                with self.code.when(self._any_row(guards)) if guards else contextlib.nullcontext():
+                    for phase in group:
+                        self._emit_pass(phase)
             if not any(phase.outputs for phase in self.phases.passes):
                 self._row_step((), self.phases.row_outputs)
+
+    def _emit_pass(self, phase: Phase) -> None:
+        self.position, self.phase = self.phases.passes.index(phase), phase
+        self.ordered = [fold for fold in phase.folds if fold.combiner.ordered]
+        self.free = [fold for fold in phase.folds if not fold.combiner.ordered]
+        self.loaded = [n for n, at in self.key.kept if at < self.position]
+        self.shared = self.phases.row_values(phase.roots, self.loaded)
+        self._row_step([*self.shared, *phase.guards], self.phases.row_outputs if phase.outputs else ())
+        self.run_pass()
 
     def prepare(self) -> None:
         """Once a tile."""
@@ -124,22 +137,41 @@ class Kernel:
     def each_row_vector(self, visit: Visit) -> None:
         raise NotImplementedError
 
+    def _of_the_rows(self, roots: Sequence[int], row: Value, count: Value | None) -> list[Value]:
+        """Compute some values that are one for a row, with a lane for each row from `row` on."""
+        program, vectors = self.key.program, self.registers
+
+        def supply(number: int) -> Value:
+            op, type, args, literal = program.code[number]
+            if op == "item":
+                return vectors.load(self.areas["total", args[0], literal] + row * size_of(type), type)
+            if (n := self.phases.operand(number)) is None:
+                return vectors.splat(self.header[ELEMENTS if op == "count" else SPAN])
+            if self.operands[n].is_scalar:
+                return vectors.splat(self.code.load(self.bases[n], type))
+            return self.access[n].load(vectors, self.access[n].at(self.starts[n], row), count)
+
+        return self.phases.evaluate(vectors, roots, {}, supply)
+
+    def _any_row(self, guards: Sequence[int]) -> Value:
+        """Return whether any of the guards is true of any row of the batch."""
+        bits = f"i{self.key.register}"
+        found = Variable(self.code, self.code.number(0, bits))
+
+        def visit(row: Value, count: Value | None) -> None:
+            needed = functools.reduce(operator.or_, self._of_the_rows(guards, row, count))
+            if count is not None:
+                needed &= first_lanes(self.registers, count)
+            found.set(found.get() | self.code.assign(bits, f"bitcast {typed(needed)} to {bits}"))
+
+        self.each_row_vector(visit)
+        return ~found.get().eq(0)
+
     def _row_step(self, shared: Sequence[int], outputs: Sequence[int]) -> None:
         program, vectors = self.key.program, self.registers
 
         def visit(row: Value, count: Value | None) -> None:
-            def supply(number: int) -> Value:
-                op, type, args, literal = program.code[number]
-                if op == "item":
-                    return vectors.load(self.areas["total", args[0], literal] + row * size_of(type), type)
-                if (n := self.phases.operand(number)) is None:
-                    return vectors.splat(self.header[ELEMENTS if op == "count" else SPAN])
-                if self.operands[n].is_scalar:
-                    return vectors.splat(self.code.load(self.bases[n], type))
-                return self.access[n].load(vectors, self.access[n].at(self.starts[n], row), count)
-
-            roots = [*shared, *(program.results[n] for n in outputs)]
-            values = self.phases.evaluate(vectors, roots, {}, supply)
+            values = self._of_the_rows([*shared, *(program.results[n] for n in outputs)], row, count)
             for number, value in zip(shared, values, strict=False):
                 stored = value.resized("i8") if value.type == "i1" else value
                 self.code.store(self.areas["row", number] + row * size_of(value.type), stored)
@@ -234,8 +266,9 @@ class Kernel:
     @functools.cached_property
     def busiest(self) -> int:
         """The pass that has the most time to wait for memory."""
-        efforts = [len(self.phases.needed(p.roots, self.phases.of_the_row)) for p in self.phases.passes]
-        return efforts.index(max(efforts[:-1] or efforts))
+        usual = self.phases.usual
+        efforts = [len(self.phases.needed(phase.roots, self.phases.of_the_row)) for phase in usual]
+        return self.phases.passes.index(usual[efforts.index(max(efforts[:-1] or efforts))])
 
     def leaves(self, fold: Fold, index: Value | int, whole: bool = True) -> list[Value]:
         """What is known of a `whole` vector is a literal, so that LLVM works out a group's counts."""

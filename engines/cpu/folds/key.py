@@ -12,6 +12,7 @@ from .trees import LEVELS
 # prefetch distance and its strides along a row. The operands' slots are followed by the number of the tile's
 # first row, that of its piece, and the buffer.
 ROWS, TILE, BATCH, LENGTH, LAST, PIECES, ELEMENTS, SPAN, GRAIN, HEADER = range(10)
+_COMPACT_GROUP = 2
 
 
 class Folds(NamedTuple):
@@ -37,20 +38,37 @@ class Folds(NamedTuple):
         """Whether each lane is a row, which the subclass says."""
         raise NotImplementedError
 
+    def compact(self) -> Folds:
+        """Return the key that a guarded pass is written with. Its code is short, as it seldom runs."""
+        vectors = self.group * self.merged
+        return self._replace(
+            lanes=self.register,
+            merged=1,
+            dealt=False,
+            group=min(vectors, _COMPACT_GROUP),
+            deep=self.deep or vectors > _COMPACT_GROUP,
+            kept=(),
+            fetched=(),
+        )
+
     def areas(self, batch: Any, length: Any) -> dict[Any, Any]:
         """The bytes of each part of the buffer. The planner gives it integers, and the kernel its values."""
         phases, code, lanes = phases_of(self.program), self.program.code, self.register
         room = self.room(batch)
         sizes: dict[Any, Any] = {}
         for fold in phases.folds:
+            key, parts = (self, lanes) if fold.guard is None else (self.compact(), 2 * lanes)
             for item, type in enumerate(fold.types):
-                counts = {"total": room, "part": 0 if self.across else lanes * lanes}
+                counts = {"total": room, "part": 0 if self.across else parts * lanes}
                 if fold.combiner.ordered:
-                    counts["leaves"] = self.group * room if self.across else (self.group + 1) * lanes
-                    counts["stack"] = (LEVELS * self.deep) * (room if self.across else lanes)
+                    counts["leaves"] = key.group * room if self.across else (key.group + 1) * lanes
+                    counts["stack"] = (LEVELS * key.deep) * (room if self.across else lanes)
                 sizes |= {(name, fold.number, item): n * size_of(type) for name, n in counts.items()}
         for phase in phases.passes:
-            sizes |= {("row", n): room * size_of(code[n].type) for n in phases.row_values(phase.roots)}
+            sizes |= {
+                ("row", n): room * size_of(code[n].type)
+                for n in (*phases.row_values(phase.roots), *phase.guards)
+            }
         for n, _ in self.kept:
             count = length * room if self.across else batch * self.pitch(length)
             sizes["kept", n] = count * size_of(code[n].type)
