@@ -12,7 +12,7 @@ from ...memory.dtypes import BOOL, E8M0, F32, F64, S8, U8, DataType, data_type
 from ...memory.errors import InvalidArguments
 from ...memory.tags import row_major
 from ..attributes import NUMBERS, as_number
-from ..scalar import formulas
+from ..scalar import formulas, normalization
 from ..scalar.elements import Element, Source, floating, largest_finite
 from ..scalar.expression import Value, fma
 from ..scalar.reductions import REDUCTIONS, is_long, reduction_name
@@ -20,7 +20,7 @@ from .dataflow import Dataflow
 from .indexing import aligned, along, as_block
 from .node import Info, Mode
 from .pointwise import Geometry, Move, Pointwise, Quantize, broadcasting, checked_axis
-from .reductions import Axes, Reduce, as_axes, checked_axes
+from .reductions import Axes, Reduce, Statistic, as_axes, checked_axes
 
 Spelled = tuple[Pointwise, Sequence[int]]
 
@@ -66,6 +66,10 @@ class _Steps:
 
     def reduce(self, name: str, source: int) -> int:
         return self._flow.add(Reduce(name, self._axis, True, carry=self._carry), source)
+
+    def statistic(self, field: str, source: int, eps: int, short: bool) -> int:
+        node = Statistic(self._name, self._axis, True, carry=self._carry, field=field, short=short)
+        return self._flow.add(node, source, eps)
 
     def apply(self, function: Callable[..., Value], *inputs: int) -> int:
         return self._flow.add(Formula(self._name, function, carry=self._carry), *inputs)
@@ -134,18 +138,15 @@ class Normalizing(Pointwise):
         (x, eps, *terms), steps = inputs, _Steps(flow, self.name, inputs[0], self.axis, carry)
         if flow.infos[eps].shape:
             raise InvalidArguments(f"eps is a number, not of shape {flow.infos[eps].shape}")
-        rest: list[int] = []  # what the rounded mean leaves of the true one
-        product: Callable[..., Value] = operator.mul
+        held = flow.infos[x].held
+        short = held.is_float and max(held.bits, (dtype or held).bits) <= 16
+        formula: Callable[..., Value]
         if self.name == "layer_norm":
-            source, held = x, flow.infos[x].held
-            x = steps.apply(operator.sub, x, steps.reduce("mean", x))
-            # Short floats that are close enough to cancel have an exact sum, so they need no second one.
-            short = held.is_float and max(held.bits, (dtype or held).bits) <= 16
-            rest = [steps.reduce("residue", source) if short else steps.reduce("mean", x)]
-            product = formulas.shifted_product if short else formulas.centred_product
-        square = steps.reduce("mean", steps.apply(operator.mul, x, x))
-        factor = steps.apply(formulas.inverse_deviation, square, eps, *rest)
-        unit = steps.apply(product, x, *rest, factor)
+            fields = ["scale", "mean", "rest", "factor"]
+            formula = normalization.short_layer_normalized if short else normalization.layer_normalized
+        else:
+            fields, formula = ["scale", "factor"], normalization.rms_normalized
+        unit = steps.apply(formula, x, *(steps.statistic(field, x, eps, short) for field in fields))
         return Affine(self.name, self.axis, given=self.given), [unit, *terms]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,9 @@ from ...memory.dtypes import BOOL, F32, F64, DataType
 from ...memory.errors import InvalidArguments
 from ...memory.tags import Layout, parse_layout
 from ..scalar.arithmetic import accumulator
-from ..scalar.elements import Element, Source
+from ..scalar.elements import Element, Source, floating, stored
+from ..scalar.expression import Operand, Recorder
+from ..scalar.normalization import layer_statistics, rms_statistics
 from ..scalar.reductions import INGREDIENTS, REDUCTIONS, Row
 from .indexing import WHOLE, Frame, aligned, block_counts, full_block
 from .node import Info, Mode, Node
@@ -19,6 +22,7 @@ from .pointwise import checked_axis
 
 Axes = int | tuple[int, ...] | None
 _TABLE = REDUCTIONS | INGREDIENTS
+_ROW_COST = 4  # of walking a row
 
 
 def as_axes(axis: Any) -> Axes:
@@ -88,4 +92,51 @@ class Reduce(Node):
         return _TABLE[self.name].form(x, Row(x.value.builder, mode.real, mode.result, self.ddof, self.empty))
 
     def cost(self, info: Info, inputs: Sequence[Info]) -> int:
-        return 4 + super().cost(info, inputs) // 2  # most of its operations run once a row
+        (source,) = inputs
+        dtype = source.held if source.held.is_float else source.dtype
+        return _ROW_COST + _usual_operations(self, info.mode, dtype) // 8  # most of them run once a row
+
+
+@functools.lru_cache(maxsize=1024)
+def _usual_operations(node: Reduce, mode: Mode, dtype: DataType) -> int:
+    """Count the operations of a reduction, without those that only rescaled rows take."""
+    recorder = Recorder()
+    result = node.lower(mode, stored(recorder.input(Operand(dtype)), dtype))
+    program, _ = recorder.finish([result.bits], [Operand(result.dtype)])
+    usual = program.needed(program.results, (), (), always=True)
+    return sum(program.code[n].op not in ("input", "const", "bitcast") for n in usual)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Statistic(Reduce):
+    """One of the `Statistics` that the norm `name` takes from a row. Its inputs are the source and eps.
+
+    Those of one norm record the same folds, so a kernel runs each once.
+    """
+
+    field: str
+    short: bool = False
+
+    @property
+    def label(self) -> str:
+        return self.name
+
+    def infer(self, inputs: Sequence[Info]) -> Info:
+        source, eps = inputs
+        carry = F64 if eps.held is F64 else self.carry
+        info = Reduce("mean", self.axis, self.keepdims, carry=carry).infer([source])
+        return info._replace(maps=(*info.maps, ()))
+
+    def lower(self, mode: Mode, *inputs: Source) -> Element:
+        x = inputs[0].exact()
+        if self.empty:  # there is no element to normalise
+            return floating(x.real(mode.real).like(0.0))
+        row, eps = Row(x.value.builder, mode.real, mode.result, 0, False), inputs[1].real(mode.real)
+        if self.name == "layer_norm":
+            statistics = layer_statistics(x, eps, row, self.short)
+        else:
+            statistics = rms_statistics(x, eps, row)
+        return floating(getattr(statistics, self.field))
+
+    def cost(self, info: Info, inputs: Sequence[Info]) -> int:
+        return _ROW_COST

@@ -1,4 +1,4 @@
-"""The pointwise steps of softmax, the norms and dynamic quantisation."""
+"""The pointwise steps of softmax and of dynamic quantisation."""
 
 from __future__ import annotations
 
@@ -35,21 +35,7 @@ def log_share(x: Value, peak: Value, log_mass: Value) -> Value:
     return below_peak(x, peak) - select(log_mass.eq(-math.inf), 0.0, log_mass)
 
 
-def inverse_deviation(mean_square: Value, eps: Value, mean: Value | None = None) -> Value:
-    variance = mean_square if mean is None else at_least(fma(-mean, mean, mean_square), 0.0)
-    return 1.0 / (variance + eps).op("sqrt")
-
-
-def centred_product(x: Value, mean: Value, factor: Value) -> Value:
-    return (x - mean) * factor
-
-
-def shifted_product(x: Value, mean: Value, factor: Value) -> Value:
-    """The same in one step an element, for a mean that is 0 where the row is constant."""
-    return fma(x, factor, -(mean * factor))
-
-
-def _least_positive(dtype: DataType) -> float:
+def least_positive(dtype: DataType) -> float:
     if dtype in (F32, F64):
         return 2.0 ** (-149 if dtype is F32 else -1074)
     return 2.0**-127 if dtype is E8M0 else 2.0 ** (1 - FORMATS[dtype].bias - FORMATS[dtype].mantissa)
@@ -63,7 +49,7 @@ def scale(reaches: list[Value], steps: float, dtype: DataType, rounding: str) ->
     quotient = span / steps
     if len(reaches) > 1:
         quotient = select(span < math.inf, quotient, reaches[0] / steps + reaches[1] / steps)
-    least, largest = _least_positive(dtype), largest_finite(dtype)
+    least, largest = least_positive(dtype), largest_finite(dtype)
     if dtype in (F32, F64, BF16):  # what reads the scale of zeros may flush subnormals, or be slow on them
         quotient = select(span.eq(0.0), 2.0**-126, quotient)
     near = floating(at_most(at_least(quotient, least), largest)).to(dtype)

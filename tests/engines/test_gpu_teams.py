@@ -15,6 +15,7 @@ from tilewise.engines.gpu.team_geometry import Hardware, piece_length, team_laun
 from tilewise.engines.opencl.code import OpenClCode
 from tilewise.primitives.planning import planner
 from tilewise.primitives.planning.splitting import split
+from tilewise.primitives.scalar.phases import phases_of
 
 H100 = Hardware(32, 1024, 32, 227 << 10)
 
@@ -37,10 +38,21 @@ def test_family_is_chosen_and_compiles(name):
     assert not re.search(r"\.local|atom\.|red\.", compiler.to_ptx(source, 90).decode().replace("shared.", ""))
 
 
-@pytest.mark.parametrize("name", TEAMS)
-def test_family_agrees_with_the_cpu(engine, name):
+def has_guards(op):
+    programs = (program for stage in op.plan.stages for program, _ in stage.folds)
+    return any(phase.guards for program in programs for phase in phases_of(program).passes)
+
+
+@pytest.mark.parametrize(
+    ("name", "spikes"),
+    [*((name, 0) for name in TEAMS), *((name, 3) for name in TEAMS if has_guards(TEAMS[name][0]))],
+)
+def test_family_agrees_with_the_cpu(engine, name, spikes):
+    """A spike is a huge element, whose row takes the guarded passes."""
     op, cpu, rng = TEAMS[name][0], tw.engine("cpu"), np.random.default_rng(0)
-    near = [tw.reorder(rng.normal(1, 2, desc.shape), out=cpu.create_memory(desc)) for desc in op.inputs]
+    values = [rng.normal(1, 2, desc.shape) for desc in op.inputs]
+    values[0].flat[np.linspace(0, values[0].size // 3, spikes, dtype=int)] = 2.0**65
+    near = [tw.reorder(x, out=cpu.create_memory(desc)) for x, desc in zip(values, op.inputs, strict=True)]
     far = [tw.reorder(each, out=engine.create_memory(each.desc)) for each in near]
     expected, found = cpu.create_memory(op.dst), engine.create_memory(op.dst)
     list(cpu.primitive_descs(op))[-2].create().execute(*near, dst=expected)
