@@ -1,5 +1,7 @@
 """Our own functions as custom operations, under PyTorch's tracers."""
 
+import io
+
 import numpy as np
 import pytest
 from children import python, script
@@ -50,8 +52,7 @@ def traced(function, tracer, x):
     if tracer in ("real", "symbolic"):
         return make_fx(lambda x: function(x), tracing_mode=tracer)(x)
     if tracer == "export":
-        module = type("Calls", (torch.nn.Module,), {"forward": lambda self, x: function(x)})()
-        return torch.export.export(module, (x,)).module()
+        return exported(function, x).module()
     torch.compiler.reset()
     return torch.compile(function, backend=tracer, fullgraph=True)
 
@@ -78,6 +79,26 @@ def test_fake_results_are_laid_out_as_real_ones(name):
             expected.stride(),
             expected.dtype,
         )
+
+
+def exported(function, *args, **options):
+    module = type("Calls", (torch.nn.Module,), {"forward": lambda self, x: function(x)})()
+    return torch.export.export(module, args, **options)
+
+
+@pytest.mark.parametrize("name", ["binary", "eltwise", "quantize_dynamic", "fused"])
+def test_an_exported_program_with_a_dynamic_size_is_saved_and_loaded(name):
+    dynamic, file = ({0: torch.export.Dim("rows", min=3)},), io.BytesIO()
+    torch.export.save(exported(CALLS[name], torch.rand(5, 6), dynamic_shapes=dynamic), file)
+    file.seek(0)
+    x = torch.rand(9, 6)
+    torch.testing.assert_close(torch.export.load(file).module()(x), CALLS[name](x), rtol=0, atol=0)
+
+
+def test_an_exported_call_refuses_a_tensor_that_needs_a_gradient():
+    module = exported(lambda x: tw.eltwise("square", x) + x, torch.ones(2)).module()
+    with pytest.raises(tw.InvalidArguments, match="needs a gradient"):
+        module(torch.ones(2, requires_grad=True))
 
 
 def test_each_object_has_its_own_fused_method():

@@ -57,6 +57,11 @@ def _modulo(name: str, b: Builder, x: Operand, y: Operand) -> Term:
 
 
 def _divide(b: Builder, x: Operand, y: Operand, rounding_mode: str | None = None) -> Term:
+    if rounding_mode and b.types.common.is_float:
+        # PyTorch's CPU and CUDA kernels round these quotients differently, and a last bit makes a whole step.
+        by_number = not isinstance(y, Term) or not y.ndim
+        if widened(b.types.common) is not b.types.common or (by_number and rounding_mode == "trunc"):
+            raise Unimplemented("its quotient depends on how the device rounds")
     if b.types.narrow and not isinstance(y, Term) and 1e-30 < abs(y) < 1e30:  # f32 has bits to spare
         return b.apply("mul", x, 1 / y)
     quotient = _dividing("floor_divide" if rounding_mode == "floor" else "div", b, x, y)
@@ -130,7 +135,7 @@ POINTWISE: dict[str, Rule] = {
     "bitwise_not": lambda b, x: b.apply("eq", x, False) if x.dtype is BOOL else b.apply("invert", x),
     "clamp": _clamp,
     "div": _divide,
-    "floor_divide": functools.partial(_dividing, "floor_divide"),
+    "floor_divide": functools.partial(_divide, rounding_mode="floor"),
     "gelu": lambda b, x, approximate="none": b.apply(_GELU[approximate], x),
     "gelu_backward": _gelu_backward,
     "lerp": _lerp,
@@ -158,6 +163,8 @@ def _reduced(
 def _total(
     name: str, b: Builder, x: Term, dim: Dims = None, keepdim: bool = False, dtype: Any = None
 ) -> Term:
+    if name == "mean" and x.dtype is not b.types.result and widened(b.types.result) is not b.types.result:
+        raise Unimplemented("whether its elements are rounded first depends on the device")
     name = name if b.types.result.is_float else f"wrapping_{name}"
     return _reduced(name, b, x if dtype is None else b.cast(x, b.types.result), dim, keepdim)
 

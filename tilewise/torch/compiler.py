@@ -6,14 +6,18 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch._inductor.config
 from functorch.compile import min_cut_rematerialization_partition
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 
 from ..memory.errors import InvalidArguments
+from .backward import CheckedBackward, save_old_values
+from .corrections import correct
 from .decompositions import decompositions
 from .grouping import Grouping
 from .in_place import restore_in_place
+from .overlap import watching_overlap
 
 
 def compile_graph(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[[list[Any]], Any]:
@@ -27,6 +31,10 @@ def compile_graph(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[[li
     return run
 
 
+def _compile_backward(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[[list[Any]], Any]:
+    return CheckedBackward(compile_graph(module, inputs), module.graph)
+
+
 def through_autograd(
     module: fx.GraphModule, inputs: Sequence[Any], watch: Callable[[str, fx.Graph], None] = lambda *_: None
 ) -> Any:
@@ -34,6 +42,7 @@ def through_autograd(
 
     def partition(*args: Any, **kwargs: Any) -> Any:
         forward, backward = min_cut_rematerialization_partition(*args, **kwargs)
+        save_old_values(forward, backward, kwargs["num_fwd_outputs"])
         watch("forward", forward.graph)
         watch("backward", backward.graph)
         return forward, backward
@@ -43,13 +52,19 @@ def through_autograd(
         watch("forward", module.graph)
         return run
 
-    return aot_autograd(
+    compiler = aot_autograd(
         fw_compiler=compile_graph,
+        bw_compiler=_compile_backward,
         inference_compiler=inference,
         partition_fn=partition,
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
-    )(module, inputs)
+    )
+    correct(module)
+    # Without this setting AOTAutograd drops a random draw that is not used, which changes all later draws.
+    with torch._inductor.config.patch(fallback_random=True):
+        fast = compiler(module, inputs)
+    return watching_overlap(fast, module, inputs)
 
 
 def backend(module: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Any:

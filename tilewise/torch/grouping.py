@@ -20,8 +20,9 @@ from .arithmetic import POINTWISE, REDUCTIONS
 from .in_place import aliasing_readers
 from .movement import CONSTANTS, VIEWS
 from .regions import Output, Region, region_of
+from .sizes import expression, hint, order_of
 from .tensors import sized
-from .translation import Script, device_of, example, expression, hint, name_of, order_of, reason_against
+from .translation import Script, device_of, example, name_of, reason_against
 
 _REPEATS = 4  # from which a value is stored, rather than computed again for each element that it meets
 _CHEAP = {"add", "sub", "mul", "neg", "clone", "_to_copy", "prims.convert_element_type", "full_like"}

@@ -1,4 +1,4 @@
-"""The tensors of a compiled graph, of which Dynamo's guards have already settled all but the sizes."""
+"""The tensors of a compiled graph, whose devices and flags were checked on their way in."""
 
 from __future__ import annotations
 
@@ -17,10 +17,15 @@ _empty_strided = torch._C._dynamo.guards._empty_strided_cpu
 
 
 class _Guarded(Torch):
-    """Between two matrix products no code is in the cache, so each question takes microseconds."""
+    """Between two matrix products no code is in the cache, so each question takes microseconds.
+
+    The type is still checked, as an operation of PyTorch's may give another one than was traced.
+    """
 
     inline_before = ""
-    inline = "shape#, strides#, w# = v#.shape, v#.stride(), v#.data_ptr()"
+    inline = """
+        if v#.dtype is not dtype#: return None
+        shape#, strides#, w# = v#.shape, v#.stride(), v#.data_ptr()"""
     inline_after = "if high# and not w#: return None"
 
     def allocator(self, desc: MemoryDesc, device: Device) -> Allocator:

@@ -15,7 +15,9 @@ from ..memory.dtypes import BOOL, F32, S64, DataType, data_type
 from ..memory.errors import Error, Unimplemented
 from ..primitives.graph.node import Spec
 from .arithmetic import POINTWISE, REDUCTIONS, Rule
+from .eager import by_name, eager_results
 from .movement import CONSTANTS, COPIES, VIEWS
+from .sizes import hint, order_of
 from .terms import Builder, Term, Types
 
 RULES = POINTWISE | REDUCTIONS | VIEWS | CONSTANTS | COPIES
@@ -52,18 +54,6 @@ def _tensor_of(node: fx.Node) -> torch.Tensor:
 
 def device_of(node: fx.Node) -> torch.device:
     return _tensor_of(node).device
-
-
-def expression(size: Any) -> Any:
-    return size if isinstance(size, int) else size.node.expr
-
-
-def hint(size: Any) -> int:
-    """What a size was when the graph was traced. Asking for it guards nothing."""
-    found = size if isinstance(size, int) else size.node.hint
-    if found is None:
-        raise Unimplemented("a size depends on data")
-    return int(found)
 
 
 class Result(NamedTuple):
@@ -221,17 +211,6 @@ def translated(steps: Sequence[Step], builder: Builder) -> list[Any]:
     return values
 
 
-def order_of(tensor: Any) -> tuple[int, ...] | None:
-    """Its dimensions from the outermost, if it is dense."""
-    shape, strides = ([hint(n) for n in sizes] for sizes in (tensor.shape, tensor.stride()))
-    order, step = sorted(range(len(shape)), key=lambda dim: (-strides[dim], shape[dim] == 1)), 1
-    for dim in reversed(order):
-        if shape[dim] > 1 and strides[dim] != step and 0 not in shape:
-            return None
-        step *= shape[dim]
-    return tuple(order)
-
-
 def _check_values(node: fx.Node, name: str) -> None:
     value, device = example(node), device_of(node)
     if device.type not in ("cpu", "cuda") or (device.type == "cuda" and torch.version.hip):
@@ -272,6 +251,9 @@ def reason_against(node: fx.Node) -> str | None:
                 raise Unimplemented("a size may be negative")
         if isinstance(found, Term) and found.shape != tuple(map(hint, example(node).shape)):
             raise Unimplemented("its shape is a special case")
+        if name not in VIEWS and node.target.namespace == "aten":
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), example)
+            eager_results(node.target, by_name(node.target, args, kwargs))
     except Error as error:
         return str(error)
     return None
