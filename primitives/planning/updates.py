@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from ..graph.dataflow import Dataflow
 from ..graph.joins import Overlay
-from ..graph.views import View
+from ..graph.views import Slice, View
 
 
 def _overlay_under(flow: Dataflow, number: int) -> int | None:
@@ -34,12 +34,13 @@ def patches(flow: Dataflow, number: int, updated: Collection[int]) -> Iterator[i
         if entry in seen:
             continue
         seen.add(entry)
-        if (overlay := _overlay_under(flow, number)) is not None:
-            base, patch = flow.sources[overlay]
-            pending += (base, True), (patch, False)
-            continue
-        viewed = number
+        viewed, is_part = number, False
         while isinstance(flow.nodes[viewed], View):
+            is_part |= isinstance(flow.nodes[viewed], Slice)
             (viewed,) = flow.sources[viewed]
-        if viewed not in flow.inputs or (viewed in updated and not is_base):
+        # A patch that is a part of an overlay reads an earlier write, as in `u[0] = 1; u[:, 0] = u[:, 1]`.
+        if isinstance(flow.nodes[viewed], Overlay) and (is_base or not is_part):
+            base, patch = flow.sources[viewed]
+            pending += (base, True), (patch, False)
+        elif viewed not in flow.inputs or (viewed in updated and not is_base):
             yield number

@@ -74,3 +74,16 @@ class Sevens(tw.Implementation):
 
     def create(self, op, engine):
         return lambda *inputs, dst, stream: dst.numpy().fill(7)
+
+
+def written_elements(found, arg):
+    """How many elements a plan stores into one of its arguments."""
+    stores = (
+        box.size
+        for stage in found.stages
+        for program, boxes in stage.sweeps
+        for box in boxes
+        for place in box.args[: program.outputs]
+        if stage.args[place] == arg
+    )
+    return sum(stores)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from harness import SCALE
-from support import assert_same, fetch, put, sample
+from support import assert_same, fetch, put, sample, written_elements
 
 import tilewise as tw
 from tilewise.primitives.graph.dataflow import Dataflow
@@ -32,18 +32,6 @@ def window(rng, shape, extents):
             else slice(low + reach, low - 1 if low else None, -1)
         )
     return tuple(found)
-
-
-def written_elements(found, arg):
-    stores = (
-        box.size
-        for stage in found.stages
-        for program, boxes in stage.sweeps
-        for box in boxes
-        for place in box.args[: program.outputs]
-        if stage.args[place] == arg
-    )
-    return sum(stores)
 
 
 @pytest.mark.parametrize("seed", range(round(12 * SCALE)))

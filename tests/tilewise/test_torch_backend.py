@@ -6,8 +6,10 @@ import itertools
 import pytest
 from children import python, script
 from conftest import need
+from support import written_elements
 
 import tilewise as tw
+from tilewise.primitives.planning import planner
 
 torch = need("torch")
 F = torch.nn.functional
@@ -123,6 +125,20 @@ def keep_the_new_value(x, y):
 @pytest.mark.parametrize("function", [shift, swap, read_through_a_diagonal, keep_the_new_value])
 def test_a_write_comes_after_every_read_of_the_old_values(device, function):
     assert_as_eager(compiled(function), function, rand(device, 70, 70), rand(device, 70, 70) + 1)
+
+
+def test_a_write_touches_only_the_elements_that_it_names(device, monkeypatch):
+    def walls(u):
+        u[0] = 0
+        u[:, 0] = u[:, 1]
+
+    plans, plan = [], planner.plan
+    monkeypatch.setattr(
+        planner, "plan", lambda *args, **kwargs: plans.append(plan(*args, **kwargs)) or plans[-1]
+    )
+    assert_as_eager(compiled(walls), walls, rand(device, 300, 200))
+    stored = sum(written_elements(each, arg) for each in plans for arg in range(len(each.args)))
+    assert 0 < stored <= 2 * (300 + 200) and all((0, each.inputs) in each.in_place for each in plans)
 
 
 def test_arguments_that_overlap(device):

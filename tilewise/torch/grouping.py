@@ -183,7 +183,9 @@ class Grouping:
             return
         script = Script(nodes)
         outputs: list[Output] = [(script.results[node].step, None) for node in writes]
-        outputs += [(script.results[node].step, order_of(example(node))) for node in results]
+        for node in results:
+            row_major = tuple(range(example(node).ndim))  # for a patch whose traced result has gaps
+            outputs.append((script.results[node].step, order_of(example(node)) or row_major))
         region = region_of(script, outputs)
         operands = [self._operand(script, source) for source in script.inputs]
         if script.has_sizes:

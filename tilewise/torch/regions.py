@@ -32,6 +32,9 @@ class Region:
     def __init__(self, steps: Sequence[Step], outputs: Sequence[Output], specs: Sequence[Spec]) -> None:
         self._steps, self._outputs, self._count = steps, outputs, len(specs)
         translated(steps, trial := Builder(specs))
+        # A write is a `copy_` into an input, of which only the elements that change are stored.
+        writes = [steps[step] for step, order in outputs if order is None]
+        self.updates = {index: write.args[0].place for index, write in enumerate(writes)}
         self._feeds = [*[None] * len(specs), *map(Feed, trial.constants)]
         self._site, self._shortcuts = Site(len(trial.flow.nodes)), Shortcuts()
 
@@ -60,7 +63,8 @@ class Region:
     def _build(self, arguments: Arguments, terms: list[Any], devices: list[Any]) -> Executable:
         flow, outputs = self.graph(list(map(spec_of, terms[: self._count])), terms[arguments.inputs :])
         # A PyTorch program never waits on our engine. So a bad index asserts, as it does in eager PyTorch.
-        return compile_graph(flow, outputs, arguments.engine(devices), "graph", fatal=True)
+        engine = arguments.engine(devices)
+        return compile_graph(flow, outputs, engine, "graph", fatal=True, updates=self.updates)
 
 
 _regions = weakref.WeakValueDictionary[str, Region]()

@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from ..primitives.planning import planner
+from ..primitives.planning.cost import CPU, GPU
 from .compiler import through_autograd
 from .grouping import Fusion, Grouping
 from .movement import VIEWS
@@ -66,7 +67,9 @@ class Report:
 
 
 def _kernels(fusion: Fusion) -> int:
-    return len(planner.plan(*fusion.region.graph(fusion.script.specs())).stages)
+    flow, outputs = fusion.region.graph(fusion.script.specs())
+    machine = GPU if fusion.script.device.type == "cuda" else CPU
+    return len(planner.plan(flow, outputs, machine, fusion.region.updates).stages)
 
 
 def _name(node: fx.Node) -> str:

@@ -211,6 +211,12 @@ def translated(steps: Sequence[Step], builder: Builder) -> list[Any]:
     return values
 
 
+def _is_only_a_patch(node: fx.Node) -> bool:
+    """Return whether a value is only written into other tensors, so that nothing can see its strides."""
+    writes = "select_scatter", "slice_scatter"
+    return all(name_of(user.target) in writes and user.args[0] is not node for user in node.users)
+
+
 def _check_values(node: fx.Node, name: str) -> None:
     value, device = example(node), device_of(node)
     if device.type not in ("cpu", "cuda") or (device.type == "cuda" and torch.version.hip):
@@ -230,7 +236,7 @@ def _check_values(node: fx.Node, name: str) -> None:
     arguments = *node.args, *node.kwargs.values()
     if node.kwargs.get("pin_memory") or any(isinstance(x, complex) for x in arguments):
         raise Unimplemented("it asks for pinned memory, or has a complex number")
-    if name not in VIEWS and name != "copy_" and order_of(value) is None:
+    if name not in VIEWS and name != "copy_" and order_of(value) is None and not _is_only_a_patch(node):
         raise Unimplemented("its result has gaps")
 
 
