@@ -57,7 +57,7 @@ def test_a_result_has_eagers_strides(device, name):
         y = STRIDED[name](x)
         return y, y.as_strided((8,), (1,)) + 0
 
-    x = torch.arange(96.0, device=device).reshape(2, 4, 3, 4).contiguous(memory_format=torch.channels_last)
+    x = torch.arange(192.0, device=device).reshape(2, 8, 3, 4).contiguous(memory_format=torch.channels_last)
     torch.testing.assert_close(with_breaks(function)(x), function(x), check_stride=True)
 
 
@@ -175,7 +175,10 @@ def test_an_in_place_foreach_sees_its_own_earlier_writes(device):
     def function(a, b):
         torch._foreach_add_([a, b, a], [b, a, b])
 
-    assert_as_eager(compiled(function), function, *torch.arange(8.0, device=device).view(2, 4).clone())
+    # Eager CUDA runs the places of a list at once, in a race, so the CPU gives the expected values.
+    found, expected = torch.arange(8.0, device=device).view(2, 4), torch.arange(8.0).view(2, 4)
+    compiled(function)(*found), function(*expected)
+    torch.testing.assert_close(found.cpu(), expected, **EXACT)
 
 
 def test_an_unused_random_draw_advances_the_generator(device):
