@@ -187,7 +187,8 @@ def _dynamically(head: tuple[Any, ...], operands: Sequence[Any], out: Any) -> An
             (node, resolve(dst, flow.infos[node]))
             for node, dst in zip(nodes, [*dsts, None, None], strict=False)
         ]
-        return arguments.engine(devices).generate(planner.plan(flow, outputs), "quantize_dynamic")
+        engine = arguments.engine(devices)
+        return engine.generate(planner.plan(flow, outputs, engine.machine), "quantize_dynamic")
 
     return call(head, arguments, build)
 
