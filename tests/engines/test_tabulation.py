@@ -27,8 +27,8 @@ def in_small_parts(function, x, *numbers, **options):
 
 
 def is_table(function, *args, **options):
-    (kernel,) = function.compile(*args, **options).kernels
-    return kernel.source().startswith("; A table")
+    kernels = function.compile(*args, **options).kernels
+    return any(kernel.source().startswith("; A table") for kernel in kernels)
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
