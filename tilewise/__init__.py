@@ -15,6 +15,7 @@ from .functions import (
     select,
     sum,
 )
+from .jit.function import jit
 from .lookups import take
 from .memory.desc import MemoryDesc
 from .memory.errors import DeviceError, Error, InvalidArguments, OutOfMemory, Unimplemented
@@ -37,7 +38,6 @@ from .reductions import layer_norm, quantize_dynamic, reduce, rms_norm, softmax
 from .tracing.custom import CustomKernel
 from .tracing.fuse import fuse
 from .tracing.graph import Graph
-from .tracing.jit.function import jit
 
 __version__ = "0.1.0"
 __all__ = [

@@ -18,7 +18,7 @@ from ..primitives.scalar.elements import largest_finite
 from .arraylike import OUTSIDE, arrays, indices, leader
 from .rearranging import along, arange
 
-_SHORT = 8  # the most terms of a product that is written out, such as a colour matrix's
+SHORT = 8  # the most terms of a product that is written out, such as a colour matrix's
 
 
 def _between(a: Any, axis: int, start: int | None, stop: int | None) -> Any:
@@ -146,11 +146,11 @@ def _matmul(a: Any, b: Any) -> Any:
     a, b = arrays(a, b)
     if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
         raise InvalidArguments(f"the shapes {a.shape} and {b.shape} have no matrix product")
-    if a.ndim == b.ndim == 1 and a.shape[0] > _SHORT:
+    if a.ndim == b.ndim == 1 and a.shape[0] > SHORT:
         product = a * b
         return np.sum(product, dtype=product.dtype)
-    if not 0 < a.shape[-1] <= _SHORT:
-        raise Unimplemented(f"a matrix product of more than {_SHORT} terms is not traced; {OUTSIDE}")
+    if not 0 < a.shape[-1] <= SHORT:
+        raise Unimplemented(f"a matrix product of more than {SHORT} terms is not traced; {OUTSIDE}")
     if b.ndim == 1 or a.ndim == 1:
         terms = (a[..., k] * (b[k] if b.ndim == 1 else b[..., k, :]) for k in range(a.shape[-1]))
     else:

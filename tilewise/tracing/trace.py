@@ -6,7 +6,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -119,7 +119,7 @@ class Trace:
         resolve(wanted, self.flow.infos[node])
         self.outputs.append((node, wanted))
 
-    def snapshot(self, engine: Engine | None) -> Runnable:
+    def snapshot(self, engine: Engine | None, updates: Mapping[int, int] = {}) -> Runnable:
         if not self.outputs:
             raise InvalidArguments("the graph has no output; mark one with output()")
         places = {node: place for place, node in enumerate(self.feeds)}
@@ -131,7 +131,7 @@ class Trace:
                 else f
                 for f in feeds
             ]
-        return Runnable(copy.copy(self.flow), feeds, list(self.outputs), engine, tuple(self.holes))
+        return Runnable(copy.copy(self.flow), feeds, list(self.outputs), engine, tuple(self.holes), updates)
 
     @contextlib.contextmanager
     def transaction(self, keep: bool) -> Iterator[None]:

@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 
 from ...functions import binary, eltwise, select
-from ...memory.errors import Unimplemented
 from ...primitives.graph.checks import Demand
 from ...primitives.operation import Wanted
 from ...primitives.scalar.catalogue import BINARY
-from .. import compounds, rules, vectorized
-from ..arraylike import OUTSIDE, called, spelled
-from .values import Array, Storage, cast
+from ...tracing import compounds, rules, vectorized
+from ...tracing.arraylike import called, spelled
+from .values import Array, Storage, cast, class_of, decline, is_number
 
 _CHAINED = 8  # the highest power that is multiplied out, which is still within the bound of `pow`
 _NEGATIVE_POWER = "Integers to negative integer powers are not allowed."
@@ -42,8 +41,18 @@ _ON_INTEGERS: dict[Any, Callable[..., Any] | None] = {
 def kind_of(value: Any) -> Any:
     """What promotion goes by: a dtype, or `int` or `float` for a Python number, which widens nothing."""
     if type(value) is Array:
-        return value.scalar if value.scalar in (int, float) else value.dtype.newbyteorder("=")
-    return value.__class__ if value.__class__ in (int, float, complex) else np.dtype(value.__class__)
+        return value.dtype
+    kind = class_of(value)
+    return kind if kind in (int, float, complex) else np.dtype(kind)
+
+
+def example(value: Any) -> Any:
+    """Return something of the same type, from which NumPy itself can tell that of a result."""
+    if type(value) in (list, tuple):
+        return type(value)(map(example, value))
+    if type(value) is Array:
+        return np.ones((1,) * value.ndim, value.dtype)
+    return class_of(value)(1) if is_number(value) else value
 
 
 def _as(dtype: np.dtype[Any], number: Any) -> Any:
@@ -53,14 +62,8 @@ def _as(dtype: np.dtype[Any], number: Any) -> Any:
 def converted(tracer: Any, value: Any, dtype: np.dtype[Any], convert: Callable[..., Any] = _as) -> Any:
     """A symbol of this type, or a number that the type holds exactly."""
     if type(value) is not Array:
-        same = dtype == np.float64 and value.__class__ is float
-        return tracer.symbol(value if same else tracer.wrapped(tracer.derived(convert, dtype, value)))
-    if value.scalar is int and dtype.kind in "iu":  # NumPy refuses a Python integer that does not fit
-        limits = np.iinfo(dtype)
-        value.note(
-            Demand(f"a Python integer is out of bounds for {dtype}"),
-            (value >= limits.min) & (value <= limits.max),
-        )
+        same = dtype == np.float64 and class_of(value) is float
+        return tracer.symbol(value if same else tracer.derived(convert, dtype, value))
     return cast(value.symbol, dtype)
 
 
@@ -75,11 +78,24 @@ def _special_power(dtype: np.dtype[Any], exponent: Any) -> Any:
     )
 
 
-def _power(tracer: Any, operands: Sequence[Any], dtype: np.dtype[Any]) -> Any:
+def check_power_operator(tracer: Any, base: Any, exponent: Any) -> None:
+    """Decline a `**` that NumPy does not hand to `np.power`."""
+    if type(base) is Array and (base.dtype == bool or (base.is_scalar and is_number(exponent))):
+        if base.dtype == bool or tracer.derived(_is_a_half, exponent):
+            decline("NumPy has a shortcut of its own for this power")
+
+
+def _is_a_half(exponent: Any) -> bool:
+    return bool(exponent == 0.5)
+
+
+def _power(tracer: Any, ufunc: Any, operands: Sequence[Any], dtype: np.dtype[Any]) -> Any:
     whole, given = dtype.kind in "iu", operands[1]
-    special = None if type(given) is Array else tracer.derived(_special_power, dtype, given).pin()
+    special = None if type(given) is Array else tracer.concrete(tracer.derived(_special_power, dtype, given))
     a = converted(tracer, operands[0], dtype)
     if special == 0.5:
+        if ufunc is np.float_power or dtype == np.float16:
+            decline("NumPy takes no square root for this power")
         return eltwise("sqrt", a)
     if special:
         product = x = a if whole or dtype.itemsize > 2 else cast(a, np.float32)
@@ -104,10 +120,8 @@ def _with_a_tensor(tracer: Any, operands: Sequence[Any], loop: Sequence[np.dtype
 
 
 def apply(tracer: Any, ufunc: Any, *given: Any, dtype: Any = None, casting: Any = "same_kind") -> Any:
-    operands = [x if tracer.is_number(x) else tracer.array(x) for x in given]
+    operands = [x if is_number(x) else tracer.array(x) for x in given]
     kinds = list(map(kind_of, operands))
-    if "raise" in np.geterr().values() and np.geterr() != tracer.errors:
-        raise Unimplemented("a kernel raises no floating-point errors; check the result with np.isfinite")
     if vectorized.is_vectorized(ufunc):
         node = vectorized.node_for(ufunc, kinds)
         inputs = [
@@ -120,12 +134,11 @@ def apply(tracer: Any, ufunc: Any, *given: Any, dtype: Any = None, casting: Any 
     signature = {} if dtype is None else {"signature": (*[None] * ufunc.nin, *[np.dtype(dtype)] * ufunc.nout)}
     loop = ufunc.resolve_dtypes((*kinds, *[None] * ufunc.nout), casting=casting, **signature)
     if any(each.kind in "cmMOSU" or each.itemsize > 8 for each in loop):
-        raise Unimplemented(f"{spelled(ufunc)} of {loop[0]} is not traced; {OUTSIDE}")
-    if ufunc is np.spacing and loop[0] == np.float16:  # NumPy's is then always the step upwards
-        x = tracer.array(operands[0]).astype(loop[0])
-        return np.nextafter(x, np.inf) - x
+        decline(f"{spelled(ufunc)} has no kernel for {loop[0]}")
+    if ufunc is np.spacing and loop[0] == np.float16:
+        decline("NumPy's spacing of halves is always the step upwards")
     if ufunc in (np.power, np.float_power):
-        return _results(tracer, [_power(tracer, operands, loop[0])], loop[2:])
+        return _results(tracer, [_power(tracer, ufunc, operands, loop[0])], loop[2:])
     exact = ufunc in COMPARISONS and loop[0].kind in "iu"  # as NumPy compares integers, whatever their range
     inputs = [
         tracer.symbol(x) if exact else converted(tracer, x, each)
@@ -151,5 +164,5 @@ def _results(tracer: Any, symbols: Sequence[Any], dtypes: Sequence[Any]) -> Any:
         Array(tracer, Storage(cast(symbol, dtype))) for symbol, dtype in zip(symbols, dtypes, strict=True)
     ]
     for array in found:
-        array.scalar = None if array.ndim else np.generic
+        array.is_scalar = not (array.ndim or tracer.is_on_gpu)
     return found[0] if len(found) == 1 else tuple(found)

@@ -11,17 +11,23 @@ import numpy as np
 
 from ...primitives.graph.checks import Demand, Masks
 from ...primitives.graph.views import Slice, Steps
-from ..arraylike import ArrayLike
-from ..subscripts import dimensions, is_mask, parsed
-from .values import Array, Selection
+from ...primitives.planning.cost import CPU, NANOSECOND
+from ...tracing.arraylike import ArrayLike
+from ...tracing.subscripts import dimensions, is_mask
+from .gains import computing_time
+from .values import Array, Selection, decline
 
 _ELEMENTWISE = {np.where, np.clip, np.round, np.around, np.isclose, np.nan_to_num, np.sinc, np.copy}
 _LOOKED_UP = {operator.getitem: 1, np.interp: 0, np.polyval: 1}  # the operand that the result follows
+_SAMPLE = 1021  # elements of a mask, which is a prime so that they seldom fall in step with its rows
+_RARE = 16  # NumPy is quicker if a mask selects fewer than one element in so many
+_SCAN = NANOSECOND  # about what NumPy takes for each element to find and use a mask that selects nothing
+_UNKNOWN = "the number of elements that a mask selects is not known"
 
 
-def is_plain(array: Array, key: Any) -> bool:
-    """Whether a key has no arrays."""
-    return not any(isinstance(item, ArrayLike) for item in parsed(array, key))
+def _is_rare(mask: Any) -> bool:
+    sample = mask.flat[:: max(mask.size // _SAMPLE, 1) | 1]
+    return np.count_nonzero(sample) * _RARE < sample.size
 
 
 def through(array: Array, items: Sequence[Any]) -> tuple[Array, Selection]:
@@ -33,11 +39,14 @@ def through(array: Array, items: Sequence[Any]) -> tuple[Array, Selection]:
     )
     mask = items[place]
     if not mask.ndim:
-        array.tracer.refuse("a mask of rank 0 is not traced; write np.where(mask, a, b)")
+        decline("the mask has rank 0")
     if others or advanced[-1] - advanced[0] >= len(advanced):
-        array.tracer.refuse(
-            "a mask is traced beside slices, and integers that are next to it; index in two steps"
-        )
+        decline("the mask stands beside other arrays, or apart from integers")
+    tracer = array.tracer
+    if mask.is_real and not (tracer.is_forced or tracer.is_on_gpu):
+        tracer.sources.check_read(mask.storage)
+        if tracer.host.check(_is_rare, mask.register):
+            decline("the mask selects few elements")
     view = array.viewed(Slice((*items[:place], *[Steps()] * mask.ndim, *items[place + 1 :])))
     axis = sum(
         1 if item is None else count
@@ -45,24 +54,28 @@ def through(array: Array, items: Sequence[Any]) -> tuple[Array, Selection]:
         if type(item) is not int
     )
     view.note(Masks(axis), view, mask)
-    return view, Selection(view.detached(), mask.detached(), axis)
+    kept = mask.detached()
+    kept.storage.is_dense_mask = mask.is_real
+    return view, Selection(view.detached(), kept, axis)
 
 
 def spread(value: Any, like: Selection) -> Any:
     """An operand that goes with a selection, for every element."""
     if type(value) is Selection:
         same = value.mask.symbol.node == like.mask.symbol.node and value.after == like.after
-        return value.values if same else value.known()
+        return value.values if same else decline("two selections have different masks")
     # It must not reach the dimension whose length is unknown.
-    return value if value is None or np.ndim(value) <= like.after else like.known()
+    return value if value is None or np.ndim(value) <= like.after else decline(_UNKNOWN)
 
 
 def _reduced(function: Any, a: Selection, axis: Any = None, *, ddof: float = 0) -> Any:
     if axis is not None and axis not in (a.axis, a.axis - a.ndim):
-        a.known()
+        decline(_UNKNOWN)
     axes, x = None if axis is None else tuple(range(a.axis, a.axis + a.mask.ndim)), a.values
     chosen = np.zeros_like(x, bool) | a.where
     if function in _WITHOUT_NAN:
+        if ddof:
+            decline("NumPy gives NaN where too few values are left")
         function, chosen = _WITHOUT_NAN[function], chosen & (x == x)
     if function in (np.min, np.max, np.amin, np.amax):
         ends = (-math.inf, math.inf) if x.is_float else x.info.dtype.bounds
@@ -89,21 +102,29 @@ _REDUCTIONS = {
 
 def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """A call that has a selection among its arguments."""
-    like = next(x for x in (*args, *kwargs.values()) if type(x) is Selection)
-    tracer, (first, *rest) = like.tracer, args or like.known()
+    given = [x for x in (*args, *kwargs.values()) if type(x) is Selection]
+    if not (given and args):
+        decline(_UNKNOWN)
+    like, (first, *rest) = given[0], args
+    tracer = like.tracer
     if function in _REDUCTIONS and first is like and len(rest) < 2 and kwargs.keys() <= {"axis", "ddof"}:
         return _reduced(function, like, *rest, **kwargs)
     if function in _LOOKED_UP and args[place := _LOOKED_UP[function]] is like:
         if function is operator.getitem and (is_mask(like.values) or first.ndim != 1):
-            like.known()
+            decline(_UNKNOWN)
         operands = [*args[:place], np.where(like.where, like.values, 0), *args[place + 1 :]]
     elif function in _ELEMENTWISE or (isinstance(function, np.ufunc) and function.signature is None):
         operands, kwargs = [spread(x, like) for x in args], {k: spread(x, like) for k, x in kwargs.items()}
         if function is np.power and type(args[1]) is Selection:  # what is not selected must not be refused
             operands[1] = np.where(like.where, args[1].values, args[1].values.assignable(0))
     else:
-        like.known()
+        decline(_UNKNOWN)
+    first_node = len(tracer.trace.flow.nodes)
     found = tracer.call(function, *operands, **kwargs)
+    nodes = range(first_node, len(tracer.trace.flow.nodes))
+    work = max(each.work for each in given) + sum(computing_time(CPU, tracer.trace.flow, n, 1) for n in nodes)
+    if work > _SCAN and not (like.mask.storage.is_dense_mask or tracer.is_forced or tracer.is_on_gpu):
+        decline("it would take long for every element, and the mask may select few")
     if isinstance(found, tuple):
-        return tuple(Selection(each, like.mask, each.ndim - like.mask.ndim - like.after) for each in found)
-    return Selection(found, like.mask, found.ndim - like.mask.ndim - like.after)
+        decline(_UNKNOWN)
+    return Selection(found, like.mask, found.ndim - like.mask.ndim - like.after, work)

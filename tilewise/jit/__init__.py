@@ -1,0 +1,1 @@
+"""`jit`: Python runs a function, and regions of it run as kernels."""

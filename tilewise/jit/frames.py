@@ -1,0 +1,150 @@
+"""What a twin calls as it runs: the state of one call of a jitted function, and of each frame within that.
+
+Nothing here outlives the call, so what runs as a kernel does not depend on earlier calls.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+import types
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from .programs import Program, program_of
+from .python.attributes import class_attribute
+from .python.callees import Wrapper, is_followed, is_users
+from .python.gates import any_is_large, peek
+from .regions.builder import Variant
+
+_FIRST_PAUSE, _GROWTH = 8, 8  # of the rounds that a loop runs cold, after one in which no kernel ran
+_MOST_VARIANTS = 8  # at one step within one call, beyond which NumPy is quicker than building more
+
+
+class Call:
+    """One call of a jitted function."""
+
+    __slots__ = "package", "regions", "variants"
+    is_forced = os.environ.get("TILEWISE_FORCE_KERNELS") == "1"
+
+    def __init__(self, package: str) -> None:
+        self.package = package  # of the jitted function
+        self.regions = 0  # that have run
+        self.variants: dict[tuple[Program, int], set[int]] = {}  # that have been met at each step
+
+    def twin(
+        self, function: types.FunctionType, program: Program, caller: Frame | None
+    ) -> Callable[..., Any]:
+        """Return a function's twin, for one call."""
+        if program.twin is None:
+            return function
+        frame = self.new_frame(function, program, caller)
+        cells, place = function.__closure__ or (), program.place_of_frame
+        closure = (*cells[:place], types.CellType(frame), *cells[place:])
+        twin = types.FunctionType(program.twin, function.__globals__, None, function.__defaults__, closure)
+        twin.__kwdefaults__ = function.__kwdefaults__
+        return twin
+
+    def new_frame(self, function: types.FunctionType, program: Program, caller: Frame | None) -> Frame:
+        return (ForcedFrame if self.is_forced else Frame)(self, function, program, caller)
+
+
+class Frame:
+    """One run of a twin. A region has done the steps before `at`, and none starts before `quiet`."""
+
+    __slots__ = "at", "call", "caller", "earlier", "function", "program", "quiet", "temporaries", "variables"
+    FOREVER = itertools.repeat(None)
+    UNBOUND = NameError
+    is_large = staticmethod(any_is_large)
+    peek = staticmethod(peek)
+
+    def __init__(
+        self, call: Call, function: types.FunctionType, program: Program, caller: Frame | None
+    ) -> None:
+        self.call, self.function, self.program, self.caller = call, function, program, caller
+        self.at = self.quiet = 0
+        self.earlier = call.regions
+        self.temporaries: dict[str, Any] = {}
+
+    def leaves(self, number: int) -> bool:
+        """Run any region that starts at a step, and return whether the step is left to Python."""
+        if number >= self.quiet and number >= self.at:
+            met = self.call.variants.setdefault((self.program, number), set())
+            if len(met) < _MOST_VARIANTS or self.call.is_forced:
+                variant, found = self.program.variant(self, number)
+                met.add(variant.serial)
+                self.quiet = variant.retry
+                self.enter(variant, found)
+        return self.at <= number
+
+    def enter(self, variant: Variant, found: list[Any] | None) -> str:
+        """Run a variant's region. If that does not run, return why."""
+        if variant.region is None or found is None:
+            return "a kernel would not be quicker"
+        reason = variant.region.run(self, found)
+        if not reason:
+            self.at = variant.end
+            self.call.regions += 1
+        return reason
+
+    def runs(self, iterable: Iterable[Any]) -> Iterator[list[Any]]:
+        """Yield a loop's items in runs, each with whether it is for the warm body.
+
+        After a round in which no kernel ran, ever longer runs are cold, so a scalar loop pays almost nothing.
+        """
+        call, items, pause = self.call, itertools.chain(iterable), _FIRST_PAUSE
+        for item in items:
+            earlier = call.regions
+            self.at = self.quiet = 0
+            yield [(item,), True]
+            if call.regions > earlier or call.is_forced:
+                pause = _FIRST_PAUSE
+            else:
+                yield [itertools.islice(items, pause), False]
+                pause *= _GROWTH
+
+    def follow(self, callee: Any, is_warm: bool) -> Any:
+        """Return what to call in place of a callee: its twin, if it has one."""
+        kind = type(callee)
+        if kind is types.FunctionType:
+            package = self.call.package
+            if not (is_followed(callee, package) if is_warm else is_users(callee)) or self._is_idle_in(
+                callee
+            ):
+                return callee
+            return self.call.twin(callee, program_of(callee, package, self.call.is_forced), self)
+        return (
+            callee
+            if kind is types.BuiltinFunctionType
+            else through(callee, lambda each: self.follow(each, is_warm))
+        )
+
+    def _is_idle_in(self, function: types.FunctionType) -> bool:
+        """Return whether a call would be recursive, and no kernel has run since the last of that function."""
+        frame: Frame | None = self
+        while frame and frame.earlier == self.call.regions:
+            if frame.program.code is function.__code__:
+                return True
+            frame = frame.caller
+        return False
+
+
+class ForcedFrame(Frame):
+    """A frame whose gates all pass."""
+
+    __slots__ = ()
+    is_large = staticmethod(lambda *_: True)
+
+
+def through(callee: Any, replace: Callable[[Any], Any]) -> Any:
+    """Return a method, a partial or a callable object, with the function inside it replaced."""
+    kind = type(callee)
+    if kind is types.MethodType:
+        return types.MethodType(replace(callee.__func__), callee.__self__)
+    if kind is functools.partial:
+        return functools.partial(replace(callee.func), *callee.args, **callee.keywords)
+    if issubclass(kind, Wrapper):
+        return callee
+    method = class_attribute(kind, "__call__")
+    return types.MethodType(replace(method), callee) if type(method) is types.FunctionType else callee

@@ -1,0 +1,137 @@
+"""`jit`, and what it gives."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import sys
+import types
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, ParamSpec, TypeVar, overload
+
+import numpy as np
+
+from ..memory.errors import InvalidArguments
+from ..memory.lazy import cached_property
+from ..tracing.recording import read_by_dynamo
+from .explanation import ExplainedCall
+from .frames import Call, through
+from .programs import program_of
+from .python.callees import Wrapper, package_of
+from .regions.calls import known_function
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+_NOT_CONTAINERS = {np.ndarray, int, float, bool, str, types.NoneType}
+_SEARCHED = 16  # items of a container, for a tensor of PyTorch's
+
+
+def _holds(kind: type, value: Any) -> bool:
+    """Return whether a value is of a class, or is a record or a container whose first items hold one."""
+    if type(value) in _NOT_CONTAINERS:
+        return False
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    items = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
+    return isinstance(value, kind) or any(_holds(kind, item) for item in itertools.islice(items, _SEARCHED))
+
+
+def _has_tensors(kind: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    for value in (*args, *kwargs.values()):
+        if type(value) is np.ndarray:
+            return False
+        if _holds(kind, value):
+            return True
+    return False
+
+
+def _calling(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return Python code that calls one of NumPy's own functions, and in which a region can start."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    return call
+
+
+class Jitted(Wrapper, Generic[_P, _R]):
+    """What `jit` gives. It is called as the function is."""
+
+    __name__ = "a function"
+
+    def __init__(self, function: Callable[_P, _R]) -> None:
+        if not callable(function):
+            raise InvalidArguments(f"jit takes a function, not {function!r}")
+        functools.update_wrapper(self, function, updated=())
+        self.__wrapped__ = function
+        self._entry = _calling(function) if known_function(function) else function
+        self._has_warned = False
+
+    def __call__(self, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
+        if (torch := sys.modules.get("torch")) and _has_tensors(torch.Tensor, args, kwargs):
+            return self._in_pytorch(*args, **kwargs)
+        return self._twin(self._entry, Call(""))(*args, **kwargs)
+
+    def _call_under_dynamo(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__wrapped__(*args, **kwargs)
+
+    read_by_dynamo(__call__, _call_under_dynamo)
+
+    @cached_property
+    def _in_pytorch(self) -> Callable[..., Any]:
+        from ..torch.compiler import compiled
+
+        return compiled(self.__wrapped__)
+
+    def _twin(self, function: Any, call: Call) -> Callable[..., Any]:
+        if type(function) is not types.FunctionType:
+            return through(function, functools.partial(self._twin, call=call))
+        call.package = package_of(function)
+        program = program_of(function, call.package, call.is_forced)
+        if not (program.has_source or self._has_warned):
+            self._has_warned = True
+            warnings.warn(f"tw.jit runs {function.__name__} as it is, since {program.obstacle}", stacklevel=3)
+        return call.twin(function, program, None)
+
+    def explain(self, /, *args: _P.args, **kwargs: _P.kwargs) -> str:
+        """Call the function, and return by source line what ran as kernels, what ran in NumPy, and why."""
+        call = ExplainedCall("")
+        self._twin(self._entry, call)(*args, **kwargs)
+        return call.text()
+
+    @overload
+    def __get__(self, owner: None, kind: Any = None) -> Jitted[_P, _R]: ...
+    @overload
+    def __get__(self, owner: object, kind: Any = None) -> Callable[..., _R]: ...
+    def __get__(self, owner: Any, kind: Any = None) -> Any:
+        return (
+            self
+            if owner is None or not isinstance(self.__wrapped__, types.FunctionType)
+            else types.MethodType(self, owner)
+        )
+
+    def __repr__(self) -> str:
+        return f"<jit of {self.__wrapped__!r}>"
+
+    def __reduce__(self) -> Any:
+        """As a decorator this took the function's name, by which pickle then finds it."""
+        found: Any = sys.modules.get(getattr(self, "__module__", ""))
+        for name in (qualified := getattr(self, "__qualname__", "")).split("."):
+            found = getattr(found, name, None)
+        return qualified if found is self else (jit, (self.__wrapped__,))
+
+
+def jit(function: Callable[_P, _R]) -> Jitted[_P, _R]:
+    """Speed up a function that is written in NumPy, CuPy or PyTorch. It does just what the function does.
+
+    >>> @jit
+    ... def smooth(x, weight=0.5):
+    ...     y = x.copy()
+    ...     y[1:] = weight * x[1:] + (1 - weight) * x[:-1]
+    ...     return y
+    >>> smooth(np.array([0, 5, 10], np.uint8))
+    array([0, 2, 7], dtype=uint8)
+    """
+    return Jitted(function)

@@ -1,0 +1,45 @@
+"""Which of the functions that a jitted one calls are compiled too."""
+
+from __future__ import annotations
+
+import functools
+import os
+import site
+import sysconfig
+import types
+from collections.abc import Callable
+from typing import Any
+
+_NEVER = {"numpy", "cupy", "tilewise"}
+
+
+class Wrapper:
+    """A callable that only stands for its `__wrapped__`, as what `jit` gives does."""
+
+    __wrapped__: Callable[..., Any]
+
+
+def unwrapped(callee: Any) -> Any:
+    """Return the function of a jitted one, and None for anything else."""
+    return callee.__wrapped__ if issubclass(type(callee), Wrapper) else None
+
+
+def package_of(function: Any) -> str:
+    """Return the top-level package in which a Python function is defined."""
+    return str(function.__globals__.get("__name__", "")).partition(".")[0]
+
+
+@functools.cache
+def _installed() -> tuple[str, ...]:
+    folders = {sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()}
+    return ("<frozen", *(os.path.join(folder, "") for folder in folders))
+
+
+def is_users(function: types.FunctionType) -> bool:
+    """Return whether a function is the user's own, rather than one of an installed library."""
+    return not function.__code__.co_filename.startswith(_installed()) and package_of(function) not in _NEVER
+
+
+def is_followed(function: types.FunctionType, package: str) -> bool:
+    """Return whether a function is the user's own, or is of the same package as the jitted one."""
+    return is_users(function) or (package_of(function) == package and package not in _NEVER)

@@ -1,0 +1,1 @@
+"""Regions: runs of steps that become one graph, under the rules of NumPy."""

@@ -1,0 +1,160 @@
+"""Writes to arrays. Each gives a storage a new value, which every view of it then reads."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from ...primitives.graph import views
+from ...primitives.graph.casts import Reinterpret
+from ...primitives.graph.joins import Overlay
+from ...tracing.subscripts import is_mask, parsed
+from ...tracing.symbols import Symbol
+from . import selections, sharing, sizes
+from .values import Array, Selection, decline, is_number
+
+if TYPE_CHECKING:
+    from .tracer import Tracer
+
+
+class MaskedWrite(NamedTuple):
+    """A write through a mask to a real array, which NumPy makes from stored values.
+
+    A kernel would also write back the elements that the mask leaves out, which another thread may be changing.
+    """
+
+    target: Array
+    values: Symbol
+    where: Symbol
+
+
+def _check(target: Any) -> None:
+    if type(target) is not Array or target.is_scalar:
+        decline("it writes to something that is not an array")
+    if any(isinstance(step, views.Broadcast | views.Windows) for step in target.steps):
+        decline("the array is read-only")
+    if target.storage.partners:
+        decline("it writes to an array that may share memory with another")
+
+
+def _is_whole(node: Any) -> bool:
+    return not isinstance(node, views.Slice) or all(item in (None, ..., views.Steps()) for item in node.key)
+
+
+def _overwrite(target: Array, value: Any) -> None:
+    """Put a value into a view, and then each view into what it is a view of."""
+    tracer, storage = target.tracer, target.storage
+    patch = tracer.symbol(target.assignable(value))
+    if storage.source:
+        tracer.sources.add_write(storage)
+    *bases, view = target.symbols
+    steps = list(zip(target.steps, bases, strict=True))
+    if steps and isinstance(steps[-1][0], views.Slice):
+        node, base = steps.pop()
+        found = base.made(Overlay(node.key), base, patch)
+    else:
+        found = view.made(Overlay(()), view, patch)
+    for count, (node, base) in reversed(list(enumerate(steps))):
+        if isinstance(node, views.Slice):
+            found = base.made(Overlay(node.key), base, found)
+        elif isinstance(node, views.Transpose):
+            found = found.transpose(np.argsort(node.order))
+        elif isinstance(node, views.Reshape):
+            found = found.reshape(Array(tracer, storage, target.steps[:count]).shape)
+        else:
+            found = base.made(Reinterpret(dtype=base.info.dtype), found)
+    storage.symbol, storage.is_written, storage.blank = found, True, ()
+    storage.is_closed = storage.source is not None and not all(map(_is_whole, target.steps))
+
+
+def _write(target: Array, value: Any) -> None:
+    tracer = target.tracer
+    if type(value) is Array and value.storage is target.storage and value.steps == target.steps:
+        return  # as at the end of `x[1:] += y`
+    if type(value) is Array and value.is_scalar and not np.can_cast(value.dtype, target.dtype):
+        if target.dtype.kind in "iu":
+            decline("NumPy checks that a scalar fits an integer element")
+    if not (tracer.is_forced or tracer.is_on_gpu):
+        if sizes.is_border(target):
+            decline("it writes a thin part of an array")
+        if target.is_real and not tracer.is_large([target]):
+            decline("it writes a small array")
+    _overwrite(target, value)
+
+
+def _write_selected(target: Array, items: list[Any], value: Any) -> None:
+    tracer = target.tracer
+    view, chosen = selections.through(target, items)
+    values = view.assignable(selections.spread(value, chosen))
+    if not target.storage.source or target.storage.is_written or tracer.is_on_gpu:
+        _overwrite(view, np.where(chosen.where, values, view))
+    elif type(value) is Selection:
+        tracer.sources.add_write(target.storage)
+        tracer.masked_writes.append(MaskedWrite(view, values.symbol, chosen.where.symbol))
+        target.storage.is_closed = True
+    else:
+        decline("it fills through a mask")
+
+
+def assign(target: Any, key: Any, value: Any) -> None:
+    """Do `target[key] = value`."""
+    _check(target)
+    if sharing.is_plain(key):
+        items = key if type(key) is tuple else (key,)
+        view = sharing.view(target, key)
+        if len(items) == target.ndim and not view.ndim and np.ndim(value):
+            decline("it assigns an array to an element")
+        return _write(view, value)
+    items = parsed(target, key)
+    if not any(map(is_mask, items)):
+        decline("it assigns through an array of indices")
+    return _write_selected(target, items, value)
+
+
+def into(out: Any, value: Any, casting: Any = "same_kind", where: Any = True) -> Any:
+    """Do what `out=` does."""
+    if type(out) not in (Array, Selection) or not np.can_cast(value.dtype, out.dtype, casting):
+        decline("the result cannot be cast to the type of out=")
+    if value.ndim > out.ndim:
+        decline("the result has more dimensions than out=")
+    if type(out) is Selection:
+        if where is not True or type(value) is not Selection:
+            decline("it writes a selection in a way that has no rule")
+        out.values, out.work = selections.spread(value, out).astype(out.dtype), value.work
+        return out
+    _check(out)
+    if where is not True:
+        where = out.as_array(where)
+        if (out.storage.source and not out.tracer.is_on_gpu) or where.dtype != bool or where.ndim > out.ndim:
+            decline("it writes through where=")
+        value = np.where(where, value.astype(out.dtype), out)
+    _write(out, value)
+    return out
+
+
+def call_into(tracer: Tracer, out: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Return the result of an elementwise call with `out=`."""
+    (out,) = out if type(out) is tuple else (out,)
+    if not ((getattr(function, "nout", 0) == 1 and function is not np.matmul) or function is np.clip):
+        decline("out= has a rule only for elementwise functions")
+    if not tracer.is_large([out]) and type(out) is Array:
+        decline("it writes a small array")
+    where = kwargs.pop("where", True)
+    found = tracer.call(function, *args, **kwargs)
+    return into(
+        out,
+        found if type(found) is Selection else tracer.array(found),
+        kwargs.get("casting", "same_kind"),
+        where,
+    )
+
+
+def _copy_to(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
+    _check(dst)
+    into(dst, dst.as_array(src, np.result_type(dst, src) if is_number(src) else None), casting, where)
+
+
+WRITES: dict[Any, Any] = {operator.setitem: assign, np.copyto: _copy_to}

@@ -1,0 +1,143 @@
+"""A finished region: its graph, whether that pays for a call's shapes, and where its results go."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ...engines.calls.arguments import Arguments, completed
+from ...engines.calls.cache import KEPT, Cache, Entry
+from ...engines.calls.shortcut import Shortcuts
+from ...memory.desc import MemoryDesc
+from ...memory.errors import InvalidArguments, OutOfMemory, Unimplemented
+from ...tracing.trace import Trace
+from ..python.steps import is_temporary
+from .gains import kernels_pay
+from .results import Results
+from .tracer import Tracer
+
+Extents = tuple[int, ...]
+_QUIET = {"ignore", "warn"}
+_FRONTIER = 8  # shapes of each verdict, from which others follow
+
+
+class _Graph(Entry):
+    """Regions that differ only in where they find their operands share one, and so its plans."""
+
+    def __init__(self, trace: Trace, updates: dict[int, int]) -> None:
+        self.runnable, self._shortcuts = trace.snapshot(None, updates), Shortcuts()
+        self.weight = self.runnable.site.size
+
+    def run(self, operands: Sequence[Any], outs: Sequence[Any]) -> Sequence[Any]:
+        graph = self.runnable
+        found = self._shortcuts.run(None, operands, None if not outs else outs if outs[1:] else outs[0])
+        if found is not None:
+            return found if graph.returned > 1 else (found,)
+        arguments = Arguments(completed(operands, graph.feeds), outs, lambda _: "an array")
+        return graph.prepared(None, arguments, self._shortcuts)(arguments)
+
+
+_graphs = Cache[_Graph]()
+
+
+def _graph_of(tracer: Tracer, results: Results) -> _Graph:
+    trace, flow = tracer.trace, tracer.trace.flow
+    for symbol, layout in results.outputs:
+        trace.output(symbol, None, layout)
+    inputs = [tracer.sources.symbols[each.source].node for each in results.written if each.source]
+    updates = {place: list(flow.inputs).index(node) for place, node in enumerate(inputs)}
+    kinds = [(flow.infos[node].dtype, flow.infos[node].is_scalar) for node in flow.inputs]
+    key = *flow.nodes, *flow.sources, *kinds, *trace.feeds.values(), *trace.outputs, *inputs
+    return _graphs.get(key) or _graphs.add(key, _Graph(trace, updates))
+
+
+class _Verdicts:
+    """Whether a graph pays, by the shapes of its arrays. Most new shapes follow from those that were seen."""
+
+    def __init__(self, tracer: Tracer, graph: _Graph) -> None:
+        self._runnable, self._uncounted, self._is_on_gpu = graph.runnable, tracer.uncounted, tracer.is_on_gpu
+        self.known: dict[tuple[Extents, ...], bool] = {}
+        self._paying: list[Extents] = []
+        self._losing: list[Extents] = []
+
+    def judge(self, shapes: tuple[Extents, ...]) -> bool:
+        extents = tuple(extent for shape in shapes for extent in shape)
+        if any(all(map(operator.ge, extents, other)) for other in self._paying):
+            pays = True
+        elif any(all(map(operator.le, extents, other)) for other in self._losing):
+            pays = False
+        else:
+            pays = self._by_the_model(shapes)
+            frontier = self._paying if pays else self._losing
+            frontier[:] = extents, *frontier[: _FRONTIER - 1]
+        if len(self.known) >= KEPT:
+            self.known.clear()
+        self.known[shapes] = pays
+        return pays
+
+    def _by_the_model(self, shapes: tuple[Extents, ...]) -> bool:
+        flow, remaining = self._runnable.flow, iter(shapes)
+        infos = [flow.infos[node] for node in flow.inputs]
+        specs = [each.dtype if each.is_scalar else MemoryDesc(next(remaining), each.dtype) for each in infos]
+        outputs = [node for node, _ in self._runnable.outputs]
+        return kernels_pay(flow.with_inputs(specs), outputs, self._uncounted, self._is_on_gpu)
+
+
+class Region:
+    """It does the work of some steps. `wanted` are the registers whose values `run` takes."""
+
+    def __init__(
+        self,
+        tracer: Tracer,
+        results: Results,
+        live: Sequence[str],
+        dead: Sequence[str],
+        variables: Sequence[str],
+    ) -> None:
+        operands = list(tracer.sources.symbols)
+        if not tracer.sources.arrays:
+            raise Unimplemented("it reads no array")
+        self._graph, self._finish = _graph_of(tracer, results), results.finish
+        self._verdicts = None if tracer.is_forced else _Verdicts(tracer, self._graph)
+        self.wanted = [*operands, *results.registers]
+        self._count = len(operands)
+        self._arrays = [operands.index(each) for each in tracer.sources.arrays]
+        self._outs = [operands.index(each.source) for each in results.written if each.source]
+        self._copied = [operands.index(each) for each in tracer.sources.copied]
+        # A variable is known by the place of its cell, and a temporary by its name.
+        self._live, self._dead = (
+            [name if is_temporary(name) else variables.index(name) for name in names]
+            for names in (live, dead)
+        )
+
+    def run(self, frame: Any, found: list[Any]) -> str:
+        """Run the kernels and assign the results. Otherwise change nothing, and return the reason."""
+        operands = found[: self._count]
+        try:
+            if self._verdicts:
+                shapes = tuple([operands[place].shape for place in self._arrays])
+                pays = self._verdicts.known.get(shapes)
+                if not (self._verdicts.judge(shapes) if pays is None else pays):
+                    return "a kernel would not be quicker"
+            if not _QUIET.issuperset(np.geterr().values()):
+                return "np.errstate asks for more than a warning"
+            for place in self._copied:
+                operands[place] = operands[place].copy()
+            outputs = self._graph.run(operands, [operands[place] for place in self._outs])
+        except (InvalidArguments, Unimplemented, OutOfMemory) as error:  # NumPy may raise its own
+            return str(error)
+        cells, temporaries = frame.variables.__closure__, frame.temporaries
+        for place, value in zip(self._live, self._finish(outputs, found[self._count :]), strict=True):
+            if isinstance(place, int):
+                cells[place].cell_contents = value
+            else:
+                temporaries[place] = value
+        for place in self._dead:
+            if isinstance(place, int):
+                del cells[place].cell_contents
+            else:
+                del temporaries[place]
+        return ""

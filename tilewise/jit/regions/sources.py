@@ -1,0 +1,103 @@
+"""The real arrays and numbers that a region's graph reads, and the arrays that it writes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ...engines.calls.arguments import Arguments, named
+from ...primitives.graph.promotion import scalar_type
+from ...tracing.symbols import Symbol
+from ...tracing.trace import Trace
+from .cupy import is_cupy_array
+from .host import Host, Register
+from .values import Storage, decline
+
+_MOST_ARRAYS = 24
+_THIN = 8  # how many times smaller than a written array one must be, for a copy of it to cost little
+
+
+def _overlap(a: Any, b: Any) -> bool:
+    if type(a) is np.ndarray:
+        return type(b) is np.ndarray and np.may_share_memory(a, b)
+    if type(b) is np.ndarray:
+        return False
+    # CuPy's own test builds arrays on the device.
+    (a_low, a_high), (b_low, b_high) = _span(a), _span(b)
+    return a_low < b_high and b_low < a_high
+
+
+def _span(array: Any) -> tuple[int, int]:
+    low = high = array.data.ptr
+    for extent, stride in zip(array.shape, array.strides, strict=True):
+        low, high = low + min((extent - 1) * stride, 0), high + max((extent - 1) * stride, 0)
+    return low, high + array.itemsize
+
+
+def _is_thin(a: Any, b: Any) -> bool:
+    return a.size * _THIN <= b.size
+
+
+def _is_writable(array: Any) -> bool:
+    return type(array) is not np.ndarray or array.flags.writeable
+
+
+class Sources:
+    """A graph reads all its operands before it writes any. These checks keep that from being seen."""
+
+    def __init__(self, host: Host, trace: Trace) -> None:
+        self._host, self._trace = host, trace
+        self.symbols: dict[Register, Symbol] = {}  # the graph's operands, in order
+        self.written: list[Storage] = []
+        self.copied: set[Register] = set()  # operands that overlap a written array, and are copied first
+
+    @property
+    def arrays(self) -> list[Register]:
+        return [register for register, symbol in self.symbols.items() if not symbol.is_number]
+
+    def feed(self, register: Register) -> Symbol:
+        """Return the input of the graph that a register's value is passed as."""
+        if register not in self.symbols:
+            value = register.value
+            if isinstance(value, int | float):
+                self._host.check(scalar_type, register) if type(value) is int else None
+                self.symbols[register] = self._trace.feed(scalar_type(value))
+                return self.symbols[register]
+            if isinstance(value, complex) or not self._is_supported(value.dtype):
+                decline(f"no kernel computes in {getattr(value, 'dtype', 'complex')}")
+            arrays = self.arrays
+            if len(arrays) == _MOST_ARRAYS:
+                decline(f"a region reads at most {_MOST_ARRAYS} arrays")
+            if arrays and is_cupy_array(arrays[0].value) != is_cupy_array(value):
+                decline("one array is on a GPU, and another is not")
+            (desc,), _ = Arguments([value], (), named("an array")).describe()
+            self.symbols[register] = self._trace.feed(desc)
+        return self.symbols[register]
+
+    @staticmethod
+    def _is_supported(dtype: np.dtype[Any]) -> bool:
+        return dtype.kind in "biuf" and dtype.isbuiltin != 2 and dtype.isnative and dtype.itemsize <= 8
+
+    def check_read(self, storage: Storage) -> None:
+        """Decline to read a real array, if that would not see a write that the region has made."""
+        if storage.is_closed:
+            decline("it reads an array of which a part has just been written")
+        for other in self.written:
+            if other is not storage and self._host.check(_overlap, storage.source, other.source):
+                decline("it reads an array that overlaps one that has just been written")
+
+    def add_write(self, storage: Storage) -> None:
+        """Take note that a real array is written, or decline if the kernels would overwrite what they read."""
+        source = storage.source
+        self.check_read(storage)
+        if storage in self.written:
+            return
+        if not self._host.check(_is_writable, source):
+            decline("the array is read-only")
+        for other in self.arrays:
+            if other is not source and self._host.check(_overlap, other, source):
+                if not self._host.check(_is_thin, other, source):
+                    decline("it writes to an array that overlaps another that was read")
+                self.copied.add(other)
+        self.written.append(storage)

@@ -1,1 +1,0 @@
-"""`jit`: the tracer under NumPy's own rules."""
