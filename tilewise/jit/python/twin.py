@@ -53,8 +53,6 @@ def _code(template: str, place: ast.AST, /, **parts: Any) -> list[Any]:
     module = ast.parse(template)
     for node in ast.walk(module):
         ast.copy_location(node, place)
-        if hasattr(node, "end_lineno"):
-            node.end_lineno, node.end_col_offset = node.lineno, node.col_offset  # type: ignore[attr-defined]
     return _Filler(parts).visit(module).body
 
 

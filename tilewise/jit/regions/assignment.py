@@ -66,7 +66,7 @@ def _overwrite(target: Array, value: Any) -> None:
             found = found.reshape(Array(tracer, storage, target.steps[:count]).shape)
         else:
             found = base.made(Reinterpret(dtype=base.info.dtype), found)
-    storage.symbol, storage.is_written, storage.blank = found, True, ()
+    storage.symbol, storage.is_written, storage.blank, storage.recipe = found, True, (), ()
     storage.is_closed = storage.source is not None and not all(map(_is_whole, target.steps))
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Sequence
 
+from ...memory.dtypes import F16
 from ...primitives.graph import views
 from ...primitives.graph.dataflow import Dataflow
 from ...primitives.graph.joins import Overlay
@@ -55,7 +56,7 @@ def _is_awkward(flow: Dataflow, number: int) -> bool:
             "all",
         )
     is_copy = type(node) is Move and isinstance(flow.nodes[flow.sources[number][0]], views.Transpose)
-    return is_copy or isinstance(node, Choice) or (not isinstance(node, Move) and info.dtype.name == "f16")
+    return is_copy or isinstance(node, Choice) or (not isinstance(node, Move) and info.dtype is F16)
 
 
 def _saved(flow: Dataflow, number: int, is_stored: bool) -> int:

@@ -15,19 +15,13 @@ from ...primitives.planning.cost import CPU, NANOSECOND
 from ...tracing.arraylike import ArrayLike
 from ...tracing.subscripts import dimensions, is_mask
 from .gains import computing_time
+from .samples import may_be_rare
 from .values import Array, Selection, decline
 
 _ELEMENTWISE = {np.where, np.clip, np.round, np.around, np.isclose, np.nan_to_num, np.sinc, np.copy}
 _LOOKED_UP = {operator.getitem: 1, np.interp: 0, np.polyval: 1}  # the operand that the result follows
-_SAMPLE = 1021  # elements of a mask, which is a prime so that they seldom fall in step with its rows
-_RARE = 16  # NumPy is quicker if a mask selects fewer than one element in so many
 _SCAN = NANOSECOND  # about what NumPy takes for each element to find and use a mask that selects nothing
 _UNKNOWN = "the number of elements that a mask selects is not known"
-
-
-def _is_rare(mask: Any) -> bool:
-    sample = mask.flat[:: max(mask.size // _SAMPLE, 1) | 1]
-    return np.count_nonzero(sample) * _RARE < sample.size
 
 
 def through(array: Array, items: Sequence[Any]) -> tuple[Array, Selection]:
@@ -45,7 +39,7 @@ def through(array: Array, items: Sequence[Any]) -> tuple[Array, Selection]:
     tracer = array.tracer
     if mask.is_real and not (tracer.is_forced or tracer.is_on_gpu):
         tracer.sources.check_read(mask.storage)
-        if tracer.host.check(_is_rare, mask.register):
+        if may_be_rare(mask):
             decline("the mask selects few elements")
     view = array.viewed(Slice((*items[:place], *[Steps()] * mask.ndim, *items[place + 1 :])))
     axis = sum(
@@ -55,7 +49,7 @@ def through(array: Array, items: Sequence[Any]) -> tuple[Array, Selection]:
     )
     view.note(Masks(axis), view, mask)
     kept = mask.detached()
-    kept.storage.is_dense_mask = mask.is_real
+    kept.storage.recipe = np.asarray, mask.frozen()
     return view, Selection(view.detached(), kept, axis)
 
 
@@ -123,7 +117,7 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     found = tracer.call(function, *operands, **kwargs)
     nodes = range(first_node, len(tracer.trace.flow.nodes))
     work = max(each.work for each in given) + sum(computing_time(CPU, tracer.trace.flow, n, 1) for n in nodes)
-    if work > _SCAN and not (like.mask.storage.is_dense_mask or tracer.is_forced or tracer.is_on_gpu):
+    if work > _SCAN and not (tracer.is_forced or tracer.is_on_gpu) and may_be_rare(like.mask):
         decline("it would take long for every element, and the mask may select few")
     if isinstance(found, tuple):
         decline(_UNKNOWN)

@@ -86,13 +86,20 @@ class Tracer:
             return register.pin()
         if register not in self._wrapped:
             if is_array(value):
-                self.is_on_gpu |= is_cupy_array(value)
-                self._wrapped[register] = Array(self, Storage(None, register))
+                self._wrapped[register] = self._source(register)
             else:
                 self._wrapped[register] = (
                     Number(self, register) if type(value) in _NUMBERS else Opaque(register)
                 )
         return self._wrapped[register]
+
+    def _source(self, register: Register) -> Array:
+        """Return the one stand-in of a real array, which a variable and a temporary may both hold."""
+        for other, known in self._wrapped.items():
+            if other.value is register.value and self.host.check(operator.is_, other, register):
+                return known
+        self.is_on_gpu |= is_cupy_array(register.value)
+        return Array(self, Storage(None, register))
 
     def is_real(self, value: Any) -> bool:
         """Return whether the host can work a value out, which may be a list, a slice and so on."""
@@ -263,6 +270,9 @@ class Tracer:
                 results, functions.layouts_of(function, args, kwargs, results), strict=True
             ):
                 each.storage.layout = layout if each.ndim > 1 else layouts.row_major(each.ndim)
+        if type(function) is np.ufunc or function is np.ndarray.astype:
+            for each in results if len(results) == 1 and not kwargs else ():
+                each.storage.recipe = function, *(x.frozen() if type(x) is Array else x for x in args)
         if function in creation.BLANKS and self.is_real((args, kwargs)):
             found.storage.blank = (_with_keywords, function, tuple(kwargs), *args, *kwargs.values())
         return found

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
@@ -151,7 +152,7 @@ class Storage:
         self.layout: layouts.Layout = layouts.row_major(len(symbol.info.shape)) if symbol is not None else None
         self.is_written = False
         self.is_closed = False  # a part of a real array is written, and a later region is to read the result
-        self.is_dense_mask = False  # a guard has seen that it selects many elements
+        self.recipe: tuple[Any, ...] = ()  # the elementwise call that has made it, if any
         self.blank: tuple[Any, ...] = ()  # the call that makes it, while it is a mere `np.zeros` or the like
         self.partners: list[Storage] = []  # those with which NumPy may have let it share memory
 
@@ -248,6 +249,10 @@ class Array(Stand, ArrayLike):
     def detached(self, is_scalar: bool = False) -> Array:
         """Return its present values, which no later write changes."""
         return Array(self.tracer, Storage(self.symbol), (), is_scalar and not self.tracer.is_on_gpu)
+
+    def frozen(self) -> Array:
+        """Return it as the operand of a recipe, which later writes do not change."""
+        return Array(self.tracer, copy.copy(self.storage), self.steps)
 
     def _of(self, symbol: Symbol) -> Array:
         return Array(self.tracer, Storage(symbol))

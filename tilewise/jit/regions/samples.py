@@ -1,0 +1,46 @@
+"""Estimates from a sample how many elements a mask selects. NumPy's work follows that, and a kernel's does not."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from .host import Register
+from .values import Array
+
+_SAMPLE = 256  # elements
+_RARE = 16  # NumPy is quicker if a mask selects fewer than one element in so many
+_DEEPEST = 6  # operations between a real array and the mask
+# Multiples of the golden ratio spread evenly, and never fall in step with an array's rows.
+_PLACES = np.arange(_SAMPLE) * (5**0.5 - 1) / 2 % 1
+
+
+def _sample(array: Any) -> Any:
+    return array.flat[(_PLACES * array.size).astype(np.intp)]
+
+
+def _is_rare(sample: Any) -> bool:
+    return bool(np.count_nonzero(sample) * _RARE < _SAMPLE)
+
+
+def _sampled(array: Array, depth: int) -> Register | None:
+    tracer = array.tracer
+    if array.is_real:
+        return tracer.host.derive(_sample, array.register)
+    if array.steps or not array.storage.recipe or depth == _DEEPEST:
+        return None
+    function, *operands = array.storage.recipe
+    args = []
+    for each in operands:
+        args.append(_sampled(each, depth + 1) if type(each) is Array else tracer.argument(each))
+        if args[-1] is None:
+            return None
+    tracer.host.calls_numpy = True
+    return tracer.host.derive(function, *args)
+
+
+def may_be_rare(mask: Array) -> bool:
+    """Return whether a mask selects few elements, or is computed in a way that cannot be sampled."""
+    sample = _sampled(mask, 0)
+    return sample is None or mask.tracer.host.check(_is_rare, sample)
