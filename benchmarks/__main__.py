@@ -21,6 +21,7 @@ NEEDS = {
     },
     "awkward": "import cv2, torch",
     "formats": "import benchmarks.format_references",
+    "shipped": "import benchmarks.shipped",
     "pytorch": "import torch, transformers",
     "opencl": "import tilewise as tw; tw.engine('opencl', 0)",
 }

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from . import awkward, calls, everyday, formats, in_pytorch, shapes, startup, sweep, tables
+from . import awkward, calls, everyday, formats, in_pytorch, shapes, startup, sweep, tables, whole_programs
 from .suite import ROOT, Result
 
 RESULTS = ROOT / "benchmarks" / "results"
@@ -16,6 +16,7 @@ MODULES |= {
     "awkward": awkward,
     "awkward-gpu": awkward,
     "everyday": everyday,
+    **dict.fromkeys(whole_programs.PEERS, whole_programs),
     "formats": formats,
     "pytorch": in_pytorch,
     "pytorch-gpu": in_pytorch,

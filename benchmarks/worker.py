@@ -28,6 +28,7 @@ class Server:
         self.setup, self.settles = setup, False
         self.peer = importlib.import_module(f"{__package__}.peers.{MODULES[setup.peer]}")
         self.device = device(setup.device)
+        self.clock = self.device.clock
         return {"version": self.peer.start(setup), "device": self.device.name}
 
     def prepare(self, row: Row, reference_path: str) -> dict[str, Any]:
@@ -54,8 +55,20 @@ class Server:
         settle()
         return {"implementation": ""}
 
+    def prepare_program(self, problem: Any, reference_path: str) -> dict[str, Any]:
+        """`problem` is a `whole_programs.Problem`. That module imports this one."""
+        from .whole_programs import clock_on_copies
+
+        self.job, self.settles = None, True
+        function, args = problem.load(on_gpu=self.setup.device == "cuda")
+        self.job = Job(self.peer.everyday(function))
+        self.clock = partial(clock_on_copies, args, self.device.wait)
+        problem.check(problem.outcome(self.job.run, args), reference_path)
+        settle()
+        return {"implementation": ""}
+
     def time(self, budget: float) -> dict[str, Any]:
-        seconds = median_seconds(self.job.run, budget, self.device.clock)
+        seconds = median_seconds(self.job.run, budget, self.clock)
         if self.settles:  # The next peer starts on this answer, and needs the cores that idle pools spin on.
             settle()
         return {"seconds": seconds}

@@ -1,7 +1,7 @@
 """A peer is a module with `start(setup)`, which gives its version, and `prepare(row, srcs, dst, setup)`.
 
 `srcs` and `dst` are raw bytes on the host or in CUDA tensors. A peer declines a row with NotImplementedError.
-The peers of the everyday suite also have `everyday(function)`, which gives their version of a NumPy function.
+The peers of the suites that run NumPy code have `everyday(function)`, which gives their version of it.
 """
 
 from collections.abc import Callable

@@ -16,6 +16,7 @@ from ..data import Array
 from ..functions import EARTH_RADIUS_KM, MAGNUS_B, MAGNUS_C, PALETTE, Samples
 from ..workloads import Row
 from . import Job, Setup
+from .ported_programs import PORTS
 
 # Python's error model tests every divisor, which keeps a loop from being vectorised.
 kernel = numba.njit(parallel=True, error_model="numpy")
@@ -32,7 +33,7 @@ def prepare(row: Row, srcs: list[Array], dst: Array, setup: Setup) -> Job:
 
 
 def everyday(function: Callable[..., Any]) -> Callable[..., Any]:
-    return globals()[function.__name__]
+    return PORTS.get(function.__name__) or globals()[function.__name__]
 
 
 @kernel
