@@ -185,9 +185,7 @@ def _summary(rows: list[Result], plain: str) -> list[str]:
     lines += against("Against the ports to njit", "njit", worked)
     if cold := [row for row in rows if "first call" in row]:
         slowest = max(cold, key=lambda row: row["first call"])
-        lines.append(
-            f"The longest first call with a cold cache takes {slowest['first call']:.1f} s ({slowest['name']})."
-        )
+        lines.append(f"The longest cold first call takes {slowest['first call']:.1f} s ({slowest['name']}).")
     return lines
 
 

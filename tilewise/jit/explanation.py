@@ -9,9 +9,8 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from .frames import Call, Frame
+from .frames import Call, ForcedFrame, Frame
 from .programs import Program
-from .python.gates import any_is_large
 from .regions.builder import Variant
 
 _Place = tuple[str, int, str]  # a file, and the first line and the name of a function
@@ -20,10 +19,7 @@ _Place = tuple[str, int, str]  # a file, and the first line and the name of a fu
 class ExplainedCall(Call):
     """A call that notes what happens at each line."""
 
-    __slots__ = "_kernels", "_numbers", "_reasons"
-
-    def __init__(self, package: str) -> None:
-        super().__init__(package)
+    def __init__(self) -> None:
         self._numbers: dict[int, int] = {}  # of the regions, in the order of their first run
         self._kernels = collections.defaultdict[_Place, dict[int, set[int]]](dict)
         self._reasons = collections.defaultdict[_Place, dict[int, dict[str, None]]](dict)
@@ -63,14 +59,21 @@ def _place(code: types.CodeType) -> _Place:
     return code.co_filename, code.co_firstlineno, code.co_qualname
 
 
-class _ExplainedFrame(Frame):
-    __slots__ = ()
+class _ExplainedFrame(ForcedFrame):
+    """A frame in which each statement has its own gate asked, whatever that of its section says."""
+
     call: ExplainedCall
 
-    def is_large(self, elements: int, *values: Any) -> bool:  # type: ignore[override]
-        if self.call.is_forced or any_is_large(elements, *values):
+    def __init__(
+        self, call: Call, function: types.FunctionType, program: Program, caller: Frame | None
+    ) -> None:
+        super().__init__(call, function, program, caller)
+        self.IS_FORCED = call.is_forced
+
+    def passes(self, elements: int, *values: Any) -> bool:
+        if super().passes(elements, *values):
             return True
-        self.call.note_reason(self.program.code, sys._getframe(1).f_lineno, "it starts from no large array")
+        self.call.note_reason(self.program.code, sys._getframe(1).f_lineno, "its arrays are small")
         return False
 
     def enter(self, variant: Variant, found: list[Any] | None) -> str:

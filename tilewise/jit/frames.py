@@ -8,14 +8,18 @@ from __future__ import annotations
 import functools
 import itertools
 import os
+import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import numpy as np
+
+from ..memory.lazy import cached_property
 from .programs import Program, program_of
 from .python.attributes import class_attribute
 from .python.callees import Wrapper, is_followed, is_users
-from .python.gates import any_is_large, peek
+from .python.gates import FEWEST, WORK, large_size, part, peek
 from .regions.builder import Variant
 
 _FIRST_PAUSE, _GROWTH = 8, 8  # of the rounds that a loop runs cold, after one in which no kernel ran
@@ -25,13 +29,16 @@ _MOST_VARIANTS = 8  # at one step within one call, beyond which NumPy is quicker
 class Call:
     """One call of a jitted function."""
 
-    __slots__ = "package", "regions", "variants"
     is_forced = os.environ.get("TILEWISE_FORCE_KERNELS") == "1"
+    regions = 0  # that have run
 
-    def __init__(self, package: str) -> None:
-        self.package = package  # of the jitted function
-        self.regions = 0  # that have run
-        self.variants: dict[tuple[Program, int], set[int]] = {}  # that have been met at each step
+    @cached_property
+    def variants(self) -> dict[tuple[Program, int], set[int]]:
+        """The serial numbers of the variants that have been met at each step."""
+        return {}
+
+    def new_frame(self, function: types.FunctionType, program: Program, caller: Frame | None) -> Frame:
+        return (ForcedFrame if self.is_forced else Frame)(self, function, program, caller)
 
     def twin(
         self, function: types.FunctionType, program: Program, caller: Frame | None
@@ -39,43 +46,52 @@ class Call:
         """Return a function's twin, for one call."""
         if program.twin is None:
             return function
-        frame = self.new_frame(function, program, caller)
-        cells, place = function.__closure__ or (), program.place_of_frame
-        closure = (*cells[:place], types.CellType(frame), *cells[place:])
+        closure: tuple[types.CellType, ...] = (types.CellType(self.new_frame(function, program, caller)),)
+        if cells := function.__closure__:
+            closure = cells[: program.place_of_frame] + closure + cells[program.place_of_frame :]
         twin = types.FunctionType(program.twin, function.__globals__, None, function.__defaults__, closure)
         twin.__kwdefaults__ = function.__kwdefaults__
         return twin
-
-    def new_frame(self, function: types.FunctionType, program: Program, caller: Frame | None) -> Frame:
-        return (ForcedFrame if self.is_forced else Frame)(self, function, program, caller)
 
 
 class Frame:
     """One run of a twin. A region has done the steps before `at`, and none starts before `quiet`."""
 
-    __slots__ = "at", "call", "caller", "earlier", "function", "program", "quiet", "temporaries", "variables"
-    FOREVER = itertools.repeat(None)
-    UNBOUND = NameError
-    is_large = staticmethod(any_is_large)
-    peek = staticmethod(peek)
+    FOREVER, KEYS, MISSING, IS_FORCED = itertools.repeat(None), np.s_, (NameError, IndexError), False
+    large_size, peek, part = staticmethod(large_size), staticmethod(peek), staticmethod(part)
+    variables: Callable[[], Any]
+    _size = sys.maxsize  # of the array with which the latest gate has passed
+    _least = 0  # the size that is worth another try, which doubles with each that fails
 
     def __init__(
         self, call: Call, function: types.FunctionType, program: Program, caller: Frame | None
     ) -> None:
-        self.call, self.function, self.program, self.caller = call, function, program, caller
+        self.call = call
+        self.function = function
+        self.program = program
+        self.caller = caller
         self.at = self.quiet = 0
         self.earlier = call.regions
         self.temporaries: dict[str, Any] = {}
 
+    def passes(self, elements: int, *values: Any) -> bool:
+        """Return whether the gate of a statement passes."""
+        size = sys.maxsize if self.IS_FORCED else large_size(elements, *values)
+        if size <= self._least:
+            return False
+        self._size = size
+        return True
+
     def leaves(self, number: int) -> bool:
         """Run any region that starts at a step, and return whether the step is left to Python."""
-        if number >= self.quiet and number >= self.at:
+        if number >= self.quiet and number >= self.at and self._size > self._least:
             met = self.call.variants.setdefault((self.program, number), set())
-            if len(met) < _MOST_VARIANTS or self.call.is_forced:
+            if len(met) < _MOST_VARIANTS or self.IS_FORCED:
                 variant, found = self.program.variant(self, number)
                 met.add(variant.serial)
                 self.quiet = variant.retry
-                self.enter(variant, found)
+                has_failed = self.enter(variant, found)
+                self._least = min(2 * self._least or FEWEST, WORK) if has_failed else 0
         return self.at <= number
 
     def enter(self, variant: Variant, found: list[Any] | None) -> str:
@@ -96,7 +112,7 @@ class Frame:
         call, items, pause = self.call, itertools.chain(iterable), _FIRST_PAUSE
         for item in items:
             earlier = call.regions
-            self.at = self.quiet = 0
+            self.at = self.quiet = self._least = 0
             yield [(item,), True]
             if call.regions > earlier or call.is_forced:
                 pause = _FIRST_PAUSE
@@ -108,17 +124,14 @@ class Frame:
         """Return what to call in place of a callee: its twin, if it has one."""
         kind = type(callee)
         if kind is types.FunctionType:
-            package = self.call.package
-            if not (is_followed(callee, package) if is_warm else is_users(callee)) or self._is_idle_in(
-                callee
-            ):
+            package = self.program.package
+            is_taken = is_followed(callee, package) if is_warm else is_users(callee)
+            if not is_taken or self._is_idle_in(callee):
                 return callee
             return self.call.twin(callee, program_of(callee, package, self.call.is_forced), self)
-        return (
-            callee
-            if kind is types.BuiltinFunctionType
-            else through(callee, lambda each: self.follow(each, is_warm))
-        )
+        if kind is types.BuiltinFunctionType:
+            return callee
+        return through(callee, lambda each: self.follow(each, is_warm))
 
     def _is_idle_in(self, function: types.FunctionType) -> bool:
         """Return whether a call would be recursive, and no kernel has run since the last of that function."""
@@ -133,8 +146,11 @@ class Frame:
 class ForcedFrame(Frame):
     """A frame whose gates all pass."""
 
-    __slots__ = ()
-    is_large = staticmethod(lambda *_: True)
+    IS_FORCED = True
+
+    @staticmethod
+    def large_size(elements: int, *values: Any) -> int:
+        return sys.maxsize
 
 
 def through(callee: Any, replace: Callable[[Any], Any]) -> Any:

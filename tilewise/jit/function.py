@@ -18,7 +18,7 @@ from ..memory.lazy import cached_property
 from ..tracing.recording import read_by_dynamo
 from .explanation import ExplainedCall
 from .frames import Call, through
-from .programs import program_of
+from .programs import Program, program_of
 from .python.callees import Wrapper, package_of
 from .regions.calls import known_function
 
@@ -68,11 +68,12 @@ class Jitted(Wrapper, Generic[_P, _R]):
         self.__wrapped__ = function
         self._entry = _calling(function) if known_function(function) else function
         self._has_warned = False
+        self._program: Program | None = None  # the latest, which saves looking it up
 
     def __call__(self, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
         if (torch := sys.modules.get("torch")) and _has_tensors(torch.Tensor, args, kwargs):
             return self._in_pytorch(*args, **kwargs)
-        return self._twin(self._entry, Call(""))(*args, **kwargs)
+        return self._twin(self._entry, Call())(*args, **kwargs)
 
     def _call_under_dynamo(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.__wrapped__(*args, **kwargs)
@@ -88,16 +89,18 @@ class Jitted(Wrapper, Generic[_P, _R]):
     def _twin(self, function: Any, call: Call) -> Callable[..., Any]:
         if type(function) is not types.FunctionType:
             return through(function, functools.partial(self._twin, call=call))
-        call.package = package_of(function)
-        program = program_of(function, call.package, call.is_forced)
-        if not (program.has_source or self._has_warned):
-            self._has_warned = True
-            warnings.warn(f"tw.jit runs {function.__name__} as it is, since {program.obstacle}", stacklevel=3)
+        program = self._program
+        if program is None or program.code is not function.__code__ or program.is_forced != call.is_forced:
+            program = self._program = program_of(function, package_of(function), call.is_forced)
+            if not (program.has_source or self._has_warned):
+                self._has_warned = True
+                message = f"tw.jit runs {function.__name__} as it is, since {program.obstacle}"
+                warnings.warn(message, stacklevel=3)
         return call.twin(function, program, None)
 
     def explain(self, /, *args: _P.args, **kwargs: _P.kwargs) -> str:
         """Call the function, and return by source line what ran as kernels, what ran in NumPy, and why."""
-        call = ExplainedCall("")
+        call = ExplainedCall()
         self._twin(self._entry, call)(*args, **kwargs)
         return call.text()
 

@@ -21,7 +21,7 @@ class Program(Entry):
     """`twin` is None if the function is to run as it is, and `obstacle` then says why."""
 
     def __init__(self, function: types.FunctionType, package: str, is_forced: bool) -> None:
-        self.code, self._package, self._is_forced = function.__code__, package, is_forced
+        self.code, self.package, self.is_forced = function.__code__, package, is_forced
         self.twin: types.CodeType | None = None
         self.obstacle, self.has_source = "", True
         self._variants: dict[int, tuple[Variant, ...]] = {}
@@ -50,7 +50,7 @@ class Program(Entry):
                 if variant is not known[0]:
                     self._variants[number] = variant, *(other for other in known if other is not variant)
                 return variant, found
-        variant = build(frame, self._blocks[number], number, self._package, self._is_forced)
+        variant = build(frame, self._blocks[number], number, self.package, self.is_forced)
         self._variants[number] = variant, *known[: _VARIANTS - 1]
         return variant, variant.replay(frame)
 

@@ -9,7 +9,7 @@ from typing import Any
 MISSING: Any = object()
 _FIELD = type(collections.namedtuple("_Pair", "first second").first)  # type: ignore[attr-defined]
 _STORAGE = (types.MemberDescriptorType, _FIELD)  # slots, and the fields of a named tuple
-_PLAIN_LOOKUPS = {
+_PLAIN_LOOKUPS: set[Any] = {
     kind.__getattribute__ for kind in (object, tuple, list, dict, types.ModuleType, types.SimpleNamespace)
 }
 

@@ -1,6 +1,7 @@
-"""The gate of a statement: a quick look at whether it has an array that is large enough for a kernel.
+"""Gates: quick looks at whether some statements have an array that is large enough for a kernel.
 
-A gate only saves the time of trying a region. It runs none of the user's code.
+A gate only saves the time of trying a region. It runs none of the user's code. Each statement has one, and so
+has each section: a run of statements in which small arrays stay small.
 """
 
 from __future__ import annotations
@@ -8,6 +9,7 @@ from __future__ import annotations
 import ast
 import builtins
 import math
+import sys
 import types
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -18,19 +20,40 @@ from .attributes import stored_attribute
 from .source import SCOPES, own_nodes
 from .steps import FOREVER, Statement
 
-_WORK = 1 << 15  # elements times operations, which NumPy does in about the time that a region takes to start
-_FEWEST = 1 << 10  # elements
-_OPERATIONS_OF_A_HELPER = 8
+WORK = 1 << 16  # elements times operations, which NumPy does in about the time that a region takes to start
+FEWEST = 1 << 10  # elements
+_OPERATIONS_OF_A_HELPER = 8  # and of a function whose name starts as one of these does
+_SLOW = ("exp", "log", "sin", "cos", "tan", "arc", "erf", "pow", "hypot", "interp", "where", "std", "var")
 _SPREADING = {"newaxis", "outer", "meshgrid", "repeat", "tile"}
+_NOT_ENLARGING = {
+    *("abs", "all", "any", "asarray", "astype", "bool", "clip", "copy", "float", "int", "len", "max"),
+    *("mean", "min", "norm", "ravel", "reshape", "roll", "round", "std", "sum", "var", "where"),
+    *(name for name, value in vars(np).items() if isinstance(value, np.ufunc) and not value.signature),
+    *vars(math),
+}
 _SCALARS = {int, float, bool, str, types.NoneType, np.float64, np.float32, np.int64}
+_ARRAY = np.ndarray
 _NUMERICAL = {"numpy", "cupy", "scipy", "math"}
 
-Path = tuple[str | None, ...]  # a variable, and then attributes and keys; None is any item
+
+class Path(NamedTuple):
+    """The way to a value. In `names`, which are those of attributes and keys, None stands for any item."""
+
+    variable: str
+    names: tuple[str | None, ...] = ()
+    key: str = ""  # the source of a constant key, if only that part of an array matters
 
 
 class Gate(NamedTuple):
     elements: int
     paths: list[Path]
+
+
+class Section(NamedTuple):
+    """Some statements, each with its gate or None. None of those passes unless the section's own does."""
+
+    gate: Gate
+    statements: list[tuple[Statement, Gate | None]]
 
 
 def is_library_function(callee: ast.expr, names: Mapping[str, Any]) -> bool:
@@ -46,23 +69,29 @@ def is_library_function(callee: ast.expr, names: Mapping[str, Any]) -> bool:
     return type(module) is types.ModuleType and module.__name__.partition(".")[0] in _NUMERICAL
 
 
+def _name_of(callee: ast.expr) -> str:
+    return getattr(callee, "attr", getattr(callee, "id", ""))
+
+
 def _operations(node: ast.AST, names: Mapping[str, Any]) -> int:
+    if isinstance(node, ast.Call) and _name_of(node.func).startswith(_SLOW):
+        return _OPERATIONS_OF_A_HELPER
     if isinstance(node, ast.Call):
         return 2 if is_library_function(node.func, names) else _OPERATIONS_OF_A_HELPER
     return isinstance(node, ast.BinOp | ast.Compare | ast.UnaryOp | ast.AugAssign)
 
 
-def _path(node: ast.AST) -> Path:
+def _path(node: ast.AST) -> Path | None:
     match node:
         case ast.Name(id=name):
-            return (name,)
+            return Path(name)
         case ast.Attribute(attr=name) | ast.Subscript(slice=ast.Constant(value=str(name))):
             owner = _path(node.value)
-            return owner and (*owner, name)
+            return owner and Path(owner.variable, (*owner.names, name))
         case ast.Subscript():
             owner = _path(node.value)
-            return owner and (*owner, None)
-    return ()
+            return owner and Path(owner.variable, (*owner.names, None))
+    return None
 
 
 def _paths(node: ast.AST, names: Mapping[str, Any]) -> Iterator[Path]:
@@ -75,13 +104,32 @@ def _paths(node: ast.AST, names: Mapping[str, Any]) -> Iterator[Path]:
         if isinstance(node.func, ast.Attribute):
             parts.append(node.func.value)
     elif path := _path(node):
-        while path[-1] is None:
-            path = path[:-1]
+        while path.names[-1:] == (None,):
+            path = Path(path.variable, path.names[:-1])
         if not isinstance(node, ast.Attribute) or node.attr not in ("shape", "ndim", "size", "dtype"):
             yield path
         parts = [node.slice] if isinstance(node, ast.Subscript) else []
     for part in parts:
         yield from _paths(part, names)
+
+
+def _written_part(statement: ast.stmt) -> Path | None:
+    """Return the part of an array that a statement with no calls assigns, if its key is such as `[0, 1:]`."""
+    match statement:
+        case (
+            ast.Assign(targets=[ast.Subscript() as target]) | ast.AugAssign(target=ast.Subscript() as target)
+        ):
+            items = target.slice.elts if isinstance(target.slice, ast.Tuple) else [target.slice]
+        case _:
+            return None
+    constant = (ast.Tuple, ast.Slice, ast.Constant, ast.UnaryOp, ast.USub, ast.Load)
+    is_constant = all(isinstance(node, constant) for node in ast.walk(target.slice))
+    has_index = any(ast.unparse(item).lstrip("-").isdigit() for item in items)
+    has_calls = any(isinstance(node, ast.Call | ast.MatMult) for node in ast.walk(statement))
+    path = _path(target.value)
+    if path and is_constant and has_index and not has_calls:
+        return path._replace(key=ast.unparse(target.slice))
+    return None
 
 
 def _spreads(node: ast.AST) -> bool:
@@ -91,41 +139,83 @@ def _spreads(node: ast.AST) -> bool:
     return isinstance(node, ast.Attribute) and node.attr in _SPREADING
 
 
-def gates(statements: Sequence[Statement], names: Mapping[str, Any]) -> list[Gate | None]:
-    """Return the gate of each statement of a block, or None where no region can start.
+def _may_enlarge(node: ast.AST) -> bool:
+    """Return whether a node may bring a large array from elsewhere, as `np.zeros` or a helper may."""
+    if isinstance(node, ast.Call):
+        return _name_of(node.func) not in _NOT_ENLARGING
+    return isinstance(node, ast.MatMult | ast.Yield | ast.YieldFrom | ast.Await)
 
-    The more operations follow in the block, the smaller an array is worth a try. `names` are the globals.
+
+def _gate(statement: Statement, operations: int, names: Mapping[str, Any]) -> Gate | None:
+    """Return the gate of a statement, which is followed in its block by so many operations, with its own."""
+    written = statement.node.test if isinstance(statement.node, ast.If) else statement.node
+    nodes = [written, *own_nodes(written)]
+    loops = (node.target for node in nodes if isinstance(node, ast.comprehension))
+    unbound = {FOREVER, *(path.variable for loop in loops for path in _paths(loop, {}))}
+    bound = statement.steps[0].live - unbound
+    paths = [path for path in dict.fromkeys(_paths(written, names)) if path.variable in bound]
+    is_endless = _path(getattr(statement.node, "iter", written)) == Path(FOREVER)
+    if is_endless or not paths or not any(step.is_operation for step in statement.steps):
+        return None
+    elements = max(WORK // max(operations, 1), FEWEST)
+    if target := _written_part(statement.node):
+        is_computed = any(_operations(node, names) for node in nodes if not isinstance(node, ast.UnaryOp))
+        return Gate(elements, [target]) if is_computed else None
+    return Gate(2 * math.isqrt(elements) if any(map(_spreads, nodes)) else elements, paths)
+
+
+def _named(statement: ast.stmt, names: Mapping[str, Any]) -> Iterator[Path]:
+    """Yield what a statement with no gate gives new names to, as `u = self.u` does."""
+    if isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value and not _written_part(statement):
+        yield from _paths(statement.value, names)
+
+
+def _section(members: list[tuple[Statement, Gate | None]], names: Mapping[str, Any]) -> Section:
+    """The gate of a section looks at what its statements find, but not at what they compute."""
+    found: dict[Path, None] = {}
+    unassigned = members[0][0].steps[0].live
+    for statement, gate in members:
+        paths = gate.paths if gate else _named(statement.node, names)
+        found |= dict.fromkeys(path for path in paths if path.variable in unassigned)
+        stored = (node for node in own_nodes(statement.node) if isinstance(node, ast.Name))
+        unassigned -= {node.id for node in stored if isinstance(node.ctx, ast.Store)}
+    thresholds = [gate.elements for _, gate in members if gate]
+    return Section(Gate(min(thresholds, default=0), list(found) if thresholds else []), members)
+
+
+def sections(statements: Sequence[Statement], names: Mapping[str, Any]) -> list[Section]:
+    """Return the statements of a block in sections. `names` are the globals.
+
+    The more operations follow in the block, the smaller an array is worth a try.
     """
-    found: list[Gate | None] = []
-    operations = 0
-    for statement in reversed(statements):
-        written = statement.node.test if isinstance(statement.node, ast.If) else statement.node
-        operations += sum(_operations(node, names) for node in (statement.node, *own_nodes(statement.node)))
-        nodes = [written, *own_nodes(written)]
-        loops = (node.target for node in nodes if isinstance(node, ast.comprehension))
-        unbound = {FOREVER, *(name for loop in loops for name, *_ in _paths(loop, {}))}
-        bound = statement.steps[0].live - unbound
-        paths = [path for path in dict.fromkeys(_paths(written, names)) if path[0] in bound]
-        elements = max(_WORK // max(operations, 1), _FEWEST)
-        if any(map(_spreads, nodes)):
-            elements = 2 * math.isqrt(elements)
-        is_endless = _path(getattr(statement.node, "iter", written)) == (FOREVER,)
-        may_start = paths and not is_endless and any(step.is_operation for step in statement.steps)
-        found.append(Gate(elements, paths) if may_start else None)
-    return found[::-1]
+    nodes = [[each.node, *own_nodes(each.node)] for each in statements]
+    operations = [sum(_operations(node, names) for node in own) for own in nodes]
+    found, members = [], []
+    for place, statement in enumerate(statements):
+        members.append((statement, _gate(statement, sum(operations[place:]), names)))
+        is_plain = isinstance(statement.node, ast.Assign | ast.AugAssign | ast.AnnAssign | ast.Expr)
+        if not is_plain or any(map(_may_enlarge, nodes[place])) or statement is statements[-1]:
+            found.append(_section(members, names))
+            members = []
+    return found
 
 
 def peek(value: Any, *path: str | None) -> Any:
     """Return what lies at the end of a path, or the first array on it, or None if that takes code to find."""
     for name in path:
         kind = type(value)
-        if kind is np.ndarray or hasattr(kind, "__cuda_array_interface__"):
+        if kind is _ARRAY or hasattr(kind, "__cuda_array_interface__"):
             break
         if name is None:
             value = _first(value)
         else:
             value = value.get(name) if kind is dict else stored_attribute(value, name, None)
     return value
+
+
+def part(value: Any, key: Any) -> Any:
+    """Return what a constant key selects, if the value is an array of NumPy's, or else the value."""
+    return value[key] if type(value) is _ARRAY else value
 
 
 def _first(value: Any) -> Any:
@@ -135,18 +225,22 @@ def _first(value: Any) -> Any:
     return value[0] if (kind is list or kind is tuple) and value else None
 
 
-def any_is_large(elements: int, *values: Any) -> bool:
-    """Return whether a value is an array of so many elements, or may be broadcast to one, or is on a GPU."""
+def large_size(elements: int, *values: Any) -> int:
+    """Return the size of the first value that has, or may be broadcast to, so many elements, or else 0."""
     for value in values:
         kind = type(value)
-        if kind in _SCALARS:
-            continue
-        if kind is list or kind is tuple or kind is dict:
-            kind = type(value := _first(value))
-        if kind is np.ndarray:
-            size = value.size
-            if size >= elements or (size * size >= 4 * elements and 1 in value.shape):
-                return True
-        elif hasattr(kind, "__cuda_array_interface__"):
-            return True
-    return False
+        if kind is not _ARRAY:
+            if kind in _SCALARS:
+                continue
+            if kind is list or kind is tuple or kind is dict:
+                kind = type(value := _first(value))
+            if kind is not _ARRAY:
+                if hasattr(kind, "__cuda_array_interface__"):
+                    return sys.maxsize  # on a GPU, any operation takes the time of a launch
+                continue
+        size = value.size
+        if size >= elements:
+            return size
+        if size * size >= 4 * elements and 1 in value.shape:
+            return size * size // 4
+    return 0

@@ -115,7 +115,7 @@ class _Cutter:
         statements = []
         for written in nodes:
             for node in _as_for_loop(written) if isinstance(written, ast.While) else [written]:
-                self._steps = steps = []
+                steps = self._steps = list[Step]()
                 self._cut(node)
                 blocks = [self.block(getattr(owner, field)) for owner, field in bodies(node)]
                 statements.append(Statement(node, steps, blocks))

@@ -3,7 +3,8 @@
 The twin has each statement twice. The cold one is as it was written. The warm one goes step by step, and runs
 if the statement's gate passes, or if a region has done part of it. For `y = fft(a * 2)` the twin has:
 
-    ~warm = ~frame.at > 0 or ~frame.quiet <= 4 and ~frame.is_large(4096, a)
+    ~near = ~frame.at > 0 or ~frame.large_size(4096, a)  # once for a section
+    ~warm = ~near and (~frame.at > 0 or ~frame.quiet <= 4 and ~frame.passes(4096, a))
     if not ~warm:
         y = ~frame.follow(fft)(a * 2)
     elif ~frame.at <= 4:
@@ -12,8 +13,8 @@ if the statement's gate passes, or if a region has done part of it. For `y = fft
         if ~frame.leaves(2): ~temporaries["~2"] = ~temporaries.pop("~1") * 2
         ...
 
-A temporary is popped at its last use, so that NumPy can reuse its memory as it would have. A loop has its body
-twice too, and the cold one has no gates. All keep the user's line numbers. See `frames.py` for `~frame`.
+A temporary is popped at its last use, so that NumPy can reuse its memory as it would have. A loop has its
+body twice too, and the cold one has no gates. All keep the user's line numbers. `~frame` is in `frames.py`.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ import types
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from .gates import Gate, gates, is_library_function
+from .gates import Gate, Path, Section, is_library_function, sections
 from .source import SCOPES, Function, compile_like, own_nodes, with_body
 from .steps import FOREVER, Block, Statement, Step, bodies, changed, is_temporary
 
@@ -86,6 +87,36 @@ class _Rewriter(ast.NodeTransformer):
         return changed(_expression(f"temporaries[{node.id!r}]", node), ctx=node.ctx)
 
 
+def _look_up(path: Path, place: ast.AST) -> ast.expr:
+    found: ast.expr = ast.copy_location(ast.Name(path.variable, ast.Load()), place)
+    if path.names:
+        found = _expression(f"frame.peek(ROOT, {', '.join(map(repr, path.names))})", place, ROOT=found)
+    return _expression(f"frame.part(ROOT, frame.KEYS[{path.key}])", place, ROOT=found) if path.key else found
+
+
+def _section_gate(section: Section) -> list[ast.stmt]:
+    first = section.statements[0][0]
+    is_begun = f"frame.at > {first.steps[0].number}"
+    if not section.gate.paths:
+        return _code(f"near = {is_begun} or frame.IS_FORCED", first.node)
+    template = (
+        f"try: near = {is_begun} or frame.large_size({section.gate.elements}, ALL)\n"
+        "except frame.MISSING: near = True"
+    )
+    return _code(template, first.node, ALL=[_look_up(path, first.node) for path in section.gate.paths])
+
+
+def _statement_gate(statement: Statement, gate: Gate | None) -> list[ast.stmt]:
+    is_begun, last = f"frame.at > {statement.steps[0].number}", statement.steps[-1].number
+    if gate is None:
+        return _code(f"warm = near and {is_begun}", statement.node)
+    template = (
+        f"try: warm = near and ({is_begun} or frame.quiet <= {last} and frame.passes({gate.elements}, ALL))\n"
+        "except frame.MISSING: warm = False"
+    )
+    return _code(template, statement.node, ALL=[_look_up(path, statement.node) for path in gate.paths])
+
+
 class _Writer:
     def __init__(self, names: Mapping[str, Any]) -> None:
         self._names = names
@@ -98,29 +129,16 @@ class _Writer:
 
     def block(self, block: Block) -> list[ast.stmt]:
         found: list[ast.stmt] = []
-        for statement, gate in zip(block.statements, gates(block.statements, self._names), strict=True):
-            found += self._gate(statement, gate)
-            found += self._compound(statement) if statement.blocks else self._simple(statement)
+        for section in sections(block.statements, self._names):
+            found += _section_gate(section)
+            for statement, gate in section.statements:
+                found += _statement_gate(statement, gate)
+                found += self._compound(statement) if statement.blocks else self._simple(statement)
         nested = (node for each in block.statements if each.blocks for node in own_nodes(each.node))
         if any(isinstance(node, ast.Return) for node in nested):
             template = f"if frame.at == {RETURNED}: return temporaries.pop({RESULT!r})"
             found += _code(template, block.statements[-1].node)
         return found
-
-    def _gate(self, statement: Statement, gate: Gate | None) -> list[ast.stmt]:
-        first, last, place = statement.steps[0].number, statement.steps[-1].number, statement.node
-        if gate is None:
-            return _code(f"warm = frame.at > {first}", place)
-        values = []
-        for name, *path in gate.paths:
-            root = ast.copy_location(ast.Name(name, ast.Load()), place)
-            keys = ", ".join(map(repr, path))
-            values.append(_expression(f"frame.peek(ROOT, {keys})", place, ROOT=root) if path else root)
-        template = (
-            f"try: warm = frame.at > {first} or frame.quiet <= {last} and frame.is_large({gate.elements}, ALL)\n"
-            "except frame.UNBOUND: warm = False"
-        )
-        return _code(template, place, ALL=values)
 
     def _steps(self, steps: Sequence[Step], later: Sequence[Step]) -> Iterable[ast.stmt]:
         for step, following in zip(steps, [*later, None], strict=False):

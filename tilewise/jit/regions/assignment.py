@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 class MaskedWrite(NamedTuple):
     """A write through a mask to a real array, which NumPy makes from stored values.
 
-    A kernel would also write back the elements that the mask leaves out, which another thread may be changing.
+    A kernel would also write back what the mask leaves out, which another thread may be changing.
     """
 
     target: Array
@@ -52,9 +52,9 @@ def _overwrite(target: Array, value: Any) -> None:
         tracer.sources.add_write(storage)
     *bases, view = target.symbols
     steps = list(zip(target.steps, bases, strict=True))
-    if steps and isinstance(steps[-1][0], views.Slice):
-        node, base = steps.pop()
-        found = base.made(Overlay(node.key), base, patch)
+    if steps and isinstance(last := steps[-1][0], views.Slice):
+        _, base = steps.pop()
+        found = base.made(Overlay(last.key), base, patch)
     else:
         found = view.made(Overlay(()), view, patch)
     for count, (node, base) in reversed(list(enumerate(steps))):
@@ -74,10 +74,10 @@ def _write(target: Array, value: Any) -> None:
     tracer = target.tracer
     if type(value) is Array and value.storage is target.storage and value.steps == target.steps:
         return  # as at the end of `x[1:] += y`
-    if type(value) is Array and value.is_scalar and not np.can_cast(value.dtype, target.dtype):
-        if target.dtype.kind in "iu":
-            decline("NumPy checks that a scalar fits an integer element")
-    if not (tracer.is_forced or tracer.is_on_gpu):
+    is_scalar = type(value) is Array and value.is_scalar
+    if is_scalar and target.dtype.kind in "iu" and not np.can_cast(value.dtype, target.dtype):
+        decline("NumPy checks that a scalar fits an integer element")
+    if not tracer.is_on_gpu:
         if sizes.is_border(target):
             decline("it writes a thin part of an array")
         if target.is_real and not tracer.is_large([target]):
@@ -103,9 +103,8 @@ def assign(target: Any, key: Any, value: Any) -> None:
     """Do `target[key] = value`."""
     _check(target)
     if sharing.is_plain(key):
-        items = key if type(key) is tuple else (key,)
-        view = sharing.view(target, key)
-        if len(items) == target.ndim and not view.ndim and np.ndim(value):
+        count, view = len(key) if type(key) is tuple else 1, sharing.view(target, key)
+        if count == target.ndim and not view.ndim and np.ndim(value):
             decline("it assigns an array to an element")
         return _write(view, value)
     items = parsed(target, key)

@@ -55,8 +55,6 @@ class _Cut(NamedTuple):
 
 
 def _reason(error: Exception) -> str:
-    import os, traceback  # DEBUG
-    if os.environ.get("JD") and (os.environ["JD"] in str(error)): traceback.print_exception(error)  # DEBUG
     if isinstance(error, Error | NoSource):
         return str(error).partition(";")[0].replace("is not traced", "has no rule")
     return f"the rules met {type(error).__name__}: {error}"

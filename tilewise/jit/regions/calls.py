@@ -14,8 +14,10 @@ import numpy as np
 
 from ...tracing import vectorized
 from ...tracing.arraylike import spelled
+from ..python.attributes import class_attribute
 from . import assignment, creation, cupy, functions, objects, sharing
 from .trees import leaves
+from .ufuncs import example
 from .values import Array, Lazy, Method, Number, Opaque, Selection, class_of, decline, is_number
 
 if TYPE_CHECKING:
@@ -52,7 +54,7 @@ def _is_instance(evaluator: Evaluator, value: Any, kinds: Any) -> bool:
         decline("a class may have a test of its own")
     if (
         type(value) is Opaque
-        and objects.class_attribute(class_of(value), "__class__") is not vars(object)["__class__"]
+        and class_attribute(class_of(value), "__class__") is not vars(object)["__class__"]
     ):
         decline("an object may claim another class")
     return issubclass(class_of(value), kinds)
@@ -89,7 +91,7 @@ def _of_array(name: str) -> Callable[..., Any]:
 
 def _result_type(evaluator: Evaluator, *values: Any) -> Any:
     given = objects.plain(evaluator.tracer, values)
-    return np.result_type(*(functions.example(each) for each in given))
+    return np.result_type(*(example(each) for each in given))
 
 
 _RULES: dict[Any, Callable[..., Any]] = {

@@ -17,7 +17,7 @@ def is_cupy_array(value: Any) -> bool:
 
 
 def is_array(value: Any) -> bool:
-    """Return whether a value is an array of NumPy or CuPy. A subclass has operators of its own, and is not."""
+    """Return whether a value is an array of NumPy or CuPy. A subclass, with its own operators, is not."""
     return type(value) is np.ndarray or is_cupy_array(value)
 
 

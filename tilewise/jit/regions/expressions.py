@@ -21,23 +21,32 @@ from .trees import leaves
 from .values import Array, Lazy, Method, Opaque, Selection, class_of, decline
 
 _DEEPEST = 8  # helpers within helpers
-OPERATORS: dict[type, Callable[..., Any]] = {
-    ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv,
-    ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.Pow: operator.pow, ast.MatMult: operator.matmul,
-    ast.BitAnd: operator.and_, ast.BitOr: operator.or_, ast.BitXor: operator.xor, ast.LShift: operator.lshift,
-    ast.RShift: operator.rshift, ast.USub: operator.neg, ast.UAdd: operator.pos, ast.Invert: operator.invert,
-    ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge, ast.Eq: operator.eq,
-    ast.NotEq: operator.ne,
-}  # fmt: skip
-UFUNCS: dict[Any, np.ufunc] = {
-    operator.add: np.add, operator.sub: np.subtract, operator.mul: np.multiply, operator.truediv: np.true_divide,
-    operator.floordiv: np.floor_divide, operator.mod: np.remainder, operator.pow: np.power,
-    operator.matmul: np.matmul, operator.and_: np.bitwise_and, operator.or_: np.bitwise_or,
-    operator.xor: np.bitwise_xor, operator.lshift: np.left_shift, operator.rshift: np.right_shift,
-    operator.neg: np.negative, operator.pos: np.positive, operator.invert: np.invert, operator.abs: np.absolute,
-    operator.lt: np.less, operator.le: np.less_equal, operator.gt: np.greater, operator.ge: np.greater_equal,
-    operator.eq: np.equal, operator.ne: np.not_equal,
-}  # fmt: skip
+_OPERATORS: dict[type, tuple[Callable[..., Any], np.ufunc]] = {
+    ast.Add: (operator.add, np.add),
+    ast.Sub: (operator.sub, np.subtract),
+    ast.Mult: (operator.mul, np.multiply),
+    ast.Div: (operator.truediv, np.true_divide),
+    ast.FloorDiv: (operator.floordiv, np.floor_divide),
+    ast.Mod: (operator.mod, np.remainder),
+    ast.Pow: (operator.pow, np.power),
+    ast.MatMult: (operator.matmul, np.matmul),
+    ast.BitAnd: (operator.and_, np.bitwise_and),
+    ast.BitOr: (operator.or_, np.bitwise_or),
+    ast.BitXor: (operator.xor, np.bitwise_xor),
+    ast.LShift: (operator.lshift, np.left_shift),
+    ast.RShift: (operator.rshift, np.right_shift),
+    ast.USub: (operator.neg, np.negative),
+    ast.UAdd: (operator.pos, np.positive),
+    ast.Invert: (operator.invert, np.invert),
+    ast.Lt: (operator.lt, np.less),
+    ast.LtE: (operator.le, np.less_equal),
+    ast.Gt: (operator.gt, np.greater),
+    ast.GtE: (operator.ge, np.greater_equal),
+    ast.Eq: (operator.eq, np.equal),
+    ast.NotEq: (operator.ne, np.not_equal),
+}
+OPERATORS = {node: python for node, (python, _) in _OPERATORS.items()}
+UFUNCS: dict[Any, np.ufunc] = {operator.abs: np.absolute, **dict(_OPERATORS.values())}
 _CODE = operator.attrgetter("__code__")
 
 
@@ -52,11 +61,8 @@ def _is_method_of_an_array(callee: Any) -> bool:
 def _getter(owner: Any, name: str) -> Any:
     """Return the function of a plain property, or None."""
     found = class_attribute(type(owner), name)
-    return (
-        found.fget
-        if type(found) is property and type(owner).__getattribute__ is object.__getattribute__
-        else None
-    )
+    is_plain = class_attribute(type(owner), "__getattribute__") is object.__getattribute__
+    return found.fget if is_plain and type(found) is property else None
 
 
 class Evaluator:

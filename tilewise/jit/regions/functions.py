@@ -16,7 +16,7 @@ from ...tracing.arraylike import arrays, leader
 from . import layouts, reductions, selections
 from .trees import leaves, mapped
 from .ufuncs import converted, example, kind_of
-from .values import Array, Number, Storage, cast, decline, is_number
+from .values import Array, Number, Storage, cast, class_of, decline, is_number
 
 Rule = Callable[..., Any]
 
@@ -56,7 +56,8 @@ def _getitem(a: Array, key: Any) -> Any:
 def _with_constant_integers(key: Any) -> tuple[Any, ...]:
     items = key if type(key) is tuple else (key,)
     return tuple(
-        operator.index(item) if type(item) is Number and kind_of(item) != bool else item for item in items
+        operator.index(item) if type(item) is Number and class_of(item) is not np.bool_ else item
+        for item in items
     )
 
 
@@ -168,7 +169,8 @@ def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> An
     x, xp, fp = arrays(x, xp, fp)
     if not xp.is_real or xp.tracer.is_on_gpu or not xp.tracer.on_host(_is_finite, [xp], {}):
         decline("an interval of the table may be endless")
-    return subscripts.interp(*(a.astype(np.float64) for a in (x, xp, fp)), left, right)
+    x, xp, fp = (a.astype(np.float64) for a in (x, xp, fp))
+    return subscripts.interp(x, xp, fp, left, right)
 
 
 def _searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Any:

@@ -21,6 +21,7 @@ from ...primitives.planning.partition import live_nodes
 _ENTRY = 6 * MICROSECOND  # to pass the operands of a region, and to assign its results
 _NUMPY_CALL = MICROSECOND // 2
 _CHEAP = 8  # instructions, which NumPy's loops hide behind their loads as well as a kernel does
+_QUICK_REDUCTIONS = ("sum", "wrapping_sum", "mean", "min", "max", "any", "all")  # of a whole array
 _COPYING_VIEWS = (views.Roll, views.Repeat, views.Tile)
 
 
@@ -46,15 +47,7 @@ def _is_awkward(flow: Dataflow, number: int) -> bool:
     """Return whether NumPy's loop for a node is far from the speed of memory, even with nothing to fuse."""
     node, info = flow.nodes[number], flow.infos[number]
     if isinstance(node, Reduce):
-        return bool(info.shape) or node.name not in (
-            "sum",
-            "wrapping_sum",
-            "mean",
-            "min",
-            "max",
-            "any",
-            "all",
-        )
+        return bool(info.shape) or node.name not in _QUICK_REDUCTIONS
     is_copy = type(node) is Move and isinstance(flow.nodes[flow.sources[number][0]], views.Transpose)
     return is_copy or isinstance(node, Choice) or (not isinstance(node, Move) and info.dtype is F16)
 
@@ -73,7 +66,7 @@ def _saved(flow: Dataflow, number: int, is_stored: bool) -> int:
 
 
 def _stored(flow: Dataflow, outputs: Sequence[int]) -> set[int]:
-    """Return the nodes that a kernel passes over memory for, as NumPy does: its outputs and its reductions."""
+    """Return the nodes for which a kernel takes a pass, as NumPy does: its outputs and its reductions."""
     found = {number for number, node in enumerate(flow.nodes) if isinstance(node, Reduce)}
     for number in outputs:
         while not is_work(flow, number) and flow.sources[number]:

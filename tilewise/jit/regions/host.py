@@ -39,14 +39,14 @@ class Register:
         self.is_pinned = False  # the region holds for just this value
         self.is_shape_pinned = False
         self.is_outline_pinned = False  # and for just these extents, where they are narrow
-        self.is_from_shapes = all(each.is_from_shapes for each in args if type(each) is Register)
+        self.is_from_shapes: bool = all(each.is_from_shapes for each in args if type(each) is Register)
 
     def pin(self) -> Any:
         self.is_pinned = True
         return self.value
 
 
-def _key(argument: Any) -> Hashable:
+def _key(argument: Any) -> object:
     return (type(argument), repr(argument)) if issubclass(type(argument), _BY_VALUE) else id(argument)
 
 
@@ -78,7 +78,7 @@ class Host:
         self._made = 0
 
     def derive(self, function: Callable[..., Any], *args: Any, serial: int = 0) -> Register:
-        """Return the register of a call that has no effect. If it raises, the region holds only if it does."""
+        """Return the register of a call that has no effect. If that raises, so must it for a later frame."""
         key = function, serial, *map(_key, args)
         if key not in self._registers:
             try:

@@ -21,7 +21,10 @@ from .values import Array, Lazy, Method, Number, Opaque, Selection, class_of, de
 
 MOST_ITEMS = NARROW  # of a loop or a sequence that a region takes one by one
 _IMMUTABLE = (str, bytes, range, type, np.ufunc, np.finfo, np.iinfo)
-_PLAIN_METHODS = {list: ("append", "extend"), dict: ("get", "items", "keys", "values")}
+_PLAIN_METHODS: dict[type, tuple[str, ...]] = {
+    list: ("append", "extend"),
+    dict: ("get", "items", "keys", "values"),
+}
 
 
 def _is_immutable(value: Any) -> bool:

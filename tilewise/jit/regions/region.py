@@ -130,14 +130,14 @@ class Region:
         except (InvalidArguments, Unimplemented, OutOfMemory) as error:  # NumPy may raise its own
             return str(error)
         cells, temporaries = frame.variables.__closure__, frame.temporaries
-        for place, value in zip(self._live, self._finish(outputs, found[self._count :]), strict=True):
-            if isinstance(place, int):
-                cells[place].cell_contents = value
+        for name, value in zip(self._live, self._finish(outputs, found[self._count :]), strict=True):
+            if isinstance(name, int):
+                cells[name].cell_contents = value
             else:
-                temporaries[place] = value
-        for place in self._dead:
-            if isinstance(place, int):
-                del cells[place].cell_contents
+                temporaries[name] = value
+        for name in self._dead:
+            if isinstance(name, int):
+                del cells[name].cell_contents
             else:
-                del temporaries[place]
+                del temporaries[name]
         return ""

@@ -1,4 +1,4 @@
-"""Estimates from a sample how many elements a mask selects. NumPy's work follows that, and a kernel's does not."""
+"""Estimates from a sample how many elements a mask selects. Only NumPy's work depends on that."""
 
 from __future__ import annotations
 

@@ -37,7 +37,7 @@ def through(array: Array, items: Sequence[Any]) -> tuple[Array, Selection]:
     if others or advanced[-1] - advanced[0] >= len(advanced):
         decline("the mask stands beside other arrays, or apart from integers")
     tracer = array.tracer
-    if mask.is_real and not (tracer.is_forced or tracer.is_on_gpu):
+    if mask.is_real and not tracer.is_on_gpu:
         tracer.sources.check_read(mask.storage)
         if may_be_rare(mask):
             decline("the mask selects few elements")

@@ -102,7 +102,7 @@ def _reshapes_to_a_view(array: Any, shape: Any) -> bool:
         return False
 
 
-def _reshape(a: Array, shape: Any, is_ravel: bool = False) -> Any:
+def _reshape(a: Array, shape: Any, *, is_ravel: bool = False) -> Any:
     tracer = a.tracer
     if a.is_real:
         if is_ravel or tracer.is_on_gpu:
@@ -165,14 +165,10 @@ def _ravel(a: Array) -> Any:
     return _reshape(a, -1, is_ravel=True)
 
 
-def _reshape_in_order(a: Array, shape: Any) -> Any:
-    return _reshape(a, shape)
-
-
 FUNCTIONS: dict[Any, Callable[..., Any]] = {
     **rearranging.VIEWS,
     operator.getitem: _getitem,
-    np.reshape: _reshape_in_order,
+    np.reshape: _reshape,
     np.ravel: _ravel,
     np.asarray: _as_array,
     np.asanyarray: _as_array,

@@ -61,7 +61,8 @@ class Sources:
         if register not in self.symbols:
             value = register.value
             if isinstance(value, int | float):
-                self._host.check(scalar_type, register) if type(value) is int else None
+                if type(value) is int:  # whose type follows its range
+                    self._host.check(scalar_type, register)
                 self.symbols[register] = self._trace.feed(scalar_type(value))
                 return self.symbols[register]
             if isinstance(value, complex) or not self._is_supported(value.dtype):
@@ -88,7 +89,7 @@ class Sources:
                 decline("it reads an array that overlaps one that has just been written")
 
     def add_write(self, storage: Storage) -> None:
-        """Take note that a real array is written, or decline if the kernels would overwrite what they read."""
+        """Note that a real array is written, or decline if the kernels would overwrite what they read."""
         source = storage.source
         self.check_read(storage)
         if storage in self.written:

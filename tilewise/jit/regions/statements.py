@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -133,10 +134,8 @@ class Interpreter(Evaluator):
             for item in items:
                 earlier = range(start, len(flow.nodes))
                 self.bind(loop.target, item)
-                try:
+                with contextlib.suppress(_Continue):
                     self._block(loop.body)
-                except _Continue:
-                    pass
                 self._check_round(earlier)
         except _Break:
             return

@@ -80,9 +80,12 @@ def _special_power(dtype: np.dtype[Any], exponent: Any) -> Any:
 
 def check_power_operator(tracer: Any, base: Any, exponent: Any) -> None:
     """Decline a `**` that NumPy does not hand to `np.power`."""
-    if type(base) is Array and (base.dtype == bool or (base.is_scalar and is_number(exponent))):
-        if base.dtype == bool or tracer.derived(_is_a_half, exponent):
-            decline("NumPy has a shortcut of its own for this power")
+    if type(base) is not Array:
+        return
+    if base.dtype == bool or (
+        base.is_scalar and is_number(exponent) and tracer.derived(_is_a_half, exponent)
+    ):
+        decline("NumPy has a shortcut of its own for this power")
 
 
 def _is_a_half(exponent: Any) -> bool:

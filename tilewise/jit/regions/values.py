@@ -149,7 +149,9 @@ class Storage:
 
     def __init__(self, symbol: Symbol | None, source: Register | None = None) -> None:
         self.symbol, self.source = symbol, source
-        self.layout: layouts.Layout = layouts.row_major(len(symbol.info.shape)) if symbol is not None else None
+        self.layout: layouts.Layout = (
+            layouts.row_major(len(symbol.info.shape)) if symbol is not None else None
+        )
         self.is_written = False
         self.is_closed = False  # a part of a real array is written, and a later region is to read the result
         self.recipe: tuple[Any, ...] = ()  # the elementwise call that has made it, if any
