@@ -9,6 +9,8 @@ from hypothesis import HealthCheck, settings
 
 import tilewise as tw
 from tilewise.engines.calls import site
+from tilewise.jit.frames import Call
+from tilewise.jit.regions.region import Region
 from tilewise.tracing.fuse import Fused
 
 # PoCL would compile each kernel again for every size of work group.
@@ -60,6 +62,25 @@ def traces(monkeypatch):
     noted, trace = [], Fused._trace
     monkeypatch.setattr(Fused, "_trace", lambda *args: noted.append(0) or trace(*args))
     return noted
+
+
+@pytest.fixture
+def regions(monkeypatch):
+    """Grows by one each time that a region of a jitted function runs as kernels."""
+    noted, run = [], Region.run
+    monkeypatch.setattr(Region, "run", lambda *args: run(*args) or noted.append(0) or "")
+    return noted
+
+
+@pytest.fixture
+def forced(monkeypatch):
+    """Makes kernels of all regions, however small their arrays."""
+    monkeypatch.setattr(Call, "is_forced", True)
+
+
+@pytest.fixture(params=["unforced", "forced"])
+def either_mode(request, monkeypatch):
+    monkeypatch.setattr(Call, "is_forced", request.param == "forced")
 
 
 @pytest.fixture

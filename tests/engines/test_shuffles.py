@@ -161,7 +161,7 @@ def test_a_gpu_reads_them_in_whole_pieces(strides, torn):
     assert (kernel.lanes, kernel.ways, len(kernel.windows), bool(kernel.torn)) == (16, 3, 2, torn)
 
 
-def test_channels_are_assigned_in_place():
+def test_channels_are_assigned_in_place(forced):
     @tw.jit
     def swap(image):
         image[..., 0], image[..., 2] = image[..., 2].copy(), image[..., 0] + 1

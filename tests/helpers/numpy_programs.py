@@ -4,7 +4,9 @@ Values are small multiples of a quarter, and statements round at most once, so t
 closely even after a comparison or a cast.
 """
 
+import contextlib
 import math
+import textwrap
 
 import numpy as np
 from hypothesis import strategies as st
@@ -32,13 +34,35 @@ _NUMBERS = [
     "k",
 ]
 _EXACT_REDUCTIONS = ["max", "min", "argmax", "argmin", "any", "all", "count_nonzero", "nanmax", "ptp"]
-_ROUNDING = [
-    "np.sum({a}, {axis})",
-    "np.mean({a}, {axis})",
-    "np.nansum({a}, {axis})",
-    "np.tanh({a})",
-    "np.sqrt(abs({a}))",
-]
+_ROUNDING = ["np.sum({a}, {axis})", "np.mean({a}, {axis})", "np.nansum({a}, {axis})"]
+_ROUNDING += ["np.tanh({a})", "np.sqrt(abs({a}))"]
+
+
+def doubled(x, other):
+    return x + x
+
+
+def shifted(x, other, by=1):
+    for _ in range(by):
+        x = x[1:] - x[:-1]
+    return x if x.ndim > other.ndim else -x
+
+
+def in_place(x, other):
+    other[...] = other * other > 4
+    return x
+
+
+class Holder:
+    def __init__(self, x, other):
+        self.parts = [x, other]
+
+    @property
+    def value(self):
+        return np.maximum(*self.parts)
+
+
+HELPERS = {each.__name__: each for each in (doubled, shifted, in_place, Holder)}
 
 
 def array(rng, shape, dtype, layout):
@@ -134,11 +158,47 @@ def _write(pick, scope, names):
     )
 
 
+def _line(pick, scope, names, name):
+    """An assignment to `name`, or a write."""
+    return (
+        _write(pick, scope, names) if pick(range(4)) == 0 else f"{name} = {_expression(pick, scope, names)}"
+    )
+
+
+def _compound(pick, scope, names, name):
+    """Some lines with control flow, a helper, an exception or a library's function, which assign `name`."""
+    a, b = pick(names[::-1]), pick(names)
+    first, second = (_line(pick, scope, names, name) for _ in range(2))
+    value, write = _expression(pick, scope, names), _write(pick, scope, names)
+    test = pick(["k > 2", "k < 0", f"np.sum({a} > 1) % 2", f"np.ndim({b}) > 1 and np.any({b} == 3)"])
+    failing = pick(
+        ["1 // (k - 3)", f"{a}[99]", f"{a}.reshape(1009)", f"np.take({a}, {b}.astype(int))", f"~{b}"]
+    )
+    step = f"{name} = {name} {pick('+-')} {pick([b, 'n', f'np.roll({name}, 1)'])}"
+    library = pick(["np.sort({}, None)", "np.cumsum({} > 0)", "np.unique({})", "np.array({}.tolist())"])
+    return pick(
+        [
+            f"{name} = {a}\nif {test}:\n    {first}\nelse:\n    {second}",
+            f"{name} = {a}\nfor n in range({pick([0, 2, 3, 18])}):\n    {step}\n    {pick([write, 'pass'])}",
+            f"{name} = {a}\nfor n in range(3):\n    {first}\n    if {test}:\n        {pick(['break', 'continue'])}\n    {step}",
+            f"{name}, n = {a}, 0\nwhile n < 3 and np.any({name} > n):\n    {step}\n    n += 1",
+            f"{name} = {a}\ntry:\n    {first}\n    {failing}\n    {write}\nexcept Exception:\n    {second}",
+            f"{name} = {a}\nwith np.errstate(all='ignore'):\n    {first}\n    {write}",
+            f"def helper():\n    return {value}\n{name} = helper()",
+            f"{name} = (lambda {a}, *, {b}={b}: {value})({a} + {a})" if a != b else f"{name} = {a}",
+            f"{name} = [{value} for _ in range(2)][1]",
+            f"{name} = {pick(['doubled', 'shifted', 'in_place', 'Holder'])}({value}, {b}){pick(['', '.value'])}",
+            f"{name} = {library.format(f'({value})')}",
+        ]
+    )
+
+
 def _is_tame(value):
     """Infinities, huge values and NaN have no one integer to be cast to."""
     value = np.asarray(value)
     return (
-        value.size < 5000
+        value.dtype.kind in "biuf"
+        and value.size < 5000
         and value.ndim < 7
         and (value.dtype.kind != "f" or (abs(value.astype(float)) < 2e4).all())
     )
@@ -146,7 +206,10 @@ def _is_tame(value):
 
 @st.composite
 def programs(draw):
-    """The source of a function `f(a, b, k)`, and a function from a seed to its arguments."""
+    """The source of a function `f(a, b, k)`, and a function from a seed to its arguments.
+
+    It returns values that are exact, then one that is rounded, and then the magnitude of that one's terms.
+    """
     rng = np.random.default_rng(draw(st.integers(0, 2**32)))
 
     def pick(choices):
@@ -161,7 +224,7 @@ def programs(draw):
         return *(array(values, *form) for form in forms), numbers[seed % 2]
 
     def run(lines, seed):
-        scope = dict(zip("abk", arguments(seed), strict=True), np=np)
+        scope = dict(zip("abk", arguments(seed), strict=True), np=np, **HELPERS)
         with np.errstate(all="ignore"):
             for line in lines:
                 exec(line, scope)
@@ -169,24 +232,22 @@ def programs(draw):
 
     lines, names, wanted = [], ["a", "b"], draw(st.integers(2, 9))
     for _ in range(60):
-        scope, name, last = run(lines, 0), f"v{len(lines)}", len(lines) + 1 == wanted
-        if last and pick([0, 1]):
-            line = f"{name} = " + pick(_ROUNDING).format(a=names[-1], axis=pick([0, -1, None]))
-        else:
-            line = (
-                _write(pick, scope, names)
-                if pick(range(4)) == 0
-                else f"{name} = {_expression(pick, scope, names)}"
-            )
-        grown = [*names, *[name] * line.startswith(f"{name} =")]
-        try:
-            if all(
-                _is_tame(each[n]) for each in (run([*lines, line], seed) for seed in (0, 1)) for n in grown
-            ):
+        scope, name = run(lines, 0), f"v{len(lines)}"
+        line = pick([_line, _line, _compound])(pick, scope, names, name)
+        grown = [*names, *[name] * (name in line)]
+        with contextlib.suppress(TypeError, ValueError, IndexError, ArithmeticError, AttributeError):
+            scopes = [run([*lines, line], seed) for seed in (0, 1)]
+            if all(_is_tame(scope[each]) for scope in scopes for each in grown):
                 lines, names = [*lines, line], grown
-        except (TypeError, ValueError, IndexError, OverflowError, AttributeError):
-            pass
         if len(lines) == wanted:
             break
-    returned = ", ".join(dict.fromkeys([names[-1], pick(names)]))
-    return "\n    ".join(["def f(a, b, k):", *lines, f"return {returned}"]), arguments
+    rounding, axis = pick(_ROUNDING), pick([0, -1, None])
+    rounded = ", ".join(
+        rounding.format(a=a, axis=axis) for a in (names[-1], f"np.abs({names[-1]}, dtype=float)")
+    )
+    try:
+        run([*lines, rounded], 0), run([*lines, rounded], 1)
+    except (TypeError, ValueError):
+        rounded = "0.0, 0.0"
+    body = "\n".join([*lines, f"return ({names[-1]}, {pick(names)}), {rounded}"])
+    return f"def f(a, b, k):\n{textwrap.indent(body, '    ')}\n", arguments

@@ -146,7 +146,7 @@ def test_a_view_of_the_output_is_read_before_it_is_written(engine, size):
     tw.fuse(lambda x: x + x[::-1])(memory, out=memory)
     assert_same(memory, x + x[::-1])
     memory = put(engine, x)
-    tw.jit(lambda x: x.__setitem__(slice(1, None), x[:-1]))(memory)
+    tw.fuse(lambda x: np.concatenate([x[:1], x[:-1]]))(memory, out=memory)
     assert_same(memory, np.concatenate([x[:1], x[:-1]]))
 
 

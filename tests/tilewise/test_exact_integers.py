@@ -208,7 +208,7 @@ def wrapping(x):
     return x * x // x + (x * 2**22).sum() // 3
 
 
-def test_jit_wraps_as_numpy_does(engine):
+def test_jit_wraps_as_numpy_does(engine, forced):
     x = np.array([2**40 + 1, 2**41 + 5, -3])
     assert_same(tw.jit(wrapping)(x if engine.kind == "cpu" else put(engine, x)), wrapping(x))
 

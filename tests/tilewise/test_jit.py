@@ -1,4 +1,6 @@
-"""`tw.jit` follows NumPy's rules for types, views and assignment."""
+"""The kernels of `tw.jit` follow NumPy's rules for types, views and assignment."""
+
+import operator
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ from support import fetch, put, sample
 
 import tilewise as tw
 
+pytestmark = pytest.mark.usefixtures("forced")
 TYPES = ["bool", "int8", "uint16", "int32", "uint64", "int64", "float16", "float32", "float64"]
 UFUNCS = sorted(
     {u for u in vars(np).values() if isinstance(u, np.ufunc) and not u.signature and u is not np.isnat},
@@ -34,11 +37,12 @@ def accumulate(y, z):
         (lambda x: (x * x).sum(), [np.int64(2**62 + 12345)]),
     ],
 )
-def test_where_fuse_differs_from_numpy_jit_does_not(engine, function, args):
+def test_where_fuse_differs_from_numpy_jit_does_not(engine, regions, function, args):
     theirs = [np.full(71, value) for value in args]
     ours = [put(engine, array) for array in theirs]
     assert_alike(fetch(tw.jit(function)(*ours)), np.asarray(function(*theirs)), 0)
     assert_alike(list(map(fetch, ours)), theirs, 0)
+    assert regions
 
 
 @pytest.mark.parametrize(
@@ -46,7 +50,7 @@ def test_where_fuse_differs_from_numpy_jit_does_not(engine, function, args):
     [*UFUNCS, *(getattr(scipy.special, name) for name in ("erf", "erfc", "expit"))],
     ids=lambda u: u.__name__,
 )
-def test_every_ufunc_has_numpys_types_and_values(ufunc):
+def test_every_ufunc_has_numpys_types_and_values(ufunc, regions):
     """All the types go through one function, and so through few kernels."""
     rng, cases = np.random.default_rng(len(ufunc.__name__)), []
     for types in [
@@ -68,6 +72,7 @@ def test_every_ufunc_has_numpys_types_and_values(ufunc):
             continue
     assert cases
     assert_as_numpy(tw.jit(lambda cases: [ufunc(*operands) for operands in cases]), cases)
+    assert regions or ufunc in (np.positive, np.spacing)  # One is no work, and one has no rule for halves.
 
 
 @pytest.mark.parametrize(
@@ -129,10 +134,11 @@ def test_every_ufunc_has_numpys_types_and_values(ufunc):
     ],
 )
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_numpys_other_functions(function):
+def test_numpys_other_functions(function, regions):
     x = sample((5, 23))
     x[0, ::3] = np.nan
-    assert_as_numpy(tw.jit(function), x, slack=32)
+    assert_as_numpy(tw.jit(function), x, slack=32, cancels=True)
+    assert regions
 
 
 @pytest.mark.parametrize(
@@ -185,10 +191,11 @@ def with_out(x, y):
 
 @pytest.mark.parametrize("function", [masked, through_views, built, with_out])
 @pytest.mark.parametrize("shape", [(6, 37), (130, 131)])
-def test_assignment(function, shape):
+def test_assignment(function, shape, regions):
     compiled = tw.jit(function)
     for seed in range(2):
         assert_as_numpy(compiled, sample(shape, seed=seed), sample(shape, seed=2))
+    assert regions
 
 
 def test_results_share_memory_as_numpys_do():
@@ -213,18 +220,17 @@ def test_arguments_that_share_memory():
     assert compiled(x, np.zeros(9)).tolist() == [0] * 9
     assert compiled(x, x).tolist() == [4] * 9
     assert compiled(x[::2], x[1::2]).tolist() == [4] * 4
-    with pytest.raises(tw.Unimplemented, match="overlaps another"):
-        compiled(x[1:], x[:-1])
+    x = np.arange(4.0)
+    assert compiled(x[1:], x[:-1]).tolist() == [0, 4, 6]
 
 
-def test_a_write_through_a_reshape_that_may_be_a_copy_is_refused():
+def test_a_write_through_a_reshape_is_lost_only_where_that_is_a_copy():
     def function(x):
         x.reshape(-1)[0] = 1
 
     compiled = tw.jit(function)
     assert_as_numpy(compiled, sample((3, 4)))
-    with pytest.raises(tw.Unimplemented, match="strides"):
-        compiled(sample((4, 3)).T)
+    assert_as_numpy(compiled, sample((4, 3)).T)
 
 
 def written_first(x):
@@ -249,15 +255,14 @@ def written_first(x):
         lambda x: np.lib.stride_tricks.sliding_window_view(x, (2, 2)) + 1,
     ],
 )
-def test_a_write_through_a_ravel_that_numpy_copies_is_refused(make):
+def test_a_write_through_a_ravel_that_numpy_copies_is_lost(make):
     def function(x):
         y = make(x)
         y.ravel()[0] = x[1, 1]
         return y
 
     assert not make(sample((3, 4))).flags.c_contiguous
-    with pytest.raises(tw.Unimplemented, match="strides"):
-        tw.jit(function)(sample((3, 4)))
+    assert_as_numpy(tw.jit(function), sample((3, 4)))
 
 
 def test_the_ravel_of_a_vector_is_a_view_only_if_that_is_contiguous():
@@ -266,8 +271,9 @@ def test_the_ravel_of_a_vector_is_a_view_only_if_that_is_contiguous():
 
     compiled = tw.jit(function)
     assert_as_numpy(compiled, sample(8))
-    with pytest.raises(tw.Unimplemented, match="strides"):
-        compiled(sample(8)[::2])
+    x = sample(8)
+    compiled(x[::2])
+    assert_alike(x, sample(8))
 
 
 @pytest.mark.parametrize("key", [np.s_[:], np.s_[0, ::2], np.s_[:, ::2], np.s_[1:]])
@@ -287,6 +293,11 @@ def test_a_selection_that_needs_no_cast_is_not_copied():
     assert_as_numpy(tw.jit(function), sample(9))
 
 
+def total_in_place(x):
+    totals = np.zeros(2, np.int8)
+    totals[0] = (x.astype(int) * 99).sum()
+
+
 @pytest.mark.parametrize(
     ("function", "error"),
     [
@@ -298,6 +309,9 @@ def test_a_selection_that_needs_no_cast_is_not_copied():
         (lambda x: x[x > 99].max(), ValueError),
         (lambda x: x + x[1:], ValueError),
         (lambda x: np.broadcast_to(x, (2, 9)).fill(0), ValueError),
+        (lambda x: operator.iadd(x, x[None] * 2), ValueError),
+        (lambda x: np.add(x[None], 1, out=x), ValueError),
+        (total_in_place, OverflowError),
     ],
 )
 def test_what_numpy_refuses_raises_the_same_kind_of_error(function, error):
@@ -306,34 +320,45 @@ def test_what_numpy_refuses_raises_the_same_kind_of_error(function, error):
             each(sample(9, np.uint8))
 
 
-def swallows(x):
-    try:
-        return np.sort(x)
-    except Exception:
-        return x
-
-
 @pytest.mark.parametrize(
-    ("function", "advice", "line"),
+    ("function", "args"),
     [
-        (lambda x: x if x.max() > 1 else -x, "np.where", "x.max"),
-        (lambda x: x[x > 0], "select outside", None),
-        (lambda x: np.cumsum(x) + 1, "np.cumsum is not traced; do it outside", "np.cumsum"),
-        (lambda x: x.tolist(), "tolist is not traced", "tolist"),
-        (lambda x: __import__("math").sqrt(x[0]), "NumPy's function", "sqrt"),
-        (lambda x: x.__setitem__([0, 1], 2), "scatter", "setitem"),
-        (lambda x: x.item(2), "item is not traced in this form", "x.item"),
-        (lambda x: np.sum(a=x[x > 0]), "select outside", "np.sum"),
-        (lambda x: x * 1j, "complex", "1j"),
-        (swallows, "np.sort", "return np.sort"),
+        (lambda a, m: a @ m, [np.float16([[300, 200, 100]]), np.float16([[250], [-300], [1]])]),
+        (lambda x: np.arange(0, 10, 1e-4, dtype=np.float16) * x, [np.float16([1])]),
+        (np.interp, [np.array([-3.0, 4]), np.array([-np.inf, 0, 5]), np.array([1.0, 2, 7])]),
+        (lambda x: np.float_power(x, 0.5), [np.array([-np.inf, 4])]),
+        (lambda x: np.nanvar(x[x > 0], ddof=3), [np.array([1.0, 2, -1])]),
+        (np.round, [np.array([True, False])]),
+        (lambda x: np.select([x > 0], [x], -1), [np.uint8([1, 0])]),
+        (lambda x: x if x.max() > 1 else -x, [sample(9)]),
+        (lambda x: (x[x > 0], np.cumsum(x * 2) + 1, (x + 1).tolist(), x.item(2), x * 1j), [sample(9)]),
+        (lambda x: (np.sum(a=x[x > 0]), np.where(x > 0, "a", "b"), x[np.where(x > 0)]), [sample(9)]),
     ],
 )
-def test_a_refusal_has_the_users_line_and_a_way_out(function, advice, line):
-    with pytest.raises(tw.Unimplemented, match=advice) as caught:
-        tw.jit(function)(sample(9))
-    assert line is None or (
-        "test_jit.py, line" in str(caught.value) and line in str(caught.value).split("\n")[-1]
-    )
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_numpy_runs_the_cases_that_have_no_rule(function, args):
+    assert_as_numpy(tw.jit(function), *args)
+
+
+def test_a_contiguous_argument_is_not_copied():
+    x = sample((3, 4))
+    assert tw.jit(lambda x: (np.ascontiguousarray(x), x + 1))(x)[0] is x
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_results_are_laid_out_as_numpys_are(order, regions):
+    def function(x):
+        return (
+            x * 2 + 1,
+            (x.T - 1).copy(),
+            abs(x[::2, ::-1].T),
+            x.sum(1) + 1,
+            np.where(x > 0, x, 0).astype("f2"),
+        )
+
+    x = np.asarray(sample((5, 6, 7)), order=order)
+    assert [each.strides for each in tw.jit(function)(x)] == [each.strides for each in function(x)]
+    assert regions
 
 
 def test_tilewises_functions_keep_their_own_rules():
@@ -341,23 +366,3 @@ def test_tilewises_functions_keep_their_own_rules():
     function = tw.jit(lambda x, k: tw.softmax(inner(x, k)) + tw.binary("add", x, 250) + tw.take(x, x % 3))
     for k in (30, 31):
         assert_as_numpy(function, sample(20, np.uint8), k)
-
-
-def test_cupy_arrays_run_the_same_function_on_the_gpu(cupy):
-    def function(image, gain, xp=np):
-        out = xp.zeros(image.shape, xp.float32)
-        out[1:-1] = xp.asarray(TABLE)[image[2:]] * gain - image[:-2]
-        out[out < 50] = 0
-        image += 1
-        return {"out": out, "top": image[0], "peak": out.max(), "ramp": xp.arange(3)}
-
-    compiled = tw.jit(function)
-    for seed, xp in enumerate((np, cupy, cupy)):
-        image = sample((33, 47 + seed), np.uint8, seed)
-        with cupy.cuda.Stream(non_blocking=True):
-            on_device = cupy.asarray(image)
-            found = compiled(on_device, 0.5, xp)
-            assert all(type(each) is cupy.ndarray for each in found.values())
-            found, written = {name: each.get() for name, each in found.items()}, on_device.get()
-        assert_alike(found, {name: np.asarray(each) for name, each in function(image, 0.5).items()})
-        assert_alike(written, image)

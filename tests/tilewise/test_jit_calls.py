@@ -1,21 +1,26 @@
 """What a function under `tw.jit` is given and what it finds, from one call to the next."""
 
+import argparse
 import array
 import collections
+import concurrent.futures
 import dataclasses
 import gc
 import inspect
 import math
 import pickle
+import threading
+import types
 import weakref
 
 import numpy as np
 import pytest
 from same import assert_alike, assert_as_numpy
-from support import sample
+from support import fetch, put, sample
 
 import tilewise as tw
 
+pytestmark = pytest.mark.usefixtures("either_mode")
 Pair = collections.namedtuple("Pair", "left right")
 GAIN, OFFSETS, LARGE, SETTINGS = 2.0, np.zeros(3), np.zeros(20_000), {"flip": False}
 
@@ -93,30 +98,8 @@ def test_a_list_is_still_a_list_and_a_swapped_array_is_written():
 
 
 @pytest.mark.parametrize("make", [np.ma.masked_invalid, lambda x: x.view(type("Own", (np.ndarray,), {}))])
-def test_a_container_whose_operators_mean_more_is_refused(make):
-    with pytest.raises(tw.Unimplemented, match="operators of its own"):
-        tw.jit(lambda x: x * 2)(make(sample(9)))
-
-
-def test_only_a_number_that_steers_python_is_fixed():
-    traces = []
-
-    @tw.jit
-    def function(x, gain, axis, flip=False):
-        traces.append(None)
-        y = x.sum(axis) * math.sqrt(abs(gain)) / (2 * gain)
-        return (y[::-1] if flip else y) + (1 if gain > 0 else -1)
-
-    def count(*args, **kwargs):
-        before = len(traces)
-        assert_as_numpy(function, sample((4 + len(traces) % 3, 6)), *args, **kwargs)
-        return len(traces) - before - 1
-
-    assert [count(gain, 0) for gain in (1.0, 2.5, 7.0, -1.0, 3.0, -2.0)] == [1, 0, 0, 1, 0, 0]
-    assert [count(1.0, axis) for axis in (1, 0, 1)] == [1, 0, 0]
-    assert [count(1.0, 0, flip=flip) for flip in (True, False, True)] == [1, 1, 0]
-    with pytest.raises(ZeroDivisionError):
-        tw.jit(lambda x, k: x * (1 / k))(sample(3), 0)
+def test_a_subclass_keeps_its_own_operators(make):
+    assert_as_numpy(tw.jit(lambda x: np.sqrt(abs(x)) * 2 + 1), make(sample(200_000)))
 
 
 def helper(x):
@@ -203,19 +186,84 @@ def test_a_method_reads_and_sets_its_own_objects_attributes(monkeypatch):
             assert_alike(vars(ours), vars(theirs))
 
 
-def test_a_trace_keeps_no_argument_alive():
+def test_a_call_keeps_no_argument_alive():
     owner, codes = Filter(0.5), sample(9, np.uint8)
-    references = [weakref.ref(each) for each in (owner, codes, owner.table, owner.step(codes))]
-    del owner, codes
-    gc.collect()
-    assert [each() for each in references] == [None] * 4
+    gc.disable()
+    try:
+        references = [weakref.ref(each) for each in (owner, codes, owner.table, owner.step(codes))]
+        del owner, codes
+        assert [each() for each in references] == [None] * 4
+    finally:
+        gc.enable()
 
 
-def test_new_shapes_are_traced_only_if_one_is_read(plannings):
-    traces = []
-    general = tw.jit(lambda x: traces.append(0) or x[1:] - x[:-1])
-    by_shape = tw.jit(lambda x: traces.append(1) or x / len(x))
-    for size in [*range(20, 60), 20]:
-        for function in (general, by_shape):
-            assert_alike(function(x := sample(size)), (x[1:] - x[:-1]) if function is general else x / size)
-    assert (traces.count(0), traces.count(1)) == (1, 40) and len(plannings) < 60
+def test_a_bound_method_behaves_as_one():
+    owner = Filter(0.5)
+    assert owner.step == owner.step != Filter(0.5).step and owner.step.__self__ is owner
+    assert owner.step.__name__ == "step" and list(inspect.signature(owner.step).parameters) == ["codes"]
+    assert pickle.loads(pickle.dumps(owner.step)).__self__.rate == 0.5
+
+
+def test_what_classes_hold_is_never_stale():
+    class Config:
+        class Optimiser:
+            rate = 1.0
+
+    class Scale:
+        gain = 1.0
+
+        def __call__(self, x):
+            return x * self.gain
+
+    curve = np.vectorize(lambda t: t * Scale.gain)
+    compiled = tw.jit(lambda x, span: Scale()(x * Config.Optimiser.rate) + curve(np.ones(3)) * span.stop)
+    for n in (5, 6):
+        Config.Optimiser.rate, Scale.gain = n / 2, n / 4
+        assert_as_numpy(compiled, sample(3), range(0, n, 2))
+
+
+def test_effects_happen_at_each_call_and_in_order(capsys):
+    options, done, counts = argparse.Namespace(weights=np.ones(3)), [], collections.Counter()
+
+    @tw.jit
+    def function(weights, label, k):
+        before = weights + k
+        options.weights *= 2
+        helper.latest = weights * 2
+        print(label)
+        done.append(label)
+        counts[k] += 1
+        return before, weights + 0
+
+    found = [function(options.weights, label, 1)[n][0] for label in "aab" for n in (0, 1)]
+    assert found == [2, 4, 5, 16, 17, 64] and vars(helper).pop("latest")[0] == 128
+    assert done == capsys.readouterr().out.split() == list("aaaabb") and counts == {1: 6}
+
+
+def test_threads_share_a_function_and_their_locks_hold():
+    lock, slots, state = threading.Lock(), [None] * 4, types.SimpleNamespace(count=0)
+
+    @tw.jit
+    def function(place, x):
+        with lock:
+            state.count += int((x * 0 + 1).max())
+        slots[place] = (x * 2 + place).sum()
+
+    def work(place):
+        for _ in range(20):
+            function(place, np.ones(100_000 + place))
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))
+    assert state.count == 80 and slots == [(100_000 + n) * (2 + n) for n in range(4)]
+
+
+def test_memory_is_read_and_written_as_an_array(engine):
+    def function(x, gain):
+        x[1:] *= gain
+        return {"same": x, "peak": x.max()}
+
+    memory, expected = put(engine, sample((3, 40)), "ba"), function(sample((3, 40)), 2)
+    found = tw.jit(function)(memory, gain=2)
+    assert found["same"] is memory and found["peak"].engine is engine
+    assert_alike([fetch(memory), fetch(found["peak"])[()]], list(expected.values()))

@@ -1,58 +1,75 @@
-"""Whole programs under `tw.jit` give NumPy's answer, or are refused."""
+"""Whole programs under `tw.jit` give NumPy's answer."""
 
 import numpy as np
 import pytest
+from conftest import need
 from harness import SCALE
 from hypothesis import given, note, settings
-from numpy_programs import programs
-from same import assert_alike, assert_as_numpy
+from numpy_programs import HELPERS, programs
+from same import assert_alike, assert_as_numpy, defined
 
 import tilewise as tw
 from benchmarks.functions import CASES
+from benchmarks.programs import PROGRAMS
+from tilewise.jit.frames import Call
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
 def check(source, arguments):
-    """Whether the program ran. The second call has other values, and is served by the first one's trace."""
-    exec(source, scope := {"np": np})
-    compiled = tw.jit(scope["f"])
+    """The second call has other values, and finds the regions that the first one has built."""
+    function = defined(source, **HELPERS)
+    compiled = tw.jit(function)
     for seed in (0, 1):
         ours, theirs = arguments(seed), arguments(seed)
         with np.errstate(all="ignore"):
-            expected = scope["f"](*theirs)
-            try:
-                found = compiled(*ours)
-            except tw.Unimplemented:
-                assert_alike(ours, arguments(seed), 0, "arguments")
-                return False
-        assert_alike(found, expected, 64 if "sum(" in source or "mean(" in source else 4)
-        assert_alike(ours, theirs, 0, "arguments")
-    return True
+            (exact, rounded, magnitude), found = function(*theirs), compiled(*ours)
+        assert_alike((found[0], ours), (exact, theirs), 0)
+        assert_alike(
+            found[1], rounded, 4, [rounded + magnitude * np.finfo(np.result_type(rounded, np.float16)).eps]
+        )
 
 
-def test_random_programs_give_the_same_or_are_refused_and_mostly_the_same():
-    outcomes = []
+def test_random_programs_give_the_same(either_mode, regions):
+    have_kernels = []
 
     @settings(max_examples=round(150 * SCALE))
     @given(programs())
     def run(program):
         note(program[0])
-        outcomes.append(check(*program))
+        earlier = len(regions)
+        check(*program)
+        have_kernels.append(len(regions) > earlier)
 
     run()
-    assert sum(outcomes) >= 0.9 * len(outcomes)
+    assert not Call.is_forced or sum(have_kernels) >= 0.9 * len(have_kernels)
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name != "power_to_db"])
-def test_everyday_functions_run_unchanged(name):
+@pytest.mark.parametrize("name", CASES)
+def test_everyday_functions_run_unchanged(name, forced, regions):
     function, make = CASES[name]
     compiled = tw.jit(function)
     for seed, size in enumerate((20_000, 20_000, 1000)):
         args, kwargs = make(np.random.default_rng(seed), size)
-        assert_as_numpy(compiled, *args, slack=64, **kwargs)
+        assert_as_numpy(compiled, *args, cancels=True, **kwargs)
+    assert regions
 
 
-def test_the_one_on_complex_numbers_is_refused():
-    function, make = CASES["power_to_db"]
-    args, kwargs = make(np.random.default_rng(0), 1000)
-    with pytest.raises(tw.Unimplemented, match=r"complex64 is not traced; use real numbers"):
-        tw.jit(function)(*args, **kwargs)
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_the_benchmarks_programs_run_unchanged(name, forced):
+    program = PROGRAMS[name]
+    assert_as_numpy(tw.jit(program.function), *program.make(np.random.default_rng(0), "tiny"), cancels=True)
+
+
+@pytest.mark.parametrize("share", range(4))
+def test_functions_that_packages_ship_give_their_own_answer(share, either_mode, regions, subtests):
+    need("sklearn"), need("skimage")
+    from benchmarks.shipped import SHIPPED
+
+    assert len(SHIPPED) >= 60
+    for name in list(SHIPPED)[share::4]:
+        function, make = SHIPPED[name]
+        with subtests.test(name):
+            args = make(np.random.default_rng(0), 2000 if Call.is_forced else 100_000)
+            assert_as_numpy(tw.jit(function), *args, cancels=True)
+    assert regions

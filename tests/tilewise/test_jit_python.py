@@ -18,6 +18,7 @@ from support import sample
 
 import tilewise as tw
 
+pytestmark = pytest.mark.usefixtures("either_mode")
 X, M, FACTOR = sample(12, np.float64), sample((4, 5), np.float64), 2.0
 
 
@@ -115,26 +116,15 @@ def clear_the_best_row(a):
     a[np.argmax(a[:, 0])][:] = 0
 
 
-def forget(options):
-    del options.k
-
-
 @pytest.mark.parametrize(
-    ("function", "argument", "advice"),
+    ("function", "argument"),
     [
-        (clear_the_best_row, M, "copy"),
-        (lambda b: np.frombuffer(b, np.uint8).fill(1), bytearray(80), "copy"),
-        (lambda b: np.asarray(b).fill(1), array.array("d", [0] * 9), "copy"),
-        (lambda a: str(a.sum()), X, "return them"),
-        (lambda a: np.where(a > 0, "a", "b"), X, "real numbers"),
-        (lambda a: np.where(a > 0, None, a), X, "real numbers"),
-        (lambda a: a[np.where(a > 0)], X, "the mask itself"),
-        (lambda a: np.r_[0:3, a], X, "np.concatenate"),
-        (lambda a: math.sqrt(a.var()), X, "NumPy's function"),
-        (lambda a: a + 1, np.ma.array(X), ".mask"),
-        (forget, types.SimpleNamespace(k=1), "outside"),
+        (clear_the_best_row, M),
+        (lambda b: np.frombuffer(b, np.uint8).fill(1), bytearray(80)),
+        (lambda b: np.asarray(b).fill(1), array.array("d", [0] * 9)),
+        (lambda a: (str(a.sum()), np.where(a > 0, None, a), np.r_[0:3, a], math.sqrt(a.var())), X),
+        (lambda options: delattr(options, "k"), types.SimpleNamespace(k=1)),
     ],
 )
-def test_what_would_differ_is_refused_with_a_line(function, argument, advice):
-    with pytest.raises(tw.Unimplemented, match=f"(?s){advice}.*test_jit_python.py, line"):
-        tw.jit(function)(argument)
+def test_python_sees_real_values(function, argument):
+    assert_as_numpy(tw.jit(function), argument)

@@ -40,11 +40,12 @@ def test_branches_and_loops_are_inlined(size):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int8])
-def test_the_loop_is_the_one_that_numba_picks(dtype):
+def test_the_loop_is_the_one_that_numba_picks(dtype, forced, regions):
     assert_as_numpy(tw.jit(lambda x, k: huber(x.T, k) + huber(x.T, x[:, 0])), sample((7, 33), dtype), 2.5)
+    assert regions
 
 
-def test_what_a_kernel_cannot_do_is_refused():
+def test_what_a_kernel_cannot_do_is_refused_or_left_to_numba(forced):
     @numba.vectorize
     def checked(x):
         if x < 0:
@@ -52,9 +53,9 @@ def test_what_a_kernel_cannot_do_is_refused():
         return x
 
     with pytest.raises(tw.Unimplemented, match="checked can raise"):
-        tw.jit(lambda x: checked(x))(sample(9))
-    with pytest.raises(tw.Unimplemented, match="mask"):
-        tw.jit(lambda n: collatz(n[n > 0]).sum())(np.arange(9))
+        tw.fuse(lambda x: checked(x))(sample(9))
+    assert_as_numpy(tw.jit(lambda x: checked(abs(x)) + 1), sample(9))
+    assert_as_numpy(tw.jit(lambda n: collatz(n[n > 0]).sum()), np.arange(9))
 
 
 def test_a_gpu_declines_it_with_the_reason(engine):

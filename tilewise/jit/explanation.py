@@ -11,6 +11,7 @@ from typing import Any
 
 from .frames import Call, ForcedFrame, Frame
 from .programs import Program
+from .python.callees import unwrapped
 from .regions.builder import Variant
 
 _Place = tuple[str, int, str]  # a file, and the first line and the name of a function
@@ -75,6 +76,9 @@ class _ExplainedFrame(ForcedFrame):
             return True
         self.call.note_reason(self.program.code, sys._getframe(1).f_lineno, "its arrays are small")
         return False
+
+    def follow(self, callee: Any, is_warm: bool) -> Any:
+        return super().follow(unwrapped(callee) or callee, is_warm)  # a jitted helper is explained too
 
     def enter(self, variant: Variant, found: list[Any] | None) -> str:
         reason = super().enter(variant, found)

@@ -9,15 +9,17 @@ import sys
 import types
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, Generic, ParamSpec, TypeVar, overload
+from typing import Any, Generic, ParamSpec, TypeVar
 
 import numpy as np
 
 from ..memory.errors import InvalidArguments
 from ..memory.lazy import cached_property
+from ..memory.storage import Memory
 from ..tracing.recording import read_by_dynamo
 from .explanation import ExplainedCall
 from .frames import Call, through
+from .memories import call_on_host
 from .programs import Program, program_of
 from .python.callees import Wrapper, package_of
 from .regions.calls import known_function
@@ -73,7 +75,11 @@ class Jitted(Wrapper, Generic[_P, _R]):
     def __call__(self, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
         if (torch := sys.modules.get("torch")) and _has_tensors(torch.Tensor, args, kwargs):
             return self._in_pytorch(*args, **kwargs)
-        return self._twin(self._entry, Call())(*args, **kwargs)
+        twin = self._twin(self._entry, Call())
+        for value in (*args, *kwargs.values()) if kwargs else args:
+            if type(value) is Memory:
+                return call_on_host(twin, args, kwargs)
+        return twin(*args, **kwargs)
 
     def _call_under_dynamo(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.__wrapped__(*args, **kwargs)
@@ -104,16 +110,10 @@ class Jitted(Wrapper, Generic[_P, _R]):
         self._twin(self._entry, call)(*args, **kwargs)
         return call.text()
 
-    @overload
-    def __get__(self, owner: None, kind: Any = None) -> Jitted[_P, _R]: ...
-    @overload
-    def __get__(self, owner: object, kind: Any = None) -> Callable[..., _R]: ...
     def __get__(self, owner: Any, kind: Any = None) -> Any:
-        return (
-            self
-            if owner is None or not isinstance(self.__wrapped__, types.FunctionType)
-            else types.MethodType(self, owner)
-        )
+        if owner is None or not isinstance(self.__wrapped__, types.FunctionType):
+            return self
+        return _Method(self, owner)
 
     def __repr__(self) -> str:
         return f"<jit of {self.__wrapped__!r}>"
@@ -124,6 +124,32 @@ class Jitted(Wrapper, Generic[_P, _R]):
         for name in (qualified := getattr(self, "__qualname__", "")).split("."):
             found = getattr(found, name, None)
         return qualified if found is self else (jit, (self.__wrapped__,))
+
+
+class _Method(Wrapper):
+    """A jitted function that is bound to an object. Python's own method would not bind `explain`."""
+
+    def __init__(self, function: Jitted[..., Any], owner: Any) -> None:
+        self.__func__, self.__self__, self.__doc__ = function, owner, function.__doc__
+        self.__wrapped__ = types.MethodType(function, owner)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__wrapped__(*args, **kwargs)
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> str:
+        return self.__func__.explain(self.__self__, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is _Method and self.__wrapped__ == other.__wrapped__
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
+    def __reduce__(self) -> Any:
+        return self.__wrapped__.__reduce__()
 
 
 def jit(function: Callable[_P, _R]) -> Jitted[_P, _R]:

@@ -18,7 +18,7 @@ import numpy as np
 
 from .attributes import stored_attribute
 from .source import SCOPES, own_nodes
-from .steps import FOREVER, Statement
+from .steps import FOREVER, Statement, changed
 
 WORK = 1 << 16  # elements times operations, which NumPy does in about the time that a region takes to start
 FEWEST = 1 << 10  # elements
@@ -99,7 +99,11 @@ def _paths(node: ast.AST, names: Mapping[str, Any]) -> Iterator[Path]:
     parts = list(ast.iter_child_nodes(node))
     if isinstance(node, SCOPES) or (isinstance(node, ast.expr) and is_library_function(node, names)):
         return
-    if isinstance(node, ast.Call):
+    if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+        return
+    if isinstance(node, ast.AugAssign):
+        parts = [changed(node.target, ctx=ast.Load()), node.value]
+    elif isinstance(node, ast.Call):
         parts = [*node.args, *node.keywords]
         if isinstance(node.func, ast.Attribute):
             parts.append(node.func.value)
@@ -150,8 +154,8 @@ def _gate(statement: Statement, operations: int, names: Mapping[str, Any]) -> Ga
     """Return the gate of a statement, which is followed in its block by so many operations, with its own."""
     written = statement.node.test if isinstance(statement.node, ast.If) else statement.node
     nodes = [written, *own_nodes(written)]
-    loops = (node.target for node in nodes if isinstance(node, ast.comprehension))
-    unbound = {FOREVER, *(path.variable for loop in loops for path in _paths(loop, {}))}
+    loops = [node.target for node in nodes if isinstance(node, ast.comprehension)]
+    unbound = {FOREVER, *(each.id for loop in loops for each in ast.walk(loop) if isinstance(each, ast.Name))}
     bound = statement.steps[0].live - unbound
     paths = [path for path in dict.fromkeys(_paths(written, names)) if path.variable in bound]
     is_endless = _path(getattr(statement.node, "iter", written)) == Path(FOREVER)

@@ -14,7 +14,7 @@ from ...primitives.graph.joins import Overlay
 from ...tracing.subscripts import is_mask, parsed
 from ...tracing.symbols import Symbol
 from . import selections, sharing, sizes
-from .values import Array, Selection, decline, is_number
+from .values import Array, Selection, decline, is_number, takes_all
 
 if TYPE_CHECKING:
     from .tracer import Tracer
@@ -40,10 +40,6 @@ def _check(target: Any) -> None:
         decline("it writes to an array that may share memory with another")
 
 
-def _is_whole(node: Any) -> bool:
-    return not isinstance(node, views.Slice) or all(item in (None, ..., views.Steps()) for item in node.key)
-
-
 def _overwrite(target: Array, value: Any) -> None:
     """Put a value into a view, and then each view into what it is a view of."""
     tracer, storage = target.tracer, target.storage
@@ -67,7 +63,7 @@ def _overwrite(target: Array, value: Any) -> None:
         else:
             found = base.made(Reinterpret(dtype=base.info.dtype), found)
     storage.symbol, storage.is_written, storage.blank, storage.recipe = found, True, (), ()
-    storage.is_closed = storage.source is not None and not all(map(_is_whole, target.steps))
+    storage.is_closed = storage.source is not None and not all(map(takes_all, target.steps))
 
 
 def _write(target: Array, value: Any) -> None:

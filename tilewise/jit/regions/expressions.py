@@ -278,7 +278,7 @@ class Evaluator:
         if self.depth == _DEEPEST:
             decline("helpers call one another too deeply")
         definition = definition_of(function.value)
-        scope = HelperScope(self.tracer, function, definition)
+        scope = HelperScope(self.scope, function, definition)
         for name, value in self._parameters(function, definition.args, args, kwargs).items():
             scope.store(name, value)
         return self._within(scope, self.depth + 1).run_body(definition)

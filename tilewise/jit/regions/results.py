@@ -15,7 +15,7 @@ from . import layouts
 from .host import Register, straight_line
 from .tracer import Tracer
 from .trees import leaves, rebuilt
-from .values import Array, Lazy, Method, Number, Opaque, Selection, Storage, real_view
+from .values import Array, Lazy, Method, Number, Opaque, Selection, Storage, real_view, takes_all
 
 
 def _stand_ins(values: Sequence[Any]) -> Iterator[Any]:
@@ -38,6 +38,16 @@ def obstacle(values: Sequence[Any]) -> str:
     if any(partner in storages for storage in storages for partner in storage.partners):
         return "NumPy may give a view or a copy"
     return ""
+
+
+def _is_gapless(view: Array) -> bool:
+    """Return whether a view has its elements side by side, so that no code can tell it from a new array."""
+    *others, last = view.steps
+    if not others and isinstance(last, views.Slice) and layouts.is_row_major(view.storage.layout):
+        first, *rest = last.key
+        if type(first) is int or (isinstance(first, views.Steps) and first.step == 1):
+            return takes_all(views.Slice(tuple(rest)))
+    return all(map(takes_all, view.steps))
 
 
 def _copy_where(target: Any, values: Any, where: Any) -> None:
@@ -91,8 +101,12 @@ class Results:
     def _array(self, array: Array) -> Register:
         if array.is_scalar:
             return self._call(operator.getitem, self._output(array.symbol), ())
-        repeats = any(isinstance(step, views.Broadcast | views.Windows) for step in array.steps)
-        if array.steps and self._owners[array.storage] == 1 and not (repeats or array.storage.blank):
+        if (
+            array.steps
+            and self._owners[array.storage] == 1
+            and not array.storage.blank
+            and _is_gapless(array)
+        ):
             return self._output(array.symbol, array.layout)
         return real_view(self._once(array.storage, self._whole), array.steps, self._call)
 

@@ -13,7 +13,7 @@ from .host import Register
 from .tracer import Tracer
 from .values import decline
 
-CELLS = operator.attrgetter("variables.__closure__")
+_CELLS = operator.attrgetter("variables.__closure__")
 _TEMPORARIES = operator.attrgetter("temporaries")
 _FUNCTION = operator.attrgetter("function")
 _GLOBALS = operator.attrgetter("__globals__")
@@ -32,8 +32,8 @@ def check_name(name: str) -> str:
 class Scope:
     """The names of a function. `assigned` has those that the region has given a value."""
 
-    def __init__(self, tracer: Tracer, function: Register) -> None:
-        self.tracer, self._function = tracer, function
+    def __init__(self, tracer: Tracer, function: Register, frame: FrameScope) -> None:
+        self.tracer, self._function, self.frame = tracer, function, frame
         self.code = function.value.__code__
         self.assigned: dict[str, Any] = {}
 
@@ -54,9 +54,8 @@ class Scope:
             names = host.derive(_BUILTINS, self._function)
         return self.tracer.wrapped(host.derive(operator.getitem, names, name))
 
-    def _in_cell(self, cells: Register, place: int) -> Any:
-        host = self.tracer.host
-        return self.tracer.wrapped(host.derive(_CONTENTS, host.derive(operator.getitem, cells, place)))
+    def _in_cell(self, cell: Register) -> Any:
+        return self.tracer.wrapped(self.tracer.host.derive(_CONTENTS, cell))
 
 
 class FrameScope(Scope):
@@ -64,7 +63,7 @@ class FrameScope(Scope):
 
     def __init__(self, tracer: Tracer) -> None:
         frame = tracer.host.frame
-        super().__init__(tracer, tracer.host.derive(_FUNCTION, frame))
+        super().__init__(tracer, tracer.host.derive(_FUNCTION, frame), self)
         self.variables: Sequence[str] = frame.value.variables.__code__.co_freevars
 
     def _found(self, name: str) -> Any:
@@ -74,8 +73,12 @@ class FrameScope(Scope):
                 host.derive(operator.getitem, host.derive(_TEMPORARIES, host.frame), name)
             )
         if name in self.variables:
-            return self._in_cell(host.derive(CELLS, host.frame), self.variables.index(name))
+            return self._in_cell(self.cell(name))
         return super()._found(name)
+
+    def cell(self, name: str) -> Register:
+        host = self.tracer.host
+        return host.derive(operator.getitem, host.derive(_CELLS, host.frame), self.variables.index(name))
 
     def store(self, name: str, value: Any) -> None:
         if not (is_temporary(name) or name in self.variables):
@@ -86,8 +89,8 @@ class FrameScope(Scope):
 class HelperScope(Scope):
     """The names of a function that a region takes in whole."""
 
-    def __init__(self, tracer: Tracer, function: Register, definition: Function) -> None:
-        super().__init__(tracer, function)
+    def __init__(self, caller: Scope, function: Register, definition: Function) -> None:
+        super().__init__(caller.tracer, function, caller.frame)
         self._free = self.code.co_freevars
         nodes = list(own_nodes(definition))
         if any(isinstance(node, ast.Global | ast.Nonlocal | ast.Yield | ast.YieldFrom) for node in nodes):
@@ -96,16 +99,20 @@ class HelperScope(Scope):
         self.assigned = dict.fromkeys((*self.code.co_varnames, *self.code.co_cellvars), UNBOUND)
 
     def _found(self, name: str) -> Any:
-        if name in self._free:
-            return self._in_cell(self.tracer.host.derive(_CLOSURE, self._function), self._free.index(name))
-        return super()._found(name)
+        if name not in self._free:
+            return super()._found(name)
+        host = self.tracer.host
+        cell = host.derive(operator.getitem, host.derive(_CLOSURE, self._function), self._free.index(name))
+        if name in self.frame.assigned and host.check(operator.is_, cell, self.frame.cell(name)):
+            return self.frame.load(name)  # the cell does not yet have what the region has assigned
+        return self._in_cell(cell)
 
 
 class InnerScope(Scope):
     """The names of a comprehension, which has its own targets and sees those of the scope around it."""
 
     def __init__(self, outer: Scope) -> None:
-        super().__init__(outer.tracer, outer._function)
+        super().__init__(outer.tracer, outer._function, outer.frame)
         self._outer = outer
 
     def _found(self, name: str) -> Any:

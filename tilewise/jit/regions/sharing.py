@@ -15,7 +15,7 @@ from ...tracing import rearranging, subscripts
 from ...tracing.arraylike import called
 from . import layouts
 from .trees import leaves, mapped
-from .values import Array, Number, class_of, decline
+from .values import Array, Number, class_of, decline, takes_all
 
 if TYPE_CHECKING:
     from .tracer import Tracer
@@ -79,16 +79,8 @@ def _perhaps_shared(a: Array, found: Array) -> Array:
 
 def _is_dense(a: Array) -> bool:
     """Return whether a computed array surely has its elements side by side, in row-major order."""
-
-    def keeps_all(node: Any) -> bool:
-        whole = (None, ..., views.Steps())
-        return (
-            all(item in whole for item in node.key)
-            if isinstance(node, views.Slice)
-            else isinstance(node, views.Reshape)
-        )
-
-    return not a.storage.source and layouts.is_row_major(a.storage.layout) and all(map(keeps_all, a.steps))
+    keeps_order = all(takes_all(node) and not isinstance(node, views.Transpose) for node in a.steps)
+    return keeps_order and not a.storage.source and layouts.is_row_major(a.storage.layout)
 
 
 def _is_contiguous(array: Any) -> bool:

@@ -292,6 +292,13 @@ class Array(Stand, ArrayLike):
         self.call(operator.setitem, self, key, value)
 
 
+def takes_all(node: Pointwise) -> bool:
+    """Return whether a view has each element of its operand, once."""
+    if isinstance(node, views.Slice):
+        return all(item in (None, ..., views.Steps()) for item in node.key)
+    return not isinstance(node, views.Broadcast | views.Windows)
+
+
 def _always_fits(node: Pointwise) -> bool:
     """Return whether a view is valid for any shape of the rank that it was made for."""
     if isinstance(node, views.Slice):

@@ -1,0 +1,133 @@
+"""Which parts of a jitted function run as kernels, when they are built again, and what `explain` says."""
+
+import math
+import re
+
+import numpy as np
+import pytest
+from same import assert_alike, assert_as_numpy
+from support import peak_bytes, sample
+
+import tilewise as tw
+from tilewise.jit import programs
+
+
+@pytest.fixture
+def builds(monkeypatch):
+    """Grows by one each time that a region is built."""
+    noted, build = [], programs.build
+    monkeypatch.setattr(programs, "build", lambda *args: noted.append(0) or build(*args))
+    return noted
+
+
+def squared(x):
+    return x * x
+
+
+def formula(x, gain):
+    y = squared(x) * gain + 1
+    for k in range(3):
+        y = y + abs(x - k)
+    return np.sqrt(y) if gain > 0 else y
+
+
+def test_statements_helpers_and_a_short_loop_are_one_region(regions):
+    assert_as_numpy(tw.jit(formula), sample(100_000), 2.0)
+    assert len(regions) == 1
+
+
+def test_only_what_lives_on_is_stored():
+    x, compiled = sample(1 << 20), tw.jit(formula)
+    assert peak_bytes(lambda: compiled(x, 2.0)) < 1.1 * x.nbytes
+
+
+def jacobi(a, b, steps):
+    for _ in range(steps):
+        b[1:-1, 1:-1] = 0.25 * (a[2:, 1:-1] + a[:-2, 1:-1] + a[1:-1, 2:] + a[1:-1, :-2])
+        a, b = b, a
+
+
+def test_time_steps_are_built_once_however_many_there_are(builds, regions):
+    compiled, grids = tw.jit(jacobi), [sample((300, 301), np.float64, seed) for seed in range(2)]
+    assert_as_numpy(compiled, *grids, 20)
+    count = len(builds)
+    assert_as_numpy(compiled, *grids, 25)
+    assert len(regions) == 45 and len(builds) == count < 5
+
+
+def test_numbers_offsets_and_shapes_need_no_new_region(builds, regions):
+    @tw.jit
+    def crop(image, top, left, gain):
+        return (image[top : top + 224, left : left + 224].astype("f4") / 255 - image[top, left]) * math.sqrt(
+            gain
+        )
+
+    for k in range(12):
+        assert_as_numpy(crop, sample((400 + k, 500, 3), np.uint8, k), k, 2 * k, k + 0.5)
+    assert len(regions) == 12 and len(builds) == 1
+
+
+def walls(u):
+    u[0] = 2 * u[1] - u[2]
+    u[:, -1] = u[:, -2]
+
+
+def mend(x):
+    rare = x > 19.5
+    x[rare] = np.sin(x[rare])
+
+
+def scalar_loop(x):
+    total = 0.0
+    for n in range(len(x)):
+        total += x[n, 0] * 2 + x[n, 1]
+    return total
+
+
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [
+        (lambda x: formula(x, 2.0), 50),
+        (lambda x: x + 1, 1 << 20),
+        (walls, (600, 600)),
+        (mend, 1 << 18),
+        (scalar_loop, (9000, 30)),
+    ],
+)
+def test_numpy_runs_what_a_kernel_would_not_speed_up(function, shape, regions):
+    assert_as_numpy(tw.jit(function), sample(shape), slack=0)
+    assert not regions
+
+
+def test_a_call_gives_the_same_bits_whatever_came_before():
+    def make():
+        return tw.jit(lambda x: np.exp(np.sin(x) * 3).sum(-1) / 7)
+
+    rng, fresh, used = np.random.default_rng(0), make(), make()
+    inputs = [rng.normal(size=(3, count)) for count in (10, 300, 700, 1000, 1500, 3000, 10_000, 100_000)]
+    rising = [fresh(x) for x in inputs]
+    assert_alike([used(x) for x in inputs[::-1]][::-1], rising, 0)
+
+
+class Solver:
+    @tw.jit
+    def step(self, x, matrix):
+        y = squared(x * 2 + 1) - x
+        z = y @ matrix
+        first = matrix[0, :3] * 2
+        return np.tanh(z * 2) + 1, first
+
+
+def test_explain_tells_by_line_what_ran_where_and_why():
+    text = Solver().step.explain(sample((1000, 200)), sample((200, 200)))
+    notes = dict(re.findall(r"\d+  (.*)\n((?: {9}.*\n?)+)", text))
+    assert text.startswith("2 regions ran as kernels") and f"Solver.step, in {__file__}" in text
+    assert "region 1" in notes["y = squared(x * 2 + 1) - x"] and "region 1" in notes["return x * x"]
+    assert "NumPy: BLAS does a matrix product" in notes["z = y @ matrix"]
+    assert "region 2" in notes["return np.tanh(z * 2) + 1, first"]
+    assert "NumPy: its arrays are small" in Solver().step.explain(sample((3, 20)), sample((20, 20)))
+
+
+def test_explain_looks_into_a_jitted_helper():
+    text = tw.jit(lambda x: Solver().step(x, x)).explain(sample((300, 300)))
+    assert "BLAS does a matrix product" in text
