@@ -175,19 +175,20 @@ def _compound(pick, scope, names, name):
         ["1 // (k - 3)", f"{a}[99]", f"{a}.reshape(1009)", f"np.take({a}, {b}.astype(int))", f"~{b}"]
     )
     step = f"{name} = {name} {pick('+-')} {pick([b, 'n', f'np.roll({name}, 1)'])}"
+    leave = pick(["break", "continue"])
     library = pick(["np.sort({}, None)", "np.cumsum({} > 0)", "np.unique({})", "np.array({}.tolist())"])
     return pick(
         [
             f"{name} = {a}\nif {test}:\n    {first}\nelse:\n    {second}",
             f"{name} = {a}\nfor n in range({pick([0, 2, 3, 18])}):\n    {step}\n    {pick([write, 'pass'])}",
-            f"{name} = {a}\nfor n in range(3):\n    {first}\n    if {test}:\n        {pick(['break', 'continue'])}\n    {step}",
+            f"{name} = {a}\nfor n in range(3):\n    {first}\n    if {test}:\n        {leave}\n    {step}",
             f"{name}, n = {a}, 0\nwhile n < 3 and np.any({name} > n):\n    {step}\n    n += 1",
             f"{name} = {a}\ntry:\n    {first}\n    {failing}\n    {write}\nexcept Exception:\n    {second}",
             f"{name} = {a}\nwith np.errstate(all='ignore'):\n    {first}\n    {write}",
             f"def helper():\n    return {value}\n{name} = helper()",
             f"{name} = (lambda {a}, *, {b}={b}: {value})({a} + {a})" if a != b else f"{name} = {a}",
             f"{name} = [{value} for _ in range(2)][1]",
-            f"{name} = {pick(['doubled', 'shifted', 'in_place', 'Holder'])}({value}, {b}){pick(['', '.value'])}",
+            f"{name} = {pick(list(HELPERS))}({value}, {b}){pick(['', '.value'])}",
             f"{name} = {library.format(f'({value})')}",
         ]
     )

@@ -5,7 +5,7 @@ import operator
 import numpy as np
 import pytest
 import scipy.special
-from same import assert_alike, assert_as_numpy
+from same import assert_alike, assert_as_numpy, largest
 from support import fetch, put, sample
 
 import tilewise as tw
@@ -137,7 +137,7 @@ def test_every_ufunc_has_numpys_types_and_values(ufunc, regions):
 def test_numpys_other_functions(function, regions):
     x = sample((5, 23))
     x[0, ::3] = np.nan
-    assert_as_numpy(tw.jit(function), x, slack=32, cancels=True)
+    assert_as_numpy(tw.jit(function), x, slack=32, scale=largest)
     assert regions
 
 

@@ -1,12 +1,14 @@
 """Whole programs under `tw.jit` give NumPy's answer."""
 
+import functools
+
 import numpy as np
 import pytest
 from conftest import need
 from harness import SCALE
 from hypothesis import given, note, settings
 from numpy_programs import HELPERS, programs
-from same import assert_alike, assert_as_numpy, defined
+from same import assert_alike, assert_as_numpy, defined, largest
 
 import tilewise as tw
 from benchmarks.functions import CASES
@@ -25,9 +27,7 @@ def check(source, arguments):
         with np.errstate(all="ignore"):
             (exact, rounded, magnitude), found = function(*theirs), compiled(*ours)
         assert_alike((found[0], ours), (exact, theirs), 0)
-        assert_alike(
-            found[1], rounded, 4, [rounded + magnitude * np.finfo(np.result_type(rounded, np.float16)).eps]
-        )
+        assert_alike(found[1], rounded, 4, functools.partial(np.maximum, magnitude))
 
 
 def test_random_programs_give_the_same(either_mode, regions):
@@ -51,14 +51,16 @@ def test_everyday_functions_run_unchanged(name, forced, regions):
     compiled = tw.jit(function)
     for seed, size in enumerate((20_000, 20_000, 1000)):
         args, kwargs = make(np.random.default_rng(seed), size)
-        assert_as_numpy(compiled, *args, cancels=True, **kwargs)
+        assert_as_numpy(compiled, *args, slack=64, scale=largest, **kwargs)
     assert regions
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_the_benchmarks_programs_run_unchanged(name, forced):
     program = PROGRAMS[name]
-    assert_as_numpy(tw.jit(program.function), *program.make(np.random.default_rng(0), "tiny"), cancels=True)
+    assert_as_numpy(
+        tw.jit(program.function), *program.make(np.random.default_rng(0), "tiny"), slack=64, scale=largest
+    )
 
 
 @pytest.mark.parametrize("share", range(4))
@@ -71,5 +73,5 @@ def test_functions_that_packages_ship_give_their_own_answer(share, either_mode, 
         function, make = SHIPPED[name]
         with subtests.test(name):
             args = make(np.random.default_rng(0), 2000 if Call.is_forced else 100_000)
-            assert_as_numpy(tw.jit(function), *args, cancels=True)
+            assert_as_numpy(tw.jit(function), *args, slack=4096, scale=largest)  # Statistics cancel.
     assert regions

@@ -74,7 +74,7 @@ def walls(u):
 
 def mend(x):
     rare = x > 19.5
-    x[rare] = np.sin(x[rare])
+    x[rare] = x[rare] * 2 + 1
 
 
 def scalar_loop(x):

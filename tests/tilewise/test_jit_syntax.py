@@ -164,7 +164,7 @@ def decorated(x, /, *rest, gain=2, **options):
 def patterns(x, option=("scale", 2)):
     match option:
         case ("scale", int(k)) if (y := x * k + 1).max() > 0:
-            first, *others = y, y * 2 - 1, y * 3
+            first, *others = y, (y * 2 - 1) * y, y * 3 + x
             return f"{first.sum():.1f}", {n: each + n for n, each in enumerate(others)}
     return None
 
