@@ -1,7 +1,8 @@
-"""Take photographs through a reorder, an activation, a sum, a concat and a reduction, beside NumPy."""
+"""Take photographs through a reorder, an activation, a sum, a concat, a reduction and a solver."""
 
 import argparse
 import sys
+import time
 import timeit
 
 import numpy as np
@@ -82,10 +83,49 @@ def statistics(x):
     report("channel mean and variance", kernel.type, x.nbytes, lambda: fused(x), lambda: moments(x))
 
 
+def flux(difference, edge):
+    return difference / (1 + (difference / edge) ** 2)
+
+
+def denoise(image, edge=0.05, rate=0.2, tolerance=4e-4):
+    """Smooth an image but keep its edges, by Perona and Malik's diffusion. This is plain NumPy."""
+    u = np.pad(image, 1, "edge")
+    for steps in range(1, 201):
+        centre = u[1:-1, 1:-1]
+        neighbours = u[2:, 1:-1], u[:-2, 1:-1], u[1:-1, 2:], u[1:-1, :-2]
+        change = rate * sum(flux(each - centre, edge) for each in neighbours)
+        centre += change
+        u[0], u[-1] = u[1], u[-2]
+        u[:, 0], u[:, -1] = u[:, 1], u[:, -2]
+        if steps % 10 == 0 and np.abs(change).mean() < tolerance:
+            break
+    return u[1:-1, 1:-1], steps
+
+
+def timed(function, *args):
+    start = time.perf_counter()
+    return function(*args), time.perf_counter() - start
+
+
+def solver(photograph):
+    """The same program runs in NumPy and, unchanged, under `tw.jit`."""
+    noisy = photograph.mean(-1) / 255 + np.random.default_rng(0).normal(0, 0.03, photograph.shape[:2])
+    compiled = tw.jit(denoise)
+    compiled(noisy)
+    (found, _), ours = timed(compiled, noisy)
+    (expected, steps), theirs = timed(denoise, noisy)
+    if not np.allclose(found, expected):
+        sys.exit("the solver's result differs from NumPy's")
+    print(
+        f"\nA diffusion solver of {steps} steps takes {theirs:.2f} s in NumPy, and {ours:.2f} s under tw.jit."
+    )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="*", help="your own images (default: scikit-image's samples)")
-    x = patches(load_batch(parser.parse_args().files, SIDE))
+    batch = load_batch(parser.parse_args().files, SIDE)
+    x = patches(batch)
     plain, blocked = tw.MemoryDesc(x.shape, "f32", "nchw"), tw.MemoryDesc(x.shape, "bf16", "nChw16c")
 
     print(f"Photographs as f32 nchw {x.shape}, {x.nbytes / 1e6:.0f} MB, on {tw.get_num_threads()} threads\n")
@@ -95,6 +135,7 @@ def main():
     mixed = step("sum", tw.Sum([blocked] * 2, [0.25, 0.75]), [packed, active], numpy_sum)
     step("concat", tw.Concat([blocked] * 2, axis=1), [packed, mixed], numpy_concat)
     statistics(x)
+    solver(batch[0])
     print("\nEvery step agrees with NumPy.")
 
 
