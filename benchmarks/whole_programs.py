@@ -76,9 +76,9 @@ class Problem(NamedTuple):
             for got, want in zip(outcome, stored.values(), strict=True):
                 if (got.dtype, got.shape) != (want.dtype, want.shape):
                     raise WrongResult(f"{got.dtype} {got.shape}, not {want.dtype} {want.shape}")
-                is_exact = want.dtype.kind in "biu" or not want.size
-                bound = 0 if is_exact else (1e-3 if want.dtype.char in "fF" else 1e-6) * np.abs(want).max()
-                wrong = np.count_nonzero(got != want if is_exact else ~(np.abs(got - want) <= bound))
+                share = 0 if want.dtype.kind in "biu" else 1e-3 if want.dtype.char in "fF" else 1e-6
+                bound = share and share * np.nanmax(np.abs(want), initial=0)
+                wrong = np.count_nonzero(~np.isclose(got, want, rtol=0, atol=bound, equal_nan=True))
                 if wrong > may_differ * want.size:
                     raise WrongResult(f"{wrong:,} of {want.size:,} elements differ")
 
