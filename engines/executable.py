@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from ..memory.desc import MemoryDesc, first_byte
 from ..memory.errors import InvalidArguments, Unimplemented
 from ..memory.overlap import meeting, share_memory
-from ..memory.storage import Buffer, Memory, buffer_of
+from ..memory.storage import Memory, buffer_of
 from ..memory.symbolic import later
 from ..primitives.operation import Operation
 from ..primitives.operations import Reorder
@@ -45,23 +45,27 @@ class _Step(NamedTuple):
     dying: list[int]
 
 
-def _run_steps(
-    engine: Backend, steps: Sequence[_Step], words: Sequence[Any], stream: Stream, events: Any = None
-) -> None:
-    held, words = dict[int, Buffer](), list(words)
-    try:
-        for launcher, args, born, dying in steps:
-            for arg, nbytes in born:
-                held[arg] = engine.temporary(nbytes, stream)
-                words[arg] = held[arg].address
-            before = None if events is None else stream.record()
-            launcher.launch([words[arg] for arg in args], stream)
-            if events is not None:
-                events.append((before, stream.record()))
-            for arg in dying:
-                del held[arg]
-    finally:
-        held.clear()  # while the stream is sure to exist
+class Chain(Launcher):
+    """Launches several stages in turn. Each temporary lives from its first stage to its last."""
+
+    def __init__(self, engine: Backend, steps: Sequence[_Step]) -> None:
+        self._engine, self.steps = engine, steps
+
+    def launch(self, words: Sequence[Any], stream: Stream, events: Any = None) -> None:
+        held, words = dict[int, Buffer](), list(words)
+        try:
+            for launcher, args, born, dying in self.steps:
+                for arg, nbytes in born:
+                    held[arg] = self._engine.temporary(nbytes, stream)
+                    words[arg] = held[arg].address
+                before = None if events is None else stream.record()
+                launcher.launch([words[arg] for arg in args], stream)
+                if events is not None:
+                    events.append((before, stream.record()))
+                for arg in dying:
+                    del held[arg]
+        finally:
+            held.clear()  # while the stream is sure to exist
 
 
 class Executable(NamedTuple):
@@ -107,9 +111,8 @@ class Executable(NamedTuple):
         steps = self._steps()
         if len(steps) == 1 and not steps[0].born:
             return self._order(steps[0].args), later(getattr, steps[0].launcher, "launch")
-        return self._order(range(len(self.plan.args))), later(
-            functools.partial, _run_steps, self.engine, steps
-        )
+        chain = later(Chain, self.engine, steps)
+        return self._order(range(len(self.plan.args))), later(getattr, chain, "launch")
 
     def spans(self) -> tuple[tuple[int, int], ...]:
         """Where the bytes of each input and output start and end, from its word."""
@@ -147,7 +150,7 @@ class Executable(NamedTuple):
                 copies.append(self.engine.temporary(end - skipped, stream))
                 moved[source] = copies[-1].address - skipped
                 _byte_copy(self.engine, end - first)([words[source] + first, moved[source] + first], stream)
-            _run_steps(self.engine, steps, moved, stream, events)
+            Chain(self.engine, steps).launch(moved, stream, events)
             if VERBOSE and self.label:
                 stream.synchronize()
                 args, inputs = self.plan.args[: len(words)], self.plan.inputs

@@ -16,7 +16,7 @@ from . import compiler
 from .driver import Driver
 from .threads import POOL, get_num_threads
 
-MAX_OUTLINED = 8  # arrays
+MAX_OUTLINED = 24  # arrays
 _FASTCALL = 0x80
 _TYPE = object.__basicsize__ // 8 - 1  # the last word of any object's header
 _DATA, _RANK, _SHAPE, _STRIDES, _, _DTYPE, _FLAGS = range(_TYPE + 1, _TYPE + 8)  # in NumPy's C ABI

@@ -15,6 +15,7 @@ from ...memory.libraries.torch import Torch
 from ...memory.storage import Buffer
 from ...memory.symbolic import later
 from ..engine import Engine
+from ..executable import Chain
 from ..streams import Stream
 from . import builtins, openmp, recycling
 from .folds.batches import piece_length
@@ -48,6 +49,8 @@ class CpuEngine(Engine):
 
     def on_arrays(self, launch: Any) -> Callable[..., bool] | None:
         launcher = getattr(launch, "__self__", None)
+        if isinstance(launcher, Chain) and all(type(step.launcher) is CpuLauncher for step in launcher.steps):
+            return lambda *words: launch(words, self.stream)
         return launcher.direct(self.stream) if isinstance(launcher, CpuLauncher) else None
 
     def allocate(self, nbytes: int, stream: Stream | None = None) -> Buffer:

@@ -91,7 +91,7 @@ def test_random_programs_give_the_same(cupy, forced):
         ours, theirs = (on_gpu(cupy, arguments(0)) for _ in range(2))
         try:
             exact, rounded, magnitude = function(*theirs)
-        except (TypeError, ValueError, AttributeError, NotImplementedError):  # CuPy lacks some of NumPy.
+        except Exception:  # CuPy lacks some of NumPy.
             assume(False)
         found = tw.jit(function)(*ours)
         assert_alike(on_host([found[0], ours]), on_host([exact, theirs]), 0)

@@ -73,8 +73,26 @@ def walls(u):
 
 
 def mend(x):
-    rare = x > 19.5
+    rare = np.isin(x, 20)
     x[rare] = x[rare] * 2 + 1
+
+
+def sliced_walls(u):
+    u[1:, 0] += 2 * u[1:, 1]
+    return u * u + u
+
+
+def test_a_thin_write_leaves_the_rest_of_a_function_to_kernels(regions):
+    assert_as_numpy(tw.jit(sliced_walls), sample((600, 600)))
+    assert regions
+
+
+@pytest.mark.parametrize("exponent", [-2.5, -1.5, -0.5, 1.5, 2.5, 7.5])
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_a_power_of_a_half_has_the_special_values_of_pow(forced, regions, exponent, dtype):
+    x = np.array([-np.inf, -2, -0.0, 0, 0.3, 1, 2.7, np.inf, np.nan], dtype)
+    found = assert_as_numpy(tw.jit(lambda x, exponent: x**exponent), x, exponent)
+    assert regions and not np.signbit(found[2])
 
 
 def scalar_loop(x):

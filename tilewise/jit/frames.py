@@ -84,7 +84,7 @@ class Frame:
 
     def leaves(self, number: int) -> bool:
         """Run any region that starts at a step, and return whether the step is left to Python."""
-        if number >= self.quiet and number >= self.at and self._size > self._least:
+        if self._size > self._least:
             met = self.call.variants.setdefault((self.program, number), set())
             if len(met) < _MOST_VARIANTS or self.IS_FORCED:
                 variant, found = self.program.variant(self, number)

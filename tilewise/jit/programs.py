@@ -35,7 +35,9 @@ class Program(Entry):
             self.twin = compile_twin(function, definition, body)
         except NoSource as error:
             self.obstacle, self.has_source = str(error), False
-        except (SyntaxError, RecursionError):  # the twin nests more deeply than the function
+        except (SyntaxError, RecursionError) as error:  # the twin nests more deeply than the function
+            if isinstance(error, SyntaxError) and "nested" not in error.msg:
+                raise
             self.obstacle = "it is nested too deeply"
         else:
             self.place_of_frame = self.twin.co_freevars.index(FRAME)

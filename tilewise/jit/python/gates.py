@@ -132,7 +132,7 @@ def _written_part(statement: ast.stmt) -> Path | None:
     has_calls = any(isinstance(node, ast.Call | ast.MatMult) for node in ast.walk(statement))
     path = _path(target.value)
     if path and is_constant and has_index and not has_calls:
-        return path._replace(key=ast.unparse(target.slice))
+        return path._replace(key=", ".join(map(ast.unparse, items)))
     return None
 
 

@@ -10,7 +10,8 @@ if the statement's gate passes, or if a region has done part of it. For `y = fft
     elif ~frame.at <= 4:
         if ~frame.at <= 0: ~temporaries["~0"] = fft
         if ~frame.at <= 1: ~temporaries["~1"] = a
-        if ~frame.leaves(2): ~temporaries["~2"] = ~temporaries.pop("~1") * 2
+        if ~frame.at <= 2 and (~frame.quiet > 2 or ~frame.leaves(2)):
+            ~temporaries["~2"] = ~temporaries.pop("~1") * 2
         ...
 
 A temporary is popped at its last use, so that NumPy can reuse its memory as it would have. A loop has its
@@ -171,7 +172,10 @@ class _Writer:
 
 
 def _is_left(step: Step) -> str:
-    return f"frame.leaves({step.number})" if step.is_operation else f"frame.at <= {step.number}"
+    is_undone = f"frame.at <= {step.number}"
+    if not step.is_operation:
+        return is_undone
+    return f"{is_undone} and (frame.quiet > {step.number} or frame.leaves({step.number}))"
 
 
 def _in_rounds(loop: ast.For, cold: list[ast.stmt]) -> ast.stmt:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -12,23 +12,10 @@ from ...primitives.graph import views
 from ...primitives.graph.casts import Reinterpret
 from ...primitives.graph.joins import Overlay
 from ...tracing.subscripts import is_mask, parsed
-from ...tracing.symbols import Symbol
 from . import selections, sharing, sizes
+from .sources import MaskedWrite
+from .tracer import Tracer
 from .values import Array, Selection, decline, is_number, takes_all
-
-if TYPE_CHECKING:
-    from .tracer import Tracer
-
-
-class MaskedWrite(NamedTuple):
-    """A write through a mask to a real array, which NumPy makes from stored values.
-
-    A kernel would also write back what the mask leaves out, which another thread may be changing.
-    """
-
-    target: Array
-    values: Symbol
-    where: Symbol
 
 
 def _check(target: Any) -> None:
@@ -89,7 +76,7 @@ def _write_selected(target: Array, items: list[Any], value: Any) -> None:
         _overwrite(view, np.where(chosen.where, values, view))
     elif type(value) is Selection:
         tracer.sources.add_write(target.storage)
-        tracer.masked_writes.append(MaskedWrite(view, values.symbol, chosen.where.symbol))
+        tracer.sources.masked_writes.append(MaskedWrite(view, values.symbol, chosen.where.symbol))
         target.storage.is_closed = True
     else:
         decline("it fills through a mask")

@@ -20,13 +20,13 @@ from ...primitives.graph.reporting import checks_of
 from ..python.source import NoSource
 from ..python.steps import Block, Step
 from ..python.twin import RESULT, RETURNED
+from .dispatch import Dispatcher
 from .gains import is_work
 from .host import Host
 from .region import Region
 from .results import Results, obstacle
 from .scopes import UNBOUND, FrameScope
 from .statements import Interpreter, Return
-from .tracer import Tracer
 from .values import decline
 
 _MOST_NODES = 600  # which compile in about a second
@@ -67,7 +67,7 @@ class _Pass:
         self, host: Host, block: Block, steps: Sequence[Step], package: str, is_forced: bool
     ) -> None:
         host.rewind()
-        self.tracer, self._block, self._steps = Tracer(host, is_forced), block, steps
+        self.tracer, self._block, self._steps = Dispatcher(host, is_forced), block, steps
         self.scope = FrameScope(self.tracer)
         self._interpreter = Interpreter(self.scope, package)
         self.done, self.has_returned = 0, False

@@ -8,7 +8,7 @@ import math
 import operator
 import types
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -16,12 +16,10 @@ from ...tracing import vectorized
 from ...tracing.arraylike import spelled
 from ..python.attributes import class_attribute
 from . import assignment, creation, cupy, functions, objects, sharing
+from .tracer import Tracer
 from .trees import leaves
 from .ufuncs import example
 from .values import Array, Lazy, Method, Number, Opaque, Selection, class_of, decline, is_number
-
-if TYPE_CHECKING:
-    from .expressions import Evaluator
 
 _SCALAR_TYPES = {np.dtype(code).type for code in "?bhilqBHILQefd"}
 _OF_NUMBERS = {
@@ -46,6 +44,15 @@ _AS_FUNCTIONS = (
     "sum prod mean var std any all min max argmin argmax squeeze swapaxes ravel repeat take dot round"
 )
 _HOST_ONLY = (np.asarray, np.asanyarray, np.array, np.ascontiguousarray)  # which refuse an array of CuPy's
+
+
+class Evaluator(Protocol):
+    """What the rules of builtins need of `expressions.Evaluator`."""
+
+    tracer: Tracer
+
+    def operate(self, python: Callable[..., Any], *operands: Any) -> Any: ...
+    def call(self, callee: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any: ...
 
 
 def _is_instance(evaluator: Evaluator, value: Any, kinds: Any) -> bool:

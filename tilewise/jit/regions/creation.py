@@ -5,15 +5,13 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from .sizes import LARGE
+from .tracer import Tracer
 from .values import Array, decline, is_number
-
-if TYPE_CHECKING:
-    from .tracer import Tracer
 
 # While the result of one of these is untouched, NumPy makes it faster than a kernel would.
 BLANKS = {np.zeros_like, np.empty_like}

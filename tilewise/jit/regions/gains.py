@@ -20,6 +20,7 @@ from ...primitives.planning.partition import live_nodes
 
 _ENTRY = 6 * MICROSECOND  # to pass the operands of a region, and to assign its results
 _NUMPY_CALL = MICROSECOND // 2
+_PASSES = 4  # over the bytes of a result, in the time that one of NumPy's loops takes on one core
 _CHEAP = 8  # instructions, which NumPy's loops hide behind their loads as well as a kernel does
 _QUICK_REDUCTIONS = ("sum", "wrapping_sum", "mean", "min", "max", "any", "all")  # of a whole array
 _COPYING_VIEWS = (views.Roll, views.Repeat, views.Tile)
@@ -60,7 +61,7 @@ def _saved(flow: Dataflow, number: int, is_stored: bool) -> int:
     elif not isinstance(flow.nodes[number], Reduce):
         infos = infos[:1]
     elements = max(math.prod(info.shape) for info in infos)
-    passes = 2 * _is_awkward(flow, number) + (0 if is_stored else 2)
+    passes = 2 * _is_awkward(flow, number) + (0 if is_stored else _PASSES)
     moving = CPU.moving(elements * max(info.dtype.width for info in infos))
     return passes * moving + computing_time(CPU, flow, number, elements)
 

@@ -6,6 +6,7 @@ extent of one; or REPEATED for a stride of zero. None is a layout that is not kn
 
 from __future__ import annotations
 
+import functools
 import itertools
 import string
 from collections.abc import Sequence
@@ -21,6 +22,7 @@ UNIT, REPEATED = 0, -1
 _EXTENT = 3  # of a miniature, which leaves more than one element after a difference
 
 
+@functools.cache
 def row_major(rank: int) -> tuple[int, ...]:
     return tuple(range(rank, 0, -1))
 

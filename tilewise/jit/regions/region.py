@@ -12,7 +12,7 @@ from ...engines.calls.arguments import Arguments, completed
 from ...engines.calls.cache import KEPT, Cache, Entry
 from ...engines.calls.shortcut import Shortcuts
 from ...memory.desc import MemoryDesc
-from ...memory.errors import InvalidArguments, OutOfMemory, Unimplemented
+from ...memory.errors import IntegerOverflow, InvalidArguments, Unimplemented
 from ...tracing.trace import Trace
 from ..python.steps import is_temporary
 from .gains import kernels_pay
@@ -86,6 +86,14 @@ class _Verdicts:
         return kernels_pay(flow.with_inputs(specs), outputs, self._uncounted, self._is_on_gpu)
 
 
+class _Names:
+    """Some names, each with its index. A variable is known by the place of its cell."""
+
+    def __init__(self, names: Sequence[str], variables: Sequence[str]) -> None:
+        self.temporaries = [(index, name) for index, name in enumerate(names) if is_temporary(name)]
+        self.cells = [(index, variables.index(name)) for index, name in enumerate(names) if name in variables]
+
+
 class Region:
     """It does the work of some steps. `wanted` are the registers whose values `run` takes."""
 
@@ -107,11 +115,8 @@ class Region:
         self._arrays = [operands.index(each) for each in tracer.sources.arrays]
         self._outs = [operands.index(each.source) for each in results.written if each.source]
         self._copied = [operands.index(each) for each in tracer.sources.copied]
-        # A variable is known by the place of its cell, and a temporary by its name.
-        self._live, self._dead = (
-            [name if is_temporary(name) else variables.index(name) for name in names]
-            for names in (live, dead)
-        )
+        self._live = _Names(live, variables)
+        self._dead = _Names(dead, variables)
 
     def run(self, frame: Any, found: list[Any]) -> str:
         """Run the kernels and assign the results. Otherwise change nothing, and return the reason."""
@@ -127,17 +132,16 @@ class Region:
             for place in self._copied:
                 operands[place] = operands[place].copy()
             outputs = self._graph.run(operands, [operands[place] for place in self._outs])
-        except (InvalidArguments, Unimplemented, OutOfMemory) as error:  # NumPy may raise its own
+        except (InvalidArguments, IntegerOverflow, Unimplemented) as error:  # NumPy may raise its own
             return str(error)
+        values = self._finish(outputs, found[self._count :])
         cells, temporaries = frame.variables.__closure__, frame.temporaries
-        for name, value in zip(self._live, self._finish(outputs, found[self._count :]), strict=True):
-            if isinstance(name, int):
-                cells[name].cell_contents = value
-            else:
-                temporaries[name] = value
-        for name in self._dead:
-            if isinstance(name, int):
-                del cells[name].cell_contents
-            else:
-                del temporaries[name]
+        for index, place in self._live.cells:
+            cells[place].cell_contents = values[index]
+        for index, name in self._live.temporaries:
+            temporaries[name] = values[index]
+        for _, place in self._dead.cells:
+            del cells[place].cell_contents
+        for _, name in self._dead.temporaries:
+            del temporaries[name]
         return ""

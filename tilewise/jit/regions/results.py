@@ -66,7 +66,7 @@ class Results:
         self._steps: list[Register] = []
         self._made: dict[int, tuple[Any, Register]] = {}
         self._owners = collections.Counter(array.storage for array in _computed(values))
-        for target, chosen, where in tracer.masked_writes:
+        for target, chosen, where in tracer.sources.masked_writes:
             self._call(_copy_where, self._value(target), self._output(chosen), self._output(where))
         wanted = list(map(self._value, values))
         self.finish = straight_line(self._roots, self._steps, wanted)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -14,11 +14,9 @@ from ...primitives.graph.casts import Reinterpret
 from ...tracing import rearranging, subscripts
 from ...tracing.arraylike import called
 from . import layouts
+from .tracer import Tracer
 from .trees import leaves, mapped
 from .values import Array, Number, class_of, decline, takes_all
-
-if TYPE_CHECKING:
-    from .tracer import Tracer
 
 
 def _is_plain(item: Any) -> bool:

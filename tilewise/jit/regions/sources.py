@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,15 +12,28 @@ from ...tracing.symbols import Symbol
 from ...tracing.trace import Trace
 from .cupy import is_cupy_array
 from .host import Host, Register
-from .values import Storage, decline
+from .values import Array, Storage, decline
 
 _MOST_ARRAYS = 24
 _THIN = 8  # how many times smaller than a written array one must be, for a copy of it to cost little
 
 
+class MaskedWrite(NamedTuple):
+    """A write through a mask to a real array, which NumPy makes from stored values.
+
+    A kernel would also write back what the mask leaves out, which another thread may be changing.
+    """
+
+    target: Array
+    values: Symbol
+    where: Symbol
+
+
 def _overlap(a: Any, b: Any) -> bool:
     if type(a) is np.ndarray:
-        return type(b) is np.ndarray and np.may_share_memory(a, b)
+        if type(b) is not np.ndarray or (a.flags.owndata and b.flags.owndata and a is not b):
+            return False
+        return np.may_share_memory(a, b)
     if type(b) is np.ndarray:
         return False
     # CuPy's own test builds arrays on the device.
@@ -30,6 +43,8 @@ def _overlap(a: Any, b: Any) -> bool:
 
 def _span(array: Any) -> tuple[int, int]:
     low = high = array.data.ptr
+    if array.flags.c_contiguous:
+        return low, low + array.nbytes
     for extent, stride in zip(array.shape, array.strides, strict=True):
         low, high = low + min((extent - 1) * stride, 0), high + max((extent - 1) * stride, 0)
     return low, high + array.itemsize
@@ -50,6 +65,7 @@ class Sources:
         self._host, self._trace = host, trace
         self.symbols: dict[Register, Symbol] = {}  # the graph's operands, in order
         self.written: list[Storage] = []
+        self.masked_writes: list[MaskedWrite] = []
         self.copied: set[Register] = set()  # operands that overlap a written array, and are copied first
 
     @property
@@ -91,6 +107,8 @@ class Sources:
     def add_write(self, storage: Storage) -> None:
         """Note that a real array is written, or decline if the kernels would overwrite what they read."""
         source = storage.source
+        if storage.is_written:  # a further write reads nothing of the earlier ones
+            storage.is_closed = False
         self.check_read(storage)
         if storage in self.written:
             return

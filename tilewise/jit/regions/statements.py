@@ -20,7 +20,7 @@ from .gains import is_work
 from .scopes import UNBOUND
 from .values import Array, Opaque, Selection, class_of, decline, is_number
 
-_MOST_UNROLLED = 160  # nodes of one loop, each of which takes time to compile
+_MOST_UNROLLED = 320  # nodes of one loop, each of which takes time to compile
 _SHIFTING = (views.Roll, views.Windows, Pad, Join, Reduce)
 
 

@@ -1,8 +1,7 @@
-"""NumPy's calls within a region. Each is worked out by NumPy as the region starts, or else becomes nodes."""
+"""The state of a region that is being built: its graph, its registers, and the stand-ins between the two."""
 
 from __future__ import annotations
 
-import functools
 import operator
 import sys
 import types
@@ -15,11 +14,9 @@ from ...memory.dtypes import data_type
 from ...primitives.graph.pointwise import Move, Pointwise
 from ...primitives.operation import Wanted
 from ...primitives.planning.partition import live_nodes
-from ...tracing import vectorized
-from ...tracing.arraylike import called
 from ...tracing.symbols import Symbol
 from ...tracing.trace import Trace
-from . import assignment, creation, functions, layouts, selections, sharing, sizes, ufuncs
+from . import sizes, ufuncs
 from .cupy import is_array, is_cupy_array
 from .host import Host, Register
 from .sources import Sources
@@ -27,9 +24,6 @@ from .trees import leaves, mapped, rebuilt
 from .values import Array, Lazy, Method, Number, Opaque, Selection, Storage, class_of, decline, is_number
 
 _NUMBERS = {int, float, complex, *(np.dtype(code).type for code in "?bhilqBHILQefdFD")}
-_TAKE_SEQUENCES = {np.concatenate, np.stack, np.vstack, np.hstack, np.dstack, np.column_stack, np.select}
-_TAKE_NUMBERS = {np.where, np.isclose}
-_ENLARGING = {np.tile, np.repeat, np.meshgrid, np.outer, np.pad}
 
 
 class _SharingTrace(Trace):
@@ -47,7 +41,7 @@ class _SharingTrace(Trace):
         return self._known[key]
 
 
-def _with_keywords(function: Any, names: tuple[str, ...], *values: Any) -> Any:
+def with_keywords(function: Any, names: tuple[str, ...], *values: Any) -> Any:
     count = len(values) - len(names)
     return function(*values[:count], **dict(zip(names, values[count:], strict=True)))
 
@@ -58,11 +52,9 @@ def _stored(dtype: np.dtype[Any], number: Any) -> Any:
     return holder[()]
 
 
-def is_ufunc(function: Any) -> bool:
-    return (type(function) is np.ufunc and function.signature is None) or vectorized.is_vectorized(function)
-
-
 class Tracer:
+    """What the rules build on. `dispatch.Dispatcher` adds the choice of a rule for each call."""
+
     def __init__(self, host: Host, is_forced: bool) -> None:
         self.host, self.trace = host, _SharingTrace()
         self.sources = Sources(host, self.trace)
@@ -70,7 +62,6 @@ class Tracer:
         self.is_on_gpu = False
         self.depth = 0  # of calls; those that a rule makes are deeper than 1
         self.small_operations = 0  # on arrays, which NumPy works out
-        self.masked_writes: list[assignment.MaskedWrite] = []
         self.uncounted: set[int] = set()  # nodes that cost NumPy no pass of their own
         self.lines: dict[tuple[types.CodeType, int], None] = {}  # of the source, in the order that they ran
         self._wrapped: dict[Register, Any] = {}
@@ -112,13 +103,13 @@ class Tracer:
         """Return a real value as the argument of a register: another register, or a constant."""
         if type(value) in (Array, Number, Opaque):
             return value.register
-        if type(value) in (list, tuple, dict, slice) and any(map(_is_stand_in, leaves(value))):
+        if type(value) in (list, tuple, dict, slice) and any(map(is_stand_in, leaves(value))):
             return rebuilt(value, self.host.derive, self.argument)
         return value
 
     def derived(self, function: Callable[..., Any], *args: Any) -> Any:
         """Return the result of a function of numbers. It is a constant if they are."""
-        if not any(map(_is_stand_in, leaves(args))):
+        if not any(map(is_stand_in, leaves(args))):
             return function(*args)
         register = self.host.derive(function, *map(self.argument, args))
         self.host.calls_numpy |= isinstance(register.value, np.generic) or any(
@@ -134,7 +125,7 @@ class Tracer:
             if array.dtype.hasobject:
                 decline("an array of objects runs their own code")
         given = map(self.argument, (*args, *kwargs.values()))
-        call = (_with_keywords, function, tuple(kwargs)) if kwargs else (function,)
+        call = (with_keywords, function, tuple(kwargs)) if kwargs else (function,)
         self.host.calls_numpy = True
         found = self.host.make(*call, *given)
         self.small_operations += bool(arrays) or is_array(found.value)
@@ -211,76 +202,18 @@ class Tracer:
             return True
         return sizes.is_large(self.host, arrays, 0 if self.is_forced else sizes.LARGE)
 
-    def operate(self, ufunc: Any, python: Callable[..., Any], operands: Sequence[Any]) -> Any:
-        """Return the result of an operator. Between numbers it keeps Python's meaning."""
-        if not any(type(x) in (Array, Selection) for x in operands):
-            return self.derived(python, *operands)
-        if self.is_real(operands) and not self.is_large(operands):
-            return self.on_host(python, operands, {})
-        if any(type(x) in (list, tuple) for x in operands) and not any(
-            map(np.ndim, filter(_is_stand_in, operands))
-        ):
-            decline("a scalar may repeat a list")
-        if ufunc is np.power:
-            ufuncs.check_power_operator(self, *operands)
-        return self.call(ufunc, *operands)
-
     def call(self, function: Any, *args: Any, **kwargs: Any) -> Any:
         """Return the result of one of NumPy's functions."""
-        self.depth += 1
-        try:
-            if is_ufunc(function) and len(args) > function.nin:
-                args, kwargs = args[: function.nin], {**kwargs, "out": args[function.nin :]}
-            out = kwargs.pop("out", None)
-            if out is None:
-                return self._call(function, args, kwargs)
-            return assignment.call_into(self, out, function, args, kwargs)
-        finally:
-            self.depth -= 1
+        raise NotImplementedError
 
-    def _call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        given = list(leaves((args, kwargs)))
-        if function in assignment.WRITES:
-            return called(function, assignment.WRITES[function], args, kwargs)
-        if any(type(x) is Selection for x in given):
-            return selections.call(function, args, kwargs)
-        if args and type(args[0]) is Array and sharing.may_share(function, args):
-            return sharing.call(self, function, args, kwargs)
-        if function in creation.FUNCTIONS:
-            return called(function, functools.partial(creation.FUNCTIONS[function], self), args, kwargs)
-        sized = functions.sized_operands(function, args, given)
-        if self.is_real(given) and not self.is_large(sized):
-            if function in _ENLARGING or not functions.is_pure(function, args, kwargs):
-                decline("its operands are small")
-            return self.on_host(function, args, kwargs)
-        if is_ufunc(function):
-            found = ufuncs.apply(self, function, *args, **kwargs)
-        else:
-            is_lone = function in _TAKE_SEQUENCES or (function in _TAKE_NUMBERS and is_number(args[0]))
-            operands = args if is_lone else (self.array(args[0]), *args[1:])
-            found = called(function, functions.FUNCTIONS.get(function), operands, kwargs)
-        return found if self.depth > 1 else self.as_new(found, function, args, kwargs)
-
-    def as_new(self, found: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Return a rule's results, each with a storage of its own in the layout that NumPy would give it."""
-        found = mapped(lambda x: x.detached(x.is_scalar) if type(x) is Array else x, found)
-        results = [each for each in leaves(found) if type(each) is Array]
-        if any(each.ndim > 1 for each in results):
-            for each, layout in zip(
-                results, functions.layouts_of(function, args, kwargs, results), strict=True
-            ):
-                each.storage.layout = layout if each.ndim > 1 else layouts.row_major(each.ndim)
-        if type(function) is np.ufunc or function is np.ndarray.astype:
-            for each in results if len(results) == 1 and not kwargs else ():
-                each.storage.recipe = function, *(x.frozen() if type(x) is Array else x for x in args)
-        if function in creation.BLANKS and self.is_real((args, kwargs)):
-            found.storage.blank = (_with_keywords, function, tuple(kwargs), *args, *kwargs.values())
-        return found
+    def operate(self, ufunc: Any, python: Callable[..., Any], operands: Sequence[Any]) -> Any:
+        """Return the result of an operator. Between numbers it keeps Python's meaning."""
+        raise NotImplementedError
 
 
 def _as_scalar(number: Any, dtype: Any) -> Any:
     return np.asarray(number, dtype)[()]
 
 
-def _is_stand_in(value: Any) -> bool:
+def is_stand_in(value: Any) -> bool:
     return type(value) in (Array, Number, Opaque, Selection)

@@ -71,11 +71,7 @@ def _special_power(dtype: np.dtype[Any], exponent: Any) -> Any:
     if dtype.kind in "iu" and exponent < 0:
         raise ValueError(_NEGATIVE_POWER)
     exponent = _as(dtype, exponent)
-    return (
-        exponent
-        if exponent == 0.5 or (abs(exponent) <= _CHAINED and exponent % 1 == 0 and exponent)
-        else None
-    )
+    return exponent if 0 < abs(exponent) <= _CHAINED and exponent % 0.5 == 0 else None
 
 
 def check_power_operator(tracer: Any, base: Any, exponent: Any) -> None:
@@ -92,6 +88,25 @@ def _is_a_half(exponent: Any) -> bool:
     return bool(exponent == 0.5)
 
 
+def _chained(x: Any, exponent: int, multiply: Callable[..., Any]) -> Any:
+    """Return a positive whole power, by repeated squaring."""
+    product = x
+    for bit in bin(exponent)[3:]:
+        product = multiply(product, product)
+        if bit == "1":
+            product = multiply(product, x)
+    return product
+
+
+def _float_power(x: Any, exponent: float) -> Any:
+    """Return a power whose exponent is a positive multiple of a half."""
+    if exponent % 1 == 0:
+        return _chained(x, int(exponent), np.multiply)
+    x = select(x == -np.inf, np.inf, x)  # as `pow` has it, which also drops the sign of a zero
+    root = eltwise("sqrt", x)
+    return abs(root if exponent < 1 else root * _chained(x, int(exponent), np.multiply))
+
+
 def _power(tracer: Any, ufunc: Any, operands: Sequence[Any], dtype: np.dtype[Any]) -> Any:
     whole, given = dtype.kind in "iu", operands[1]
     special = None if type(given) is Array else tracer.concrete(tracer.derived(_special_power, dtype, given))
@@ -100,11 +115,10 @@ def _power(tracer: Any, ufunc: Any, operands: Sequence[Any], dtype: np.dtype[Any
         if ufunc is np.float_power or dtype == np.float16:
             decline("NumPy takes no square root for this power")
         return eltwise("sqrt", a)
+    if special and whole:
+        return _chained(a, int(special), _multiply)
     if special:
-        product = x = a if whole or dtype.itemsize > 2 else cast(a, np.float32)
-        for bit in bin(abs(int(special)))[3:]:
-            product = (_multiply if whole else np.multiply)(product, product)
-            product = (_multiply if whole else np.multiply)(product, x) if bit == "1" else product
+        product = _float_power(a if dtype.itemsize > 2 else cast(a, np.float32), abs(special))
         return product if special > 0 else 1.0 / product
     a, b = _with_a_tensor(tracer, [a, converted(tracer, given, dtype)], [dtype, dtype])
     if whole:

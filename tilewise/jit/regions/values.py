@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -21,9 +21,6 @@ from ...tracing.arraylike import ArrayLike, Operators
 from ...tracing.symbols import Symbol
 from . import layouts
 from .host import NARROW, Register
-
-if TYPE_CHECKING:
-    from .tracer import Tracer
 
 Chain = tuple[Pointwise, ...]  # the views that lead from a storage to an array
 
@@ -56,7 +53,7 @@ class Lazy(NamedTuple):
 class Stand(Operators):
     """A stand-in on which the rules can use NumPy's functions and Python's operators."""
 
-    tracer: Tracer
+    tracer: Any  # the `Tracer` of its region, which is built on this module
 
     def call(self, function: Any, *args: Any, **kwargs: Any) -> Any:
         return self.tracer.call(function, *args, **kwargs)
@@ -81,7 +78,7 @@ def _is_narrow(count: int) -> bool:
 class Number(Stand):
     """A Python number or a NumPy scalar that may differ from call to call."""
 
-    def __init__(self, tracer: Tracer, register: Register) -> None:
+    def __init__(self, tracer: Any, register: Register) -> None:
         self.tracer, self.register = tracer, register
 
     def __bool__(self) -> bool:
@@ -162,7 +159,7 @@ class Storage:
 class Array(Stand, ArrayLike):
     """An array, or with `is_scalar` a NumPy scalar that a kernel computes."""
 
-    def __init__(self, tracer: Tracer, storage: Storage, steps: Chain = (), is_scalar: bool = False) -> None:
+    def __init__(self, tracer: Any, storage: Storage, steps: Chain = (), is_scalar: bool = False) -> None:
         self.tracer, self.storage, self.steps, self.is_scalar = tracer, storage, steps, is_scalar
 
     @property
