@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from ..memory.desc import MemoryDesc, first_byte
 from ..memory.errors import InvalidArguments, Unimplemented
 from ..memory.overlap import meeting, share_memory
-from ..memory.storage import Memory, buffer_of
+from ..memory.storage import Buffer, Memory, buffer_of
 from ..memory.symbolic import later
 from ..primitives.operation import Operation
 from ..primitives.operations import Reorder

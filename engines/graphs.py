@@ -15,14 +15,13 @@ from typing import Any, NamedTuple
 
 from ..memory.desc import MemoryDesc
 from ..memory.symbolic import later
-from ..primitives.graph.dataflow import Dataflow
+from ..primitives.graph.dataflow import Dataflow, live_nodes
 from ..primitives.graph.exactness import with_exact_integers
 from ..primitives.graph.node import Limit
 from ..primitives.graph.overflows import Fits
 from ..primitives.graph.reporting import Check, checks_of, with_reports
 from ..primitives.graph.rewritten import Rewritten
 from ..primitives.planning import planner
-from ..primitives.planning.partition import live_nodes
 from ..primitives.planning.plan import Passed, Plan, Stage
 from .backend import Backend
 from .executable import Executable

@@ -64,3 +64,12 @@ class Dataflow:
             result = "number" if info.is_scalar else f"{info.held}{list(info.shape)} {info.layout}"
             lines.append(f"%{number} = {node.label}({', '.join(words)}): {result}")
         return "\n".join([*lines, "return " + ", ".join(f"%{number}" for number in outputs)])
+
+
+def live_nodes(flow: Dataflow, roots: Sequence[int]) -> list[int]:
+    """Return the roots and all that they are computed from, in order."""
+    live = set(roots)
+    for number in reversed(range(len(flow.nodes))):
+        if number in live:
+            live.update(flow.sources[number])
+    return sorted(live)

@@ -8,7 +8,7 @@ alike.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 from ..graph.dataflow import Dataflow
@@ -65,11 +65,13 @@ class Reads(NamedTuple):
     elements: int  # how many are read in all
 
 
-def reads_of(flow: Dataflow, live: Sequence[int], outputs: Sequence[int]) -> dict[int, Reads]:
+def reads_of(
+    flow: Dataflow, live: Sequence[int], outputs: Sequence[int], stored: Container[int] = ()
+) -> dict[int, Reads]:
     """Return how each live value is read, looking through views and joins to what computes on it.
 
     In `y = v[1:] - v[:-1] + v[1:] ** 2`, with n elements in v, that is read in two ways and 2 * (n - 1)
-    times.
+    times. A view or a join that is `stored` reads its inputs once, however it is read itself.
     """
     # For each value, the elements that are read along each path of views and joins.
     paths: dict[int, dict[Any, int]] = {number: {} for number in live}
@@ -77,9 +79,10 @@ def reads_of(flow: Dataflow, live: Sequence[int], outputs: Sequence[int]) -> dic
         paths[number][()] = math.prod(flow.infos[number].shape)
     for number in reversed(live):
         node, info = flow.nodes[number], flow.infos[number]
+        passed = {(): math.prod(info.shape)} if number in stored else paths[number]
         for position, source in enumerate(flow.sources[number]):
             step = _step(flow, number, position)
-            own = paths[number] if is_movement(node) else {(): _evaluations(info, flow.infos[source])}
+            own = passed if is_movement(node) else {(): _evaluations(info, flow.infos[source])}
             for path, elements in own.items():
                 if info.seams:  # each of its elements reads just one of its inputs
                     elements = min(elements, math.prod(flow.infos[source].shape))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from ...memory.desc import MemoryDesc, is_strided
 from ...memory.dtypes import data_type
 from ..graph.custom import Custom
-from ..graph.dataflow import Dataflow
+from ..graph.dataflow import Dataflow, live_nodes
 from ..graph.indexing import Frame
 from ..graph.joins import Overlay
 from ..graph.lookups import Lookup
@@ -21,15 +21,16 @@ from ..scalar.expression import Operand, Program, Role
 from .aliases import resolved, written
 from .boxes import Box, View, cover
 from .cost import CPU, Machine
+from .cuts import Separations
 from .lowering import lower, zeros
 from .padding import padding, with_padding
-from .partition import Group, Separations, partition
+from .partition import Group, partition
 from .placement import ApartError, Part, Placed, parts
 from .places import same_places
 from .plan import Folding, Passed, Plan, Stage, Sweep
 from .rows import IrregularError, Rows, cover_rows
 from .splitting import split
-from .updates import partial_updates, patches
+from .updates import copies, partial_updates, patches, read_again
 
 
 def plan(
@@ -43,7 +44,11 @@ def plan(
     `updates` has an input's place for each output that will be given that input's own memory. Only the
     elements that change are then written.
     """
-    apart = Separations(loose=partial_updates(flow, [outputs[index][0] for index in updates]))
+    nodes = [node for node, _ in outputs]
+    values = [nodes[index] for index in updates]
+    early = read_again(flow, live_nodes(flow, nodes), nodes, values) if updates else ()
+    held = copies(flow, nodes, [list(flow.inputs)[source] for source in updates.values()])
+    apart = Separations(loose=partial_updates(flow, values), held=held, early=frozenset(early))
     while True:
         found = _planned(flow, outputs, machine, updates, apart)
         if isinstance(found, Plan):
@@ -79,8 +84,11 @@ def _planned(
     hazards = {target - first for target, source in updated.items() if (source, target) not in in_place}
     if hazards - apart.late:
         sources = [list(flow.inputs)[source] for source in updated.values()]
-        held = (node for index in hazards for node in patches(planner.flow, nodes[index], sources))
-        return apart._replace(held=apart.held.union(held), late=apart.late | hazards)
+        held = apart.held.union(*(patches(planner.flow, nodes[index], sources) for index in hazards))
+        # With its patches stored, an early output may still be written before what reads it.
+        late = {index for index in hazards if held == apart.held or nodes[index] not in apart.early}
+        early = apart.early.difference(nodes[index] for index in late)
+        return apart._replace(held=held, late=apart.late | late, early=early)
     stages = tuple(stage._replace(node=min(stage.node, last)) for stage in planner.stages)
     return Plan(tuple(planner.args), first, len(outputs), stages, in_place)
 
@@ -133,10 +141,14 @@ class _Planner:
         places = {
             (node, self.args[arg]): arg for arg, node in unwritten.items() if arg - first not in apart.late
         }
+        # An early one has the layout of the input that it updates.
+        descs = {unwritten[arg]: self.args[arg] for arg in self._updated if unwritten[arg] in apart.early}
+        places |= {(unwritten[arg], self.args[arg]): arg for arg in self._updated if unwritten[arg] in descs}
         for group in groups:
             stores = {}
             for node in group.stores:
                 desc = _stored_as(self.flow.infos[node], node in apart.plain)
+                desc = desc if node in apart.plain else descs.get(node, desc)
                 stores[places[node, desc] if (node, desc) in places else self.add_argument(desc)] = node
             targets = stores | {first + n: outputs[n] for n in group.outputs if first + n in unwritten}
             try:

@@ -1,7 +1,7 @@
 """Outputs that are written over an input, as by `u[1:-1] = v`.
 
 The value of such an output is the input under a chain of overlays, and only their patches are written. If a
-kernel would read an element that has been overwritten, the patches are stored first and copied in at the end.
+kernel would read an element that has been overwritten, the patches are stored first and then copied in.
 Either way the write costs what it touches, and not a pass over the whole tensor.
 """
 
@@ -11,7 +11,9 @@ from collections.abc import Collection, Iterator, Sequence
 
 from ..graph.dataflow import Dataflow
 from ..graph.joins import Overlay
+from ..graph.pointwise import Move
 from ..graph.views import Slice, View
+from .cost import reads_of
 
 
 def _overlay_under(flow: Dataflow, number: int) -> int | None:
@@ -24,6 +26,24 @@ def _overlay_under(flow: Dataflow, number: int) -> int | None:
 def partial_updates(flow: Dataflow, values: Sequence[int]) -> frozenset[int]:
     """Return those values that may leave elements as they are. A kernel that reduces would write them all."""
     return frozenset(number for number in values if _overlay_under(flow, number) is not None)
+
+
+def copies(flow: Dataflow, outputs: Sequence[int], updated: Collection[int]) -> frozenset[int]:
+    """Return the outputs that are copies of `updated` inputs, and so can be read while those are written."""
+    moves = (number for number in outputs if type(flow.nodes[number]) is Move)
+    return frozenset(number for number in moves if flow.sources[number][0] in updated)
+
+
+def read_again(
+    flow: Dataflow, live: Sequence[int], outputs: Sequence[int], values: Sequence[int]
+) -> set[int]:
+    """Return those values that are best written where they belong, and then read from there.
+
+    The others are read by nothing, or are whole and are read only by a kernel that can also write them.
+    """
+    read = {source for number in live for source in flow.sources[number]}.intersection(values)
+    reads = reads_of(flow, live, outputs) if read else {}
+    return {number for number in read if flow.infos[number].seams or reads[number].ways > 1}
 
 
 def patches(flow: Dataflow, number: int, updated: Collection[int]) -> Iterator[int]:

@@ -71,3 +71,15 @@ def test_a_boundary_costs_its_own_bytes():
     inner = flow.add(Slice((Steps(), 1)), grid)
     found = plan(flow, [(flow.add(Overlay((Steps(), 0)), grid, inner), desc)], updates={0: 0})
     assert sum(stage.nbytes for stage in found.stages) <= 4 * 2000 * 8
+
+
+@pytest.mark.parametrize("layout", ["ab", "ba"])
+def test_what_is_read_after_a_write_is_written_once_and_in_place(layout):
+    flow, desc = Dataflow(), tw.MemoryDesc((300, 300), "f64", layout)
+    grid, change, inner = flow.input(desc), flow.input(desc), (Steps(1, -1), Steps(1, -1))
+    patch = flow.add(Pair("add"), *(flow.add(Slice(inner), each) for each in (grid, change)))
+    written = flow.add(Overlay(inner), grid, patch)
+    slope = flow.add(Pair("sub"), *(flow.add(Slice((rows,)), written) for rows in (Steps(1), Steps(0, -1))))
+    found = plan(flow, [(written, desc), (slope, tw.MemoryDesc((299, 300), "f64"))], updates={0: 0})
+    assert [len(stage.sweeps) for stage in found.stages] == [1, 1]
+    assert written_elements(found, 2) == 298 * 298 and len(found.args) == 4

@@ -93,7 +93,7 @@ def test_random_graphs_that_are_split_equal_their_steps(monkeypatch):
     @settings(max_examples=budget(tw.engine(), 150))
     @given(st.data(), st.sampled_from([4, 8, 16, 96]))
     def check(data, limit):
-        monkeypatch.setattr("tilewise.primitives.planning.partition.BUDGET", limit)
+        monkeypatch.setattr("tilewise.primitives.planning.cuts.BUDGET", limit)
         check_random_graph(engine, data.draw)
 
     check()
@@ -316,7 +316,7 @@ def test_a_concat_of_the_most_inputs_and_the_quick_refusal_of_more():
 
 
 def test_a_stage_past_the_drivers_tables_is_declined(monkeypatch):
-    monkeypatch.setattr("tilewise.primitives.planning.partition.BUDGET", 10_000)
+    monkeypatch.setattr("tilewise.primitives.planning.cuts.BUDGET", 10_000)
     x = sample((3, 40))[:, ::2]
     op = tw.Sum([tw.MemoryDesc(x.shape, "f32", strides=(40, 2))] * 200)
     assert "cpu:strided: declines, a kernel takes at most 128 operands" in tw.explain(op, tw.engine())

@@ -55,6 +55,39 @@ def test_time_steps_are_built_once_however_many_there_are(builds, regions):
     assert len(regions) == 45 and len(builds) == count < 5
 
 
+class Waves:
+    def __init__(self, height, speed):
+        self.height, self.speed = height, speed
+
+    def damp(self):
+        self.speed[1:] -= 0.5 * self.height[1:]
+        self.height -= 0.5 * (self.speed + np.roll(self.speed, 1))
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_writes_to_an_objects_arrays_and_the_reads_after_them_are_one_region(regions, order):
+    @tw.jit
+    def run(height, speed):
+        waves = Waves(height, speed)
+        for _ in range(20):
+            waves.damp()
+        assert waves.height is height
+
+    assert_as_numpy(run, *(sample((300, 200), np.float64, seed).copy(order) for seed in range(2)), slack=0)
+    assert len(regions) == 20
+
+
+def test_an_object_still_sees_an_update_of_its_attribute(forced):
+    class Watched(Waves):
+        def __setattr__(self, name, value):
+            names.append(name)
+            super().__setattr__(name, value)
+
+    names = []
+    tw.jit(Waves.damp)(Watched(sample(30), sample(30)))
+    assert names == ["height", "speed", "height"]
+
+
 def test_numbers_offsets_and_shapes_need_no_new_region(builds, regions):
     @tw.jit
     def crop(image, top, left, gain):

@@ -30,6 +30,21 @@ def _bound(found: Any, instance: Any, kind: type, default: Any) -> Any:
     return default if found is MISSING or hasattr(type(found), "__get__") else found
 
 
+def own_attributes(owner: Any) -> dict[str, Any]:
+    """Return the `__dict__` of an instance of a plain class, and an empty one for anything else."""
+    kind: Any = type(owner)
+    return owner.__dict__ if kind.__dictoffset__ and kind.__getattribute__ is object.__getattribute__ else {}
+
+
+def is_own_attribute(owner: Any, name: str) -> bool:
+    """Return whether assigning an attribute only replaces an item that the instance's `__dict__` has."""
+    kind: Any = type(owner)
+    is_plain = kind.__setattr__ is object.__setattr__ and not hasattr(
+        type(class_attribute(kind, name)), "__set__"
+    )
+    return is_plain and name in own_attributes(owner)
+
+
 def stored_attribute(owner: Any, name: str, default: Any = MISSING) -> Any:
     """Return an attribute, or `default` if it is absent or if a property or another hook computes it."""
     kind = type(owner)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ast
 import builtins
+import itertools
 import math
 import sys
 import types
@@ -16,13 +17,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .attributes import stored_attribute
+from .attributes import own_attributes, stored_attribute
 from .source import SCOPES, own_nodes
 from .steps import FOREVER, Statement, changed
 
 WORK = 1 << 16  # elements times operations, which NumPy does in about the time that a region takes to start
 FEWEST = 1 << 10  # elements
 _OPERATIONS_OF_A_HELPER = 8  # and of a function whose name starts as one of these does
+_FIELDS = 4  # of an object, among which to look for an array
 _SLOW = ("exp", "log", "sin", "cos", "tan", "arc", "erf", "pow", "hypot", "interp", "where", "std", "var")
 _SPREADING = {"newaxis", "outer", "meshgrid", "repeat", "tile"}
 _NOT_ENLARGING = {
@@ -117,23 +119,29 @@ def _paths(node: ast.AST, names: Mapping[str, Any]) -> Iterator[Path]:
         yield from _paths(part, names)
 
 
-def _written_part(statement: ast.stmt) -> Path | None:
-    """Return the part of an array that a statement with no calls assigns, if its key is such as `[0, 1:]`."""
-    match statement:
-        case (
-            ast.Assign(targets=[ast.Subscript() as target]) | ast.AugAssign(target=ast.Subscript() as target)
-        ):
-            items = target.slice.elts if isinstance(target.slice, ast.Tuple) else [target.slice]
-        case _:
-            return None
+def _constant_part(target: ast.expr) -> Path | None:
+    """Return the part of an array that a target names, if its key is such as `[0, 1:]`."""
+    if not isinstance(target, ast.Subscript):
+        return None
+    items = target.slice.elts if isinstance(target.slice, ast.Tuple) else [target.slice]
     constant = (ast.Tuple, ast.Slice, ast.Constant, ast.UnaryOp, ast.USub, ast.Load)
     is_constant = all(isinstance(node, constant) for node in ast.walk(target.slice))
     has_index = any(ast.unparse(item).lstrip("-").isdigit() for item in items)
-    has_calls = any(isinstance(node, ast.Call | ast.MatMult) for node in ast.walk(statement))
     path = _path(target.value)
-    if path and is_constant and has_index and not has_calls:
-        return path._replace(key=", ".join(map(ast.unparse, items)))
-    return None
+    return (
+        path._replace(key=", ".join(map(ast.unparse, items))) if path and is_constant and has_index else None
+    )
+
+
+def _written_part(statement: ast.stmt) -> Path | None:
+    """Return the first part that a statement assigns, if it has no calls and assigns only constant parts."""
+    if not isinstance(statement, ast.Assign | ast.AugAssign):
+        return None
+    if any(isinstance(node, ast.Call | ast.MatMult) for node in ast.walk(statement)):
+        return None
+    targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+    parts = list(map(_constant_part, targets))
+    return parts[0] if all(parts) else None
 
 
 def _spreads(node: ast.AST) -> bool:
@@ -229,6 +237,15 @@ def _first(value: Any) -> Any:
     return value[0] if (kind is list or kind is tuple) and value else None
 
 
+def _large_field(elements: int, owner: Any) -> int:
+    """Return the size of the first array that an object holds if that is large, and else 0."""
+    fields = own_attributes(owner).values()
+    for value in itertools.islice(fields, _FIELDS):
+        if type(value) is _ARRAY or hasattr(type(value), "__cuda_array_interface__"):
+            return large_size(elements, value)
+    return 0
+
+
 def large_size(elements: int, *values: Any) -> int:
     """Return the size of the first value that has, or may be broadcast to, so many elements, or else 0."""
     for value in values:
@@ -241,6 +258,8 @@ def large_size(elements: int, *values: Any) -> int:
             if kind is not _ARRAY:
                 if hasattr(kind, "__cuda_array_interface__"):
                     return sys.maxsize  # on a GPU, any operation takes the time of a launch
+                if size := _large_field(elements, value):
+                    return size
                 continue
         size = value.size
         if size >= elements:

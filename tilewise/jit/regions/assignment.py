@@ -50,7 +50,7 @@ def _overwrite(target: Array, value: Any) -> None:
         else:
             found = base.made(Reinterpret(dtype=base.info.dtype), found)
     storage.symbol, storage.is_written, storage.blank, storage.recipe = found, True, (), ()
-    storage.is_closed = storage.source is not None and not all(map(takes_all, target.steps))
+    storage.is_partly_written = storage.source is not None and not all(map(takes_all, target.steps))
 
 
 def _write(target: Array, value: Any) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ..python.attributes import MISSING, class_attribute
+from ..python.attributes import MISSING, class_attribute, is_own_attribute
 from ..python.callees import is_followed, unwrapped
 from ..python.source import Function, definition_of
 from . import calls, cupy, objects
@@ -88,7 +88,7 @@ class Evaluator:
             case ast.Name():
                 return self.scope.load(node.id)
             case ast.Attribute():
-                return self._attribute(self.evaluate(node.value), check_name(node.attr))
+                return self.attribute(self.evaluate(node.value), check_name(node.attr))
             case ast.Subscript():
                 return objects.item(tracer, self.evaluate(node.value), self.evaluate(node.slice))
             case ast.Slice():
@@ -138,8 +138,16 @@ class Evaluator:
                     self.bind(each, item)
             case ast.Subscript():
                 self.set_item(self.evaluate(target.value), self.evaluate(target.slice), value)
+            case ast.Attribute():
+                self.set_attribute(self.evaluate(target.value), check_name(target.attr), value)
             case _:
                 decline("it assigns to an object")
+
+    def set_attribute(self, owner: Any, name: str, value: Any) -> None:
+        """Decline any assignment but one that changes nothing, as at the end of `self.u += v`."""
+        is_plain = type(owner) is Opaque and self.tracer.host.check(is_own_attribute, owner.register, name)
+        if not (is_plain and type(value) is Array and value is self.attribute(owner, name)):
+            decline("it assigns to an object")
 
     def set_item(self, owner: Any, key: Any, value: Any) -> None:
         key = objects.plain(self.tracer, key)
@@ -226,7 +234,7 @@ class Evaluator:
 
         return loop(objects.iterate(self.tracer, self.evaluate(node.generators[0].iter)), *node.generators)
 
-    def _attribute(self, owner: Any, name: str) -> Any:
+    def attribute(self, owner: Any, name: str) -> Any:
         found = objects.attribute(self.tracer, owner, name)
         if found is not MISSING:
             return found

@@ -10,17 +10,16 @@ from collections.abc import Collection, Sequence
 
 from ...memory.dtypes import F16
 from ...primitives.graph import views
-from ...primitives.graph.dataflow import Dataflow
+from ...primitives.graph.dataflow import Dataflow, live_nodes
 from ...primitives.graph.joins import Overlay
 from ...primitives.graph.node import Input
 from ...primitives.graph.pointwise import Choice, Move
 from ...primitives.graph.reductions import Reduce
 from ...primitives.planning.cost import CPU, MICROSECOND, Machine, instructions
-from ...primitives.planning.partition import live_nodes
 
-_ENTRY = 6 * MICROSECOND  # to pass the operands of a region, and to assign its results
-_NUMPY_CALL = MICROSECOND // 2
-_PASSES = 4  # over the bytes of a result, in the time that one of NumPy's loops takes on one core
+_ENTRY = 12 * MICROSECOND  # to pass the operands of a region, and to assign its results
+_NUMPY_CALL = MICROSECOND
+_PASSES = 5  # over the bytes of a result, in the time that one of NumPy's loops takes on one core
 _CHEAP = 8  # instructions, which NumPy's loops hide behind their loads as well as a kernel does
 _QUICK_REDUCTIONS = ("sum", "wrapping_sum", "mean", "min", "max", "any", "all")  # of a whole array
 _COPYING_VIEWS = (views.Roll, views.Repeat, views.Tile)
@@ -88,5 +87,5 @@ def kernels_pay(flow: Dataflow, outputs: Sequence[int], uncounted: Collection[in
         return len(work) > len(outputs)
     stored = _stored(flow, outputs)
     saved = sum(_saved(flow, number, number in stored) for number in work)
-    launches = len(outputs) + sum(isinstance(flow.nodes[number], Reduce) for number in work)
+    launches = max(len(outputs), sum(isinstance(flow.nodes[number], Reduce) for number in work))
     return saved > 0 and saved + len(work) * _NUMPY_CALL > _ENTRY + launches * CPU.launch

@@ -176,6 +176,8 @@ def length(tracer: Tracer, value: Any) -> Any:
         return shape(tracer, value)[0]
     if type(value) in (list, tuple, dict):
         return len(value)
+    if type(value) is Selection:
+        decline("the number of elements that a mask selects is not known")
     if type(value) is not Opaque or not (_is_sequence(value) or class_of(value) in (dict, str)):
         decline(f"it takes the length of a {class_of(value).__name__}")
     return tracer.derived(len, value)

@@ -11,6 +11,7 @@ from .values import Array
 
 _SAMPLE = 256  # elements
 _RARE = 16  # NumPy is quicker if a mask selects fewer than one element in so many
+_RARE_ROWS = 4  # or fewer than one row in so many, since it copies each row at once
 _DEEPEST = 6  # operations between a real array and the mask
 # Multiples of the golden ratio spread evenly, and never fall in step with an array's rows.
 _PLACES = np.arange(_SAMPLE) * (5**0.5 - 1) / 2 % 1
@@ -20,8 +21,8 @@ def _sample(array: Any) -> Any:
     return array.flat[(_PLACES * array.size).astype(np.intp)]
 
 
-def _is_rare(sample: Any) -> bool:
-    return bool(np.count_nonzero(sample) * _RARE < _SAMPLE)
+def _is_rare(sample: Any, one_in: int) -> bool:
+    return bool(np.count_nonzero(sample) * one_in < _SAMPLE)
 
 
 def _sampled(array: Array, depth: int) -> Register | None:
@@ -40,7 +41,7 @@ def _sampled(array: Array, depth: int) -> Register | None:
     return tracer.host.derive(function, *args)
 
 
-def may_be_rare(mask: Array) -> bool:
+def may_be_rare(mask: Array, selects_rows: bool) -> bool:
     """Return whether a mask selects few elements, or is computed in a way that cannot be sampled."""
     sample = _sampled(mask, 0)
-    return sample is None or mask.tracer.host.check(_is_rare, sample)
+    return sample is None or mask.tracer.host.check(_is_rare, sample, _RARE_ROWS if selects_rows else _RARE)

@@ -37,16 +37,16 @@ def through(array: Array, items: Sequence[Any]) -> tuple[Array, Selection]:
     if others or advanced[-1] - advanced[0] >= len(advanced):
         decline("the mask stands beside other arrays, or apart from integers")
     tracer = array.tracer
-    if mask.is_real and not tracer.is_on_gpu:
-        tracer.sources.check_read(mask.storage)
-        if may_be_rare(mask):
-            decline("the mask selects few elements")
     view = array.viewed(Slice((*items[:place], *[Steps()] * mask.ndim, *items[place + 1 :])))
     axis = sum(
         1 if item is None else count
         for item, count in zip(items[:place], taken, strict=False)
         if type(item) is not int
     )
+    if mask.is_real and not tracer.is_on_gpu:
+        tracer.sources.check_read(mask.storage)
+        if may_be_rare(mask, axis + mask.ndim < view.ndim):
+            decline("the mask selects few elements")
     view.note(Masks(axis), view, mask)
     kept = mask.detached()
     kept.storage.recipe = np.asarray, mask.frozen()
@@ -117,7 +117,7 @@ def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     found = tracer.call(function, *operands, **kwargs)
     nodes = range(first_node, len(tracer.trace.flow.nodes))
     work = max(each.work for each in given) + sum(computing_time(CPU, tracer.trace.flow, n, 1) for n in nodes)
-    if work > _SCAN and not (tracer.is_forced or tracer.is_on_gpu) and may_be_rare(like.mask):
+    if work > _SCAN and not (tracer.is_forced or tracer.is_on_gpu) and may_be_rare(like.mask, like.after > 0):
         decline("it would take long for every element, and the mask may select few")
     if isinstance(found, tuple):
         decline(_UNKNOWN)

@@ -99,7 +99,7 @@ class Sources:
     def check_read(self, storage: Storage) -> None:
         """Decline to read a real array, if that would not see a write that the region has made."""
         if storage.is_closed:
-            decline("it reads an array of which a part has just been written")
+            decline("it reads an array that has just been written through a mask")
         for other in self.written:
             if other is not storage and self._host.check(_overlap, storage.source, other.source):
                 decline("it reads an array that overlaps one that has just been written")
@@ -107,8 +107,9 @@ class Sources:
     def add_write(self, storage: Storage) -> None:
         """Note that a real array is written, or decline if the kernels would overwrite what they read."""
         source = storage.source
-        if storage.is_written:  # a further write reads nothing of the earlier ones
-            storage.is_closed = False
+        if storage.is_final:
+            decline("it writes an array that has just been written in part, and read")
+        storage.is_partly_written = False  # a further write reads nothing of the earlier ones
         self.check_read(storage)
         if storage in self.written:
             return

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from ...primitives.graph import views
+from ...primitives.graph.dataflow import live_nodes
 from ...primitives.graph.joins import Join, Pad
 from ...primitives.graph.reductions import Reduce
-from ...primitives.planning.partition import live_nodes
 from ..python.source import Function, body_of
 from . import objects
 from .expressions import OPERATORS, UFUNCS, Evaluator
 from .gains import is_work
-from .scopes import UNBOUND
+from .scopes import UNBOUND, check_name
 from .values import Array, Opaque, Selection, class_of, decline, is_number
 
 _MOST_UNROLLED = 320  # nodes of one loop, each of which takes time to compile
@@ -104,7 +104,9 @@ class Interpreter(Evaluator):
             current = objects.item(self.tracer, owner, key)
             self.set_item(owner, key, self._in_place(python, current, self.evaluate(node.value)))
         else:
-            decline("it assigns to an object")
+            owner, name = self.evaluate(target.value), check_name(target.attr)
+            current = self.attribute(owner, name)
+            self.set_attribute(owner, name, self._in_place(python, current, self.evaluate(node.value)))
 
     def _in_place(self, python: Any, current: Any, value: Any) -> Any:
         if is_number(current) or class_of(current) is tuple or (type(current) is Array and current.is_scalar):

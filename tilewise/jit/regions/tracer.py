@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from ...memory.dtypes import data_type
+from ...primitives.graph.dataflow import live_nodes
 from ...primitives.graph.pointwise import Move, Pointwise
 from ...primitives.operation import Wanted
-from ...primitives.planning.partition import live_nodes
 from ...tracing.symbols import Symbol
 from ...tracing.trace import Trace
 from . import sizes, ufuncs
@@ -154,6 +154,7 @@ class Tracer:
     def contents(self, storage: Storage) -> Symbol:
         if storage.source:
             self.sources.check_read(storage)
+            storage.is_final |= storage.is_partly_written
             if storage.symbol is None:
                 storage.symbol = self.sources.feed(storage.source)
         assert storage.symbol is not None

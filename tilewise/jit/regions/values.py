@@ -150,7 +150,9 @@ class Storage:
             layouts.row_major(len(symbol.info.shape)) if symbol is not None else None
         )
         self.is_written = False
-        self.is_closed = False  # a part of a real array is written, and a later region is to read the result
+        self.is_partly_written = False  # of a real array
+        self.is_final = False  # it has then been read, so that a further write is for a later region
+        self.is_closed = False  # NumPy is to write a real array through a mask, after the kernels
         self.recipe: tuple[Any, ...] = ()  # the elementwise call that has made it, if any
         self.blank: tuple[Any, ...] = ()  # the call that makes it, while it is a mere `np.zeros` or the like
         self.partners: list[Storage] = []  # those with which NumPy may have let it share memory
