@@ -71,8 +71,8 @@ class _ExplainedFrame(ForcedFrame):
         super().__init__(call, function, program, caller)
         self.IS_FORCED = call.is_forced
 
-    def passes(self, elements: int, *values: Any) -> bool:
-        if super().passes(elements, *values):
+    def passes(self, elements: int, spreads: bool, *values: Any) -> bool:
+        if super().passes(elements, spreads, *values):
             return True
         self.call.note_reason(self.program.code, sys._getframe(1).f_lineno, "its arrays are small")
         return False

@@ -19,7 +19,8 @@ from ..memory.lazy import cached_property
 from .programs import Program, program_of
 from .python.attributes import class_attribute
 from .python.callees import Wrapper, is_followed, is_users
-from .python.gates import FEWEST, WORK, large_size, part, peek
+from .python.gates import FEWEST, WORK
+from .python.looks import large_size, part, peek
 from .regions.builder import Variant
 
 _FIRST_PAUSE, _GROWTH = 8, 8  # of the rounds that a loop runs cold, after one in which no kernel ran
@@ -74,9 +75,9 @@ class Frame:
         self.earlier = call.regions
         self.temporaries: dict[str, Any] = {}
 
-    def passes(self, elements: int, *values: Any) -> bool:
+    def passes(self, elements: int, spreads: bool, *values: Any) -> bool:
         """Return whether the gate of a statement passes."""
-        size = sys.maxsize if self.IS_FORCED else large_size(elements, *values)
+        size = sys.maxsize if self.IS_FORCED else large_size(elements, spreads, *values)
         if size <= self._least:
             return False
         self._size = size
@@ -120,6 +121,11 @@ class Frame:
                 yield [itertools.islice(items, pause), False]
                 pause *= _GROWTH
 
+    @staticmethod
+    def cold_run(iterable: Iterable[Any]) -> list[list[Any]]:
+        """Return all of a loop's items as one run for the cold body."""
+        return [[iterable, False]]
+
     def follow(self, callee: Any, is_warm: bool) -> Any:
         """Return what to call in place of a callee: its twin, if it has one."""
         kind = type(callee)
@@ -149,7 +155,7 @@ class ForcedFrame(Frame):
     IS_FORCED = True
 
     @staticmethod
-    def large_size(elements: int, *values: Any) -> int:
+    def large_size(elements: int, spreads: bool, *values: Any) -> int:
         return sys.maxsize
 
 

@@ -35,9 +35,14 @@ def _installed() -> tuple[str, ...]:
     return ("<frozen", *(os.path.join(folder, "") for folder in folders))
 
 
+@functools.lru_cache(maxsize=1024)
+def _is_users(filename: str, module: str) -> bool:
+    return not filename.startswith(_installed()) and module.partition(".")[0] not in _NEVER
+
+
 def is_users(function: types.FunctionType) -> bool:
     """Return whether a function is the user's own, rather than one of an installed library."""
-    return not function.__code__.co_filename.startswith(_installed()) and package_of(function) not in _NEVER
+    return _is_users(function.__code__.co_filename, str(function.__globals__.get("__name__")))
 
 
 def is_followed(function: types.FunctionType, package: str) -> bool:

@@ -8,33 +8,28 @@ from __future__ import annotations
 
 import ast
 import builtins
-import itertools
 import math
-import sys
 import types
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .attributes import own_attributes, stored_attribute
 from .source import SCOPES, own_nodes
 from .steps import FOREVER, Statement, changed
 
 WORK = 1 << 16  # elements times operations, which NumPy does in about the time that a region takes to start
 FEWEST = 1 << 10  # elements
 _OPERATIONS_OF_A_HELPER = 8  # and of a function whose name starts as one of these does
-_FIELDS = 4  # of an object, among which to look for an array
 _SLOW = ("exp", "log", "sin", "cos", "tan", "arc", "erf", "pow", "hypot", "interp", "where", "std", "var")
 _SPREADING = {"newaxis", "outer", "meshgrid", "repeat", "tile"}
 _NOT_ENLARGING = {
     *("abs", "all", "any", "asarray", "astype", "bool", "clip", "copy", "float", "int", "len", "max"),
     *("mean", "min", "norm", "ravel", "reshape", "roll", "round", "std", "sum", "var", "where"),
+    *("append", "argmax", "argmin", "diff", "enumerate", "isinstance", "nanmean", "nansum", "range", "zip"),
     *(name for name, value in vars(np).items() if isinstance(value, np.ufunc) and not value.signature),
     *vars(math),
 }
-_SCALARS = {int, float, bool, str, types.NoneType, np.float64, np.float32, np.int64}
-_ARRAY = np.ndarray
 _NUMERICAL = {"numpy", "cupy", "scipy", "math"}
 
 
@@ -49,6 +44,7 @@ class Path(NamedTuple):
 class Gate(NamedTuple):
     elements: int
     paths: list[Path]
+    spreads: bool = False  # the statement may broadcast one vector against another
 
 
 class Section(NamedTuple):
@@ -151,11 +147,22 @@ def _spreads(node: ast.AST) -> bool:
     return isinstance(node, ast.Attribute) and node.attr in _SPREADING
 
 
-def _may_enlarge(node: ast.AST) -> bool:
-    """Return whether a node may bring a large array from elsewhere, as `np.zeros` or a helper may."""
-    if isinstance(node, ast.Call):
-        return _name_of(node.func) not in _NOT_ENLARGING
-    return isinstance(node, ast.MatMult | ast.Yield | ast.YieldFrom | ast.Await)
+def _enlarges(node: ast.AST) -> bool:
+    if not isinstance(node, ast.Call):
+        return isinstance(node, ast.MatMult | ast.Yield | ast.YieldFrom | ast.Await)
+    name = _name_of(node.func)
+    is_alike = name.endswith("_like") and all(each.arg == "dtype" for each in node.keywords)
+    return not (is_alike or name in _NOT_ENLARGING)
+
+
+def _may_enlarge(tree: ast.AST) -> bool:
+    """Return whether some code may bring a large array from elsewhere, as `np.zeros` or a helper may."""
+    return any(map(_enlarges, (tree, *own_nodes(tree))))
+
+
+def stays_small(loop: ast.For) -> bool:
+    """Return whether a loop can have no large array that its gate does not see, as one from a generator."""
+    return isinstance(loop.iter, ast.Call) and _name_of(loop.iter.func) == "range" and not _may_enlarge(loop)
 
 
 def _gate(statement: Statement, operations: int, names: Mapping[str, Any]) -> Gate | None:
@@ -173,7 +180,7 @@ def _gate(statement: Statement, operations: int, names: Mapping[str, Any]) -> Ga
     if target := _written_part(statement.node):
         is_computed = any(_operations(node, names) for node in nodes if not isinstance(node, ast.UnaryOp))
         return Gate(elements, [target]) if is_computed else None
-    return Gate(2 * math.isqrt(elements) if any(map(_spreads, nodes)) else elements, paths)
+    return Gate(elements, paths, any(map(_spreads, nodes)))
 
 
 def _named(statement: ast.stmt, names: Mapping[str, Any]) -> Iterator[Path]:
@@ -191,8 +198,18 @@ def _section(members: list[tuple[Statement, Gate | None]], names: Mapping[str, A
         found |= dict.fromkeys(path for path in paths if path.variable in unassigned)
         stored = (node for node in own_nodes(statement.node) if isinstance(node, ast.Name))
         unassigned -= {node.id for node in stored if isinstance(node.ctx, ast.Store)}
-    thresholds = [gate.elements for _, gate in members if gate]
-    return Section(Gate(min(thresholds, default=0), list(found) if thresholds else []), members)
+    gates = [gate for _, gate in members if gate]
+    elements, spreads = min((gate.elements for gate in gates), default=0), any(gate.spreads for gate in gates)
+    return Section(Gate(elements, list(found) if gates else [], spreads), members)
+
+
+def _ends_section(statement: ast.stmt) -> bool:
+    match statement:
+        case ast.If(body=[ast.Raise()], orelse=[]) | ast.Assert():
+            return _may_enlarge(statement.test)
+        case ast.Assign() | ast.AugAssign() | ast.AnnAssign() | ast.Expr():
+            return _may_enlarge(statement)
+    return True
 
 
 def sections(statements: Sequence[Statement], names: Mapping[str, Any]) -> list[Section]:
@@ -200,70 +217,13 @@ def sections(statements: Sequence[Statement], names: Mapping[str, Any]) -> list[
 
     The more operations follow in the block, the smaller an array is worth a try.
     """
-    nodes = [[each.node, *own_nodes(each.node)] for each in statements]
-    operations = [sum(_operations(node, names) for node in own) for own in nodes]
+    operations = [
+        sum(_operations(node, names) for node in (each.node, *own_nodes(each.node))) for each in statements
+    ]
     found, members = [], []
     for place, statement in enumerate(statements):
         members.append((statement, _gate(statement, sum(operations[place:]), names)))
-        is_plain = isinstance(statement.node, ast.Assign | ast.AugAssign | ast.AnnAssign | ast.Expr)
-        if not is_plain or any(map(_may_enlarge, nodes[place])) or statement is statements[-1]:
+        if _ends_section(statement.node) or statement is statements[-1]:
             found.append(_section(members, names))
             members = []
     return found
-
-
-def peek(value: Any, *path: str | None) -> Any:
-    """Return what lies at the end of a path, or the first array on it, or None if that takes code to find."""
-    for name in path:
-        kind = type(value)
-        if kind is _ARRAY or hasattr(kind, "__cuda_array_interface__"):
-            break
-        if name is None:
-            value = _first(value)
-        else:
-            value = value.get(name) if kind is dict else stored_attribute(value, name, None)
-    return value
-
-
-def part(value: Any, key: Any) -> Any:
-    """Return what a constant key selects, if the value is an array of NumPy's, or else the value."""
-    return value[key] if type(value) is _ARRAY else value
-
-
-def _first(value: Any) -> Any:
-    kind = type(value)
-    if kind is dict:
-        return next(iter(value.values()), None)
-    return value[0] if (kind is list or kind is tuple) and value else None
-
-
-def _large_field(elements: int, owner: Any) -> int:
-    """Return the size of the first array that an object holds if that is large, and else 0."""
-    fields = own_attributes(owner).values()
-    for value in itertools.islice(fields, _FIELDS):
-        if type(value) is _ARRAY or hasattr(type(value), "__cuda_array_interface__"):
-            return large_size(elements, value)
-    return 0
-
-
-def large_size(elements: int, *values: Any) -> int:
-    """Return the size of the first value that has, or may be broadcast to, so many elements, or else 0."""
-    for value in values:
-        kind = type(value)
-        if kind is not _ARRAY:
-            if kind in _SCALARS:
-                continue
-            if kind is list or kind is tuple or kind is dict:
-                kind = type(value := _first(value))
-            if kind is not _ARRAY:
-                if hasattr(kind, "__cuda_array_interface__"):
-                    return sys.maxsize  # on a GPU, any operation takes the time of a launch
-                if size := _large_field(elements, value):
-                    return size
-                continue
-        size = value.size
-        if size >= elements:
-            return size
-        if size * size >= 4 * elements and 1 in value.shape:
-            return size * size // 4
-    return 0

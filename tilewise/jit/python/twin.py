@@ -3,8 +3,8 @@
 The twin has each statement twice. The cold one is as it was written. The warm one goes step by step, and runs
 if the statement's gate passes, or if a region has done part of it. For `y = fft(a * 2)` the twin has:
 
-    ~near = ~frame.at > 0 or ~frame.large_size(4096, a)  # once for a section
-    ~warm = ~near and (~frame.at > 0 or ~frame.quiet <= 4 and ~frame.passes(4096, a))
+    ~near = ~frame.at > 0 or ~frame.large_size(4096, False, a)  # once for a section
+    ~warm = ~near and (~frame.at > 0 or ~frame.quiet <= 4 and ~frame.passes(4096, False, a))
     if not ~warm:
         y = ~frame.follow(fft)(a * 2)
     elif ~frame.at <= 4:
@@ -27,7 +27,7 @@ import types
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from .gates import Gate, Path, Section, is_library_function, sections
+from .gates import Gate, Path, Section, is_library_function, sections, stays_small
 from .source import SCOPES, Function, compile_like, own_nodes, with_body
 from .steps import FOREVER, Block, Statement, Step, bodies, changed, is_temporary
 
@@ -95,13 +95,17 @@ def _look_up(path: Path, place: ast.AST) -> ast.expr:
     return _expression(f"frame.part(ROOT, frame.KEYS[{path.key}])", place, ROOT=found) if path.key else found
 
 
+def _arguments(gate: Gate) -> str:
+    return f"{gate.elements}, {gate.spreads}, ALL"
+
+
 def _section_gate(section: Section) -> list[ast.stmt]:
     first = section.statements[0][0]
     is_begun = f"frame.at > {first.steps[0].number}"
     if not section.gate.paths:
         return _code(f"near = {is_begun} or frame.IS_FORCED", first.node)
     template = (
-        f"try: near = {is_begun} or frame.large_size({section.gate.elements}, ALL)\n"
+        f"try: near = {is_begun} or frame.large_size({_arguments(section.gate)})\n"
         "except frame.MISSING: near = True"
     )
     return _code(template, first.node, ALL=[_look_up(path, first.node) for path in section.gate.paths])
@@ -112,7 +116,7 @@ def _statement_gate(statement: Statement, gate: Gate | None) -> list[ast.stmt]:
     if gate is None:
         return _code(f"warm = near and {is_begun}", statement.node)
     template = (
-        f"try: warm = near and ({is_begun} or frame.quiet <= {last} and frame.passes({gate.elements}, ALL))\n"
+        f"try: warm = near and ({is_begun} or frame.quiet <= {last} and frame.passes({_arguments(gate)}))\n"
         "except frame.MISSING: warm = False"
     )
     return _code(template, statement.node, ALL=[_look_up(path, statement.node) for path in gate.paths])
@@ -134,7 +138,7 @@ class _Writer:
             found += _section_gate(section)
             for statement, gate in section.statements:
                 found += _statement_gate(statement, gate)
-                found += self._compound(statement) if statement.blocks else self._simple(statement)
+                found += self._compound(statement, gate) if statement.blocks else self._simple(statement)
         nested = (node for each in block.statements if each.blocks for node in own_nodes(each.node))
         if any(isinstance(node, ast.Return) for node in nested):
             template = f"if frame.at == {RETURNED}: return temporaries.pop({RESULT!r})"
@@ -152,7 +156,7 @@ class _Writer:
         warm = list(self._steps(steps, steps[1:]))
         return _code(template, statement.node, COLD=self._cold(statement.node), WARM=warm)
 
-    def _compound(self, statement: Statement) -> list[ast.stmt]:
+    def _compound(self, statement: Statement, gate: Gate | None) -> list[ast.stmt]:
         *header, last = statement.steps
         written: Any = statement.node
         node = copy.deepcopy(written)
@@ -163,7 +167,7 @@ class _Writer:
             warm, cold = self._warm(getattr(last.node, field)), self._cold(getattr(written, field))
             setattr(node, field, _expression("WARM if warm else COLD", cold, WARM=warm, COLD=cold))
         if isinstance(node, ast.For):
-            node = _in_rounds(node, copy.deepcopy(written.body))
+            node = _in_rounds(node, copy.deepcopy(written.body), bool(gate) and stays_small(written))
         elif isinstance(node, ast.AsyncFor):
             node.body[:0] = _code("frame.at = frame.quiet = 0", written)
         steps = list(self._steps(header, statement.steps[1:]))
@@ -178,11 +182,15 @@ def _is_left(step: Step) -> str:
     return f"{is_undone} and (frame.quiet > {step.number} or frame.leaves({step.number}))"
 
 
-def _in_rounds(loop: ast.For, cold: list[ast.stmt]) -> ast.stmt:
-    """Return a loop that takes its items in runs, each for the warm body or for the cold one."""
+def _in_rounds(loop: ast.For, cold: list[ast.stmt], is_gated: bool) -> ast.stmt:
+    """Return a loop that takes its items in runs, each for the warm body or for the cold one.
+
+    If it `is_gated`, the gate of its section has seen every array that could be large in it.
+    """
     items, more = _expression("run.pop()", loop.iter), _code("continue", loop)
     warm_loop, cold_loop = (changed(loop, iter=items, body=body, orelse=more) for body in (loop.body, cold))
-    template = "for run in frame.runs(ITEMS):\n if run.pop(): WARM\n else: COLD\n break"
+    runs = "(frame.runs if near else frame.cold_run)" if is_gated else "frame.runs"
+    template = f"for run in {runs}(ITEMS):\n if run.pop(): WARM\n else: COLD\n break"
     (outer,) = _code(template, loop, ITEMS=loop.iter, WARM=warm_loop, COLD=cold_loop)
     return changed(outer, orelse=loop.orelse)
 

@@ -13,7 +13,7 @@ _NAMESAKES = {"cupy": "numpy", "cupy.linalg": "numpy.linalg", "cupyx.scipy.speci
 
 
 def is_cupy_array(value: Any) -> bool:
-    return type(value) is getattr(sys.modules.get("cupy"), "ndarray", None)
+    return "cupy" in sys.modules and type(value) is getattr(sys.modules["cupy"], "ndarray", None)
 
 
 def is_array(value: Any) -> bool:
