@@ -15,7 +15,7 @@ from .host import Host, Register
 from .values import Array, Storage, decline
 
 _MOST_ARRAYS = 24
-_THIN = 8  # how many times smaller than a written array one must be, for a copy of it to cost little
+_THIN = 8  # how many times smaller than a written array some must be, for copies of them to cost little
 
 
 class MaskedWrite(NamedTuple):
@@ -50,8 +50,8 @@ def _span(array: Any) -> tuple[int, int]:
     return low, high + array.itemsize
 
 
-def _is_thin(a: Any, b: Any) -> bool:
-    return a.size * _THIN <= b.size
+def _are_thin(written: Any, *others: Any) -> bool:
+    return sum(each.size for each in others) * _THIN <= written.size
 
 
 def _is_writable(array: Any) -> bool:
@@ -115,9 +115,10 @@ class Sources:
             return
         if not self._host.check(_is_writable, source):
             decline("the array is read-only")
-        for other in self.arrays:
-            if other is not source and self._host.check(_overlap, other, source):
-                if not self._host.check(_is_thin, other, source):
-                    decline("it writes to an array that overlaps another that was read")
-                self.copied.add(other)
+        others = [
+            each for each in self.arrays if each is not source and self._host.check(_overlap, each, source)
+        ]
+        if others and not self._host.check(_are_thin, source, *others):
+            decline("it writes to an array that overlaps another that was read")
+        self.copied.update(others)
         self.written.append(storage)
