@@ -163,6 +163,8 @@ def _build(host: Host, block: Block, steps: Sequence[Step], package: str, is_for
     retry = number_after(last) if 0 < last < survey.done else steps[stop].number + 1
     if not reason:
         retry = block.end
+    elif max(cuts).work and isinstance(steps[stop].node, ast.For):  # which may be a region by itself
+        retry = min(retry, steps[stop].number)
     best, region, final = max(cuts), None, _Pass(host, block, steps, package, is_forced)
     if best.work:
         try:
