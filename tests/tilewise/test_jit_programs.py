@@ -72,6 +72,6 @@ def test_functions_that_packages_ship_give_their_own_answer(share, either_mode, 
     for name in list(SHIPPED)[share::4]:
         function, make = SHIPPED[name]
         with subtests.test(name):
-            args = make(np.random.default_rng(0), 2000 if Call.is_forced else 100_000)
+            args = make(np.random.default_rng(0), 2000 if Call.is_forced else 200_000)
             assert_as_numpy(tw.jit(function), *args, slack=4096, scale=largest)  # Statistics cancel.
     assert regions

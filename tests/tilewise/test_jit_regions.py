@@ -1,10 +1,12 @@
 """Which parts of a jitted function run as kernels, when they are built again, and what `explain` says."""
 
+import functools
 import math
 import re
 
 import numpy as np
 import pytest
+from conftest import need
 from same import assert_alike, assert_as_numpy
 from support import peak_bytes, sample
 
@@ -182,3 +184,67 @@ def test_explain_tells_by_line_what_ran_where_and_why():
 def test_explain_looks_into_a_jitted_helper():
     text = tw.jit(lambda x: Solver().step(x, x)).explain(sample((300, 300)))
     assert "BLAS does a matrix product" in text
+
+
+def repeated(x, counts):
+    return np.repeat(x * 2 + 1, counts)
+
+
+def test_a_long_array_of_counts_is_not_read_item_by_item(forced):
+    x, counts = sample(300_000), np.ones(300_000, int)
+    compiled = tw.jit(repeated)
+    assert_as_numpy(compiled, x, counts)
+    assert "more than 16 items" in compiled.explain(x, counts)
+
+
+TYPES = [*map(str, range(30)), np.float32, np.float64]
+
+
+def checked_first(x, mode):
+    doubled = x * 2 + 1
+    wide = next(kind for kind in (np.float16, np.float32, np.float64) if np.dtype(kind).itemsize > 2)
+    if x.dtype.type not in TYPES or not all(extent > 0 for extent in x.shape) or any([mode is None]):
+        raise ValueError(mode)
+    return (doubled * doubled).astype(wide) + 1 if mode.lower().startswith("sq") else abs(doubled) + 1
+
+
+@pytest.mark.parametrize("mode", ["Square", "other"])
+def test_checks_of_the_input_do_not_end_a_region(mode, regions):
+    compiled = tw.jit(checked_first)
+    assert_as_numpy(compiled, sample(100_000), mode)
+    assert len(regions) == 1
+    with pytest.raises(ValueError, match=mode):
+        compiled(np.ones(100_000, np.int8), mode)
+
+
+def logged(function):
+    @functools.wraps(function)
+    def wrapper(x):
+        print(end="")
+        return function(x)
+
+    return wrapper
+
+
+@logged
+def inner(x):
+    return x * x + 2 * x + 1
+
+
+@logged
+def outer(x):
+    return inner(x)
+
+
+def test_two_functions_of_one_decorator_are_not_taken_for_recursion(regions):
+    assert_as_numpy(tw.jit(outer), sample(100_000))
+    assert len(regions) == 1
+
+
+def test_a_librarys_function_has_kernels_only_on_large_arrays(regions):
+    compiled = tw.jit(need("skimage.color").rgb2gray)
+    small, large = (np.ones((side, side, 3), np.uint8) for side in (100, 700))
+    assert_as_numpy(compiled, small)
+    assert not regions and "runs as it is below" in compiled.explain(small)
+    assert_as_numpy(compiled, large, slack=4)
+    assert len(regions) == 1

@@ -24,6 +24,7 @@ from .python.looks import large_size, part, peek
 from .regions.builder import Variant
 
 _FIRST_PAUSE, _GROWTH = 8, 8  # of the rounds that a loop runs cold, after one in which no kernel ran
+_ELEMENTS_PER_HELPER = 1 << 17  # over which a pass takes about twice as long as to follow an idle helper
 _MOST_VARIANTS = 8  # at one step within one call, beyond which NumPy is quicker than building more
 
 
@@ -32,6 +33,8 @@ class Call:
 
     is_forced = os.environ.get("TILEWISE_FORCE_KERNELS") == "1"
     regions = 0  # that have run
+    is_borrowed = False  # the jitted function is a library's, and someone else has wrapped it
+    idle_helpers = 0  # of that library, which have been followed since a region last ran
 
     @cached_property
     def variants(self) -> dict[tuple[Program, int], set[int]]:
@@ -103,6 +106,7 @@ class Frame:
         if not reason:
             self.at = variant.end
             self.call.regions += 1
+            self.call.idle_helpers = 0
         return reason
 
     def runs(self, iterable: Iterable[Any]) -> Iterator[list[Any]]:
@@ -130,20 +134,34 @@ class Frame:
         """Return what to call in place of a callee: its twin, if it has one."""
         kind = type(callee)
         if kind is types.FunctionType:
-            package = self.program.package
-            is_taken = is_followed(callee, package) if is_warm else is_users(callee)
-            if not is_taken or self._is_idle_in(callee):
+            if not self._is_worth_following(callee, is_warm) or self._is_idle_in(callee):
                 return callee
-            return self.call.twin(callee, program_of(callee, package, self.call.is_forced), self)
+            return self.call.twin(callee, program_of(callee, self.program.package, self.call.is_forced), self)
         if kind is types.BuiltinFunctionType:
             return callee
         return through(callee, lambda each: self.follow(each, is_warm))
 
+    def _is_worth_following(self, function: types.FunctionType, is_warm: bool) -> bool:
+        """Return whether to run a function's twin, in which a region may start.
+
+        Most helpers of a library only check their input. So the larger the array, the more are tried.
+        """
+        call = self.call
+        if not call.is_borrowed:
+            return is_followed(function, self.program.package)
+        if is_users(function) or function is vars(self.function).get("__wrapped__"):
+            return True
+        if not is_warm or not is_followed(function, self.program.package):
+            return False
+        call.idle_helpers += 1
+        return call.is_forced or self._size >= (call.idle_helpers - 1) * _ELEMENTS_PER_HELPER
+
     def _is_idle_in(self, function: types.FunctionType) -> bool:
         """Return whether a call would be recursive, and no kernel has run since the last of that function."""
         frame: Frame | None = self
+        is_wrapper = "__wrapped__" in vars(function)  # whose code serves all that one decorator has wrapped
         while frame and frame.earlier == self.call.regions:
-            if frame.program.code is function.__code__:
+            if frame.function is function or (frame.program.code is function.__code__ and not is_wrapper):
                 return True
             frame = frame.caller
         return False

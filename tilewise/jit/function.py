@@ -21,7 +21,8 @@ from .explanation import ExplainedCall
 from .frames import Call, through
 from .memories import call_on_host
 from .programs import Program, program_of
-from .python.callees import Wrapper, package_of
+from .python.callees import Wrapper, fewest_elements, is_borrowed, package_in, package_of
+from .python.looks import has_only_small_arrays
 from .regions.calls import known_function
 
 _P = ParamSpec("_P")
@@ -63,20 +64,28 @@ class Jitted(Wrapper, Generic[_P, _R]):
 
     __name__ = "a function"
 
-    def __init__(self, function: Callable[_P, _R]) -> None:
+    def __init__(self, function: Callable[_P, _R], caller: str) -> None:
+        """`caller` is the package that has asked for it."""
         if not callable(function):
             raise InvalidArguments(f"jit takes a function, not {function!r}")
         functools.update_wrapper(self, function, updated=())
         self.__wrapped__ = function
         self._entry = _calling(function) if known_function(function) else function
+        self._is_borrowed = is_borrowed(function, caller)
+        self._fewest = fewest_elements(function) if self._is_borrowed else 0
         self._has_warned = False
         self._program: Program | None = None  # the latest, which saves looking it up
 
     def __call__(self, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
         if (torch := sys.modules.get("torch")) and _has_tensors(torch.Tensor, args, kwargs):
             return self._in_pytorch(*args, **kwargs)
-        twin = self._twin(self._entry, Call())
-        for value in (*args, *kwargs.values()) if kwargs else args:
+        call, values = Call(), (*args, *kwargs.values()) if kwargs else args
+        if self._is_borrowed:
+            if has_only_small_arrays(values, self._fewest) and not call.is_forced:
+                return self.__wrapped__(*args, **kwargs)
+            call.is_borrowed = True
+        twin = self._twin(self._entry, call)
+        for value in values:
             if type(value) is Memory:
                 return call_on_host(twin, args, kwargs)
         return twin(*args, **kwargs)
@@ -107,6 +116,10 @@ class Jitted(Wrapper, Generic[_P, _R]):
     def explain(self, /, *args: _P.args, **kwargs: _P.kwargs) -> str:
         """Call the function, and return by source line what ran as kernels, what ran in NumPy, and why."""
         call = ExplainedCall()
+        if has_only_small_arrays((*args, *kwargs.values()), self._fewest) and not call.is_forced:
+            self.__wrapped__(*args, **kwargs)
+            return f"{call.text()}\n\nThis library's function runs as it is below {self._fewest:,} elements."
+        call.is_borrowed = self._is_borrowed
         self._twin(self._entry, call)(*args, **kwargs)
         return call.text()
 
@@ -163,4 +176,4 @@ def jit(function: Callable[_P, _R]) -> Jitted[_P, _R]:
     >>> smooth(np.array([0, 5, 10], np.uint8))
     array([0, 2, 7], dtype=uint8)
     """
-    return Jitted(function)
+    return Jitted(function, package_in(sys._getframe(1).f_globals))

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import dis
 import functools
+import inspect
 import os
 import site
 import sysconfig
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 _NEVER = {"numpy", "cupy", "tilewise"}
+_WORK_IN_A_LIBRARY = 1 << 20  # elements times operators
 
 
 class Wrapper:
@@ -24,9 +27,14 @@ def unwrapped(callee: Any) -> Any:
     return callee.__wrapped__ if issubclass(type(callee), Wrapper) else None
 
 
+def package_in(namespace: Mapping[str, Any]) -> str:
+    """Return the top-level package of the module that has these globals."""
+    return str(namespace.get("__name__", "")).partition(".")[0]
+
+
 def package_of(function: Any) -> str:
     """Return the top-level package in which a Python function is defined."""
-    return str(function.__globals__.get("__name__", "")).partition(".")[0]
+    return package_in(function.__globals__)
 
 
 @functools.cache
@@ -43,6 +51,22 @@ def _is_users(filename: str, module: str) -> bool:
 def is_users(function: types.FunctionType) -> bool:
     """Return whether a function is the user's own, rather than one of an installed library."""
     return _is_users(function.__code__.co_filename, str(function.__globals__.get("__name__")))
+
+
+def is_borrowed(function: Any, caller: str) -> bool:
+    """Return whether a function is that of an installed library, other than the package `caller`."""
+    return type(function) is types.FunctionType and not is_users(function) and package_of(function) != caller
+
+
+def fewest_elements(function: Any) -> int:
+    """Return the size of array from which a library's function is likely to gain more than it loses.
+
+    Such a function spends long on checking its input, and each check is a little slower in its twin.
+    The more arithmetic it has, the sooner kernels make up for that.
+    """
+    code = getattr(inspect.unwrap(function), "__code__", function.__code__)
+    operators = [each.argrepr for each in dis.get_instructions(code) if each.opname == "BINARY_OP"]
+    return _WORK_IN_A_LIBRARY // (1 + len(operators) - operators.count("[]"))
 
 
 def is_followed(function: types.FunctionType, package: str) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import sys
 import types
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -60,6 +61,18 @@ def _first_array(owner: Any) -> Any:
         if type(value) is _ARRAY or is_cupy_array(value):
             return value
     return None
+
+
+def has_only_small_arrays(values: Sequence[Any], elements: int) -> bool:
+    """Return whether some arguments are NumPy arrays of fewer elements, and options that hold no array."""
+    has_array = False
+    for value in values:
+        kind = type(value)
+        if kind is _ARRAY and value.size < elements:
+            has_array = True
+        elif kind not in _SCALARS and not (kind is tuple and _SCALARS.issuperset(map(type, value))):
+            return False
+    return has_array
 
 
 def large_size(elements: int, spreads: bool, *values: Any) -> int:

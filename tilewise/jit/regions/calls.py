@@ -87,6 +87,24 @@ def _enumerate(evaluator: Evaluator, iterable: Any, start: Any = 0) -> Lazy:
     return Lazy(zip(itertools.count(operator.index(start)), objects.iterate(evaluator.tracer, iterable)))
 
 
+def _next(evaluator: Evaluator, iterator: Any, *default: Any) -> Any:
+    if type(iterator) is not Lazy:
+        decline("it advances an iterator that the region has not made")
+    for item in itertools.chain(iterator.items, default):
+        return item
+    decline("an iterator has no more items")
+
+
+def _quantifier(function: Callable[..., bool]) -> Callable[..., bool]:
+    """Return the rule of `any` or of `all`."""
+
+    def rule(evaluator: Evaluator, values: Any) -> bool:
+        tracer = evaluator.tracer
+        return function(objects.truth(tracer, item) for item in objects.iterate(tracer, values))
+
+    return rule
+
+
 def _of_array(name: str) -> Callable[..., Any]:
     def rule(evaluator: Evaluator, array: Any) -> Any:
         if type(array) is not Array:
@@ -105,6 +123,9 @@ _RULES: dict[Any, Callable[..., Any]] = {
     isinstance: _is_instance,
     sum: _sum,
     map: _map,
+    next: _next,
+    any: _quantifier(any),
+    all: _quantifier(all),
     zip: _zip,
     enumerate: _enumerate,
     len: lambda evaluator, value: objects.length(evaluator.tracer, value),
@@ -203,12 +224,14 @@ def _array_method(array: Any, name: str, args: Sequence[Any], kwargs: dict[str, 
 
 
 def call_method(evaluator: Evaluator, method: Method, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Return the result of a method of an array, a list or a dict."""
+    """Return the result of a method of an array, a string, a list or a dict."""
     tracer, (owner, name) = evaluator.tracer, method
     if type(owner) in (Array, Selection):
         return _array_method(owner, name, *objects.plain(tracer, (tuple(args), kwargs)))
     if kwargs or (class_of(owner) is list and type(owner) is not list):
         decline("it changes a list that the region has not made")
+    if class_of(owner) is str:
+        return tracer.derived(getattr(str, name), *objects.plain(tracer, (owner, *args)))
     if name == "append":
         return owner.append(*args)
     if name == "extend":

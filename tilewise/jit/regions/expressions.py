@@ -212,6 +212,8 @@ class Evaluator:
         return found
 
     def _contains(self, container: Any, value: Any) -> bool:
+        if (found := objects.is_among_names(self.tracer, container, value)) is not None:
+            return found
         if class_of(container) is dict:
             container = tuple(objects.as_dict(self.tracer, container))
         operands = objects.plain(self.tracer, (container, value))

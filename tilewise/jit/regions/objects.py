@@ -21,9 +21,11 @@ from .values import Array, Lazy, Method, Number, Opaque, Selection, class_of, de
 
 MOST_ITEMS = NARROW  # of a loop or a sequence that a region takes one by one
 _IMMUTABLE = (str, bytes, range, type, np.ufunc, np.finfo, np.iinfo)
+_NAMES = {str, type}
 _PLAIN_METHODS: dict[type, tuple[str, ...]] = {
     list: ("append", "extend"),
     dict: ("get", "items", "keys", "values"),
+    str: ("lower", "upper", "startswith", "endswith"),
 }
 
 
@@ -50,6 +52,19 @@ def _items(tracer: Tracer, sequence: Opaque) -> list[Any]:
         decline(f"a loop or a sequence has more than {MOST_ITEMS} items")
     count = tracer.host.check(len, sequence.register)
     return [tracer.wrapped(tracer.host.derive(operator.getitem, sequence.register, n)) for n in range(count)]
+
+
+def _has_name(names: Any, name: Any) -> bool | None:
+    return name in names if _NAMES.issuperset(map(type, names)) else None
+
+
+def is_among_names(tracer: Tracer, container: Any, value: Any) -> bool | None:
+    """Return `value in container` if all are strings or classes, however many there are, and else None."""
+    if type(container) is not Opaque or class_of(container) not in (list, tuple, set, frozenset):
+        return None
+    if class_of(value) not in _NAMES:
+        return None
+    return tracer.host.check(_has_name, container.register, tracer.argument(value))
 
 
 def _keys(mapping: dict[Any, Any]) -> tuple[Any, ...] | None:

@@ -287,6 +287,11 @@ class Array(Stand, ArrayLike):
     def copy(self, order: str = "C") -> Any:
         return self if self.is_scalar else super().copy(order)
 
+    def __iter__(self) -> Iterator[Any]:
+        if self.outline[0] > NARROW:
+            decline(f"a loop or a sequence has more than {NARROW} items")
+        return map(self.__getitem__, range(self.outline[0]))
+
     def __setitem__(self, key: Any, value: Any) -> None:
         self.call(operator.setitem, self, key, value)
 
