@@ -7,12 +7,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from ..memory.adapters.library import Allocator, Library
 from ..memory.arrays import MEMORY, library_of
 from ..memory.desc import MemoryDesc, first_byte, is_dense, origin
 from ..memory.dlpack import unsigned_view
 from ..memory.errors import InvalidArguments
 from ..memory.host import address_of, host_bytes
-from ..memory.libraries.library import Allocator, Library
 from ..memory.storage import Buffer, Memory, buffer_of
 from ..primitives.operation import Operation
 from ..primitives.planning.cost import CPU

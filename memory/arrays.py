@@ -9,13 +9,13 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from .adapters.cupy import CuPy
+from .adapters.library import Inspected, Library
+from .adapters.numpy import NumPy, NumPyScalar
+from .adapters.protocols import CudaArray, DLPack, Jax
+from .adapters.torch import Torch
 from .desc import MemoryDesc, placed
 from .errors import InvalidArguments
-from .libraries.cupy import CuPy
-from .libraries.library import Inspected, Library
-from .libraries.numpy import NumPy, NumPyScalar
-from .libraries.protocols import CudaArray, DLPack, Jax
-from .libraries.torch import Torch
 from .storage import Memory, buffer_of
 
 

@@ -12,11 +12,11 @@ from .engines.calls.site import Site
 from .engines.engine import checked_engine
 from .engines.executable import Executable
 from .functions import binary, select
+from .memory.adapters.library import Library
 from .memory.arrays import NUMPY, Array
 from .memory.desc import MemoryDesc
 from .memory.dtypes import TypeName, data_type, promote
 from .memory.errors import InvalidArguments
-from .memory.libraries.library import Library
 from .memory.storage import Memory
 from .primitives.attributes import as_number
 from .primitives.operations import Binary, Reorder, checked_sources

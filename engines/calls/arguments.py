@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...memory.adapters.library import Library
 from ...memory.arrays import NUMPY, library_of
 from ...memory.errors import Error, InvalidArguments
-from ...memory.libraries.library import Library
 from ...primitives.attributes import NUMBERS, as_number
 from ...primitives.graph.promotion import scalar_type
 from ..backend import Backend

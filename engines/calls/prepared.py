@@ -6,9 +6,9 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from ...memory.adapters.library import Allocator, Library
 from ...memory.arrays import MEMORY
 from ...memory.desc import MemoryDesc, is_strided, origin
-from ...memory.libraries.library import Allocator, Library
 from ...memory.overlap import meeting
 from ...memory.storage import Buffer, Memory
 from ...memory.symbolic import later, lazily

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from ...memory.adapters.library import Allocator, Library
+from ...memory.adapters.torch import Torch
 from ...memory.arrays import MEMORY, NUMPY
 from ...memory.desc import MemoryDesc, byte_strides
-from ...memory.libraries.library import Allocator, Library
-from ...memory.libraries.torch import Torch
 from ...memory.storage import Buffer
 from ...memory.symbolic import later
 from ..engine import Engine

@@ -11,8 +11,8 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
+from ...memory.adapters.library import Queue
 from ...memory.errors import DeviceError, OutOfMemory
-from ...memory.libraries.library import Queue
 from ...memory.symbolic import packed
 from ...memory.system import CUDA_DRIVER
 from ..gpu.code import THREADS

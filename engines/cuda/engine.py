@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver as cu
 
+from ...memory.adapters.library import Queue
 from ...memory.arrays import cuda_libraries
 from ...memory.dlpack import CURRENT_STREAM, UNORDERED
 from ...memory.errors import DeviceError, InvalidArguments
 from ...memory.host import address_of, host_bytes
-from ...memory.libraries.library import Queue
 from ...memory.storage import Buffer
 from ..gpu.device import DeviceBuffer, DeviceEngine
 from ..gpu.geometry import Work

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
+from ..memory.adapters.library import Allocator
+from ..memory.adapters.torch import LARGE_BYTES, Torch
 from ..memory.desc import MemoryDesc
 from ..memory.dlpack import HOST, Device
-from ..memory.libraries.library import Allocator
-from ..memory.libraries.torch import LARGE_BYTES, Torch
 from ..memory.symbolic import later
 
 _empty_strided = torch._C._dynamo.guards._empty_strided_cpu
