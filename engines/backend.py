@@ -14,7 +14,7 @@ from ..memory.dlpack import unsigned_view
 from ..memory.errors import InvalidArguments
 from ..memory.host import address_of, host_bytes
 from ..memory.storage import Buffer, Memory, buffer_of
-from ..primitives.operation import Operation
+from ..primitives.descriptors.operation import Operation
 from ..primitives.planning.cost import CPU
 from ..primitives.planning.plan import Plan
 from .streams import Stream

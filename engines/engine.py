@@ -10,8 +10,8 @@ from typing import Any
 from ..memory.desc import MemoryDesc
 from ..memory.errors import InvalidArguments, Unimplemented
 from ..memory.storage import Memory
-from ..primitives.operation import Operation
-from ..primitives.operations import Reorder
+from ..primitives.descriptors.operation import Operation
+from ..primitives.descriptors.operations import Reorder
 from ..primitives.planning.plan import Plan, Stage
 from ..primitives.planning.rows import Rows
 from ..primitives.planning.splitting import split

@@ -14,8 +14,8 @@ from ..memory.errors import InvalidArguments, Unimplemented
 from ..memory.overlap import meeting, share_memory
 from ..memory.storage import Buffer, Memory, buffer_of
 from ..memory.symbolic import later
-from ..primitives.operation import Operation
-from ..primitives.operations import Reorder
+from ..primitives.descriptors.operation import Operation
+from ..primitives.descriptors.operations import Reorder
 from ..primitives.planning.plan import Passed, Plan, Stage
 from .backend import Backend
 from .codegen.scalars import encoder

@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 from ..memory.arrays import MEMORY, Array
 from ..memory.desc import MemoryDesc
 from ..memory.errors import InvalidArguments
-from ..primitives.operation import Operation
+from ..primitives.descriptors.operation import Operation
 from .calls.arguments import Arguments, Feed, completed
 from .calls.prepared import Prepared
 from .calls.shortcut import Shortcuts

@@ -9,8 +9,8 @@ from typing import Any
 
 from ..memory.desc import MemoryDesc, has_spare_half, is_dense
 from ..memory.symbolic import later
-from ..primitives.operation import Operation
-from ..primitives.operations import Reorder
+from ..primitives.descriptors.operation import Operation
+from ..primitives.descriptors.operations import Reorder
 from .backend import Backend, bytes_of
 from .calls.arguments import Arguments, as_engine
 from .executable import VERBOSE, Executable, Launch, opaque, report, runner

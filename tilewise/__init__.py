@@ -20,8 +20,8 @@ from .lookups import take
 from .memory.desc import MemoryDesc
 from .memory.errors import DeviceError, Error, InvalidArguments, OutOfMemory, Unimplemented
 from .memory.storage import Memory
-from .primitives.attributes import Attr, PostOp, Scale
-from .primitives.operations import (
+from .primitives.descriptors.attributes import Attr, PostOp, Scale
+from .primitives.descriptors.operations import (
     Binary,
     Concat,
     Eltwise,

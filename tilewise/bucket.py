@@ -18,8 +18,8 @@ from .memory.desc import MemoryDesc
 from .memory.dtypes import TypeName, data_type, promote
 from .memory.errors import InvalidArguments
 from .memory.storage import Memory
-from .primitives.attributes import as_number
-from .primitives.operations import Binary, Reorder, checked_sources
+from .primitives.descriptors.attributes import as_number
+from .primitives.descriptors.operations import Binary, Reorder, checked_sources
 from .primitives.planning.plan import side_by_side
 
 

@@ -16,11 +16,11 @@ from .memory.arrays import Array
 from .memory.desc import MemoryDesc
 from .memory.dtypes import data_type
 from .memory.errors import Error, InvalidArguments, add_context
+from .primitives.descriptors.operation import Operation, Wanted
 from .primitives.graph import pointwise as nodes
 from .primitives.graph.dataflow import Dataflow
 from .primitives.graph.indexing import as_block
 from .primitives.graph.node import Info
-from .primitives.operation import Operation, Wanted
 
 
 class Symbolic:

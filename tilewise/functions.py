@@ -28,12 +28,12 @@ from .memory.arrays import Array
 from .memory.dtypes import S8, TypeName
 from .memory.errors import InvalidArguments
 from .memory.tags import row_major
-from .primitives import operations as ops
-from .primitives.attributes import NUMBERS, Attr, Scale, as_number
+from .primitives.descriptors import operations as ops
+from .primitives.descriptors.attributes import NUMBERS, Attr, Scale, as_number
+from .primitives.descriptors.operation import Operation, present
 from .primitives.graph import pointwise as nodes
 from .primitives.graph.joins import Join
-from .primitives.operation import Operation, present
-from .primitives.scalar.catalogue import BINARY, UNARY, check_backward, parameters, unary_name
+from .primitives.scalar.functions.catalogue import BINARY, UNARY, check_backward, parameters, unary_name
 
 
 def _parameter_names(given: Sequence[bool]) -> list[str]:

@@ -11,11 +11,11 @@ from .engines.executable import Executable
 from .engines.graphs import compile_graph
 from .memory.arrays import Array
 from .memory.dtypes import TypeName
-from .primitives.attributes import tensor
+from .primitives.descriptors.attributes import tensor
+from .primitives.descriptors.operation import resolve, spec_of
 from .primitives.graph.dataflow import Dataflow
 from .primitives.graph.lookups import Take
 from .primitives.graph.pointwise import checked_axis
-from .primitives.operation import resolve, spec_of
 
 
 def _node(axis: Any, rank: int) -> Take:

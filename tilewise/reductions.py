@@ -27,8 +27,9 @@ from .engines.executable import Executable
 from .memory.arrays import Array
 from .memory.dtypes import TypeName
 from .memory.errors import InvalidArguments
-from .primitives import operations as ops
-from .primitives.attributes import tensor
+from .primitives.descriptors import operations as ops
+from .primitives.descriptors.attributes import tensor
+from .primitives.descriptors.operation import resolve, wanted
 from .primitives.graph.compositions import (
     DynamicQuantization,
     Normalizing,
@@ -39,7 +40,6 @@ from .primitives.graph.compositions import (
 )
 from .primitives.graph.dataflow import Dataflow
 from .primitives.graph.reductions import as_axes
-from .primitives.operation import resolve, wanted
 from .primitives.planning import planner
 
 Axis = int | Sequence[int] | None

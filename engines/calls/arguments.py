@@ -10,7 +10,7 @@ import numpy as np
 from ...memory.adapters.library import Library
 from ...memory.arrays import NUMPY, library_of
 from ...memory.errors import Error, InvalidArguments
-from ...primitives.attributes import NUMBERS, as_number
+from ...primitives.descriptors.attributes import NUMBERS, as_number
 from ...primitives.graph.promotion import scalar_type
 from ..backend import Backend
 

@@ -10,7 +10,7 @@ from ...memory.dtypes import F16
 from ...primitives.graph.foreign import Foreign
 from ...primitives.scalar.composites import high_product
 from ...primitives.scalar.expression import Value, bits_of, constant, rarely, select
-from ...primitives.scalar.maths import floor
+from ...primitives.scalar.functions.maths import floor
 from ..codegen.llvm import Llvm, typed
 from .compiler import MODULE_BREAK, Target
 

@@ -12,7 +12,7 @@ from ...memory.desc import MemoryDesc, integers
 from ...memory.dtypes import F16, F32, S8, S16, S32, U8, U16, U32, DataType, data_type
 from ...memory.errors import InvalidArguments, Unimplemented
 from ...memory.storage import Buffer, Memory
-from ...primitives.operations import Reorder
+from ...primitives.descriptors.operations import Reorder
 from ..calls.arguments import Arguments, named
 from ..calls.site import Site
 from ..executable import Executable

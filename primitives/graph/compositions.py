@@ -11,10 +11,11 @@ from typing import Any
 from ...memory.dtypes import BOOL, E8M0, F32, F64, S8, U8, DataType, data_type
 from ...memory.errors import InvalidArguments
 from ...memory.tags import row_major
-from ..attributes import NUMBERS, as_number
-from ..scalar import formulas, normalization
+from ..descriptors.attributes import NUMBERS, as_number
+from ..scalar import normalization
 from ..scalar.elements import Element, Source, floating, largest_finite
 from ..scalar.expression import Value, fma
+from ..scalar.functions import formulas
 from ..scalar.reductions import REDUCTIONS, is_long, reduction_name
 from .dataflow import Dataflow
 from .indexing import aligned, along, as_block

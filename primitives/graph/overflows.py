@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from ...memory.dtypes import BOOL, S64, DataType
 from ...memory.errors import IntegerOverflow
 from ..scalar import arithmetic, overflow
-from ..scalar.catalogue import BINARY
 from ..scalar.elements import Element, Source, boolean
 from ..scalar.expression import Value, branch, select
+from ..scalar.functions.catalogue import BINARY
 from ..scalar.reductions import Row
 from .node import Info, Limit, Mode, Node
 from .pointwise import Choice, Pair, Pointwise, Unary, WeightedSum, broadcasting

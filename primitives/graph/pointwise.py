@@ -12,9 +12,9 @@ from ...memory.dtypes import BOOL, E8M0, F4_E2M1, F8_E4M3, F32, F64, S8, S32, S6
 from ...memory.errors import InvalidArguments
 from ...memory.tags import parse_layout, row_major
 from ..scalar import arithmetic
-from ..scalar.catalogue import BINARY, UNARY, Function
 from ..scalar.elements import Element, Source, boolean, choose, floating, largest_finite, stored
 from ..scalar.expression import Value, at_least, at_most, select
+from ..scalar.functions.catalogue import BINARY, UNARY, Function
 from .dataflow import Dataflow
 from .indexing import Index, IndexMap, aligned, along, block_counts, block_map, full_block
 from .node import Info, Mode, Node, Shape

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from ...memory.dtypes import BF16, E8M0, F4_E2M1, F8_E4M3, F8_E5M2, F16, DataType
 from .expression import Value, at_least, at_most, select
-from .maths import polynomial
+from .functions.maths import polynomial
 
 
 class Format(NamedTuple):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from ...memory.dtypes import BOOL, F32, F64, S8, DataType
 from .composites import FORMATS
 from .expression import Operand, Value, at_least, at_most, bits_of, select
-from .maths import split_integer
+from .functions.maths import split_integer
 
 
 def register_for(low: int, high: int) -> str:

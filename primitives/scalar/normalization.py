@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ...memory.dtypes import F32, F64
 from .elements import Element
 from .expression import Value, at_least, branch, fma, select
-from .formulas import least_positive
+from .functions.formulas import least_positive
 from .reductions import Row, total_of
 from .rescaling import may_leave_range, rescaling_for
 

@@ -9,11 +9,12 @@ import operator
 from collections.abc import Callable, Sequence
 
 from ...memory.dtypes import S64, U64, DataType
-from . import arithmetic, division
+from . import arithmetic
 from .arithmetic import Wide
-from .catalogue import BINARY
 from .elements import Element
 from .expression import Value, branch
+from .functions import division
+from .functions.catalogue import BINARY
 from .reductions import Row
 
 Range = tuple[int, int]

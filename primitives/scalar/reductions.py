@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 from ...memory.dtypes import BOOL, F32, F64, S64, DataType
 from ...memory.errors import InvalidArguments
-from . import maths
 from .arithmetic import Wide, accumulator
 from .combiners import COMBINERS, Partial
 from .elements import Element, boolean, floating, integer, largest_finite, stored
 from .expression import Builder, Value, at_least, at_most, bits_of, branch, constant, select
+from .functions import maths
 from .rescaling import RANGES, is_huge, may_leave_range, rescaling_for
 
 _HALF = 0xFFFFFFFF

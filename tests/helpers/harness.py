@@ -11,7 +11,7 @@ import numpy as np
 import oracle
 
 import tilewise as tw
-from tilewise.primitives.scalar.catalogue import BINARY, UNARY
+from tilewise.primitives.scalar.functions.catalogue import BINARY, UNARY
 
 SCALE = float(os.environ.get("TILEWISE_TEST_SCALE", "1"))
 GUARD = 256

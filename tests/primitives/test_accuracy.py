@@ -18,8 +18,8 @@ from oracle import FLOATS
 from values import SPECIALS, all_pairs, edges, sweep
 
 import tilewise as tw
-from tilewise.primitives.scalar import catalogue
-from tilewise.primitives.scalar.catalogue import UNARY
+from tilewise.primitives.scalar.functions import catalogue
+from tilewise.primitives.scalar.functions.catalogue import UNARY
 
 PARAMETERS = {
     "clip": [(-1.5, 2.25), (0.0, math.inf)],

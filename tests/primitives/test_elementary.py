@@ -21,8 +21,8 @@ from values import (
 )
 
 import tilewise as tw
-from tilewise.primitives.scalar.catalogue import BINARY, UNARY
 from tilewise.primitives.scalar.expression import Operand, Recorder
+from tilewise.primitives.scalar.functions.catalogue import BINARY, UNARY
 
 REALS = pytest.mark.parametrize("real", ["f32", "f64"])
 WIDER = {"f32": np.float64, "f64": np.longdouble}

@@ -14,7 +14,7 @@ from conftest import need
 from release import public_objects
 
 import tilewise as tw
-from tilewise.primitives.scalar.catalogue import BINARY, UNARY
+from tilewise.primitives.scalar.functions.catalogue import BINARY, UNARY
 
 
 @pytest.mark.parametrize("name", public_objects())

@@ -13,7 +13,7 @@ from children import ROOT
 from conftest import need, need_engine
 
 import tilewise as tw
-from tilewise.primitives.scalar.catalogue import BINARY, UNARY
+from tilewise.primitives.scalar.functions.catalogue import BINARY, UNARY
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SNIPPET = re.compile(r"(?:<!-- needs: (\w+) -->\n)?```python\n(.*?)```", re.DOTALL)

@@ -17,8 +17,8 @@ from ..functions import reorder
 from ..memory.desc import MemoryDesc
 from ..memory.errors import InvalidArguments, Unimplemented
 from ..memory.storage import Memory
-from ..primitives.operation import Operation
-from ..primitives.operations import (
+from ..primitives.descriptors.operation import Operation
+from ..primitives.descriptors.operations import (
     Binary,
     Concat,
     Eltwise,
@@ -29,7 +29,7 @@ from ..primitives.operations import (
     Softmax,
     Sum,
 )
-from ..primitives.scalar.catalogue import BINARY, unary_name
+from ..primitives.scalar.functions.catalogue import BINARY, unary_name
 from ..primitives.scalar.reductions import REDUCTIONS, reduction_name
 
 _SECONDS = 0.1  # spent timing each implementation

@@ -14,9 +14,9 @@ from ..engines.executable import Executable
 from ..engines.graphs import compile_graph
 from ..memory.desc import MemoryDesc
 from ..memory.tags import Layout
+from ..primitives.descriptors.operation import spec_of
 from ..primitives.graph.dataflow import Dataflow
 from ..primitives.graph.node import Spec
-from ..primitives.operation import spec_of
 from .tensors import GUARDED
 from .terms import Builder
 from .translation import Script, Step, translated

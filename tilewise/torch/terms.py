@@ -14,7 +14,7 @@ from ..primitives.graph.node import Info, Node, Shape, Spec
 from ..primitives.graph.pointwise import Choice, Move, Pair, Pointwise, Unary
 from ..primitives.graph.promotion import scalar_type
 from ..primitives.graph.views import Broadcast
-from ..primitives.scalar.catalogue import BINARY, UNARY
+from ..primitives.scalar.functions.catalogue import BINARY, UNARY
 
 
 @dataclasses.dataclass(frozen=True)

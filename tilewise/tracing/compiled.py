@@ -15,7 +15,7 @@ from ..engines.executable import Executable
 from ..memory.arrays import Array
 from ..memory.desc import MemoryDesc
 from ..memory.errors import InvalidArguments
-from ..primitives.attributes import as_number
+from ..primitives.descriptors.attributes import as_number
 from ..primitives.graph.dataflow import Dataflow
 from ..primitives.graph.promotion import NUMBER_KINDS, number_kind, scalar_type
 from .profile import Profile, Profiler

@@ -24,8 +24,8 @@ from ..memory.desc import MemoryDesc
 from ..memory.dtypes import F32, F64, TypeName
 from ..memory.errors import Error, InvalidArguments, Recording, add_context
 from ..memory.lazy import cached_property
+from ..primitives.descriptors.operation import spec_of
 from ..primitives.graph.node import Spec
-from ..primitives.operation import spec_of
 from .blame import add_line
 from .compiled import CompiledGraph
 from .nesting import each, flatten, leaf_names, unflatten

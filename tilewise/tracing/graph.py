@@ -10,7 +10,7 @@ from ..engines.factories import engine as engine_for
 from ..memory.desc import MemoryDesc
 from ..memory.dtypes import TypeName
 from ..memory.errors import Error, InvalidArguments
-from ..primitives.attributes import NUMBERS, as_number, tensor
+from ..primitives.descriptors.attributes import NUMBERS, as_number, tensor
 from ..primitives.graph.promotion import scalar_type
 from ..primitives.planning import planner
 from .compiled import CompiledGraph

@@ -19,7 +19,7 @@ from ..calling import Symbolic, refuse_out
 from ..functions import binary, concat, eltwise, select
 from ..memory.dtypes import BOOL
 from ..memory.errors import Unimplemented
-from ..primitives.scalar.catalogue import BINARY, UNARY
+from ..primitives.scalar.functions.catalogue import BINARY, UNARY
 from ..reductions import reduce
 from . import compounds, rearranging, subscripts
 from .arraylike import OUTSIDE, arrays, leader

@@ -17,8 +17,8 @@ from ..engines.executable import Executable
 from ..engines.graphs import compile_graph
 from ..memory.desc import MemoryDesc
 from ..memory.errors import InvalidArguments
+from ..primitives.descriptors.operation import Wanted, resolve, spec_of
 from ..primitives.graph.dataflow import Dataflow
-from ..primitives.operation import Wanted, resolve, spec_of
 
 
 class Runnable:

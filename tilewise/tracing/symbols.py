@@ -12,13 +12,13 @@ from ..functions import binary
 from ..memory.desc import MemoryDesc
 from ..memory.dtypes import TypeName, data_type
 from ..memory.errors import InvalidArguments, Unimplemented
-from ..primitives.attributes import NUMBERS
+from ..primitives.descriptors.attributes import NUMBERS
+from ..primitives.descriptors.operation import Wanted
 from ..primitives.graph.dataflow import Dataflow
 from ..primitives.graph.node import Info, Node
 from ..primitives.graph.pointwise import Move, Pointwise
 from ..primitives.graph.promotion import number_kind
 from ..primitives.graph.views import View
-from ..primitives.operation import Wanted
 from . import rules, vectorized
 from .arraylike import OUTSIDE, ArrayLike, called, leader, spelled
 from .rearranging import arange

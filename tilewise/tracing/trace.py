@@ -18,13 +18,13 @@ from ..engines.engine import Engine
 from ..memory.dlpack import HOST
 from ..memory.dtypes import DataType
 from ..memory.errors import InvalidArguments
-from ..primitives.attributes import NUMBERS, as_number
+from ..primitives.descriptors.attributes import NUMBERS, as_number
+from ..primitives.descriptors.operation import Wanted, resolve
+from ..primitives.descriptors.operations import MAX_INPUTS
 from ..primitives.graph.dataflow import Dataflow
 from ..primitives.graph.node import Node, Spec
 from ..primitives.graph.pointwise import Pointwise, add_pointwise
 from ..primitives.graph.promotion import number_kind, scalar_type
-from ..primitives.operation import Wanted, resolve
-from ..primitives.operations import MAX_INPUTS
 from .mirror import Mirror
 from .runnable import Runnable
 from .symbols import Symbol

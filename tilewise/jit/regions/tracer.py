@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from ...memory.dtypes import data_type
+from ...primitives.descriptors.operation import Wanted
 from ...primitives.graph.dataflow import live_nodes
 from ...primitives.graph.pointwise import Move, Pointwise
-from ...primitives.operation import Wanted
 from ...tracing.symbols import Symbol
 from ...tracing.trace import Trace
 from . import sizes, ufuncs

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from ...functions import binary, eltwise, select
+from ...primitives.descriptors.operation import Wanted
 from ...primitives.graph.checks import Demand
-from ...primitives.operation import Wanted
-from ...primitives.scalar.catalogue import BINARY
+from ...primitives.scalar.functions.catalogue import BINARY
 from ...tracing import compounds, rules, vectorized
 from ...tracing.arraylike import called, spelled
 from .values import Array, Storage, cast, class_of, decline, is_number

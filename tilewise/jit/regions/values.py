@@ -11,12 +11,12 @@ import numpy as np
 
 from ...memory.dtypes import data_type
 from ...memory.errors import Unimplemented
+from ...primitives.descriptors.operation import Wanted
 from ...primitives.graph import views
 from ...primitives.graph.casts import Truncate
 from ...primitives.graph.dataflow import Dataflow
 from ...primitives.graph.node import Info, Node
 from ...primitives.graph.pointwise import Move, Pointwise
-from ...primitives.operation import Wanted
 from ...tracing.arraylike import ArrayLike, Operators
 from ...tracing.symbols import Symbol
 from . import layouts

@@ -7,11 +7,11 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ...memory.dtypes import BOOL, DataType
-from . import arithmetic
-from .arithmetic import Wide, low_bits, multiply, register_of, unsigned, within, wrapped
-from .elements import Element, integer, register_for
-from .expression import Value, at_least, bits_of, branch, fma, rarely, select
+from ....memory.dtypes import BOOL, DataType
+from .. import arithmetic
+from ..arithmetic import Wide, low_bits, multiply, register_of, unsigned, within, wrapped
+from ..elements import Element, integer, register_for
+from ..expression import Value, at_least, bits_of, branch, fma, rarely, select
 from .maths import PRECISIONS, copy_sign, floor, with_sign
 from .representation import frexp
 

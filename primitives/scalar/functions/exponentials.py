@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
+from ..expression import Value, at_least, at_most, fma, select
 from . import coefficients, maths
-from .expression import Value, at_least, at_most, fma, select
 from .maths import LOG2_E, PRECISIONS, copy_sign, odd_series, polynomial, power_of_two
 
 

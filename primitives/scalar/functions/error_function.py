@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
+from ..expression import Value, at_most, fma, select
 from . import coefficients, maths
 from .exponentials import split_exp2
-from .expression import Value, at_most, fma, select
 from .maths import polynomial
 
 

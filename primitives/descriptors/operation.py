@@ -6,17 +6,17 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
-from ..memory.desc import MemoryDesc, overlaps_itself
-from ..memory.dtypes import F32, F64, S8, DataType
-from ..memory.errors import InvalidArguments
-from ..memory.lazy import cached_property
+from ...memory.desc import MemoryDesc, overlaps_itself
+from ...memory.dtypes import F32, F64, S8, DataType
+from ...memory.errors import InvalidArguments
+from ...memory.lazy import cached_property
+from ..graph.dataflow import Dataflow
+from ..graph.node import Info, Spec
+from ..graph.pointwise import Dequantize, Move, Pair, Pointwise, Quantize, Unary, WeightedSum, add_pointwise
+from ..graph.promotion import scalar_type
+from ..planning import planner
+from ..planning.plan import Plan, accumulating
 from .attributes import Attr, PostOp, Record, Scale, Term, settle
-from .graph.dataflow import Dataflow
-from .graph.node import Info, Spec
-from .graph.pointwise import Dequantize, Move, Pair, Pointwise, Quantize, Unary, WeightedSum, add_pointwise
-from .graph.promotion import scalar_type
-from .planning import planner
-from .planning.plan import Plan, accumulating
 
 
 class Wanted(NamedTuple):

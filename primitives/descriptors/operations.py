@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from ..memory.desc import MemoryDesc
-from ..memory.errors import InvalidArguments
-from ..memory.tags import row_major
+from ...memory.desc import MemoryDesc
+from ...memory.errors import InvalidArguments
+from ...memory.tags import row_major
+from ..graph.compositions import Normalizing, Reducing, Sharing, checked_eps, flag
+from ..graph.joins import Join
+from ..graph.pointwise import Choice, Move, Pair, Pointwise, Slope, Unary, WeightedSum, checked_axis
+from ..graph.reductions import as_axes
+from ..scalar.functions.catalogue import binary_name, check_backward, parameters, unary_name
 from .attributes import Attr, Term, tensor, term
-from .graph.compositions import Normalizing, Reducing, Sharing, checked_eps, flag
-from .graph.joins import Join
-from .graph.pointwise import Choice, Move, Pair, Pointwise, Slope, Unary, WeightedSum, checked_axis
-from .graph.reductions import as_axes
 from .operation import Operation, present
-from .scalar.catalogue import binary_name, check_backward, parameters, unary_name
 
 MAX_INPUTS = 65_536
 _EPS = {"layer_norm": 1e-5, "rms_norm": 1e-6}

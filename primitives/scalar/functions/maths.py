@@ -7,8 +7,8 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ..expression import Value, at_least, at_most, branch, fma, select
 from .coefficients import Fit
-from .expression import Value, at_least, at_most, branch, fma, select
 
 
 class _Precision(NamedTuple):

@@ -10,10 +10,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ..memory.desc import MemoryDesc, integer
-from ..memory.errors import InvalidArguments
-from .graph.indexing import as_block
-from .scalar.catalogue import binary_name, parameters, unary_name
+from ...memory.desc import MemoryDesc, integer
+from ...memory.errors import InvalidArguments
+from ..graph.indexing import as_block
+from ..scalar.functions.catalogue import binary_name, parameters, unary_name
 
 Term = MemoryDesc | float  # a tensor that is passed to execute, or a constant
 

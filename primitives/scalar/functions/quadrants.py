@@ -8,7 +8,7 @@ import struct
 from fractions import Fraction
 from typing import NamedTuple
 
-from .expression import Value, bits_of, fma, select
+from ..expression import Value, bits_of, fma, select
 from .maths import PRECISIONS, split_integer
 
 NEAR = {"f32": 2.0**17, "f64": 2.0**40}  # the reach of `near_angle`

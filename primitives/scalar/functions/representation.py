@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from ...memory.dtypes import F32, F64, S32, DataType
-from .elements import Element, Source, floating, largest_finite, stored
-from .expression import Value, at_least, at_most, rarely, select
+from ....memory.dtypes import F32, F64, S32, DataType
+from ..elements import Element, Source, floating, largest_finite, stored
+from ..expression import Value, at_least, at_most, rarely, select
 from .maths import PRECISIONS, copy_sign, floor, power_of_two
 
 

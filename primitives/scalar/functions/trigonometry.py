@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
+from ..expression import Value, bits_of, fma, rarely, select
 from . import coefficients
-from .expression import Value, bits_of, fma, rarely, select
 from .maths import copy_sign, odd_series, polynomial, with_sign
 from .quadrants import NEAR, Angle, far_angle, half_pi, near_angle
 

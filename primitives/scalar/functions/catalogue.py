@@ -8,16 +8,17 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from ...memory.dtypes import BOOL, S32, U8, DataType
-from ...memory.errors import InvalidArguments
+from ....memory.dtypes import BOOL, S32, U8, DataType
+from ....memory.errors import InvalidArguments
+from .. import arithmetic
+from ..elements import Element
+from ..expression import Value, at_least, at_most, fma, select
 from . import activations as forms
-from . import arithmetic, bitwise, division, maths, representation, roots
+from . import bitwise, division, maths, representation, roots
 from . import error_function as gauss
 from . import exponentials as exps
 from . import trigonometry as trig
 from .activations import step, times
-from .elements import Element
-from .expression import Value, at_least, at_most, fma, select
 
 
 class Bound(NamedTuple):

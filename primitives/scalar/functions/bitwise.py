@@ -6,10 +6,10 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from ...memory.dtypes import BOOL, DataType
-from .arithmetic import Wide, low_bits, register_of, unsigned, within, wrapped
-from .elements import Element, boolean
-from .expression import Value, bits_of, select
+from ....memory.dtypes import BOOL, DataType
+from ..arithmetic import Wide, low_bits, register_of, unsigned, within, wrapped
+from ..elements import Element, boolean
+from ..expression import Value, bits_of, select
 
 
 def _sign(n: Element) -> Value:

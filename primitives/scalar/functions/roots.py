@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from .expression import Value, at_least, bits_of, fma, select
+from ..expression import Value, at_least, bits_of, fma, select
 from .maths import PRECISIONS, copy_sign, polynomial
 
 

@@ -10,10 +10,11 @@ import math
 import operator
 from typing import Any
 
-from ...memory.dtypes import BOOL, S64, DataType
-from . import arithmetic, maths
-from .elements import Element, Source, boolean, choose
-from .expression import Value, at_least, at_most, fma, select
+from ....memory.dtypes import BOOL, S64, DataType
+from .. import arithmetic
+from ..elements import Element, Source, boolean, choose
+from ..expression import Value, at_least, at_most, fma, select
+from . import maths
 
 
 def times(factor: Value | float, x: Value) -> Value:

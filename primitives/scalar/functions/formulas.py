@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 
-from ...memory.dtypes import BF16, E8M0, F32, F64, DataType
+from ....memory.dtypes import BF16, E8M0, F32, F64, DataType
+from ..composites import FORMATS
+from ..elements import Element, floating, largest_finite, stored
+from ..expression import Value, at_least, at_most, fma, select
 from . import maths
-from .composites import FORMATS
-from .elements import Element, floating, largest_finite, stored
-from .expression import Value, at_least, at_most, fma, select
 
 
 def below_peak(x: Value, peak: Value) -> Value:
