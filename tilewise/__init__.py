@@ -1,7 +1,7 @@
 """Tensor primitives that turn any layout, type and chain of operations into one pass over memory."""
 
 from .bucket import Bucket
-from .engines.cpu.threads import get_num_threads, set_num_threads
+from .engines.cpu.runtime.threads import get_num_threads, set_num_threads
 from .engines.engine import Engine, Implementation, explain
 from .engines.factories import EngineFactory, engine, engine_factory, register_engine_factory
 from .functions import (

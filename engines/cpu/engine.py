@@ -17,10 +17,10 @@ from ...memory.symbolic import later
 from ..engine import Engine
 from ..executable import Chain
 from ..streams import Stream
-from . import builtins, openmp, recycling
-from .folds.batches import piece_length
 from .implementations import IMPLEMENTATIONS, REDUCTIONS
 from .launcher import CpuLauncher
+from .runtime import builtins, openmp, recycling
+from .schedule.batches import piece_length
 
 
 class CpuEngine(Engine):

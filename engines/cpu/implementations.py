@@ -10,9 +10,9 @@ from ...primitives.planning.plan import Stage
 from ..codegen.patterns import Pattern, decline_unless
 from ..engine import Generated
 from ..launcher import Launcher
-from .driver import MAX_OPERANDS
 from .launcher import launcher_for
 from .reference import Interpreter
+from .runtime.driver import MAX_OPERANDS
 
 
 @dataclass(frozen=True, repr=False)

@@ -13,13 +13,14 @@ from ...primitives.planning.plan import Stage
 from ...primitives.scalar.expression import Program
 from ..launcher import Launcher
 from ..streams import Stream
-from . import builtins, compiler
-from .code import LINE
-from .folds.batches import fold_tiling
-from .jobs import Tiling, addressing, jobs
-from .steps import choose_steps
+from . import compiler
+from .kernels.code import LINE
+from .runtime import builtins
+from .schedule.batches import fold_tiling
+from .schedule.jobs import Tiling, addressing, jobs
+from .schedule.steps import choose_steps
+from .schedule.tiling import Tile, element_work, tiles
 from .tabulation import Tabulated, tabulated
-from .tiling import Tile, element_work, tiles
 
 # Tuned on two cores with AVX2 and sixteen with AVX-512.
 LARGE_BYTES = 24 << 20  # moved by a stage that no longer runs from the cache

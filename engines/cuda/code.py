@@ -10,8 +10,8 @@ from typing import Any
 from ...memory.dtypes import BF16, F8_E4M3, F16
 from ...primitives.scalar.expression import Value, bits_of
 from ..codegen.llvm import Llvm, Variable, typed
-from ..gpu.code import THREADS, Divisor, consecutive_items
-from ..gpu.kernels import KernelKey
+from ..gpu.kernels.code import THREADS, Divisor, consecutive_items
+from ..gpu.kernels.elementwise import KernelKey
 from .tables import ENTRY_WORDS, Lookup
 
 ENTRY = "tilewise"

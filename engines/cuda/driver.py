@@ -15,7 +15,7 @@ from ...memory.adapters.library import Queue
 from ...memory.errors import DeviceError, OutOfMemory
 from ...memory.symbolic import packed
 from ...memory.system import CUDA_DRIVER
-from ..gpu.code import THREADS
+from ..gpu.kernels.code import THREADS
 from ..streams import Event, Mark, Stream
 
 LEGACY_STREAM, PER_THREAD_STREAM = 1, 2

@@ -16,10 +16,10 @@ from ...memory.errors import DeviceError, InvalidArguments
 from ...memory.host import address_of, host_bytes
 from ...memory.storage import Buffer
 from ..gpu.device import DeviceBuffer, DeviceEngine
-from ..gpu.geometry import Work
-from ..gpu.kernels import KernelKey
+from ..gpu.kernels.elementwise import KernelKey
 from ..gpu.launcher import KernelLaunch
-from ..gpu.team_geometry import Hardware
+from ..gpu.schedule.geometry import Work
+from ..gpu.schedule.team_geometry import Hardware
 from ..streams import Stream
 from .driver import LEGACY_STREAM, Context, CudaStream, check
 from .launch import launch_of

@@ -9,10 +9,10 @@ from ctypes import byref, c_char_p
 from typing import Any
 
 from ...memory.symbolic import later, packed
-from ..gpu.geometry import Work, position_scales
-from ..gpu.kernels import KernelKey
+from ..gpu.kernels.elementwise import KernelKey
+from ..gpu.kernels.teams import Teams
 from ..gpu.launcher import KernelLaunch, call_each
-from ..gpu.teams import Teams
+from ..gpu.schedule.geometry import Work, position_scales
 from . import compiler
 from .code import ENTRY, CudaCode
 from .driver import grid_of

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from ..gpu.code import THREADS, Divisor
-from ..gpu.geometry import Work, position_scales
-from ..gpu.kernels import KernelKey, Lines
+from ..gpu.kernels.code import THREADS, Divisor
+from ..gpu.kernels.elementwise import KernelKey, Lines
+from ..gpu.schedule.geometry import Work, position_scales
 
 ENTRY_WORDS = 4
 _MAX_ARGUMENT_BYTES = 4096

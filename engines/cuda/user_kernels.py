@@ -11,7 +11,7 @@ from cuda.bindings import driver as cu
 
 from ...memory.errors import InvalidArguments
 from ...memory.storage import Buffer
-from ..gpu.code import THREADS
+from ..gpu.kernels.code import THREADS
 from ..gpu.user_kernels import OPAQUE, Runtime, UserKernel
 from . import compiler
 

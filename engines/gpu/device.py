@@ -15,11 +15,11 @@ from ...primitives.planning.rows import Rows
 from ...primitives.scalar.expression import Program
 from ..engine import Engine
 from ..streams import Mark, Stream
-from .geometry import Work
-from .kernels import KernelKey
+from .kernels.elementwise import KernelKey
 from .launcher import KernelLaunch, implementations, reductions
 from .reports import Reports
-from .team_geometry import Hardware, piece_length
+from .schedule.geometry import Work
+from .schedule.team_geometry import Hardware, piece_length
 
 _LOOKS = 2  # at work that has not ended, in one collection
 

@@ -14,9 +14,9 @@ from ..codegen.patterns import Pattern, decline_unless
 from ..engine import Generated
 from ..launcher import Launcher
 from ..streams import Stream
-from .code import VECTOR_BYTES
-from .geometry import launches
-from .team_geometry import team_launches
+from .kernels.code import VECTOR_BYTES
+from .schedule.geometry import launches
+from .schedule.team_geometry import team_launches
 
 _ALIGNMENTS_KEPT = 16
 

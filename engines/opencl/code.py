@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from ...primitives.scalar import composites
 from ...primitives.scalar.expression import Builder, Routine, Value
-from ..gpu.code import THREADS, consecutive_items
-from ..gpu.kernels import KernelKey
+from ..gpu.kernels.code import THREADS, consecutive_items
+from ..gpu.kernels.elementwise import KernelKey
 
 ENTRY = "tilewise"
 _TYPES = {

@@ -16,11 +16,11 @@ from ...memory.host import address_of, host_bytes
 from ...memory.storage import Buffer, Memory
 from ...memory.symbolic import later
 from ...primitives.scalar.expression import Program
-from ..gpu.code import VECTOR_BYTES
 from ..gpu.device import DeviceBuffer, DeviceEngine
-from ..gpu.geometry import Work
-from ..gpu.kernels import KernelKey
+from ..gpu.kernels.code import VECTOR_BYTES
+from ..gpu.kernels.elementwise import KernelKey
 from ..gpu.launcher import KernelLaunch
+from ..gpu.schedule.geometry import Work
 from ..streams import Stream
 from .driver import OpenClStream, translated
 from .launch import OpenClLaunch

@@ -14,9 +14,9 @@ import pyopencl as cl
 from ...memory.errors import DeviceError
 from ..codegen import cache
 from ..codegen.compile_lock import compiling
-from ..gpu.geometry import Work
-from ..gpu.kernels import KernelKey
+from ..gpu.kernels.elementwise import KernelKey
 from ..gpu.launcher import call_each
+from ..gpu.schedule.geometry import Work
 from .code import ENTRY, OpenClCode
 from .driver import translated
 

@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 
 import tilewise as tw
 from tilewise.engines.cuda.tables import Lookup, needs_table, table_for
-from tilewise.engines.gpu.code import THREADS, Divisor
-from tilewise.engines.gpu.geometry import MAX_BOX, launches
+from tilewise.engines.gpu.kernels.code import THREADS, Divisor
 from tilewise.engines.gpu.launcher import implementations
+from tilewise.engines.gpu.schedule.geometry import MAX_BOX, launches
 from tilewise.engines.opencl.code import OpenClCode
 
 

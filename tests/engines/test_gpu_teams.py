@@ -11,7 +11,7 @@ from families import TEAMS, D
 from support import fetch
 
 import tilewise as tw
-from tilewise.engines.gpu.team_geometry import Hardware, piece_length, team_launches
+from tilewise.engines.gpu.schedule.team_geometry import Hardware, piece_length, team_launches
 from tilewise.engines.opencl.code import OpenClCode
 from tilewise.primitives.planning import planner
 from tilewise.primitives.planning.splitting import split

@@ -17,8 +17,9 @@ from children import python, script
 from support import assert_same, sample
 
 import tilewise as tw
-from tilewise.engines.cpu import builtins, compiler, reference
-from tilewise.engines.cpu.code import CpuCode
+from tilewise.engines.cpu import compiler, reference
+from tilewise.engines.cpu.kernels.code import CpuCode
+from tilewise.engines.cpu.runtime import builtins
 
 
 @pytest.fixture(autouse=True)

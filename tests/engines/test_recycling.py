@@ -10,7 +10,7 @@ from children import python, script
 from conftest import need
 
 import tilewise as tw
-from tilewise.engines.cpu.recycling import KEPT_BYTES
+from tilewise.engines.cpu.runtime.recycling import KEPT_BYTES
 
 N = 1_500_001
 

@@ -10,7 +10,7 @@ from conftest import ASKED, need, need_engine
 from support import assert_same, fetch, put, sample
 
 import tilewise as tw
-from tilewise.engines.gpu.geometry import launches
+from tilewise.engines.gpu.schedule.geometry import launches
 from tilewise.primitives.graph.dataflow import Dataflow
 from tilewise.primitives.graph.lookups import Take
 from tilewise.primitives.graph.reporting import checks_of, with_reports

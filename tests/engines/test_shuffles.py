@@ -12,8 +12,9 @@ from harness import budget
 from support import assert_same, fetch, put
 
 import tilewise as tw
-from tilewise.engines.cpu import launcher, steps
-from tilewise.engines.gpu.geometry import launches
+from tilewise.engines.cpu import launcher
+from tilewise.engines.cpu.schedule import steps
+from tilewise.engines.gpu.schedule.geometry import launches
 
 TYPES = [np.uint8, np.int16, np.float32, np.float64]
 POINTS = 270_000  # a little over what a GPU takes for large

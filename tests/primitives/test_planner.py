@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from strategies import Problems, for_random
 
 import tilewise as tw
-from tilewise.engines.cpu.tiling import tiles
+from tilewise.engines.cpu.schedule.tiling import tiles
 from tilewise.primitives.graph.dataflow import Dataflow
 from tilewise.primitives.graph.indexing import Index, along
 from tilewise.primitives.graph.joins import Join

@@ -6,7 +6,8 @@ from harness import Arena, assert_same, budget, dense
 from strategies import Problems, for_random
 
 import tilewise as tw
-from tilewise.engines.cpu import launcher, tiling
+from tilewise.engines.cpu import launcher
+from tilewise.engines.cpu.schedule import tiling
 
 KINDS = ["reorder", "concat", "sum", "eltwise", "binary", "select"]
 # Problems that share a few kernels, so that many layouts can be tried for little compiling.

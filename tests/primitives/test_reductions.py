@@ -13,9 +13,9 @@ from harness import Arena, assert_all, budget, dense
 from strategies import COMMON_TYPES, for_random, shapes, tensors
 
 import tilewise as tw
-from tilewise.engines.cpu import launcher, tiling
+from tilewise.engines.cpu import launcher
 from tilewise.engines.cpu.compiler import Target
-from tilewise.engines.cpu.folds import batches
+from tilewise.engines.cpu.schedule import batches, tiling
 from tilewise.primitives.planning import rows
 
 CPU = tw.engine("cpu")

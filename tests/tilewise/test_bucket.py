@@ -7,7 +7,8 @@ from conftest import need
 from support import assert_same, fetch, peak_bytes, put, sample
 
 import tilewise as tw
-from tilewise.engines.cpu import jobs, launcher
+from tilewise.engines.cpu import launcher
+from tilewise.engines.cpu.schedule import jobs
 
 SHAPES = [(3, 5), (), (0, 4), (70,), (2, 3, 4)]
 

@@ -10,8 +10,8 @@ from conftest import need
 from support import assert_same, fetch, peak_bytes, put, sample
 
 import tilewise as tw
-from tilewise.engines.cpu import jobs
-from tilewise.engines.cpu.compute import Compute
+from tilewise.engines.cpu.kernels.compute import Compute
+from tilewise.engines.cpu.schedule import jobs
 
 
 @tw.fuse

@@ -13,7 +13,7 @@ from typing import Any
 from .. import __version__
 from ..engines.codegen import cache
 from ..engines.cpu import compiler
-from ..engines.cpu.threads import get_num_threads
+from ..engines.cpu.runtime.threads import get_num_threads
 from ..engines.factories import FACTORIES
 from ..memory.errors import Error
 from . import bench

@@ -1,0 +1,1 @@
+"""The CPU's kernels are written here as LLVM IR with explicit vectors."""

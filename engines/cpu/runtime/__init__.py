@@ -1,0 +1,1 @@
+"""The CPU's runtime runs kernels on threads, and keeps the memory of large results."""
