@@ -9,9 +9,9 @@ from hypothesis import HealthCheck, settings
 
 import tilewise as tw
 from tilewise.engines.calls import site
+from tilewise.fuse.function import Fused
 from tilewise.jit.frames import Call
 from tilewise.jit.regions.region import Region
-from tilewise.tracing.fuse import Fused
 
 # PoCL would compile each kernel again for every size of work group.
 os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")

@@ -1,10 +1,10 @@
 """Tensor primitives that turn any layout, type and chain of operations into one pass over memory."""
 
-from .bucket import Bucket
 from .engines.cpu.runtime.threads import get_num_threads, set_num_threads
 from .engines.engine import Engine, Implementation, explain
 from .engines.factories import EngineFactory, engine, engine_factory, register_engine_factory
-from .functions import (
+from .functions.bucket import Bucket
+from .functions.elementwise import (
     binary,
     concat,
     dequantize,
@@ -15,8 +15,12 @@ from .functions import (
     select,
     sum,
 )
+from .functions.lookups import take
+from .functions.reductions import layer_norm, quantize_dynamic, reduce, rms_norm, softmax
+from .fuse.function import fuse
+from .graphs.custom import CustomKernel
+from .graphs.graph import Graph
 from .jit.function import jit
-from .lookups import take
 from .memory.desc import MemoryDesc
 from .memory.errors import DeviceError, Error, InvalidArguments, OutOfMemory, Unimplemented
 from .memory.storage import Memory
@@ -34,10 +38,6 @@ from .primitives.descriptors.operations import (
     Sum,
 )
 from .public import publish as _publish
-from .reductions import layer_norm, quantize_dynamic, reduce, rms_norm, softmax
-from .tracing.custom import CustomKernel
-from .tracing.fuse import fuse
-from .tracing.graph import Graph
 
 __version__ = "0.1.0"
 __all__ = [

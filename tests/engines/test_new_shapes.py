@@ -12,9 +12,9 @@ from strategies import for_random
 from support import assert_same, count_calls, put, sample
 
 import tilewise as tw
-from tilewise import calling
 from tilewise.engines.calls import cache
 from tilewise.engines.calls.recipes import record
+from tilewise.functions import calling
 from tilewise.memory.symbolic import computed, fixed, later, lazily, packed
 
 

@@ -6,13 +6,13 @@ from harness import SCALE
 from support import assert_same, fetch, put, sample, written_elements
 
 import tilewise as tw
+from tilewise.graphs.runnable import Runnable
 from tilewise.primitives.descriptors.operation import Wanted
 from tilewise.primitives.graph.dataflow import Dataflow
 from tilewise.primitives.graph.joins import Overlay
 from tilewise.primitives.graph.pointwise import Pair
 from tilewise.primitives.graph.views import Slice, Steps
 from tilewise.primitives.planning.planner import plan
-from tilewise.tracing.runnable import Runnable
 
 
 def as_key(slices):

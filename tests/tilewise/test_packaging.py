@@ -120,13 +120,13 @@ def test_no_module_imports_in_a_circle():
         module: {module_of(other) for other in imports(name)} & dotted.keys()
         for module, name in dotted.items()
     }
-    assert len(graph["tilewise.functions"]) > 5
+    assert len(graph["tilewise.functions.elementwise"]) > 5
     graphlib.TopologicalSorter(graph).prepare()
 
 
 def test_two_modules_use_numba_and_one_knows_the_system():
     users = {name for name in MODULES for other in imports(name) if other.startswith("numba")}
-    assert users == {"tilewise/engines/cpu/compiler.py", "tilewise/tracing/vectorized.py"}
+    assert users == {"tilewise/engines/cpu/compiler.py", "tilewise/numpy/vectorized.py"}
     posix = re.compile(r"sys\.platform|register_at_fork|getuid|sched_|/proc/|\.so\b")
     assert [name for name, path in MODULES.items() if posix.search(path.read_text())] == [
         "tilewise/memory/system.py"

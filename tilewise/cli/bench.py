@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from ..calling import destination
 from ..engines.engine import Engine, PrimitiveDesc, answers
 from ..engines.factories import engine as engine_for
-from ..functions import reorder
+from ..functions.calling import destination
+from ..functions.elementwise import reorder
 from ..memory.desc import MemoryDesc
 from ..memory.errors import InvalidArguments, Unimplemented
 from ..memory.storage import Memory

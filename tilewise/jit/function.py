@@ -13,10 +13,10 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 import numpy as np
 
+from ..graphs.recording import read_by_dynamo
 from ..memory.errors import InvalidArguments
 from ..memory.lazy import cached_property
 from ..memory.storage import Memory
-from ..tracing.recording import read_by_dynamo
 from .explanation import ExplainedCall
 from .frames import Call, through
 from .memories import call_on_host

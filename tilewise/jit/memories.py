@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..functions import reorder
+from ..functions.elementwise import reorder
 from ..memory.desc import MemoryDesc
 from ..memory.storage import Memory
 from .regions.trees import leaves, mapped

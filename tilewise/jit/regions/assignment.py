@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from ...numpy.subscripts import is_mask, parsed
 from ...primitives.graph import views
 from ...primitives.graph.casts import Reinterpret
 from ...primitives.graph.joins import Overlay
-from ...tracing.subscripts import is_mask, parsed
 from . import selections, sharing, sizes
 from .sources import MaskedWrite
 from .tracer import Tracer

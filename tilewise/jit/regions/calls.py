@@ -12,8 +12,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ...tracing import vectorized
-from ...tracing.arraylike import spelled
+from ...numpy import vectorized
+from ...numpy.arraylike import spelled
 from ..python.attributes import class_attribute
 from . import assignment, creation, cupy, functions, objects, sharing
 from .tracer import Tracer

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ...tracing import vectorized
-from ...tracing.arraylike import called
+from ...numpy import vectorized
+from ...numpy.arraylike import called
 from . import assignment, creation, functions, layouts, selections, sharing, ufuncs
 from .tracer import Tracer, is_stand_in, with_keywords
 from .trees import leaves, mapped

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from ...functions import concat, select
-from ...tracing import compounds, rearranging, rules, subscripts
-from ...tracing.arraylike import arrays, leader
+from ...functions.elementwise import concat, select
+from ...numpy import compounds, rearranging, rules, subscripts
+from ...numpy.arraylike import arrays, leader
 from . import layouts, reductions, selections
 from .trees import leaves, mapped
 from .ufuncs import converted, example, kind_of

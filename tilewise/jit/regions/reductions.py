@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from ...numpy import compounds, rules
+from ...numpy.arraylike import called
 from ...primitives.graph.reductions import Reduce, as_axes
-from ...tracing import compounds, rules
-from ...tracing.arraylike import called
 from .ufuncs import example
 from .values import Array, Storage, cast, decline
 

@@ -11,9 +11,9 @@ import numpy as np
 from ...engines.calls.arguments import Arguments, completed
 from ...engines.calls.cache import KEPT, Cache, Entry
 from ...engines.calls.shortcut import Shortcuts
+from ...graphs.trace import Trace
 from ...memory.desc import MemoryDesc
 from ...memory.errors import IntegerOverflow, InvalidArguments, Unimplemented
-from ...tracing.trace import Trace
 from ..python.steps import is_temporary
 from .gains import kernels_pay
 from .results import Results

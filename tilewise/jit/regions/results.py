@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from ...graphs.symbols import Symbol
 from ...primitives.graph import views
-from ...tracing.symbols import Symbol
 from . import layouts
 from .host import Register, straight_line
 from .tracer import Tracer

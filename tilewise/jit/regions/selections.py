@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from ...numpy.arraylike import ArrayLike
+from ...numpy.subscripts import dimensions, is_mask
 from ...primitives.graph.checks import Demand, Masks
 from ...primitives.graph.views import Slice, Steps
 from ...primitives.planning.cost import CPU, NANOSECOND
-from ...tracing.arraylike import ArrayLike
-from ...tracing.subscripts import dimensions, is_mask
 from .gains import computing_time
 from .samples import may_be_rare
 from .values import Array, Selection, decline

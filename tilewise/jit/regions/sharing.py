@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from ...memory.dtypes import data_type
+from ...numpy import rearranging, subscripts
+from ...numpy.arraylike import called
 from ...primitives.graph import views
 from ...primitives.graph.casts import Reinterpret
-from ...tracing import rearranging, subscripts
-from ...tracing.arraylike import called
 from . import layouts
 from .tracer import Tracer
 from .trees import leaves, mapped

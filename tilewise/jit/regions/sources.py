@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...engines.calls.arguments import Arguments, named
+from ...graphs.symbols import Symbol
+from ...graphs.trace import Trace
 from ...primitives.graph.promotion import scalar_type
-from ...tracing.symbols import Symbol
-from ...tracing.trace import Trace
 from .cupy import is_cupy_array
 from .host import Host, Register
 from .values import Array, Storage, decline

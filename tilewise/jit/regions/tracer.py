@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from ...graphs.symbols import Symbol
+from ...graphs.trace import Trace
 from ...memory.dtypes import data_type
 from ...primitives.descriptors.operation import Wanted
 from ...primitives.graph.dataflow import live_nodes
 from ...primitives.graph.pointwise import Move, Pointwise
-from ...tracing.symbols import Symbol
-from ...tracing.trace import Trace
 from . import sizes, ufuncs
 from .cupy import is_array, is_cupy_array
 from .host import Host, Register

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from ...functions import binary, eltwise, select
+from ...functions.elementwise import binary, eltwise, select
+from ...numpy import compounds, rules, vectorized
+from ...numpy.arraylike import called, spelled
 from ...primitives.descriptors.operation import Wanted
 from ...primitives.graph.checks import Demand
 from ...primitives.scalar.functions.catalogue import BINARY
-from ...tracing import compounds, rules, vectorized
-from ...tracing.arraylike import called, spelled
 from .values import Array, Storage, cast, class_of, decline, is_number
 
 _CHAINED = 8  # the highest power that is multiplied out, which is still within the bound of `pow`

@@ -9,16 +9,16 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from ...graphs.symbols import Symbol
 from ...memory.dtypes import data_type
 from ...memory.errors import Unimplemented
+from ...numpy.arraylike import ArrayLike, Operators
 from ...primitives.descriptors.operation import Wanted
 from ...primitives.graph import views
 from ...primitives.graph.casts import Truncate
 from ...primitives.graph.dataflow import Dataflow
 from ...primitives.graph.node import Info, Node
 from ...primitives.graph.pointwise import Move, Pointwise
-from ...tracing.arraylike import ArrayLike, Operators
-from ...tracing.symbols import Symbol
 from . import layouts
 from .host import NARROW, Register
 

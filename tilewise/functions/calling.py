@@ -7,20 +7,20 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from .engines.calls.arguments import Arguments, Names
-from .engines.calls.shortcut import Shortcuts
-from .engines.calls.site import Build, Site
-from .engines.executable import Executable
-from .engines.transfer import across_engines
-from .memory.arrays import Array
-from .memory.desc import MemoryDesc
-from .memory.dtypes import data_type
-from .memory.errors import Error, InvalidArguments, add_context
-from .primitives.descriptors.operation import Operation, Wanted
-from .primitives.graph import pointwise as nodes
-from .primitives.graph.dataflow import Dataflow
-from .primitives.graph.indexing import as_block
-from .primitives.graph.node import Info
+from ..engines.calls.arguments import Arguments, Names
+from ..engines.calls.shortcut import Shortcuts
+from ..engines.calls.site import Build, Site
+from ..engines.executable import Executable
+from ..engines.transfer import across_engines
+from ..memory.arrays import Array
+from ..memory.desc import MemoryDesc
+from ..memory.dtypes import data_type
+from ..memory.errors import Error, InvalidArguments, add_context
+from ..primitives.descriptors.operation import Operation, Wanted
+from ..primitives.graph import pointwise as nodes
+from ..primitives.graph.dataflow import Dataflow
+from ..primitives.graph.indexing import as_block
+from ..primitives.graph.node import Info
 
 
 class Symbolic:

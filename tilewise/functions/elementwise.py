@@ -11,6 +11,17 @@ import textwrap
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ..engines.calls.arguments import named
+from ..memory.arrays import Array
+from ..memory.dtypes import S8, TypeName
+from ..memory.errors import InvalidArguments
+from ..memory.tags import row_major
+from ..primitives.descriptors import operations as ops
+from ..primitives.descriptors.attributes import NUMBERS, Attr, Scale, as_number
+from ..primitives.descriptors.operation import Operation, present
+from ..primitives.graph import pointwise as nodes
+from ..primitives.graph.joins import Join
+from ..primitives.scalar.functions.catalogue import BINARY, UNARY, check_backward, parameters, unary_name
 from .calling import (
     FUNCTIONS,
     Function,
@@ -23,17 +34,6 @@ from .calling import (
     generally,
     run,
 )
-from .engines.calls.arguments import named
-from .memory.arrays import Array
-from .memory.dtypes import S8, TypeName
-from .memory.errors import InvalidArguments
-from .memory.tags import row_major
-from .primitives.descriptors import operations as ops
-from .primitives.descriptors.attributes import NUMBERS, Attr, Scale, as_number
-from .primitives.descriptors.operation import Operation, present
-from .primitives.graph import pointwise as nodes
-from .primitives.graph.joins import Join
-from .primitives.scalar.functions.catalogue import BINARY, UNARY, check_backward, parameters, unary_name
 
 
 def _parameter_names(given: Sequence[bool]) -> list[str]:

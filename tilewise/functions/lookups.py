@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from ..engines.calls.arguments import Arguments, named
+from ..engines.executable import Executable
+from ..engines.graphs import compile_graph
+from ..memory.arrays import Array
+from ..memory.dtypes import TypeName
+from ..primitives.descriptors.attributes import tensor
+from ..primitives.descriptors.operation import resolve, spec_of
+from ..primitives.graph.dataflow import Dataflow
+from ..primitives.graph.lookups import Take
+from ..primitives.graph.pointwise import checked_axis
 from .calling import Operand, Symbolic, Tensor, call, destination, refuse_out, run
-from .engines.calls.arguments import Arguments, named
-from .engines.executable import Executable
-from .engines.graphs import compile_graph
-from .memory.arrays import Array
-from .memory.dtypes import TypeName
-from .primitives.descriptors.attributes import tensor
-from .primitives.descriptors.operation import resolve, spec_of
-from .primitives.graph.dataflow import Dataflow
-from .primitives.graph.lookups import Take
-from .primitives.graph.pointwise import checked_axis
 
 
 def _node(axis: Any, rank: int) -> Take:

@@ -6,7 +6,6 @@ import functools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
-from ..calling import destination
 from ..engines.backend import Backend
 from ..engines.calls.arguments import Arguments, Feed, completed
 from ..engines.calls.prepared import Prepared
@@ -15,6 +14,7 @@ from ..engines.calls.site import Site
 from ..engines.engine import Engine
 from ..engines.executable import Executable
 from ..engines.graphs import compile_graph
+from ..functions.calling import destination
 from ..memory.desc import MemoryDesc
 from ..memory.errors import InvalidArguments
 from ..primitives.descriptors.operation import Wanted, resolve, spec_of

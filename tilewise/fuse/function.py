@@ -14,11 +14,15 @@ import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from ..calling import destination, outs_of
 from ..engines.backend import Backend
 from ..engines.calls.arguments import Arguments
 from ..engines.engine import checked_engine
-from ..functions import reorder
+from ..functions.calling import destination, outs_of
+from ..functions.elementwise import reorder
+from ..graphs.compiled import CompiledGraph
+from ..graphs.recording import between_graphs, read_by_dynamo, record, registered, run_by_dynamo
+from ..graphs.symbols import Symbol
+from ..graphs.trace import Trace
 from ..memory.arrays import Array
 from ..memory.desc import MemoryDesc
 from ..memory.dtypes import F32, F64, TypeName
@@ -27,13 +31,9 @@ from ..memory.lazy import cached_property
 from ..primitives.descriptors.operation import spec_of
 from ..primitives.graph.node import Spec
 from .blame import add_line
-from .compiled import CompiledGraph
 from .nesting import each, flatten, leaf_names, unflatten
-from .recording import between_graphs, read_by_dynamo, record, registered, run_by_dynamo
 from .reuse import Traced, Traces
 from .surroundings import Watch
-from .symbols import Symbol
-from .trace import Trace
 
 Types = TypeName | Sequence[TypeName | None] | None
 Layouts = str | Sequence[str | None] | None

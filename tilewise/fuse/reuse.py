@@ -13,9 +13,9 @@ from typing import Any
 from ..engines.calls.arguments import Arguments
 from ..engines.calls.cache import Cache, Entry
 from ..engines.calls.shortcut import Shortcuts
-from .runnable import Runnable
+from ..graphs.runnable import Runnable
+from ..graphs.trace import Trace
 from .surroundings import Watch
-from .trace import Trace
 
 # The most that a function's traces may hold in arrays that it made itself, such as a window for each length.
 MAX_TABLE_BYTES = 64 << 20

@@ -20,8 +20,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..graphs.custom import CustomKernel
 from ..memory.desc import MemoryDesc
-from .custom import CustomKernel
 
 _LIBRARIES = {"numpy", "ml_dtypes", "torch", "cupy", "jax", "tilewise", *sys.stdlib_module_names}
 _STATELESS = {

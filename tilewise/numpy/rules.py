@@ -15,12 +15,12 @@ from typing import Any
 
 import numpy as np
 
-from ..calling import Symbolic, refuse_out
-from ..functions import binary, concat, eltwise, select
+from ..functions.calling import Symbolic, refuse_out
+from ..functions.elementwise import binary, concat, eltwise, select
+from ..functions.reductions import reduce
 from ..memory.dtypes import BOOL
 from ..memory.errors import Unimplemented
 from ..primitives.scalar.functions.catalogue import BINARY, UNARY
-from ..reductions import reduce
 from . import compounds, rearranging, subscripts
 from .arraylike import OUTSIDE, arrays, leader
 

@@ -6,6 +6,25 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from ..engines.calls.arguments import Arguments, named
+from ..engines.executable import Executable
+from ..memory.arrays import Array
+from ..memory.dtypes import TypeName
+from ..memory.errors import InvalidArguments
+from ..primitives.descriptors import operations as ops
+from ..primitives.descriptors.attributes import tensor
+from ..primitives.descriptors.operation import resolve, wanted
+from ..primitives.graph.compositions import (
+    DynamicQuantization,
+    Normalizing,
+    Reducing,
+    Sharing,
+    checked_eps,
+    flag,
+)
+from ..primitives.graph.dataflow import Dataflow
+from ..primitives.graph.reductions import as_axes
+from ..primitives.planning import planner
 from .calling import (
     FUNCTIONS,
     Function,
@@ -22,25 +41,6 @@ from .calling import (
     refuse_out,
     run,
 )
-from .engines.calls.arguments import Arguments, named
-from .engines.executable import Executable
-from .memory.arrays import Array
-from .memory.dtypes import TypeName
-from .memory.errors import InvalidArguments
-from .primitives.descriptors import operations as ops
-from .primitives.descriptors.attributes import tensor
-from .primitives.descriptors.operation import resolve, wanted
-from .primitives.graph.compositions import (
-    DynamicQuantization,
-    Normalizing,
-    Reducing,
-    Sharing,
-    checked_eps,
-    flag,
-)
-from .primitives.graph.dataflow import Dataflow
-from .primitives.graph.reductions import as_axes
-from .primitives.planning import planner
 
 Axis = int | Sequence[int] | None
 

@@ -6,21 +6,21 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from .engines.calls.arguments import Arguments, named
-from .engines.calls.shortcut import Shortcuts
-from .engines.calls.site import Site
-from .engines.engine import checked_engine
-from .engines.executable import Executable
-from .functions import binary, select
-from .memory.adapters.library import Library
-from .memory.arrays import NUMPY, Array
-from .memory.desc import MemoryDesc
-from .memory.dtypes import TypeName, data_type, promote
-from .memory.errors import InvalidArguments
-from .memory.storage import Memory
-from .primitives.descriptors.attributes import as_number
-from .primitives.descriptors.operations import Binary, Reorder, checked_sources
-from .primitives.planning.plan import side_by_side
+from ..engines.calls.arguments import Arguments, named
+from ..engines.calls.shortcut import Shortcuts
+from ..engines.calls.site import Site
+from ..engines.engine import checked_engine
+from ..engines.executable import Executable
+from ..memory.adapters.library import Library
+from ..memory.arrays import NUMPY, Array
+from ..memory.desc import MemoryDesc
+from ..memory.dtypes import TypeName, data_type, promote
+from ..memory.errors import InvalidArguments
+from ..memory.storage import Memory
+from ..primitives.descriptors.attributes import as_number
+from ..primitives.descriptors.operations import Binary, Reorder, checked_sources
+from ..primitives.planning.plan import side_by_side
+from .elementwise import binary, select
 
 
 class Bucket:

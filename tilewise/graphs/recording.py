@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .. import calling
+from ..functions import calling
 from ..primitives.graph.node import Spec
 from .trace import Trace
 

@@ -8,10 +8,13 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from ..functions import binary
+from ..functions.elementwise import binary
 from ..memory.desc import MemoryDesc
 from ..memory.dtypes import TypeName, data_type
 from ..memory.errors import InvalidArguments, Unimplemented
+from ..numpy import rules, vectorized
+from ..numpy.arraylike import OUTSIDE, ArrayLike, called, leader, spelled
+from ..numpy.rearranging import arange
 from ..primitives.descriptors.attributes import NUMBERS
 from ..primitives.descriptors.operation import Wanted
 from ..primitives.graph.dataflow import Dataflow
@@ -19,9 +22,6 @@ from ..primitives.graph.node import Info, Node
 from ..primitives.graph.pointwise import Move, Pointwise
 from ..primitives.graph.promotion import number_kind
 from ..primitives.graph.views import View
-from . import rules, vectorized
-from .arraylike import OUTSIDE, ArrayLike, called, leader, spelled
-from .rearranging import arange
 from .traced_type import TracedType
 
 

@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..calling import Operand, outs_of
 from ..engines.calls.shortcut import Shortcuts
 from ..engines.engine import Engine, checked_engine
 from ..engines.executable import Executable
+from ..functions.calling import Operand, outs_of
 from ..memory.arrays import Array
 from ..memory.desc import MemoryDesc
 from ..memory.errors import InvalidArguments

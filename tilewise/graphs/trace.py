@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from ..calling import destination
 from ..engines.backend import Backend
 from ..engines.calls.arguments import Arguments, Feed, named
 from ..engines.engine import Engine
+from ..functions.calling import destination
 from ..memory.dlpack import HOST
 from ..memory.dtypes import DataType
 from ..memory.errors import InvalidArguments

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..calling import Symbolic
+from ..functions.calling import Symbolic
 from ..memory.errors import InvalidArguments, Unimplemented
 from ..primitives.graph.node import Node
 from ..primitives.graph.pointwise import Pointwise

@@ -1,0 +1,1 @@
+"""`fuse` traces a Python function into one graph."""

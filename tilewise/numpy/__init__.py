@@ -1,0 +1,1 @@
+"""What NumPy's spellings mean, for `jit` and for `fuse`."""

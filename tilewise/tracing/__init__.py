@@ -1,1 +1,0 @@
-"""Graphs, and functions that are traced into them."""
