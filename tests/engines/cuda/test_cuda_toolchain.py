@@ -62,7 +62,7 @@ def test_another_release_of_nvvm_compiles_afresh(compiler, monkeypatch):
 
 
 def test_one_driver_call_alone_is_newer_than_cuda_12_0():
-    root = Path(__file__).parents[2]
+    root = Path(__file__).parents[3]
     sources = [*(root / "engines").rglob("*.py"), *(root / "memory").rglob("*.py")]
     called = {name for path in sources for name in re.findall(r"\bcu\.cu([A-Z]\w+)", path.read_text())}
     assert called.difference(IN_CUDA_12_0) == {"CtxRecordEvent"}
