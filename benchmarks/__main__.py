@@ -9,8 +9,9 @@ import sys
 import traceback
 from pathlib import Path
 
-from . import peers, report, workloads
-from .suite import ROOT, Options, Result, cpu_name, versions
+from . import peers, report
+from .harness.suite import ROOT, Options, Result, cpu_name, versions
+from .workloads import table as workloads
 
 # A suite runs by default only if its statement succeeds.
 NEEDS = {
@@ -20,8 +21,8 @@ NEEDS = {
         if suite.endswith("gpu")
     },
     "awkward": "import cv2, torch",
-    "formats": "import benchmarks.format_references",
-    "shipped": "import benchmarks.shipped",
+    "formats": "import benchmarks.workloads.format_references",
+    "shipped": "import benchmarks.workloads.shipped",
     "pytorch": "import torch, transformers",
     "opencl": "import tilewise as tw; tw.engine('opencl', 0)",
 }

@@ -4,8 +4,19 @@ import json
 from pathlib import Path
 from typing import Any
 
-from . import awkward, calls, everyday, formats, in_pytorch, shapes, startup, sweep, tables, whole_programs
-from .suite import ROOT, Result
+from .harness.suite import ROOT, Result
+from .suites import (
+    awkward,
+    calls,
+    everyday,
+    formats,
+    in_pytorch,
+    shapes,
+    startup,
+    sweep,
+    tables,
+    whole_programs,
+)
 
 RESULTS = ROOT / "benchmarks" / "results"
 MODULES = dict.fromkeys(tables.SUITES, tables) | {"sweep": sweep, "calls": calls, "startup": startup}

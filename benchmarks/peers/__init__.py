@@ -7,7 +7,7 @@ The peers of the suites that run NumPy code have `everyday(function)`, which giv
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ..data import Array
+from ..harness.data import Array
 
 MODULES = {
     "tilewise": "ours",

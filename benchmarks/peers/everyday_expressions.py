@@ -8,7 +8,7 @@ import math
 import numpy as np
 from numexpr import evaluate
 
-from ..functions import EARTH_RADIUS_KM, MAGNUS_B, MAGNUS_C, PALETTE, Samples
+from ..workloads.functions import EARTH_RADIUS_KM, MAGNUS_B, MAGNUS_C, PALETTE, Samples
 
 
 def _f32(**constants):

@@ -7,8 +7,8 @@ from typing import Any
 import numexpr
 import numpy as np
 
-from ..data import Array, view
-from ..workloads import STEP, Row
+from ..harness.data import Array, view
+from ..workloads.table import STEP, Row
 from . import Job, Setup
 
 

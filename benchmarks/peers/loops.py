@@ -12,9 +12,9 @@ import numba
 import numpy as np
 from numba import prange
 
-from ..data import Array
-from ..functions import EARTH_RADIUS_KM, MAGNUS_B, MAGNUS_C, PALETTE, Samples
-from ..workloads import Row
+from ..harness.data import Array
+from ..workloads.functions import EARTH_RADIUS_KM, MAGNUS_B, MAGNUS_C, PALETTE, Samples
+from ..workloads.table import Row
 from . import Job, Setup
 from .ported_programs import PORTS
 

@@ -8,8 +8,8 @@ from ctypes import POINTER, byref, c_char_p, c_float, c_int, c_int64, c_size_t, 
 from dataclasses import replace
 from pathlib import Path
 
-from ..data import Array, view
-from ..workloads import EPS, GROUP, SUM_SCALES, Row, Tensor
+from ..harness.data import Array, view
+from ..workloads.table import EPS, GROUP, SUM_SCALES, Row, Tensor
 from . import Job, Setup
 
 # From dnnl_types.h.

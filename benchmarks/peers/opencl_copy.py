@@ -4,9 +4,9 @@ from functools import partial
 
 import pyopencl as cl
 
-from ..data import Array
-from ..devices import device
-from ..workloads import Row
+from ..harness.data import Array
+from ..harness.devices import device
+from ..workloads.table import Row
 from . import Job, Setup
 
 

@@ -8,10 +8,10 @@ import numpy as np
 
 import tilewise as tw
 
-from ..data import Array, view
-from ..devices import device
-from ..reference import REDUCTIONS
-from ..workloads import EPS, GROUP, STEP, SUM_SCALES, Row, Tensor
+from ..harness.data import Array, view
+from ..harness.devices import device
+from ..harness.reference import REDUCTIONS
+from ..workloads.table import EPS, GROUP, STEP, SUM_SCALES, Row, Tensor
 from . import Job, Setup
 
 

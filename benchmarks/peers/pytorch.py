@@ -5,9 +5,9 @@ from functools import partial
 
 import torch
 
-from ..data import Array, view
-from ..devices import device
-from ..workloads import GROUP, STEP, SUM_SCALES, Row, Tensor
+from ..harness.data import Array, view
+from ..harness.devices import device
+from ..workloads.table import GROUP, STEP, SUM_SCALES, Row, Tensor
 from . import Job, Setup, pytorch_reductions
 
 TYPES = {

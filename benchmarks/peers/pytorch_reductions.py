@@ -3,8 +3,8 @@
 import torch
 from torch.nn import functional
 
-from ..data import Array
-from ..workloads import EPS, Row
+from ..harness.data import Array
+from ..workloads.table import EPS, Row
 
 _E2M1_MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)
 

@@ -6,8 +6,8 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from ..data import Array, view
-from ..workloads import DTYPES, GROUP, STEP, SUM_SCALES, Row
+from ..harness.data import Array, view
+from ..workloads.table import DTYPES, GROUP, STEP, SUM_SCALES, Row
 from . import Job, Setup
 
 

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from benchmarks.peers.ported_programs import PORTS
-from benchmarks.programs import PROGRAMS
-from benchmarks.shipped import SHIPPED
+from benchmarks.workloads.programs import PROGRAMS
+from benchmarks.workloads.shipped import SHIPPED
 
 
 def arrays_in(value):

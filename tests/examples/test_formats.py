@@ -6,7 +6,7 @@ from conftest import need
 
 for module in ("torch", "bitsandbytes", "compressed_tensors", "gguf", "onnx", "onnxruntime", "torchao"):
     need(module)
-from benchmarks.format_references import PAIRS, stored  # noqa: E402
+from benchmarks.workloads.format_references import PAIRS, stored  # noqa: E402
 from examples import formats  # noqa: E402
 
 

@@ -6,7 +6,7 @@ from numba import njit, prange
 from numpy import ndarray
 from scipy.linalg import lapack
 
-from ...programs.library_calls import (
+from ...workloads.programs.library_calls import (
     BACKGROUND_DIFFUSIVITY,
     CABBELING,
     DISSIPATION_CONSTANT,

@@ -6,8 +6,8 @@ import numpy as np
 from numba import njit, prange, vectorize
 from numpy import ndarray
 
-from ...programs import long_formulas as original
-from ...programs.long_formulas import FREEZING_POINT, GRASS_ALBEDO, STEFAN_BOLTZMANN
+from ...workloads.programs import long_formulas as original
+from ...workloads.programs.long_formulas import FREEZING_POINT, GRASS_ALBEDO, STEFAN_BOLTZMANN
 
 # These helpers compile unchanged, and the ports call them on scalars.
 seawater_density = njit(error_model="numpy")(original.seawater_density)

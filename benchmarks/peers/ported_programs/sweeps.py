@@ -4,7 +4,7 @@ import numpy as np
 from numba import njit, prange
 from numpy import ndarray
 
-from ...programs.sweeps import MELT_FACTOR, RECESSION, HestonMarket, butterworth_low_pass
+from ...workloads.programs.sweeps import MELT_FACTOR, RECESSION, HestonMarket, butterworth_low_pass
 
 
 @njit(parallel=True)

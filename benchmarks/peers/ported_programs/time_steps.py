@@ -6,7 +6,14 @@ import numpy as np
 from numba import njit, prange
 from numpy import ndarray
 
-from ...programs.time_steps import GRAVITY, LATTICE_WEIGHTS, LATTICE_X, LATTICE_Y, OPPOSITE, ReactionRates
+from ...workloads.programs.time_steps import (
+    GRAVITY,
+    LATTICE_WEIGHTS,
+    LATTICE_X,
+    LATTICE_Y,
+    OPPOSITE,
+    ReactionRates,
+)
 
 
 @njit(parallel=True)

@@ -12,8 +12,8 @@ from same import assert_alike, defined, largest
 from support import sample
 
 import tilewise as tw
-from benchmarks.programs import PROGRAMS
-from benchmarks.whole_programs import TIME_STEPS
+from benchmarks.suites.whole_programs import TIME_STEPS
+from benchmarks.workloads.programs import PROGRAMS
 
 
 def on_gpu(cupy, values):

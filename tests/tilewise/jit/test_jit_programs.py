@@ -11,8 +11,8 @@ from numpy_programs import HELPERS, programs
 from same import assert_alike, assert_as_numpy, defined, largest
 
 import tilewise as tw
-from benchmarks.functions import CASES
-from benchmarks.programs import PROGRAMS
+from benchmarks.workloads.functions import CASES
+from benchmarks.workloads.programs import PROGRAMS
 from tilewise.jit.frames import Call
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -66,7 +66,7 @@ def test_the_benchmarks_programs_run_unchanged(name, forced):
 @pytest.mark.parametrize("share", range(4))
 def test_functions_that_packages_ship_give_their_own_answer(share, either_mode, regions, subtests):
     need("sklearn"), need("skimage")
-    from benchmarks.shipped import SHIPPED
+    from benchmarks.workloads.shipped import SHIPPED
 
     assert len(SHIPPED) >= 60
     for name in list(SHIPPED)[share::4]:

@@ -5,10 +5,10 @@ from functools import partial
 import numpy as np
 from tqdm import tqdm
 
+from ..harness.reference import WrongResult
+from ..harness.suite import Options, Result, attempt, bullets, failures, table
+from ..harness.timing import in_turns
 from . import tables
-from .reference import WrongResult
-from .suite import Options, Result, attempt, bullets, failures, table
-from .timing import in_turns
 
 SHAPE = 4096, 5504
 
@@ -18,7 +18,7 @@ def _row(name: str, matrix: np.ndarray, options: Options) -> Result:
 
     import tilewise as tw
 
-    from .format_references import PAIRS, stored
+    from ..workloads.format_references import PAIRS, stored
 
     package, ours, theirs, arguments = PAIRS[name](matrix)
     results = stored(ours(*arguments))
@@ -35,7 +35,7 @@ def _row(name: str, matrix: np.ndarray, options: Options) -> Result:
 def measure(options: Options) -> Result:
     import torch
 
-    from .format_references import PAIRS
+    from ..workloads.format_references import PAIRS
 
     torch.set_num_threads(options.threads)
     matrix, rows = np.random.default_rng(0).standard_normal(SHAPE, np.float32), []

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from ..harness.data import PERIOD, empty, tile
+from ..harness.devices import device
+from ..harness.reference import WrongResult
+from ..harness.suite import Options, Result, attempt, bullets, failures, table
+from ..harness.timing import in_turns
+from ..workloads.awkward_cases import CASES, Case
+from ..workloads.table import DTYPES
 from . import tables
-from .awkward_cases import CASES, Case
-from .data import PERIOD, empty, tile
-from .devices import device
-from .reference import WrongResult
-from .suite import Options, Result, attempt, bullets, failures, table
-from .timing import in_turns
-from .workloads import DTYPES
 
 MODULES = {"OpenCV": "cv2", "NumPy": "numpy", "PyTorch": "torch"}
 GPU_SCALE = 7

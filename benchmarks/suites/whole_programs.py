@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from tqdm import tqdm
 
+from ..harness.reference import WrongResult
+from ..harness.suite import ROOT, Options, Result, bullets, table
+from ..workloads.programs import PROGRAMS, SIZES
 from . import tables
-from .programs import PROGRAMS, SIZES
-from .reference import WrongResult
-from .suite import ROOT, Options, Result, bullets, table
 
 PEERS = {
     "programs": ("NumPy", "tilewise", "njit"),
@@ -51,7 +51,7 @@ class Problem(NamedTuple):
         """Return the function and its arguments, which are the same in every process."""
         rng = np.random.default_rng(0)
         if self.function not in PROGRAMS:
-            from .shipped import SHIPPED  # It takes seconds to import.
+            from ..workloads.shipped import SHIPPED  # It takes seconds to import.
 
             function, make = SHIPPED[self.function]
             return function, make(rng, SHIPPED_ELEMENTS[self.size])
@@ -110,7 +110,7 @@ def _first_call(problem: Problem, threads: int) -> float:
 
 def _problems(options: Options) -> list[Problem]:
     if options.suite == "shipped":
-        from .shipped import SHIPPED
+        from ..workloads.shipped import SHIPPED
 
         names = list(SHIPPED)
     else:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from .workloads import DTYPES, PACKED, Tensor
+from ..workloads.table import DTYPES, PACKED, Tensor
 
 Array = Any  # A NumPy, CuPy or PyTorch array.
 

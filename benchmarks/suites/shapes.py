@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .reference import WrongResult
-from .suite import Options, Result, table
+from ..harness.reference import WrongResult
+from ..harness.suite import Options, Result, table
 
 SHAPES = 400  # new ones for each row, of about 10,000 elements
 

@@ -10,13 +10,13 @@ from functools import partial
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
+from ..peers import MODULES, Job, Setup, onednn
+from ..workloads.table import Row
 from .data import POISON, random_block, tile
 from .devices import device
-from .peers import MODULES, Job, Setup, onednn
 from .reference import WrongResult
 from .suite import ROOT, describe
 from .timing import median_seconds, settle
-from .workloads import Row
 
 TIMEOUT = 120  # Seconds for any one answer, compiling included.
 
@@ -26,7 +26,7 @@ class Server:
 
     def start(self, setup: Setup) -> dict[str, Any]:
         self.setup, self.settles = setup, False
-        self.peer = importlib.import_module(f"{__package__}.peers.{MODULES[setup.peer]}")
+        self.peer = importlib.import_module(f"benchmarks.peers.{MODULES[setup.peer]}")
         self.device = device(setup.device)
         self.clock = self.device.clock
         return {"version": self.peer.start(setup), "device": self.device.name}
@@ -57,7 +57,7 @@ class Server:
 
     def prepare_program(self, problem: Any, reference_path: str) -> dict[str, Any]:
         """`problem` is a `whole_programs.Problem`. That module imports this one."""
-        from .whole_programs import clock_on_copies
+        from ..suites.whole_programs import clock_on_copies
 
         self.job, self.settles = None, True
         function, args = problem.load(on_gpu=self.setup.device == "cuda")

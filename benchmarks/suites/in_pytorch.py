@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from ..harness.suite import ROOT, Options, Result, attempt, bullets, failures, table
 from . import tables
-from .suite import ROOT, Options, Result, attempt, bullets, failures, table
 
 MODEL, TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 256
 MEGABYTES = 1, 3, 10, 30  # Of each operand.
@@ -57,7 +57,7 @@ def _function(name: str, dtype: str, device: str, turns: int) -> dict[str, float
 
     import tilewise as tw
 
-    from .layers import CASES
+    from ..workloads.layers import CASES
 
     function, make = CASES[name]
     torch.compiler.reset()
@@ -113,7 +113,7 @@ def _first_calls(threads: int) -> dict[str, float]:
 
 
 def _rows(options: Options) -> Iterator[Row]:
-    from .layers import CASES
+    from ..workloads.layers import CASES
 
     turns, on_gpu = 5 * options.rounds, options.suite.endswith("gpu")
     for library in () if on_gpu else ("NumPy", "PyTorch"):

@@ -11,11 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from . import calls, reference, workloads
-from .peers import Setup
-from .suite import Options, Result, bullets, table
-from .timing import SLOW
-from .worker import Worker
+from ..harness import reference
+from ..harness.suite import Options, Result, bullets, table
+from ..harness.timing import SLOW
+from ..harness.worker import Worker
+from ..peers import Setup
+from ..workloads import table as workloads
+from . import calls
 
 ALLOCATING = ("tilewise-alloc", "PyTorch-alloc", "NumPy-alloc")
 

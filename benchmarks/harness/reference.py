@@ -7,8 +7,8 @@ from collections.abc import Callable
 import numpy as np
 from ml_dtypes import float4_e2m1fn
 
+from ..workloads.table import DTYPES, EPS, GROUP, PACKED, STEP, SUM_SCALES, Row
 from .data import Array, empty, random_block, tile, view
-from .workloads import DTYPES, EPS, GROUP, PACKED, STEP, SUM_SCALES, Row
 
 ACTIVATIONS: dict[str, Callable[[float], float]] = {
     "relu": lambda x: max(x, 0.0),

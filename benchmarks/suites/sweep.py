@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from .data import PERIOD, POISON, empty, tile
-from .devices import device
-from .reference import WrongResult
-from .suite import Options, Result, attempt, bullets, table
-from .timing import Call, median_seconds
-from .workloads import DTYPES
+from ..harness.data import PERIOD, POISON, empty, tile
+from ..harness.devices import device
+from ..harness.reference import WrongResult
+from ..harness.suite import Options, Result, attempt, bullets, table
+from ..harness.timing import Call, median_seconds
+from ..workloads.table import DTYPES
 
 TYPES = ("f32", "f16", "bf16", "u8", "s8", "s32", "f64")
 

@@ -4,10 +4,10 @@ import functools
 
 import numpy as np
 
+from ..workloads.table import DTYPES, Row
 from . import data, reference
 from .data import Array
 from .timing import Call, wall_clock
-from .workloads import DTYPES, Row
 
 
 class Host:
@@ -66,7 +66,7 @@ class Cuda(Host):
         return self.torch.from_numpy(block).to("cuda")
 
     def check(self, row: Row, srcs: list[Array], got: Array, path: str) -> None:
-        from .peers import pytorch
+        from ..peers import pytorch
 
         want = pytorch.stored_bytes(pytorch.first(pytorch.spell(row)(*map(pytorch.typed, srcs, row.srcs))))
         dtype = pytorch.TYPES[row.dst.dtype]

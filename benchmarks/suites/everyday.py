@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from tqdm import tqdm
 
+from ..harness.reference import WrongResult
+from ..harness.suite import Options, Result, bullets, table
 from . import tables
-from .reference import WrongResult
-from .suite import Options, Result, bullets, table
 
 PEERS = ("NumPy", "tilewise", "numexpr", "njit")
 REWRITTEN = ("numexpr", "njit")
@@ -29,7 +29,7 @@ class Problem(NamedTuple):
 
     def load(self) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
         """The function and its arguments, the same in every process."""
-        from .functions import CASES  # It needs SciPy, which the other suites do without.
+        from ..workloads.functions import CASES  # It needs SciPy, which the other suites do without.
 
         function, make = CASES[self.function]
         return function, *make(np.random.default_rng(0), self.elements)

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from .data import Array
-from .reference import WrongResult
-from .suite import Options, Result, describe, table
-from .timing import Call, Clock, in_turns, wall_clock
+from ..harness.data import Array
+from ..harness.reference import WrongResult
+from ..harness.suite import Options, Result, describe, table
+from ..harness.timing import Call, Clock, in_turns, wall_clock
 
 # Spellings by name, the baseline first. Each is a call, its output or None, and the right result.
 Spellings = dict[str, tuple[Call, Array, Array]]

@@ -8,7 +8,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 
 Result = dict[str, Any]  # As stored in JSON. Whatever went wrong is under a key "failed", at any depth.
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from .suite import ROOT, Options, Result, bullets, failures, table
+from ..harness.suite import ROOT, Options, Result, bullets, failures, table
 
 TIMEOUT = 120
 

@@ -1,0 +1,1 @@
+"""What every suite shares: workers, devices, clocks, data and reference results."""
