@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ..memory.adapters.library import Allocator, Library
+from ..memory.adapters.adapter import Adapter, Allocator
 from ..memory.arrays import MEMORY, library_of
 from ..memory.desc import MemoryDesc, first_byte, is_dense, origin
 from ..memory.dlpack import unsigned_view
@@ -70,7 +70,7 @@ class Backend:
         """Bytes that are used on `stream` alone, and dropped before the call that asked for them returns."""
         return self.allocate(nbytes, stream)
 
-    def allocator(self, library: Library, desc: MemoryDesc, device: Any) -> Allocator | None:
+    def allocator(self, library: Adapter, desc: MemoryDesc, device: Any) -> Allocator | None:
         """What makes a result that is an array of `library`; see `Library.allocator`."""
         return library.allocator(desc, device)
 
@@ -134,11 +134,11 @@ class Backend:
         """Order pending work on `buffer` before what another library does on `stream`; give its handle."""
         return None
 
-    def stream_for(self, libraries: Iterable[Library | None]) -> Stream:
+    def stream_for(self, libraries: Iterable[Adapter | None]) -> Stream:
         """On an engine that is not asynchronous, the stream for all calls on arrays of these libraries."""
         return self.stream
 
-    def outliner(self, libraries: Sequence[Library]) -> Callable[..., bytes] | None:
+    def outliner(self, libraries: Sequence[Adapter]) -> Callable[..., bytes] | None:
         """A native function that tells calls on such arrays apart, if there is one. See `shortcut`."""
         return None
 

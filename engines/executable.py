@@ -38,7 +38,7 @@ class Order(NamedTuple):
         return [words[pick] for pick in self.picks]
 
 
-class _Step(NamedTuple):
+class _ChainLink(NamedTuple):
     launcher: Launcher
     args: tuple[int, ...]
     born: list[tuple[int, int]]  # the temporaries that it is first to use, and their sizes
@@ -48,7 +48,7 @@ class _Step(NamedTuple):
 class Chain(Launcher):
     """Launches several stages in turn. Each temporary lives from its first stage to its last."""
 
-    def __init__(self, engine: Backend, steps: Sequence[_Step]) -> None:
+    def __init__(self, engine: Backend, steps: Sequence[_ChainLink]) -> None:
         self._engine, self.steps = engine, steps
 
     def launch(self, words: Sequence[Any], stream: Stream, events: Any = None) -> None:
@@ -92,12 +92,13 @@ class Executable(NamedTuple):
                 picks.append(arg if arg < given else 0)
         return Order(tuple(scalars), tuple(picks))
 
-    def _steps(self) -> list[_Step]:
+    def _steps(self) -> list[_ChainLink]:
         plan, given = self.plan, self.plan.inputs + self.plan.outputs
         steps = [
-            _Step(launcher, s.args, [], []) for launcher, s in zip(self.launchers, plan.stages, strict=True)
+            _ChainLink(launcher, s.args, [], [])
+            for launcher, s in zip(self.launchers, plan.stages, strict=True)
         ]
-        steps[:0] = [_Step(self.check, tuple(range(plan.inputs)), [], [])] if self.check else []
+        steps[:0] = [_ChainLink(self.check, tuple(range(plan.inputs)), [], [])] if self.check else []
         last_use = {arg: step for step in steps for arg in step.args if arg >= given}
         for step in steps:
             for arg in step.args:
@@ -196,7 +197,7 @@ def _byte_copy(engine: Backend, nbytes: int) -> Launch:
         return through_host
 
 
-class _Foreign(Launcher):
+class _UserLauncher(Launcher):
     def __init__(
         self, name: str, args: Sequence[Any], engine: Backend, function: Callable[..., None]
     ) -> None:
@@ -217,7 +218,7 @@ class _Foreign(Launcher):
 
 def with_memory(name: str, args: Sequence[Any], engine: Backend, function: Callable[..., None]) -> Launcher:
     """Calls a user's function with a Memory for each tensor, and the value of each number."""
-    return later(_Foreign, name, args, engine, function)
+    return later(_UserLauncher, name, args, engine, function)
 
 
 def custom_launcher(plan: Plan, stage: Stage, engine: Backend) -> Launcher:

@@ -30,14 +30,14 @@ from .prepass import deferred_prepass, prepass
 from .streams import Stream
 
 _UNREAD = ctypes.c_uint64()  # where the CPU's kernels report after a pass has already looked
-Words = tuple[tuple[int, int], ...]  # places among a stage's arguments, and the word for each
+SuppliedWords = tuple[tuple[int, int], ...]  # places among a stage's arguments, and the word for each
 Planning = Callable[[Dataflow, Sequence[tuple[int, MemoryDesc]]], Plan]
 
 
 class _Reporting(Launcher):
     """A stage that takes some words that are the same for every call: an address, bounds and codes."""
 
-    def __init__(self, launcher: Launcher, words: Words) -> None:
+    def __init__(self, launcher: Launcher, words: SuppliedWords) -> None:
         self.name, self._launcher = launcher.name, launcher
         self._words = [(place, word % 2**64) for place, word in words]
 
@@ -63,7 +63,9 @@ class _Confirming(_Reporting):
     A spare lane may report too, so a report only starts the pass that looks at those inputs, and may raise.
     """
 
-    def __init__(self, launcher: Launcher, words: Words, address: int, count: int, look: Launcher) -> None:
+    def __init__(
+        self, launcher: Launcher, words: SuppliedWords, address: int, count: int, look: Launcher
+    ) -> None:
         super().__init__(launcher, words)
         self._address, self._count, self._look = address, count, look
 
@@ -118,7 +120,7 @@ def _numbers(address: int, limits: Sequence[Limit], code_of: Callable[[Any], int
     return [address, *(number for each in limits for number in (each.low, each.high, code_of(each.error)))]
 
 
-def _words(stage: Stage, supplied: dict[int, int], numbers: Sequence[int]) -> Words:
+def _words(stage: Stage, supplied: dict[int, int], numbers: Sequence[int]) -> SuppliedWords:
     return tuple((place, numbers[supplied[arg]]) for place, arg in enumerate(stage.args) if arg in supplied)
 
 

@@ -9,8 +9,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from .adapters.adapter import Adapter, Inspected
 from .adapters.cupy import CuPy
-from .adapters.library import Inspected, Library
 from .adapters.numpy import NumPy, NumPyScalar
 from .adapters.protocols import CudaArray, DLPack, Jax
 from .adapters.torch import Torch
@@ -31,7 +31,7 @@ class _Interfaced(Protocol):
 Array = _Shares | _Interfaced  # an array of any library that is supported, or a Memory
 
 
-class _Tilewise(Library):
+class _Tilewise(Adapter):
     """A Memory's address is that of its buffer, and its offset comes before its strides."""
 
     stream_ordered = False
@@ -64,8 +64,8 @@ class _Tilewise(Library):
             holder.library.claim(holder.owner)
 
 
-NUMPY: Library = NumPy()
-MEMORY: Library = _Tilewise()
+NUMPY: Adapter = NumPy()
+MEMORY: Adapter = _Tilewise()
 _instance = functools.cache(lambda adapter: adapter())
 
 
@@ -74,7 +74,7 @@ def _is(kind: type, module: str, name: str) -> bool:
     return base is not None and issubclass(kind, base)
 
 
-def _library_of(kind: type) -> Library:
+def _library_of(kind: type) -> Adapter:
     """The adapter for arrays of the class `kind`."""
     if _is(kind, "numpy.ma", "MaskedArray"):
         raise InvalidArguments("a masked array's mask would be ignored; pass array.filled(...) or array.data")
@@ -98,7 +98,7 @@ def _library_of(kind: type) -> Library:
 _by_kind = functools.lru_cache(maxsize=256)(_library_of)
 
 
-def library_of(array: Any) -> Library:
+def library_of(array: Any) -> Adapter:
     try:
         return _by_kind(type(array))  # type: ignore[arg-type]
     except InvalidArguments:
@@ -107,10 +107,10 @@ def library_of(array: Any) -> Library:
         return _instance(CudaArray)
 
 
-_on_cuda: dict[str, Library] = {}
+_on_cuda: dict[str, Adapter] = {}
 
 
-def cuda_libraries() -> Iterable[Library]:
+def cuda_libraries() -> Iterable[Adapter]:
     """Those that the program is using on CUDA, and that have a current stream."""
     global _on_cuda
     if "torch" not in _on_cuda and getattr(sys.modules.get("torch.cuda"), "is_initialized", bool)():

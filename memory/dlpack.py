@@ -37,7 +37,7 @@ _FP4_PAIR = 17, 4, 2  # code, bits and lanes
 _TYPE_CODES = {dtype: code for (code, _), dtype in _TYPES.items()}
 
 
-class _Tensor(ctypes.Structure):
+class _DLTensor(ctypes.Structure):
     _fields_ = (
         ("data", ctypes.c_size_t),
         ("device_type", ctypes.c_int32),
@@ -58,7 +58,7 @@ class _Versioned(ctypes.Structure):
         ("manager", ctypes.c_void_p),
         ("deleter", ctypes.c_void_p),
         ("flags", ctypes.c_uint64),
-        ("tensor", _Tensor),
+        ("tensor", _DLTensor),
     )
 
 
@@ -68,11 +68,11 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
-def _open(capsule: Any) -> tuple[_Tensor, int]:
+def _open(capsule: Any) -> tuple[_DLTensor, int]:
     name = _capsule_name(capsule)
     pointer = _capsule_pointer(capsule, name)
     if name == b"dltensor":
-        return _Tensor.from_address(pointer), 0
+        return _DLTensor.from_address(pointer), 0
     if name != b"dltensor_versioned":
         raise BufferError(f"its capsule is named {name!r}")
     managed = _Versioned.from_address(pointer)

@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, settings
 import tilewise as tw
 from tilewise.engines.calls import site
 from tilewise.fuse.function import Fused
-from tilewise.jit.frames import Call
+from tilewise.jit.frames import JitCall
 from tilewise.jit.regions.region import Region
 
 # PoCL would compile each kernel again for every size of work group.
@@ -75,12 +75,12 @@ def regions(monkeypatch):
 @pytest.fixture
 def forced(monkeypatch):
     """Makes kernels of all regions, however small their arrays."""
-    monkeypatch.setattr(Call, "is_forced", True)
+    monkeypatch.setattr(JitCall, "is_forced", True)
 
 
 @pytest.fixture(params=["unforced", "forced"])
 def either_mode(request, monkeypatch):
-    monkeypatch.setattr(Call, "is_forced", request.param == "forced")
+    monkeypatch.setattr(JitCall, "is_forced", request.param == "forced")
 
 
 @pytest.fixture

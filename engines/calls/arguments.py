@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...memory.adapters.library import Library
+from ...memory.adapters.adapter import Adapter
 from ...memory.arrays import NUMPY, library_of
 from ...memory.errors import Error, InvalidArguments
 from ...primitives.descriptors.attributes import NUMBERS, as_number
 from ...primitives.graph.promotion import scalar_type
 from ..backend import Backend
 
-Names = Callable[[int], str]  # what errors call each operand
+OperandNames = Callable[[int], str]  # what errors call each operand
 
 
-def named(*names: str, count: int = 0) -> Names:
+def named(*names: str, count: int = 0) -> OperandNames:
     """A name that ends in "[]" stands for a list of `count`."""
 
     def name(index: int) -> str:
@@ -71,9 +71,9 @@ class Arguments:
         self,
         operands: Sequence[Any],
         outs: Sequence[Any],
-        names: Names,
+        names: OperandNames,
         output: str = "out",
-        adapter: Library | None = None,
+        adapter: Adapter | None = None,
     ) -> None:
         self.values = values = (*operands, *outs)
         self.inputs, self.names, self.output = (inputs := len(operands)), names, output

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ...memory.adapters.library import Allocator, Library
+from ...memory.adapters.adapter import Adapter, Allocator
 from ...memory.arrays import MEMORY
 from ...memory.desc import MemoryDesc, is_strided, origin
 from ...memory.overlap import meeting
@@ -19,11 +19,11 @@ from .arguments import Arguments
 from .cache import Entry
 
 
-class Form(NamedTuple):
+class CallForm(NamedTuple):
     """What a prepared call has in common with those on other shapes."""
 
     engine: Backend
-    libraries: tuple[Library | None, ...]  # of each value
+    libraries: tuple[Adapter | None, ...]  # of each value
     first: int  # the first array, of whose kind the results are
     self_ordered: bool  # the arrays are all of one library, which keeps them safe on its own stream
     order: Order
@@ -37,7 +37,7 @@ class Form(NamedTuple):
 class Prepared(Entry):
     def __init__(
         self,
-        form: Form,
+        form: CallForm,
         launch: Launch,
         results: Sequence[Allocator | MemoryDesc],
         shifts: Sequence[int],  # from each array's element 0 down to its lowest byte, if any runs backwards
@@ -61,7 +61,7 @@ class Prepared(Entry):
             word - shift if shift else word for word, shift in zip(arguments.words, self.shifts, strict=True)
         ]
 
-    def _lenders(self, arguments: Arguments) -> list[tuple[Library, Any]]:
+    def _lenders(self, arguments: Arguments) -> list[tuple[Adapter, Any]]:
         """The library and the holder of each operand that belongs to one."""
         return [
             (holder.library, holder.owner) if library is MEMORY else (library, holder)
@@ -178,7 +178,7 @@ def prepare(
     terms: Sequence[Any],
     devices: Sequence[Any],
     executable: Executable,
-    forms: dict[Form, Form],
+    forms: dict[CallForm, CallForm],
 ) -> Prepared:
     """`forms` makes those that are equal one object."""
     if executable.for_new_results and len(terms) == arguments.inputs:
@@ -195,7 +195,7 @@ def prepare(
     )
     self_ordered = len(set(filter(None, libraries))) == 1 and library.stream_ordered
     order, launch = executable.launch()
-    form = Form(
+    form = CallForm(
         executable.engine,
         libraries,
         first,

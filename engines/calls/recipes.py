@@ -52,7 +52,7 @@ def record(
                     size = sizes[value] = sizes[value] if value in sizes else tape.input(value)
                 given[part][n] = size if given[part][n] > 0 else -size
         symbolic = [tuple(part) for part in given]
-        return _defined(*_Writer(tape, symbolic).source(plan(symbolic), guarded=True))
+        return _defined(*_RecipeWriter(tape, symbolic).source(plan(symbolic), guarded=True))
 
 
 def _defined(text: str, names: dict[str, Any]) -> Recipe:
@@ -66,7 +66,7 @@ def _on_demand(text: str, names: dict[str, Any]) -> Recipe:
     return lambda key: recipe()(key)
 
 
-class _Writer:
+class _RecipeWriter:
     def __init__(self, tape: Tape, geometry: Sequence[tuple[Any, ...]]) -> None:
         self._tape, self._geometry = tape, geometry
         self._names: dict[str, Any] = {"new": tuple.__new__, "partial": functools.partial}
@@ -183,7 +183,7 @@ class _Writer:
         if id(tree) in self._known:
             return self._known[id(tree)]
         if isinstance(tree, Lazy):
-            recipe = _on_demand(*_Writer(self._tape, self._geometry).source(*tree.args))
+            recipe = _on_demand(*_RecipeWriter(self._tape, self._geometry).source(*tree.args))
             text = f"partial({self._spelled(recipe)}, key)"
         elif isinstance(tree, Later):
             args = list(map(self._spelled, tree.args))

@@ -30,7 +30,7 @@ from ..backend import Backend
 from ..executable import VERBOSE
 from .arguments import Arguments, Feed
 from .cache import KEPT, now
-from .prepared import Form
+from .prepared import CallForm
 
 Shortcut = Callable[[Sequence[Any], Any], Any]
 General = Callable[[Any, Any, Any], Any]
@@ -87,7 +87,7 @@ class Shortcuts:
         self.run = run
 
     def written(
-        self, site: Any, family: Any, form: Form, arguments: Arguments, feeds: Sequence[Feed | None]
+        self, site: Any, family: Any, form: CallForm, arguments: Arguments, feeds: Sequence[Feed | None]
     ) -> Shortcut | None:
         """Return the shortcut for a family's calls on values of these classes, or None if there is none."""
         key = family, id(form), *map(type, arguments.values)
@@ -108,7 +108,7 @@ class Shortcuts:
 
 
 def _write(
-    site: Any, family: Any, form: Form, arguments: Arguments, feeds: Sequence[Feed | None]
+    site: Any, family: Any, form: CallForm, arguments: Arguments, feeds: Sequence[Feed | None]
 ) -> Shortcut | None:
     values, engine = arguments.values, form.engine
     ordered = not engine.asynchronous or form.self_ordered or set(form.libraries) <= {MEMORY, None}
@@ -118,7 +118,7 @@ def _write(
     )
     if VERBOSE or len(values) > _MAX_VALUES or not (form.allocates and ordered and plain):
         return None
-    writer = _Writer(form, arguments, [*feeds, *[None] * (len(values) - len(feeds))], site.holes)
+    writer = _ShortcutWriter(form, arguments, [*feeds, *[None] * (len(values) - len(feeds))], site.holes)
     first = [*writer.unpack(), *writer.numbers(), *writer.by_outline()]
     checks = [*writer.inspect(), *writer.find(), *writer.compare_spans(), *writer.stream(), *writer.learn()]
     body = ["try:", *_indented([*first, *checks]), "except REFUSALS: return None", *writer.launch()]
@@ -132,11 +132,11 @@ def _write(
     return names.pop("shortcut")
 
 
-class _Writer:
+class _ShortcutWriter:
     """Each method gives the next lines, and adds the names that they use. `#` stands for a value's number."""
 
     def __init__(
-        self, form: Form, arguments: Arguments, feeds: Sequence[Feed | None], holes: Sequence[int]
+        self, form: CallForm, arguments: Arguments, feeds: Sequence[Feed | None], holes: Sequence[int]
     ) -> None:
         self.form, self.arguments, self.feeds, self.holes = form, arguments, feeds, holes
         self.count, self.outs = len(feeds), range(arguments.inputs, len(feeds))

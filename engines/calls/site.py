@@ -15,7 +15,7 @@ from ..backend import Backend
 from ..executable import Executable
 from .arguments import Arguments, Feed
 from .cache import Cache, Entry
-from .prepared import Form, Prepared, prepare
+from .prepared import CallForm, Prepared, prepare
 from .recipes import Geometry, Recipe, record
 from .shortcut import Shortcuts
 
@@ -23,20 +23,22 @@ Build = Callable[[list[Any], list[Any]], Executable]  # from each value's descri
 _RECIPES = 32  # that a family keeps, and may record before any has served
 _RECORDING = 6  # takes about as long as so many plain plannings
 _RECORDED_VALUES = 64
-Places = frozenset[tuple[int, int]]  # in a geometry: (which tuple, where in it)
+GeometryPlaces = frozenset[tuple[int, int]]  # in a geometry: (which tuple, where in it)
 
 
 class _Family(Entry):
     def __init__(self, weight: int) -> None:
         self.weight = weight
         self.general = True  # see `Executable`
-        self.forms: dict[Form, Form] = {}
+        self.forms: dict[CallForm, CallForm] = {}
         self.recipes: tuple[Recipe, ...] = ()  # the one that served last comes first
         self.planned: tuple[Geometry, ...] = ()  # the latest that no recipe served
-        self.changes = collections.Counter[Places]()  # how those differed from their nearest forerunners
+        self.changes = collections.Counter[
+            GeometryPlaces
+        ]()  # how those differed from their nearest forerunners
         self.credit = _RECORDING * _RECIPES  # which recordings spend, and other new geometries earn
 
-    def varying(self, geometry: Geometry) -> Places:
+    def varying(self, geometry: Geometry) -> GeometryPlaces:
         """What a recipe for this geometry should leave open, or nothing if one would not pay yet.
 
         The less is open, the quicker it replays. So that is just how it differs from the nearest other.
@@ -51,7 +53,7 @@ class _Family(Entry):
             for earlier in self.planned
         )
 
-        def extents(places: Places) -> int:
+        def extents(places: GeometryPlaces) -> int:
             return len({geometry[part][n] for part, n in places if part % 2 == 0})
 
         places = min(differences, key=lambda each: (extents(each), len(each)), default=frozenset[Any]())

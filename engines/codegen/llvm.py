@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 from ...primitives.scalar import composites
-from ...primitives.scalar.expression import Builder, Routine, Value, bits_of, constant, select
+from ...primitives.scalar.expression import Routine, ScalarBuilder, Value, bits_of, constant, select
 
 _FLOATS = {"f16": "half", "f32": "float", "f64": "double"}
 _CASTS = ("sext", "zext", "trunc", "bitcast", "sitofp", "uitofp", "fptosi", "fptoui", "fpext", "fptrunc")
@@ -39,7 +39,7 @@ def typed(value: Value) -> str:
     return f"{value.builder.spell(value.type)} {value.ref}"
 
 
-class Llvm(Builder):
+class Llvm(ScalarBuilder):
     """One module under construction. Its values have `lanes` lanes; `vectors` gives a wider view of it."""
 
     attributes = "nounwind noinline"  # of its functions

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ...memory.adapters.library import Allocator, Library
+from ...memory.adapters.adapter import Adapter, Allocator
 from ...memory.adapters.torch import Torch
 from ...memory.arrays import MEMORY, NUMPY
 from ...memory.desc import MemoryDesc, byte_strides
@@ -33,14 +33,14 @@ class CpuEngine(Engine):
         self._lists["reduction"] = (*REDUCTIONS, None)
         self._among_pytorch = Stream(self)
 
-    def stream_for(self, libraries: Iterable[Library | None]) -> Stream:
+    def stream_for(self, libraries: Iterable[Adapter | None]) -> Stream:
         on_tensors = any(library is MEMORY or isinstance(library, Torch) for library in libraries)
         stream = self._among_pytorch if on_tensors else self.stream
         if not stream.team and (on_tensors or openmp.pinned_cpus()):
             stream.team = openmp.team()
         return stream
 
-    def outliner(self, libraries: Sequence[Library]) -> Callable[..., bytes] | None:
+    def outliner(self, libraries: Sequence[Adapter]) -> Callable[..., bytes] | None:
         return (
             builtins.outliner()
             if set(libraries) == {NUMPY} and len(libraries) <= builtins.MAX_OUTLINED
@@ -59,7 +59,7 @@ class CpuEngine(Engine):
         array, address = recycling.recycled((nbytes,), np.uint8)
         return Buffer(address, nbytes, array)
 
-    def allocator(self, library: Library, desc: MemoryDesc, device: Any) -> Allocator | None:
+    def allocator(self, library: Adapter, desc: MemoryDesc, device: Any) -> Allocator | None:
         if library is not NUMPY or desc.nbytes < recycling.LEAST_BYTES:
             return super().allocator(library, desc, device)
         return later(functools.partial, recycling.recycled, desc.shape, desc.dtype.numpy, byte_strides(desc))

@@ -11,7 +11,7 @@ from ..codegen.patterns import Pattern, decline_unless
 from ..engine import Generated
 from ..launcher import Launcher
 from .launcher import launcher_for
-from .reference import Interpreter
+from .reference import ReferenceLauncher
 from .runtime.driver import MAX_OPERANDS
 
 
@@ -36,7 +36,7 @@ class _Reference(Generated):
         return "it interprets no compiled function" if any(p.has("call") for p, _ in stage.sweeps) else None
 
     def compile(self, stage: Stage, engine: Any) -> Launcher:
-        return later(Interpreter, self.name, stage)
+        return later(ReferenceLauncher, self.name, stage)
 
 
 IMPLEMENTATIONS = (

@@ -68,7 +68,7 @@ def _out_of_memory() -> Any:
     raise OutOfMemory("cannot allocate a kernel's buffers on the host")
 
 
-class _Shared(NamedTuple):
+class _CpuStage(NamedTuple):
     """What the launchers of one stage have in common, whatever its extents."""
 
     name: str
@@ -77,7 +77,7 @@ class _Shared(NamedTuple):
 
 
 class CpuLauncher(Launcher):
-    def __init__(self, shared: _Shared, jobs: tuple[bytes, ...]) -> None:
+    def __init__(self, shared: _CpuStage, jobs: tuple[bytes, ...]) -> None:
         (self.name, self._shuffles, self._run), self._jobs = shared, jobs
 
     def launch(self, words: Sequence[int], stream: Stream) -> None:
@@ -104,7 +104,7 @@ class CpuLauncher(Launcher):
 class _Streaming(Launcher):
     """A large stage has tables for each alignment of its first output, which is argument 0."""
 
-    def __init__(self, shared: _Shared, stage: Stage) -> None:
+    def __init__(self, shared: _CpuStage, stage: Stage) -> None:
         self.name, self._shared, self._stage = shared.name, shared, stage
         self._launchers: dict[int, CpuLauncher] = {}
 
@@ -133,7 +133,7 @@ def launcher_for(name: str, stage: Stage, shuffles: bool) -> Launcher:
 
 
 def _direct(name: str, stage: Stage, shuffles: bool) -> Launcher:
-    shared = _Shared(name, shuffles, builtins.runner())
+    shared = _CpuStage(name, shuffles, builtins.runner())
     if stage.folds or stage.nbytes < LARGE_BYTES:
         return later(CpuLauncher, shared, jobs(schedule(stage, shuffles)))
     # A replay tiles it afresh, which takes less time than its run.

@@ -15,7 +15,7 @@ from ...primitives.planning.plan import Stage
 from ...primitives.planning.rows import Rows
 from ...primitives.scalar import composites
 from ...primitives.scalar.combiners import COMBINERS, Partial
-from ...primitives.scalar.expression import Builder, Operand, Program, Role, Value, bits_of, select
+from ...primitives.scalar.expression import Operand, Program, Role, ScalarBuilder, Value, bits_of, select
 from ..launcher import Launcher
 from ..streams import Stream
 
@@ -64,7 +64,7 @@ def _fma(a: Any, b: Any, c: Any) -> Any:
     )
 
 
-class _Arrays(Builder):
+class _Arrays(ScalarBuilder):
     """A builder whose values are arrays."""
 
     def apply(self, op: str, type: str, args: Sequence[Value], literal: Any = None) -> Value:
@@ -91,7 +91,7 @@ class _Arrays(Builder):
         return Value(self, type, result.view(_dtype(type)))
 
 
-class _Elements:
+class _OperandElements:
     """Some elements of one operand, by their offsets."""
 
     def __init__(self, operand: Operand, word: int, offsets: np.ndarray[Any, Any]) -> None:
@@ -129,7 +129,7 @@ def _moved(offsets: np.ndarray[Any, Any], loops: Sequence[Loop], points: np.ndar
 
 def _input(builder: _Arrays, operand: Operand, word: int, offsets: np.ndarray[Any, Any]) -> Any:
     def read(places: np.ndarray[Any, Any]) -> Value:
-        return Value(builder, operand.register, _Elements(operand, word, places).read())
+        return Value(builder, operand.register, _OperandElements(operand, word, places).read())
 
     if operand.role is Role.TABLE:
         return lambda distance: read(offsets + distance.ref.view(np.int64))
@@ -142,7 +142,7 @@ def _interpret(program: Program, box: Box, words: Sequence[int], points: np.ndar
     builder = _Arrays()
     inputs = [_input(builder, *place) for place in places[program.outputs :]]
     for place, result in zip(places, program.evaluate(builder, inputs), strict=False):
-        _Elements(*place).write(result.ref)
+        _OperandElements(*place).write(result.ref)
 
 
 class _RowArrays(_Arrays):
@@ -191,7 +191,7 @@ def _interpret_rows(program: Program, rows: Rows, words: Sequence[int], points: 
     every = _moved(starts, rows.along, np.arange(length)[None] + piece * rows.length * (len(rows.along) > 1))
     offsets = [every[n] if operand.varies else starts[n] for n, operand in enumerate(program.operands)]
     elements = list(
-        map(_Elements, program.operands, (words[arg] for arg in rows.box.args), map(np.ravel, offsets))
+        map(_OperandElements, program.operands, (words[arg] for arg in rows.box.args), map(np.ravel, offsets))
     )
     builder, pairs = _RowArrays(rows, (len(points), length)), list(zip(elements, offsets, strict=True))
     inputs = [
@@ -210,7 +210,7 @@ def _slabs(count: int, size: int) -> Iterator[np.ndarray[Any, Any]]:
     return (np.arange(start, min(start + size, count)) for start in range(0, count, size))
 
 
-class Interpreter(Launcher):
+class ReferenceLauncher(Launcher):
     def __init__(self, name: str, stage: Stage) -> None:
         self.name, self._stage = name, stage
 

@@ -12,7 +12,7 @@ from ...primitives.scalar.expression import Value, bits_of
 from ..codegen.llvm import Llvm, Variable, typed
 from ..gpu.kernels.code import THREADS, Divisor, consecutive_items
 from ..gpu.kernels.elementwise import KernelKey
-from .tables import ENTRY_WORDS, Lookup
+from .tables import ENTRY_WORDS, BoxFinder
 
 ENTRY = "tilewise"
 _REGISTERS = {"i16": "h", "i32": "r", "i64": "l", "f32": "f", "f64": "d"}
@@ -27,7 +27,7 @@ class CudaCode(Llvm):
     For many boxes that argument only leads to a table in device memory; see `tables`.
     """
 
-    def __init__(self, capability: int, lookup: Lookup) -> None:
+    def __init__(self, capability: int, lookup: BoxFinder) -> None:
         super().__init__()
         self._capability, self._lookup = capability, lookup
         self._positions, self._words, self.dynamic_shared = 0, 0, 0
@@ -39,7 +39,7 @@ class CudaCode(Llvm):
                 self.call("i32", f"llvm.nvvm.read.ptx.sreg.{r}.x") for r in ("tid", "ctaid")
             )
             self._thread &= kernel.threads - 1  # lets the compiler fold a tile's index arithmetic
-            if self._lookup is not Lookup.NOBODY:
+            if self._lookup is not BoxFinder.NOBODY:
                 stack.enter_context(self.when(self._find_box(len(kernel.access))))
             kernel.emit(self)
         shape = f"{{[{self._positions} x i64], [{self._words} x i32]}}"
@@ -54,7 +54,7 @@ class CudaCode(Llvm):
         """Turn to the record of this block's or this thread's box, and say whether it may have work."""
         table, turn = self.position(0), self.parameter()
         entries, shift = Divisor.read(self), self.parameter().resized("i64")
-        by_block = self._lookup is Lookup.BLOCK
+        by_block = self._lookup is BoxFinder.BLOCK
         lap, slot = entries.split(self._block if by_block else self._block * THREADS + self._thread)
         record, place, count, _ = self.load(0, table + slot.resized("i64") * (4 * ENTRY_WORDS), "i32", 4)
         self._record = start = table + record.resized("i64")
@@ -69,7 +69,7 @@ class CudaCode(Llvm):
         return self._block < stop.resized("i32")
 
     def items(self, count: int) -> list[Value]:
-        if self._lookup is not Lookup.THREAD:
+        if self._lookup is not BoxFinder.THREAD:
             return consecutive_items(self, count)
         first, step, band = self._column
         return [first + (band * count + n) * step for n in range(count)]

@@ -11,7 +11,7 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from ...memory.adapters.library import Queue
+from ...memory.adapters.adapter import Queue
 from ...memory.errors import DeviceError, OutOfMemory
 from ...memory.symbolic import packed
 from ...memory.system import CUDA_DRIVER

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver as cu
 
-from ...memory.adapters.library import Queue
+from ...memory.adapters.adapter import Queue
 from ...memory.arrays import cuda_libraries
 from ...memory.dlpack import CURRENT_STREAM, UNORDERED
 from ...memory.errors import DeviceError, InvalidArguments

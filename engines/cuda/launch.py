@@ -16,13 +16,13 @@ from ..gpu.schedule.geometry import Work, position_scales
 from . import compiler
 from .code import ENTRY, CudaCode
 from .driver import grid_of
-from .tables import Lookup, needs_table, table_for
+from .tables import BoxFinder, needs_table, table_for
 
 
 class _Loaded:
     """A kernel on a device."""
 
-    def __init__(self, engine: Any, kernel: KernelKey, lookup: Lookup) -> None:
+    def __init__(self, engine: Any, kernel: KernelKey, lookup: BoxFinder) -> None:
         code = CudaCode(engine.capability, lookup)
         self.engine, self._source, self.shared = engine, code.kernel(kernel), code.dynamic_shared
         image = compiler.to_cubin(self._source, engine.capability)
@@ -41,7 +41,7 @@ def _passes(kernel: KernelKey, words: Sequence[int]) -> list[bytes]:
     return [packed("I", [turn, *words[1:], *[0] * (len(words) % 2)]) for turn in range(kernel.passes)]
 
 
-class _Launch:
+class _LoadedLaunch:
     def __init__(self, kernel: _Loaded, grid: bytes, passes: Sequence[bytes], where: Any) -> None:
         self._kernel, self._grid, self._passes, self._where = kernel, grid, passes, where
 
@@ -54,7 +54,7 @@ class _Launch:
         return self._kernel.source()
 
 
-class _BoxLaunch(_Launch):
+class _BoxLaunch(_LoadedLaunch):
     """`where` has the argument, the scale and the offset of each operand's position."""
 
     def run(self, words: Sequence[int], stream: Any) -> None:
@@ -68,7 +68,7 @@ class _BoxLaunch(_Launch):
         )
 
 
-class _TableLaunch(_Launch):
+class _TableLaunch(_LoadedLaunch):
     """`where` is the table."""
 
     def run(self, words: Sequence[int], stream: Any) -> None:
@@ -93,5 +93,5 @@ def launch_of(engine: Any, kernel: KernelKey, work: Sequence[Work]) -> KernelLau
         return later(_table_launch, engine, kernel, work)
     ((box, blocks, words, threads),) = work
     where = tuple(zip(box.args, position_scales(kernel.program), box.offsets, strict=True))
-    loaded = _loaded(engine, kernel, Lookup.NOBODY)
+    loaded = _loaded(engine, kernel, BoxFinder.NOBODY)
     return later(_BoxLaunch, loaded, grid_of(blocks, threads, loaded.shared), _passes(kernel, words), where)

@@ -26,7 +26,7 @@ _LEAST_ROWS = 32
 Integers = np.ndarray[Any, Any]
 
 
-class Lookup(enum.Enum):
+class BoxFinder(enum.Enum):
     """Who looks a box up."""
 
     NOBODY = enum.auto()  # there is one, and it travels in the kernel's argument
@@ -40,14 +40,14 @@ def _numbered(counts: Integers) -> tuple[Integers, Integers]:
     return owners, np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
 
 
-class Table:
+class BoxTable:
     """`entries` has a row for each entry: the number of its box, and two more words."""
 
     def __init__(
         self,
         kernel: KernelKey,
         work: Sequence[Work],
-        lookup: Lookup,
+        lookup: BoxFinder,
         entries: Integers,
         blocks: int,
         shift: int = 0,
@@ -76,11 +76,11 @@ def needs_table(kernel: KernelKey, work: Sequence[Work]) -> bool:
     return len(work) > 1 or 8 * len(kernel.access) + 4 * len(work[0].words) > _MAX_ARGUMENT_BYTES
 
 
-def table_for(kernel: KernelKey, work: Sequence[Work]) -> Table:
+def table_for(kernel: KernelKey, work: Sequence[Work]) -> BoxTable:
     return _by_thread(kernel, work) or _by_block(kernel, work)
 
 
-def _by_block(kernel: KernelKey, work: Sequence[Work]) -> Table:
+def _by_block(kernel: KernelKey, work: Sequence[Work]) -> BoxTable:
     """The grid runs in 2**shift rounds that each take a share of every box, so boxes advance together.
 
     An entry is (box, place in its share, its blocks) for one block of a round.
@@ -92,10 +92,10 @@ def _by_block(kernel: KernelKey, work: Sequence[Work]) -> Table:
     entries = np.stack([owners, places, counts[owners]], 1)[
         np.argsort(places / shares[owners], kind="stable")
     ]
-    return Table(kernel, work, Lookup.BLOCK, entries, len(entries) << shift, shift)
+    return BoxTable(kernel, work, BoxFinder.BLOCK, entries, len(entries) << shift, shift)
 
 
-def _by_thread(kernel: KernelKey, work: Sequence[Work]) -> Table | None:
+def _by_thread(kernel: KernelKey, work: Sequence[Work]) -> BoxTable | None:
     """For narrow boxes side by side: each thread takes a column, so that a warp writes whole sectors.
 
     An entry is (box, first item, items to the next) for one thread of a band of rows.
@@ -119,4 +119,4 @@ def _by_thread(kernel: KernelKey, work: Sequence[Work]) -> Table | None:
     entries = np.stack([owners, places + columns[owners] * row, columns[owners] * stacked], 1)
     kernel = kernel._replace(unroll=2 * kernel.unroll)  # spreads the cost of looking up
     bands = -(-rows // (stacked * kernel.unroll))
-    return Table(kernel, work, Lookup.THREAD, entries, -(-bands * len(entries) // THREADS))
+    return BoxTable(kernel, work, BoxFinder.THREAD, entries, -(-bands * len(entries) // THREADS))

@@ -29,7 +29,7 @@ class KernelLaunch(Protocol):
     def source(self) -> str: ...
 
 
-class _Shared(NamedTuple):
+class _GpuStage(NamedTuple):
     """What the launchers of one stage have in common, whatever its extents."""
 
     name: str
@@ -49,7 +49,9 @@ def _prepared(
 
 
 class GpuLauncher(Launcher):
-    def __init__(self, shared: _Shared, aligned: Sequence[KernelLaunch], stage: Callable[[], Stage]) -> None:
+    def __init__(
+        self, shared: _GpuStage, aligned: Sequence[KernelLaunch], stage: Callable[[], Stage]
+    ) -> None:
         self.name, self._engine, self._general, self._masks = shared
         self._aligned, self._stage = aligned, stage
         self._others: dict[Any, list[KernelLaunch]] = {}
@@ -102,7 +104,7 @@ class _Gpu(Generated):
             for box in boxes:
                 for operand, arg in zip(program.operands, box.args, strict=True):
                     masks[arg] = 0 if operand.is_scalar else VECTOR_BYTES - 1
-        shared = _Shared(self.name, engine, self.pattern is None, tuple(masks))
+        shared = _GpuStage(self.name, engine, self.pattern is None, tuple(masks))
         aligned = _prepared(engine, stage, [0] * len(masks), shared.general)
         return later(GpuLauncher, shared, aligned, lazily(stage))
 

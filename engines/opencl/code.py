@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ...primitives.scalar import composites
-from ...primitives.scalar.expression import Builder, Routine, Value
+from ...primitives.scalar.expression import Routine, ScalarBuilder, Value
 from ..gpu.kernels.code import THREADS, consecutive_items
 from ..gpu.kernels.elementwise import KernelKey
 
@@ -36,12 +36,12 @@ _OPERATIONS = {
 }  # fmt: skip
 
 
-class _Variable(NamedTuple):
+class _CVariable(NamedTuple):
     get: Callable[[], Value]
     set: Callable[[Value], None]
 
 
-class OpenClCode(Builder):
+class OpenClCode(ScalarBuilder):
     """The kernel takes its geometry in a buffer, and a position for each operand, after its buffer if any.
     One that can report an error takes the buffer for that last.
 
@@ -185,9 +185,9 @@ class OpenClCode(Builder):
         with self._block(f"for (uint {name} = {start.ref}; {name} < {stop.ref}; {name} += {step})"):
             yield Value(self, "i32", name)
 
-    def variable(self, initial: Value) -> _Variable:
+    def variable(self, initial: Value) -> _CVariable:
         name = self._assign(initial.type, initial.ref).ref
-        return _Variable(
+        return _CVariable(
             lambda: self._assign(initial.type, name), lambda value: self._line(f"{name} = {value.ref};")
         )
 

@@ -12,10 +12,10 @@ from ..dlpack import Device
 from ..dtypes import array_type
 from ..errors import InvalidArguments, OutOfMemory
 from ..symbolic import later
-from .library import DEFAULT_STREAM, Allocator, Inspected, Library, Queue
+from .adapter import DEFAULT_STREAM, Adapter, Allocator, Inspected, Queue
 
 
-class CuPy(Library):
+class CuPy(Adapter):
     def __init__(self) -> None:
         self.cupy = sys.modules["cupy"]
 

@@ -14,10 +14,10 @@ from ..dtypes import array_type
 from ..errors import InvalidArguments
 from ..host import DATA_POINTERS, host_bytes
 from ..symbolic import later
-from .library import Allocator, Inspected, Library
+from .adapter import Adapter, Allocator, Inspected
 
 
-class NumPy(Library):
+class NumPy(Adapter):
     inline = """
         if v#.dtype is not kind# and v#.dtype != kind#: return None
         shape#, strides#, w# = v#.shape, v#.strides, DATA_POINTERS[id(v#) >> 3]"""
@@ -49,7 +49,7 @@ def _empty(shape: Any, dtype: Any, strides: Any, nbytes: int) -> tuple[Any, int]
 
 
 class NumPyScalar(NumPy):
-    inline, inline_claim, inline_names = Library.inline, Library.inline_claim, Library.inline_names
+    inline, inline_claim, inline_names = Adapter.inline, Adapter.inline_claim, Adapter.inline_names
 
     def inspect(self, array: Any) -> Inspected:
         return super().inspect(np.asarray(array))

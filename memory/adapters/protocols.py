@@ -13,7 +13,7 @@ from ..desc import MemoryDesc, placed
 from ..dtypes import array_type
 from ..errors import InvalidArguments
 from ..storage import Memory
-from .library import DEFAULT_STREAM, Inspected, Library, Queue
+from .adapter import DEFAULT_STREAM, Adapter, Inspected, Queue
 
 
 def _strided(shape: Sequence[int], dtype: Any, strides: Sequence[int]) -> MemoryDesc:
@@ -21,7 +21,7 @@ def _strided(shape: Sequence[int], dtype: Any, strides: Sequence[int]) -> Memory
     return placed(shape, dtype, strides) if strides else MemoryDesc(shape, dtype)
 
 
-class DLPack(Library):
+class DLPack(Adapter):
     stream_ordered = False
 
     def inspect(self, array: Any) -> Inspected:
@@ -75,7 +75,7 @@ class Jax(DLPack):
         return self.jax.numpy.from_dlpack(memory)
 
 
-class CudaArray(Library):
+class CudaArray(Adapter):
     """Anything with `__cuda_array_interface__`, such as Numba's device arrays. The holder includes that."""
 
     stream_ordered = False

@@ -14,12 +14,12 @@ from ..dtypes import U8, data_type
 from ..errors import InvalidArguments, OutOfMemory, Recording, Unimplemented
 from ..symbolic import later
 from ..system import ask_for_huge_pages
-from .library import Allocator, Inspected, Library, Queue
+from .adapter import Adapter, Allocator, Inspected, Queue
 
 LARGE_BYTES = 4 << 20
 
 
-class Torch(Library):
+class Torch(Adapter):
     inline_before = """
         recorded = dispatch_modes() or has_override(v#) or is_tracing() or forward_ad._current_level >= 0"""
     inline = """

@@ -15,7 +15,7 @@ from ...memory.errors import InvalidArguments
 from ..graph.indexing import as_block
 from ..scalar.functions.catalogue import binary_name, parameters, unary_name
 
-Term = MemoryDesc | float  # a tensor that is passed to execute, or a constant
+DescOrNumber = MemoryDesc | float  # a tensor that is passed to execute, or a constant
 
 
 NUMBERS = (int, float, np.generic)
@@ -104,8 +104,8 @@ class Scale(Record):
     one value for each `block`, or else an array that broadcasts.
     """
 
-    value: Term = 1.0
-    zero_point: Term | None = None
+    value: DescOrNumber = 1.0
+    zero_point: DescOrNumber | None = None
     _: KW_ONLY
     axis: int | None = None
     block: tuple[int, ...] | None = None
@@ -137,7 +137,7 @@ class PostOp(Record):
         return PostOp("eltwise", unary_name(name), given)
 
     @staticmethod
-    def binary(name: str, operand: Term) -> PostOp:
+    def binary(name: str, operand: DescOrNumber) -> PostOp:
         """`name(result, operand)`, where the operand broadcasts to the result."""
         return PostOp("binary", binary_name(name), (term(operand, "a post-op's operand"),))
 

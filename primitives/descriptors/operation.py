@@ -12,11 +12,20 @@ from ...memory.errors import InvalidArguments
 from ...memory.lazy import cached_property
 from ..graph.dataflow import Dataflow
 from ..graph.node import Info, Spec
-from ..graph.pointwise import Dequantize, Move, Pair, Pointwise, Quantize, Unary, WeightedSum, add_pointwise
+from ..graph.pointwise import (
+    BinaryFunction,
+    Dequantize,
+    Move,
+    Pointwise,
+    Quantize,
+    UnaryFunction,
+    WeightedSum,
+    add_pointwise,
+)
 from ..graph.promotion import scalar_type
 from ..planning import planner
 from ..planning.plan import Plan, accumulating
-from .attributes import Attr, PostOp, Record, Scale, Term, settle
+from .attributes import Attr, DescOrNumber, PostOp, Record, Scale, settle
 
 
 class Wanted(NamedTuple):
@@ -59,7 +68,7 @@ class Operation(Record):
     dst: Any
     attr: Any
 
-    def _sources(self) -> Sequence[Term]:
+    def _sources(self) -> Sequence[DescOrNumber]:
         raise NotImplementedError
 
     def _parameters(self) -> Sequence[Any]:
@@ -96,7 +105,7 @@ class Operation(Record):
         return bool(self.attr) and any(post_op.kind == "sum" for post_op in self.attr.post_ops)
 
     @cached_property
-    def operands(self) -> tuple[Term, ...]:
+    def operands(self) -> tuple[DescOrNumber, ...]:
         """Every tensor and constant that the operation reads, in the order in which its graph takes them."""
         attr: Any = self.attr or Attr()
         terms = [*self._sources(), *self._parameters()]
@@ -165,9 +174,9 @@ def present(terms: Sequence[Any]) -> tuple[bool, ...]:
 
 def _add_post_op(post_op: PostOp, step: Callable[..., int], result: int, terms: list[int], dst: int) -> int:
     if post_op.kind == "eltwise":
-        return step(Unary(post_op.name, given=present(post_op.terms)), result, *terms)
+        return step(UnaryFunction(post_op.name, given=present(post_op.terms)), result, *terms)
     if post_op.kind == "binary":
-        return step(Pair(post_op.name), result, *terms)
+        return step(BinaryFunction(post_op.name), result, *terms)
     scaled, shifted = present(post_op.terms)
-    held = step(Pair("sub"), dst, terms.pop()) if shifted else dst
+    held = step(BinaryFunction("sub"), dst, terms.pop()) if shifted else dst
     return step(WeightedSum(given=(False, scaled)), result, held, *terms)

@@ -11,10 +11,19 @@ from ...memory.errors import InvalidArguments
 from ...memory.tags import row_major
 from ..graph.compositions import Normalizing, Reducing, Sharing, checked_eps, flag
 from ..graph.joins import Join
-from ..graph.pointwise import Choice, Move, Pair, Pointwise, Slope, Unary, WeightedSum, checked_axis
+from ..graph.pointwise import (
+    BinaryFunction,
+    Move,
+    Pointwise,
+    UnaryFunction,
+    UnaryGradient,
+    WeightedSum,
+    Where,
+    checked_axis,
+)
 from ..graph.reductions import as_axes
 from ..scalar.functions.catalogue import binary_name, check_backward, parameters, unary_name
-from .attributes import Attr, Term, tensor, term
+from .attributes import Attr, DescOrNumber, tensor, term
 from .operation import Operation, present
 
 MAX_INPUTS = 65_536
@@ -48,7 +57,7 @@ class Reorder(Operation):
     def __post_init__(self) -> None:
         self._settle(src=tensor(self.src, "src"))
 
-    def _sources(self) -> Sequence[Term]:
+    def _sources(self) -> Sequence[DescOrNumber]:
         return (self.src,)
 
     def _node(self) -> Pointwise:
@@ -69,7 +78,7 @@ class Concat(Operation):
         srcs = _tensors(self.srcs)
         self._settle(srcs=srcs, axis=checked_axis(self.axis, len(srcs[0].shape)))
 
-    def _sources(self) -> Sequence[Term]:
+    def _sources(self) -> Sequence[DescOrNumber]:
         return self.srcs
 
     def _node(self) -> Pointwise:
@@ -91,7 +100,7 @@ class Sum(Operation):
         scales = sum_scales(self.scales, len(srcs))
         self._settle(srcs=srcs, scales=scales and tuple(term(scale, "a scale") for scale in scales))
 
-    def _sources(self) -> Sequence[Term]:
+    def _sources(self) -> Sequence[DescOrNumber]:
         return self.srcs
 
     def _parameters(self) -> Sequence[Any]:
@@ -127,14 +136,14 @@ class Eltwise(Operation):
     def __post_init__(self) -> None:
         self._settle(src=tensor(self.src, "src"), **_function(self))
 
-    def _sources(self) -> Sequence[Term]:
+    def _sources(self) -> Sequence[DescOrNumber]:
         return (self.src,)
 
     def _parameters(self) -> Sequence[Any]:
         return self.alpha, self.beta
 
     def _node(self) -> Pointwise:
-        return Unary(self.name, given=present(self._parameters()))
+        return UnaryFunction(self.name, given=present(self._parameters()))
 
 
 def _function(op: Eltwise | EltwiseBackward) -> dict[str, Any]:
@@ -168,14 +177,14 @@ class EltwiseBackward(Operation):
         check_backward(self.name, self.from_dst, function["alpha"])
         self._settle(diff_dst=tensor(self.diff_dst, "diff_dst"), data=tensor(self.data, "data"), **function)
 
-    def _sources(self) -> Sequence[Term]:
+    def _sources(self) -> Sequence[DescOrNumber]:
         return self.diff_dst, self.data
 
     def _parameters(self) -> Sequence[Any]:
         return self.alpha, self.beta
 
     def _node(self) -> Pointwise:
-        return Slope(self.name, self.from_dst, given=present(self._parameters()))
+        return UnaryGradient(self.name, self.from_dst, given=present(self._parameters()))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -184,8 +193,8 @@ class Binary(Operation):
 
     kind = "binary"
     name: str
-    a: Term
-    b: Term
+    a: DescOrNumber
+    b: DescOrNumber
     dst: MemoryDesc | None = None
     attr: Attr | None = None
     _: KW_ONLY
@@ -195,17 +204,17 @@ class Binary(Operation):
         name = binary_node(self.name, self.overflow).name
         self._settle(name=name, a=term(self.a, "a"), b=term(self.b, "b"))
 
-    def _sources(self) -> Sequence[Term]:
+    def _sources(self) -> Sequence[DescOrNumber]:
         return self.a, self.b
 
     def _node(self) -> Pointwise:
         return binary_node(self.name, self.overflow)
 
 
-def binary_node(name: Any, overflow: Any) -> Pair:
+def binary_node(name: Any, overflow: Any) -> BinaryFunction:
     if not isinstance(overflow, str) or overflow not in ("saturate", "wrap"):
         raise InvalidArguments(f"overflow is 'saturate' or 'wrap', not {overflow!r}")
-    return Pair(binary_name(name), overflow == "wrap")
+    return BinaryFunction(binary_name(name), overflow == "wrap")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -213,27 +222,27 @@ class Select(Operation):
     """Take `a` where the condition is not zero and `b` elsewhere, broadcasting all three."""
 
     kind = "select"
-    condition: Term
-    a: Term
-    b: Term
+    condition: DescOrNumber
+    a: DescOrNumber
+    b: DescOrNumber
     dst: MemoryDesc | None = None
     attr: Attr | None = None
 
     def __post_init__(self) -> None:
         self._settle(condition=term(self.condition, "condition"), a=term(self.a, "a"), b=term(self.b, "b"))
 
-    def _sources(self) -> Sequence[Term]:
+    def _sources(self) -> Sequence[DescOrNumber]:
         return self.condition, self.a, self.b
 
     def _node(self) -> Pointwise:
-        return Choice()
+        return Where()
 
 
 class _OverRows(Operation):
     src: MemoryDesc
     list_name = "reduction"
 
-    def _sources(self) -> Sequence[Term]:
+    def _sources(self) -> Sequence[DescOrNumber]:
         return (self.src,)
 
 
@@ -287,13 +296,13 @@ class Normalization(_OverRows):
     kind = "normalization"
     name: str
     src: MemoryDesc
-    weight: Term | None = None
-    bias: Term | None = None
+    weight: DescOrNumber | None = None
+    bias: DescOrNumber | None = None
     dst: MemoryDesc | None = None
     attr: Attr | None = None
     _: KW_ONLY
     axis: int | Sequence[int] | None = -1
-    eps: Term | None = None
+    eps: DescOrNumber | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or self.name not in _EPS:

@@ -10,7 +10,7 @@ from ..scalar.elements import Element, Source, stored
 from ..scalar.expression import Operand, select
 from .indexing import Index, aligned
 from .node import Info, Mode
-from .pointwise import Geometry, Move, Pointwise
+from .pointwise import Move, Pointwise, ShapeAndMaps
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,6 @@ class Alias(Move):
     def _sources(self, inputs: Sequence[Info]) -> Sequence[Info]:
         return inputs[:1]
 
-    def _geometry(self, inputs: Sequence[Info]) -> Geometry:
+    def _geometry(self, inputs: Sequence[Info]) -> ShapeAndMaps:
         rank = len(inputs[0].shape)
         return inputs[0].shape, [aligned(rank, rank), (Index(),) * rank]

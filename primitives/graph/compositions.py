@@ -20,7 +20,7 @@ from ..scalar.reductions import REDUCTIONS, is_long, reduction_name
 from .dataflow import Dataflow
 from .indexing import aligned, along, as_block
 from .node import Info, Mode
-from .pointwise import Geometry, Move, Pointwise, Quantize, broadcasting, checked_axis
+from .pointwise import Move, Pointwise, Quantize, ShapeAndMaps, broadcasting, checked_axis
 from .reductions import Axes, Reduce, Statistic, as_axes, checked_axes
 
 Spelled = tuple[Pointwise, Sequence[int]]
@@ -162,7 +162,7 @@ class Affine(_Floating):
     def label(self) -> str:
         return self.name
 
-    def _geometry(self, inputs: Sequence[Info]) -> Geometry:
+    def _geometry(self, inputs: Sequence[Info]) -> ShapeAndMaps:
         shape, rank = inputs[0].shape, len(inputs[0].shape)
         axes, maps = checked_axes(self.axis, rank), [aligned(rank, rank)]
         names = (name for name, there in zip(("weight", "bias"), self.given, strict=True) if there)

@@ -24,11 +24,11 @@ from .casts import Truncate
 from .dataflow import Dataflow
 from .node import Input, Node
 from .overflows import MASKS, Fits, Flag, Lost, TotalFlag, Wrapping, can_wrap
-from .pointwise import Choice, Listed, Move, Pair, Pointwise, WeightedSum
+from .pointwise import BinaryFunction, CatalogueNode, Move, Pointwise, WeightedSum, Where
 from .ranges import is_carried, moved_positions, ranges_of
 from .reductions import Reduce
 from .rewritten import Rewritten
-from .views import View
+from .views import ViewNode
 
 # Functions whose low bits depend only on those of all their operands, or of the first.
 _MODULAR = ("add", "sub", "mul", "neg", "square", "squared_diff", "bitwise_and", "bitwise_or", "bitwise_xor")
@@ -37,7 +37,7 @@ _MODULAR_IN_FIRST = ("left_shift", "invert")
 _MONOTONIC = ("min", "max", "fmin", "fmax", "clip", "clip_v2", "relu", "ceil", "floor", "round", "trunc")
 
 
-class _Form(enum.Enum):
+class _IntegerForm(enum.Enum):
     """How a value that may overflow is computed. A value may be needed in several forms."""
 
     SATURATED = enum.auto()  # as the graph has it
@@ -55,8 +55,8 @@ class _Use(enum.Enum):
     LOW_BITS_AND_FLAG = enum.auto()
 
     @property
-    def form(self) -> _Form:
-        return _Form.__members__.get(self.name, _Form.WRAPPED)
+    def form(self) -> _IntegerForm:
+        return _IntegerForm.__members__.get(self.name, _IntegerForm.WRAPPED)
 
 
 def _other_carrier(held: DataType) -> DataType:
@@ -64,7 +64,7 @@ def _other_carrier(held: DataType) -> DataType:
 
 
 def _is_mask(node: Node) -> bool:
-    return isinstance(node, Pair) and node.name in MASKS
+    return isinstance(node, BinaryFunction) and node.name in MASKS
 
 
 class _Uses:
@@ -93,19 +93,19 @@ class _Uses:
     def _passes_low_bits(self, number: int, position: int) -> bool:
         """Return whether the low bits of a carried value need only those of this input."""
         node = self._flow.nodes[number]
-        if isinstance(node, Listed):
+        if isinstance(node, CatalogueNode):
             return node.name in _MODULAR or (node.name == "remainder" and position == 0)
         if isinstance(node, Reduce):
             return node.name in ("sum", "prod")
-        if isinstance(node, Choice):
+        if isinstance(node, Where):
             return position > 0 and number not in self.overflowing and self._keeps_carrier(number, position)
-        if isinstance(node, View) or type(node) is Move:
+        if isinstance(node, ViewNode) or type(node) is Move:
             return self._keeps_carrier(number, position)
         return isinstance(node, WeightedSum)
 
     def _is_monotonic(self, number: int, position: int) -> bool:
         node, count = self._flow.nodes[number], len(self._flow.sources[number])
-        if isinstance(node, Listed | Reduce):
+        if isinstance(node, CatalogueNode | Reduce):
             leaks = node.name == "relu" and count > 1
             return node.name in _MONOTONIC and not leaks and self._keeps_carrier(number, position)
         return position in moved_positions(node, count) and self._keeps_carrier(number, position)
@@ -121,7 +121,7 @@ class _Uses:
             return False
         if isinstance(node, Reduce):
             return node.name in ("wrapping_sum", "wrapping_prod")
-        if not isinstance(node, Listed):
+        if not isinstance(node, CatalogueNode):
             return isinstance(node, Truncate)
         if node.name in _MODULAR_IN_FIRST:
             return position == 0
@@ -129,7 +129,7 @@ class _Uses:
             mask = sources[1 - position]
             if mask not in self.doubtful and self._ranges[mask][0] == 0:
                 return True
-        return isinstance(node, Pair) and node.wrap and node.name in _MODULAR
+        return isinstance(node, BinaryFunction) and node.wrap and node.name in _MODULAR
 
     def _saturating(self, source: int) -> _Use:
         """A mask's value is wanted whole, as only its wrapped form can drop a flag."""
@@ -144,7 +144,7 @@ class _Uses:
             return self._saturating(source)
         return _Use.OTHER_CARRIER if can_wrap(node) and not _is_mask(node) else _Use.EXACT
 
-    def of_input(self, number: int, form: _Form, position: int) -> _Use:
+    def of_input(self, number: int, form: _IntegerForm, position: int) -> _Use:
         """Return what a node needs of one of its inputs, to be computed in this form."""
         node, source = self._flow.nodes[number], self._flow.sources[number][position]
         if source not in self.doubtful:
@@ -154,36 +154,44 @@ class _Uses:
         if not self._is_carried(number):
             converts = type(node) is Move
             return self.of_conversion(source, self._flow.infos[number].held) if converts else _Use.EXACT
-        if number in self.doubtful and form is _Form.WRAPPED and self._passes_low_bits(number, position):
+        if (
+            number in self.doubtful
+            and form is _IntegerForm.WRAPPED
+            and self._passes_low_bits(number, position)
+        ):
             return _Use.LOW_BITS_AND_FLAG
-        if number in self.doubtful and form is _Form.SATURATED and self._is_monotonic(number, position):
+        if (
+            number in self.doubtful
+            and form is _IntegerForm.SATURATED
+            and self._is_monotonic(number, position)
+        ):
             return self._saturating(source)
         return _Use.EXACT
 
-    def form_for(self, source: int, use: _Use) -> _Form:
-        return use.form if source in self.doubtful else _Form.SATURATED
+    def form_for(self, source: int, use: _Use) -> _IntegerForm:
+        return use.form if source in self.doubtful else _IntegerForm.SATURATED
 
-    def forms(self, outputs: Sequence[tuple[int, MemoryDesc]]) -> list[set[_Form]]:
+    def forms(self, outputs: Sequence[tuple[int, MemoryDesc]]) -> list[set[_IntegerForm]]:
         """Return the forms in which each value is needed, for the outputs and for the graph's checks."""
         flow = self._flow
-        forms = [set[_Form]() for _ in flow.nodes]
+        forms = [set[_IntegerForm]() for _ in flow.nodes]
         for node, desc in outputs:
             forms[node].add(self.form_for(node, self.of_conversion(node, desc.dtype)))
         for number, sources in reversed(list(enumerate(flow.sources))):
             if not forms[number] and flow.nodes[number].limits([flow.infos[source] for source in sources]):
-                forms[number].add(_Form.SATURATED)
+                forms[number].add(_IntegerForm.SATURATED)
             for form in forms[number]:
                 for position, source in enumerate(sources):
                     forms[source].add(self.form_for(source, self.of_input(number, form, position)))
         return forms
 
 
-class _Rewriter:
+class _ExactRewriter:
     """Adds each value to a new graph, in the forms that are needed."""
 
     def __init__(self, flow: Dataflow, uses: _Uses) -> None:
         self._old, self._uses, self.flow = flow, uses, Dataflow()
-        self._values: dict[tuple[int, _Form], int] = {}
+        self._values: dict[tuple[int, _IntegerForm], int] = {}
         self._flags: dict[int, int] = {}  # of the old graph's values, in their wrapped form
 
     def read(self, source: int, use: _Use) -> int:
@@ -191,15 +199,15 @@ class _Rewriter:
             self.flow.add(Fits(), self._flags[source])
         return self._values[source, self._uses.form_for(source, use)]
 
-    def add(self, number: int, form: _Form) -> None:
+    def add(self, number: int, form: _IntegerForm) -> None:
         node, sources, held = self._old.nodes[number], self._old.sources[number], self._old.infos[number].held
         uses = [self._uses.of_input(number, form, position) for position in range(len(sources))]
         inputs = list(map(self.read, sources, uses))
         if isinstance(node, Input):
             value = self.flow.input(self._old.inputs[number], node.name)
-        elif form is _Form.SATURATED:
+        elif form is _IntegerForm.SATURATED:
             value = self.flow.add(node, *inputs)
-        elif form is _Form.OTHER_CARRIER:
+        elif form is _IntegerForm.OTHER_CARRIER:
             value = self._in_other_carrier(node, held, inputs)
         else:
             flags = {
@@ -246,7 +254,7 @@ class _Rewriter:
             )
         if inherited is not None:
             flags.append(add(replace(node, name="any"), inherited))
-        flag = add(Pair("max"), *flags) if len(flags) == 2 else next(iter(flags), None)
+        flag = add(BinaryFunction("max"), *flags) if len(flags) == 2 else next(iter(flags), None)
         if node.name in ("sum", "prod"):
             return add(replace(node, name=f"wrapping_{node.name}"), source), flag
         if flag is not None:
@@ -261,12 +269,12 @@ def with_exact_integers(flow: Dataflow, outputs: Sequence[tuple[int, MemoryDesc]
         return unchanged
     uses = _Uses(flow)
     forms = uses.forms(outputs) if uses.overflowing else []
-    if all(each <= {_Form.SATURATED} for each in forms):
+    if all(each <= {_IntegerForm.SATURATED} for each in forms):
         return unchanged
-    rewriter, origins = _Rewriter(flow, uses), list[int]()
+    rewriter, origins = _ExactRewriter(flow, uses), list[int]()
     for number, needed in enumerate(forms):
-        for form in _Form:
-            if form in needed or (form is _Form.SATURATED and number in flow.inputs):
+        for form in _IntegerForm:
+            if form in needed or (form is _IntegerForm.SATURATED and number in flow.inputs):
                 rewriter.add(number, form)
         origins += [number] * (len(rewriter.flow.nodes) - len(origins))
     results = [(rewriter.read(node, uses.of_conversion(node, desc.dtype)), desc) for node, desc in outputs]

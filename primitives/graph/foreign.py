@@ -11,7 +11,7 @@ from .node import Mode
 from .pointwise import Pointwise, broadcasting
 
 
-class Foreign(NamedTuple):
+class ForeignFunction(NamedTuple):
     """A module of LLVM IR for the host, whose function `symbol` has Numba's calling convention."""
 
     name: str
@@ -25,9 +25,9 @@ class Foreign(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Call(Pointwise):
+class ForeignCall(Pointwise):
     folds_along = False
-    function: Foreign
+    function: ForeignFunction
     _geometry = broadcasting
 
     @property

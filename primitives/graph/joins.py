@@ -11,7 +11,7 @@ from ...memory.errors import InvalidArguments
 from ..scalar.elements import Element, Source, stored
 from .indexing import Index, aligned, along
 from .node import Info, Mode, Node, Seams, Shape
-from .pointwise import Geometry, Move, broadcast, checked_axis
+from .pointwise import Move, ShapeAndMaps, broadcast, checked_axis
 from .views import Key, spelled_key
 
 
@@ -24,7 +24,7 @@ class Join(Move):
         info, axis = super().infer(inputs), self.axis % len(inputs[0].shape)
         return info._replace(seams=(Seams(along(axis), tuple(-at[axis].start for at in info.maps[1:])),))
 
-    def _geometry(self, inputs: Sequence[Info]) -> Geometry:
+    def _geometry(self, inputs: Sequence[Info]) -> ShapeAndMaps:
         first = inputs[0].shape
         axis, same = checked_axis(self.axis, len(first)), aligned(len(first), len(first))
         for index, (shape, *_) in enumerate(inputs):
@@ -77,7 +77,7 @@ class Pad(_Framed):
     kind = "pad"
     widths: tuple[tuple[int, int], ...]
 
-    def _geometry(self, inputs: Sequence[Info]) -> Geometry:
+    def _geometry(self, inputs: Sequence[Info]) -> ShapeAndMaps:
         if inputs[1].shape or len(inputs[0].shape) != len(self.widths):
             raise InvalidArguments(f"cannot pad {inputs[0].shape} by {self.widths} with {inputs[1].shape}")
         shape = tuple(low + n + high for n, (low, high) in zip(inputs[0].shape, self.widths, strict=True))
@@ -97,7 +97,7 @@ class Overlay(_Framed):
     kind = "assign"
     key: Key
 
-    def _geometry(self, inputs: Sequence[Info]) -> Geometry:
+    def _geometry(self, inputs: Sequence[Info]) -> ShapeAndMaps:
         shape, patch = inputs[0].shape, inputs[1].shape
         region, at = [], []
         for dim, first, extent, step in spelled_key(self.key, shape):
@@ -136,7 +136,7 @@ class Padding(Pad):
 class Zero(Move):
     """One zero of its input's type."""
 
-    def _geometry(self, inputs: Sequence[Info]) -> Geometry:
+    def _geometry(self, inputs: Sequence[Info]) -> ShapeAndMaps:
         return (), [(Index(),) * len(inputs[0].shape)]
 
     @property

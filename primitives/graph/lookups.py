@@ -17,12 +17,12 @@ from ..scalar.elements import Element, Source, choose, floating, integer, stored
 from ..scalar.expression import Value, at_least, at_most, constant, select
 from .indexing import Index, IndexMap, aligned, along
 from .node import Info, Limit, Mode, Node, Shape
-from .pointwise import Geometry, Pointwise, broadcast, checked_axis
+from .pointwise import Pointwise, ShapeAndMaps, broadcast, checked_axis
 
 STRIDE_BIAS = 1 << 62  # added to a table's strides, as counters are not negative
 
 
-class Table(NamedTuple):
+class LookupTable(NamedTuple):
     """What `lower` gets for a tensor that is looked up in."""
 
     dtype: DataType
@@ -42,7 +42,7 @@ class Table(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Range(Node):
+class Iota(Node):
     """0, 1, 2 and so on. `lower` gets the index."""
 
     kind, folds_along = "arange", False
@@ -50,7 +50,7 @@ class Range(Node):
 
     @property
     def lowered(self) -> Node:
-        return Range(0)
+        return Iota(0)
 
     def infer(self, inputs: Sequence[Info]) -> Info:
         return Info(checked_shape((self.count,)), S64, Mode(S64), "a")
@@ -66,7 +66,8 @@ class Range(Node):
 class Lookup(Pointwise):
     """Its first input is a table in memory, which its index map leaves at 0 along some axes.
 
-    `lower` gets that as a `Table`, then the other inputs, and then an extent and a stride for each such axis.
+    `lower` gets that as a `LookupTable`, then the other inputs,
+    and then an extent and a stride for each such axis.
     """
 
     folds_along = False
@@ -103,7 +104,7 @@ class Take(Lookup):
     def _sources(self, inputs: Sequence[Info]) -> Sequence[Info]:
         return inputs[:1]
 
-    def _geometry(self, inputs: Sequence[Info]) -> Geometry:
+    def _geometry(self, inputs: Sequence[Info]) -> ShapeAndMaps:
         (table, *_), *indices = inputs
         for info in indices:
             if info.dtype.is_float or info.held.is_float or info.dtype is BOOL:
@@ -178,7 +179,7 @@ class Search(Lookup):
     def _type(self, sources: Sequence[Info]) -> DataType:
         return S64
 
-    def _geometry(self, inputs: Sequence[Info]) -> Geometry:
+    def _geometry(self, inputs: Sequence[Info]) -> ShapeAndMaps:
         if len(inputs[0].shape) != 1:
             raise InvalidArguments(f"a sorted table is a vector, not of shape {inputs[0].shape}")
         rank = len(inputs[1].shape)

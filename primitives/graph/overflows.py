@@ -18,7 +18,7 @@ from ..scalar.expression import Value, branch, select
 from ..scalar.functions.catalogue import BINARY
 from ..scalar.reductions import Row
 from .node import Info, Limit, Mode, Node
-from .pointwise import Choice, Pair, Pointwise, Unary, WeightedSum, broadcasting
+from .pointwise import BinaryFunction, Pointwise, UnaryFunction, WeightedSum, Where, broadcasting
 from .reductions import Reduce
 
 MASKS = ("bitwise_and", "remainder")  # functions whose value may need only the low bits of an operand
@@ -26,16 +26,16 @@ MASKS = ("bitwise_and", "remainder")  # functions whose value may need only the 
 
 def can_wrap(step: Node) -> bool:
     """Return whether `Wrapping` takes this node."""
-    if isinstance(step, Unary):
+    if isinstance(step, UnaryFunction):
         return step.name in ("abs", "neg", "square")
-    return isinstance(step, Pair | WeightedSum)
+    return isinstance(step, BinaryFunction | WeightedSum)
 
 
 def _as_binary(step: Pointwise, inputs: Sequence[Source]) -> tuple[str, Element, Element]:
     """Return the name and the operands of the binary function that a step computes."""
-    assert isinstance(step, Pair | Unary)
+    assert isinstance(step, BinaryFunction | UnaryFunction)
     x = inputs[0].exact()
-    if isinstance(step, Pair):
+    if isinstance(step, BinaryFunction):
         return step.name, x, inputs[1].exact()
     if step.name == "square":
         return "mul", x, x
@@ -115,10 +115,10 @@ class Flag(_Flagging):
         It then skips all the work on the flag behind that mask.
         """
         never = next(iter(flags.values())).like(0)
-        if isinstance(self.step, Choice):
+        if isinstance(self.step, Where):
             chosen = (flags.get(position, never).resized("i32") for position in (1, 2))
             return [~select(operands[0].truth(), *chosen).eq(0)]
-        if not isinstance(self.step, Pair) or self.step.name not in MASKS:
+        if not isinstance(self.step, BinaryFunction) or self.step.name not in MASKS:
             return list(flags.values())
         if len(flags) == 2:
             return list(flags.values())

@@ -20,7 +20,7 @@ from .indexing import Index, IndexMap, aligned, along, block_counts, block_map, 
 from .node import Info, Mode, Node, Shape
 from .promotion import result_type
 
-Geometry = tuple[Shape, Sequence[IndexMap]]
+ShapeAndMaps = tuple[Shape, Sequence[IndexMap]]
 _SUM_TERMS = 8  # in one node; the partition puts several nodes in a kernel
 
 
@@ -87,7 +87,7 @@ class Pointwise(Node):
         """Those that decide the type and the layout."""
         return inputs[: len(inputs) - sum(self.given)]
 
-    def _geometry(self, inputs: Sequence[Info]) -> Geometry:
+    def _geometry(self, inputs: Sequence[Info]) -> ShapeAndMaps:
         shape, count = inputs[0].shape, len(self._sources(inputs))
         for index, info in enumerate(inputs):
             if index < count and info.shape != shape:
@@ -112,7 +112,7 @@ class Pointwise(Node):
         return [next(remaining) if present else None for present in self.given]
 
 
-def broadcasting(self: Pointwise, inputs: Sequence[Info]) -> Geometry:
+def broadcasting(self: Pointwise, inputs: Sequence[Info]) -> ShapeAndMaps:
     shape = broadcast([info.shape for info in inputs])
     return shape, [aligned(len(info.shape), len(shape)) for info in inputs]
 
@@ -133,7 +133,7 @@ _MOVE = Move()
 
 
 @dataclass(frozen=True)
-class Listed(Pointwise):
+class CatalogueNode(Pointwise):
     """A row of the catalogue."""
 
     table: ClassVar[Mapping[str, Function]]
@@ -189,7 +189,7 @@ def _element(result: Value) -> Element:
 
 
 @dataclass(frozen=True)
-class Unary(Listed):
+class UnaryFunction(CatalogueNode):
     table = UNARY
 
     def spelled_out(
@@ -220,7 +220,7 @@ class Unary(Listed):
 
 
 @dataclass(frozen=True)
-class Slope(Unary):
+class UnaryGradient(UnaryFunction):
     """A gradient times the slope of a function, at its source or its result."""
 
     from_dst: bool
@@ -241,7 +241,7 @@ class Slope(Unary):
 
 
 @dataclass(frozen=True)
-class Pair(Listed):
+class BinaryFunction(CatalogueNode):
     table = BINARY
     wrap: bool = False
     _geometry = broadcasting
@@ -269,7 +269,7 @@ class Pair(Listed):
 
 
 @dataclass(frozen=True)
-class Choice(Pointwise):
+class Where(Pointwise):
     kind, moves = "select", True
     _geometry = broadcasting
 
@@ -323,7 +323,7 @@ class Scaling(Pointwise):
     def _is_exact(self, dtype: DataType, held: Sequence[DataType]) -> bool:
         return False
 
-    def _geometry(self, inputs: Sequence[Info]) -> Geometry:
+    def _geometry(self, inputs: Sequence[Info]) -> ShapeAndMaps:
         shape, scale = inputs[0].shape, inputs[1].shape
         rank = len(shape)
         if self.block is not None:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from ..scalar.overflow import RANGES, Range, holds, reach, span, total_range
+from ..scalar.overflow import RANGES, IntegerRange, holds, reach, span, total_range
 from . import lookups
 from .dataflow import Dataflow
 from .node import Info, Node, Shape
-from .pointwise import Choice, Move, Pair, Pointwise, Unary, WeightedSum
+from .pointwise import BinaryFunction, Move, Pointwise, UnaryFunction, WeightedSum, Where
 from .reductions import Reduce
 
 _FEW, _MANY = 1 << 31, (1 << 63) - 1  # elements. One bound for all usual shapes lets them share a recipe.
@@ -26,7 +26,7 @@ def is_carried(node: Node, info: Info) -> bool:
 
 def moved_positions(node: Node, count: int) -> Sequence[int]:
     """Return the positions of the inputs that a node only picks its elements from, if it is such a node."""
-    if isinstance(node, Choice):
+    if isinstance(node, Where):
         return 1, 2
     if isinstance(node, lookups.Take):
         return (0,)
@@ -37,7 +37,7 @@ def _most_elements(shape: Shape) -> int:
     return _FEW if math.prod(shape) <= _FEW else _MANY
 
 
-def _of_unary(node: Unary, ranges: Sequence[Range]) -> Range | None:
+def _of_unary(node: UnaryFunction, ranges: Sequence[IntegerRange]) -> IntegerRange | None:
     x = ranges[0]
     if node.name in ("ceil", "floor", "round", "trunc", "clip", "clip_v2"):
         return span(*ranges)
@@ -52,14 +52,14 @@ def _of_unary(node: Unary, ranges: Sequence[Range]) -> Range | None:
     return known.get(node.name)
 
 
-def _of_weighted_sum(node: WeightedSum, ranges: Sequence[Range]) -> Range:
+def _of_weighted_sum(node: WeightedSum, ranges: Sequence[IntegerRange]) -> IntegerRange:
     scales, total = iter(ranges[len(node.given) :]), (0, 0)
     for term, scaled in zip(ranges, node.given, strict=False):
         total = RANGES["add"](total, RANGES["mul"](term, next(scales)) if scaled else term)
     return total
 
 
-def _of_reduction(node: Reduce, source: Info, of: Range) -> Range | None:
+def _of_reduction(node: Reduce, source: Info, of: IntegerRange) -> IntegerRange | None:
     if node.name in ("sum", "prod"):
         return total_range(node.name, of, _most_elements(source.shape))
     if node.name in ("argmin", "argmax"):
@@ -67,17 +67,19 @@ def _of_reduction(node: Reduce, source: Info, of: Range) -> Range | None:
     return {"min": of, "max": of, "absmax": (0, reach(of))}.get(node.name)
 
 
-def _exact_range(node: Node, info: Info, inputs: Sequence[Info], ranges: Sequence[Range]) -> Range | None:
+def _exact_range(
+    node: Node, info: Info, inputs: Sequence[Info], ranges: Sequence[IntegerRange]
+) -> IntegerRange | None:
     """Return the range of a node's value before it saturates or wraps, or None if only its type tells."""
-    if isinstance(node, lookups.Range):
+    if isinstance(node, lookups.Iota):
         return 0, _most_elements(info.shape)
     if isinstance(node, Reduce):
         return None if inputs[0].held.is_float else _of_reduction(node, inputs[0], ranges[0])
     if not info.mode.exact:
         return None
-    if isinstance(node, Pair):
+    if isinstance(node, BinaryFunction):
         return RANGES[node.name](*ranges) if node.name in RANGES else None
-    if isinstance(node, Unary):
+    if isinstance(node, UnaryFunction):
         return None if any(each.held.is_float for each in inputs) else _of_unary(node, ranges)
     if isinstance(node, WeightedSum):
         return _of_weighted_sum(node, ranges)
@@ -85,9 +87,9 @@ def _exact_range(node: Node, info: Info, inputs: Sequence[Info], ranges: Sequenc
     return span(*moved) if moved else None
 
 
-def ranges_of(flow: Dataflow) -> tuple[list[Range], set[int]]:
+def ranges_of(flow: Dataflow) -> tuple[list[IntegerRange], set[int]]:
     """Return each value's range, and the carried values that may not fit. A float's range means nothing."""
-    ranges, overflowing = list[Range](), set[int]()
+    ranges, overflowing = list[IntegerRange](), set[int]()
     for number, (node, sources, info) in enumerate(zip(flow.nodes, flow.sources, flow.infos, strict=True)):
         if info.held.is_float:
             ranges.append((0, 0))

@@ -18,14 +18,14 @@ from .casts import Alias
 from .dataflow import Dataflow
 from .indexing import aligned, along
 from .joins import Join, Zero
-from .lookups import Lookup, Range
+from .lookups import Iota, Lookup
 from .node import Info, Limit, Mode, Node, Shape
 from .pointwise import Move, Pointwise
 from .rewritten import Rewritten
-from .views import Repeat, Reshape, Roll, Tile, View
+from .views import Repeat, Reshape, Roll, TileView, ViewNode
 
 _CODE_BITS = 16  # at the low end of a tag; the limit's `high` is above them
-_REARRANGING = Join, Repeat, Reshape, Roll, Tile  # all their elements take all those of their inputs
+_REARRANGING = Join, Repeat, Reshape, Roll, TileView  # all their elements take all those of their inputs
 Dims = frozenset[int]
 
 
@@ -40,10 +40,10 @@ class Check(NamedTuple):
 def _bounds(flow: Dataflow, number: int) -> tuple[int, int]:
     """Return what a value's type holds, or the ends of a range that it is a view of, as in a gather."""
     source = number
-    while isinstance(flow.nodes[source], View):
+    while isinstance(flow.nodes[source], ViewNode):
         source = flow.sources[source][0]
     node = flow.nodes[source]
-    return (0, node.count - 1) if isinstance(node, Range) else flow.infos[number].held.bounds
+    return (0, node.count - 1) if isinstance(node, Iota) else flow.infos[number].held.bounds
 
 
 def checks_of(flow: Dataflow) -> list[Check]:

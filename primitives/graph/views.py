@@ -15,10 +15,10 @@ from ...memory.errors import InvalidArguments, OutOfRange
 from ...memory.tags import Layout, parse_layout
 from .indexing import Index, IndexMap, aligned, along
 from .node import Info, Shape
-from .pointwise import Geometry, Move, broadcast
+from .pointwise import Move, ShapeAndMaps, broadcast
 
 
-class Steps(NamedTuple):
+class SliceItem(NamedTuple):
     """A `slice` that can be hashed."""
 
     start: int | None = None
@@ -35,7 +35,7 @@ class Steps(NamedTuple):
         return first, max(-((first - stop) // self.step), 0)
 
 
-Key = tuple[int | Steps | EllipsisType | None, ...]
+Key = tuple[int | SliceItem | EllipsisType | None, ...]
 
 
 def spelled_key(key: Key, shape: Shape) -> Iterator[tuple[int | None, int, int | None, int]]:
@@ -44,12 +44,12 @@ def spelled_key(key: Key, shape: Shape) -> Iterator[tuple[int | None, int, int |
     if spare < 0:
         raise OutOfRange(f"there are {len(shape) - spare} indices for the shape {shape}")
     place, dims = key.index(...) if ... in key else len(key), iter(range(len(shape)))
-    for item in (*key[:place], *[Steps()] * spare, *key[place + 1 :]):
+    for item in (*key[:place], *[SliceItem()] * spare, *key[place + 1 :]):
         if item is None:
             yield None, 0, 1, 1
             continue
         extent = shape[dim := next(dims)]
-        if isinstance(item, Steps):
+        if isinstance(item, SliceItem):
             yield dim, *item.of(extent), item.step
         elif item is not ... and -extent <= item < extent:
             yield dim, item + extent * (item < 0), None, 1
@@ -58,12 +58,12 @@ def spelled_key(key: Key, shape: Shape) -> Iterator[tuple[int | None, int, int |
 
 
 @dataclass(frozen=True)
-class View(Move):
+class ViewNode(Move):
     def _map(self, shape: Shape) -> tuple[Shape, IndexMap]:
         """Its own shape, and the map into its input's."""
         raise NotImplementedError
 
-    def _geometry(self, inputs: Sequence[Info]) -> Geometry:
+    def _geometry(self, inputs: Sequence[Info]) -> ShapeAndMaps:
         shape, at = self._map(inputs[0].shape)
         return shape, [at]
 
@@ -83,7 +83,7 @@ class View(Move):
 
 
 @dataclass(frozen=True)
-class Slice(View):
+class Slice(ViewNode):
     kind = "slice"
     key: Key
 
@@ -98,7 +98,7 @@ class Slice(View):
 
 
 @dataclass(frozen=True)
-class Transpose(View):
+class Transpose(ViewNode):
     kind = "transpose"
     order: tuple[int, ...]
 
@@ -110,7 +110,7 @@ class Transpose(View):
 
 
 @dataclass(frozen=True)
-class Reshape(View):
+class Reshape(ViewNode):
     """Row-major. It leaves `before` dimensions at the front as they are, and `after` at the back."""
 
     kind = "reshape"
@@ -154,7 +154,7 @@ def _runs(a: Shape, b: Shape) -> Iterator[tuple[list[int], list[int]]]:
 
 
 @dataclass(frozen=True)
-class Broadcast(View):
+class Broadcast(ViewNode):
     kind = "broadcast"
     shape: Shape
 
@@ -165,7 +165,7 @@ class Broadcast(View):
 
 
 @dataclass(frozen=True)
-class _OfAnAxis(View):
+class _OfAnAxis(ViewNode):
     axis: int
     count: int
 
@@ -187,7 +187,7 @@ class Repeat(_OfAnAxis):
 
 
 @dataclass(frozen=True)
-class Tile(_OfAnAxis):
+class TileView(_OfAnAxis):
     kind = "tile"
 
     def _axis(self, extent: int, index: Index) -> tuple[int, Index]:
@@ -203,7 +203,7 @@ class Roll(_OfAnAxis):
 
 
 @dataclass(frozen=True)
-class Windows(View):
+class Windows(ViewNode):
     """Every run of `count` along an axis, in a new last one."""
 
     kind = "windows"

@@ -12,7 +12,7 @@ from ..graph.dataflow import Dataflow
 from ..graph.indexing import Linear, aligned, compose
 from ..graph.node import Input
 from ..graph.pointwise import Move
-from ..graph.views import View
+from ..graph.views import ViewNode
 from .places import offset_in
 
 
@@ -21,7 +21,7 @@ def _read(flow: Dataflow, number: int) -> tuple[int, MemoryDesc] | None:
     node = flow.sources[number][1]
     shape, held = flow.infos[node].shape, flow.infos[node].held
     at = aligned(len(shape), len(shape))
-    while isinstance(flow.nodes[node], View) and flow.infos[flow.sources[node][0]].held is held:
+    while isinstance(flow.nodes[node], ViewNode) and flow.infos[flow.sources[node][0]].held is held:
         (source,), (inner,) = flow.sources[node], flow.infos[node].maps
         node, at = source, compose(inner, at, flow.infos[source].shape)
     desc = flow.inputs.get(node)

@@ -15,7 +15,7 @@ from ..graph.indexing import IndexMap, aligned, term_count
 from ..graph.joins import Join
 from ..graph.lookups import Lookup
 from ..graph.pointwise import Scaling
-from ..graph.views import View
+from ..graph.views import ViewNode
 from . import cost as prices
 from .anchors import Anchor, anchor_of
 from .cost import Machine
@@ -128,7 +128,7 @@ class Cuts:
             if at != aligned(len(at), rank) and not info.frame and sources[position] not in self._anchors:
                 cost += cone.weight
                 work += cone.work
-                if not isinstance(node, View):  # whose seams mostly coincide, and are left to placement
+                if not isinstance(node, ViewNode):  # whose seams mostly coincide, and are left to placement
                     behind |= {(number, position, axis): n for axis, n in _total(cone.seams.values()).items()}
                 cones[position] = Cone({}, {}, cone.joined, {})
         return union([*cones, Cone({number: cost}, {number: behind} if behind else {}, {}, {number: work})])
@@ -207,7 +207,7 @@ class Cuts:
     def _store_table(self, number: int) -> None:
         """A view that converts nothing can be looked through."""
         infos, sources = self.flow.infos, self.flow.sources
-        while isinstance(self.flow.nodes[number], View) and number not in self.stored:
+        while isinstance(self.flow.nodes[number], ViewNode) and number not in self.stored:
             source = infos[sources[number][0]]
             if source.is_scalar or source.held is not infos[number].held:
                 break

@@ -6,7 +6,7 @@ import functools
 from typing import Any, NamedTuple
 
 from ...memory.dtypes import DataType
-from ..graph.lookups import Table
+from ..graph.lookups import LookupTable
 from ..graph.node import Mode, Node
 from ..scalar.elements import Element, Scalar, stored
 from ..scalar.expression import Operand, Program, Recorder, Role, constant
@@ -18,12 +18,12 @@ class Apply(NamedTuple):
     inputs: tuple[int, ...]  # earlier terms
 
 
-Term = Operand | Apply  # an Operand is read
+Lowered = Operand | Apply  # an Operand is read
 
 
 @functools.lru_cache(maxsize=1024)
 def lower(
-    terms: tuple[Term, ...], results: tuple[tuple[int, Operand], ...]
+    terms: tuple[Lowered, ...], results: tuple[tuple[int, Operand], ...]
 ) -> tuple[Program, tuple[int, ...]]:
     """The program that stores each (term, operand) of `results`, and the term that each of its inputs reads.
 
@@ -43,7 +43,7 @@ def lower(
             values.append(Scalar(term.dtype, functools.partial(read, number, term)))
         elif term.role is Role.TABLE:
             reads.append(number)
-            values.append(Table(term.dtype, recorder.input(term), term.entries))
+            values.append(LookupTable(term.dtype, recorder.input(term), term.entries))
         else:
             values.append(read(number, term, term.dtype))
     stores = [values[term].to(output.dtype).bits for term, output in results]

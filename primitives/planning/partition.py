@@ -15,7 +15,7 @@ from .cuts import Cone, Cuts, Separations, union
 MAX_OUTPUTS = 8
 
 
-class Group(NamedTuple):
+class FusionGroup(NamedTuple):
     """A kernel. Without a frame, it stores nodes of one shape for later kernels, or writes such outputs."""
 
     stores: tuple[int, ...]
@@ -30,10 +30,10 @@ class _Gathering:
     def __init__(self, cuts: Cuts, outputs: Sequence[int], reduces: bool) -> None:
         self._cuts, self._outputs, self._reduces = cuts, outputs, reduces
 
-    def _roots(self, group: Group) -> list[int]:
+    def _roots(self, group: FusionGroup) -> list[int]:
         return [*group.stores, *(self._outputs[index] for index in group.outputs)]
 
-    def _cone(self, group: Group) -> Cone:
+    def _cone(self, group: FusionGroup) -> Cone:
         cuts = self._cuts
         own = (
             cuts.cones[n] if n in group.stores and n in cuts.cones else cuts.cone(n)
@@ -41,7 +41,7 @@ class _Gathering:
         )
         return union(list(own))
 
-    def framed(self, group: Group) -> Group | None:
+    def framed(self, group: FusionGroup) -> FusionGroup | None:
         """The group with the frame that it needs, if any. None if it cannot be one kernel."""
         flow, roots = self._cuts.flow, self._roots(group)
         if not self._reduces or any(isinstance(flow.nodes[n], Custom) for n in group.stores):
@@ -60,12 +60,12 @@ class _Gathering:
             frame=frame, places={root: anchors[root].at for root in roots if root in anchors}
         )
 
-    def _joined(self, a: Group, b: Group) -> Group | None:
-        both = Group(a.stores + b.stores, a.outputs + b.outputs)
+    def _joined(self, a: FusionGroup, b: FusionGroup) -> FusionGroup | None:
+        both = FusionGroup(a.stores + b.stores, a.outputs + b.outputs)
         return self.framed(both) if len(self._roots(both)) <= MAX_OUTPUTS and self._cone(both).fits else None
 
-    def groups(self) -> list[Group]:
-        found = [self._alone(Group((number,))) for number in self._cuts.stored]
+    def groups(self) -> list[FusionGroup]:
+        found = [self._alone(FusionGroup((number,))) for number in self._cuts.stored]
         apart = self._cuts.apart
         # An early output has been stored in its place by the end, which leaves its own group nothing to do.
         late = apart.late.union(index for index, node in enumerate(self._outputs) if node in apart.early)
@@ -74,18 +74,18 @@ class _Gathering:
         found = self._around_reductions(found) if self._reduces else found
         return self._with_stores_joined(found) + self._of_outputs(sorted(late))
 
-    def _turn(self, group: Group) -> tuple[int, int]:
+    def _turn(self, group: FusionGroup) -> tuple[int, int]:
         """Return when a group runs. One that overwrites an input waits, as others may still read that."""
         cuts, last = self._cuts, max(self._roots(group))
         if group.stores and last in cuts.apart.early:
             return next((number for number in cuts.live if last in cuts.flow.sources[number]), last), -1
         return last, not group.stores
 
-    def _of_outputs(self, indices: Sequence[int]) -> list[Group]:
-        found: list[Group] = []
+    def _of_outputs(self, indices: Sequence[int]) -> list[FusionGroup]:
+        found: list[FusionGroup] = []
         latest: dict[Any, int] = {}  # for each frame or shape, the last group that writes outputs of it
         for index in sorted(indices, key=self._outputs.__getitem__):
-            group = self._alone(Group((), (index,)))
+            group = self._alone(FusionGroup((), (index,)))
             key = group.frame or self._cuts.flow.infos[self._outputs[index]].shape
             if key in latest and (joined := self._joined(found[latest[key]], group)):
                 found[latest[key]] = joined
@@ -94,9 +94,9 @@ class _Gathering:
                 found.append(group)
         return found
 
-    def _with_stores_joined(self, groups: Sequence[Group]) -> list[Group]:
+    def _with_stores_joined(self, groups: Sequence[FusionGroup]) -> list[FusionGroup]:
         """Join neighbours that store values of one shape from the same tensors, which are then read once."""
-        found: list[Group] = []
+        found: list[FusionGroup] = []
         for group in groups:
             joined = self._joined(found[-1], group) if found and self._are_alike(found[-1], group) else None
             if joined and not joined.frame:
@@ -105,7 +105,7 @@ class _Gathering:
                 found.append(group)
         return found
 
-    def _are_alike(self, earlier: Group, later: Group) -> bool:
+    def _are_alike(self, earlier: FusionGroup, later: FusionGroup) -> bool:
         cuts, stores = self._cuts, earlier.stores + later.stores
         if earlier.frame or later.frame or earlier.outputs or later.outputs:
             return False
@@ -118,14 +118,14 @@ class _Gathering:
         shared = [number for number in before & after if not cuts.flow.infos[number].is_scalar]
         return bool(shared) and after.isdisjoint(earlier.stores) and cuts.apart.plain.isdisjoint(stores)
 
-    def _alone(self, group: Group) -> Group:
+    def _alone(self, group: FusionGroup) -> FusionGroup:
         framed = self.framed(group)
         assert framed is not None, "strays were stored as each node was added"
         return framed
 
-    def _around_reductions(self, groups: Sequence[Group]) -> list[Group]:
+    def _around_reductions(self, groups: Sequence[FusionGroup]) -> list[FusionGroup]:
         """Join neighbours that walk one frame, and outputs that read what such a kernel reads anyway."""
-        found: list[Group] = []
+        found: list[FusionGroup] = []
         for group in groups:
             for place in reversed(range(max(len(found) - MAX_OUTPUTS, 0), len(found))):
                 earlier = found[place]
@@ -143,7 +143,7 @@ class _Gathering:
 
 def _cut(
     flow: Dataflow, outputs: Sequence[int], apart: Separations, machine: Machine
-) -> tuple[Cuts, list[Group]]:
+) -> tuple[Cuts, list[FusionGroup]]:
     cuts = Cuts(flow, outputs, apart, machine)
     for number in cuts.live:
         if number not in flow.inputs:
@@ -151,7 +151,9 @@ def _cut(
     return cuts, _Gathering(cuts, outputs, any(flow.infos[number].frame for number in cuts.live)).groups()
 
 
-def partition(flow: Dataflow, outputs: Sequence[int], apart: Separations, machine: Machine) -> list[Group]:
+def partition(
+    flow: Dataflow, outputs: Sequence[int], apart: Separations, machine: Machine
+) -> list[FusionGroup]:
     """Return groups in an order that runs. A value is stored only if it must be, or if that is quicker."""
     cuts, groups = _cut(flow, outputs, apart, machine)
     written = [[*group.stores, *(outputs[index] for index in group.outputs)] for group in groups]

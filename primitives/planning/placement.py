@@ -15,13 +15,13 @@ from ...memory.symbolic import is_symbolic
 from ..graph.dataflow import Dataflow
 from ..graph.indexing import Frame, Index, IndexMap, Linear, Quotient, aligned, along, compose
 from ..graph.joins import Padding
-from ..graph.lookups import STRIDE_BIAS, Lookup, Range
+from ..graph.lookups import STRIDE_BIAS, Iota, Lookup
 from ..graph.node import Seams, Shape, Spec
 from ..graph.pointwise import Move
 from ..graph.reductions import Reduce
 from ..scalar.expression import Operand, Role
 from .boxes import MAX_WAYS, View
-from .lowering import Apply, Term
+from .lowering import Apply, Lowered
 from .places import offset_in, view_of
 
 SPARE_PARTS = 32  # that a kernel may have beyond one for each input of its concats
@@ -46,7 +46,7 @@ class ApartError(Exception):
         self.plain, self.loose = plain, loose
 
 
-class Placed(NamedTuple):
+class PlacedValue(NamedTuple):
     """A value that a stage writes, how the stage's frame indexes it, and where it goes."""
 
     node: int
@@ -63,7 +63,7 @@ class Store(NamedTuple):
     view: View
 
 
-class _Loops(NamedTuple):
+class _FramePart(NamedTuple):
     """Some of a frame's indices. Its loops are the frame's dimensions, and then any that were split off.
 
     If a short one is unrolled, each point stands for several indices.
@@ -72,21 +72,23 @@ class _Loops(NamedTuple):
     shape: Shape
     heres: tuple[IndexMap, ...]
 
-    def _with(self, loop: int, extent: int, index: Index, outer: Shape = ()) -> _Loops:
+    def _with(self, loop: int, extent: int, index: Index, outer: Shape = ()) -> _FramePart:
         moved = [*aligned(len(self.shape), len(self.shape))]
         moved[loop] = index
         shape = (*self.shape[:loop], extent, *self.shape[loop + 1 :], *outer)
-        return _Loops(shape, tuple(tuple(each.through(tuple(moved)) for each in here) for here in self.heres))
+        return _FramePart(
+            shape, tuple(tuple(each.through(tuple(moved)) for each in here) for here in self.heres)
+        )
 
-    def unrolled(self, loop: int) -> _Loops:
+    def unrolled(self, loop: int) -> _FramePart:
         ways = self.cut(loop, range(1, self.shape[loop]))
-        return _Loops(ways[0].shape, tuple(here for way in ways for here in way.heres))
+        return _FramePart(ways[0].shape, tuple(here for way in ways for here in way.heres))
 
-    def cut(self, loop: int, cuts: Sequence[int]) -> list[_Loops]:
+    def cut(self, loop: int, cuts: Sequence[int]) -> list[_FramePart]:
         ends = itertools.pairwise([0, *cuts, self.shape[loop]])
         return [self._with(loop, high - low, along(loop) + low) for low, high in ends if low < high]
 
-    def split(self, loop: int, period: int) -> list[_Loops]:
+    def split(self, loop: int, period: int) -> list[_FramePart]:
         count, rest = divmod(self.shape[loop], period)
         whole = self._with(loop, period, along(loop) + along(len(self.shape)) * period, (count,))
         return [whole, *[self._with(loop, rest, along(loop) + count * period)] * (rest > 0)]
@@ -95,7 +97,7 @@ class _Loops(NamedTuple):
 class _UnevenError(Exception):
     """A part must become several. If it cannot, one of `culprits` is stored."""
 
-    def __init__(self, pieces: Sequence[_Loops], culprits: Sequence[int], cut: int | None = None) -> None:
+    def __init__(self, pieces: Sequence[_FramePart], culprits: Sequence[int], cut: int | None = None) -> None:
         self.pieces, self.culprits, self.cut = pieces, culprits, cut
 
 
@@ -103,12 +105,12 @@ class Part:
     """Loops on which each concat reads one input and each operand has tracks, and the expression there."""
 
     def __init__(
-        self, flow: Dataflow, stored: Mapping[int, Spec], frame: Frame, loops: _Loops, folds: bool
+        self, flow: Dataflow, stored: Mapping[int, Spec], frame: Frame, loops: _FramePart, folds: bool
     ) -> None:
         self._flow, self._stored, self._loops, (self.shape, self.heres) = flow, stored, loops, loops
         self.block = (*frame.block, *[1] * (len(self.shape) - len(frame.block)))
         self._folds = folds
-        self.terms: list[Term] = []
+        self.terms: list[Lowered] = []
         # Each term's node, and where that is read if known.
         self.visits: list[tuple[int, IndexMap | None]] = []
         self.views: dict[int, View] = {}  # of the terms that are read
@@ -119,7 +121,7 @@ class Part:
         """How a tensor is indexed in each way here, if the whole stage indexes it by `at`."""
         return [compose(at, here, shape) for here in self.heres]
 
-    def weaves(self, loop: int, outputs: Sequence[Placed]) -> bool:
+    def weaves(self, loop: int, outputs: Sequence[PlacedValue]) -> bool:
         """Whether to unroll a loop that would be cut, so that each of many short runs is written whole."""
         most = MOST_WOVEN if isinstance(self._flow.nodes[outputs[0].node], Padding) else MAX_WAYS
         if self._folds or self.heres[1:] or self.shape[loop] > min(most, MOST_WOVEN // len(outputs)):
@@ -148,14 +150,14 @@ class Part:
             self._numbers[self._path.pop(), at] = number
         return self._numbers[node, at]
 
-    def _add(self, node: int, at: IndexMap | None, term: Term, offset: Index | None = None) -> int:
+    def _add(self, node: int, at: IndexMap | None, term: Lowered, offset: Index | None = None) -> int:
         if offset is not None:
             self.views[len(self.terms)] = self._view(offset)
         self.visits.append((node, at))
         self.terms.append(term)
         return len(self.terms) - 1
 
-    def stores(self, outputs: Sequence[Placed]) -> list[Store]:
+    def stores(self, outputs: Sequence[PlacedValue]) -> list[Store]:
         """Return the term and the view of every output in every way."""
         ways = [(n, way) for n, each in enumerate(outputs) for way in self.placed(each.at, each.desc.shape)]
         terms = [self.term(outputs[n].node, way) for n, way in ways]
@@ -191,7 +193,7 @@ class Part:
             (at,) = self.heres
         if self._folds and not node.folds_along:
             raise ApartError([number], [number])
-        if isinstance(node, Range):
+        if isinstance(node, Iota):
             return Apply(node.lowered, info.mode, (self._counter(number, at[0]),))
 
         def source(n: int) -> tuple[int, IndexMap]:
@@ -266,7 +268,7 @@ class Part:
             raise _UnevenError(self._loops.split(loop, period), culprits)
         self._cut(index, [(index.span(self.shape)[0] // divisor + 1) * divisor], culprits)
 
-    def keeps(self, store: Store, output: Placed) -> bool:
+    def keeps(self, store: Store, output: PlacedValue) -> bool:
         """Return whether a store would only copy each element of an updated input onto itself."""
         if output.updates is None or self._folds:
             return False
@@ -284,14 +286,14 @@ class Part:
 
 
 def parts(
-    flow: Dataflow, stored: Mapping[int, Spec], frame: Frame, outputs: Sequence[Placed], folds: bool
+    flow: Dataflow, stored: Mapping[int, Spec], frame: Frame, outputs: Sequence[PlacedValue], folds: bool
 ) -> Iterator[tuple[Part, list[Store]]]:
     """Yield the parts of a frame's indices, each with what it stores to every output in every way.
 
     An output that updates an input is left out of the parts in which it keeps its value.
     """
     rank, count, most = len(frame.shape), 1, 0
-    pending = [] if 0 in frame.shape else [_Loops(frame.shape, (aligned(rank, rank),))]
+    pending = [] if 0 in frame.shape else [_FramePart(frame.shape, (aligned(rank, rank),))]
     while pending:
         loops = pending.pop()
         part = Part(flow, stored, frame, loops, folds)

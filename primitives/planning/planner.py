@@ -24,8 +24,8 @@ from .cost import CPU, Machine
 from .cuts import Separations
 from .lowering import lower, zeros
 from .padding import padding, with_padding
-from .partition import Group, partition
-from .placement import ApartError, Part, Placed, parts
+from .partition import FusionGroup, partition
+from .placement import ApartError, Part, PlacedValue, parts
 from .places import same_places
 from .plan import Folding, Passed, Plan, Stage, Sweep
 from .rows import IrregularError, Rows, cover_rows
@@ -132,7 +132,7 @@ class _Planner:
         return len(self.args) - 1
 
     def add_stages(
-        self, groups: Sequence[Group], outputs: Sequence[int], apart: Separations
+        self, groups: Sequence[FusionGroup], outputs: Sequence[int], apart: Separations
     ) -> list[ApartError]:
         """Add a stage for each group, and return the errors of those that cannot be placed."""
         first, errors = len(self._inputs), []
@@ -161,7 +161,7 @@ class _Planner:
                 self.homes[node], self.stored[node] = arg, self.args[arg]
         return errors
 
-    def _add_stage(self, targets: dict[int, int], group: Group) -> None:
+    def _add_stage(self, targets: dict[int, int], group: FusionGroup) -> None:
         """Add the stage that writes each argument in `targets` with its node's value."""
         last, position = max(targets.values()), len(self.stages)
         node, computed = self.flow.nodes[last], set[int]()
@@ -205,13 +205,13 @@ class _Planner:
         count = math.prod(desc.padded_shape)
         return min(desc.nbytes, (count if visits is None else min(count, visits)) * desc.dtype.bits // 8)
 
-    def _pieces(self, targets: dict[int, int], group: Group, computed: set[int]) -> Iterator[_Piece]:
+    def _pieces(self, targets: dict[int, int], group: FusionGroup, computed: set[int]) -> Iterator[_Piece]:
         outputs = [self.args[arg] for arg in targets]
         frame = group.frame or Frame(outputs[0].shape, (1,) * len(outputs[0].shape))
         elements = frame.elements
         updates = {arg: self._inputs[source] for arg, source in self._updated.items()}
         placed = [
-            Placed(node, group.places.get(node, elements), self.args[arg], updates.get(arg))
+            PlacedValue(node, group.places.get(node, elements), self.args[arg], updates.get(arg))
             for arg, node in targets.items()
         ]
         kinds = [Operand(each.desc.dtype, varies=frame.varies(each.at)) for each in placed]

@@ -66,7 +66,7 @@ class IrregularError(Exception):
         self.operand = operand
 
 
-class _Cut(NamedTuple):
+class _DimensionPart(NamedTuple):
     """A part of one dimension."""
 
     offsets: Sequence[int]
@@ -76,7 +76,7 @@ class _Cut(NamedTuple):
     ragged: int | None = None  # an operand in whose last block that ends early
 
 
-def _folded(tracks: Sequence[Track], extent: int) -> _Cut:
+def _folded(tracks: Sequence[Track], extent: int) -> _DimensionPart:
     here = [position(digits, start) for digits, start, _ in tracks]
     crossed: dict[int, int] = {}
     for operand, track in enumerate(tracks):
@@ -96,12 +96,12 @@ def _folded(tracks: Sequence[Track], extent: int) -> _Cut:
             raise IrregularError(crossed[period])
         loops.append(loop(period // unit, unit))
         unit = period
-    return _Cut(
+    return _DimensionPart(
         here, (), [*loops, loop(-(-extent // unit), unit)], extent, crossed[unit] if extent % unit else None
     )
 
 
-def _cuts(tracks: Sequence[Track], extent: int, size: int) -> Iterator[_Cut]:
+def _cuts(tracks: Sequence[Track], extent: int, size: int) -> Iterator[_DimensionPart]:
     if size == WHOLE:
         yield _folded(tracks, extent)
         return
@@ -110,7 +110,7 @@ def _cuts(tracks: Sequence[Track], extent: int, size: int) -> Iterator[_Cut]:
             if track.step * size % period and (period % size or track.step != 1 or track.start % size):
                 raise IrregularError(operand)
     count, rest = divmod(extent, size)
-    block = _folded(tracks, size) if size > 1 else _Cut(())
+    block = _folded(tracks, size) if size > 1 else _DimensionPart(())
     for offsets, loops in linear_parts([track._replace(step=track.step * size) for track in tracks], count):
         yield block._replace(offsets=offsets, kept=loops)
     if rest:

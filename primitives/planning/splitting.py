@@ -36,7 +36,7 @@ class _Saved(NamedTuple):
     by_piece: bool
 
 
-class _Walk(enum.Enum):
+class _RowWalk(enum.Enum):
     """What a step takes for its rows."""
 
     ROWS = enum.auto()
@@ -44,13 +44,13 @@ class _Walk(enum.Enum):
     PARTIALS = enum.auto()  # one from each piece
 
 
-class _Step(NamedTuple):
+class _SplitStep(NamedTuple):
     program: Program
     places: tuple[int | _Saved, ...]  # each operand is one of the whole program's, or is saved
-    walk: _Walk
+    walk: _RowWalk
 
 
-class _Writer:
+class _PartRecorder:
     """Records a program that does a part of another's work."""
 
     def __init__(self, program: Program) -> None:
@@ -107,40 +107,40 @@ class _Writer:
         values = self._evaluate([program.results[n] for n in outputs])
         self._outputs += [(value, program.operands[n], n) for value, n in zip(values, outputs, strict=True)]
 
-    def finish(self, walk: _Walk) -> _Step:
+    def finish(self, walk: _RowWalk) -> _SplitStep:
         values, operands, places = zip(*self._outputs, strict=True)
         program, kept = self._recorder.finish(values, operands)
-        return _Step(program, (*places, *(self._inputs[n] for n in kept)), walk)
+        return _SplitStep(program, (*places, *(self._inputs[n] for n in kept)), walk)
 
 
 @functools.lru_cache(maxsize=256)
-def _steps(program: Program) -> tuple[_Step, ...]:
-    phases, steps = phases_of(program), list[_Step]()
+def _steps(program: Program) -> tuple[_SplitStep, ...]:
+    phases, steps = phases_of(program), list[_SplitStep]()
     folding = [phase for phase in phases.passes if phase.folds]
     for phase in folding:
-        last = _Writer(program)
+        last = _PartRecorder(program)
         if phase.guards and not phases.all_guarded:
-            walk = _Walk.ROWS
+            walk = _RowWalk.ROWS
             for fold in phase.folds:
                 last.fold_elements(fold)
         else:
-            first, walk = _Writer(program), _Walk.PARTIALS
+            first, walk = _PartRecorder(program), _RowWalk.PARTIALS
             for fold in phase.folds:
                 first.fold_elements(fold)
                 first.save(fold, True)
                 last.fold_partials(fold)
-            steps.append(first.finish(_Walk.PIECES))
+            steps.append(first.finish(_RowWalk.PIECES))
         if phase is not phases.passes[-1]:
             for fold in phase.folds:
                 last.save(fold, False)
         last.write(phases.row_outputs if phase is folding[-1] else ())
         steps.append(last.finish(walk))
     if not folding and phases.row_outputs:
-        (writer := _Writer(program)).write(phases.row_outputs)
-        steps.append(writer.finish(_Walk.PARTIALS))
+        (writer := _PartRecorder(program)).write(phases.row_outputs)
+        steps.append(writer.finish(_RowWalk.PARTIALS))
     if phases.passes and phases.passes[-1].outputs:
-        (writer := _Writer(program)).write(phases.passes[-1].outputs)
-        steps.append(writer.finish(_Walk.PIECES))
+        (writer := _PartRecorder(program)).write(phases.passes[-1].outputs)
+        steps.append(writer.finish(_RowWalk.PIECES))
     return tuple(steps)
 
 
@@ -179,7 +179,7 @@ class _Split:
             strides[dim], stride = stride, stride * loops[dim].extent
         return strides
 
-    def placed(self, step: _Step) -> Rows:
+    def placed(self, step: _SplitStep) -> Rows:
         rows, first, second = self.rows, len(self.rows.box.loops), len(self.rows.box.loops) + len(self.parts)
         extents = (loop.extent for loop in (*rows.box.loops, *self.parts, *rows.along))
         loops = tuple(map(Loop, extents, zip(*map(self._strides, step.places), strict=True)))
@@ -190,11 +190,11 @@ class _Split:
             for p in step.places
         ]
         box = Box(loops[:first], *zip(*where, strict=True))
-        if step.walk is _Walk.ROWS:
+        if step.walk is _RowWalk.ROWS:
             whole = whole_rows(box, loops[second:], rows.length, rows.elements)
             outer = loops[first:second] if self.length is None else ()
             return whole._replace(across=rows.across, outer=outer)
-        if step.walk is _Walk.PARTIALS:
+        if step.walk is _RowWalk.PARTIALS:
             found = whole_rows(simplified(box), loops[first : first + 1], self.count, rows.elements)
             return oriented(step.program, found._replace(span=rows.span * (self.length or rows.length)))
         if self.length is None:
@@ -236,7 +236,7 @@ def split(plan: Plan, piece_length: PieceLength = lambda program, rows: None) ->
     return plan._replace(args=tuple(args), stages=found)
 
 
-def _own_stage(stage: Stage, step: _Step, rows: Rows, known: Sequence[int]) -> Stage:
+def _own_stage(stage: Stage, step: _SplitStep, rows: Rows, known: Sequence[int]) -> Stage:
     used, operands = list(dict.fromkeys(rows.box.args)), step.program.operands
     visits = rows.box.size * ((rows.pieces.extent - 1) * rows.length + rows.last)
     nbytes = sum(

@@ -12,13 +12,13 @@ from collections.abc import Collection, Iterator, Sequence
 from ..graph.dataflow import Dataflow
 from ..graph.joins import Overlay
 from ..graph.pointwise import Move
-from ..graph.views import Slice, View
+from ..graph.views import Slice, ViewNode
 from .cost import reads_of
 
 
 def _overlay_under(flow: Dataflow, number: int) -> int | None:
     """Return the overlay that a value is, or is a view of. A write through a view is undone by such views."""
-    while isinstance(flow.nodes[number], View):
+    while isinstance(flow.nodes[number], ViewNode):
         (number,) = flow.sources[number]
     return number if isinstance(flow.nodes[number], Overlay) else None
 
@@ -55,7 +55,7 @@ def patches(flow: Dataflow, number: int, updated: Collection[int]) -> Iterator[i
             continue
         seen.add(entry)
         viewed, is_part = number, False
-        while isinstance(flow.nodes[viewed], View):
+        while isinstance(flow.nodes[viewed], ViewNode):
             is_part |= isinstance(flow.nodes[viewed], Slice)
             (viewed,) = flow.sources[viewed]
         # A patch that is a part of an overlay reads an earlier write, as in `u[0] = 1; u[:, 0] = u[:, 1]`.

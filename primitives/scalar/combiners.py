@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeVar
 from ...memory.dtypes import F32, F64
 from .arithmetic import Wide
 from .elements import largest_finite
-from .expression import Builder, Value, at_least, bits_of, constant, fma, select
+from .expression import ScalarBuilder, Value, at_least, bits_of, constant, fma, select
 
 Partial = Sequence[Value]
 Merge = Callable[[Partial, Partial], Partial]
@@ -29,7 +29,7 @@ class Combiner(NamedTuple):
     counted: bool = False  # its first value is the number of its elements
     indexed: bool = False  # its last value is a place in the row
 
-    def identity(self, builder: Builder, types: Sequence[str]) -> list[Value]:
+    def identity(self, builder: ScalarBuilder, types: Sequence[str]) -> list[Value]:
         return [constant(builder, *pair) for pair in zip(types, self.neutral(types[0]), strict=True)]
 
     def extend(self, earlier: Partial, later: Partial) -> Partial:

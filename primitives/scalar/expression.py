@@ -36,7 +36,7 @@ from ...memory.dtypes import DataType, data_type
 _BRANCH = "branch"
 
 
-class Builder(Protocol):
+class ScalarBuilder(Protocol):
     def apply(self, op: str, type: str, args: Sequence[Value], literal: Any = None) -> Value: ...
 
     def only_if(self, condition: Value, then: Callable[[], Value], otherwise: Value) -> Value:
@@ -52,7 +52,7 @@ def bits_of(type: str) -> int:
     return int(type[1:])
 
 
-def constant(builder: Builder, type: str, number: float) -> Value:
+def constant(builder: ScalarBuilder, type: str, number: float) -> Value:
     """A literal. It is recorded as its bits, so that -0.0 and 0.0 stay apart and NaN equals itself."""
     if type[0] == "f":
         bits = int.from_bytes(struct.pack("<f" if type == "f32" else "<d", number), "little")
@@ -74,7 +74,7 @@ class Value:
 
     __slots__ = ("builder", "ref", "type")
 
-    def __init__(self, builder: Builder, type: str, ref: Any) -> None:
+    def __init__(self, builder: ScalarBuilder, type: str, ref: Any) -> None:
         self.builder, self.type, self.ref = builder, type, ref
 
     def like(self, other: Value | float) -> Value:
@@ -256,7 +256,7 @@ class Program:
 
     def compute(
         self,
-        builder: Builder,
+        builder: ScalarBuilder,
         roots: Sequence[int],
         values: MutableMapping[int, Any],
         supply: Callable[[int], Any],
@@ -282,7 +282,7 @@ class Program:
                 values[number] = builder.apply(op, type, [values[a] for a in args], literal)
         return [values[root] for root in roots]
 
-    def evaluate(self, builder: Builder, inputs: Sequence[Any]) -> list[Value]:
+    def evaluate(self, builder: ScalarBuilder, inputs: Sequence[Any]) -> list[Value]:
         """Replay the program on `builder`, from the inputs' stored bits to the outputs'."""
         return self.compute(builder, self.results, {}, lambda number: inputs[self.code[number].literal])
 
@@ -299,7 +299,7 @@ class Program:
         return "\n".join([*lines, "store " + ", ".join(stores)])
 
 
-class Recorder(Builder):
+class Recorder(ScalarBuilder):
     """Records operations as a DAG in which equal subexpressions are one node."""
 
     def __init__(self) -> None:

@@ -17,54 +17,54 @@ from .functions import division
 from .functions.catalogue import BINARY
 from .reductions import Row
 
-Range = tuple[int, int]
+IntegerRange = tuple[int, int]
 _HUGE = 1 << 65  # stands for any magnitude that no type holds
 
 
-def span(*ranges: Range) -> Range:
+def span(*ranges: IntegerRange) -> IntegerRange:
     """Return the range that covers these."""
     return min(low for low, _ in ranges), max(high for _, high in ranges)
 
 
-def reach(of: Range) -> int:
+def reach(of: IntegerRange) -> int:
     return max(-of[0], of[1])
 
 
-def holds(dtype: DataType, of: Range) -> bool:
+def holds(dtype: DataType, of: IntegerRange) -> bool:
     return dtype.bounds[0] <= of[0] and of[1] <= dtype.bounds[1]
 
 
-def _at_corners(function: Callable[[int, int], int]) -> Callable[[Range, Range], Range]:
-    def bounds(a: Range, b: Range) -> Range:
+def _at_corners(function: Callable[[int, int], int]) -> Callable[[IntegerRange, IntegerRange], IntegerRange]:
+    def bounds(a: IntegerRange, b: IntegerRange) -> IntegerRange:
         values = [function(x, y) for x in (*a, 0) for y in (*b, 0)]
         return min(values), max(values)
 
     return bounds
 
 
-def _quotient_range(a: Range, b: Range) -> Range:
+def _quotient_range(a: IntegerRange, b: IntegerRange) -> IntegerRange:
     return span(a, (-a[1], -a[0])) if b[0] < 0 else a
 
 
-def _power_range(a: Range, b: Range) -> Range:
+def _power_range(a: IntegerRange, b: IntegerRange) -> IntegerRange:
     largest = max(min(reach(a) ** min(b[1], 65), _HUGE), 1)
     return -largest if a[0] < 0 else 0, largest
 
 
-def _bits_range(a: Range, b: Range) -> Range:
+def _bits_range(a: IntegerRange, b: IntegerRange) -> IntegerRange:
     low, high = span(a, b)
     size = 1 << max(~low, high).bit_length()
     return -size if low < 0 else 0, size - 1
 
 
-def _and_range(a: Range, b: Range) -> Range:
+def _and_range(a: IntegerRange, b: IntegerRange) -> IntegerRange:
     masks = [high for low, high in (a, b) if low == 0]
     return (0, min(masks)) if masks else _bits_range(a, b)
 
 
 _product_range = _at_corners(operator.mul)
 # The range of each function of two integers whose result may be carried, from those of its operands.
-RANGES: dict[str, Callable[[Range, Range], Range]] = {
+RANGES: dict[str, Callable[[IntegerRange, IntegerRange], IntegerRange]] = {
     "add": _at_corners(operator.add),
     "sub": _at_corners(operator.sub),
     "mul": _product_range,
@@ -86,7 +86,7 @@ RANGES: dict[str, Callable[[Range, Range], Range]] = {
 }
 
 
-def total_range(name: str, of: Range, count: int) -> Range:
+def total_range(name: str, of: IntegerRange, count: int) -> IntegerRange:
     """Return the range of the "sum" or the "prod" of up to `count` integers."""
     return _product_range(of, (0, count)) if name == "sum" else _power_range(of, (0, count))
 

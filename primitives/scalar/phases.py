@@ -12,7 +12,7 @@ from collections.abc import Callable, Container, Iterable, MutableMapping
 from typing import NamedTuple
 
 from .combiners import COMBINERS, Combiner
-from .expression import Builder, Program, Value
+from .expression import Program, ScalarBuilder, Value
 
 _SOURCES = ("input", "index", "count", "span", "item")  # whose values a kernel supplies
 _WORTH_KEEPING = 5  # operations, for which a load and a store are the cheaper
@@ -107,7 +107,7 @@ class Phases:
 
     def evaluate(
         self,
-        builder: Builder,
+        builder: ScalarBuilder,
         roots: Iterable[int],
         values: MutableMapping[int, Value],
         supply: Callable[[int], Value],

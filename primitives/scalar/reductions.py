@@ -11,7 +11,7 @@ from ...memory.errors import InvalidArguments
 from .arithmetic import Wide, accumulator
 from .combiners import COMBINERS, Partial
 from .elements import Element, boolean, floating, integer, largest_finite, stored
-from .expression import Builder, Value, at_least, at_most, bits_of, branch, constant, select
+from .expression import ScalarBuilder, Value, at_least, at_most, bits_of, branch, constant, select
 from .functions import maths
 from .rescaling import RANGES, is_huge, may_leave_range, rescaling_for
 
@@ -21,7 +21,7 @@ _HALF = 0xFFFFFFFF
 class Row(NamedTuple):
     """The elements that one result is made from."""
 
-    builder: Builder
+    builder: ScalarBuilder
     real: str  # the register of floating arithmetic
     result: DataType  # as it is carried
     ddof: float
@@ -241,7 +241,7 @@ def is_long(dtype: DataType) -> bool:
     return not dtype.is_float and dtype.bits > 16
 
 
-class Reduction(NamedTuple):
+class ReductionEntry(NamedTuple):
     form: Callable[[Element, Row], Element]
     type: Callable[[DataType], DataType] = _wide_float  # of the result, from the source's
     needs_elements: bool = False
@@ -250,32 +250,32 @@ class Reduction(NamedTuple):
 
 
 REDUCTIONS = {
-    "sum": Reduction(_sum, _additive),
-    "prod": Reduction(_prod, _additive),
-    "mean": Reduction(_mean),
-    "var": Reduction(_var, doubles=is_long, takes_ddof=True),
-    "std": Reduction(_std, doubles=is_long, takes_ddof=True),
-    "min": Reduction(_extreme(True), lambda dtype: dtype, True),
-    "max": Reduction(_extreme(False), lambda dtype: dtype, True),
-    "absmax": Reduction(_absmax, lambda dtype: dtype, True),
-    "argmin": Reduction(_place(True), lambda _: S64, True),
-    "argmax": Reduction(_place(False), lambda _: S64, True),
-    "any": Reduction(lambda x, row: boolean(_some(x.truth(), row)), lambda _: BOOL),
-    "all": Reduction(lambda x, row: boolean(~_some(~x.truth(), row)), lambda _: BOOL),
+    "sum": ReductionEntry(_sum, _additive),
+    "prod": ReductionEntry(_prod, _additive),
+    "mean": ReductionEntry(_mean),
+    "var": ReductionEntry(_var, doubles=is_long, takes_ddof=True),
+    "std": ReductionEntry(_std, doubles=is_long, takes_ddof=True),
+    "min": ReductionEntry(_extreme(True), lambda dtype: dtype, True),
+    "max": ReductionEntry(_extreme(False), lambda dtype: dtype, True),
+    "absmax": ReductionEntry(_absmax, lambda dtype: dtype, True),
+    "argmin": ReductionEntry(_place(True), lambda _: S64, True),
+    "argmax": ReductionEntry(_place(False), lambda _: S64, True),
+    "any": ReductionEntry(lambda x, row: boolean(_some(x.truth(), row)), lambda _: BOOL),
+    "all": ReductionEntry(lambda x, row: boolean(~_some(~x.truth(), row)), lambda _: BOOL),
     # In f64, a type with f32's range needs no rescaling.
-    "norm": Reduction(_norm, doubles=lambda dtype: dtype in ("f32", "bf16", "e8m0") or is_long(dtype)),
-    "logsumexp": Reduction(lambda x, row: _settled(_peak(x, row) + _log_mass(x, row))),
+    "norm": ReductionEntry(_norm, doubles=lambda dtype: dtype in ("f32", "bf16", "e8m0") or is_long(dtype)),
+    "logsumexp": ReductionEntry(lambda x, row: _settled(_peak(x, row) + _log_mass(x, row))),
 }
 # What softmax, dynamic scales and NumPy's integer totals are made of. `above` and `below` are how far a row
 # reaches from zero.
 INGREDIENTS = {
-    "wrapping_sum": Reduction(_wrapping("whole_sum"), accumulator),
-    "wrapping_prod": Reduction(_wrapping("wrapping_product"), accumulator),
-    "peak": Reduction(lambda x, row: floating(_peak(x, row))),
-    "log_mass": Reduction(lambda x, row: _settled(_log_mass(x, row))),
-    "magnitude": Reduction(lambda x, row: _magnitude(x.real(row.real), row)),
-    "above": Reduction(lambda x, row: _magnitude(at_least(x.real(row.real), 0.0), row)),
-    "below": Reduction(lambda x, row: _magnitude(at_most(x.real(row.real), 0.0), row)),
+    "wrapping_sum": ReductionEntry(_wrapping("whole_sum"), accumulator),
+    "wrapping_prod": ReductionEntry(_wrapping("wrapping_product"), accumulator),
+    "peak": ReductionEntry(lambda x, row: floating(_peak(x, row))),
+    "log_mass": ReductionEntry(lambda x, row: _settled(_log_mass(x, row))),
+    "magnitude": ReductionEntry(lambda x, row: _magnitude(x.real(row.real), row)),
+    "above": ReductionEntry(lambda x, row: _magnitude(at_least(x.real(row.real), 0.0), row)),
+    "below": ReductionEntry(lambda x, row: _magnitude(at_most(x.real(row.real), 0.0), row)),
 }
 
 

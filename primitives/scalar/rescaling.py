@@ -14,7 +14,7 @@ from .elements import Element, largest_finite
 from .expression import Value, select
 
 
-class Range(NamedTuple):
+class SafeRange(NamedTuple):
     """The thresholds and the scales of one type of arithmetic. They serve rows of up to 2**36 elements.
 
     In f32, squares that add up to `huge` come from deviations of 2**32 to 2**129. Times `down`, those have
@@ -30,8 +30,8 @@ class Range(NamedTuple):
 
 
 RANGES = {
-    "f32": Range(safe=2.0**30, huge=2.0**100, tiny=2.0**-120, down=2.0**-90, up=2.0**104),
-    "f64": Range(safe=2.0**400, huge=2.0**960, tiny=2.0**-1000, down=2.0**-700, up=2.0**700),
+    "f32": SafeRange(safe=2.0**30, huge=2.0**100, tiny=2.0**-120, down=2.0**-90, up=2.0**104),
+    "f64": SafeRange(safe=2.0**400, huge=2.0**960, tiny=2.0**-1000, down=2.0**-700, up=2.0**700),
 }
 # Different values of this size are too far apart to have a tiny variance.
 _COARSE = 2.0**-10

@@ -110,12 +110,12 @@ def stage_of(function, *shapes):
 @pytest.mark.parametrize(
     ("function", "shapes", "mover"),
     [
-        (lambda x: x[..., ::-1], [(99, 101, 3)], "Shuffle"),
-        (lambda x: x[:, ::-1, :3], [(99, 101, 4)], "Shuffle"),
-        (lambda x: x[..., [2, 0, 1]], [(99, 101, 4)], "Shuffle"),
-        (lambda x: x.swapaxes(0, 1), [(199, 301, 3)], "Transpose"),
-        (lambda x: (x[..., 0] + x[..., 2] + x[..., 1])[None], [(99, 101, 3)], "Interleave"),
-        (lambda x, y: x + y, [(9, 101, 49), (9, 101, 1)], "Rows"),
+        (lambda x: x[..., ::-1], [(99, 101, 3)], "ShuffleMover"),
+        (lambda x: x[:, ::-1, :3], [(99, 101, 4)], "ShuffleMover"),
+        (lambda x: x[..., [2, 0, 1]], [(99, 101, 4)], "ShuffleMover"),
+        (lambda x: x.swapaxes(0, 1), [(199, 301, 3)], "TransposeMover"),
+        (lambda x: (x[..., 0] + x[..., 2] + x[..., 1])[None], [(99, 101, 3)], "InterleaveMover"),
+        (lambda x, y: x + y, [(9, 101, 49), (9, 101, 1)], "RowMover"),
     ],
 )
 def test_the_cpu_moves_them_in_vectors(function, shapes, mover):

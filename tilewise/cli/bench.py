@@ -35,7 +35,7 @@ from ..primitives.scalar.reductions import REDUCTIONS, reduction_name
 _SECONDS = 0.1  # spent timing each implementation
 
 
-class Tensor(NamedTuple):
+class TensorOption(NamedTuple):
     """What the command line says of a tensor."""
 
     dtype: str | None = None
@@ -51,7 +51,11 @@ def engine_named(text: str) -> Engine:
 
 
 def operation(
-    name: str, shape: tuple[int, ...], srcs: Sequence[Tensor], dst: Tensor, options: dict[str, Any]
+    name: str,
+    shape: tuple[int, ...],
+    srcs: Sequence[TensorOption],
+    dst: TensorOption,
+    options: dict[str, Any],
 ) -> Operation:
     """Sources that are left out repeat the last one. With one source, "pow" is the eltwise function."""
     forms: dict[str, tuple[Callable[..., Operation], int, tuple[str, ...]]] = {
@@ -84,7 +88,7 @@ def operation(
         raise InvalidArguments(f"{name} takes no --{unknown[0]}")
     if len(srcs) > count:
         raise InvalidArguments(f"{name} takes {count} --src, not {len(srcs)}")
-    srcs = [*srcs, *[srcs[-1] if srcs else Tensor()] * count][:count]
+    srcs = [*srcs, *[srcs[-1] if srcs else TensorOption()] * count][:count]
     descs = [MemoryDesc(src.shape or shape, src.dtype or "f32", src.layout) for src in srcs]
     op = make(*descs, dst=destination(dst.dtype, dst.layout), **given)
     if dst.shape not in (None, op.dst.shape):

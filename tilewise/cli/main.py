@@ -64,9 +64,9 @@ def _axis(text: str) -> int | tuple[int, ...]:
     raise argparse.ArgumentTypeError(f"{text!r} is not an axis such as 1, or axes such as 0,2,3")
 
 
-def _tensor(text: str) -> bench.Tensor:
+def _tensor(text: str) -> bench.TensorOption:
     dtype, layout, shape = [*text.split(":", 2), "", ""][:3]
-    return bench.Tensor(dtype or None, layout or None, _shape(shape) if shape else None)
+    return bench.TensorOption(dtype or None, layout or None, _shape(shape) if shape else None)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -87,7 +87,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--shape", type=_shape, required=True, help="of each source that does not give its own")
     add("--src", **tensor, action="append", default=[], help="once for each source (default: f32, row-major)")
-    add("--dst", **tensor, default=bench.Tensor(), help="(default: the library's choice)")
+    add("--dst", **tensor, default=bench.TensorOption(), help="(default: the library's choice)")
     add("--axis", type=_axis, help="of a concat (default: 0), a softmax or a norm (-1), or a reduction (all)")
     add("--block", type=_shape, help="of a reduction, in place of axes; write --block=-1,4")
     add("--scales", type=float, nargs="+", metavar="X", help="of a sum")

@@ -11,7 +11,7 @@ from ..engines.calls.shortcut import Shortcuts
 from ..engines.calls.site import Site
 from ..engines.engine import checked_engine
 from ..engines.executable import Executable
-from ..memory.adapters.library import Library
+from ..memory.adapters.adapter import Adapter
 from ..memory.arrays import NUMPY, Array
 from ..memory.desc import MemoryDesc
 from ..memory.dtypes import TypeName, data_type, promote
@@ -57,7 +57,7 @@ class Bucket:
         self.buffer = self._allocate(arguments.kinds[0][0], devices[0])
         select(False, self.buffer, 0.0, out=self.buffer)
 
-    def _allocate(self, library: Library, device: Any) -> Any:
+    def _allocate(self, library: Adapter, device: Any) -> Any:
         if library is NUMPY:  # on a cache line, however small
             return self.engine.create_memory(self._flat).numpy()
         allocator = library.allocator(self._flat, device)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from ..engines.calls.arguments import Arguments, Names
+from ..engines.calls.arguments import Arguments, OperandNames
 from ..engines.calls.shortcut import Shortcuts
 from ..engines.calls.site import Build, Site
 from ..engines.executable import Executable
@@ -43,20 +43,20 @@ class Symbolic:
         raise NotImplementedError
 
 
-Tensor = Array | Symbolic | np.generic
-Operand = Tensor | float
+TensorLike = Array | Symbolic | np.generic
+TensorOrNumber = TensorLike | float
 _T = TypeVar("_T")
 
 
-class Function(NamedTuple):
+class ArrayFunction(NamedTuple):
     """Each part takes the function's options last."""
 
-    names: Callable[..., Names]  # from the number of operands
+    names: Callable[..., OperandNames]  # from the number of operands
     operation: Callable[..., Operation]  # from a destination and the operands' descriptors or numbers
     node: Callable[..., nodes.Pointwise]  # from the first operand's rank
 
 
-FUNCTIONS: dict[str, Function] = {}
+FUNCTIONS: dict[str, ArrayFunction] = {}
 RECORDER: dict[str, Callable[..., Any]] = {}  # which `tracing.recording` fills
 _site, _shortcuts = Site(), Shortcuts(lambda head: f"tw.{head[0]}", lambda *call: RECORDER["function"](*call))
 run = _shortcuts.run

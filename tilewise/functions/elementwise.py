@@ -24,10 +24,10 @@ from ..primitives.graph.joins import Join
 from ..primitives.scalar.functions.catalogue import BINARY, UNARY, check_backward, parameters, unary_name
 from .calling import (
     FUNCTIONS,
-    Function,
-    Operand,
+    ArrayFunction,
     Symbolic,
-    Tensor,
+    TensorLike,
+    TensorOrNumber,
     block_option,
     checked,
     filled,
@@ -40,11 +40,11 @@ def _parameter_names(given: Sequence[bool]) -> list[str]:
     return [name for name, there in zip(("alpha", "beta"), given, strict=True) if there]
 
 
-def _scaling(side: str, node: Callable[..., nodes.Pointwise]) -> Function:
+def _scaling(side: str, node: Callable[..., nodes.Pointwise]) -> ArrayFunction:
     def operation(dst: Any, terms: Sequence[Any], axis: Any, block: Any, _: type) -> Operation:
         return ops.Reorder(terms[0], dst, Attr(**{side: Scale(*terms[1:], axis=axis, block=block)}))  # type: ignore[arg-type]
 
-    return Function(
+    return ArrayFunction(
         lambda *_: named("src", "scale", "zero_point"),
         operation,
         lambda rank, axis, block, _: node(Scale(axis=axis, block=block).axis, block),
@@ -52,27 +52,27 @@ def _scaling(side: str, node: Callable[..., nodes.Pointwise]) -> Function:
 
 
 FUNCTIONS |= {
-    "reorder": Function(
+    "reorder": ArrayFunction(
         lambda _: named("src"),
         lambda dst, terms: ops.Reorder(terms[0], dst),
         lambda rank: nodes.Move(layout=row_major(rank).tag),
     ),
-    "concat": Function(
+    "concat": ArrayFunction(
         lambda count, *_: named("srcs[]", count=count),
         lambda dst, terms, axis, _: ops.Concat(terms, axis, dst),
         lambda rank, axis, _: Join(nodes.checked_axis(axis, rank)),
     ),
-    "sum": Function(
+    "sum": ArrayFunction(
         lambda _, count, scaled: named("srcs[]", "scales[]", count=count),
         lambda dst, terms, count, scaled: ops.Sum(terms[:count], terms[count:] or None, dst),
         lambda rank, count, scaled: nodes.WeightedSum(given=(scaled,) * count),
     ),
-    "eltwise": Function(
+    "eltwise": ArrayFunction(
         lambda _, name, given: named("src", *_parameter_names(given)),
         lambda dst, terms, name, given: ops.Eltwise(name, terms[0], dst, *filled(terms[1:], given)),
-        lambda rank, name, given: nodes.Unary(unary_name(name), given=given),
+        lambda rank, name, given: nodes.UnaryFunction(unary_name(name), given=given),
     ),
-    "eltwise_backward": Function(
+    "eltwise_backward": ArrayFunction(
         lambda _, name, given, from_dst: named(
             "diff_dst", "dst" if from_dst else "src", *_parameter_names(given)
         ),
@@ -84,17 +84,17 @@ FUNCTIONS |= {
             *filled(terms[2:], given),
             from_dst=from_dst,
         ),
-        lambda rank, name, given, from_dst: nodes.Slope(unary_name(name), from_dst, given=given),
+        lambda rank, name, given, from_dst: nodes.UnaryGradient(unary_name(name), from_dst, given=given),
     ),
-    "binary": Function(
+    "binary": ArrayFunction(
         lambda *_: named("a", "b"),
         lambda dst, terms, name, overflow: ops.Binary(name, terms[0], terms[1], dst, overflow=overflow),
         lambda rank, name, overflow: ops.binary_node(name, overflow),
     ),
-    "select": Function(
+    "select": ArrayFunction(
         lambda _: named("condition", "a", "b"),
         lambda dst, terms: ops.Select(terms[0], terms[1], terms[2], dst),
-        lambda rank: nodes.Choice(),
+        lambda rank: nodes.Where(),
     ),
     "quantize": _scaling("dst", functools.partial(nodes.Quantize, dtype=S8)),
     "dequantize": _scaling("src", nodes.Dequantize),
@@ -102,7 +102,7 @@ FUNCTIONS |= {
 
 
 def reorder(
-    src: Tensor, layout: str | None = None, dtype: TypeName | None = None, *, out: Array | None = None
+    src: TensorLike, layout: str | None = None, dtype: TypeName | None = None, *, out: Array | None = None
 ) -> Any:
     """Copy `src` to another layout (row-major by default), type or, with `out`, engine.
 
@@ -113,7 +113,7 @@ def reorder(
 
 
 def concat(
-    srcs: Sequence[Tensor],
+    srcs: Sequence[TensorLike],
     axis: int = 0,
     *,
     dtype: TypeName | None = None,
@@ -126,8 +126,8 @@ def concat(
 
 
 def sum(
-    srcs: Sequence[Tensor],
-    scales: Sequence[Operand] | Array | None = None,
+    srcs: Sequence[TensorLike],
+    scales: Sequence[TensorOrNumber] | Array | None = None,
     *,
     dtype: TypeName | None = None,
     layout: str | None = None,
@@ -147,9 +147,9 @@ def _parameters(function: str, name: str, alpha: Any, beta: Any) -> tuple[list[A
 
 def eltwise(
     name: str,
-    src: Tensor,
-    alpha: Operand | None = None,
-    beta: Operand | None = None,
+    src: TensorLike,
+    alpha: TensorOrNumber | None = None,
+    beta: TensorOrNumber | None = None,
     *,
     dtype: TypeName | None = None,
     layout: str | None = None,
@@ -168,12 +168,12 @@ def eltwise(
 
 def eltwise_backward(
     name: str,
-    diff_dst: Tensor,
+    diff_dst: TensorLike,
     *,
-    src: Tensor | None = None,
-    dst: Tensor | None = None,
-    alpha: Operand | None = None,
-    beta: Operand | None = None,
+    src: TensorLike | None = None,
+    dst: TensorLike | None = None,
+    alpha: TensorOrNumber | None = None,
+    beta: TensorOrNumber | None = None,
     dtype: TypeName | None = None,
     layout: str | None = None,
     out: Array | None = None,
@@ -194,8 +194,8 @@ def eltwise_backward(
 
 def binary(
     name: str,
-    a: Operand,
-    b: Operand,
+    a: TensorOrNumber,
+    b: TensorOrNumber,
     *,
     overflow: str = "saturate",
     dtype: TypeName | None = None,
@@ -211,9 +211,9 @@ def binary(
 
 
 def select(
-    condition: Operand,
-    a: Operand,
-    b: Operand,
+    condition: TensorOrNumber,
+    a: TensorOrNumber,
+    b: TensorOrNumber,
     *,
     dtype: TypeName | None = None,
     layout: str | None = None,
@@ -232,9 +232,9 @@ def _scaled(
 
 
 def quantize(
-    src: Tensor,
-    scale: Operand,
-    zero_point: Operand | None = None,
+    src: TensorLike,
+    scale: TensorOrNumber,
+    zero_point: TensorOrNumber | None = None,
     *,
     dtype: TypeName | None = None,
     axis: int | None = None,
@@ -253,9 +253,9 @@ def quantize(
 
 
 def dequantize(
-    src: Tensor,
-    scale: Operand,
-    zero_point: Operand | None = None,
+    src: TensorLike,
+    scale: TensorOrNumber,
+    zero_point: TensorOrNumber | None = None,
     *,
     dtype: TypeName | None = None,
     axis: int | None = None,

@@ -15,7 +15,7 @@ from ..primitives.descriptors.operation import resolve, spec_of
 from ..primitives.graph.dataflow import Dataflow
 from ..primitives.graph.lookups import Take
 from ..primitives.graph.pointwise import checked_axis
-from .calling import Operand, Symbolic, Tensor, call, destination, refuse_out, run
+from .calling import Symbolic, TensorLike, TensorOrNumber, call, destination, refuse_out, run
 
 
 def _node(axis: Any, rank: int) -> Take:
@@ -40,8 +40,8 @@ def _generally(head: tuple[Any, ...], operands: Sequence[Any], out: Any) -> Any:
 
 
 def take(
-    src: Tensor,
-    indices: Operand,
+    src: TensorLike,
+    indices: TensorOrNumber,
     axis: int = 0,
     *,
     dtype: TypeName | None = None,

@@ -27,10 +27,10 @@ from ..primitives.graph.reductions import as_axes
 from ..primitives.planning import planner
 from .calling import (
     FUNCTIONS,
-    Function,
-    Operand,
+    ArrayFunction,
     Symbolic,
-    Tensor,
+    TensorLike,
+    TensorOrNumber,
     block_option,
     call,
     checked,
@@ -45,12 +45,12 @@ from .calling import (
 Axis = int | Sequence[int] | None
 
 
-def _normalization(name: str) -> Function:
+def _normalization(name: str) -> ArrayFunction:
     def operation(dst: Any, terms: Sequence[Any], axis: Any, given: Sequence[bool]) -> ops.Normalization:
         weight, bias = filled(terms[2:], given)
         return ops.Normalization(name, terms[0], weight, bias, dst, axis=axis, eps=terms[1])
 
-    return Function(
+    return ArrayFunction(
         lambda _, axis, given: named("src", "eps", *["weight"] * given[0], "bias"),
         operation,
         lambda rank, axis, given: Normalizing(name, axis, given=given),
@@ -58,14 +58,14 @@ def _normalization(name: str) -> Function:
 
 
 FUNCTIONS |= {
-    "reduce": Function(
+    "reduce": ArrayFunction(
         lambda *_: named("src"),
         lambda dst, terms, name, axis, keepdims, block, ddof: ops.Reduction(
             name, terms[0], axis, dst, keepdims=keepdims, block=block, ddof=ddof
         ),
         lambda rank, *options: Reducing.checked(*options),
     ),
-    "softmax": Function(
+    "softmax": ArrayFunction(
         lambda *_: named("src"),
         lambda dst, terms, axis, log: ops.Softmax(terms[0], axis, dst, log=log),
         lambda rank, axis, log: Sharing(axis, flag(log, "log")),
@@ -81,7 +81,7 @@ def _axes(function: str, axis: Any) -> Any:
 
 def reduce(
     name: str,
-    src: Tensor,
+    src: TensorLike,
     axis: Axis = None,
     *,
     keepdims: bool = False,
@@ -104,7 +104,7 @@ def reduce(
 
 
 def softmax(
-    src: Tensor,
+    src: TensorLike,
     axis: Axis = -1,
     *,
     log: bool = False,
@@ -132,12 +132,12 @@ def _normalized(name: str, src: Any, weight: Any, bias: Any, axis: Any, eps: Any
 
 
 def layer_norm(
-    src: Tensor,
-    weight: Operand | None = None,
-    bias: Operand | None = None,
+    src: TensorLike,
+    weight: TensorOrNumber | None = None,
+    bias: TensorOrNumber | None = None,
     *,
     axis: Axis = -1,
-    eps: Operand = 1e-5,
+    eps: TensorOrNumber = 1e-5,
     dtype: TypeName | None = None,
     layout: str | None = None,
     out: Array | None = None,
@@ -150,11 +150,11 @@ def layer_norm(
 
 
 def rms_norm(
-    src: Tensor,
-    weight: Operand | None = None,
+    src: TensorLike,
+    weight: TensorOrNumber | None = None,
     *,
     axis: Axis = -1,
-    eps: Operand = 1e-6,
+    eps: TensorOrNumber = 1e-6,
     dtype: TypeName | None = None,
     layout: str | None = None,
     out: Array | None = None,
@@ -194,7 +194,7 @@ def _dynamically(head: tuple[Any, ...], operands: Sequence[Any], out: Any) -> An
 
 
 def quantize_dynamic(
-    src: Tensor,
+    src: TensorLike,
     *,
     axis: int | None = None,
     block: Sequence[int] | None = None,

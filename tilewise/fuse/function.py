@@ -35,7 +35,7 @@ from .nesting import each, flatten, leaf_names, unflatten
 from .reuse import Traced, Traces
 from .surroundings import Watch
 
-Types = TypeName | Sequence[TypeName | None] | None
+ResultTypes = TypeName | Sequence[TypeName | None] | None
 Layouts = str | Sequence[str | None] | None
 _by_token = weakref.WeakValueDictionary[str, "Fused"]()
 
@@ -88,7 +88,7 @@ class Fused:
     def __call__(
         self,
         *args: Any,
-        dtype: Types = None,
+        dtype: ResultTypes = None,
         layout: Layouts = None,
         out: Array | Sequence[Array] | None = None,
         **kwargs: Any,
@@ -203,7 +203,7 @@ class Fused:
         return tuple(results) if isinstance(returned, list | tuple) else results[0]
 
     def compile(
-        self, *args: Any, dtype: Types = None, layout: Layouts = None, **kwargs: Any
+        self, *args: Any, dtype: ResultTypes = None, layout: Layouts = None, **kwargs: Any
     ) -> CompiledGraph:
         """The compiled graph for arguments like these. It takes their arrays and numbers, in order."""
         leaves: list[Any] = []
@@ -231,7 +231,7 @@ class Fused:
                 weakref.finalize(owner, self._methods.pop, id(owner), None)
             except TypeError:  # it has __slots__, so its traces could never be dropped, and are not kept
                 fused = Fused(self.__wrapped__, lambda: owner)
-        return _Method(fused, owner)
+        return _FusedMethod(fused, owner)
 
     def _get_under_dynamo(self, owner: Any, kind: Any = None) -> Any:
         token = self._token if owner is None else _method_token(self._token, id(owner))
@@ -305,7 +305,7 @@ def _key(token: str, structure: Any, keywords: Sequence[str], dtype: Any, layout
     )
 
 
-class _Method:
+class _FusedMethod:
     """A fused method of one object, which it keeps alive."""
 
     def __init__(self, fused: Fused, owner: Any) -> None:

@@ -75,7 +75,7 @@ def _identities(container: Any) -> list[int]:
     return list(map(id, (*container, *container.values()) if isinstance(container, dict) else container))
 
 
-class _Uses(NamedTuple):
+class _References(NamedTuple):
     """What some code, and the functions that are defined in it, refer to."""
 
     constants: list[Any]
@@ -86,14 +86,14 @@ class _Uses(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def _uses(code: types.CodeType) -> _Uses:
+def _uses(code: types.CodeType) -> _References:
     codes, constants = [code], []
     for each in codes:
         codes += [value for value in each.co_consts if isinstance(value, types.CodeType)]
         constants += [value for value in each.co_consts if not isinstance(value, types.CodeType)]
     instructions = [op for each in codes for op in dis.get_instructions(each)]
     named = [op for op in instructions if op.opcode in dis.hasname]
-    return _Uses(
+    return _References(
         constants,
         {op.argval for op in named if op.opname in ("LOAD_GLOBAL", "LOAD_NAME")},
         {op.argval for op in named if op.opname not in ("LOAD_GLOBAL", "LOAD_NAME")},

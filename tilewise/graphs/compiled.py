@@ -11,7 +11,7 @@ from typing import Any
 from ..engines.calls.shortcut import Shortcuts
 from ..engines.engine import Engine, checked_engine
 from ..engines.executable import Executable
-from ..functions.calling import Operand, outs_of
+from ..functions.calling import TensorOrNumber, outs_of
 from ..memory.arrays import Array
 from ..memory.desc import MemoryDesc
 from ..memory.errors import InvalidArguments
@@ -99,7 +99,7 @@ class CompiledGraph:
         return self._graph.with_holes(results)
 
     def execute(
-        self, *inputs: Operand, out: Array | Sequence[Array] | None = None, stream: object = None
+        self, *inputs: TensorOrNumber, out: Array | Sequence[Array] | None = None, stream: object = None
     ) -> Any:
         """Run on an array or a number for each input. Gives the output, or a tuple if there are several."""
         result = None if self.profiling or stream is not None else self._shortcuts.run(None, inputs, out)

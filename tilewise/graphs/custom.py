@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ..functions.calling import Operand
+from ..functions.calling import TensorOrNumber
 from ..memory.desc import MemoryDesc
 from ..memory.errors import InvalidArguments
 from ..primitives.graph.custom import Custom
@@ -29,7 +29,7 @@ class CustomKernel:
         if not (isinstance(self.name, str) and callable(self.infer) and callable(self.run)):
             raise InvalidArguments("a CustomKernel takes a name and two functions, infer and run")
 
-    def __call__(self, *inputs: Operand) -> Symbol:
+    def __call__(self, *inputs: TensorOrNumber) -> Symbol:
         trace = next((value.trace for value in inputs if isinstance(value, Symbol)), None)
         if trace is None:
             raise InvalidArguments(f"{self.name} is called on the values of a graph, or inside tw.fuse")

@@ -34,7 +34,7 @@ def registered(
     key: str, run: Callable[..., Any], trace: Callable[[Sequence[Spec]], tuple[Trace, bool]]
 ) -> str:
     """`trace` gives the call as a graph, and whether it has a lone result."""
-    from ..torch.custom_ops import Call, Description, register
+    from ..torch.custom_ops import Description, RecordedCall, register
 
     def describe(specs: Sequence[Spec]) -> Description:
         traced, single = trace(specs)
@@ -47,7 +47,7 @@ def registered(
         form = tuple(place not in traced.holes for place in range(graph.returned))
         return Description(results, None if single else form, not traced.saw_shapes)
 
-    return register(key, Call(run, describe))
+    return register(key, RecordedCall(run, describe))
 
 
 def record(key: Callable[[], str], operands: Sequence[Any], out: Any) -> Any:

@@ -21,7 +21,7 @@ from ..primitives.graph.dataflow import Dataflow
 from ..primitives.graph.node import Info, Node
 from ..primitives.graph.pointwise import Move, Pointwise
 from ..primitives.graph.promotion import number_kind
-from ..primitives.graph.views import View
+from ..primitives.graph.views import ViewNode
 from .traced_type import TracedType
 
 
@@ -91,7 +91,7 @@ class Symbol(ArrayLike):
     def checked(self, check: Callable[[Any], Any]) -> Any:
         return self.trace.derived(check, (self,)) if self.is_number else self
 
-    def viewed(self, node: View) -> Any:
+    def viewed(self, node: ViewNode) -> Any:
         return self.made(node, self)
 
     def made(self, node: Pointwise, *operands: Any) -> Any:

@@ -9,30 +9,32 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from .frames import Call, ForcedFrame, Frame
-from .programs import Program
+from .frames import ForcedFrame, JitCall, TwinFrame
+from .programs import PreparedFunction
 from .python.callees import unwrapped
 from .regions.builder import Variant
 
-_Place = tuple[str, int, str]  # a file, and the first line and the name of a function
+_FunctionPlace = tuple[str, int, str]  # a file, and the first line and the name of a function
 
 
-class ExplainedCall(Call):
+class ExplainedCall(JitCall):
     """A call that notes what happens at each line."""
 
     def __init__(self) -> None:
         self._numbers: dict[int, int] = {}  # of the regions, in the order of their first run
-        self._kernels = collections.defaultdict[_Place, dict[int, set[int]]](dict)
-        self._reasons = collections.defaultdict[_Place, dict[int, dict[str, None]]](dict)
+        self._kernels = collections.defaultdict[_FunctionPlace, dict[int, set[int]]](dict)
+        self._reasons = collections.defaultdict[_FunctionPlace, dict[int, dict[str, None]]](dict)
 
     def twin(
-        self, function: types.FunctionType, program: Program, caller: Frame | None
+        self, function: types.FunctionType, program: PreparedFunction, caller: TwinFrame | None
     ) -> Callable[..., Any]:
         if program.obstacle:
             self.note_reason(program.code, program.code.co_firstlineno, program.obstacle)
         return super().twin(function, program, caller)
 
-    def new_frame(self, function: types.FunctionType, program: Program, caller: Frame | None) -> Frame:
+    def new_frame(
+        self, function: types.FunctionType, program: PreparedFunction, caller: TwinFrame | None
+    ) -> TwinFrame:
         return _ExplainedFrame(self, function, program, caller)
 
     def note_region(self, variant: Variant) -> None:
@@ -56,7 +58,7 @@ class ExplainedCall(Call):
         return "\n".join(lines)
 
 
-def _place(code: types.CodeType) -> _Place:
+def _place(code: types.CodeType) -> _FunctionPlace:
     return code.co_filename, code.co_firstlineno, code.co_qualname
 
 
@@ -66,7 +68,7 @@ class _ExplainedFrame(ForcedFrame):
     call: ExplainedCall
 
     def __init__(
-        self, call: Call, function: types.FunctionType, program: Program, caller: Frame | None
+        self, call: JitCall, function: types.FunctionType, program: PreparedFunction, caller: TwinFrame | None
     ) -> None:
         super().__init__(call, function, program, caller)
         self.IS_FORCED = call.is_forced

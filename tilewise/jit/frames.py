@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from ..memory.lazy import cached_property
-from .programs import Program, program_of
+from .programs import PreparedFunction, program_of
 from .python.attributes import class_attribute
 from .python.callees import Wrapper, is_followed, is_users
 from .python.gates import FEWEST, WORK
@@ -28,7 +28,7 @@ _ELEMENTS_PER_HELPER = 1 << 17  # over which a pass takes about twice as long as
 _MOST_VARIANTS = 8  # at one step within one call, beyond which NumPy is quicker than building more
 
 
-class Call:
+class JitCall:
     """One call of a jitted function."""
 
     is_forced = os.environ.get("TILEWISE_FORCE_KERNELS") == "1"
@@ -37,15 +37,17 @@ class Call:
     idle_helpers = 0  # of that library, which have been followed since a region last ran
 
     @cached_property
-    def variants(self) -> dict[tuple[Program, int], set[int]]:
+    def variants(self) -> dict[tuple[PreparedFunction, int], set[int]]:
         """The serial numbers of the variants that have been met at each step."""
         return {}
 
-    def new_frame(self, function: types.FunctionType, program: Program, caller: Frame | None) -> Frame:
-        return (ForcedFrame if self.is_forced else Frame)(self, function, program, caller)
+    def new_frame(
+        self, function: types.FunctionType, program: PreparedFunction, caller: TwinFrame | None
+    ) -> TwinFrame:
+        return (ForcedFrame if self.is_forced else TwinFrame)(self, function, program, caller)
 
     def twin(
-        self, function: types.FunctionType, program: Program, caller: Frame | None
+        self, function: types.FunctionType, program: PreparedFunction, caller: TwinFrame | None
     ) -> Callable[..., Any]:
         """Return a function's twin, for one call."""
         if program.twin is None:
@@ -58,7 +60,7 @@ class Call:
         return twin
 
 
-class Frame:
+class TwinFrame:
     """One run of a twin. A region has done the steps before `at`, and none starts before `quiet`."""
 
     FOREVER, KEYS, MISSING, IS_FORCED = itertools.repeat(None), np.s_, (NameError, IndexError), False
@@ -68,7 +70,7 @@ class Frame:
     _least = 0  # the size that is worth another try, which doubles with each that fails
 
     def __init__(
-        self, call: Call, function: types.FunctionType, program: Program, caller: Frame | None
+        self, call: JitCall, function: types.FunctionType, program: PreparedFunction, caller: TwinFrame | None
     ) -> None:
         self.call = call
         self.function = function
@@ -158,7 +160,7 @@ class Frame:
 
     def _is_idle_in(self, function: types.FunctionType) -> bool:
         """Return whether a call would be recursive, and no kernel has run since the last of that function."""
-        frame: Frame | None = self
+        frame: TwinFrame | None = self
         is_wrapper = "__wrapped__" in vars(function)  # whose code serves all that one decorator has wrapped
         while frame and frame.earlier == self.call.regions:
             if frame.function is function or (frame.program.code is function.__code__ and not is_wrapper):
@@ -167,7 +169,7 @@ class Frame:
         return False
 
 
-class ForcedFrame(Frame):
+class ForcedFrame(TwinFrame):
     """A frame whose gates all pass."""
 
     IS_FORCED = True

@@ -18,9 +18,9 @@ from ..memory.errors import InvalidArguments
 from ..memory.lazy import cached_property
 from ..memory.storage import Memory
 from .explanation import ExplainedCall
-from .frames import Call, through
+from .frames import JitCall, through
 from .memories import call_on_host
-from .programs import Program, program_of
+from .programs import PreparedFunction, program_of
 from .python.callees import Wrapper, fewest_elements, is_borrowed, package_in, package_of
 from .python.looks import has_only_small_arrays
 from .regions.calls import known_function
@@ -74,12 +74,12 @@ class Jitted(Wrapper, Generic[_P, _R]):
         self._is_borrowed = is_borrowed(function, caller)
         self._fewest = fewest_elements(function) if self._is_borrowed else 0
         self._has_warned = False
-        self._program: Program | None = None  # the latest, which saves looking it up
+        self._program: PreparedFunction | None = None  # the latest, which saves looking it up
 
     def __call__(self, /, *args: _P.args, **kwargs: _P.kwargs) -> _R:
         if (torch := sys.modules.get("torch")) and _has_tensors(torch.Tensor, args, kwargs):
             return self._in_pytorch(*args, **kwargs)
-        call, values = Call(), (*args, *kwargs.values()) if kwargs else args
+        call, values = JitCall(), (*args, *kwargs.values()) if kwargs else args
         if self._is_borrowed:
             if has_only_small_arrays(values, self._fewest) and not call.is_forced:
                 return self.__wrapped__(*args, **kwargs)
@@ -101,7 +101,7 @@ class Jitted(Wrapper, Generic[_P, _R]):
 
         return compiled(self.__wrapped__)
 
-    def _twin(self, function: Any, call: Call) -> Callable[..., Any]:
+    def _twin(self, function: Any, call: JitCall) -> Callable[..., Any]:
         if type(function) is not types.FunctionType:
             return through(function, functools.partial(self._twin, call=call))
         program = self._program
@@ -126,7 +126,7 @@ class Jitted(Wrapper, Generic[_P, _R]):
     def __get__(self, owner: Any, kind: Any = None) -> Any:
         if owner is None or not isinstance(self.__wrapped__, types.FunctionType):
             return self
-        return _Method(self, owner)
+        return _JittedMethod(self, owner)
 
     def __repr__(self) -> str:
         return f"<jit of {self.__wrapped__!r}>"
@@ -139,7 +139,7 @@ class Jitted(Wrapper, Generic[_P, _R]):
         return qualified if found is self else (jit, (self.__wrapped__,))
 
 
-class _Method(Wrapper):
+class _JittedMethod(Wrapper):
     """A jitted function that is bound to an object. Python's own method would not bind `explain`."""
 
     def __init__(self, function: Jitted[..., Any], owner: Any) -> None:
@@ -156,7 +156,7 @@ class _Method(Wrapper):
         return getattr(self.__wrapped__, name)
 
     def __eq__(self, other: object) -> bool:
-        return type(other) is _Method and self.__wrapped__ == other.__wrapped__
+        return type(other) is _JittedMethod and self.__wrapped__ == other.__wrapped__
 
     def __hash__(self) -> int:
         return hash(self.__wrapped__)

@@ -17,7 +17,7 @@ _VARIANTS = 16  # that are kept for one step
 _INTROSPECTIVE = {"locals", "vars", "dir", "eval", "exec", "_getframe", "currentframe", "breakpoint"}
 
 
-class Program(Entry):
+class PreparedFunction(Entry):
     """`twin` is None if the function is to run as it is, and `obstacle` then says why."""
 
     def __init__(self, function: types.FunctionType, package: str, is_forced: bool) -> None:
@@ -57,10 +57,10 @@ class Program(Entry):
         return variant, variant.replay(frame)
 
 
-_programs = Cache[Program]()
+_programs = Cache[PreparedFunction]()
 
 
-def program_of(function: types.FunctionType, package: str, is_forced: bool) -> Program:
+def program_of(function: types.FunctionType, package: str, is_forced: bool) -> PreparedFunction:
     """Return the program of a function, which all closures of its code share."""
     key = id(function.__code__), package, is_forced
-    return _programs.get(key) or _programs.add(key, Program(function, package, is_forced))
+    return _programs.get(key) or _programs.add(key, PreparedFunction(function, package, is_forced))

@@ -14,7 +14,7 @@ from ..functions.calling import Symbolic
 from ..memory.errors import InvalidArguments, Unimplemented
 from ..primitives.graph.node import Node
 from ..primitives.graph.pointwise import Pointwise
-from ..primitives.graph.views import View
+from ..primitives.graph.views import ViewNode
 
 OUTSIDE = "do it outside the function, on an argument or the result"
 OPERATORS = {
@@ -94,7 +94,7 @@ def _one_or_several(values: Sequence[Any]) -> Any:
 class ArrayLike(Operators, Symbolic):
     """The rules that `fuse` and `jit` share are written in NumPy, and in the first few methods here."""
 
-    def viewed(self, node: View) -> Any:
+    def viewed(self, node: ViewNode) -> Any:
         raise NotImplementedError
 
     def made(self, node: Pointwise, *operands: Any) -> Any:

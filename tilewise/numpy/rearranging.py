@@ -16,7 +16,7 @@ from ..memory.tags import row_major
 from ..primitives.graph import views
 from ..primitives.graph.casts import Alias, Reinterpret
 from ..primitives.graph.joins import Overlay, Pad
-from ..primitives.graph.lookups import Range
+from ..primitives.graph.lookups import Iota
 from ..primitives.graph.pointwise import Move, broadcast, checked_axis
 from ..primitives.graph.reductions import checked_axes
 from .arraylike import OUTSIDE, arrays, indices, leader
@@ -195,7 +195,7 @@ def _tile(A: Any, reps: Any) -> Any:
     counts = indices(reps)
     a = A[(*[None] * (len(counts) - A.ndim), ...)]
     for dim, count in enumerate(counts, a.ndim - len(counts)):
-        a = a.made(views.Tile(dim, count), a) if count != 1 else a
+        a = a.made(views.TileView(dim, count), a) if count != 1 else a
     return a.copy("K")
 
 
@@ -251,7 +251,7 @@ def _extended(a: Any, axis: int, low: int, high: int, mode: str) -> Any:
         else np.concatenate([a, back if mode == "symmetric" else along(back, axis, slice(1, -1))], axis)
     )
     length = period.shape[axis]
-    endless, start = a.made(views.Tile(axis, (low + high) // length + 3), period), -low % length
+    endless, start = a.made(views.TileView(axis, (low + high) // length + 3), period), -low % length
     return along(endless, axis, slice(start, start + low + extent + high))
 
 
@@ -283,7 +283,7 @@ def arange(like: Any, start: Any, stop: Any = None, step: Any = 1, dtype: Any = 
     first, second = np.array(
         [start, start + step], dtype or np.result_type(np.intp, *map(np.asarray, (start, stop, step)))
     )
-    counts = like.note(Range(max(math.ceil((stop - start) / step), 0)))
+    counts = like.note(Iota(max(math.ceil((stop - start) / step), 0)))
     if first.dtype.kind in "iu":
         return (
             counts if (first, second) == (0, 1) else counts * (int(second) - int(first)) + int(first)

@@ -13,9 +13,9 @@ from ..memory.dtypes import BOOL
 from ..memory.errors import InvalidArguments, OutOfRange, Unimplemented
 from ..primitives.graph.checks import Demand
 from ..primitives.graph.joins import Join
-from ..primitives.graph.lookups import Range, Search, Take
+from ..primitives.graph.lookups import Iota, Search, Take
 from ..primitives.graph.pointwise import checked_axis
-from ..primitives.graph.views import Slice, Steps
+from ..primitives.graph.views import Slice, SliceItem
 from ..primitives.planning.boxes import MAX_WAYS
 from .arraylike import OUTSIDE, ArrayLike, arrays
 
@@ -29,7 +29,7 @@ def _item(a: Any, item: Any) -> Any:
         )
         if step == 0:
             raise InvalidArguments("a slice's step cannot be zero")
-        return Steps(start, stop, step or 1)
+        return SliceItem(start, stop, step or 1)
     if not isinstance(item, ArrayLike) and isinstance(item, int | np.integer) and not isinstance(item, bool):
         return operator.index(item)
     if isinstance(item, str | float):
@@ -42,7 +42,7 @@ def is_mask(item: Any) -> bool:
 
 
 def parsed(a: Any, key: Any) -> list[Any]:
-    """Integers, `Steps`, None, at most one `...`, and traced arrays."""
+    """Integers, `SliceItem`, None, at most one `...`, and traced arrays."""
     items = [_item(a, item) for item in (key if isinstance(key, tuple) else [key])]
     if sum(item is ... for item in items) > 1:
         raise OutOfRange("an index can have only one ellipsis")
@@ -84,7 +84,7 @@ def subscript(a: Any, key: Any) -> Any:
     advanced = [n for n, item in enumerate(items) if n in looked or type(item) is int]
     in_place = advanced[-1] - advanced[0] < len(advanced)
     found, at = a.made(Take(axes, axes[0] * in_place), a, *(items[n] for n in looked)), looked[0] * in_place
-    return found.viewed(Slice((*rest[:at], *[Steps()] * (found.ndim - a.ndim + len(axes)), *rest[at:])))
+    return found.viewed(Slice((*rest[:at], *[SliceItem()] * (found.ndim - a.ndim + len(axes)), *rest[at:])))
 
 
 def _take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "raise") -> Any:
@@ -104,7 +104,7 @@ def _take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Any:
     axis, rank = checked_axis(axis or 0, arr.ndim), arr.ndim
     if indices.ndim != rank:
         raise InvalidArguments(f"the indices have rank {indices.ndim}, and the array has {rank}")
-    counts = (arr.note(Range(n))[(..., *[None] * (rank - dim - 1))] for dim, n in enumerate(arr.shape))
+    counts = (arr.note(Iota(n))[(..., *[None] * (rank - dim - 1))] for dim, n in enumerate(arr.shape))
     return arr[tuple(indices if dim == axis else each for dim, each in enumerate(counts))]
 
 

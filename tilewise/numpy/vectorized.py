@@ -13,25 +13,25 @@ import numpy as np
 from ..engines.cpu.compiler import numba_internals
 from ..memory.dtypes import data_type
 from ..memory.errors import Unimplemented
-from ..primitives.graph.foreign import Call, Foreign
+from ..primitives.graph.foreign import ForeignCall, ForeignFunction
 
 
 def is_vectorized(function: Any) -> bool:
     return type(function).__name__ == "DUFunc"
 
 
-def node_for(function: Any, kinds: Sequence[Any]) -> Call:
+def node_for(function: Any, kinds: Sequence[Any]) -> ForeignCall:
     """The loop that a call would run on operands of these dtypes, or `int` and `float` for Python numbers."""
     function(
         *(kind(1) if isinstance(kind, type) else np.empty(0, kind) for kind in kinds)
     )  # which compiles it
     foreign = _foreign(function, function.ufunc.resolve_dtypes((*kinds, None)))
-    return Call(foreign, dtype=foreign.result)
+    return ForeignCall(foreign, dtype=foreign.result)
 
 
 @functools.lru_cache(maxsize=256)
 @numba_internals()
-def _foreign(function: Any, loop: tuple[np.dtype[Any], ...]) -> Foreign:
+def _foreign(function: Any, loop: tuple[np.dtype[Any], ...]) -> ForeignFunction:
     import numba
 
     *parameters, result = types = tuple(map(data_type, loop))
@@ -52,7 +52,7 @@ def _foreign(function: Any, loop: tuple[np.dtype[Any], ...]) -> Foreign:
     module, name = compiled.library.get_llvm_str(), compiled.fndesc.llvm_func_name
     symbol = "user_" + hashlib.sha256(f"{module}{types}".replace(name[3:], "").encode()).hexdigest()[:16]
     module = module.replace(name, symbol).replace(name[3:], symbol)
-    return Foreign(function.__name__, symbol, module, tuple(parameters), result)
+    return ForeignFunction(function.__name__, symbol, module, tuple(parameters), result)
 
 
 def _definition(compiled: Any) -> str:

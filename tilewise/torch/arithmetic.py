@@ -8,11 +8,11 @@ from typing import Any
 
 from ..memory.dtypes import BOOL
 from ..memory.errors import Unimplemented
-from ..primitives.graph.pointwise import Slope
+from ..primitives.graph.pointwise import UnaryGradient
 from ..primitives.graph.reductions import Reduce
-from .terms import Builder, Operand, Term, widened
+from .terms import AtenBuilder, AtenOperand, AtenValue, widened
 
-Rule = Callable[..., Any]
+AtenRule = Callable[..., Any]
 _SAME_NAMES = """
     acos acosh asin asinh atan atan2 atanh bitwise_and bitwise_or bitwise_xor ceil copysign cos cosh deg2rad
     eq erf erfc exp exp2 expm1 floor fmax fmin ge gt hypot isinf isnan le log log10 log1p log2 logaddexp
@@ -33,74 +33,74 @@ _OTHER_NAMES = {
 _GELU = {"none": "gelu_erf", "tanh": "gelu_tanh"}
 
 
-def _listed(name: str, b: Builder, *operands: Operand) -> Term:
+def _listed(name: str, b: AtenBuilder, *operands: AtenOperand) -> AtenValue:
     return b.apply(name, *operands)
 
 
-def _scaled(name: str, b: Builder, x: Operand, y: Operand, alpha: Operand = 1) -> Term:
+def _scaled(name: str, b: AtenBuilder, x: AtenOperand, y: AtenOperand, alpha: AtenOperand = 1) -> AtenValue:
     if type(alpha) is not int or alpha != 1:
         y = b.wide("mul", y, alpha)
     return b.apply(name, x, y)
 
 
-def _dividing(name: str, b: Builder, x: Operand, y: Operand) -> Term:
-    if not b.types.common.is_float and (isinstance(y, Term) or not y):
+def _dividing(name: str, b: AtenBuilder, x: AtenOperand, y: AtenOperand) -> AtenValue:
+    if not b.types.common.is_float and (isinstance(y, AtenValue) or not y):
         b.demand("ZeroDivisionError", b.apply("ne", y, 0))
     return b.apply(name, x, y)
 
 
-def _modulo(name: str, b: Builder, x: Operand, y: Operand) -> Term:
+def _modulo(name: str, b: AtenBuilder, x: AtenOperand, y: AtenOperand) -> AtenValue:
     """PyTorch rounds a number to 16 bits here, and the quotient would multiply the difference."""
     if widened(b.types.common) is not b.types.common:
         x, y = (b.cast(each, b.types.common) for each in (x, y))
     return _dividing(name, b, x, y)
 
 
-def _divide(b: Builder, x: Operand, y: Operand, rounding_mode: str | None = None) -> Term:
+def _divide(b: AtenBuilder, x: AtenOperand, y: AtenOperand, rounding_mode: str | None = None) -> AtenValue:
     if rounding_mode and b.types.common.is_float:
         # PyTorch's CPU and CUDA kernels round these quotients differently, and a last bit makes a whole step.
-        by_number = not isinstance(y, Term) or not y.ndim
+        by_number = not isinstance(y, AtenValue) or not y.ndim
         if widened(b.types.common) is not b.types.common or (by_number and rounding_mode == "trunc"):
             raise Unimplemented("its quotient depends on how the device rounds")
-    if b.types.narrow and not isinstance(y, Term) and 1e-30 < abs(y) < 1e30:  # f32 has bits to spare
+    if b.types.narrow and not isinstance(y, AtenValue) and 1e-30 < abs(y) < 1e30:  # f32 has bits to spare
         return b.apply("mul", x, 1 / y)
     quotient = _dividing("floor_divide" if rounding_mode == "floor" else "div", b, x, y)
     return b.apply("trunc", quotient) if rounding_mode == "trunc" else quotient
 
 
-def _negative(b: Builder, x: Term) -> Term:
+def _negative(b: AtenBuilder, x: AtenValue) -> AtenValue:
     return b.apply("neg", x) if x.dtype.is_float else b.apply("sub", 0, x)
 
 
-def _absolute(b: Builder, x: Term) -> Term:
+def _absolute(b: AtenBuilder, x: AtenValue) -> AtenValue:
     return b.apply("abs", x) if x.dtype.is_float else b.select(b.apply("lt", x, 0), _negative(b, x), x)
 
 
-def _sign(b: Builder, x: Term) -> Term:
+def _sign(b: AtenBuilder, x: AtenValue) -> AtenValue:
     """That of NaN is 0."""
     return b.select(b.apply("gt", x, 0), 1, b.select(b.apply("lt", x, 0), -1, 0))
 
 
-def _power(b: Builder, x: Operand, y: Operand) -> Term:
+def _power(b: AtenBuilder, x: AtenOperand, y: AtenOperand) -> AtenValue:
     """The exponents that PyTorch multiplies out, or takes roots for, are the same here."""
-    if not isinstance(y, Term) and y in (0.5, 1, 2, 3, *(-0.5, -1, -2) * b.types.common.is_float):
+    if not isinstance(y, AtenValue) and y in (0.5, 1, 2, 3, *(-0.5, -1, -2) * b.types.common.is_float):
         product = b.cast(x, b.types.common)
         for _ in range(int(abs(y)) - 1):
             product = b.wide("mul", product, x)
         product = b.wide("sqrt", product) if abs(y) == 0.5 else product
         return product if y > 0 else b.wide("reciprocal", product)
     if not b.types.common.is_float:
-        if not isinstance(y, Term) and y < 0:
+        if not isinstance(y, AtenValue) and y < 0:
             raise Unimplemented("an integer has no negative power")
         return b.apply("pow", x, y)
     one = b.apply("max", b.apply("eq", x, 1), b.apply("eq", y, 0), dtype=BOOL)  # even beside a NaN
     return b.select(one, 1, b.apply("pow", x, y))
 
 
-def _lerp(b: Builder, start: Term, end: Term, weight: Operand) -> Term:
+def _lerp(b: AtenBuilder, start: AtenValue, end: AtenValue, weight: AtenOperand) -> AtenValue:
     """From the nearer end, so that both ends are exact."""
-    share: Operand
-    if isinstance(weight, Term):
+    share: AtenOperand
+    if isinstance(weight, AtenValue):
         near = b.wide("lt", b.wide("abs", weight), 0.5)
         base = b.select(near, start, end, b.types.common)
         share = b.select(near, weight, b.wide("sub", weight, 1), widened(b.types.common))
@@ -109,20 +109,24 @@ def _lerp(b: Builder, start: Term, end: Term, weight: Operand) -> Term:
     return b.wide("add", base, b.wide("mul", b.wide("sub", end, start), share))
 
 
-def _clamp(b: Builder, x: Term, min: Operand | None = None, max: Operand | None = None) -> Term:
+def _clamp(
+    b: AtenBuilder, x: AtenValue, min: AtenOperand | None = None, max: AtenOperand | None = None
+) -> AtenValue:
     x = x if min is None else b.apply("max", x, min)
     return x if max is None else b.apply("min", x, max)
 
 
-def _logical(name: str, b: Builder, x: Term, y: Operand = False) -> Term:
+def _logical(name: str, b: AtenBuilder, x: AtenValue, y: AtenOperand = False) -> AtenValue:
     return b.apply(name, x, y, dtype=BOOL)
 
 
-def _gelu_backward(b: Builder, gradient: Term, x: Term, approximate: str = "none") -> Term:
-    return b.add(Slope(_GELU[approximate], False, given=(False, False), dtype=b.types.result), gradient, x)
+def _gelu_backward(b: AtenBuilder, gradient: AtenValue, x: AtenValue, approximate: str = "none") -> AtenValue:
+    return b.add(
+        UnaryGradient(_GELU[approximate], False, given=(False, False), dtype=b.types.result), gradient, x
+    )
 
 
-POINTWISE: dict[str, Rule] = {
+POINTWISE: dict[str, AtenRule] = {
     **{name: functools.partial(_listed, name) for name in _SAME_NAMES},
     **{name: functools.partial(_listed, ours) for name, ours in _OTHER_NAMES.items()},
     **{name: functools.partial(_scaled, name) for name in ("add", "sub")},
@@ -149,40 +153,47 @@ POINTWISE: dict[str, Rule] = {
     "where": lambda b, condition, x, y: b.select(condition, x, y),
 }
 
-Dims = int | Sequence[int] | None
+DimArgument = int | Sequence[int] | None
 
 
 def _reduced(
-    name: str, b: Builder, x: Term, dim: Dims = None, keepdim: bool = False, ddof: float = 0
-) -> Term:
+    name: str, b: AtenBuilder, x: AtenValue, dim: DimArgument = None, keepdim: bool = False, ddof: float = 0
+) -> AtenValue:
     """No dimensions mean all of them, and a tensor of rank 0 has a dimension 0."""
     axis = None if not x.ndim or dim is None else dim if isinstance(dim, int) else tuple(dim) or None
     return b.add(Reduce(name, axis, keepdim, ddof=ddof), x)
 
 
 def _total(
-    name: str, b: Builder, x: Term, dim: Dims = None, keepdim: bool = False, dtype: Any = None
-) -> Term:
+    name: str, b: AtenBuilder, x: AtenValue, dim: DimArgument = None, keepdim: bool = False, dtype: Any = None
+) -> AtenValue:
     if name == "mean" and x.dtype is not b.types.result and widened(b.types.result) is not b.types.result:
         raise Unimplemented("whether its elements are rounded first depends on the device")
     name = name if b.types.result.is_float else f"wrapping_{name}"
     return _reduced(name, b, x if dtype is None else b.cast(x, b.types.result), dim, keepdim)
 
 
-def _truth(name: str, b: Builder, x: Term, dim: Dims = None, keepdim: bool = False) -> Term:
+def _truth(
+    name: str, b: AtenBuilder, x: AtenValue, dim: DimArgument = None, keepdim: bool = False
+) -> AtenValue:
     """Unlike the others, these reduce nothing along no dimensions."""
     return b.cast(x, BOOL) if dim == [] else _reduced(name, b, x, dim, keepdim)
 
 
 def _spread(
-    name: str, b: Builder, x: Term, dim: Dims = None, correction: Any = None, keepdim: bool = False
-) -> Term:
-    if isinstance(correction, Term):
+    name: str,
+    b: AtenBuilder,
+    x: AtenValue,
+    dim: DimArgument = None,
+    correction: Any = None,
+    keepdim: bool = False,
+) -> AtenValue:
+    if isinstance(correction, AtenValue):
         raise Unimplemented("the correction is not a constant")
     return _reduced(name, b, x, dim, keepdim, 1 if correction is None else correction)
 
 
-REDUCTIONS: dict[str, Rule] = {
+REDUCTIONS: dict[str, AtenRule] = {
     **{name: functools.partial(_total, name) for name in ("sum", "prod", "mean")},
     **{name: functools.partial(_truth, name) for name in ("any", "all")},
     **{f"{name}.correction": functools.partial(_spread, name) for name in ("var", "std")},

@@ -22,28 +22,28 @@ from .sizes import hint
 from .symbols import on_symbols
 
 _NUMBERS = {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}
-Form = tuple[bool, ...] | None  # which of a tuple of results are not None; None for a lone result
+ResultPresence = tuple[bool, ...] | None  # which of a tuple of results are not None; None for a lone result
 
 
 class Description(NamedTuple):
     results: Callable[[Sequence[Spec]], Sequence[MemoryDesc]]
-    form: Form
+    form: ResultPresence
     any_shape: bool  # whether it holds for operands of other shapes
 
 
-class Call:
+class RecordedCall:
     """A function of operands and `out`, and how to tell what it gives without running it."""
 
-    form: Form = None  # of its latest results
+    form: ResultPresence = None  # of its latest results
 
     def __init__(self, run: Callable[[Any, Any], Any], describe: Callable[[Any], Description]) -> None:
         self.run, self.describe = run, describe
 
 
-_calls: dict[str, Call] = {}
+_calls: dict[str, RecordedCall] = {}
 
 
-def register(key: str, call: Call) -> str:
+def register(key: str, call: RecordedCall) -> str:
     _calls[key] = call
     return key
 
@@ -84,7 +84,7 @@ def _unpacked(kinds: str, tensors: Sequence[Any], integers: Sequence[Any], reals
     return [next(sources[kind]) for kind in kinds]
 
 
-def _call(key: str) -> Call:
+def _call(key: str) -> RecordedCall:
     if key not in _calls:
         raise InvalidArguments(f"{key} was recorded in another process; trace the program again in this one")
     return _calls[key]
@@ -159,7 +159,7 @@ def _fake_into(key: str, kinds: str, tensors: Any, integers: Any, reals: Any, fo
     _refuse_gradients(key, [*tensors, *outs])
 
 
-def _formed(results: Sequence[Any], form: Form) -> Any:
+def _formed(results: Sequence[Any], form: ResultPresence) -> Any:
     remaining = iter(results)
     return results[0] if form is None else tuple([next(remaining) if there else None for there in form])
 
@@ -174,7 +174,7 @@ torch.library.register_fake("tilewise::call_into", _fake_into)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _form(key: str) -> Form:
+def _form(key: str) -> ResultPresence:
     return _calls[key].form
 
 

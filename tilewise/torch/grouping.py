@@ -19,7 +19,7 @@ from torch import fx
 from .arithmetic import POINTWISE, REDUCTIONS
 from .in_place import aliasing_readers
 from .movement import CONSTANTS, VIEWS
-from .regions import Output, Region, region_of
+from .regions import AtenRegion, Output, region_of
 from .sizes import expression, hint, order_of
 from .tensors import sized
 from .translation import Script, device_of, example, name_of, reason_against
@@ -42,10 +42,10 @@ _METHODS = {
 class Fusion(NamedTuple):
     nodes: list[fx.Node]
     script: Script
-    region: Region
+    region: AtenRegion
 
 
-class _Group:
+class _OpenRegion:
     def __init__(self) -> None:
         self.nodes: set[fx.Node] = set()
         self.until = 0  # the place of the last operation that may join it
@@ -75,7 +75,7 @@ class Grouping:
             self.reasons[node] = "it is arithmetic on numbers"
         self._made: dict[fx.Node, fx.Node] = {}
         self._sizes: dict[Any, fx.Node] = {}  # by expression
-        self._pending: dict[fx.Node, _Group] = {}
+        self._pending: dict[fx.Node, _OpenRegion] = {}
         self._writes: dict[fx.Node, fx.Node] = {}  # the pending write to each input
 
         # It takes a list and empties it, so that each input is freed after its last use.
@@ -153,7 +153,7 @@ class Grouping:
             self._writes[node.args[0]] = node
             related += aliasing_readers(node.args[0])
         groups = {self._pending[each] for each in related if each in self._pending}
-        group = max(groups, key=lambda each: len(each.nodes), default=_Group())
+        group = max(groups, key=lambda each: len(each.nodes), default=_OpenRegion())
         for member in (node, *(member for other in groups - {group} for member in other.nodes)):
             group.nodes.add(member)
             self._pending[member] = group
@@ -170,7 +170,7 @@ class Grouping:
                 left += (source for source in node.all_input_nodes if source in self._floating)
         return sorted(found, key=self._places.__getitem__)
 
-    def _flush(self, group: _Group) -> None:
+    def _flush(self, group: _OpenRegion) -> None:
         nodes = self._with_floating(group.nodes)
         members = [node for node in nodes if node in group.nodes]
         writes = [node for node in members if name_of(node.target) == "copy_"]

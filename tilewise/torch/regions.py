@@ -18,20 +18,20 @@ from ..primitives.descriptors.operation import spec_of
 from ..primitives.graph.dataflow import Dataflow
 from ..primitives.graph.node import Spec
 from .tensors import GUARDED
-from .terms import Builder
-from .translation import Script, Step, translated
+from .terms import AtenBuilder
+from .translation import Script, ScriptStep, translated
 
 Output = tuple[int, tuple[int, ...] | None]  # a step, and the order of its dimensions or None if it writes
 
 
-class Region:
+class AtenRegion:
     """It takes a script's inputs and then the tensors that it writes, and gives a tuple or a lone result."""
 
     __name__ = "fused"
 
-    def __init__(self, steps: Sequence[Step], outputs: Sequence[Output], specs: Sequence[Spec]) -> None:
+    def __init__(self, steps: Sequence[ScriptStep], outputs: Sequence[Output], specs: Sequence[Spec]) -> None:
         self._steps, self._outputs, self._count = steps, outputs, len(specs)
-        translated(steps, trial := Builder(specs))
+        translated(steps, trial := AtenBuilder(specs))
         # A write is a `copy_` into an input, of which only the elements that change are stored.
         writes = [steps[step] for step, order in outputs if order is None]
         self.updates = {index: write.args[0].place for index, write in enumerate(writes)}
@@ -54,7 +54,7 @@ class Region:
         self, specs: Sequence[Spec], outs: Sequence[MemoryDesc] = ()
     ) -> tuple[Dataflow, list[tuple[int, MemoryDesc]]]:
         constants = [feed.value for feed in self._feeds if feed]
-        values = translated(self._steps, builder := Builder(specs, constants))
+        values = translated(self._steps, builder := AtenBuilder(specs, constants))
         assert len(builder.constants) == len(constants), "which numbers a rule uses depends on no shape"
         terms = [(values[step], order and Layout(order).tag) for step, order in self._outputs]
         descs = [*outs, *(MemoryDesc(x.shape, x.dtype, tag or None) for x, tag in terms[len(outs) :])]
@@ -67,11 +67,11 @@ class Region:
         return compile_graph(flow, outputs, engine, "graph", fatal=True, updates=self.updates)
 
 
-_regions = weakref.WeakValueDictionary[str, Region]()
+_regions = weakref.WeakValueDictionary[str, AtenRegion]()
 
 
-def region_of(script: Script, outputs: Sequence[Output]) -> Region:
+def region_of(script: Script, outputs: Sequence[Output]) -> AtenRegion:
     """A model's layers share their regions, and so their plans."""
     specs = script.specs()
     key = repr((script.steps, outputs, script.device, [getattr(spec, "dtype", None) for spec in specs]))
-    return _regions.get(key) or _regions.setdefault(key, Region(script.steps, outputs, specs))
+    return _regions.get(key) or _regions.setdefault(key, AtenRegion(script.steps, outputs, specs))

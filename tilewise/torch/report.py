@@ -18,7 +18,7 @@ from .movement import VIEWS
 from .translation import name_of
 
 
-class Fused(NamedTuple):
+class FusedCall(NamedTuple):
     direction: str
     operations: tuple[str, ...]
     kernels: int
@@ -30,11 +30,11 @@ class Kept(NamedTuple):
     reason: str
 
 
-class Report:
+class BackendReport:
     """`fused` has each call of ours, and `kept` each operation of PyTorch's. Views are left out of both."""
 
     def __init__(self) -> None:
-        self.fused: list[Fused] = []
+        self.fused: list[FusedCall] = []
         self.kept: list[Kept] = []
 
     def _add(self, direction: str, graph: fx.Graph) -> None:
@@ -43,7 +43,7 @@ class Report:
             if fusion.region not in kernels:
                 kernels[fusion.region] = _kernels(fusion)
             names = tuple(_name(node) for node in fusion.nodes if _is_work(node))
-            self.fused.append(Fused(direction, names, kernels[fusion.region]))
+            self.fused.append(FusedCall(direction, names, kernels[fusion.region]))
         for node in filter(_is_work, grouping.kept):
             reason = grouping.reasons[node] or "PyTorch itself reads it"
             self.kept.append(Kept(direction, _name(node), reason))
@@ -82,9 +82,9 @@ def _is_work(node: fx.Node) -> bool:
     return is_operation and not getattr(node.target, "is_view", False) and name_of(node.target) not in VIEWS
 
 
-def explain(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
+def explain(function: Callable[..., Any], *args: Any, **kwargs: Any) -> BackendReport:
     """Compile a module or a function afresh and call it once, to see what is fused. Print the result."""
-    report = Report()
+    report = BackendReport()
     plain = getattr(function, "_orig_mod", function)
     torch.compile(plain, backend=functools.partial(through_autograd, watch=report._add))(*args, **kwargs)
     return report

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..memory.adapters.library import Allocator
+from ..memory.adapters.adapter import Allocator
 from ..memory.adapters.torch import LARGE_BYTES, Torch
 from ..memory.desc import MemoryDesc
 from ..memory.dlpack import HOST, Device

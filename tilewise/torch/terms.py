@@ -11,14 +11,14 @@ from ..primitives.graph.casts import Truncate
 from ..primitives.graph.checks import Demand
 from ..primitives.graph.dataflow import Dataflow
 from ..primitives.graph.node import Info, Node, Shape, Spec
-from ..primitives.graph.pointwise import Choice, Move, Pair, Pointwise, Unary
+from ..primitives.graph.pointwise import BinaryFunction, Move, Pointwise, UnaryFunction, Where
 from ..primitives.graph.promotion import scalar_type
 from ..primitives.graph.views import Broadcast
 from ..primitives.scalar.functions.catalogue import BINARY, UNARY
 
 
 @dataclasses.dataclass(frozen=True)
-class Term:
+class AtenValue:
     """A tensor, or a number that comes at run time."""
 
     node: int
@@ -37,10 +37,10 @@ class Term:
         return self.info.held
 
 
-Operand = Term | float
+AtenOperand = AtenValue | float
 
 
-class Types(NamedTuple):
+class AtenTypes(NamedTuple):
     """What PyTorch has found for one operation."""
 
     result: DataType
@@ -53,35 +53,35 @@ def widened(dtype: DataType) -> DataType:
     return F32 if dtype.is_float and dtype is not F64 else dtype
 
 
-class Builder:
+class AtenBuilder:
     """Adds nodes to a dataflow.
 
     Its inputs are `specs` and then `constants`, which grows by any other number that is used.
     """
 
-    types: Types  # of the operation that is being translated
+    types: AtenTypes  # of the operation that is being translated
 
     def __init__(self, specs: Sequence[Spec], constants: Sequence[float] = ()) -> None:
-        self.flow, self.constants, self._numbers = Dataflow(), list[float](), dict[str, Term]()
+        self.flow, self.constants, self._numbers = Dataflow(), list[float](), dict[str, AtenValue]()
         self.inputs = [self._term(self.flow.input(spec)) for spec in specs]
         for number in constants:
             self.term(number)
 
-    def _term(self, node: int) -> Term:
-        return Term(node, self.flow.infos[node])
+    def _term(self, node: int) -> AtenValue:
+        return AtenValue(node, self.flow.infos[node])
 
-    def term(self, x: Operand) -> Term:
-        if isinstance(x, Term):
+    def term(self, x: AtenOperand) -> AtenValue:
+        if isinstance(x, AtenValue):
             return x
         if repr(x) not in self._numbers:
             self._numbers[repr(x)] = self._term(self.flow.input(scalar_type(x)))
             self.constants.append(x)
         return self._numbers[repr(x)]
 
-    def add(self, node: Node, *operands: Operand) -> Term:
+    def add(self, node: Node, *operands: AtenOperand) -> AtenValue:
         return self._term(self.flow.add(node, *(self.term(x).node for x in operands)))
 
-    def cast(self, operand: Operand, dtype: DataType) -> Term:
+    def cast(self, operand: AtenOperand, dtype: DataType) -> AtenValue:
         """PyTorch's conversion, which truncates and wraps. A number becomes a tensor."""
         x = self.term(operand)
         if x.dtype is dtype and not x.info.is_scalar:
@@ -92,37 +92,41 @@ class Builder:
             x = self.cast(x, F64)
         return self.add(Truncate(dtype=dtype), x)
 
-    def promoted(self, operand: Operand, dtype: DataType) -> Term:
+    def promoted(self, operand: AtenOperand, dtype: DataType) -> AtenValue:
         """An operand of arithmetic, in which a number keeps the precision that it is computed in."""
         x = self.term(operand)
         if not dtype.is_float or x.ndim or (x.dtype is dtype and not x.info.is_scalar):
             return self.cast(x, dtype)
         return x if x.info.is_scalar else self.cast(x, widened(dtype))
 
-    def apply(self, name: str, *operands: Operand, dtype: DataType | None = None) -> Term:
+    def apply(self, name: str, *operands: AtenOperand, dtype: DataType | None = None) -> AtenValue:
         """A function of the catalogue, in the operation's common type or else `dtype`."""
         dtype = dtype or self.types.common
         row = (UNARY if len(operands) == 1 else BINARY)[name]
         node: Pointwise = (
-            Unary(name, given=(False, False)) if len(operands) == 1 else Pair(name, not dtype.is_float)
+            UnaryFunction(name, given=(False, False))
+            if len(operands) == 1
+            else BinaryFunction(name, not dtype.is_float)
         )
         convert = self.cast if row.gives or row.own_type else self.promoted
         return self.add(
             dataclasses.replace(node, dtype=row.gives or dtype), *(convert(x, dtype) for x in operands)
         )
 
-    def wide(self, name: str, *operands: Operand) -> Term:
+    def wide(self, name: str, *operands: AtenOperand) -> AtenValue:
         """A step within an operation, which is not rounded to 16 bits."""
         return self.apply(name, *operands, dtype=widened(self.types.common))
 
-    def select(self, condition: Term, a: Operand, b: Operand, dtype: DataType | None = None) -> Term:
+    def select(
+        self, condition: AtenValue, a: AtenOperand, b: AtenOperand, dtype: DataType | None = None
+    ) -> AtenValue:
         dtype = dtype or self.types.result
-        return self.add(Choice(dtype=dtype), condition, self.cast(a, dtype), self.cast(b, dtype))
+        return self.add(Where(dtype=dtype), condition, self.cast(a, dtype), self.cast(b, dtype))
 
-    def spread(self, operand: Operand, shape: Sequence[Any]) -> Term:
+    def spread(self, operand: AtenOperand, shape: Sequence[Any]) -> AtenValue:
         """In the operation's type, and broadcast."""
         return self.add(Broadcast(tuple(shape)), self.cast(operand, self.types.result))
 
-    def demand(self, message: str, condition: Term) -> None:
+    def demand(self, message: str, condition: AtenValue) -> None:
         """Raise on the CPU unless the condition holds throughout. On a GPU, eager PyTorch goes on."""
         self.add(Demand(message, on_gpus=False), condition)

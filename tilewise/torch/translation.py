@@ -14,11 +14,11 @@ from ..memory.desc import MemoryDesc
 from ..memory.dtypes import BOOL, F32, S64, DataType, data_type
 from ..memory.errors import Error, Unimplemented
 from ..primitives.graph.node import Spec
-from .arithmetic import POINTWISE, REDUCTIONS, Rule
+from .arithmetic import POINTWISE, REDUCTIONS, AtenRule
 from .eager import by_name, eager_results
 from .movement import CONSTANTS, COPIES, VIEWS
 from .sizes import hint, order_of
-from .terms import Builder, Term, Types
+from .terms import AtenBuilder, AtenTypes, AtenValue
 
 RULES = POINTWISE | REDUCTIONS | VIEWS | CONSTANTS | COPIES
 _TYPES = {
@@ -56,11 +56,11 @@ def device_of(node: fx.Node) -> torch.device:
     return _tensor_of(node).device
 
 
-class Result(NamedTuple):
+class StepResult(NamedTuple):
     step: int
 
 
-class Input(NamedTuple):
+class ScriptInput(NamedTuple):
     place: int
 
 
@@ -71,11 +71,11 @@ class Extent(NamedTuple):
     dim: int
 
 
-class Step(NamedTuple):
+class ScriptStep(NamedTuple):
     name: str
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    types: Types
+    types: AtenTypes
 
 
 def _mapped(function: Callable[[Any], Any], tree: Any) -> Any:
@@ -92,18 +92,18 @@ def _is_smooth(node: fx.Node) -> bool:
     return smooth and {x.dtype for x in tensors} in ({torch.float16}, {torch.bfloat16})
 
 
-def _types(node: fx.Node, name: str, inside: Container[fx.Node]) -> Types:
+def _types(node: fx.Node, name: str, inside: Container[fx.Node]) -> AtenTypes:
     """A 16-bit value whose one use is in more such arithmetic is not rounded."""
     result = data_type(_tensor_of(node).dtype)
     if _is_smooth(node):
         uses = [user for user in node.users if name_of(user.target) != "copy" or user.args[1] is node]
         carried = len(uses) == 1 and _is_smooth(uses[0]) and all(map(inside.__contains__, node.users))
-        return Types(F32 if carried else result, F32, narrow=True)
+        return AtenTypes(F32 if carried else result, F32, narrow=True)
     if name not in POINTWISE or result is not BOOL:
-        return Types(result, result)
+        return AtenTypes(result, result)
     operands = fx.node.map_arg(node.args[:2], example)
     kind = ELEMENTWISE_TYPE_PROMOTION_KIND.NO_OPMATH
-    return Types(result, data_type(elementwise_dtypes(*operands, type_promotion_kind=kind)[1]))
+    return AtenTypes(result, data_type(elementwise_dtypes(*operands, type_promotion_kind=kind)[1]))
 
 
 class Script:
@@ -116,7 +116,7 @@ class Script:
         self.device = device_of(nodes[-1])
         self.inputs: list[fx.Node] = []
         self.sizes: list[fx.Node] = []
-        self.results = {node: Result(n) for n, node in enumerate(nodes)}
+        self.results = {node: StepResult(n) for n, node in enumerate(nodes)}
         for node in nodes:
             for source, is_size in _sources(node):
                 if not is_size and source not in self.results and source not in self.inputs:
@@ -147,21 +147,21 @@ class Script:
             self.sizes.append(source)
         return self._extents[size.node.expr]
 
-    def _step(self, node: fx.Node) -> Step:
+    def _step(self, node: fx.Node) -> ScriptStep:
         def argument(place: int | str, tree: Any) -> Any:
             def leaf(x: Any) -> Any:
                 if not isinstance(x, fx.Node):
                     return x
                 if _is_size(node, place, x):
                     return self._size(x)
-                return self.results[x] if x in self.results else Input(self.inputs.index(x))
+                return self.results[x] if x in self.results else ScriptInput(self.inputs.index(x))
 
             return _mapped(leaf, tree)
 
         name = name_of(node.target) or ""
         args = tuple(argument(*pair) for pair in enumerate(node.args))
         kwargs = {key: argument(key, tree) for key, tree in node.kwargs.items()}
-        return Step(name, args, kwargs, _types(node, name, self.results))
+        return ScriptStep(name, args, kwargs, _types(node, name, self.results))
 
     def specs(self) -> list[Spec]:
         """The inputs as they were traced."""
@@ -195,19 +195,25 @@ def _spec(value: Any, is_number: bool) -> Spec:
     return kinds.get(type(value), S64)
 
 
-def translated(steps: Sequence[Step], builder: Builder) -> list[Any]:
+def translated(steps: Sequence[ScriptStep], builder: AtenBuilder) -> list[Any]:
     """The term of each step, or a list of them for one that splits."""
     values: list[Any] = []
 
     def leaf(x: Any) -> Any:
         if type(x) is Extent:
             return builder.inputs[x.input].shape[x.dim]
-        return values[x.step] if type(x) is Result else builder.inputs[x.place] if type(x) is Input else x
+        return (
+            values[x.step]
+            if type(x) is StepResult
+            else builder.inputs[x.place]
+            if type(x) is ScriptInput
+            else x
+        )
 
     for name, args, kwargs, builder.types in steps:
-        rule: Rule = RULES[name]
+        rule: AtenRule = RULES[name]
         value = rule(builder, *_mapped(leaf, args), **{key: _mapped(leaf, x) for key, x in kwargs.items()})
-        values.append(builder.cast(value, builder.types.result) if isinstance(value, Term) else value)
+        values.append(builder.cast(value, builder.types.result) if isinstance(value, AtenValue) else value)
     return values
 
 
@@ -251,11 +257,11 @@ def reason_against(node: fx.Node) -> str | None:
             return reason_against(source) if name_of(source.target) in VIEWS else "it has no translation"
         _check_values(node, name)
         script = Script([node])
-        (found,) = translated(script.steps, Builder(script.specs()))
+        (found,) = translated(script.steps, AtenBuilder(script.specs()))
         for size in script.sizes:
             if not torch.fx.experimental.symbolic_shapes.statically_known_true(example(size) >= 0):
                 raise Unimplemented("a size may be negative")
-        if isinstance(found, Term) and found.shape != tuple(map(hint, example(node).shape)):
+        if isinstance(found, AtenValue) and found.shape != tuple(map(hint, example(node).shape)):
             raise Unimplemented("its shape is a special case")
         if name not in VIEWS and node.target.namespace == "aten":
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), example)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ....memory.dtypes import F16
-from ....primitives.graph.foreign import Foreign
+from ....primitives.graph.foreign import ForeignFunction
 from ....primitives.scalar.composites import high_product
 from ....primitives.scalar.expression import Value, bits_of, constant, rarely, select
 from ....primitives.scalar.functions.maths import floor
@@ -78,7 +78,7 @@ class CpuCode(Llvm):
             self.store(address, tag)
         return value
 
-    def _each_lane(self, function: Foreign, type: str, args: Sequence[Value]) -> Value:
+    def _each_lane(self, function: ForeignFunction, type: str, args: Sequence[Value]) -> Value:
         """A loop over the lanes, into which LLVM inlines the function."""
         scalars, types = self.scalars, [type, *(arg.type for arg in args)]
         slots = [self.stack(self.spell(each), LINE) for each in types]

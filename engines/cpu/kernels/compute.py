@@ -71,11 +71,11 @@ class Compute(NamedTuple):
             table = parameters + 8 * (OPERANDS + 2 * count)
             with code.loop(table, table + code.word(parameters, ROWS) * (8 * count), 8 * count) as offsets:
                 starts = [base + code.word(offsets, n) for n, base in enumerate(bases)]
-                _Row(self, code, starts, length).emit(aheads, lookahead)
+                _RowWriter(self, code, starts, length).emit(aheads, lookahead)
         return code.source()
 
 
-class _Row:
+class _RowWriter:
     """One row: a body of whole vectors, and the edges before and after it.
 
     An edge is evaluated as whole vectors that overlap the body. That comes first, into a buffer, because

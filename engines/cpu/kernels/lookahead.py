@@ -18,10 +18,10 @@ PACE, LINES, TABLE = range(3)
 _ONE = 1 << 16  # the pace is lines an element, in fixed point
 
 
-Lines = Mapping[int, Sequence[int]]  # offsets in the next tile, by slot
+CacheLines = Mapping[int, Sequence[int]]  # offsets in the next tile, by slot
 
 
-def lookahead_words(lines: Lines, elements: int) -> list[int]:
+def lookahead_words(lines: CacheLines, elements: int) -> list[int]:
     """A line's word has its offset, and below that its slot. The slots take turns."""
     turns = [(n / len(own), at * MAX_SLOTS + slot) for slot, own in lines.items() for n, at in enumerate(own)]
     return [-(-len(turns) * _ONE // elements), len(turns), *(word for _, word in sorted(turns))]

@@ -41,7 +41,7 @@ class _Mover(CpuCode):
             yield at_most(start, count - size)
 
 
-class Rows(NamedTuple):
+class RowMover(NamedTuple):
     """Copies one contiguous row a plane. Its own words are the row's size in bytes and in elements."""
 
     repeated: int = 0  # the bits of a single element that fills the row
@@ -69,7 +69,7 @@ class Rows(NamedTuple):
         return code.source()
 
 
-class Elements(NamedTuple):
+class ElementMover(NamedTuple):
     """Copies one strided row a plane. Its own words are the count and the two strides."""
 
     source_bits: int
@@ -104,8 +104,8 @@ class Elements(NamedTuple):
         return code.source()
 
 
-class Places(NamedTuple):
-    """Writes where a row's elements lie, and reads none. Its own words are those of `Elements`."""
+class PlaceWriter(NamedTuple):
+    """Writes where a row's elements lie, and reads none. Its own words are those of `ElementMover`."""
 
     def source(self, target: Target) -> str:
         code = _Mover(target)
@@ -119,7 +119,7 @@ class Places(NamedTuple):
         return code.source()
 
 
-class Transpose(NamedTuple):
+class TransposeMover(NamedTuple):
     """Turns source rows, one for each x and contiguous along y, into target rows, one for each y.
 
     Its own words are the two counts, the offset of each source row, and the offset of each target row.
@@ -151,7 +151,7 @@ class Transpose(NamedTuple):
         return code.source()
 
 
-class Interleave(NamedTuple):
+class InterleaveMover(NamedTuple):
     """Weaves `ways` rows into one, as from planes to pixels, or with `splits` does the reverse.
 
     Its own words are the length of the separate rows, and the offset of each.
@@ -180,7 +180,7 @@ class Interleave(NamedTuple):
         return code.source()
 
 
-class Shuffle(NamedTuple):
+class ShuffleMover(NamedTuple):
     """Fills a contiguous row with groups of a few elements, which lie `step` apart in the source.
 
     A BGRA image gives RGB with picks (2, 1, 0) and a step of 4. Its own word is the number of groups.

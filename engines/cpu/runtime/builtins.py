@@ -101,7 +101,7 @@ class _Builtins(Driver):
             self.give(self.call("i64", "PyBytes_FromStringAndSize", words, cursor.get() - words))
 
 
-class _Method(ctypes.Structure):
+class _PyMethodDef(ctypes.Structure):
     _fields_ = (
         ("name", ctypes.c_char_p),
         ("code", ctypes.c_void_p),
@@ -120,7 +120,7 @@ def _source() -> str:
 
 
 def _builtin(name: str) -> Callable[..., Any]:
-    method, thing = _Method(name.encode(), compiler.load(_source(), name), _FASTCALL), ctypes.py_object
+    method, thing = _PyMethodDef(name.encode(), compiler.load(_source(), name), _FASTCALL), ctypes.py_object
     ctypes.pythonapi.Py_IncRef(thing(method))
     new = ctypes.PYFUNCTYPE(thing, ctypes.c_void_p, thing, ctypes.c_void_p)(
         ("PyCFunction_NewEx", ctypes.pythonapi)

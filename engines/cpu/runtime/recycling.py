@@ -126,7 +126,7 @@ class _Handler(CpuCode):
             self.give(moved)
 
 
-class _Table(ctypes.Structure):
+class _PyDataMemHandler(ctypes.Structure):
     """NumPy's PyDataMem_Handler, and what must last as long as it does."""
 
     _fields_ = (
@@ -147,19 +147,19 @@ class _Shelf:
             compiler.load(code.source(), n) for n in ("take", "clear", "resize", "drop", "trim")
         )
         table, word, thing = (
-            _Table(b"tilewise", 1, capsule_name=b"mem_handler"),
+            _PyDataMemHandler(b"tilewise", 1, capsule_name=b"mem_handler"),
             ctypes.c_void_p,
             ctypes.py_object,
         )
         ctypes.pythonapi.Py_IncRef(thing(table))
         start = ctypes.addressof(table)
-        table.allocator[:] = start + _Table.shelf.offset, *functions
+        table.allocator[:] = start + _PyDataMemHandler.shelf.offset, *functions
         self.trim = functools.partial(ctypes.PYFUNCTYPE(None, word, word)(trim), table.allocator[0])
 
         new_capsule = ctypes.PYFUNCTYPE(thing, word, word, word)(("PyCapsule_New", ctypes.pythonapi))
         contents = ctypes.PYFUNCTYPE(word, thing, word)(("PyCapsule_GetPointer", ctypes.pythonapi))
         numpy_api = ctypes.cast(contents(np._core._multiarray_umath._ARRAY_API, None), ctypes.POINTER(word))  # type: ignore[attr-defined]
-        self.handler = new_capsule(start, start + _Table.capsule_name.offset, None)
+        self.handler = new_capsule(start, start + _PyDataMemHandler.capsule_name.offset, None)
         self.set_handler = ctypes.PYFUNCTYPE(thing, thing)(numpy_api[_SET_HANDLER])
 
 

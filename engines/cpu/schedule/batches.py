@@ -21,7 +21,7 @@ from ..kernels.folds.across import Across
 from ..kernels.folds.along import Along
 from ..kernels.folds.key import Folds
 from ..runtime import driver
-from .jobs import Step, Steps, Tiling, addressing
+from .jobs import TileStep, TileSteps, Tiling, addressing
 from .tiling import element_work
 
 # Tuned on two cores and on sixteen, with AVX-512.
@@ -167,7 +167,7 @@ def fold_tiling(program: Program, rows: Rows, large: bool, general: bool, target
     rest = [Loop(extent, (*strides, 0, 0)) for extent, strides in others]
     outer = [pieces, tiles, *rest] if first.extent > tile and not rows.across else [tiles, pieces, *rest]
     work = rows.length * first.extent // tiles.extent * each_element + LINE
-    steps = Steps([Step(key, list(words))], [sum(key.areas(batch, rows.length).values()) + LINE])
+    steps = TileSteps([TileStep(key, list(words))], [sum(key.areas(batch, rows.length).values()) + LINE])
     return Tiling(
         (0,) * count, [*map(addressing, program.operands), *[driver.COUNTER] * 2], outer, work, steps
     )

@@ -13,17 +13,17 @@ from ....primitives.planning.boxes import Box, Loop
 from ....primitives.scalar.expression import Operand, Role
 from .. import compiler
 from ..runtime import driver
-from .tables import Words, joined, length
+from .tables import JobWords, joined, length
 
 
-class Step(NamedTuple):
+class TileStep(NamedTuple):
     kernel: Any
-    parameters: Words
+    parameters: JobWords
     once: bool = False  # it fills its buffer the same way for every tile
 
 
-class Steps(NamedTuple):
-    steps: list[Step]
+class TileSteps(NamedTuple):
+    steps: list[TileStep]
     buffers: list[int]  # their sizes; their slots follow the operands'
 
 
@@ -32,7 +32,7 @@ class Tiling(NamedTuple):
     addressing: Sequence[int]  # of each operand, and then of any counters
     outer: Sequence[Loop]  # the loops over tiles
     work: int  # of one tile, in bytes
-    steps: Steps
+    steps: TileSteps
     serial: bool = False  # neighbouring tiles may write halves of one byte
 
 
@@ -62,7 +62,7 @@ def _job(entries: Sequence[tuple[Box, Tiling]], serial: bool) -> bytes:
     step_places = itertools.accumulate((length(step.parameters) for step in steps), initial=start)
     places = dict(zip([*tilings, *map(id, steps)], [*tiling_places, *step_places], strict=False))
 
-    words: Words = [len(entries), int(serial), *(8 * place for place in box_places)]
+    words: JobWords = [len(entries), int(serial), *(8 * place for place in box_places)]
     for box, tiling in entries:
         words.append(8 * places[id(tiling)])
         for arg, offset, moved in zip(box.args, box.offsets, tiling.offsets, strict=True):

@@ -11,24 +11,31 @@ from ....primitives.planning.boxes import MAX_WAYS, Box, Loop, chain, simplified
 from ...codegen.patterns import share_loops
 from ..compiler import Target
 from ..kernels.code import LINE
-from ..kernels.lookahead import Lines, lookahead_words
-from ..kernels.movers import Elements, Interleave, Places, Rows, Shuffle, Transpose
-from .jobs import Step
-from .tables import Words, table
+from ..kernels.lookahead import CacheLines, lookahead_words
+from ..kernels.movers import (
+    ElementMover,
+    InterleaveMover,
+    PlaceWriter,
+    RowMover,
+    ShuffleMover,
+    TransposeMover,
+)
+from .jobs import TileStep
+from .tables import JobWords, table
 from .tiling import Tile
 
 # A mover's kernel, the box as it walks it, the loops that it covers itself, and its own words.
-_Choice = tuple[Any, Box, Sequence[int], Words]
+_ChosenMover = tuple[Any, Box, Sequence[int], JobWords]
 
 
-def choose_mover(tile: Tile, loops: Sequence[Loop], source: int, target: int, fetch: Lines) -> Step:
+def choose_mover(tile: Tile, loops: Sequence[Loop], source: int, target: int, fetch: CacheLines) -> TileStep:
     """The step that copies between two slots. Each loop's strides are (target, source)."""
     count = len(tile.program.operands)
     width = tile.program.operands[min(source, target)].dtype.width
     bits = [tile.bits(slot) if slot < count else 8 * width for slot in (source, target)]
     box = simplified(Box(tuple(loops), (0, 0), (0, 0)))
     if source < count and tile.is_placed(source):
-        return _step((Places(), *_copy_elements(box, bits, 8)[1:]), source, target, fetch)
+        return _step((PlaceWriter(), *_copy_elements(box, bits, 8)[1:]), source, target, fetch)
     if len(box.loops) > 1 and _copy_rows(box, bits, width) and box.loops[0].extent * width in (2, 4, 8):
         width *= operator.index(box.loops[0].extent)  # a row this short is one element, which can be shuffled
         box, bits = box._replace(loops=box.loops[1:]), [8 * width] * 2
@@ -52,34 +59,34 @@ def _in_whole_groups(tile: Tile, operand: int) -> bool:
     return not any(count % 2 for count in (lowest, *(loop.strides[operand] for loop in others)))
 
 
-def _step(choice: _Choice, source: int, target: int, fetch: Lines) -> Step:
+def _step(choice: _ChosenMover, source: int, target: int, fetch: CacheLines) -> TileStep:
     kernel, box, used, own = choice
     rest = [(extent, strides[::-1]) for dim, (extent, strides) in enumerate(box.loops) if dim not in used]
-    planes: Words = [math.prod(extent for extent, _ in rest), table(rest, box.offsets[::-1])]
-    return Step(kernel, [*lookahead_words(fetch, box.size), source, target, *planes, *own])
+    planes: JobWords = [math.prod(extent for extent, _ in rest), table(rest, box.offsets[::-1])]
+    return TileStep(kernel, [*lookahead_words(fetch, box.size), source, target, *planes, *own])
 
 
-def _copy_rows(box: Box, bits: Sequence[int], width: int) -> _Choice | None:
+def _copy_rows(box: Box, bits: Sequence[int], width: int) -> _ChosenMover | None:
     if 4 in bits or not box.loops:
         return None
     extent, strides = box.loops[0]
     fills = strides == (width, 0) and extent * width >= 16
     if not (fills or strides == (width, width)):
         return None
-    return Rows(8 * width if fills else 0), box, [0], [extent * width, extent]
+    return RowMover(8 * width if fills else 0), box, [0], [extent * width, extent]
 
 
-def _copy_elements(box: Box, bits: Sequence[int], width: int) -> _Choice:
+def _copy_elements(box: Box, bits: Sequence[int], width: int) -> _ChosenMover:
     if not box.loops:
-        return Elements(*bits), box, [], [1, 0, 0]
+        return ElementMover(*bits), box, [], [1, 0, 0]
     inner, dim = box.loops[0], 0
     if inner.extent < 16 and not (inner.extent * width >= 16 and inner.strides[1] == -width):
         dim = max(range(len(box.loops)), key=lambda dim: box.loops[dim].extent)
     extent, (target_stride, source_stride) = box.loops[dim]
-    return Elements(*bits), box, [dim], [extent, source_stride, target_stride]
+    return ElementMover(*bits), box, [dim], [extent, source_stride, target_stride]
 
 
-def _pick(box: Box, bits: int, width: int, target: Target, grouped: bool) -> _Choice | None:
+def _pick(box: Box, bits: int, width: int, target: Target, grouped: bool) -> _ChosenMover | None:
     """The choice for a long loop with a small stride, around any short ones that make a group."""
     picks, loops = [0], list(box.loops)
     while loops and loops[0].strides[0] == len(picks) * width and len(picks) * loops[0].extent <= MAX_WAYS:
@@ -96,13 +103,13 @@ def _pick(box: Box, bits: int, width: int, target: Target, grouped: bool) -> _Ch
         or step % (2 if bits == 4 else width)
     ):
         return None
-    shuffle = Shuffle(bits, tuple(picks), operator.index(step // width))
+    shuffle = ShuffleMover(bits, tuple(picks), operator.index(step // width))
     if count < shuffle.lanes(target) or 2 * abs(shuffle.step) > shuffle.reach(target) * len(picks):
         return None
     return shuffle, box, range(len(box.loops) - len(loops) + 1), [count]
 
 
-def _turn(box: Box, bits: int, width: int, tile: Tile) -> _Choice | None:
+def _turn(box: Box, bits: int, width: int, tile: Tile) -> _ChosenMover | None:
     along_x, along_y = chain(box.loops, 0, width), chain(box.loops, 1, width)
     if not along_x or not along_y or along_x[0] == along_y[0]:
         return None
@@ -129,7 +136,7 @@ def _turn(box: Box, bits: int, width: int, tile: Tile) -> _Choice | None:
             and run.extent * width >= min(tile.target.vector_bytes, 32)
         ):
             lanes = _power_of_two_in(run.extent, tile.target.vector_bytes // width)
-            weave = Interleave(bits, operator.index(ways), bool(splits), lanes)
+            weave = InterleaveMover(bits, operator.index(ways), bool(splits), lanes)
             rows = _column(rows_y, 0) if splits else _column(rows_x, 1)
             return weave, box, [*short, long[0]], [run.extent, *rows]
     block_y = min(_power_of_two_in(length(xs), 16 // width), _power_of_two_in(length(ys), 16 // width))
@@ -138,11 +145,11 @@ def _turn(box: Box, bits: int, width: int, tile: Tile) -> _Choice | None:
     block_x = _power_of_two_in(length(xs), min(max(row_bytes // width, block_y), 16))
     if bits == 4 and block_y < 4:
         return None
-    own: Words = [length(xs), length(ys), *_column(rows_x, 1), *_column(rows_y, 0)]
-    return Transpose(bits, block_x, block_y, tile.large), box, [*xs, *ys], own
+    own: JobWords = [length(xs), length(ys), *_column(rows_x, 1), *_column(rows_y, 0)]
+    return TransposeMover(bits, block_x, block_y, tile.large), box, [*xs, *ys], own
 
 
-def _column(loops: Sequence[Loop], operand: int) -> Words:
+def _column(loops: Sequence[Loop], operand: int) -> JobWords:
     return [table([(extent, (strides[operand],)) for extent, strides in loops], (0,))]
 
 

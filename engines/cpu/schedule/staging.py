@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 
 from ....primitives.planning.boxes import MAX_WAYS, Loop
 from ..kernels.code import LINE
-from ..kernels.lookahead import Lines
-from .jobs import Step
+from ..kernels.lookahead import CacheLines
+from .jobs import TileStep
 from .mover_choice import choose_mover
 from .tiling import Tile
 
@@ -25,7 +25,7 @@ class Staging:
 
     def __init__(self, tile: Tile, staged: Sequence[int], lanes: int, computes: bool) -> None:
         program, loops = tile.program, tile.box.loops
-        self.before, self.after, self.buffers = list[Step](), list[Step](), list[int]()
+        self.before, self.after, self.buffers = list[TileStep](), list[TileStep](), list[int]()
         # Each operand's slot, its start there, and its width.
         self.homes: dict[int, tuple[int, int, int]] = {}
         bundles = list(_bundles(tile, staged))
@@ -79,7 +79,7 @@ def _channels(tile: Tile, n: int, others: Sequence[int]) -> Sequence[int]:
     )
 
 
-def _fetches(tile: Tile, moved: Sequence[int], computes: bool) -> dict[int | None, Lines]:
+def _fetches(tile: Tile, moved: Sequence[int], computes: bool) -> dict[int | None, CacheLines]:
     """Whose lines each operand's mover prefetches, and which. Under None, the compute step's.
 
     The movers of operands that have the same lines, such as some of an image's channels, share them out.
@@ -89,7 +89,7 @@ def _fetches(tile: Tile, moved: Sequence[int], computes: bool) -> dict[int | Non
         alike = (m for m in groups if tile.large and box.args[m] == box.args[n])
         near = (m for m in alike if abs(box.offsets[m] - box.offsets[n]) < LINE)
         groups.setdefault(next(near, n), []).append(n)
-    found: dict[int | None, Lines] = {None: {}}
+    found: dict[int | None, CacheLines] = {None: {}}
     every = {first: tile.lines(first) for first in groups}
     for first, lines in sorted(every.items(), key=lambda pair: -len(pair[1])):
         if computes and lines and not found[None]:

@@ -16,10 +16,10 @@ from ..kernels.code import LINE
 from ..kernels.compute import Compute, lane_count, long_lane_count
 from ..kernels.lookahead import lookahead_words
 from ..runtime.threads import get_num_threads
-from .jobs import Step, Steps
+from .jobs import TileStep, TileSteps
 from .mover_choice import choose_mover
 from .staging import Staging, dense
-from .tables import Words, table
+from .tables import JobWords, table
 from .tiling import Tile, pitch
 
 _NEAR = 4096  # how far ahead to prefetch within a long contiguous run, in bytes
@@ -37,7 +37,7 @@ def _rows_of(tile: Tile, lanes: int) -> tuple[int, Tile, int, list[str]]:
     return min(options, key=operator.itemgetter(0))
 
 
-def choose_steps(tile: Tile) -> Steps:
+def choose_steps(tile: Tile) -> TileSteps:
     program, loops = tile.program, tile.box.loops
     lanes, ways = lane_count(program, tile.target), [tile]
     if (
@@ -51,17 +51,17 @@ def choose_steps(tile: Tile) -> Steps:
     _, tile, depth, access = min((_rows_of(way, lanes) for way in ways), key=operator.itemgetter(0))
     streams = tile.large and access[0] == "direct" and _streams(tile)
     if program.is_move and "staged" in access and not streams and tile is ways[0]:
-        return Steps([choose_mover(tile, loops, 1, 0, {n: tile.lines(n) for n in (0, 1)})], [])
+        return TileSteps([choose_mover(tile, loops, 1, 0, {n: tile.lines(n) for n in (0, 1)})], [])
     staged = [n for n, how in enumerate(access) if how == "staged"]
     computes = not (program.is_move and len(staged) == 2)  # or it would only copy one buffer to another
     staging = Staging(tile, staged, lanes, computes)
     middle = [_compute(tile, depth, access, staging, lanes, streams)] if computes else []
-    return Steps([*staging.before, *middle, *staging.after], staging.buffers)
+    return TileSteps([*staging.before, *middle, *staging.after], staging.buffers)
 
 
 def _compute(
     tile: Tile, depth: int, access: Sequence[str], staging: Staging, lanes: int, streams: bool
-) -> Step:
+) -> TileStep:
     program, loops = tile.program, tile.box.loops
     places, columns, bits, starts = [], [], [], []
     for n, operand in enumerate(program.operands):
@@ -91,8 +91,13 @@ def _compute(
         (loop.extent, strides)
         for loop, strides in zip(loops[depth:], zip(*columns, strict=True), strict=True)
     ]
-    parameters: Words = [length, math.prod(extent for extent, _ in rows), *places, table(rows, tuple(starts))]
-    return Step(kernel, [*lookahead_words(staging.fetches[None], tile.box.size), *parameters])
+    parameters: JobWords = [
+        length,
+        math.prod(extent for extent, _ in rows),
+        *places,
+        table(rows, tuple(starts)),
+    ]
+    return TileStep(kernel, [*lookahead_words(staging.fetches[None], tile.box.size), *parameters])
 
 
 def _streams(tile: Tile) -> bool:

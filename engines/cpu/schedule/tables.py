@@ -11,54 +11,54 @@ import numpy as np
 
 from ....memory.symbolic import is_symbolic, later, packed
 
-Loops = Sequence[tuple[int, tuple[int, ...]]]  # (extent, a stride for each column), innermost first
+StridedLoops = Sequence[tuple[int, tuple[int, ...]]]  # (extent, a stride for each column), innermost first
 
 
-class Table(NamedTuple):
+class OffsetTable(NamedTuple):
     words: int
     data: bytes
 
 
-Words = list[int | Table]
+JobWords = list[int | OffsetTable]
 
 
-def table(loops: Loops, starts: tuple[int, ...]) -> Table:
+def table(loops: StridedLoops, starts: tuple[int, ...]) -> OffsetTable:
     """A row for each point of the loops, the innermost fastest, with an offset for each column."""
     *inner, (extent, strides) = loops or [(1, starts)]
     rows = math.prod(count for count, _ in inner) * extent
-    return Table(
+    return OffsetTable(
         rows * len(starts), later(_first_rows, tuple(inner), strides, starts, extent, 8 * rows * len(starts))
     )
 
 
 def _first_rows(
-    inner: Loops, strides: tuple[int, ...], starts: tuple[int, ...], extent: int, nbytes: int
+    inner: StridedLoops, strides: tuple[int, ...], starts: tuple[int, ...], extent: int, nbytes: int
 ) -> bytes:
     """A table is the start of any that has a longer outermost loop, so few are ever made."""
     return _rows(inner, strides, starts, 1 << (extent - 1).bit_length())[:nbytes]
 
 
 @functools.lru_cache(maxsize=128)
-def _rows(inner: Loops, strides: tuple[int, ...], starts: tuple[int, ...], extent: int) -> bytes:
+def _rows(inner: StridedLoops, strides: tuple[int, ...], starts: tuple[int, ...], extent: int) -> bytes:
     rows = np.array(starts, np.int64)
     for count, steps in (*inner, (extent, strides)):
         rows = np.arange(count).reshape(-1, *[1] * rows.ndim) * steps + rows
     return rows.tobytes()
 
 
-def length(words: Words) -> int:
-    return sum(word.words if isinstance(word, Table) else 1 for word in words)
+def length(words: JobWords) -> int:
+    return sum(word.words if isinstance(word, OffsetTable) else 1 for word in words)
 
 
-def joined(words: Words) -> bytes:
+def joined(words: JobWords) -> bytes:
     """The bytes. A table that is the same on every replay is packed with the single words around it."""
     pieces: list[bytes] = []
     run: list[int | bytes] = []
     for word in words:
-        if isinstance(word, Table) and is_symbolic(word.data):
+        if isinstance(word, OffsetTable) and is_symbolic(word.data):
             pieces += packed("q", run), word.data
             run = []
         else:
-            run.append(word.data if isinstance(word, Table) else word)
+            run.append(word.data if isinstance(word, OffsetTable) else word)
     pieces += [packed("q", run)] if run else []
     return later(b"".join, tuple(pieces)) if len(pieces) > 1 else pieces[0]

@@ -10,14 +10,23 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 from ....memory.symbolic import computed
-from ....primitives.scalar.expression import Builder, Operand, Role, Value, at_most, bits_of, constant, select
+from ....primitives.scalar.expression import (
+    Operand,
+    Role,
+    ScalarBuilder,
+    Value,
+    at_most,
+    bits_of,
+    constant,
+    select,
+)
 
 THREADS = 256  # a block
 VECTOR_BYTES = 16
 SHARED_BYTES = 32 << 10  # that every device has for a block
 
 
-class GpuCode(Builder, Protocol):
+class GpuCode(ScalarBuilder, Protocol):
     """One thread's view of a kernel. Memory is named by an operand's number, or by None if it is shared."""
 
     def thread(self) -> Value: ...
@@ -205,7 +214,7 @@ class Seam(NamedTuple):
     offset: Value
 
 
-class Tensor:
+class GlobalTensor:
     """One operand in global memory. Offsets are in its address units, from the start of its box."""
 
     def __init__(

@@ -13,10 +13,10 @@ from .code import (
     THREADS,
     Access,
     Divisor,
+    GlobalTensor,
     GpuCode,
     Nest,
     Seam,
-    Tensor,
     even_part,
     fields,
     load_pieces,
@@ -30,10 +30,12 @@ from .teams import Teams
 from .windows import Relay, Strand, Window
 
 
-def _tensors(code: GpuCode, program: Program, access: Sequence[Access]) -> list[Tensor]:
+def _tensors(code: GpuCode, program: Program, access: Sequence[Access]) -> list[GlobalTensor]:
     constant = [how in (Access.SCALAR, Access.CONSTANT) for how in access]
     return [
-        Tensor(code, n, operand, access[n], operand.role is Role.TABLE and program.is_steady(n, constant))
+        GlobalTensor(
+            code, n, operand, access[n], operand.role is Role.TABLE and program.is_steady(n, constant)
+        )
         for n, operand in enumerate(program.operands)
     ]
 
@@ -113,7 +115,7 @@ class _Item:
     def __init__(
         self,
         key: Lines,
-        tensors: list[Tensor],
+        tensors: list[GlobalTensor],
         nest: Nest,
         along: list[Value],
         across: list[Value],

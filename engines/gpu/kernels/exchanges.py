@@ -15,7 +15,7 @@ from .code import GpuCode
 _RADIX = 8  # values that one thread folds in a round
 
 
-class Place(NamedTuple):
+class ThreadPlace(NamedTuple):
     """A thread in its block."""
 
     x: Value  # which of the `side` teams
@@ -35,7 +35,7 @@ def log2(power: int) -> int:
 
 
 def over_the_warp(
-    code: GpuCode, place: Place, fold: Fold, partials: list[Partial], alike: bool = False
+    code: GpuCode, place: ThreadPlace, fold: Fold, partials: list[Partial], alike: bool = False
 ) -> Partial:
     """Fold each slot over the threads, and then the slots. Every thread ends with the whole.
 
@@ -66,7 +66,7 @@ def over_the_warp(
 class Entries:
     """The partials of a team's members, in shared memory. Each place there is written once."""
 
-    def __init__(self, code: GpuCode, place: Place, counts: dict[Fold, int]) -> None:
+    def __init__(self, code: GpuCode, place: ThreadPlace, counts: dict[Fold, int]) -> None:
         self._code, self._place = code, place
         self._rounds = {fold: self._counts(fold, count) for fold, count in counts.items()}
         self._homes, self.nbytes = {}, 0

@@ -24,8 +24,18 @@ from ....primitives.planning.rows import Rows
 from ....primitives.scalar.combiners import Partial, either, tree
 from ....primitives.scalar.expression import Program, Value, at_most, select
 from ....primitives.scalar.phases import Fold, Phase, phases_of
-from .code import Access, GpuCode, Nest, Tensor, fields, load_pieces, piece_bytes, read_strides, stride_words
-from .exchanges import Entries, Place, log2, over_the_warp
+from .code import (
+    Access,
+    GlobalTensor,
+    GpuCode,
+    Nest,
+    fields,
+    load_pieces,
+    piece_bytes,
+    read_strides,
+    stride_words,
+)
+from .exchanges import Entries, ThreadPlace, log2, over_the_warp
 
 
 class Teams(NamedTuple):
@@ -111,7 +121,7 @@ class _Thread:
             Nest(code, key.ranks[1], count, key.wide),
         )
         self.tensors = [
-            Tensor(code, n, operand, key.access[n]) for n, operand in enumerate(key.program.operands)
+            GlobalTensor(code, n, operand, key.access[n]) for n, operand in enumerate(key.program.operands)
         ]
         thread = code.thread()
         if key.across:
@@ -127,7 +137,7 @@ class _Thread:
         self.columns = key.lanes if key.across else 1
         self.row_values: list[dict[int, Value]] = [{} for _ in range(self.columns)]
         self.totals: dict[int, list[Partial]] = {}
-        self.place = Place(self.x, self.y, self.side, key.team, key.warp, self.columns)
+        self.place = ThreadPlace(self.x, self.y, self.side, key.team, key.warp, self.columns)
         self.shares = self.members > 1 or key.entries > 0
         counts = {fold: (fold.combiner.ordered and key.entries) or self.members for fold in self.phases.folds}
         self.entries = Entries(code, self.place, counts if self.shares else {})

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from ....primitives.scalar.expression import Value
-from .code import THREADS, VECTOR_BYTES, Tensor, even_part, fields, load_pieces, load_shifted, pieces_of
+from .code import THREADS, VECTOR_BYTES, GlobalTensor, even_part, fields, load_pieces, load_shifted, pieces_of
 
 Strand = tuple[int, int]  # an operand, and one of its ways
 
@@ -29,7 +29,7 @@ class Window(NamedTuple):
     def _places(self, lanes: int) -> list[int]:
         return [distance + lane * self.step for lane in range(lanes) for distance in self.distances]
 
-    def load(self, tensor: Tensor, offset: Value, lanes: int) -> list[Value]:
+    def load(self, tensor: GlobalTensor, offset: Value, lanes: int) -> list[Value]:
         """Lane 0 of each strand, then lane 1 of each, and so on."""
         code, number, bits, width = tensor.code, tensor.number, tensor.bits, tensor.operand.dtype.width
         places = self._places(lanes)
@@ -59,7 +59,7 @@ class Relay:
     A thread that stored its own `count` vectors would write half a sector at a time, at half the speed.
     """
 
-    def __init__(self, tensor: Tensor, count: int, unroll: int) -> None:
+    def __init__(self, tensor: GlobalTensor, count: int, unroll: int) -> None:
         self._code, self._tensor, self._count = tensor.code, tensor, count
         self._code.reserve_shared(unroll * THREADS * count * VECTOR_BYTES)
 

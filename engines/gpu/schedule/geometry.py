@@ -12,7 +12,7 @@ from ....primitives.scalar.expression import Program, Role
 from ...codegen.patterns import Pattern, box_pattern
 from ..kernels.code import THREADS, VECTOR_BYTES, Access
 from ..kernels.elementwise import KernelKey, Lines
-from .placed import LARGE, Choice, Placed, bucket, leader, unrolling
+from .placed import LARGE, AlignedBox, ChosenKernel, bucket, leader, unrolling
 from .tile_geometry import tiled
 from .window_geometry import windowed
 
@@ -27,7 +27,7 @@ class Work(NamedTuple):
     threads: int = THREADS
 
 
-def _lines(placed: Placed, most_lanes: int = 16, least_rank: int = 1) -> Choice:
+def _lines(placed: AlignedBox, most_lanes: int = 16, least_rank: int = 1) -> ChosenKernel:
     program, box, *_ = placed
     operands = range(len(program.operands))
     along, *others = box.loops or [Loop(1, tuple(map(placed.width, operands)))]
@@ -38,7 +38,7 @@ def _lines(placed: Placed, most_lanes: int = 16, least_rank: int = 1) -> Choice:
             break
     rank = bucket(max(1 + len(others), least_rank))
     kernel = Lines(program, access, lanes, 1, unrolling(program, access, lanes), rank, placed.wide)
-    return Choice(kernel, *kernel.geometry(along, Loop(1, (0,) * len(operands)), others))
+    return ChosenKernel(kernel, *kernel.geometry(along, Loop(1, (0,) * len(operands)), others))
 
 
 def pieces(box: Box) -> Iterator[Box]:
@@ -53,7 +53,7 @@ def pieces(box: Box) -> Iterator[Box]:
         yield box
 
 
-def _is_whole(placed: Placed, kernel: Lines) -> bool:
+def _is_whole(placed: AlignedBox, kernel: Lines) -> bool:
     """Whether a plain kernel has its longest vectors, and leaves nothing for a window to gather."""
     strides = placed.box.loops[0].strides
     moving = [n for n, stride in enumerate(strides) if stride]
@@ -64,7 +64,7 @@ def _is_whole(placed: Placed, kernel: Lines) -> bool:
     return not gaps and kernel.lanes == placed.lane_choices(moving, 0)[0]
 
 
-def _by_pixels(placed: Placed) -> Choice | None:
+def _by_pixels(placed: AlignedBox) -> ChosenKernel | None:
     """For a short innermost loop. An input that is contiguous along that and then another is a transpose."""
     loops, program = placed.box.loops, placed.program
     for n in range(program.outputs, len(program.operands)):
@@ -74,7 +74,7 @@ def _by_pixels(placed: Placed) -> Choice | None:
     return windowed(placed, 1, 0)
 
 
-def _choose(placed: Placed, general: bool, alone: bool) -> Choice:
+def _choose(placed: AlignedBox, general: bool, alone: bool) -> ChosenKernel:
     """A box that is not `alone` shares its launch with many."""
     if general:
         return _lines(placed, 1)
@@ -117,8 +117,8 @@ def launches(
         several = len({box.args for box in boxes}) > 1
         parts, scales = [part for box in boxes for part in pieces(box)], position_scales(program)
 
-        def place(box: Box, program: Program = program, scales: Sequence[int] = scales) -> Placed:
-            return Placed(
+        def place(box: Box, program: Program = program, scales: Sequence[int] = scales) -> AlignedBox:
+            return AlignedBox(
                 program, box, starts_of(box, residues, scales), tuple(grains[arg] for arg in box.args)
             )
 

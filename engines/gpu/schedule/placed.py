@@ -16,14 +16,14 @@ INSTRUCTIONS = 1200  # a thread, past which unrolling only slows the compile
 LARGE = 1 << 18  # elements, from which it pays to compile for odd rows, and to launch again for an odd tail
 
 
-class Choice(NamedTuple):
+class ChosenKernel(NamedTuple):
     kernel: Lines | Tiles
     blocks: int
     words: list[int]
     rest: Box | None = None  # what it leaves to another launch
 
 
-class Placed(NamedTuple):
+class AlignedBox(NamedTuple):
     """A box, and where each operand starts modulo 16 bytes, in its address units."""
 
     program: Program
@@ -110,7 +110,7 @@ def unrolling(program: Program, access: Sequence[Access], elements: int) -> int:
     return 1 << max(min(BYTES_IN_FLIGHT // max(loaded, 1), most), 1).bit_length() - 1
 
 
-def leader(placed: Placed, pattern: Pattern) -> list[int]:
+def leader(placed: AlignedBox, pattern: Pattern) -> list[int]:
     """The first operand with this pattern, and the loops along which it is contiguous."""
     program, box, *_ = placed
     n = next(n for n in range(len(program.operands)) if operand_pattern(program, box, n) is pattern)

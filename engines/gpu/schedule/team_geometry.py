@@ -17,7 +17,7 @@ from ..kernels.code import SHARED_BYTES, THREADS, VECTOR_BYTES, Access
 from ..kernels.exchanges import entry_bytes
 from ..kernels.teams import Teams
 from .geometry import Work, pieces, position_scales, starts_of
-from .placed import Placed, bucket
+from .placed import AlignedBox, bucket
 
 # Tuned on an H100.
 _SHARED_BYTES = 24 << 10  # for a block's first entries; later rounds take an eighth more
@@ -93,7 +93,7 @@ def _large(program: Program, rows: Rows) -> list[int]:
     return [n for n in unshared(program, rows) if rows.lanewise.strides[n]]
 
 
-def _accesses(placed: Placed, rows: Rows, most: int, general: bool) -> tuple[int, tuple[Access, ...]]:
+def _accesses(placed: AlignedBox, rows: Rows, most: int, general: bool) -> tuple[int, tuple[Access, ...]]:
     """The longest vectors that the large operands allow. Any other is read singly if it must be."""
     program, (run, *others) = placed.program, placed.box.loops
     operands = list(enumerate(program.operands))
@@ -112,7 +112,7 @@ def _accesses(placed: Placed, rows: Rows, most: int, general: bool) -> tuple[int
     return lanes, tuple(access or placed.single(n) for n, access in enumerate(found))
 
 
-def _across(placed: Placed, rows: Rows, limits: _Limits, general: bool) -> Teams:
+def _across(placed: AlignedBox, rows: Rows, limits: _Limits, general: bool) -> Teams:
     if rows.length <= limits.alone:
         slots = (
             operator.index(rows.length)
@@ -131,7 +131,7 @@ def _across(placed: Placed, rows: Rows, limits: _Limits, general: bool) -> Teams
     return Teams(placed.program, access, True, lanes, slots, 1, team, threads, 0, placed.wide)
 
 
-def _along(placed: Placed, rows: Rows, limits: _Limits, general: bool, hardware: Hardware) -> Teams:
+def _along(placed: AlignedBox, rows: Rows, limits: _Limits, general: bool, hardware: Hardware) -> Teams:
     lanes, access = _accesses(placed, rows, limits.held, general)
     slots, entries = limits.held // lanes, 0
     if rows.length <= min(limits.threads, _HOLDING_TEAM) * limits.held:
@@ -209,7 +209,7 @@ def team_launches(
         for rows in itertools.chain.from_iterable(map(_launchable, every)):
             kept, limits = rows.box.loops, _Limits.of(program, rows.across, hardware)
             loops = (*kept, *rows.along) if rows.across else (*rows.along, *kept)
-            placed = Placed(
+            placed = AlignedBox(
                 program,
                 rows.box._replace(loops=(*loops, rows.pieces)),
                 starts_of(rows.box, residues, position_scales(program)),

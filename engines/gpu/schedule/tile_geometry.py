@@ -12,12 +12,12 @@ from ....primitives.scalar.expression import Role
 from ...codegen.patterns import share_loops
 from ..kernels.code import SHARED_BYTES, THREADS, VECTOR_BYTES, Access, even_part
 from ..kernels.elementwise import Tiles
-from .placed import INSTRUCTIONS, LARGE, Choice, Placed, bucket, contiguous_loops
+from .placed import INSTRUCTIONS, LARGE, AlignedBox, ChosenKernel, bucket, contiguous_loops
 
 TILE_BYTES = 16 << 10
 
 
-def tiled(placed: Placed, leader: int, shared: int = 0) -> Choice | None:
+def tiled(placed: AlignedBox, leader: int, shared: int = 0) -> ChosenKernel | None:
     """`leader` is contiguous along another loop than the destination, after the `shared` innermost."""
     program, box, *_ = placed
     operands, pixel = range(len(program.operands)), box.loops[:shared]
@@ -70,11 +70,11 @@ def tiled(placed: Placed, leader: int, shared: int = 0) -> Choice | None:
     sizes = _tile_size(placed, widths, ways, (count_x, count_y), (lanes_x, lanes_y), shifted)
     ranks = (bucket(len(xs)), bucket(len(ys)), bucket(max(len(others), 2)))
     kernel = Tiles(program, access, *sizes, lanes_x, lanes_y, ranks, placed.wide, ways, shifted)
-    return Choice(kernel, *kernel.geometry(xs, ys, others))
+    return ChosenKernel(kernel, *kernel.geometry(xs, ys, others))
 
 
 def _tile_size(
-    placed: Placed,
+    placed: AlignedBox,
     staged: Sequence[int],
     ways: int,
     counts: tuple[int, int],

@@ -11,7 +11,7 @@ from ....primitives.scalar.expression import Program, Role
 from ..kernels.code import SHARED_BYTES, THREADS, VECTOR_BYTES, Access, piece_bytes
 from ..kernels.elementwise import Lines
 from ..kernels.windows import Strand, Window
-from .placed import INSTRUCTIONS, LARGE, Choice, Placed, bucket, unrolling
+from .placed import INSTRUCTIONS, LARGE, AlignedBox, ChosenKernel, bucket, unrolling
 
 _LONG_ROW = 8  # items, from which few of them cross a seam
 _LONG_ITEM = 64  # bytes, that a thread takes of pixels which are whole vectors
@@ -20,7 +20,7 @@ _LONG_ITEM = 64  # bytes, that a thread takes of pixels which are whole vectors
 class _Walk:
     """A box as items of `lanes` along one loop, for each way across another, if there is one."""
 
-    def __init__(self, placed: Placed, along: int, across: int | None, lanes: int) -> None:
+    def __init__(self, placed: AlignedBox, along: int, across: int | None, lanes: int) -> None:
         self.placed, self.lanes, self._dims = placed, lanes, (along, across)
         loops, self.operands = placed.box.loops, placed.program.operands
         self.along = loops[along]
@@ -136,7 +136,7 @@ def _relayed(kernel: Lines) -> Lines:
     return kernel._replace(relayed=pieces, unroll=min(kernel.unroll, 1 << most.bit_length() - 1))
 
 
-def windowed(placed: Placed, along: int, across: int | None = None) -> Choice | None:
+def windowed(placed: AlignedBox, along: int, across: int | None = None) -> ChosenKernel | None:
     program, (extent, strides) = placed.program, placed.box.loops[along]
     operands = range(len(program.operands))
     moving = [n for n in operands if strides[n]]
@@ -160,5 +160,5 @@ def windowed(placed: Placed, along: int, across: int | None = None) -> Choice | 
             unroll, rank = unrolling(program, access, lanes * walk.ways), bucket(1 + len(walk.others))
             kernel = Lines(program, access, lanes, walk.ways, unroll, rank, placed.wide, found, walk.torn)
             kernel = _relayed(kernel) if placed.box.size >= LARGE else kernel
-            return Choice(kernel, *kernel.geometry(walk.along, walk.across, walk.others), walk.left())
+            return ChosenKernel(kernel, *kernel.geometry(walk.along, walk.across, walk.others), walk.left())
     return None

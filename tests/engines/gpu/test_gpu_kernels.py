@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tilewise as tw
-from tilewise.engines.cuda.tables import Lookup, needs_table, table_for
+from tilewise.engines.cuda.tables import BoxFinder, needs_table, table_for
 from tilewise.engines.gpu.kernels.code import THREADS, Divisor
 from tilewise.engines.gpu.launcher import implementations
 from tilewise.engines.gpu.schedule.geometry import MAX_BOX, launches
@@ -32,7 +32,7 @@ def ptx_of(op, capability=90):
 
     kernel, work = next(iter(groups_of(op).items()))
     table = table_for(kernel, work) if needs_table(kernel, work) else None
-    kernel, lookup = (table.kernel, table.lookup) if table else (kernel, Lookup.NOBODY)
+    kernel, lookup = (table.kernel, table.lookup) if table else (kernel, BoxFinder.NOBODY)
     source = code.CudaCode(capability, lookup).kernel(kernel)
     assert compiler.to_cubin(source, capability).startswith(b"\x7fELF")
     return compiler.to_ptx(source, capability).decode()
@@ -148,7 +148,7 @@ def entries_of(op, lookup):
 
 def test_a_concat_of_601_inputs_is_one_launch_that_covers_each_block_once():
     op = tw.Concat([D((1 + n % 16, 5000), "f32") for n in range(601)])
-    table, work, entries = entries_of(op, Lookup.BLOCK)
+    table, work, entries = entries_of(op, BoxFinder.BLOCK)
     shift, each, visits = table.header[-1], THREADS * table.kernel.unroll * table.kernel.lanes, {}
     for block in range(table.blocks):
         turn, (record, place, blocks, _) = block // len(entries), entries[block % len(entries)]
@@ -161,7 +161,7 @@ def test_a_concat_of_601_inputs_is_one_launch_that_covers_each_block_once():
 @pytest.mark.parametrize("count", [3, 601])
 def test_narrow_inputs_are_one_launch_that_covers_each_item_once(count):
     op = tw.Concat([D((77, 1 + n % 16), "f32") for n in range(count)], 1)
-    table, work, entries = entries_of(op, Lookup.THREAD)
+    table, work, entries = entries_of(op, BoxFinder.THREAD)
     unroll, visits = table.kernel.unroll, {}
     for thread in range(table.blocks * THREADS):
         band, (record, first, step, _) = thread // len(entries), entries[thread % len(entries)]

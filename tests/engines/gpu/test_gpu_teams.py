@@ -33,7 +33,7 @@ def test_family_is_chosen_and_compiles(name):
     op, traits = TEAMS[name]
     kernel, _ = next(kernels_of(op.plan))
     assert {trait: getattr(kernel, trait) for trait in traits} == traits
-    source = code.CudaCode(90, tables.Lookup.NOBODY).kernel(kernel)
+    source = code.CudaCode(90, tables.BoxFinder.NOBODY).kernel(kernel)
     assert compiler.to_cubin(source, 90).startswith(b"\x7fELF")
     assert not re.search(r"\.local|atom\.|red\.", compiler.to_ptx(source, 90).decode().replace("shared.", ""))
 

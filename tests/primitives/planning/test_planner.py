@@ -15,8 +15,8 @@ from tilewise.engines.cpu.schedule.tiling import tiles
 from tilewise.primitives.graph.dataflow import Dataflow
 from tilewise.primitives.graph.indexing import Index, along
 from tilewise.primitives.graph.joins import Join
-from tilewise.primitives.graph.pointwise import Pair
-from tilewise.primitives.graph.views import Slice, Steps
+from tilewise.primitives.graph.pointwise import BinaryFunction
+from tilewise.primitives.graph.views import Slice, SliceItem
 from tilewise.primitives.planning.boxes import Box, Loop, Track, View, cover, simplified
 from tilewise.primitives.planning.places import view_of
 from tilewise.primitives.planning.planner import plan
@@ -106,11 +106,11 @@ def test_only_a_flip_that_is_undone_may_run_in_place(flips):
     x = flipped = flow.input(memory.desc)
     twice = joined = flow.add(Join(0), x, x)
     for _ in range(flips):
-        flipped, twice = (flow.add(Slice((Steps(step=-1),)), each) for each in (flipped, twice))
+        flipped, twice = (flow.add(Slice((SliceItem(step=-1),)), each) for each in (flipped, twice))
     assert bool(plan(flow, [(flipped, memory.desc)]).in_place) == (flips == 2)
     out = np.empty(200, np.float32)
     executable = tw.engine().generate(
-        plan(flow, [(flow.add(Pair("sub"), twice, joined), tw.MemoryDesc((200,), "f32"))]), ""
+        plan(flow, [(flow.add(BinaryFunction("sub"), twice, joined), tw.MemoryDesc((200,), "f32"))]), ""
     )
     executable.bind([memory.handle.ctypes.data, out.ctypes.data])(tw.engine().stream)
     assert np.array_equal(out, np.tile(values, 2)[:: (-1) ** flips] - np.tile(values, 2))

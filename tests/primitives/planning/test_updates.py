@@ -10,13 +10,13 @@ from tilewise.graphs.runnable import Runnable
 from tilewise.primitives.descriptors.operation import Wanted
 from tilewise.primitives.graph.dataflow import Dataflow
 from tilewise.primitives.graph.joins import Overlay
-from tilewise.primitives.graph.pointwise import Pair
-from tilewise.primitives.graph.views import Slice, Steps
+from tilewise.primitives.graph.pointwise import BinaryFunction
+from tilewise.primitives.graph.views import Slice, SliceItem
 from tilewise.primitives.planning.planner import plan
 
 
 def as_key(slices):
-    return tuple(Steps(each.start, each.stop, each.step or 1) for each in slices)
+    return tuple(SliceItem(each.start, each.stop, each.step or 1) for each in slices)
 
 
 def window(rng, shape, extents):
@@ -49,7 +49,7 @@ def test_assignments_between_two_arrays_agree_with_numpy(engine, seed):
         )
         patch, expected = flow.add(Slice(as_key(there)), values[a]), arrays[a][there].copy()
         if rng.random() < 0.7:
-            patch = flow.add(Pair("sub"), patch, flow.add(Slice(as_key(yonder)), values[b]))
+            patch = flow.add(BinaryFunction("sub"), patch, flow.add(Slice(as_key(yonder)), values[b]))
             expected -= arrays[b][yonder]
         values[target] = flow.add(Overlay(as_key(here)), values[target], patch)
         arrays[target][here], named[target][here] = expected, True
@@ -68,18 +68,21 @@ def test_assignments_between_two_arrays_agree_with_numpy(engine, seed):
 def test_a_boundary_costs_its_own_bytes():
     flow, desc = Dataflow(), tw.MemoryDesc((2000, 2000), "f64")
     grid = flow.input(desc)
-    inner = flow.add(Slice((Steps(), 1)), grid)
-    found = plan(flow, [(flow.add(Overlay((Steps(), 0)), grid, inner), desc)], updates={0: 0})
+    inner = flow.add(Slice((SliceItem(), 1)), grid)
+    found = plan(flow, [(flow.add(Overlay((SliceItem(), 0)), grid, inner), desc)], updates={0: 0})
     assert sum(stage.nbytes for stage in found.stages) <= 4 * 2000 * 8
 
 
 @pytest.mark.parametrize("layout", ["ab", "ba"])
 def test_what_is_read_after_a_write_is_written_once_and_in_place(layout):
     flow, desc = Dataflow(), tw.MemoryDesc((300, 300), "f64", layout)
-    grid, change, inner = flow.input(desc), flow.input(desc), (Steps(1, -1), Steps(1, -1))
-    patch = flow.add(Pair("add"), *(flow.add(Slice(inner), each) for each in (grid, change)))
+    grid, change, inner = flow.input(desc), flow.input(desc), (SliceItem(1, -1), SliceItem(1, -1))
+    patch = flow.add(BinaryFunction("add"), *(flow.add(Slice(inner), each) for each in (grid, change)))
     written = flow.add(Overlay(inner), grid, patch)
-    slope = flow.add(Pair("sub"), *(flow.add(Slice((rows,)), written) for rows in (Steps(1), Steps(0, -1))))
+    slope = flow.add(
+        BinaryFunction("sub"),
+        *(flow.add(Slice((rows,)), written) for rows in (SliceItem(1), SliceItem(0, -1))),
+    )
     found = plan(flow, [(written, desc), (slope, tw.MemoryDesc((299, 300), "f64"))], updates={0: 0})
     assert [len(stage.sweeps) for stage in found.stages] == [1, 1]
     assert written_elements(found, 2) == 298 * 298 and len(found.args) == 4

@@ -13,7 +13,7 @@ from same import assert_alike, assert_as_numpy, defined, largest
 import tilewise as tw
 from benchmarks.workloads.functions import CASES
 from benchmarks.workloads.programs import PROGRAMS
-from tilewise.jit.frames import Call
+from tilewise.jit.frames import JitCall
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -42,7 +42,7 @@ def test_random_programs_give_the_same(either_mode, regions):
         have_kernels.append(len(regions) > earlier)
 
     run()
-    assert not Call.is_forced or sum(have_kernels) >= 0.9 * len(have_kernels)
+    assert not JitCall.is_forced or sum(have_kernels) >= 0.9 * len(have_kernels)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -72,6 +72,6 @@ def test_functions_that_packages_ship_give_their_own_answer(share, either_mode, 
     for name in list(SHIPPED)[share::4]:
         function, make = SHIPPED[name]
         with subtests.test(name):
-            args = make(np.random.default_rng(0), 2000 if Call.is_forced else 200_000)
+            args = make(np.random.default_rng(0), 2000 if JitCall.is_forced else 200_000)
             assert_as_numpy(tw.jit(function), *args, slack=4096, scale=largest)  # Statistics cancel.
     assert regions

@@ -7,18 +7,18 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .source import SCOPES, Function, own_nodes
+from .source import SCOPES, FunctionNode, own_nodes
 from .steps import Block, Statement, bodies
 
-Names = frozenset[str]
+NameSet = frozenset[str]
 
 
 class _Exits(NamedTuple):
     """What is live where control may go, other than to the next statement."""
 
-    anywhere: Names  # for a closure, a handler or a `finally`
-    at_break: Names = frozenset()
-    at_continue: Names = frozenset()
+    anywhere: NameSet  # for a closure, a handler or a `finally`
+    at_break: NameSet = frozenset()
+    at_continue: NameSet = frozenset()
 
 
 def _reads(node: ast.AST) -> Iterator[str]:
@@ -41,19 +41,19 @@ def _words(node: ast.expr) -> Iterator[str]:
             yield from re.findall(r"\w+", each.value)
 
 
-def _assigned(target: ast.expr) -> Names:
+def _assigned(target: ast.expr) -> NameSet:
     if isinstance(target, ast.Tuple | ast.List):
         return frozenset().union(*map(_assigned, target.elts))
     return frozenset([target.id] if isinstance(target, ast.Name) else [])
 
 
-def _header_reads(node: ast.stmt) -> Names:
+def _header_reads(node: ast.stmt) -> NameSet:
     inside = {id(each) for owner, field in bodies(node) for each in getattr(owner, field)}
     parts = (each for each in ast.iter_child_nodes(node) if id(each) not in inside)
     return frozenset(name for part in parts for name in _reads(part))
 
 
-def _before_simple(node: ast.stmt, after: Names, exits: _Exits) -> Names:
+def _before_simple(node: ast.stmt, after: NameSet, exits: _Exits) -> NameSet:
     if isinstance(node, ast.Break):
         return exits.at_break
     if isinstance(node, ast.Continue):
@@ -65,7 +65,7 @@ def _before_simple(node: ast.stmt, after: Names, exits: _Exits) -> Names:
     return after.union(_reads(node))
 
 
-def _before_compound(statement: Statement, after: Names, exits: _Exits) -> Names:
+def _before_compound(statement: Statement, after: NameSet, exits: _Exits) -> NameSet:
     node, blocks = statement.steps[-1].node, statement.blocks
     header = _header_reads(node)
     if isinstance(node, ast.For | ast.AsyncFor):
@@ -82,7 +82,7 @@ def _before_compound(statement: Statement, after: Names, exits: _Exits) -> Names
     return anywhere.union(*(_before(block, anywhere, exits._replace(anywhere=anywhere)) for block in blocks))
 
 
-def _before(block: Block, after: Names, exits: _Exits) -> Names:
+def _before(block: Block, after: NameSet, exits: _Exits) -> NameSet:
     """Fill in the live names of a block's steps, and return those at its start."""
     live = block.live_at_end = after | exits.anywhere
     block.live_at_return = exits.anywhere
@@ -96,7 +96,7 @@ def _before(block: Block, after: Names, exits: _Exits) -> Names:
     return live
 
 
-def mark_live_names(function: Function, body: Block) -> None:
+def mark_live_names(function: FunctionNode, body: Block) -> None:
     """Fill in the live names of every step and block of a function."""
     deferred = (*SCOPES, ast.GeneratorExp, ast.Nonlocal)  # what may read a variable at any later time
     captured = (name for node in own_nodes(function) if isinstance(node, deferred) for name in _reads(node))

@@ -14,7 +14,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 
 
@@ -30,7 +30,7 @@ def own_nodes(node: ast.AST) -> Iterator[ast.AST]:
             yield from own_nodes(child)
 
 
-def body_of(function: Function) -> list[ast.stmt]:
+def body_of(function: FunctionNode) -> list[ast.stmt]:
     """Return the statements of a function, without its docstring."""
     if isinstance(function, ast.Lambda):
         return [ast.copy_location(ast.Return(function.body), function.body)]
@@ -43,9 +43,9 @@ class _File:
     def __init__(self, text: str) -> None:
         with warnings.catch_warnings(action="ignore"):  # Python gave them when it compiled the file
             tree = ast.parse(text)
-        self.functions: dict[int, list[Function]] = {}
+        self.functions: dict[int, list[FunctionNode]] = {}
         for node in ast.walk(tree):
-            if isinstance(node, Function):
+            if isinstance(node, FunctionNode):
                 first = [*getattr(node, "decorator_list", ()), node][0]
                 self.functions.setdefault(first.lineno, []).append(node)
         aliases = (node for node in own_nodes(tree) if isinstance(node, ast.alias))
@@ -55,7 +55,7 @@ class _File:
 _parsed = functools.lru_cache(maxsize=16)(_File)
 
 
-def definition_of(function: types.FunctionType) -> Function:
+def definition_of(function: types.FunctionType) -> FunctionNode:
     """Return the tree that compiles to just the function's code. Its file may have been edited since."""
     code = function.__code__
     linecache.lazycache(code.co_filename, function.__globals__)
@@ -66,7 +66,7 @@ def definition_of(function: types.FunctionType) -> Function:
 
 
 @functools.lru_cache(maxsize=1024)
-def _definition(code: types.CodeType, filename: str) -> Function | str:
+def _definition(code: types.CodeType, filename: str) -> FunctionNode | str:
     for _ in range(2):
         lines = linecache.getlines(filename)
         with contextlib.suppress(SyntaxError):
@@ -96,13 +96,13 @@ def _template(text: str, **fields: Any) -> Any:
     return node
 
 
-def with_body(function: Function, name: str, body: list[ast.stmt]) -> Function:
+def with_body(function: FunctionNode, name: str, body: list[ast.stmt]) -> FunctionNode:
     """Return a function that takes the same parameters."""
     text = "async def f(): pass" if isinstance(function, ast.AsyncFunctionDef) else "def f(): pass"
     return ast.copy_location(_template(text, name=name, args=function.args, body=body), function)
 
 
-def _bare(function: Function) -> ast.stmt:
+def _bare(function: FunctionNode) -> ast.stmt:
     """Return a definition without the expressions that are evaluated outside it, and may hold other code."""
     bare: Any = copy.copy(function)
     bare.args = copy.deepcopy(function.args)
@@ -118,7 +118,7 @@ def _bare(function: Function) -> ast.stmt:
 
 
 def compile_like(
-    code: types.CodeType, function: Function, free: Sequence[str] = (), imported: Sequence[str] = ()
+    code: types.CodeType, function: FunctionNode, free: Sequence[str] = (), imported: Sequence[str] = ()
 ) -> types.CodeType:
     """Compile a function inside scopes like those around `code`, which give it that one's free variables.
 

@@ -28,7 +28,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from .gates import Gate, Path, Section, is_library_function, sections, stays_small
-from .source import SCOPES, Function, compile_like, own_nodes, with_body
+from .source import SCOPES, FunctionNode, compile_like, own_nodes, with_body
 from .steps import FOREVER, Block, Statement, Step, bodies, changed, is_temporary
 
 FRAME = "~frame"
@@ -62,7 +62,7 @@ def _expression(template: str, place: ast.AST, /, **parts: Any) -> ast.expr:
     return _code(f"return {template}", place, **parts)[0].value
 
 
-class _Rewriter(ast.NodeTransformer):
+class _StatementRewriter(ast.NodeTransformer):
     """Makes the calls of a statement follow their callees, and keeps its temporaries in their dict."""
 
     def __init__(self, names: Mapping[str, Any], is_warm: bool, live: frozenset[str] = frozenset()) -> None:
@@ -122,15 +122,15 @@ def _statement_gate(statement: Statement, gate: Gate | None) -> list[ast.stmt]:
     return _code(template, statement.node, ALL=[_look_up(path, statement.node) for path in gate.paths])
 
 
-class _Writer:
+class _TwinWriter:
     def __init__(self, names: Mapping[str, Any]) -> None:
         self._names = names
 
     def _cold(self, node: Any) -> Any:
-        return _Rewriter(self._names, False).visit(copy.deepcopy(node))
+        return _StatementRewriter(self._names, False).visit(copy.deepcopy(node))
 
     def _warm(self, node: Any, live: frozenset[str] = frozenset()) -> Any:
-        return _Rewriter(self._names, True, live).visit(copy.deepcopy(node))
+        return _StatementRewriter(self._names, True, live).visit(copy.deepcopy(node))
 
     def block(self, block: Block) -> list[ast.stmt]:
         found: list[ast.stmt] = []
@@ -204,7 +204,7 @@ class _Undeclared(ast.NodeTransformer):
         return node if isinstance(node, SCOPES) else self.generic_visit(node)
 
 
-def compile_twin(function: types.FunctionType, definition: Function, body: Block) -> types.CodeType:
+def compile_twin(function: types.FunctionType, definition: FunctionNode, body: Block) -> types.CodeType:
     """Return the code of a function's twin. It has one more free variable, FRAME."""
     code, nodes = function.__code__, list(own_nodes(definition))
     declarations = [node for node in nodes if isinstance(node, ast.Global | ast.Nonlocal)]
@@ -214,7 +214,7 @@ def compile_twin(function: types.FunctionType, definition: Function, body: Block
     template = "temporaries = frame.temporaries\nframe.variables = lambda: VARIABLES"
     prologue = _code(template, definition, VARIABLES=variables)
     local = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
-    statements = _Writer({**function.__globals__, **dict.fromkeys(local)}).block(body)
+    statements = _TwinWriter({**function.__globals__, **dict.fromkeys(local)}).block(body)
     if declarations:
         statements = list(map(_Undeclared().visit, statements))
     twin = with_body(definition, code.co_name, [*declarations, *prologue, *statements])

@@ -15,11 +15,11 @@ from ...primitives.graph.joins import Overlay
 from . import selections, sharing, sizes
 from .sources import MaskedWrite
 from .tracer import Tracer
-from .values import Array, Selection, decline, is_number, takes_all
+from .values import Selection, TracedArray, decline, is_number, takes_all
 
 
 def _check(target: Any) -> None:
-    if type(target) is not Array or target.is_scalar:
+    if type(target) is not TracedArray or target.is_scalar:
         decline("it writes to something that is not an array")
     if any(isinstance(step, views.Broadcast | views.Windows) for step in target.steps):
         decline("the array is read-only")
@@ -27,7 +27,7 @@ def _check(target: Any) -> None:
         decline("it writes to an array that may share memory with another")
 
 
-def _overwrite(target: Array, value: Any) -> None:
+def _overwrite(target: TracedArray, value: Any) -> None:
     """Put a value into a view, and then each view into what it is a view of."""
     tracer, storage = target.tracer, target.storage
     patch = tracer.symbol(target.assignable(value))
@@ -46,18 +46,18 @@ def _overwrite(target: Array, value: Any) -> None:
         elif isinstance(node, views.Transpose):
             found = found.transpose(np.argsort(node.order))
         elif isinstance(node, views.Reshape):
-            found = found.reshape(Array(tracer, storage, target.steps[:count]).shape)
+            found = found.reshape(TracedArray(tracer, storage, target.steps[:count]).shape)
         else:
             found = base.made(Reinterpret(dtype=base.info.dtype), found)
     storage.symbol, storage.is_written, storage.blank, storage.recipe = found, True, (), ()
     storage.is_partly_written = storage.source is not None and not all(map(takes_all, target.steps))
 
 
-def _write(target: Array, value: Any) -> None:
+def _write(target: TracedArray, value: Any) -> None:
     tracer = target.tracer
-    if type(value) is Array and value.storage is target.storage and value.steps == target.steps:
+    if type(value) is TracedArray and value.storage is target.storage and value.steps == target.steps:
         return  # as at the end of `x[1:] += y`
-    is_scalar = type(value) is Array and value.is_scalar
+    is_scalar = type(value) is TracedArray and value.is_scalar
     if is_scalar and target.dtype.kind in "iu" and not np.can_cast(value.dtype, target.dtype):
         decline("NumPy checks that a scalar fits an integer element")
     if not tracer.is_on_gpu:
@@ -68,7 +68,7 @@ def _write(target: Array, value: Any) -> None:
     _overwrite(target, value)
 
 
-def _write_selected(target: Array, items: list[Any], value: Any) -> None:
+def _write_selected(target: TracedArray, items: list[Any], value: Any) -> None:
     tracer = target.tracer
     view, chosen = selections.through(target, items)
     values = view.assignable(selections.spread(value, chosen))
@@ -98,7 +98,7 @@ def assign(target: Any, key: Any, value: Any) -> None:
 
 def into(out: Any, value: Any, casting: Any = "same_kind", where: Any = True) -> Any:
     """Do what `out=` does."""
-    if type(out) not in (Array, Selection) or not np.can_cast(value.dtype, out.dtype, casting):
+    if type(out) not in (TracedArray, Selection) or not np.can_cast(value.dtype, out.dtype, casting):
         decline("the result cannot be cast to the type of out=")
     if value.ndim > out.ndim:
         decline("the result has more dimensions than out=")
@@ -122,7 +122,7 @@ def call_into(tracer: Tracer, out: Any, function: Any, args: Sequence[Any], kwar
     (out,) = out if type(out) is tuple else (out,)
     if not ((getattr(function, "nout", 0) == 1 and function is not np.matmul) or function is np.clip):
         decline("out= has a rule only for elementwise functions")
-    if not tracer.is_large([out]) and type(out) is Array:
+    if not tracer.is_large([out]) and type(out) is TracedArray:
         decline("it writes a small array")
     where = kwargs.pop("where", True)
     found = tracer.call(function, *args, **kwargs)

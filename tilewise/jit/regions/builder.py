@@ -46,7 +46,7 @@ class Variant(NamedTuple):
     stop: tuple[int, str]  # the line of the step that was declined, and why
 
 
-class _Cut(NamedTuple):
+class _RegionEnd(NamedTuple):
     """A point at which a region could end. The greatest is the best."""
 
     work: int  # nodes that spare NumPy a pass
@@ -110,7 +110,7 @@ class _Pass:
         return Region(self.tracer, results, list(kept), dead, self.scope.variables)
 
 
-def _cuts(survey: _Pass) -> Iterator[_Cut]:
+def _cuts(survey: _Pass) -> Iterator[_RegionEnd]:
     """Yield the points at which a region could end, and raise at the step that is declined."""
     tracer, flow = survey.tracer, survey.tracer.trace.flow
     work = scalars = 0
@@ -131,7 +131,7 @@ def _cuts(survey: _Pass) -> Iterator[_Cut]:
             survey.done -= 1
             decline(problem)
         if not obstacle(list(survey.kept.values())):
-            yield _Cut(work, -scalars, survey.done)
+            yield _RegionEnd(work, -scalars, survey.done)
 
 
 def build(frame: Any, block: Block, number: int, package: str, is_forced: bool) -> Variant:
@@ -150,7 +150,7 @@ def _build(host: Host, block: Block, steps: Sequence[Step], package: str, is_for
     def number_after(count: int) -> int:
         return steps[count].number if count < len(steps) else block.end
 
-    survey, cuts, reason = _Pass(host, block, steps, package, is_forced), [_Cut(0, 0, 0)], ""
+    survey, cuts, reason = _Pass(host, block, steps, package, is_forced), [_RegionEnd(0, 0, 0)], ""
     try:
         for cut in _cuts(survey):
             cuts.append(cut)

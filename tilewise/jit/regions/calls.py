@@ -19,7 +19,17 @@ from . import assignment, creation, cupy, functions, objects, sharing
 from .tracer import Tracer
 from .trees import leaves
 from .ufuncs import example
-from .values import Array, Lazy, Method, Number, Opaque, Selection, class_of, decline, is_number
+from .values import (
+    Method,
+    Number,
+    Opaque,
+    RegionIterator,
+    Selection,
+    TracedArray,
+    class_of,
+    decline,
+    is_number,
+)
 
 _SCALAR_TYPES = {np.dtype(code).type for code in "?bhilqBHILQefd"}
 _OF_NUMBERS = {
@@ -46,7 +56,7 @@ _AS_FUNCTIONS = (
 _HOST_ONLY = (np.asarray, np.asanyarray, np.array, np.ascontiguousarray)  # which refuse an array of CuPy's
 
 
-class Evaluator(Protocol):
+class CallEvaluator(Protocol):
     """What the rules of builtins need of `expressions.Evaluator`."""
 
     tracer: Tracer
@@ -55,9 +65,9 @@ class Evaluator(Protocol):
     def call(self, callee: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any: ...
 
 
-def _is_instance(evaluator: Evaluator, value: Any, kinds: Any) -> bool:
+def _is_instance(evaluator: CallEvaluator, value: Any, kinds: Any) -> bool:
     kinds = objects.plain(evaluator.tracer, kinds)
-    if any(type(kind) is not type for kind in leaves(kinds)) or type(value) in (Method, Lazy):
+    if any(type(kind) is not type for kind in leaves(kinds)) or type(value) in (Method, RegionIterator):
         decline("a class may have a test of its own")
     if (
         type(value) is Opaque
@@ -67,28 +77,32 @@ def _is_instance(evaluator: Evaluator, value: Any, kinds: Any) -> bool:
     return issubclass(class_of(value), kinds)
 
 
-def _sum(evaluator: Evaluator, values: Any, start: Any = 0) -> Any:
+def _sum(evaluator: CallEvaluator, values: Any, start: Any = 0) -> Any:
     items = list(objects.iterate(evaluator.tracer, values))
     if all(map(is_number, items)):  # Python adds floats more exactly than in turn
         return evaluator.tracer.derived(sum, items, objects.plain(evaluator.tracer, start))
     return functools.reduce(functools.partial(evaluator.operate, operator.add), items, start)
 
 
-def _map(evaluator: Evaluator, function: Any, *iterables: Any) -> Lazy:
+def _map(evaluator: CallEvaluator, function: Any, *iterables: Any) -> RegionIterator:
     columns = [objects.iterate(evaluator.tracer, each) for each in iterables]
-    return Lazy(evaluator.call(function, row, {}) for row in zip(*columns, strict=False))
+    return RegionIterator(evaluator.call(function, row, {}) for row in zip(*columns, strict=False))
 
 
-def _zip(evaluator: Evaluator, *iterables: Any, strict: bool = False) -> Lazy:
-    return Lazy(zip(*(objects.iterate(evaluator.tracer, each) for each in iterables), strict=strict))
+def _zip(evaluator: CallEvaluator, *iterables: Any, strict: bool = False) -> RegionIterator:
+    return RegionIterator(
+        zip(*(objects.iterate(evaluator.tracer, each) for each in iterables), strict=strict)
+    )
 
 
-def _enumerate(evaluator: Evaluator, iterable: Any, start: Any = 0) -> Lazy:
-    return Lazy(zip(itertools.count(operator.index(start)), objects.iterate(evaluator.tracer, iterable)))
+def _enumerate(evaluator: CallEvaluator, iterable: Any, start: Any = 0) -> RegionIterator:
+    return RegionIterator(
+        zip(itertools.count(operator.index(start)), objects.iterate(evaluator.tracer, iterable))
+    )
 
 
-def _next(evaluator: Evaluator, iterator: Any, *default: Any) -> Any:
-    if type(iterator) is not Lazy:
+def _next(evaluator: CallEvaluator, iterator: Any, *default: Any) -> Any:
+    if type(iterator) is not RegionIterator:
         decline("it advances an iterator that the region has not made")
     for item in itertools.chain(iterator.items, default):
         return item
@@ -98,7 +112,7 @@ def _next(evaluator: Evaluator, iterator: Any, *default: Any) -> Any:
 def _quantifier(function: Callable[..., bool]) -> Callable[..., bool]:
     """Return the rule of `any` or of `all`."""
 
-    def rule(evaluator: Evaluator, values: Any) -> bool:
+    def rule(evaluator: CallEvaluator, values: Any) -> bool:
         tracer = evaluator.tracer
         return function(objects.truth(tracer, item) for item in objects.iterate(tracer, values))
 
@@ -106,15 +120,15 @@ def _quantifier(function: Callable[..., bool]) -> Callable[..., bool]:
 
 
 def _of_array(name: str) -> Callable[..., Any]:
-    def rule(evaluator: Evaluator, array: Any) -> Any:
-        if type(array) is not Array:
+    def rule(evaluator: CallEvaluator, array: Any) -> Any:
+        if type(array) is not TracedArray:
             decline("an operand is not an array")
         return objects.attribute(evaluator.tracer, array, name)
 
     return rule
 
 
-def _result_type(evaluator: Evaluator, *values: Any) -> Any:
+def _result_type(evaluator: CallEvaluator, *values: Any) -> Any:
     given = objects.plain(evaluator.tracer, values)
     return np.result_type(*(example(each) for each in given))
 
@@ -163,18 +177,22 @@ def known_function(callee: Any) -> Any:
 
 
 def _is_on_gpu(value: Any) -> bool:
-    return type(value) in (Array, Selection) and class_of(value) is not np.ndarray and value.tracer.is_on_gpu
+    return (
+        type(value) in (TracedArray, Selection)
+        and class_of(value) is not np.ndarray
+        and value.tracer.is_on_gpu
+    )
 
 
 def call_known(
-    evaluator: Evaluator, function: Any, is_cupys: bool, args: Sequence[Any], kwargs: dict[str, Any]
+    evaluator: CallEvaluator, function: Any, is_cupys: bool, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
     """Return the result of a function that `known_function` has given."""
     tracer = evaluator.tracer
     if function in _RULES:
         return _RULES[function](evaluator, *args, **kwargs)
     args, kwargs = objects.plain(tracer, (tuple(args), kwargs))
-    arrays = [leaf for leaf in leaves((args, kwargs)) if type(leaf) in (Array, Selection)]
+    arrays = [leaf for leaf in leaves((args, kwargs)) if type(leaf) in (TracedArray, Selection)]
     if is_cupys and not (arrays and all(map(_is_on_gpu, arrays))):
         decline("CuPy makes an array on the GPU from what is not there")
     if not is_cupys and function in _HOST_ONLY and any(map(_is_on_gpu, arrays)):
@@ -223,10 +241,10 @@ def _array_method(array: Any, name: str, args: Sequence[Any], kwargs: dict[str, 
     decline(f".{name}() has no rule")
 
 
-def call_method(evaluator: Evaluator, method: Method, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def call_method(evaluator: CallEvaluator, method: Method, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Return the result of a method of an array, a string, a list or a dict."""
     tracer, (owner, name) = evaluator.tracer, method
-    if type(owner) in (Array, Selection):
+    if type(owner) in (TracedArray, Selection):
         return _array_method(owner, name, *objects.plain(tracer, (tuple(args), kwargs)))
     if kwargs or (class_of(owner) is list and type(owner) is not list):
         decline("it changes a list that the region has not made")
@@ -244,4 +262,4 @@ def call_method(evaluator: Evaluator, method: Method, args: Sequence[Any], kwarg
             if type(key) is not Number
             else decline("a key may change")
         )
-    return Lazy(iter(getattr(mapping, name)(*args)))
+    return RegionIterator(iter(getattr(mapping, name)(*args)))

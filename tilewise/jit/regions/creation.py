@@ -11,7 +11,7 @@ import numpy as np
 
 from .sizes import LARGE
 from .tracer import Tracer
-from .values import Array, decline, is_number
+from .values import TracedArray, decline, is_number
 
 # While the result of one of these is untouched, NumPy makes it faster than a kernel would.
 BLANKS = {np.zeros_like, np.empty_like}
@@ -42,7 +42,7 @@ def _filled(function: Any, tracer: Tracer, shape: Any, *args: Any, **kwargs: Any
         decline("it fills an array with another")
     fill = tracer.on_host(np.zeros if function is np.empty else function, ((), *args), kwargs)
     like = tracer.wrapped(tracer.host.derive(_repeated_byte, tracer.argument(shape)))
-    found: Array = np.full_like(like, fill[()], fill.dtype, "C").detached()
+    found: TracedArray = np.full_like(like, fill[()], fill.dtype, "C").detached()
     if function in (np.zeros, np.empty):
         found.storage.blank = (function, shape, fill.dtype)
     return found

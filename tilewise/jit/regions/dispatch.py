@@ -13,7 +13,7 @@ from ...numpy.arraylike import called
 from . import assignment, creation, functions, layouts, selections, sharing, ufuncs
 from .tracer import Tracer, is_stand_in, with_keywords
 from .trees import leaves, mapped
-from .values import Array, Selection, decline, is_number
+from .values import Selection, TracedArray, decline, is_number
 
 _TAKE_SEQUENCES = {np.concatenate, np.stack, np.vstack, np.hstack, np.dstack, np.column_stack, np.select}
 _TAKE_NUMBERS = {np.where, np.isclose}
@@ -28,7 +28,7 @@ class Dispatcher(Tracer):
     """Hands each call to NumPy or to its rule."""
 
     def operate(self, ufunc: Any, python: Callable[..., Any], operands: Sequence[Any]) -> Any:
-        if not any(type(x) in (Array, Selection) for x in operands):
+        if not any(type(x) in (TracedArray, Selection) for x in operands):
             return self.derived(python, *operands)
         if self.is_real(operands) and not self.is_large(operands):
             return self.on_host(python, operands, {})
@@ -58,7 +58,7 @@ class Dispatcher(Tracer):
             return called(function, assignment.WRITES[function], args, kwargs)
         if any(type(x) is Selection for x in given):
             return selections.call(function, args, kwargs)
-        if args and type(args[0]) is Array and sharing.may_share(function, args):
+        if args and type(args[0]) is TracedArray and sharing.may_share(function, args):
             return sharing.call(self, function, args, kwargs)
         if function in creation.FUNCTIONS:
             return called(function, functools.partial(creation.FUNCTIONS[function], self), args, kwargs)
@@ -77,8 +77,8 @@ class Dispatcher(Tracer):
 
     def as_new(self, found: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Return a rule's results, each with a storage of its own in the layout that NumPy would give it."""
-        found = mapped(lambda x: x.detached(x.is_scalar) if type(x) is Array else x, found)
-        results = [each for each in leaves(found) if type(each) is Array]
+        found = mapped(lambda x: x.detached(x.is_scalar) if type(x) is TracedArray else x, found)
+        results = [each for each in leaves(found) if type(each) is TracedArray]
         if any(each.ndim > 1 for each in results):
             for each, layout in zip(
                 results, functions.layouts_of(function, args, kwargs, results), strict=True
@@ -86,7 +86,7 @@ class Dispatcher(Tracer):
                 each.storage.layout = layout if each.ndim > 1 else layouts.row_major(each.ndim)
         if type(function) is np.ufunc or function is np.ndarray.astype:
             for each in results if len(results) == 1 and not kwargs else ():
-                each.storage.recipe = function, *(x.frozen() if type(x) is Array else x for x in args)
+                each.storage.recipe = function, *(x.frozen() if type(x) is TracedArray else x for x in args)
         if function in creation.BLANKS and self.is_real((args, kwargs)):
             found.storage.blank = (with_keywords, function, tuple(kwargs), *args, *kwargs.values())
         return found

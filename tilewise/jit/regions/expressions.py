@@ -13,12 +13,12 @@ import numpy as np
 
 from ..python.attributes import MISSING, class_attribute, is_own_attribute
 from ..python.callees import is_followed, unwrapped
-from ..python.source import Function, definition_of
+from ..python.source import FunctionNode, definition_of
 from . import calls, cupy, objects
 from .host import Register
 from .scopes import HelperScope, InnerScope, Scope, check_name
 from .trees import leaves
-from .values import Array, Lazy, Method, Opaque, Selection, class_of, decline
+from .values import Method, Opaque, RegionIterator, Selection, TracedArray, class_of, decline
 
 _DEEPEST = 8  # helpers within helpers
 _OPERATORS: dict[type, tuple[Callable[..., Any], np.ufunc]] = {
@@ -72,7 +72,7 @@ class Evaluator:
         self.scope, self.tracer = scope, scope.tracer
         self.package, self.depth = package, depth  # the jitted function's, whose helpers are taken in too
 
-    def run_body(self, definition: Function) -> Any:
+    def run_body(self, definition: FunctionNode) -> Any:
         raise NotImplementedError
 
     def _within(self, scope: Scope, depth: int) -> Any:
@@ -121,7 +121,7 @@ class Evaluator:
             case ast.ListComp():
                 return list(self._comprehension(node))
             case ast.GeneratorExp():
-                return Lazy(self._comprehension(node))
+                return RegionIterator(self._comprehension(node))
         decline("Python evaluates this kind of expression")
 
     def truth(self, node: ast.expr) -> bool:
@@ -146,12 +146,12 @@ class Evaluator:
     def set_attribute(self, owner: Any, name: str, value: Any) -> None:
         """Decline any assignment but one that changes nothing, as at the end of `self.u += v`."""
         is_plain = type(owner) is Opaque and self.tracer.host.check(is_own_attribute, owner.register, name)
-        if not (is_plain and type(value) is Array and value is self.attribute(owner, name)):
+        if not (is_plain and type(value) is TracedArray and value is self.attribute(owner, name)):
             decline("it assigns to an object")
 
     def set_item(self, owner: Any, key: Any, value: Any) -> None:
         key = objects.plain(self.tracer, key)
-        if type(owner) is Array:
+        if type(owner) is TracedArray:
             owner[key] = objects.plain(self.tracer, value)
         elif type(owner) in (list, dict) and type(key) in (int, str):
             owner[key] = value
@@ -164,11 +164,11 @@ class Evaluator:
         if python is operator.add and kinds in ({list}, {tuple}):
             return kinds.pop()(item for each in operands for item in objects.iterate(self.tracer, each))
         operands = objects.plain(self.tracer, operands)
-        has_array = any(type(each) in (Array, Selection) for each in operands)
+        has_array = any(type(each) in (TracedArray, Selection) for each in operands)
         if has_array and any(each is None or type(each) in (str, bytes, type) for each in operands):
             decline("an operand is neither a number nor an array")
         if not has_array and (
-            list in kinds or any(type(leaf) in (Array, Selection) for leaf in leaves(operands))
+            list in kinds or any(type(leaf) in (TracedArray, Selection) for leaf in leaves(operands))
         ):
             decline("Python applies this operator to a sequence")
         return self.tracer.operate(UFUNCS[python], python, operands)
@@ -217,7 +217,7 @@ class Evaluator:
         if class_of(container) is dict:
             container = tuple(objects.as_dict(self.tracer, container))
         operands = objects.plain(self.tracer, (container, value))
-        if any(type(leaf) in (Array, Selection) for leaf in leaves(operands)):
+        if any(type(leaf) in (TracedArray, Selection) for leaf in leaves(operands)):
             decline("`in` needs the values of an array")
         return self.tracer.derived(operator.contains, *operands)
 

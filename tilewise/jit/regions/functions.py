@@ -16,9 +16,9 @@ from ...numpy.arraylike import arrays, leader
 from . import layouts, reductions, selections
 from .trees import leaves, mapped
 from .ufuncs import converted, example, kind_of
-from .values import Array, Number, Storage, cast, class_of, decline, is_number
+from .values import Number, Storage, TracedArray, cast, class_of, decline, is_number
 
-Rule = Callable[..., Any]
+NumPyRule = Callable[..., Any]
 
 
 def _result_type(*values: Any) -> np.dtype[Any]:
@@ -30,25 +30,25 @@ def _operands(*values: Any) -> list[Any]:
     return [x if is_number(x) else tracer.array(x) for x in values]
 
 
-def _scalar(rule: Rule) -> Rule:
+def _scalar(rule: NumPyRule) -> NumPyRule:
     """Return a rule that gives a scalar in place of an array of rank 0."""
 
     @functools.wraps(rule)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         found = rule(*args, **kwargs)
-        return found.detached(is_scalar=True) if type(found) is Array and not found.ndim else found
+        return found.detached(is_scalar=True) if type(found) is TracedArray and not found.ndim else found
 
     return wrapper
 
 
-def _getitem(a: Array, key: Any) -> Any:
+def _getitem(a: TracedArray, key: Any) -> Any:
     """Return what a key with arrays gives."""
     if (joined := subscripts.channels(a, key)) is not None:
         return joined
     items = subscripts.parsed(a, _with_constant_integers(key))
     if any(map(subscripts.is_mask, items)):
         return selections.through(a, items)[1]
-    if not any(item.ndim for item in items if type(item) is Array):
+    if not any(item.ndim for item in items if type(item) is TracedArray):
         decline("an index is a value that a kernel computes")
     return subscripts.subscript(a, tuple(slice(*x) if isinstance(x, tuple) else x for x in items))
 
@@ -72,7 +72,7 @@ def _where(condition: Any, x: Any = None, y: Any = None) -> Any:
     _, *choices = _operands(lead, x, y)
     dtype, tracer = _result_type(*choices), lead.tracer
     symbols = [converted(tracer, each, dtype, _chosen) for each in choices]
-    return Array(tracer, Storage(select(lead.as_array(condition).symbol, *symbols, dtype=dtype)))
+    return TracedArray(tracer, Storage(select(lead.as_array(condition).symbol, *symbols, dtype=dtype)))
 
 
 def _select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0) -> Any:
@@ -87,7 +87,7 @@ def _concatenate(values: Any, axis: Any = 0, *, dtype: Any = None, casting: Any 
     parts = [a.reshape(-1) if axis is None else a for a in arrays(*values)]
     dtype = np.concatenate(example(parts), axis or 0, dtype=dtype, casting=casting).dtype
     joined = concat([cast(a.symbol, dtype) for a in parts], operator.index(axis or 0))
-    return Array(parts[0].tracer, Storage(joined))
+    return TracedArray(parts[0].tracer, Storage(joined))
 
 
 def _within(dtype: np.dtype[Any], side: int, bound: int) -> int:
@@ -103,34 +103,34 @@ def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max:
     a, *given = _operands(a, *bounds.values())
     found, tracer = a.astype(_result_type(a, *given)), a.tracer
     for side, bound in zip(bounds, given, strict=True):
-        if a.dtype.kind in "iu" and kind_of(bound) is int and type(bound) is not Array:
+        if a.dtype.kind in "iu" and kind_of(bound) is int and type(bound) is not TracedArray:
             bound = tracer.derived(_within, a.dtype, side, bound)
         found = (np.maximum, np.minimum)[side](found, bound)
     return found
 
 
-def _astype(a: Array, dtype: Any) -> Array:
+def _astype(a: TracedArray, dtype: Any) -> TracedArray:
     dtype = np.dtype(dtype)
     if not dtype.isnative or dtype.kind not in "biuf" or dtype.isbuiltin == 2:
         decline(f"no kernel computes in {dtype}")
-    return Array(a.tracer, Storage(cast(a.symbol, dtype)), is_scalar=a.is_scalar)
+    return TracedArray(a.tracer, Storage(cast(a.symbol, dtype)), is_scalar=a.is_scalar)
 
 
-def _array(object: Array, dtype: Any = None) -> Any:
+def _array(object: TracedArray, dtype: Any = None) -> Any:
     return _astype(object, object.dtype if dtype is None else dtype).detached()
 
 
-def _round(a: Array, decimals: int = 0) -> Any:
+def _round(a: TracedArray, decimals: int = 0) -> Any:
     if not a.is_float or a.itemsize == 2:
         decline("NumPy rounds this type in a way of its own")
     return compounds.FUNCTIONS[np.round](a, decimals)
 
 
-def _nan_to_num(x: Array, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
+def _nan_to_num(x: TracedArray, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
     return compounds.FUNCTIONS[np.nan_to_num](x, True, nan, posinf, neginf)
 
 
-def _product(function: Any) -> Rule:
+def _product(function: Any) -> NumPyRule:
     """Return the rule of `np.matmul` or `np.dot`, for two vectors or for a few terms."""
 
     def rule(a: Any, b: Any) -> Any:
@@ -148,7 +148,7 @@ def _product(function: Any) -> Rule:
     return _scalar(rule)
 
 
-def _outer(ufunc: Any) -> Rule:
+def _outer(ufunc: Any) -> NumPyRule:
     def rule(a: Any, b: Any) -> Any:
         a, b = arrays(a, b)
         return ufunc(a[(..., *[None] * b.ndim)], b)
@@ -187,7 +187,7 @@ def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = 
     return compounds.FUNCTIONS[np.average](a, axis, weights, keepdims=keepdims)
 
 
-def _full_like(function: Any) -> Rule:
+def _full_like(function: Any) -> NumPyRule:
     rule = rearranging.COPIES[function]
 
     @functools.wraps(rule)
@@ -200,9 +200,14 @@ def _full_like(function: Any) -> Rule:
 
 def sized_operands(function: Any, args: Sequence[Any], given: Sequence[Any]) -> Sequence[Any]:
     """Return the operands whose sizes tell how much work a call is."""
-    if function is operator.getitem and type(args[0]) is Array and args[0].ndim == 1 and args[0].is_real:
+    if (
+        function is operator.getitem
+        and type(args[0]) is TracedArray
+        and args[0].ndim == 1
+        and args[0].is_real
+    ):
         return [args[0]] if args[0].tracer.is_on_gpu else list(leaves(args[1]))
-    if function in SPREADING and all(type(x) is Array and x.ndim == 1 for x in args) and len(args) == 2:
+    if function in SPREADING and all(type(x) is TracedArray and x.ndim == 1 for x in args) and len(args) == 2:
         return [args[0][:, None], args[1]]
     return given
 
@@ -224,7 +229,7 @@ def _position_of_out(function: Any) -> int | None:
 
 
 def _in_miniature(value: Any) -> Any:
-    if type(value) is Array:
+    if type(value) is TracedArray:
         return layouts.miniature(value.layout, value.dtype)  # type: ignore[arg-type]
     return value.register.value if type(value) is Number else value
 
@@ -236,14 +241,16 @@ def _key_in_miniature(item: Any) -> Any:
 
 
 def layouts_of(
-    function: Any, args: Sequence[Any], kwargs: dict[str, Any], results: Sequence[Array]
+    function: Any, args: Sequence[Any], kwargs: dict[str, Any], results: Sequence[TracedArray]
 ) -> list[Any]:
     """Return the layout that NumPy would give each result of a call, or None where that is not known."""
     given = list(leaves((args, kwargs)))
-    known = [each.layout for each in given if type(each) is Array]
+    known = [each.layout for each in given if type(each) is TracedArray]
     has_order = any(type(each) is str and each in ("F", "f", "A", "a") for each in given)
     items = args[1] if function is operator.getitem and type(args[1]) is tuple else ()
-    is_indexed_late = bool(items) and type(items[0]) is not Array  # NumPy then puts the indices outermost
+    is_indexed_late = (
+        bool(items) and type(items[0]) is not TracedArray
+    )  # NumPy then puts the indices outermost
     is_on_gpu = results[0].tracer.is_on_gpu
     is_plain = all(map(layouts.is_row_major, known)) and not has_order and not is_indexed_late
     if is_plain or (is_on_gpu and hasattr(function, "nin")):
@@ -262,7 +269,7 @@ def layouts_of(
 
 _OUTERS = {ufunc.outer: _outer(ufunc) for ufunc in (np.add, np.subtract, np.multiply, np.minimum, np.maximum)}
 SPREADING = {np.outer, np.meshgrid, *_OUTERS}
-FUNCTIONS: dict[Any, Rule] = {
+FUNCTIONS: dict[Any, NumPyRule] = {
     **rearranging.COPIES,
     **subscripts.LOOKUPS,
     **compounds.FUNCTIONS,

@@ -13,7 +13,7 @@ from ...primitives.graph import views
 from ...primitives.graph.dataflow import Dataflow, live_nodes
 from ...primitives.graph.joins import Overlay
 from ...primitives.graph.node import Input
-from ...primitives.graph.pointwise import Choice, Move
+from ...primitives.graph.pointwise import Move, Where
 from ...primitives.graph.reductions import Reduce
 from ...primitives.planning.cost import CPU, MICROSECOND, Machine, instructions
 
@@ -22,7 +22,7 @@ _NUMPY_CALL = MICROSECOND
 _PASSES = 5  # over the bytes of a result, in the time that one of NumPy's loops takes on one core
 _CHEAP = 8  # instructions, which NumPy's loops hide behind their loads as well as a kernel does
 _QUICK_REDUCTIONS = ("sum", "wrapping_sum", "mean", "min", "max", "any", "all")  # of a whole array
-_COPYING_VIEWS = (views.Roll, views.Repeat, views.Tile)
+_COPYING_VIEWS = (views.Roll, views.Repeat, views.TileView)
 
 
 def computing_time(machine: Machine, flow: Dataflow, number: int, elements: int) -> int:
@@ -38,7 +38,7 @@ def computing_time(machine: Machine, flow: Dataflow, number: int, elements: int)
 def is_work(flow: Dataflow, number: int) -> bool:
     """Return whether NumPy would pass over memory for a node."""
     node = flow.nodes[number]
-    is_view = isinstance(node, views.View) and not isinstance(node, _COPYING_VIEWS)
+    is_view = isinstance(node, views.ViewNode) and not isinstance(node, _COPYING_VIEWS)
     has_elements = any(flow.infos[each].shape for each in (number, *flow.sources[number]))
     return has_elements and not is_view and not isinstance(node, Input)
 
@@ -49,7 +49,7 @@ def _is_awkward(flow: Dataflow, number: int) -> bool:
     if isinstance(node, Reduce):
         return bool(info.shape) or node.name not in _QUICK_REDUCTIONS
     is_copy = type(node) is Move and isinstance(flow.nodes[flow.sources[number][0]], views.Transpose)
-    return is_copy or isinstance(node, Choice) or (not isinstance(node, Move) and info.dtype is F16)
+    return is_copy or isinstance(node, Where) or (not isinstance(node, Move) and info.dtype is F16)
 
 
 def _saved(flow: Dataflow, number: int, is_stored: bool) -> int:

@@ -17,7 +17,7 @@ import numpy as np
 from ...primitives.graph import views
 from ...primitives.graph.pointwise import Pointwise
 
-Layout = tuple[int, ...] | None
+DimOrder = tuple[int, ...] | None
 UNIT, REPEATED = 0, -1
 _EXTENT = 3  # of a miniature, which leaves more than one element after a difference
 
@@ -27,7 +27,7 @@ def row_major(rank: int) -> tuple[int, ...]:
     return tuple(range(rank, 0, -1))
 
 
-def is_row_major(layout: Layout) -> bool:
+def is_row_major(layout: DimOrder) -> bool:
     if layout is None or REPEATED in layout:
         return False
     return all(a > b for a, b in itertools.pairwise(place for place in layout if place != UNIT))
@@ -52,14 +52,14 @@ def _sliced(layout: Sequence[int], key: views.Key) -> tuple[int, ...]:
             found.append(UNIT)
         elif item is ...:
             found += itertools.islice(remaining, len(layout) - named)
-        elif isinstance(item, views.Steps):
+        elif isinstance(item, views.SliceItem):
             found.append(next(remaining))
         else:
             next(remaining)
     return (*found, *remaining)
 
 
-def viewed(layout: Layout, node: Pointwise, rank: int) -> Layout:
+def viewed(layout: DimOrder, node: Pointwise, rank: int) -> DimOrder:
     """Return the layout of a view, which has this rank."""
     if layout is None:
         return None

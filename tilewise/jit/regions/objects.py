@@ -17,7 +17,17 @@ from ..python.attributes import MISSING, class_attribute, stored_attribute
 from .host import NARROW
 from .tracer import Tracer
 from .trees import leaves, mapped
-from .values import Array, Lazy, Method, Number, Opaque, Selection, class_of, decline, is_number
+from .values import (
+    Method,
+    Number,
+    Opaque,
+    RegionIterator,
+    Selection,
+    TracedArray,
+    class_of,
+    decline,
+    is_number,
+)
 
 MOST_ITEMS = NARROW  # of a loop or a sequence that a region takes one by one
 _IMMUTABLE = (str, bytes, range, type, np.ufunc, np.finfo, np.iinfo)
@@ -86,7 +96,7 @@ def plain(tracer: Tracer, value: Any) -> Any:
     """Return a value as the rules take it, with constants and containers in place of opaque objects."""
 
     def opened(leaf: Any) -> Any:
-        if type(leaf) in (Method, Lazy):
+        if type(leaf) in (Method, RegionIterator):
             decline("an operand is neither a number nor an array")
         if type(leaf) is not Opaque:
             return leaf
@@ -107,7 +117,7 @@ def _shape(array: Any) -> tuple[int, ...]:
     return array.shape
 
 
-def shape(tracer: Tracer, array: Array) -> tuple[Any, ...]:
+def shape(tracer: Tracer, array: TracedArray) -> tuple[Any, ...]:
     """Return an array's shape. That of a real one may change without a new region."""
     if not array.storage.source:
         return array.shape
@@ -123,9 +133,9 @@ def _has_constant_bounds(source: Any) -> bool:
 
 
 def _array_attribute(tracer: Tracer, array: Any, name: str) -> Any:
-    if name in ("dtype", "ndim") or (type(array) is Array and name == "itemsize"):
+    if name in ("dtype", "ndim") or (type(array) is TracedArray and name == "itemsize"):
         return getattr(array, name)
-    if type(array) is Array:
+    if type(array) is TracedArray:
         if name == "shape":
             return shape(tracer, array)
         if name == "size":
@@ -144,7 +154,7 @@ def _array_attribute(tracer: Tracer, array: Any, name: str) -> Any:
 def attribute(tracer: Tracer, owner: Any, name: str) -> Any:
     """Return `owner.name`, or MISSING if the owner's class would compute it."""
     host, kind = tracer.host, class_of(owner)
-    if type(owner) in (Array, Selection):
+    if type(owner) in (TracedArray, Selection):
         return _array_attribute(tracer, owner, name)
     if name in _PLAIN_METHODS.get(kind, ()):
         return Method(owner, name)
@@ -171,11 +181,11 @@ def attribute(tracer: Tracer, owner: Any, name: str) -> Any:
 def item(tracer: Tracer, owner: Any, key: Any) -> Any:
     """Return `owner[key]`."""
     key = plain(tracer, key)
-    if type(owner) is Array:
+    if type(owner) is TracedArray:
         if owner.dtype.kind not in "biufc":
             decline(f"no kernel computes in {owner.dtype}")
         return tracer.call(operator.getitem, owner, key)
-    if any(type(leaf) in (Array, Selection) for leaf in leaves(key)):
+    if any(type(leaf) in (TracedArray, Selection) for leaf in leaves(key)):
         decline("an array indexes something that is not one")
     if type(owner) in (list, tuple, dict):
         return owner[mapped(lambda leaf: operator.index(leaf) if type(leaf) is Number else leaf, key)]
@@ -187,7 +197,7 @@ def item(tracer: Tracer, owner: Any, key: Any) -> Any:
 
 
 def length(tracer: Tracer, value: Any) -> Any:
-    if type(value) is Array:
+    if type(value) is TracedArray:
         return shape(tracer, value)[0]
     if type(value) in (list, tuple, dict):
         return len(value)
@@ -199,10 +209,10 @@ def length(tracer: Tracer, value: Any) -> Any:
 
 
 def truth(tracer: Tracer, value: Any) -> bool:
-    if type(value) is Array and value.is_real and not tracer.is_large([value]):
+    if type(value) is TracedArray and value.is_real and not tracer.is_large([value]):
         return tracer.on_host(bool, [value], {})
     if type(value) is not Opaque:
-        return type(value) in (Method, Lazy) or bool(value)
+        return type(value) in (Method, RegionIterator) or bool(value)
     if class_of(value) not in (list, tuple, dict, str, types.FunctionType, types.ModuleType):
         decline(f"it takes the truth of a {class_of(value).__name__}")
     return tracer.host.check(bool, value.register)
@@ -212,7 +222,7 @@ def is_same(tracer: Tracer, a: Any, b: Any) -> bool:
     """Return `a is b`."""
     if any(each is None or each is ... or type(each) is bool for each in (a, b)):
         return a is b
-    if type(a) is Array and a is b:
+    if type(a) is TracedArray and a is b:
         return True
     if not all(type(each) is Opaque or (_is_immutable(each) and type(each) is not str) for each in (a, b)):
         decline("it compares the identity of two values")
@@ -221,11 +231,11 @@ def is_same(tracer: Tracer, a: Any, b: Any) -> bool:
 
 def iterate(tracer: Tracer, value: Any) -> Iterator[Any]:
     """Return the items of a short sequence, or of an iterator that the region has made."""
-    if type(value) is Lazy:
+    if type(value) is RegionIterator:
         return value.items
     if type(value) in (list, tuple, dict):
         return iter(value)
-    if type(value) is Array and value.ndim:
+    if type(value) is TracedArray and value.ndim:
         count = value.outline[0]
         if count > MOST_ITEMS:
             decline(f"a loop or a sequence has more than {MOST_ITEMS} items")

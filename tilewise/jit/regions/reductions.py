@@ -12,15 +12,15 @@ from ...numpy import compounds, rules
 from ...numpy.arraylike import called
 from ...primitives.graph.reductions import Reduce, as_axes
 from .ufuncs import example
-from .values import Array, Storage, cast, decline
+from .values import Storage, TracedArray, cast, decline
 
-Rule = Callable[..., Any]
+ReductionRule = Callable[..., Any]
 
 
-def _reduction(function: Any, name: str = "") -> Rule:
+def _reduction(function: Any, name: str = "") -> ReductionRule:
     """NumPy gives the result's type. `name` is the reduction if it is one whose source may need a cast."""
 
-    def rule(a: Array, *args: Any, **kwargs: Any) -> Any:
+    def rule(a: TracedArray, *args: Any, **kwargs: Any) -> Any:
         if kwargs.keys() & {"where", "initial"}:
             return _with_identity(function, a, *args, **kwargs)
         args, kwargs = a.tracer.concrete(args), a.tracer.concrete(kwargs)
@@ -43,7 +43,7 @@ def _reduction(function: Any, name: str = "") -> Rule:
             found = called(function, functools.partial(_whole, name, dtype), (a, *args), kwargs)
         else:
             source = cast(x, dtype) if name and (not a.is_float or a.itemsize != dtype.itemsize) else x
-            found = Array(
+            found = TracedArray(
                 a.tracer, Storage(called(function, rules.FUNCTIONS[function], (source, *args), kwargs))
             )
         if not isinstance(like, np.ndarray | np.generic):
@@ -54,7 +54,7 @@ def _reduction(function: Any, name: str = "") -> Rule:
 
 
 def _with_identity(
-    function: Any, a: Array, *args: Any, where: Any = True, initial: Any = None, **kwargs: Any
+    function: Any, a: TracedArray, *args: Any, where: Any = True, initial: Any = None, **kwargs: Any
 ) -> Any:
     """`where=` and `initial=`. Without an initial value, a minimum or a maximum has no identity."""
     ufunc = _FOLDS.get(function)
@@ -66,7 +66,7 @@ def _with_identity(
 
 
 def _whole(
-    name: str, result: Any, a: Array, axis: Any = None, dtype: Any = None, *, keepdims: bool = False
+    name: str, result: Any, a: TracedArray, axis: Any = None, dtype: Any = None, *, keepdims: bool = False
 ) -> Any:
     """A sum or a product of integers, which wraps."""
     if name == "mean":
@@ -76,10 +76,10 @@ def _whole(
         Reduce(own, as_axes(axis), bool(keepdims)),
         cast(a.symbol, result) if a.is_float or result.kind == "b" else a.symbol,
     )
-    return a.note(node, Array(a.tracer, Storage(x)))
+    return a.note(node, TracedArray(a.tracer, Storage(x)))
 
 
-def _along_0(function: Any) -> Rule:
+def _along_0(function: Any) -> ReductionRule:
     return lambda array, axis=0, dtype=None, *, keepdims=False: function(
         array if dtype is None or function in (np.sum, np.prod) else array.astype(dtype),
         axis,
@@ -94,7 +94,7 @@ _FOLDS: dict[Any, Any] = {
     np.amin: np.minimum, np.amax: np.maximum, np.min: np.minimum, np.max: np.maximum,
 }  # fmt: skip
 _PLAIN = (np.min, np.max, np.amin, np.amax, np.argmin, np.argmax, np.any, np.all, np.count_nonzero)
-FUNCTIONS: dict[Any, Rule] = {
+FUNCTIONS: dict[Any, ReductionRule] = {
     **{function: _reduction(function, name) for function, name in _CAST_FIRST.items()},
     **{function: _reduction(function, "norm") for function in (np.linalg.norm, np.linalg.vector_norm)},
     **{function: _reduction(function) for function in (*_PLAIN, *compounds.REDUCTIONS)},

@@ -24,7 +24,7 @@ _QUIET = {"ignore", "warn"}
 _FRONTIER = 8  # shapes of each verdict, from which others follow
 
 
-class _Graph(Entry):
+class _RegionGraph(Entry):
     """Regions that differ only in where they find their operands share one, and so its plans."""
 
     def __init__(self, trace: Trace, updates: dict[int, int]) -> None:
@@ -40,10 +40,10 @@ class _Graph(Entry):
         return graph.prepared(None, arguments, self._shortcuts)(arguments)
 
 
-_graphs = Cache[_Graph]()
+_graphs = Cache[_RegionGraph]()
 
 
-def _graph_of(tracer: Tracer, results: Results) -> _Graph:
+def _graph_of(tracer: Tracer, results: Results) -> _RegionGraph:
     trace, flow = tracer.trace, tracer.trace.flow
     for symbol, layout in results.outputs:
         trace.output(symbol, None, layout)
@@ -51,13 +51,13 @@ def _graph_of(tracer: Tracer, results: Results) -> _Graph:
     updates = {place: list(flow.inputs).index(node) for place, node in enumerate(inputs)}
     kinds = [(flow.infos[node].dtype, flow.infos[node].is_scalar) for node in flow.inputs]
     key = *flow.nodes, *flow.sources, *kinds, *trace.feeds.values(), *trace.outputs, *inputs
-    return _graphs.get(key) or _graphs.add(key, _Graph(trace, updates))
+    return _graphs.get(key) or _graphs.add(key, _RegionGraph(trace, updates))
 
 
 class _Verdicts:
     """Whether a graph pays, by the shapes of its arrays. Most new shapes follow from those that were seen."""
 
-    def __init__(self, tracer: Tracer, graph: _Graph) -> None:
+    def __init__(self, tracer: Tracer, graph: _RegionGraph) -> None:
         self._runnable, self._uncounted, self._is_on_gpu = graph.runnable, tracer.uncounted, tracer.is_on_gpu
         self.known: dict[tuple[Extents, ...], bool] = {}
         self._paying: list[Extents] = []
@@ -86,7 +86,7 @@ class _Verdicts:
         return kernels_pay(flow.with_inputs(specs), outputs, self._uncounted, self._is_on_gpu)
 
 
-class _Names:
+class _NamePlaces:
     """Some names, each with its index. A variable is known by the place of its cell."""
 
     def __init__(self, names: Sequence[str], variables: Sequence[str]) -> None:
@@ -115,8 +115,8 @@ class Region:
         self._arrays = [operands.index(each) for each in tracer.sources.arrays]
         self._outs = [operands.index(each.source) for each in results.written if each.source]
         self._copied = [operands.index(each) for each in tracer.sources.copied]
-        self._live = _Names(live, variables)
-        self._dead = _Names(dead, variables)
+        self._live = _NamePlaces(live, variables)
+        self._dead = _NamePlaces(dead, variables)
 
     def run(self, frame: Any, found: list[Any]) -> str:
         """Run the kernels and assign the results. Otherwise change nothing, and return the reason."""

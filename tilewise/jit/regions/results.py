@@ -15,7 +15,17 @@ from . import layouts
 from .host import Register, straight_line
 from .tracer import Tracer
 from .trees import leaves, rebuilt
-from .values import Array, Lazy, Method, Number, Opaque, Selection, Storage, real_view, takes_all
+from .values import (
+    Method,
+    Number,
+    Opaque,
+    RegionIterator,
+    Selection,
+    Storage,
+    TracedArray,
+    real_view,
+    takes_all,
+)
 
 
 def _stand_ins(values: Sequence[Any]) -> Iterator[Any]:
@@ -23,14 +33,14 @@ def _stand_ins(values: Sequence[Any]) -> Iterator[Any]:
         yield from _stand_ins([leaf.owner]) if type(leaf) is Method else [leaf]
 
 
-def _computed(values: Sequence[Any]) -> list[Array]:
-    arrays = {id(leaf): leaf for leaf in _stand_ins(values) if type(leaf) is Array}
+def _computed(values: Sequence[Any]) -> list[TracedArray]:
+    arrays = {id(leaf): leaf for leaf in _stand_ins(values) if type(leaf) is TracedArray}
     return [array for array in arrays.values() if not array.storage.source]
 
 
 def obstacle(values: Sequence[Any]) -> str:
     """Return why a region cannot end with these values live, or "" if it can."""
-    if any(type(leaf) in (Selection, Lazy) for leaf in _stand_ins(values)):
+    if any(type(leaf) in (Selection, RegionIterator) for leaf in _stand_ins(values)):
         return "the number of elements that a mask selects is not known"
     storages = {array.storage for array in _computed(values)}
     if any(storage.layout is None for storage in storages):
@@ -40,12 +50,12 @@ def obstacle(values: Sequence[Any]) -> str:
     return ""
 
 
-def _is_gapless(view: Array) -> bool:
+def _is_gapless(view: TracedArray) -> bool:
     """Return whether a view has its elements side by side, so that no code can tell it from a new array."""
     *others, last = view.steps
     if not others and isinstance(last, views.Slice) and layouts.is_row_major(view.storage.layout):
         first, *rest = last.key
-        if type(first) is int or (isinstance(first, views.Steps) and first.step == 1):
+        if type(first) is int or (isinstance(first, views.SliceItem) and first.step == 1):
             return takes_all(views.Slice(tuple(rest)))
     return all(map(takes_all, view.steps))
 
@@ -79,7 +89,7 @@ class Results:
         self.registers.append(register)
         return self._call(operator.getitem, self._roots[1], len(self.registers) - 1)
 
-    def _output(self, symbol: Symbol, layout: layouts.Layout = None) -> Register:
+    def _output(self, symbol: Symbol, layout: layouts.DimOrder = None) -> Register:
         self.outputs.append((symbol, layouts.tag_of(layout) if layout else None))
         return self._call(operator.getitem, self._roots[0], len(self.outputs) - 1)
 
@@ -96,9 +106,9 @@ class Results:
             return self._call(getattr, self._value(value.owner), value.name)
         if type(value) in (list, tuple, dict, slice):
             return self._once(value, lambda container: rebuilt(container, self._call, self._value))
-        return self._once(value, self._array) if type(value) is Array else value
+        return self._once(value, self._array) if type(value) is TracedArray else value
 
-    def _array(self, array: Array) -> Register:
+    def _array(self, array: TracedArray) -> Register:
         if array.is_scalar:
             return self._call(operator.getitem, self._output(array.symbol), ())
         if (

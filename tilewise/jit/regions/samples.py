@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .host import Register
-from .values import Array
+from .values import TracedArray
 
 _SAMPLE = 256  # elements
 _RARE = 16  # NumPy is quicker if a mask selects fewer than one element in so many
@@ -25,7 +25,7 @@ def _is_rare(sample: Any, one_in: int) -> bool:
     return bool(np.count_nonzero(sample) * one_in < _SAMPLE)
 
 
-def _sampled(array: Array, depth: int) -> Register | None:
+def _sampled(array: TracedArray, depth: int) -> Register | None:
     tracer = array.tracer
     if array.is_real:
         return tracer.host.derive(_sample, array.register)
@@ -34,14 +34,14 @@ def _sampled(array: Array, depth: int) -> Register | None:
     function, *operands = array.storage.recipe
     args = []
     for each in operands:
-        args.append(_sampled(each, depth + 1) if type(each) is Array else tracer.argument(each))
+        args.append(_sampled(each, depth + 1) if type(each) is TracedArray else tracer.argument(each))
         if args[-1] is None:
             return None
     tracer.host.calls_numpy = True
     return tracer.host.derive(function, *args)
 
 
-def may_be_rare(mask: Array, selects_rows: bool) -> bool:
+def may_be_rare(mask: TracedArray, selects_rows: bool) -> bool:
     """Return whether a mask selects few elements, or is computed in a way that cannot be sampled."""
     sample = _sampled(mask, 0)
     return sample is None or mask.tracer.host.check(_is_rare, sample, _RARE_ROWS if selects_rows else _RARE)

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from ..python.source import Function, own_nodes
+from ..python.source import FunctionNode, own_nodes
 from ..python.steps import is_temporary
 from .host import Register
 from .tracer import Tracer
@@ -89,7 +89,7 @@ class FrameScope(Scope):
 class HelperScope(Scope):
     """The names of a function that a region takes in whole."""
 
-    def __init__(self, caller: Scope, function: Register, definition: Function) -> None:
+    def __init__(self, caller: Scope, function: Register, definition: FunctionNode) -> None:
         super().__init__(caller.tracer, function, caller.frame)
         self._free = self.code.co_freevars
         nodes = list(own_nodes(definition))

@@ -12,11 +12,11 @@ import numpy as np
 from ...numpy.arraylike import ArrayLike
 from ...numpy.subscripts import dimensions, is_mask
 from ...primitives.graph.checks import Demand, Masks
-from ...primitives.graph.views import Slice, Steps
+from ...primitives.graph.views import Slice, SliceItem
 from ...primitives.planning.cost import CPU, NANOSECOND
 from .gains import computing_time
 from .samples import may_be_rare
-from .values import Array, Selection, decline
+from .values import Selection, TracedArray, decline
 
 _ELEMENTWISE = {np.where, np.clip, np.round, np.around, np.isclose, np.nan_to_num, np.sinc, np.copy}
 _LOOKED_UP = {operator.getitem: 1, np.interp: 0, np.polyval: 1}  # the operand that the result follows
@@ -24,7 +24,7 @@ _SCAN = NANOSECOND  # about what NumPy takes for each element to find and use a 
 _UNKNOWN = "the number of elements that a mask selects is not known"
 
 
-def through(array: Array, items: Sequence[Any]) -> tuple[Array, Selection]:
+def through(array: TracedArray, items: Sequence[Any]) -> tuple[TracedArray, Selection]:
     """The view that a key's other items give, and what its one mask selects from that."""
     advanced = [n for n, item in enumerate(items) if isinstance(item, ArrayLike) or type(item) is int]
     (place, *others), taken = (
@@ -37,7 +37,7 @@ def through(array: Array, items: Sequence[Any]) -> tuple[Array, Selection]:
     if others or advanced[-1] - advanced[0] >= len(advanced):
         decline("the mask stands beside other arrays, or apart from integers")
     tracer = array.tracer
-    view = array.viewed(Slice((*items[:place], *[Steps()] * mask.ndim, *items[place + 1 :])))
+    view = array.viewed(Slice((*items[:place], *[SliceItem()] * mask.ndim, *items[place + 1 :])))
     axis = sum(
         1 if item is None else count
         for item, count in zip(items[:place], taken, strict=False)

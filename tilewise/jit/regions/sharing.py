@@ -16,7 +16,7 @@ from ...primitives.graph.casts import Reinterpret
 from . import layouts
 from .tracer import Tracer
 from .trees import leaves, mapped
-from .values import Array, Number, class_of, decline, takes_all
+from .values import Number, TracedArray, class_of, decline, takes_all
 
 
 def _is_plain(item: Any) -> bool:
@@ -27,7 +27,7 @@ def _is_plain(item: Any) -> bool:
 
 def _is_integer(item: Any) -> bool:
     kind = class_of(item)
-    return type(item) is not Array and (kind is int or issubclass(kind, np.integer))
+    return type(item) is not TracedArray and (kind is int or issubclass(kind, np.integer))
 
 
 def is_plain(key: Any) -> bool:
@@ -35,7 +35,7 @@ def is_plain(key: Any) -> bool:
     return all(map(_is_plain, key if type(key) is tuple else [key]))
 
 
-def _cut_by_numpy(a: Array, function: Any, *args: Any) -> Any:
+def _cut_by_numpy(a: TracedArray, function: Any, *args: Any) -> Any:
     """Return a view of a real array that is a source of its own, so that its bounds can change freely."""
     return a.tracer.unpacked(a.tracer.host.derive(function, a.register, *map(a.tracer.argument, args)))
 
@@ -46,7 +46,7 @@ def _constant(item: Any) -> Any:
     return operator.index(item) if _is_integer(item) else item
 
 
-def view(a: Array, key: Any) -> Array:
+def view(a: TracedArray, key: Any) -> TracedArray:
     """Return the view that a plain key gives, even of one element."""
     items = key if type(key) is tuple else (key,)
     items += (...,) * all(item is not ... for item in items)
@@ -55,7 +55,7 @@ def view(a: Array, key: Any) -> Array:
     return subscripts.subscript(a, mapped(_constant, items))
 
 
-def _getitem(a: Array, key: Any) -> Any:
+def _getitem(a: TracedArray, key: Any) -> Any:
     items = key if type(key) is tuple else (key,)
     is_element = len(items) == a.ndim and all(map(_is_integer, items))
     if is_element and a.is_real and not a.tracer.is_on_gpu:
@@ -65,7 +65,7 @@ def _getitem(a: Array, key: Any) -> Any:
     return found.detached(is_scalar=True) if is_element and not a.tracer.is_on_gpu else found
 
 
-def _perhaps_shared(a: Array, found: Array) -> Array:
+def _perhaps_shared(a: TracedArray, found: TracedArray) -> TracedArray:
     """Return a copy of a result that NumPy might have given as a view. Only one of the two may live on."""
     found = found.detached()
     if a.storage.source:
@@ -75,7 +75,7 @@ def _perhaps_shared(a: Array, found: Array) -> Array:
     return found
 
 
-def _is_dense(a: Array) -> bool:
+def _is_dense(a: TracedArray) -> bool:
     """Return whether a computed array surely has its elements side by side, in row-major order."""
     keeps_order = all(takes_all(node) and not isinstance(node, views.Transpose) for node in a.steps)
     return keeps_order and not a.storage.source and layouts.is_row_major(a.storage.layout)
@@ -92,7 +92,7 @@ def _reshapes_to_a_view(array: Any, shape: Any) -> bool:
         return False
 
 
-def _reshape(a: Array, shape: Any, *, is_ravel: bool = False) -> Any:
+def _reshape(a: TracedArray, shape: Any, *, is_ravel: bool = False) -> Any:
     tracer = a.tracer
     if a.is_real:
         if is_ravel or tracer.is_on_gpu:
@@ -113,13 +113,13 @@ def _reshaped(array: Any, shape: Any) -> Any:
     return array.reshape(shape)
 
 
-def _as_array(a: Array, dtype: Any = None) -> Any:
+def _as_array(a: TracedArray, dtype: Any = None) -> Any:
     if a.is_scalar:
         return a.astype(dtype or a.dtype).detached()
     return a if dtype is None or np.dtype(dtype) == a.dtype else _on_top(a, np.ndarray.astype, dtype)
 
 
-def _on_top(a: Array, function: Any, *args: Any) -> Any:
+def _on_top(a: TracedArray, function: Any, *args: Any) -> Any:
     """Return the result of another function as that of this one, rather than as a step of its rule."""
     a.tracer.depth -= 1
     try:
@@ -128,7 +128,7 @@ def _on_top(a: Array, function: Any, *args: Any) -> Any:
         a.tracer.depth += 1
 
 
-def _as_contiguous(a: Array, dtype: Any = None) -> Any:
+def _as_contiguous(a: TracedArray, dtype: Any = None) -> Any:
     if not a.ndim:
         decline("it raises the rank of a scalar")
     if dtype is not None and np.dtype(dtype) != a.dtype:
@@ -138,7 +138,7 @@ def _as_contiguous(a: Array, dtype: Any = None) -> Any:
     return a if _is_dense(a) else _perhaps_shared(a, a.copy())
 
 
-def _view(a: Array, dtype: Any) -> Any:
+def _view(a: TracedArray, dtype: Any) -> Any:
     dtype = np.dtype(dtype)
     if a.is_real:
         return _cut_by_numpy(a, _viewed_as, dtype)
@@ -151,7 +151,7 @@ def _viewed_as(array: Any, dtype: np.dtype[Any]) -> Any:
     return array.view(dtype)
 
 
-def _ravel(a: Array) -> Any:
+def _ravel(a: TracedArray) -> Any:
     return _reshape(a, -1, is_ravel=True)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from ...primitives.graph import views
 from ...primitives.graph.pointwise import Pointwise
 from .host import NARROW, Host
-from .values import Array
+from .values import TracedArray
 
 LARGE = 1 << 10  # elements
 
@@ -26,7 +26,7 @@ def _broadcast_to_at_least(count: int, *arrays: Any) -> bool:
 
 def _is_narrow(item: Any) -> bool:
     """Return whether an item of a key takes just a few indices, however many there are."""
-    if not isinstance(item, views.Steps):
+    if not isinstance(item, views.SliceItem):
         return type(item) is int
     start, stop = item.start or 0, item.stop
     if item.step < 0:
@@ -37,11 +37,11 @@ def _is_narrow(item: Any) -> bool:
 def _keeps_most(node: Pointwise) -> bool:
     if not isinstance(node, views.Slice):
         return isinstance(node, views.Transpose)
-    ends = ((item.start or 0, item.stop or -1) for item in node.key if isinstance(item, views.Steps))
+    ends = ((item.start or 0, item.stop or -1) for item in node.key if isinstance(item, views.SliceItem))
     return not any(map(_is_narrow, node.key)) and all(0 <= a <= NARROW and -NARROW <= b < 0 for a, b in ends)
 
 
-def is_large(host: Host, arrays: Sequence[Array], least: int) -> bool:
+def is_large(host: Host, arrays: Sequence[TracedArray], least: int) -> bool:
     """Return whether an operation on some real arrays has at least so many elements."""
     for array in arrays:
         register = array.storage.source if all(map(_keeps_most, array.steps)) else array.register
@@ -51,15 +51,15 @@ def is_large(host: Host, arrays: Sequence[Array], least: int) -> bool:
     return len(spread) > 1 and host.check(_broadcast_to_at_least, least, *spread)
 
 
-def is_border(view: Array) -> bool:
+def is_border(view: TracedArray) -> bool:
     """Return whether a view takes just a few indices of a wide dimension, as a grid's boundary does."""
     for count, node in enumerate(view.steps):
         if isinstance(node, views.Slice) and any(map(_is_narrow, node.key)):
-            extents = Array(view.tracer, view.storage, view.steps[:count]).outline
+            extents = TracedArray(view.tracer, view.storage, view.steps[:count]).outline
             items = [item for item in node.key if item is not None]
             if ... in items:
                 place = items.index(...)
-                items[place : place + 1] = [views.Steps()] * (len(extents) - len(items) + 1)
+                items[place : place + 1] = [views.SliceItem()] * (len(extents) - len(items) + 1)
             if any(
                 _is_narrow(item) and extent > NARROW for item, extent in zip(items, extents, strict=False)
             ):

@@ -12,7 +12,7 @@ from ...graphs.trace import Trace
 from ...primitives.graph.promotion import scalar_type
 from .cupy import is_cupy_array
 from .host import Host, Register
-from .values import Array, Storage, decline
+from .values import Storage, TracedArray, decline
 
 _MOST_ARRAYS = 24
 _THIN = 8  # how many times smaller than a written array some must be, for copies of them to cost little
@@ -24,7 +24,7 @@ class MaskedWrite(NamedTuple):
     A kernel would also write back what the mask leaves out, which another thread may be changing.
     """
 
-    target: Array
+    target: TracedArray
     values: Symbol
     where: Symbol
 

@@ -13,12 +13,12 @@ from ...primitives.graph import views
 from ...primitives.graph.dataflow import live_nodes
 from ...primitives.graph.joins import Join, Pad
 from ...primitives.graph.reductions import Reduce
-from ..python.source import Function, body_of
+from ..python.source import FunctionNode, body_of
 from . import objects
 from .expressions import OPERATORS, UFUNCS, Evaluator
 from .gains import is_work
 from .scopes import UNBOUND, check_name
-from .values import Array, Opaque, Selection, class_of, decline, is_number
+from .values import Opaque, Selection, TracedArray, class_of, decline, is_number
 
 _MOST_UNROLLED = 320  # nodes of one loop, each of which takes time to compile
 _SHIFTING = (views.Roll, views.Windows, Pad, Join, Reduce)
@@ -40,14 +40,14 @@ class _Continue(Exception):
 def _is_shifting(node: Any) -> bool:
     """Return whether a node reads other elements than the one that it gives."""
     if isinstance(node, views.Slice):
-        return any(item not in (None, ..., views.Steps()) and type(item) is not int for item in node.key)
+        return any(item not in (None, ..., views.SliceItem()) and type(item) is not int for item in node.key)
     return isinstance(node, _SHIFTING)
 
 
 class Interpreter(Evaluator):
     _loops = 0  # that are being unrolled
 
-    def run_body(self, definition: Function) -> Any:
+    def run_body(self, definition: FunctionNode) -> Any:
         try:
             self._block(body_of(definition))
         except Return as returned:
@@ -109,9 +109,13 @@ class Interpreter(Evaluator):
             self.set_attribute(owner, name, self._in_place(python, current, self.evaluate(node.value)))
 
     def _in_place(self, python: Any, current: Any, value: Any) -> Any:
-        if is_number(current) or class_of(current) is tuple or (type(current) is Array and current.is_scalar):
+        if (
+            is_number(current)
+            or class_of(current) is tuple
+            or (type(current) is TracedArray and current.is_scalar)
+        ):
             return self.operate(python, current, value)
-        if type(current) not in (Array, Selection) or UFUNCS[python] is np.matmul:
+        if type(current) not in (TracedArray, Selection) or UFUNCS[python] is np.matmul:
             decline("it changes an object in place")
         if UFUNCS[python] is np.power and current.dtype == bool:
             decline("NumPy has a shortcut of its own for this power")

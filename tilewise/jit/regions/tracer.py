@@ -21,7 +21,18 @@ from .cupy import is_array, is_cupy_array
 from .host import Host, Register
 from .sources import Sources
 from .trees import leaves, mapped, rebuilt
-from .values import Array, Lazy, Method, Number, Opaque, Selection, Storage, class_of, decline, is_number
+from .values import (
+    Method,
+    Number,
+    Opaque,
+    RegionIterator,
+    Selection,
+    Storage,
+    TracedArray,
+    class_of,
+    decline,
+    is_number,
+)
 
 _NUMBERS = {int, float, complex, *(np.dtype(code).type for code in "?bhilqBHILQefdFD")}
 
@@ -84,24 +95,24 @@ class Tracer:
                 )
         return self._wrapped[register]
 
-    def _source(self, register: Register) -> Array:
+    def _source(self, register: Register) -> TracedArray:
         """Return the one stand-in of a real array, which a variable and a temporary may both hold."""
         for other, known in self._wrapped.items():
             if other.value is register.value and self.host.check(operator.is_, other, register):
                 return known
         self.is_on_gpu |= is_cupy_array(register.value)
-        return Array(self, Storage(None, register))
+        return TracedArray(self, Storage(None, register))
 
     def is_real(self, value: Any) -> bool:
         """Return whether the host can work a value out, which may be a list, a slice and so on."""
-        unreal = (Selection, Method, Lazy)
+        unreal = (Selection, Method, RegionIterator)
         return all(
-            leaf.is_real if type(leaf) is Array else type(leaf) not in unreal for leaf in leaves(value)
+            leaf.is_real if type(leaf) is TracedArray else type(leaf) not in unreal for leaf in leaves(value)
         )
 
     def argument(self, value: Any) -> Any:
         """Return a real value as the argument of a register: another register, or a constant."""
-        if type(value) in (Array, Number, Opaque):
+        if type(value) in (TracedArray, Number, Opaque):
             return value.register
         if type(value) in (list, tuple, dict, slice) and any(map(is_stand_in, leaves(value))):
             return rebuilt(value, self.host.derive, self.argument)
@@ -119,7 +130,7 @@ class Tracer:
 
     def on_host(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Return NumPy's own result for real operands."""
-        arrays = [leaf for leaf in leaves((list(args), kwargs)) if type(leaf) is Array]
+        arrays = [leaf for leaf in leaves((list(args), kwargs)) if type(leaf) is TracedArray]
         for array in arrays:
             self.sources.check_read(array.storage)
             if array.dtype.hasobject:
@@ -144,7 +155,7 @@ class Tracer:
         """Return an option, such as an axis, with each of its numbers pinned."""
         return mapped(lambda leaf: leaf.register.pin() if type(leaf) is Number else leaf, value)
 
-    def origins(self, array: Array) -> list[Register]:
+    def origins(self, array: TracedArray) -> list[Register]:
         """Return the real arrays on whose shapes that of an array depends."""
         if array.storage.source:
             return [array.storage.source]
@@ -175,14 +186,14 @@ class Tracer:
             return operand
         return self.trace.apply(lambda rank: Move(), [operand], Wanted(data_type(dtype)))
 
-    def array(self, value: Any, dtype: Any = None) -> Array:
+    def array(self, value: Any, dtype: Any = None) -> TracedArray:
         """Return what NumPy would read something as. `dtype` applies if it is not an array already."""
-        if type(value) is Array:
+        if type(value) is TracedArray:
             return value
         if is_number(value):
             number = self.derived(_as_scalar, value, dtype and np.dtype(dtype))
             own = np.dtype(type(number.register.value if type(number) is Number else number))
-            return Array(self, Storage(self.tensor(self.symbol(number), own)))
+            return TracedArray(self, Storage(self.tensor(self.symbol(number), own)))
         if type(value) not in (list, tuple, range) or self.is_on_gpu:
             decline("an operand is not an array")
         if self.is_real(value) and not self.is_large(list(leaves(value))):
@@ -194,11 +205,11 @@ class Tracer:
         """Return a value as an assignment converts it."""
         if is_number(value):
             return self.derived(_stored, dtype, value)
-        return Array(self, Storage(ufuncs.converted(self, self.array(value, dtype), dtype)))
+        return TracedArray(self, Storage(ufuncs.converted(self, self.array(value, dtype), dtype)))
 
     def is_large(self, values: Sequence[Any]) -> bool:
         """Return whether an operation on some values is for a kernel."""
-        arrays = [value for value in values if type(value) is Array]
+        arrays = [value for value in values if type(value) is TracedArray]
         if not all(array.is_real and class_of(array) is np.ndarray for array in arrays):
             return True
         return sizes.is_large(self.host, arrays, 0 if self.is_forced else sizes.LARGE)
@@ -217,4 +228,4 @@ def _as_scalar(number: Any, dtype: Any) -> Any:
 
 
 def is_stand_in(value: Any) -> bool:
-    return type(value) in (Array, Number, Opaque, Selection)
+    return type(value) in (TracedArray, Number, Opaque, Selection)

@@ -13,7 +13,7 @@ from ...numpy.arraylike import called, spelled
 from ...primitives.descriptors.operation import Wanted
 from ...primitives.graph.checks import Demand
 from ...primitives.scalar.functions.catalogue import BINARY
-from .values import Array, Storage, cast, class_of, decline, is_number
+from .values import Storage, TracedArray, cast, class_of, decline, is_number
 
 _CHAINED = 8  # the highest power that is multiplied out, which is still within the bound of `pow`
 _NEGATIVE_POWER = "Integers to negative integer powers are not allowed."
@@ -40,7 +40,7 @@ _ON_INTEGERS: dict[Any, Callable[..., Any] | None] = {
 
 def kind_of(value: Any) -> Any:
     """What promotion goes by: a dtype, or `int` or `float` for a Python number, which widens nothing."""
-    if type(value) is Array:
+    if type(value) is TracedArray:
         return value.dtype
     kind = class_of(value)
     return kind if kind in (int, float, complex) else np.dtype(kind)
@@ -50,7 +50,7 @@ def example(value: Any) -> Any:
     """Return something of the same type, from which NumPy itself can tell that of a result."""
     if type(value) in (list, tuple):
         return type(value)(map(example, value))
-    if type(value) is Array:
+    if type(value) is TracedArray:
         return np.ones((1,) * value.ndim, value.dtype)
     return class_of(value)(1) if is_number(value) else value
 
@@ -61,7 +61,7 @@ def _as(dtype: np.dtype[Any], number: Any) -> Any:
 
 def converted(tracer: Any, value: Any, dtype: np.dtype[Any], convert: Callable[..., Any] = _as) -> Any:
     """A symbol of this type, or a number that the type holds exactly."""
-    if type(value) is not Array:
+    if type(value) is not TracedArray:
         same = dtype == np.float64 and class_of(value) is float
         return tracer.symbol(value if same else tracer.derived(convert, dtype, value))
     return cast(value.symbol, dtype)
@@ -76,7 +76,7 @@ def _special_power(dtype: np.dtype[Any], exponent: Any) -> Any:
 
 def check_power_operator(tracer: Any, base: Any, exponent: Any) -> None:
     """Decline a `**` that NumPy does not hand to `np.power`."""
-    if type(base) is not Array:
+    if type(base) is not TracedArray:
         return
     if base.dtype == bool or (
         base.is_scalar and is_number(exponent) and tracer.derived(_is_a_half, exponent)
@@ -109,7 +109,9 @@ def _float_power(x: Any, exponent: float) -> Any:
 
 def _power(tracer: Any, ufunc: Any, operands: Sequence[Any], dtype: np.dtype[Any]) -> Any:
     whole, given = dtype.kind in "iu", operands[1]
-    special = None if type(given) is Array else tracer.concrete(tracer.derived(_special_power, dtype, given))
+    special = (
+        None if type(given) is TracedArray else tracer.concrete(tracer.derived(_special_power, dtype, given))
+    )
     a = converted(tracer, operands[0], dtype)
     if special == 0.5:
         if ufunc is np.float_power or dtype == np.float16:
@@ -122,7 +124,7 @@ def _power(tracer: Any, ufunc: Any, operands: Sequence[Any], dtype: np.dtype[Any
         return product if special > 0 else 1.0 / product
     a, b = _with_a_tensor(tracer, [a, converted(tracer, given, dtype)], [dtype, dtype])
     if whole:
-        if type(given) is Array and given.dtype.kind == "i":
+        if type(given) is TracedArray and given.dtype.kind == "i":
             given.note(Demand(_NEGATIVE_POWER), given >= 0)
         return _wrapping("pow")(a, b)
     one = np.logical_or(*(tracer.tensor(x, dtype) == n for x, n in ((a, 1), (b, 0))))
@@ -164,7 +166,8 @@ def apply(tracer: Any, ufunc: Any, *given: Any, dtype: Any = None, casting: Any 
     inputs = inputs if exact else _with_a_tensor(tracer, inputs, loop)
     if ufunc in compounds.UFUNCS:
         parts = [
-            Array(tracer, Storage(tracer.tensor(x, each))) for x, each in zip(inputs, loop, strict=False)
+            TracedArray(tracer, Storage(tracer.tensor(x, each)))
+            for x, each in zip(inputs, loop, strict=False)
         ]
         found = compounds.UFUNCS[ufunc](*parts)
         return _results(
@@ -178,7 +181,8 @@ def apply(tracer: Any, ufunc: Any, *given: Any, dtype: Any = None, casting: Any 
 
 def _results(tracer: Any, symbols: Sequence[Any], dtypes: Sequence[Any]) -> Any:
     found = [
-        Array(tracer, Storage(cast(symbol, dtype))) for symbol, dtype in zip(symbols, dtypes, strict=True)
+        TracedArray(tracer, Storage(cast(symbol, dtype)))
+        for symbol, dtype in zip(symbols, dtypes, strict=True)
     ]
     for array in found:
         array.is_scalar = not (array.ndim or tracer.is_on_gpu)

@@ -22,7 +22,7 @@ from ...primitives.graph.pointwise import Move, Pointwise
 from . import layouts
 from .host import NARROW, Register
 
-Chain = tuple[Pointwise, ...]  # the views that lead from a storage to an array
+ViewChain = tuple[Pointwise, ...]  # the views that lead from a storage to an array
 
 
 def decline(reason: str) -> NoReturn:
@@ -44,13 +44,13 @@ class Method(NamedTuple):
     name: str
 
 
-class Lazy(NamedTuple):
+class RegionIterator(NamedTuple):
     """A generator, a `zip` or the like, which the region has made and must use up."""
 
     items: Iterator[Any]
 
 
-class Stand(Operators):
+class StandIn(Operators):
     """A stand-in on which the rules can use NumPy's functions and Python's operators."""
 
     tracer: Any  # the `Tracer` of its region, which is built on this module
@@ -75,7 +75,7 @@ def _is_narrow(count: int) -> bool:
     return -NARROW <= count <= NARROW
 
 
-class Number(Stand):
+class Number(StandIn):
     """A Python number or a NumPy scalar that may differ from call to call."""
 
     def __init__(self, tracer: Any, register: Register) -> None:
@@ -99,11 +99,11 @@ def class_of(value: Any) -> type:
     """Return the class of what a value stands for."""
     if type(value) in (Number, Opaque):
         return type(value.register.value)
-    if type(value) is Array and value.is_scalar:
+    if type(value) is TracedArray and value.is_scalar:
         return value.dtype.type
-    if type(value) is Array and value.storage.source:
+    if type(value) is TracedArray and value.storage.source:
         return type(value.storage.source.value)
-    return value.tracer.array_class if type(value) in (Array, Selection) else type(value)
+    return value.tracer.array_class if type(value) in (TracedArray, Selection) else type(value)
 
 
 def is_number(value: Any) -> bool:
@@ -114,11 +114,11 @@ def _reshaped(array: Any, node: views.Reshape) -> Any:
     return array.reshape((*array.shape[: node.before], *node.shape, *array.shape[array.ndim - node.after :]))
 
 
-def real_view(array: Any, steps: Chain, call: Callable[..., Any] = operator.call) -> Any:
+def real_view(array: Any, steps: ViewChain, call: Callable[..., Any] = operator.call) -> Any:
     """Return the view of a real array that some nodes stand for. `call(function, *args)` makes each call."""
     for node in steps:
         if isinstance(node, views.Slice):
-            key = tuple(slice(*item) if isinstance(item, views.Steps) else item for item in node.key)
+            key = tuple(slice(*item) if isinstance(item, views.SliceItem) else item for item in node.key)
             array = call(operator.getitem, array, key)
         elif isinstance(node, views.Transpose):
             array = call(np.transpose, array, node.order)
@@ -146,7 +146,7 @@ class Storage:
 
     def __init__(self, symbol: Symbol | None, source: Register | None = None) -> None:
         self.symbol, self.source = symbol, source
-        self.layout: layouts.Layout = (
+        self.layout: layouts.DimOrder = (
             layouts.row_major(len(symbol.info.shape)) if symbol is not None else None
         )
         self.is_written = False
@@ -158,10 +158,10 @@ class Storage:
         self.partners: list[Storage] = []  # those with which NumPy may have let it share memory
 
 
-class Array(Stand, ArrayLike):
+class TracedArray(StandIn, ArrayLike):
     """An array, or with `is_scalar` a NumPy scalar that a kernel computes."""
 
-    def __init__(self, tracer: Any, storage: Storage, steps: Chain = (), is_scalar: bool = False) -> None:
+    def __init__(self, tracer: Any, storage: Storage, steps: ViewChain = (), is_scalar: bool = False) -> None:
         self.tracer, self.storage, self.steps, self.is_scalar = tracer, storage, steps, is_scalar
 
     @property
@@ -227,7 +227,7 @@ class Array(Stand, ArrayLike):
         return self.dtype.itemsize
 
     @property
-    def layout(self) -> layouts.Layout:
+    def layout(self) -> layouts.DimOrder:
         layout, source = self.storage.layout, self.storage.source
         if source:
             rank = source.value.ndim
@@ -235,28 +235,32 @@ class Array(Stand, ArrayLike):
                 self.tracer.host.check(layouts.layout_of, source) if rank > 1 else layouts.row_major(rank)
             )
         for count, node in enumerate(self.steps, 1):
-            layout = layouts.viewed(layout, node, Array(self.tracer, self.storage, self.steps[:count]).ndim)
+            layout = layouts.viewed(
+                layout, node, TracedArray(self.tracer, self.storage, self.steps[:count]).ndim
+            )
         return layouts.row_major(self.ndim) if layout is None and self.ndim < 2 else layout
 
     def viewed(self, node: Pointwise) -> Any:
         if isinstance(node, views.Reshape) and node.shape and self.storage.source:  # NumPy might copy it
             return self.detached().viewed(node)
-        view = Array(self.tracer, (self.detached() if self.is_scalar else self).storage, (*self.steps, node))
+        view = TracedArray(
+            self.tracer, (self.detached() if self.is_scalar else self).storage, (*self.steps, node)
+        )
         if self.storage.source and not _always_fits(node):
             _ = view.register
         stays = self.is_scalar and not isinstance(node, views.Slice)
         return view.detached(is_scalar=True) if not view.ndim and stays else view
 
-    def detached(self, is_scalar: bool = False) -> Array:
+    def detached(self, is_scalar: bool = False) -> TracedArray:
         """Return its present values, which no later write changes."""
-        return Array(self.tracer, Storage(self.symbol), (), is_scalar and not self.tracer.is_on_gpu)
+        return TracedArray(self.tracer, Storage(self.symbol), (), is_scalar and not self.tracer.is_on_gpu)
 
-    def frozen(self) -> Array:
+    def frozen(self) -> TracedArray:
         """Return it as the operand of a recipe, which later writes do not change."""
-        return Array(self.tracer, copy.copy(self.storage), self.steps)
+        return TracedArray(self.tracer, copy.copy(self.storage), self.steps)
 
-    def _of(self, symbol: Symbol) -> Array:
-        return Array(self.tracer, Storage(symbol))
+    def _of(self, symbol: Symbol) -> TracedArray:
+        return TracedArray(self.tracer, Storage(symbol))
 
     def made(self, node: Pointwise, *operands: Any) -> Any:
         return self.apply(lambda rank: node, operands, Wanted())
@@ -299,7 +303,7 @@ class Array(Stand, ArrayLike):
 def takes_all(node: Pointwise) -> bool:
     """Return whether a view has each element of its operand, once."""
     if isinstance(node, views.Slice):
-        return all(item in (None, ..., views.Steps()) for item in node.key)
+        return all(item in (None, ..., views.SliceItem()) for item in node.key)
     return not isinstance(node, views.Broadcast | views.Windows)
 
 
@@ -310,10 +314,10 @@ def _always_fits(node: Pointwise) -> bool:
     return isinstance(node, views.Transpose)
 
 
-class Selection(Stand):
+class Selection(StandIn):
     """`array[mask]`, whose length is not known. It is computed for every element, and keeps its mask."""
 
-    def __init__(self, values: Array, mask: Array, axis: int, work: int = 0) -> None:
+    def __init__(self, values: TracedArray, mask: TracedArray, axis: int, work: int = 0) -> None:
         self.tracer, self.values, self.mask, self.axis = values.tracer, values, mask, axis
         self.work = work  # the time that an element has taken since it was selected
 

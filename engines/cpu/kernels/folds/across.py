@@ -10,7 +10,7 @@ from .....primitives.scalar.combiners import Partial, either
 from .....primitives.scalar.expression import Value, at_most
 from .....primitives.scalar.phases import Fold
 from ...compiler import Target
-from .kernel import Kernel, Visit
+from .kernel import FoldWriter, Visit
 from .key import Folds
 
 
@@ -18,10 +18,10 @@ class Across(Folds):
     across = True
 
     def source(self, target: Target) -> str:
-        return _Across.source(self, target)
+        return _AcrossWriter.source(self, target)
 
 
-class _Across(Kernel):
+class _AcrossWriter(FoldWriter):
     def each_row_vector(self, visit: Visit) -> None:
         if self.key.narrow:
             visit(self.count.like(0), self.count)

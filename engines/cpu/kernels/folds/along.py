@@ -13,7 +13,7 @@ from .....primitives.scalar.phases import Fold
 from ....codegen.llvm import Variable
 from ...compiler import Target
 from ..code import lanes_of
-from .kernel import Kernel, Visit
+from .kernel import FoldWriter, Visit
 from .key import Folds
 from .lanes import first_lanes, halves
 from .trees import assign, read
@@ -23,10 +23,10 @@ class Along(Folds):
     across = False
 
     def source(self, target: Target) -> str:
-        return _Along.source(self, target)
+        return _AlongWriter.source(self, target)
 
 
-class _Along(Kernel):
+class _AlongWriter(FoldWriter):
     def prepare(self) -> None:
         for fold, merger in self.trees.items():  # or the lanes of absent rows might be slow subnormals
             with self.code.loop(at_most(self.rows, self.batch), self.rows.like(self.key.register)) as row:

@@ -48,7 +48,7 @@ class _Cursor:
         self._digits[-1].set(self._digits[-1].get() + count)
 
 
-class Kernel:
+class FoldWriter:
     # `emit` sets these for the batch that it is writing,
     count: Value  # of its rows
     starts: list[Value]  # of each operand

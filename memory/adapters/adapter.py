@@ -23,7 +23,7 @@ class Queue(NamedTuple):
     owner: Any = None
 
 
-class Library:
+class Adapter:
     """How to read one library's arrays, and to make new ones."""
 
     # Whether the library reuses an array's memory only after the work on its current stream.
