@@ -44,8 +44,8 @@ def prepass(flow: Dataflow, checks: Sequence[Check], engine: Backend) -> Launche
     flow, ends = copy.copy(flow), list[int]()
     for check in checks:
         info = flow.infos[check.tested]
-        tensor = flow.add(Move(dtype=info.held), check.tested) if info.is_scalar else check.tested
-        ends += (flow.add(Reduce(name), tensor) for name in ("min", "max"))
+        tensor = flow.append(Move(dtype=info.held), check.tested) if info.is_scalar else check.tested
+        ends += (flow.append(Reduce(name), tensor) for name in ("min", "max"))
     find = engine.generate(planner.plan(flow, [(end, MemoryDesc((), S64)) for end in ends]), "")
     return later(_Prepass, runner(find), [check.limit for check in checks])
 

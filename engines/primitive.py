@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -10,55 +9,39 @@ from ..memory.arrays import MEMORY, Array
 from ..memory.desc import MemoryDesc
 from ..memory.errors import InvalidArguments
 from ..primitives.descriptors.operation import Operation
-from .calls.arguments import Arguments, Feed, completed
-from .calls.prepared import Prepared
-from .calls.shortcut import Shortcuts
-from .calls.site import Site
+from .calls.arguments import Arguments, Feed
+from .calls.compiled import CompiledCall
 from .executable import Executable
 from .transfer import across_engines
 
 _D = TypeVar("_D")
 
 
-class Primitive(Generic[_D]):
-    """A compiled operation. It holds no data, and any number of threads may execute it at once."""
+class _PrimitiveCall(CompiledCall):
+    """The calls of one primitive. Its kernels are compiled already, so a call only checks its arrays."""
 
-    def __init__(self, desc: _D, op: Operation, name: str, executable: Executable) -> None:
-        self.desc, self._op, self._name, self._executable = desc, op, name, executable
-        self._feeds = [None if isinstance(term, MemoryDesc) else Feed(term) for term in op.operands]
-        self._site, self._shortcuts = Site(), Shortcuts()
+    output_name = "dst"
 
-    def execute(self, *inputs: Array, dst: Array, stream: object = None) -> None:
-        """Run on a Memory or an array for each of `op.inputs`. A GPU returns once the work is queued."""
-        if stream is not None or self._op.reads_dst or self._shortcuts.run(None, inputs, dst) is None:
-            arguments, prepared = self._prepare(inputs, dst)
-            prepared(arguments, stream)
+    def __init__(self, op: Operation, executable: Executable) -> None:
+        super().__init__([None if isinstance(term, MemoryDesc) else Feed(term) for term in op.operands])
+        self.op, self.executable = op, executable
 
-    def bind(self, *inputs: Array, dst: Array, stream: object = None) -> Callable[[], None]:
-        """Check the arguments once, and return a function that runs on whatever they then hold."""
-        arguments, prepared = self._prepare(inputs, dst)
-        return _claiming(prepared.bind(arguments, stream), arguments)
+    def operand_name(self, head: Any, count: int, index: int) -> str:
+        position = self.feeds[:index].count(None)
+        return f"input {position}" if position < len(self.op.inputs) else "dst"
 
-    def __repr__(self) -> str:
-        return f"<primitive {self._name} on {self._executable.engine!r}: {self._op!r:.400}>"
-
-    def _prepare(self, inputs: Sequence[Any], dst: Any) -> tuple[Arguments, Prepared]:
-        op = self._op
-        if len(inputs) != len(op.inputs):
+    def inspect(self, head: Any, operands: Sequence[Any], outs: Sequence[Any]) -> Arguments:
+        op = self.op
+        if len(operands) != len(op.inputs):
             raise InvalidArguments(
-                f"this {op.kind} takes {len(op.inputs)} inputs and dst=, not {len(inputs)}"
+                f"this {op.kind} takes {len(op.inputs)} inputs and dst=, not {len(operands)}"
             )
-        operands = inputs if len(inputs) == len(self._feeds) else completed((*inputs, dst), self._feeds)
-        arguments = Arguments(operands, (dst,), self._operand_name, "dst")
-        build = functools.partial(self._build, arguments)
-        return arguments, self._site.prepared(None, arguments, build, self._shortcuts, self._feeds)
+        if op.reads_dst:
+            operands = (*operands, *outs)
+        return super().inspect(head, operands, outs)
 
-    def _operand_name(self, index: int) -> str:
-        position = self._feeds[:index].count(None)
-        return f"input {position}" if position < len(self._op.inputs) else "dst"
-
-    def _build(self, arguments: Arguments, terms: list[Any], devices: list[Any]) -> Executable:
-        op, engine = self._op, self._executable.engine
+    def build(self, head: Any, arguments: Arguments, terms: list[Any], devices: list[Any]) -> Executable:
+        op, engine = self.op, self.executable.engine
         for index, (found, expected) in enumerate(zip(terms, (*op.operands, op.dst), strict=True)):
             if isinstance(expected, MemoryDesc) and found != expected:
                 raise InvalidArguments(
@@ -66,8 +49,32 @@ class Primitive(Generic[_D]):
                 )
         transfer = across_engines(op, arguments, devices, engine)
         if transfer is None:
-            arguments.engine(devices, engine)
-        return transfer or self._executable
+            arguments.engine(devices, engine)  # which refuses an array that the engine cannot reach
+        return transfer or self.executable
+
+
+class Primitive(Generic[_D]):
+    """A compiled operation. It holds no data, and any number of threads may execute it at once."""
+
+    def __init__(self, desc: _D, op: Operation, name: str, executable: Executable) -> None:
+        self.desc = desc
+        self._name = name
+        self._call = _PrimitiveCall(op, executable)
+
+    def execute(self, *inputs: Array, dst: Array, stream: object = None) -> None:
+        """Run on a Memory or an array for each of `op.inputs`. A GPU returns once the work is queued."""
+        if stream is not None or self._call.op.reads_dst:
+            self._call.run_generally(None, inputs, (dst,), stream)
+        else:
+            self._call.run(inputs, (dst,))
+
+    def bind(self, *inputs: Array, dst: Array, stream: object = None) -> Callable[[], None]:
+        """Check the arguments once, and return a function that runs on whatever they then hold."""
+        arguments = self._call.inspect(None, inputs, (dst,))
+        return _claiming(self._call.prepare(None, arguments).bind(arguments, stream), arguments)
+
+    def __repr__(self) -> str:
+        return f"<primitive {self._name} on {self._call.executable.engine!r}: {self._call.op!r:.400}>"
 
 
 def _claiming(run: Callable[[], None], arguments: Arguments) -> Callable[[], None]:

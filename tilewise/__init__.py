@@ -4,19 +4,10 @@ from .engines.cpu.runtime.threads import get_num_threads, set_num_threads
 from .engines.engine import Engine, Implementation, explain
 from .engines.factories import EngineFactory, engine, engine_factory, register_engine_factory
 from .functions.bucket import Bucket
-from .functions.elementwise import (
-    binary,
-    concat,
-    dequantize,
-    eltwise,
-    eltwise_backward,
-    quantize,
-    reorder,
-    select,
-    sum,
-)
+from .functions.elementwise import binary, concat, eltwise, eltwise_backward, reorder, select, sum
 from .functions.lookups import take
-from .functions.reductions import layer_norm, quantize_dynamic, reduce, rms_norm, softmax
+from .functions.quantization import dequantize, quantize, quantize_dynamic
+from .functions.reductions import layer_norm, reduce, rms_norm, softmax
 from .fuse.function import fuse
 from .graphs.custom import CustomKernel
 from .graphs.graph import Graph

@@ -10,8 +10,7 @@ import numpy as np
 from ...memory.adapters.adapter import Adapter
 from ...memory.arrays import NUMPY, library_of
 from ...memory.errors import Error, InvalidArguments
-from ...primitives.descriptors.attributes import NUMBERS, as_number
-from ...primitives.graph.promotion import scalar_type
+from ...primitives.graph.promotion import NUMBERS, as_number, scalar_type
 from ..backend import Backend
 
 OperandNames = Callable[[int], str]  # what errors call each operand

@@ -23,6 +23,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from ...memory.symbolic import Later, Lazy, Polynomial, Size, Tape, Terms, parts_of
+from ..codegen.python import FunctionSource
 
 Geometry = Sequence[Sequence[int]]  # a shape and then strides, for each tensor
 Recipe = Callable[[tuple[Any, ...]], Any]  # from anything and then a geometry; None if it does not apply
@@ -52,40 +53,38 @@ def record(
                     size = sizes[value] = sizes[value] if value in sizes else tape.input(value)
                 given[part][n] = size if given[part][n] > 0 else -size
         symbolic = [tuple(part) for part in given]
-        return _defined(*_RecipeWriter(tape, symbolic).source(plan(symbolic), guarded=True))
+        return _RecipeWriter(tape, symbolic).source(plan(symbolic), guarded=True).define()
 
 
-def _defined(text: str, names: dict[str, Any]) -> Recipe:
-    exec(text, scope := names.copy())
-    return scope.pop("recipe")
+def _on_demand(source: FunctionSource) -> Recipe:
+    """Return a recipe that is compiled when it is first called.
 
-
-def _on_demand(text: str, names: dict[str, Any]) -> Recipe:
-    """Compiled when it is first called. It is written at once, so that no tape outlives its recording."""
-    recipe = functools.cache(functools.partial(_defined, text, names))
+    Its source is written at once, so that no tape outlives its recording.
+    """
+    recipe = functools.cache(source.define)
     return lambda key: recipe()(key)
 
 
 class _RecipeWriter:
     def __init__(self, tape: Tape, geometry: Sequence[tuple[Any, ...]]) -> None:
         self._tape, self._geometry = tape, geometry
-        self._names: dict[str, Any] = {"new": tuple.__new__, "partial": functools.partial}
-        self._lines: list[str] = []
+        self._source = FunctionSource("recipe", "key")
+        self._source.names |= {"new": tuple.__new__, "partial": functools.partial}
         self._known: dict[Any, Any] = {}  # the variable of each polynomial and call so far
         self._ranges: dict[int, tuple[int, int]] = {}
 
-    def source(self, tree: Any, guarded: bool = False) -> tuple[str, dict[str, Any]]:
+    def source(self, tree: Any, guarded: bool = False) -> FunctionSource:
         self._unpack(guarded)
         for terms, (low, high, excluded) in list(self._tape.guards.items()) if guarded else ():
             least, greatest = self._range(dict(terms))
             holes = sorted(hole for hole in excluded if max(low, least) <= hole <= min(high, greatest))
             if low > least or high < greatest:
                 sides = f"{low} <= " * (low > least), f" <= {high}" * (high < greatest)
-                self._lines.append(f"if not {self._polynomial(terms).join(sides)}: return None")
+                self._source.add(f"if not {self._polynomial(terms).join(sides)}: return None")
             if holes:
-                self._lines.append(f"if {self._polynomial(terms)} in {tuple(holes)}: return None")
-        self._lines.append(f"return {self._spelled(tree)}")
-        return "\n    ".join(["def recipe(key):", *self._lines]), self._names
+                self._source.add(f"if {self._polynomial(terms)} in {tuple(holes)}: return None")
+        self._source.add(f"return {self._spelled(tree)}")
+        return self._source
 
     def _unpack(self, guarded: bool) -> None:
         """Name the inputs, and check the rest of the key. A cap on each spares their products a guard."""
@@ -98,7 +97,8 @@ class _RecipeWriter:
             names = [f"i{index}_{n}" for n in range(len(part))]
             targets.append(f"({', '.join(names)},)")
             checks += zip(names, part, strict=True)
-        self._lines += [f"try: _, {', '.join(targets)}, = key", "except ValueError: return None"]
+        self._source.add(f"_, {', '.join(targets)}, = key")
+        self._source.return_none_on("ValueError")
         rest = []
         for name, expected in checks:
             (atoms, sign), *_ = expected.terms.items() if isinstance(expected, Size) else [((), 0)]
@@ -108,11 +108,12 @@ class _RecipeWriter:
             key, value = ((atoms, 1),), self._tape.atoms[atoms[0]].value
             low, high, _ = self._tape.guards.get(key) or (0, math.inf, None)
             low, high = self._ranges[atoms[0]] = int(max(low, 2)), int(min(high, max(value << 10, 1 << 20)))
-            self._known[atoms] = name if sign > 0 else self._assigned(f"-{name}")
-            self._lines += [f"if not {low} <= {self._known[atoms]} <= {high}: return None"] * guarded
+            self._known[atoms] = name if sign > 0 else self._source.assign(f"-{name}")
+            if guarded:
+                self._source.add(f"if not {low} <= {self._known[atoms]} <= {high}: return None")
         if guarded and rest:
             differences = [f"{name} != {self._spelled(expected)}" for name, expected in rest]
-            self._lines.append(f"if {' or '.join(differences)}: return None")
+            self._source.add(f"if {' or '.join(differences)}: return None")
 
     def _range(self, terms: Terms) -> tuple[int, int]:
         """Bounds of a polynomial. Each atom is its least value plus a rest, which shows that n*m - n > 0."""
@@ -138,16 +139,11 @@ class _RecipeWriter:
             self._ranges[atom] = found
         return self._ranges[atom]
 
-    def _assigned(self, text: str) -> str:
-        name = f"t{len(self._lines)}"
-        self._lines.append(f"{name} = {text}")
-        return name
-
     def _product(self, atoms: tuple[int, ...]) -> str:
         if atoms not in self._known:
             _, call, item = self._tape.atoms[atoms[-1]]
             if len(atoms) > 1:
-                name = self._assigned(f"{self._product(atoms[:-1])}*{self._product(atoms[-1:])}")
+                name = self._source.assign(f"{self._product(atoms[:-1])}*{self._product(atoms[-1:])}")
             else:
                 name = self._spelled(call) + ("" if item is None else f"[{item}]")
             self._known[atoms] = name
@@ -158,23 +154,21 @@ class _RecipeWriter:
             text = (
                 "".join(f"{c:+}*{self._product(atoms)}" for atoms, c in terms).replace("+1*", "+").lstrip("+")
             )
-            self._known[terms] = self._assigned(text) if terms[1:] else text
+            self._known[terms] = self._source.assign(text) if terms[1:] else text
         return self._known[terms]
 
     def _size(self, size: Size) -> str:
         terms, factor, constant = key = size.factored()
         if key not in self._known:
             text = f"{factor}*" * (factor != 1) + self._polynomial(terms) + f"{constant:+}" * bool(constant)
-            self._known[key] = text if (factor, constant) == (1, 0) else self._assigned(text)
+            self._known[key] = text if (factor, constant) == (1, 0) else self._source.assign(text)
         return self._known[key]
 
     def _spelled(self, tree: Any) -> str:
         if type(tree) is int:
             return str(tree)
         text = self._symbolic(tree)
-        if text is None:
-            self._names[text := f"c{len(self._names)}"] = tree
-        return text
+        return self._source.constant(tree) if text is None else text
 
     def _symbolic(self, tree: Any) -> str | None:
         """The expression that makes `tree` again, or None if it is the same on every replay."""
@@ -183,7 +177,7 @@ class _RecipeWriter:
         if id(tree) in self._known:
             return self._known[id(tree)]
         if isinstance(tree, Lazy):
-            recipe = _on_demand(*_RecipeWriter(self._tape, self._geometry).source(*tree.args))
+            recipe = _on_demand(_RecipeWriter(self._tape, self._geometry).source(*tree.args))
             text = f"partial({self._spelled(recipe)}, key)"
         elif isinstance(tree, Later):
             args = list(map(self._spelled, tree.args))
@@ -199,6 +193,6 @@ class _RecipeWriter:
                 if make is type(tree)
                 else f"{self._spelled(make)}({items})"
             )
-        self._known[id(tree)] = name = self._assigned(text)
+        self._known[id(tree)] = name = self._source.assign(text)
         self._known[name] = tree  # so that no other object takes its id
         return name

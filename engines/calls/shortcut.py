@@ -19,7 +19,6 @@ its outline alone. Only our own names enter the text.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -27,6 +26,7 @@ from ...memory.arrays import MEMORY
 from ...memory.errors import Error, Recording, add_context
 from ...primitives.graph.promotion import scalar_type
 from ..backend import Backend
+from ..codegen.python import FunctionSource, indented
 from ..executable import VERBOSE
 from .arguments import Arguments, Feed
 from .cache import KEPT, now
@@ -37,24 +37,26 @@ General = Callable[[Any, Any, Any], Any]
 _MAX_VALUES = 48
 _TRIED = 6  # for one key
 _REFUSALS = Error, ArithmeticError, RuntimeError, TypeError, ValueError
-_compile = functools.lru_cache(maxsize=KEPT)(functools.partial(compile, filename="<shortcut>", mode="exec"))
 
 
 class Shortcuts:
     """The latest shortcuts, by the options and the type and rank of the first operand.
 
-    `run(head, operands, out, general)` gives the result, or a tuple of several. With no shortcut it gives
-    what `general` does, or else None. `caller(head)` is what an error says was called. If `general` meets a
-    tracer, `record` is given the same arguments, and gives the result or None.
+    `run(head, operands, out)` gives the result, or a tuple of several. With no shortcut it gives what
+    `general` does for the same arguments, or else None. `caller(head)` is what an error says was called. If
+    `general` meets one of PyTorch's tracers, `record` is called instead, and gives the result or None.
     """
 
     def __init__(
-        self, caller: Callable[[Any], str] | None = None, record: Callable[..., Any] | None = None
+        self,
+        caller: Callable[[Any], str] | None = None,
+        general: General | None = None,
+        record: General | None = None,
     ) -> None:
         self._entries = entries = dict[Hashable, tuple[Shortcut, ...]]()
         self._written: dict[Hashable, Shortcut | None] = {}
 
-        def run(head: Any, operands: Sequence[Any], out: Any, general: General | None = None) -> Any:
+        def run(head: Any, operands: Sequence[Any], out: Any) -> Any:
             try:
                 first = operands[0]
                 key = (  # as in `note`, and written out to save a call
@@ -77,7 +79,7 @@ class Shortcuts:
                 if (
                     type(error) is Recording
                     and record
-                    and (result := record(head, operands, out, general)) is not None
+                    and (result := record(head, operands, out)) is not None
                 ):
                     return result
                 if caller:
@@ -119,17 +121,23 @@ def _write(
     if VERBOSE or len(values) > _MAX_VALUES or not (form.allocates and ordered and plain):
         return None
     writer = _ShortcutWriter(form, arguments, [*feeds, *[None] * (len(values) - len(feeds))], site.holes)
-    first = [*writer.unpack(), *writer.numbers(), *writer.by_outline()]
-    checks = [*writer.inspect(), *writer.find(), *writer.compare_spans(), *writer.stream(), *writer.learn()]
-    body = ["try:", *_indented([*first, *checks]), "except REFUSALS: return None", *writer.launch()]
-    names = writer.names | {
-        "site": site,
-        "find": site.calls.entries.get,
-        "replay": site.replay,
-        "family": family,
-    }
-    exec(_compile("\n    ".join(["def shortcut(operands, out):", *body])), names)
-    return names.pop("shortcut")
+    source = writer.source
+    source.names |= {"site": site, "find": site.calls.entries.get, "replay": site.replay, "family": family}
+    before_launch = (
+        writer.unpack,
+        writer.numbers,
+        writer.by_outline,
+        writer.inspect,
+        writer.find,
+        writer.compare_spans,
+        writer.stream,
+        writer.learn,
+    )
+    for step in before_launch:
+        source.add(*filter(None, step()))
+    source.return_none_on("REFUSALS")
+    source.add(*writer.launch())
+    return source.define()
 
 
 class _ShortcutWriter:
@@ -143,12 +151,9 @@ class _ShortcutWriter:
         self.arrays = {n: library for n, library in enumerate(form.libraries) if library}
         self.results = range(self.count, self.count + form.results)
         self.outline = None if form.shifted else form.engine.outliner([*self.arrays.values()])
-        self.names: dict[str, Any] = {
-            "REFUSALS": _REFUSALS,
-            "scalar_type": scalar_type,
-            "now": now,
-            "form": form,
-        }
+        self.source = FunctionSource("shortcut", "operands", "out")
+        self.names = self.source.names
+        self.names |= {"REFUSALS": _REFUSALS, "scalar_type": scalar_type, "now": now, "form": form}
 
     def _lines(self, n: int, text: str, names: dict[str, Any]) -> list[str]:
         self.names |= {name.replace("#", str(n)): value for name, value in names.items()}
@@ -197,7 +202,7 @@ class _ShortcutWriter:
             inputs, words = sum(n not in self.outs for n in self.arrays), self._words("v#")
             yield f"if hit := known.get(seen := outline({inputs}, {_each('v#', self.arrays)})):"
             yield "    site.latest = call = hit[0]"
-            yield from _indented([*self._allocate(), f"if not hit[1]({words}): {self._return()}"])
+            yield from indented([*self._allocate(), f"if not hit[1]({words}): {self._return()}"])
 
     def learn(self) -> Iterator[str]:
         """A dtype is known by its address, which is sound for those that the shortcut keeps alive."""
@@ -260,10 +265,6 @@ class _ShortcutWriter:
             self.names["reports"] = self.form.engine.reports
             lines.insert(0, "if reports.flag[0]: reports.raise_any()")
         return lines
-
-
-def _indented(lines: Iterable[str]) -> list[str]:
-    return [f"    {line}" for line in lines if line]
 
 
 def _each(template: str, numbers: Iterable[int]) -> str:

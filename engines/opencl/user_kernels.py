@@ -13,8 +13,8 @@ from ...memory.dtypes import F16, F32, S8, S16, S32, U8, U16, U32, DataType, dat
 from ...memory.errors import InvalidArguments, Unimplemented
 from ...memory.storage import Buffer, Memory
 from ...primitives.descriptors.operations import Reorder
-from ..calls.arguments import Arguments, named
-from ..calls.site import Site
+from ..calls.arguments import Arguments
+from ..calls.compiled import CompiledCall
 from ..executable import Executable
 from ..gpu.user_kernels import IMAGE, OPAQUE, POINTER, Runtime, UserKernel
 from ..transfer import across_engines
@@ -46,10 +46,26 @@ class Image:
     handle: Any
 
 
+class _StagingCall(CompiledCall):
+    """The reorder between a user's tensor and the memory that has an image's bytes."""
+
+    def __init__(self, engine: Any) -> None:
+        super().__init__()
+        self._engine = engine
+
+    def operand_name(self, head: Any, count: int, index: int) -> str:
+        return "src"
+
+    def build(self, head: Any, arguments: Arguments, terms: list[Any], devices: list[Any]) -> Executable:
+        op = Reorder(*terms)
+        transfer = across_engines(op, arguments, devices, self._engine)
+        return transfer or arguments.engine(devices, self._engine).implement(op)
+
+
 class OpenClRuntime(Runtime):
     def __init__(self, engine: Any) -> None:
         super().__init__(engine)
-        self._site = Site()
+        self._staging_call = _StagingCall(engine)
         device, self.queue = engine.device, engine.stream.handle
         self.max_work_group_size, self.max_work_item_sizes = (
             device.max_work_group_size,
@@ -128,15 +144,7 @@ class OpenClRuntime(Runtime):
         return stream, Memory(desc, self.engine, self.engine.allocate(desc.nbytes, stream))
 
     def _reorder(self, src: Any, dst: Any, stream: Any) -> None:
-        arguments = Arguments([src], [dst], named("src"))
-
-        def build(descs: list[Any], devices: list[Any]) -> Executable:
-            op = Reorder(*descs)
-            return across_engines(op, arguments, devices, self.engine) or arguments.engine(
-                devices, self.engine
-            ).implement(op)
-
-        self._site.prepared(None, arguments, build)(arguments, stream)
+        self._staging_call.run_generally(None, [src], [dst], stream)
 
     def convert(self, kind: str, value: Any) -> Any:
         return self._image(value).handle if kind == IMAGE else super().convert(kind, value)

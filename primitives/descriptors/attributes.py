@@ -8,28 +8,13 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
-import numpy as np
-
 from ...memory.desc import MemoryDesc, integer
 from ...memory.errors import InvalidArguments
 from ..graph.indexing import as_block
+from ..graph.promotion import NUMBERS, as_number
 from ..scalar.functions.catalogue import binary_name, parameters, unary_name
 
 DescOrNumber = MemoryDesc | float  # a tensor that is passed to execute, or a constant
-
-
-NUMBERS = (int, float, np.generic)
-
-
-def as_number(value: Any, name: str = "a scalar") -> Any:
-    """`value` as a Python number, or None."""
-    if value is None or type(value) in (bool, int, float):
-        return value
-    if isinstance(value, np.generic) and isinstance(value.item(), int | float):
-        return value.item()
-    if isinstance(value, int | float):
-        return int(value) if isinstance(value, int) else float(value)
-    raise InvalidArguments(f"{name} must be a number, not {value!r}")
 
 
 def tensor(value: Any, name: str) -> MemoryDesc:

@@ -8,26 +8,16 @@ from typing import Any
 
 from ...memory.desc import MemoryDesc
 from ...memory.errors import InvalidArguments
-from ...memory.tags import row_major
-from ..graph.compositions import Normalizing, Reducing, Sharing, checked_eps, flag
-from ..graph.joins import Join
-from ..graph.pointwise import (
-    BinaryFunction,
-    Move,
-    Pointwise,
-    UnaryFunction,
-    UnaryGradient,
-    WeightedSum,
-    Where,
-    checked_axis,
-)
-from ..graph.reductions import as_axes
+from .. import ops
+from ..graph.axes import as_axes, checked_axis
+from ..graph.indexing import as_block
+from ..graph.promotion import as_number
+from ..ops.reductions import DEFAULT_EPS, checked_eps, checked_flag
 from ..scalar.functions.catalogue import binary_name, check_backward, parameters, unary_name
 from .attributes import Attr, DescOrNumber, tensor, term
-from .operation import Operation, present
+from .operation import Operation
 
 MAX_INPUTS = 65_536
-_EPS = {"layer_norm": 1e-5, "rms_norm": 1e-6}
 
 
 def checked_sources(srcs: Any, name: str = "srcs") -> Sequence[Any]:
@@ -50,6 +40,8 @@ class Reorder(Operation):
     """
 
     kind = "reorder"
+    _function = ops.reorder
+
     src: MemoryDesc
     dst: MemoryDesc | None = None
     attr: Attr | None = None
@@ -57,18 +49,15 @@ class Reorder(Operation):
     def __post_init__(self) -> None:
         self._settle(src=tensor(self.src, "src"))
 
-    def _sources(self) -> Sequence[DescOrNumber]:
-        return (self.src,)
-
-    def _node(self) -> Pointwise:
-        return Move(layout=row_major(len(self.src.shape)).tag)
-
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Concat(Operation):
     """Join tensors along an axis."""
 
     kind = "concat"
+    _function = ops.concat
+    _source_fields = ("srcs",)
+
     srcs: Sequence[MemoryDesc]
     axis: int = 0
     dst: MemoryDesc | None = None
@@ -78,18 +67,16 @@ class Concat(Operation):
         srcs = _tensors(self.srcs)
         self._settle(srcs=srcs, axis=checked_axis(self.axis, len(srcs[0].shape)))
 
-    def _sources(self) -> Sequence[DescOrNumber]:
-        return self.srcs
-
-    def _node(self) -> Pointwise:
-        return Join(self.axis)
-
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Sum(Operation):
     """Add tensors of one shape, each times its scale, from the first to the last."""
 
     kind = "sum"
+    _function = ops.weighted_sum
+    _source_fields = ("srcs",)
+    _parameter_fields = ("scales",)
+
     srcs: Sequence[MemoryDesc]
     scales: Sequence[float] | None = None
     dst: MemoryDesc | None = None
@@ -99,15 +86,6 @@ class Sum(Operation):
         srcs = _tensors(self.srcs)
         scales = sum_scales(self.scales, len(srcs))
         self._settle(srcs=srcs, scales=scales and tuple(term(scale, "a scale") for scale in scales))
-
-    def _sources(self) -> Sequence[DescOrNumber]:
-        return self.srcs
-
-    def _parameters(self) -> Sequence[Any]:
-        return self.scales or [None] * len(self.srcs)
-
-    def _node(self) -> Pointwise:
-        return WeightedSum(given=present(self._parameters()))
 
 
 def sum_scales(scales: Any, count: int) -> tuple[Any, ...] | None:
@@ -126,6 +104,9 @@ class Eltwise(Operation):
     """Apply a function to each element."""
 
     kind = "eltwise"
+    _function = ops.unary
+    _parameter_fields = ("alpha", "beta")
+
     name: str
     src: MemoryDesc
     dst: MemoryDesc | None = None
@@ -134,19 +115,10 @@ class Eltwise(Operation):
     attr: Attr | None = None
 
     def __post_init__(self) -> None:
-        self._settle(src=tensor(self.src, "src"), **_function(self))
-
-    def _sources(self) -> Sequence[DescOrNumber]:
-        return (self.src,)
-
-    def _parameters(self) -> Sequence[Any]:
-        return self.alpha, self.beta
-
-    def _node(self) -> Pointwise:
-        return UnaryFunction(self.name, given=present(self._parameters()))
+        self._settle(src=tensor(self.src, "src"), **_checked_function(self))
 
 
-def _function(op: Eltwise | EltwiseBackward) -> dict[str, Any]:
+def _checked_function(op: Eltwise | EltwiseBackward) -> dict[str, Any]:
     given = (
         None if value is None else term(value, name)
         for name, value in (("alpha", op.alpha), ("beta", op.beta))
@@ -160,6 +132,10 @@ class EltwiseBackward(Operation):
     """The gradient of an eltwise function. `data` is its source, or with `from_dst` its result."""
 
     kind = "eltwise_backward"
+    _function = ops.unary_backward
+    _source_fields = ("diff_dst", "data")
+    _parameter_fields = ("alpha", "beta")
+
     name: str
     diff_dst: MemoryDesc
     data: MemoryDesc
@@ -173,18 +149,9 @@ class EltwiseBackward(Operation):
     def __post_init__(self) -> None:
         if not isinstance(self.from_dst, bool):
             raise InvalidArguments(f"from_dst is True or False, not {self.from_dst!r}")
-        function = _function(self)
+        function = _checked_function(self)
         check_backward(self.name, self.from_dst, function["alpha"])
         self._settle(diff_dst=tensor(self.diff_dst, "diff_dst"), data=tensor(self.data, "data"), **function)
-
-    def _sources(self) -> Sequence[DescOrNumber]:
-        return self.diff_dst, self.data
-
-    def _parameters(self) -> Sequence[Any]:
-        return self.alpha, self.beta
-
-    def _node(self) -> Pointwise:
-        return UnaryGradient(self.name, self.from_dst, given=present(self._parameters()))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -192,6 +159,9 @@ class Binary(Operation):
     """Combine two tensors, or a tensor and a number, broadcasting as NumPy does."""
 
     kind = "binary"
+    _function = ops.binary
+    _source_fields = ("a", "b")
+
     name: str
     a: DescOrNumber
     b: DescOrNumber
@@ -201,20 +171,7 @@ class Binary(Operation):
     overflow: str = "saturate"
 
     def __post_init__(self) -> None:
-        name = binary_node(self.name, self.overflow).name
-        self._settle(name=name, a=term(self.a, "a"), b=term(self.b, "b"))
-
-    def _sources(self) -> Sequence[DescOrNumber]:
-        return self.a, self.b
-
-    def _node(self) -> Pointwise:
-        return binary_node(self.name, self.overflow)
-
-
-def binary_node(name: Any, overflow: Any) -> BinaryFunction:
-    if not isinstance(overflow, str) or overflow not in ("saturate", "wrap"):
-        raise InvalidArguments(f"overflow is 'saturate' or 'wrap', not {overflow!r}")
-    return BinaryFunction(binary_name(name), overflow == "wrap")
+        self._settle(name=binary_name(self.name), a=term(self.a, "a"), b=term(self.b, "b"))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -222,6 +179,9 @@ class Select(Operation):
     """Take `a` where the condition is not zero and `b` elsewhere, broadcasting all three."""
 
     kind = "select"
+    _function = ops.select
+    _source_fields = ("condition", "a", "b")
+
     condition: DescOrNumber
     a: DescOrNumber
     b: DescOrNumber
@@ -231,19 +191,9 @@ class Select(Operation):
     def __post_init__(self) -> None:
         self._settle(condition=term(self.condition, "condition"), a=term(self.a, "a"), b=term(self.b, "b"))
 
-    def _sources(self) -> Sequence[DescOrNumber]:
-        return self.condition, self.a, self.b
-
-    def _node(self) -> Pointwise:
-        return Where()
-
 
 class _OverRows(Operation):
-    src: MemoryDesc
     list_name = "reduction"
-
-    def _sources(self) -> Sequence[DescOrNumber]:
-        return (self.src,)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -251,6 +201,8 @@ class Reduction(_OverRows):
     """Reduce along some axes, all of them by default, or within each block."""
 
     kind = "reduction"
+    _function = ops.reduce
+
     name: str
     src: MemoryDesc
     axis: int | Sequence[int] | None = None
@@ -262,12 +214,13 @@ class Reduction(_OverRows):
     ddof: float = 0
 
     def __post_init__(self) -> None:
-        node = self._node().node
-        fields = {name: getattr(node, name) for name in ("axis", "keepdims", "block", "ddof")}
-        self._settle(src=tensor(self.src, "src"), **fields)
-
-    def _node(self) -> Reducing:
-        return Reducing.checked(self.name, self.axis, self.keepdims, self.block, self.ddof)
+        self._settle(
+            src=tensor(self.src, "src"),
+            axis=as_axes(self.axis),
+            keepdims=checked_flag(self.keepdims, "keepdims"),
+            block=as_block(self.block),
+            ddof=as_number(self.ddof, "ddof"),
+        )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -275,6 +228,8 @@ class Softmax(_OverRows):
     """exp(src) over its sum along some axes, or the logarithm of that."""
 
     kind = "softmax"
+    _function = ops.softmax
+
     src: MemoryDesc
     axis: int | Sequence[int] | None = -1
     dst: MemoryDesc | None = None
@@ -283,10 +238,7 @@ class Softmax(_OverRows):
     log: bool = False
 
     def __post_init__(self) -> None:
-        self._settle(src=tensor(self.src, "src"), axis=as_axes(self.axis), log=flag(self.log, "log"))
-
-    def _node(self) -> Pointwise:
-        return Sharing(as_axes(self.axis), self.log)
+        self._settle(src=tensor(self.src, "src"), axis=as_axes(self.axis), log=checked_flag(self.log, "log"))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -294,6 +246,9 @@ class Normalization(_OverRows):
     """A "layer_norm" or an "rms_norm" along some axes. By default, their `eps` are 1e-5 and 1e-6."""
 
     kind = "normalization"
+    _function = ops.normalize
+    _parameter_fields = ("eps", "weight", "bias")
+
     name: str
     src: MemoryDesc
     weight: DescOrNumber | None = None
@@ -305,14 +260,10 @@ class Normalization(_OverRows):
     eps: DescOrNumber | None = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.name, str) or self.name not in _EPS:
-            raise InvalidArguments(f"unknown normalization {self.name!r}; the names are {' '.join(_EPS)}")
+        if not isinstance(self.name, str) or self.name not in DEFAULT_EPS:
+            raise InvalidArguments(
+                f"unknown normalization {self.name!r}; the names are {' '.join(DEFAULT_EPS)}"
+            )
         given = {name: term(x, name) for name in ("weight", "bias") if (x := getattr(self, name)) is not None}
-        eps = _EPS[self.name] if self.eps is None else checked_eps(term(self.eps, "eps"))
+        eps = DEFAULT_EPS[self.name] if self.eps is None else checked_eps(term(self.eps, "eps"))
         self._settle(src=tensor(self.src, "src"), axis=as_axes(self.axis), eps=eps, **given)
-
-    def _parameters(self) -> Sequence[Any]:
-        return self.eps, self.weight, self.bias
-
-    def _node(self) -> Pointwise:
-        return Normalizing(self.name, as_axes(self.axis), given=present((self.weight, self.bias)))

@@ -19,6 +19,10 @@ class Reinterpret(Pointwise):
 
     kind = "view"
 
+    @property
+    def narrows(self) -> bool:
+        return True
+
     def lower(self, mode: Mode, *inputs: Source) -> Element:
         return stored(inputs[0].exact().bits, mode.result)
 

@@ -15,6 +15,7 @@ from .node import Info, Node, input_info
 class Custom(Node):
     """It is never lowered: its inputs are stored, and it is a stage of its own."""
 
+    is_pure = False
     name: str
     describe: Callable[..., MemoryDesc]
     run: Callable[..., None]

@@ -8,19 +8,30 @@ from .node import Info, Input, Node, Spec, input_info
 
 
 class Dataflow:
-    """Values are numbered. Each has a node, the numbers of that node's inputs, and what was inferred."""
+    """A graph's values are numbered. Each has a node, the numbers of its sources, and what was inferred."""
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self.sources: list[tuple[int, ...]] = []
         self.infos: list[Info] = []
         self.inputs: dict[int, Spec] = {}
+        self._numbers: dict[tuple[Node, tuple[int, ...]], int] = {}  # of the values that `add` may give again
 
     def input(self, spec: Spec, name: str = "") -> int:
         self.inputs[len(self.nodes)] = spec
         return self._append(Input(name), (), input_info(spec))
 
     def add(self, node: Node, *sources: int) -> int:
+        """Return the number of a node's value. An equal node with the same sources is that very value."""
+        if not node.is_pure:
+            return self.append(node, *sources)
+        number = self._numbers.get((node, sources))
+        if number is None:
+            number = self._numbers[node, sources] = self.append(node, *sources)
+        return number
+
+    def append(self, node: Node, *sources: int) -> int:
+        """Add a node as the last value, even if there is an equal one. A pass that copies a graph uses it."""
         return self._append(node, sources, node.infer([self.infos[source] for source in sources]))
 
     def _append(self, node: Node, sources: tuple[int, ...], info: Info) -> int:
@@ -30,8 +41,11 @@ class Dataflow:
         return len(self.nodes) - 1
 
     def truncate(self, count: int) -> None:
+        """Remove all values but the first `count`."""
         for number in range(count, len(self.nodes)):
             self.inputs.pop(number, None)
+        while self._numbers and next(reversed(self._numbers.values())) >= count:
+            self._numbers.popitem()
         del self.nodes[count:], self.sources[count:], self.infos[count:]
 
     def __copy__(self) -> Dataflow:
@@ -43,7 +57,10 @@ class Dataflow:
         """The same nodes, inferred afresh from other inputs."""
         flow, remaining = Dataflow(), iter(specs)
         for node, sources in zip(self.nodes, self.sources, strict=True):
-            flow.input(next(remaining), node.name) if isinstance(node, Input) else flow.add(node, *sources)
+            if isinstance(node, Input):
+                flow.input(next(remaining), node.name)
+            else:
+                flow.append(node, *sources)
         return flow
 
     def summary(self, outputs: Sequence[int]) -> str:

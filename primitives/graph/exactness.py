@@ -21,10 +21,11 @@ from ...memory.desc import MemoryDesc
 from ...memory.dtypes import BOOL, S64, U64, DataType
 from ..scalar.overflow import holds
 from .casts import Truncate
+from .catalogued import BinaryFunction, CatalogueNode
 from .dataflow import Dataflow
 from .node import Input, Node
 from .overflows import MASKS, Fits, Flag, Lost, TotalFlag, Wrapping, can_wrap
-from .pointwise import BinaryFunction, CatalogueNode, Move, Pointwise, WeightedSum, Where
+from .pointwise import Move, Pointwise, WeightedSum, Where
 from .ranges import is_carried, moved_positions, ranges_of
 from .reductions import Reduce
 from .rewritten import Rewritten
@@ -196,7 +197,7 @@ class _ExactRewriter:
 
     def read(self, source: int, use: _Use) -> int:
         if use is _Use.EXACT and source in self._flags:
-            self.flow.add(Fits(), self._flags[source])
+            self.flow.append(Fits(), self._flags[source])
         return self._values[source, self._uses.form_for(source, use)]
 
     def add(self, number: int, form: _IntegerForm) -> None:
@@ -206,7 +207,7 @@ class _ExactRewriter:
         if isinstance(node, Input):
             value = self.flow.input(self._old.inputs[number], node.name)
         elif form is _IntegerForm.SATURATED:
-            value = self.flow.add(node, *inputs)
+            value = self.flow.append(node, *inputs)
         elif form is _IntegerForm.OTHER_CARRIER:
             value = self._in_other_carrier(node, held, inputs)
         else:
@@ -224,7 +225,7 @@ class _ExactRewriter:
 
     def _in_other_carrier(self, node: Node, held: DataType, inputs: Sequence[int]) -> int:
         assert isinstance(node, Pointwise)
-        return self.flow.add(replace(node, dtype=_other_carrier(held), carry=None), *inputs)
+        return self.flow.append(replace(node, dtype=_other_carrier(held), carry=None), *inputs)
 
     def _wrapped(
         self, node: Node, carrier: DataType | None, inputs: Sequence[int], flags: dict[int, int]

@@ -27,6 +27,7 @@ class ForeignFunction(NamedTuple):
 @dataclass(frozen=True)
 class ForeignCall(Pointwise):
     folds_along = False
+    is_pure = False
     function: ForeignFunction
     _geometry = broadcasting
 

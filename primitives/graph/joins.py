@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from ...memory.dtypes import DataType
 from ...memory.errors import InvalidArguments
 from ..scalar.elements import Element, Source, stored
+from .axes import broadcast, checked_axis
 from .indexing import Index, aligned, along
 from .node import Info, Mode, Node, Seams, Shape
-from .pointwise import Move, ShapeAndMaps, broadcast, checked_axis
+from .pointwise import Move, ShapeAndMaps
 from .views import Key, spelled_key
 
 

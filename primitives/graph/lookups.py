@@ -15,9 +15,10 @@ from ...memory.errors import InvalidArguments, OutOfRange
 from ..scalar import arithmetic
 from ..scalar.elements import Element, Source, choose, floating, integer, stored
 from ..scalar.expression import Value, at_least, at_most, constant, select
+from .axes import broadcast, checked_axis
 from .indexing import Index, IndexMap, aligned, along
 from .node import Info, Limit, Mode, Node, Shape
-from .pointwise import Pointwise, ShapeAndMaps, broadcast, checked_axis
+from .pointwise import Pointwise, ShapeAndMaps
 
 STRIDE_BIAS = 1 << 62  # added to a table's strides, as counters are not negative
 

@@ -85,6 +85,8 @@ class Node:
     kind: ClassVar[str]
     # Whether it may share a kernel with a reduction, whose spare lanes compute on values that are not there.
     folds_along: ClassVar[bool] = True
+    # Whether its value follows from its inputs alone, which a user's own code need not.
+    is_pure: ClassVar[bool] = True
 
     @property
     def label(self) -> str:

@@ -17,8 +17,9 @@ from ..scalar.elements import Element, Source, boolean
 from ..scalar.expression import Value, branch, select
 from ..scalar.functions.catalogue import BINARY
 from ..scalar.reductions import Row
+from .catalogued import BinaryFunction, UnaryFunction
 from .node import Info, Limit, Mode, Node
-from .pointwise import BinaryFunction, Pointwise, UnaryFunction, WeightedSum, Where, broadcasting
+from .pointwise import Pointwise, WeightedSum, Where, broadcasting
 from .reductions import Reduce
 
 MASKS = ("bitwise_and", "remainder")  # functions whose value may need only the low bits of an operand

@@ -3,12 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
+
+from ...memory.desc import MemoryDesc
 from ...memory.dtypes import BOOL, F32, S16, S32, S64, U64, DataType, category, promote
 from ...memory.errors import InvalidArguments
-from .node import Info
+from .node import Info, Spec
 
 NUMBER_KINDS = (bool, int, float)
+NUMBERS = (int, float, np.generic)
+
+
+def as_number(value: Any, name: str = "a scalar") -> Any:
+    """`value` as a Python number, or None."""
+    if value is None or type(value) in (bool, int, float):
+        return value
+    if isinstance(value, np.generic) and isinstance(value.item(), int | float):
+        return value.item()
+    if isinstance(value, int | float):
+        return int(value) if isinstance(value, int) else float(value)
+    raise InvalidArguments(f"{name} must be a number, not {value!r}")
 
 
 def number_kind(dtype: DataType) -> type:
@@ -27,6 +43,11 @@ def scalar_type(number: float) -> DataType:
     if number >> 64:
         raise InvalidArguments("an integer operand must fit 64 bits; pass a float")
     return U64
+
+
+def spec_of(operand: MemoryDesc | float) -> Spec:
+    """Return what a graph's input is made from: a tensor's descriptor, or the type of a number."""
+    return operand if isinstance(operand, MemoryDesc) else scalar_type(operand)
 
 
 def result_type(inputs: Sequence[Info]) -> DataType:

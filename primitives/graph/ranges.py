@@ -7,9 +7,10 @@ from collections.abc import Sequence
 
 from ..scalar.overflow import RANGES, IntegerRange, holds, reach, span, total_range
 from . import lookups
+from .catalogued import BinaryFunction, UnaryFunction
 from .dataflow import Dataflow
 from .node import Info, Node, Shape
-from .pointwise import BinaryFunction, Move, Pointwise, UnaryFunction, WeightedSum, Where
+from .pointwise import Move, Pointwise, WeightedSum, Where
 from .reductions import Reduce
 
 _FEW, _MANY = 1 << 31, (1 << 63) - 1  # elements. One bound for all usual shapes lets them share a recipe.

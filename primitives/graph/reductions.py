@@ -5,9 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from ...memory.desc import integer, integers
 from ...memory.dtypes import BOOL, F32, F64, DataType
 from ...memory.errors import InvalidArguments
 from ...memory.tags import Layout, parse_layout
@@ -16,28 +14,12 @@ from ..scalar.elements import Element, Source, floating, stored
 from ..scalar.expression import Operand, Recorder
 from ..scalar.normalization import layer_statistics, rms_statistics
 from ..scalar.reductions import INGREDIENTS, REDUCTIONS, Row
+from .axes import Axes, checked_axes
 from .indexing import WHOLE, Frame, aligned, block_counts, full_block
 from .node import Info, Mode, Node
-from .pointwise import checked_axis
 
-Axes = int | tuple[int, ...] | None
 _TABLE = REDUCTIONS | INGREDIENTS
 _ROW_COST = 4  # of walking a row
-
-
-def as_axes(axis: Any) -> Axes:
-    """An integer, a tuple of them or None, before any rank is known."""
-    if axis is None or type(axis) is int:
-        return axis
-    return integers(axis, "axis") if isinstance(axis, Sequence) else integer(axis, "axis")
-
-
-def checked_axes(axis: Axes, rank: int) -> tuple[int, ...]:
-    given = range(rank) if axis is None else axis if isinstance(axis, tuple) else (axis,)
-    axes = sorted(checked_axis(each, rank) for each in given)
-    if len(set(axes)) < len(axes):
-        raise InvalidArguments(f"axis {axis} names a dimension twice")
-    return tuple(axes)
 
 
 @dataclass(frozen=True)

@@ -167,7 +167,9 @@ def with_reports(graph: Rewritten, checks: Sequence[Check], fatal: bool) -> tupl
     bounds_and_codes = {limit: [new.input(S64) for _ in range(3)] for limit in limits}
 
     def reporting(value: int, check: Check) -> int:
-        return new.add(Report(fatal), value, numbers[check.tested], address, *bounds_and_codes[check.limit])
+        return new.append(
+            Report(fatal), value, numbers[check.tested], address, *bounds_and_codes[check.limit]
+        )
 
     def read(edge: _Edge) -> int:
         value = numbers[edge.source]
@@ -177,12 +179,12 @@ def with_reports(graph: Rewritten, checks: Sequence[Check], fatal: bool) -> tupl
 
     for number, (node, sources) in enumerate(zip(flow.nodes, flow.sources, strict=True)):
         if number not in flow.inputs:
-            numbers[number] = new.add(node, *(read(_Edge(number, *each)) for each in enumerate(sources)))
+            numbers[number] = new.append(node, *(read(_Edge(number, *each)) for each in enumerate(sources)))
             origins += [number] * (len(new.nodes) - len(origins))
     end = len(flow.nodes)
     results = [(read(_Edge(end, position, node)), desc) for position, (node, desc) in enumerate(outputs)]
     for check in carried.get(None, ()):
-        unread = reporting(new.add(Move(dtype=BOOL), numbers[check.tested]), check)
+        unread = reporting(new.append(Move(dtype=BOOL), numbers[check.tested]), check)
         results.append((unread, new.infos[unread].desc))
     origins += [end - 1] * (len(new.nodes) - len(origins))
     return Rewritten(new, results, [earlier[origin] for origin in origins]), list(limits)

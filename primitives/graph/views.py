@@ -13,9 +13,10 @@ from typing import NamedTuple
 
 from ...memory.errors import InvalidArguments, OutOfRange
 from ...memory.tags import Layout, parse_layout
+from .axes import broadcast
 from .indexing import Index, IndexMap, aligned, along
 from .node import Info, Shape
-from .pointwise import Move, ShapeAndMaps, broadcast
+from .pointwise import Move, ShapeAndMaps
 
 
 class SliceItem(NamedTuple):

@@ -14,7 +14,7 @@ from ..graph.dataflow import Dataflow, live_nodes
 from ..graph.indexing import IndexMap, aligned, term_count
 from ..graph.joins import Join
 from ..graph.lookups import Lookup
-from ..graph.pointwise import Scaling
+from ..graph.quantization import Scaling
 from ..graph.views import ViewNode
 from . import cost as prices
 from .anchors import Anchor, anchor_of

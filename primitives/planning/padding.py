@@ -49,7 +49,7 @@ def with_padding(flow: Dataflow, node: int, desc: MemoryDesc) -> tuple[Dataflow,
     ):
         return flow, (node, desc)
     flow = copy.copy(flow)
-    value = flow.add(Move(dtype=desc.dtype), node)
-    padded = flow.add(Padding(tuple((0, gap) for gap in gaps)), value, flow.add(Zero(), value))
+    value = flow.append(Move(dtype=desc.dtype), node)
+    padded = flow.append(Padding(tuple((0, gap) for gap in gaps)), value, flow.append(Zero(), value))
     whole = MemoryDesc(desc.padded_shape, desc.dtype, desc.layout, strides=desc.strides, offset=desc.offset)
     return flow, (padded, whole)

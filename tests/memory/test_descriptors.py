@@ -1,12 +1,14 @@
 """Descriptors and operations as values: layouts, views, equality, repr and pickles."""
 
 import base64
+import collections
 import copy
 import dataclasses
 import itertools
 import math
 import pickle
 import pickletools
+import re
 
 import ml_dtypes
 import numpy as np
@@ -198,31 +200,56 @@ TAGS = st.text("abcdABCnhwoi0146", max_size=10) | st.from_regex(
 PAIRS = st.tuples(NUMBERS, NUMBERS)
 
 
-@settings(max_examples=budget(tw.engine(), 1000))
-@given(
-    st.just((5, 7)) | PAIRS | JUNK,
-    st.sampled_from([*BITS, *BITS, "f", None, 4, np.floating, object, complex]),
-    st.one_of(st.none(), st.just("any"), TAGS, st.text(), NUMBERS),
-    st.none() | PAIRS | JUNK,
-    st.none() | NUMBERS,
-)
-def test_construction_gives_a_sound_descriptor_or_our_error(shape, dtype, layout, strides, offset):
-    try:
-        desc = MemoryDesc(shape, dtype, layout, strides=strides, offset=offset)
-    except tw.InvalidArguments:
-        return
-    assert 0 <= desc.nbytes < 2**63
-    assert evaluated(desc) == desc
+def test_construction_gives_a_sound_descriptor_or_our_error():
+    outcomes = collections.Counter()
+
+    @settings(max_examples=budget(tw.engine(), 1000))
+    @given(
+        st.just((5, 7)) | PAIRS | JUNK,
+        st.sampled_from([*BITS, *BITS, "f", None, 4, np.floating, object, complex]),
+        st.one_of(st.none(), st.just("any"), TAGS, st.text(), NUMBERS),
+        st.none() | PAIRS | JUNK,
+        st.none() | NUMBERS,
+    )
+    def construct(shape, dtype, layout, strides, offset):
+        try:
+            desc = MemoryDesc(shape, dtype, layout, strides=strides, offset=offset)
+        except tw.InvalidArguments:
+            assert not (shape == (5, 7) and dtype in BITS and layout is strides is offset is None)
+            outcomes["refused"] += 1
+            return
+        outcomes["accepted"] += 1
+        assert 0 <= desc.nbytes < 2**63
+        assert evaluated(desc) == desc
+
+    construct()
+    assert outcomes["accepted"] >= 10 and outcomes["refused"] >= 10
 
 
-@settings(max_examples=budget(tw.engine(), 500))
-@given(TAGS)
-def test_an_accepted_tag_gives_a_dense_layout(tag):
-    try:
-        desc = MemoryDesc((5, 7), "u8", tag)
-    except tw.InvalidArguments:
-        return
-    assert desc.nbytes == math.prod(desc.padded_shape) >= 35
+def is_a_matrix_tag(tag):
+    """Each of two letters stands once, as a capital if it has blocks. Those follow, each with its size."""
+    found = re.fullmatch(r"([abAB]{2})((?:[1-9][0-9]?[ab]){0,4})", tag)
+    if not found or sorted(found[1].lower()) != ["a", "b"]:
+        return False
+    return {letter.lower() for letter in found[1] if letter.isupper()} == set(re.findall("[ab]", found[2]))
+
+
+def test_a_well_formed_tag_is_accepted_and_any_accepted_one_is_dense():
+    accepted = []
+
+    @settings(max_examples=budget(tw.engine(), 500))
+    @given(TAGS | st.from_regex(r"(aB|Ba|Ab|AB|BA)([1-9][0-9]?[ab]){1,3}", fullmatch=True))
+    def construct(tag):
+        try:
+            desc = MemoryDesc((5, 7), "u8", tag)
+        except tw.InvalidArguments:
+            assert not is_a_matrix_tag(tag)
+            return
+        accepted.append(tag)
+        assert desc.nbytes == math.prod(desc.padded_shape) >= 35
+
+    construct()
+    assert sum(map(is_a_matrix_tag, accepted)) >= 20
 
 
 MATRIX, ROW = MemoryDesc((4, 6), "f32"), MemoryDesc((6,), "f32")

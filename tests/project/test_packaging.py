@@ -1,6 +1,7 @@
 """What is installed, and what imports what."""
 
 import ast
+import collections
 import graphlib
 import importlib.util
 import re
@@ -107,6 +108,57 @@ def test_each_layer_imports_only_those_before_it():
     assert [(name, other) for name, other in pairs if other.split(".")[0] in LAYERS[:-1]] == []
     inner = [(name, other) for name, other in pairs if other.split(".")[0] == "tilewise"]
     assert inner and [pair for pair in inner if level(pair[1]) > level(pair[0].replace("/", "."))] == []
+
+
+# Within a layer, each of these imports none that comes after it.
+FLOORS = {
+    "primitives": ["scalar", "graph", "ops", "planning", "descriptors"],
+    "engines/cpu": ["kernels", "runtime", "schedule"],
+    "engines/gpu": ["kernels", "schedule"],
+    "": ["functions", "numpy", "graphs", "fuse", "jit"],
+}
+
+
+@pytest.mark.parametrize("folder", FLOORS)
+def test_each_floor_of_a_layer_imports_only_those_below_it(folder):
+    prefixes = [f"tilewise/{folder}/{floor}/".replace("//", "/") for floor in FLOORS[folder]]
+    for height, prefix in enumerate(prefixes):
+        modules = [name for name in MODULES if name.startswith(prefix)]
+        above = tuple(each.replace("/", ".") for each in prefixes[height + 1 :])
+        upward = [(name, each) for name in modules for each in imports(name) if f"{each}.".startswith(above)]
+        assert len(modules) > 1 and upward == []
+
+
+def classes():
+    for name, path in MODULES.items():
+        yield from (
+            (name, node) for node in ast.parse(path.read_text()).body if isinstance(node, ast.ClassDef)
+        )
+
+
+def test_no_class_name_is_defined_twice():
+    counts = collections.Counter(node.name.lstrip("_") for _, node in classes())
+    assert len(counts) > 200 and [name for name, count in counts.items() if count > 1] == []
+
+
+def test_only_ops_makes_the_nodes_of_a_front_end():
+    nodes = {"Node"}
+    while derived := {c.name for _, c in classes() if nodes & set(map(ast.unparse, c.bases))} - nodes:
+        nodes |= derived
+    lower = (
+        "tilewise/memory/",
+        "tilewise/engines/",
+        *(f"tilewise/primitives/{x}/" for x in FLOORS["primitives"][:-1]),
+    )
+    calls = [
+        (name, ast.unparse(node.func))
+        for name, path in MODULES.items()
+        if not name.startswith(lower)
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Call) and not ast.unparse(node.func).startswith("ast.")
+    ]
+    assert {"Roll", "Reduce"} < nodes and len(calls) > 1000
+    assert [(name, callee) for name, callee in calls if callee.rpartition(".")[2] in nodes] == []
 
 
 def test_no_module_imports_in_a_circle():

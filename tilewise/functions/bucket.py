@@ -6,10 +6,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ..engines.calls.arguments import Arguments, named
-from ..engines.calls.shortcut import Shortcuts
-from ..engines.calls.site import Site
-from ..engines.engine import checked_engine
+from ..engines.calls.arguments import Arguments
+from ..engines.calls.compiled import CompiledCall
+from ..engines.engine import Engine, checked_engine
 from ..engines.executable import Executable
 from ..memory.adapters.adapter import Adapter
 from ..memory.arrays import NUMPY, Array
@@ -17,10 +16,33 @@ from ..memory.desc import MemoryDesc
 from ..memory.dtypes import TypeName, data_type, promote
 from ..memory.errors import InvalidArguments
 from ..memory.storage import Memory
-from ..primitives.descriptors.attributes import as_number
 from ..primitives.descriptors.operations import Binary, Reorder, checked_sources
+from ..primitives.graph.promotion import as_number
 from ..primitives.planning.plan import side_by_side
 from .elementwise import binary, select
+
+
+class _Packing(CompiledCall):
+    """The call that copies each tensor to its part of a buffer. A scale may follow the tensors."""
+
+    def __init__(self, parts: Sequence[MemoryDesc], flat: MemoryDesc, engine: Engine) -> None:
+        super().__init__()
+        self._parts, self._flat, self._engine = parts, flat, engine
+
+    def operand_name(self, head: Any, count: int, index: int) -> str:
+        return f"tensors[{index}]" if index < len(self._parts) else "scale"
+
+    def build(self, head: Any, arguments: Arguments, terms: list[Any], devices: list[Any]) -> Executable:
+        scale = terms[len(self._parts)] if arguments.inputs > len(self._parts) else None
+        plans = []
+        for index, (desc, part) in enumerate(zip(terms, self._parts, strict=False)):
+            if getattr(desc, "shape", None) != part.shape:
+                raise InvalidArguments(
+                    f"tensors[{index}] is {desc}, but the bucket has room for {part.shape}"
+                )
+            op = Reorder(desc, part) if scale is None else Binary("mul", desc, scale, part)
+            plans.append(op.plan)
+        return arguments.engine(devices, self._engine).generate(side_by_side(plans, self._flat), "pack")
 
 
 class Bucket:
@@ -37,8 +59,7 @@ class Bucket:
     """
 
     def __init__(self, tensors: Sequence[Array], dtype: TypeName | None = None, alignment: int = 64) -> None:
-        self._names = named("tensors[]", "scale", count=len(checked_sources(tensors, "tensors")))
-        arguments = Arguments(tensors, (), self._names)
+        arguments = Arguments(checked_sources(tensors, "tensors"), (), lambda index: f"tensors[{index}]")
         descs, devices = arguments.describe()
         if None in devices:
             raise InvalidArguments(f"{arguments.name(devices.index(None))} is a number, not a tensor")
@@ -53,7 +74,8 @@ class Bucket:
             self._parts.append(MemoryDesc(desc.shape, dtype, offset=size))
             size += -(-math.prod(desc.shape) // grain) * grain
         self.engine = checked_engine(arguments.engine(devices))
-        self._flat, self._site, self._shortcuts = MemoryDesc((size,), dtype), Site(), Shortcuts()
+        self._flat = MemoryDesc((size,), dtype)
+        self._packing = _Packing(self._parts, self._flat, self.engine)
         self.buffer = self._allocate(arguments.kinds[0][0], devices[0])
         select(False, self.buffer, 0.0, out=self.buffer)
 
@@ -68,22 +90,7 @@ class Bucket:
         if len(checked_sources(tensors, "tensors")) != len(self._parts):
             raise InvalidArguments(f"the bucket holds {len(self._parts)} tensors, not {len(tensors)}")
         factor = () if scale is None else (float(as_number(scale, "scale")),)
-        operands = (*tensors, *factor)
-        if self._shortcuts.run(None, operands, self.buffer) is not None:
-            return
-        arguments = Arguments(operands, (self.buffer,), self._names)
-
-        def build(terms: list[Any], devices: list[Any]) -> Executable:
-            plans = []
-            for index, (desc, part) in enumerate(zip(terms, self._parts, strict=False)):
-                if getattr(desc, "shape", None) != part.shape:
-                    raise InvalidArguments(
-                        f"tensors[{index}] is {desc}, but the bucket has room for {part.shape}"
-                    )
-                plans.append((Binary("mul", desc, factor[0], part) if factor else Reorder(desc, part)).plan)
-            return arguments.engine(devices, self.engine).generate(side_by_side(plans, self._flat), "pack")
-
-        self._site.prepared(None, arguments, build, self._shortcuts)(arguments)
+        self._packing.run((*tensors, *factor), (self.buffer,))
 
     def scale(self, factor: float, *, out: Array | None = None) -> Any:
         """Multiply the buffer by `factor`, in place or into `out`, and give the one that was written."""

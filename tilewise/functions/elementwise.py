@@ -1,4 +1,4 @@
-"""The array functions.
+"""The array functions that move, join and combine elements.
 
 An operand is an array of any supported library, a Memory or a number. The result is of the first array's
 kind and on its device, or a Memory if it is blocked or packed. With `out`, type and layout come from it.
@@ -8,96 +8,35 @@ from __future__ import annotations
 
 import functools
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ..engines.calls.arguments import named
 from ..memory.arrays import Array
-from ..memory.dtypes import S8, TypeName
+from ..memory.dtypes import TypeName
 from ..memory.errors import InvalidArguments
-from ..memory.tags import row_major
-from ..primitives.descriptors import operations as ops
-from ..primitives.descriptors.attributes import NUMBERS, Attr, Scale, as_number
-from ..primitives.descriptors.operation import Operation, present
-from ..primitives.graph import pointwise as nodes
-from ..primitives.graph.joins import Join
-from ..primitives.scalar.functions.catalogue import BINARY, UNARY, check_backward, parameters, unary_name
-from .calling import (
-    FUNCTIONS,
-    ArrayFunction,
-    Symbolic,
-    TensorLike,
-    TensorOrNumber,
-    block_option,
-    checked,
-    filled,
-    generally,
-    run,
+from ..primitives import ops
+from ..primitives.descriptors import operations as records
+from ..primitives.graph.promotion import NUMBERS, as_number
+from ..primitives.scalar.functions.catalogue import (
+    BINARY,
+    UNARY,
+    Function,
+    check_backward,
+    parameters,
+    unary_name,
 )
-
-
-def _parameter_names(given: Sequence[bool]) -> list[str]:
-    return [name for name, there in zip(("alpha", "beta"), given, strict=True) if there]
-
-
-def _scaling(side: str, node: Callable[..., nodes.Pointwise]) -> ArrayFunction:
-    def operation(dst: Any, terms: Sequence[Any], axis: Any, block: Any, _: type) -> Operation:
-        return ops.Reorder(terms[0], dst, Attr(**{side: Scale(*terms[1:], axis=axis, block=block)}))  # type: ignore[arg-type]
-
-    return ArrayFunction(
-        lambda *_: named("src", "scale", "zero_point"),
-        operation,
-        lambda rank, axis, block, _: node(Scale(axis=axis, block=block).axis, block),
-    )
-
+from .calling import FUNCTIONS, ArrayFunction, Symbolic, TensorLike, TensorOrNumber, axis_option, checked, run
 
 FUNCTIONS |= {
-    "reorder": ArrayFunction(
-        lambda _: named("src"),
-        lambda dst, terms: ops.Reorder(terms[0], dst),
-        lambda rank: nodes.Move(layout=row_major(rank).tag),
-    ),
-    "concat": ArrayFunction(
-        lambda count, *_: named("srcs[]", count=count),
-        lambda dst, terms, axis, _: ops.Concat(terms, axis, dst),
-        lambda rank, axis, _: Join(nodes.checked_axis(axis, rank)),
-    ),
-    "sum": ArrayFunction(
-        lambda _, count, scaled: named("srcs[]", "scales[]", count=count),
-        lambda dst, terms, count, scaled: ops.Sum(terms[:count], terms[count:] or None, dst),
-        lambda rank, count, scaled: nodes.WeightedSum(given=(scaled,) * count),
-    ),
-    "eltwise": ArrayFunction(
-        lambda _, name, given: named("src", *_parameter_names(given)),
-        lambda dst, terms, name, given: ops.Eltwise(name, terms[0], dst, *filled(terms[1:], given)),
-        lambda rank, name, given: nodes.UnaryFunction(unary_name(name), given=given),
-    ),
+    "reorder": ArrayFunction(ops.reorder, records.Reorder),
+    "concat": ArrayFunction(ops.concat, records.Concat, ("axis",)),
+    "sum": ArrayFunction(ops.weighted_sum, records.Sum),
+    "eltwise": ArrayFunction(ops.unary, records.Eltwise, ("name",)),
     "eltwise_backward": ArrayFunction(
-        lambda _, name, given, from_dst: named(
-            "diff_dst", "dst" if from_dst else "src", *_parameter_names(given)
-        ),
-        lambda dst, terms, name, given, from_dst: ops.EltwiseBackward(
-            name,
-            terms[0],
-            terms[1],
-            dst,
-            *filled(terms[2:], given),
-            from_dst=from_dst,
-        ),
-        lambda rank, name, given, from_dst: nodes.UnaryGradient(unary_name(name), from_dst, given=given),
+        ops.unary_backward, records.EltwiseBackward, ("name", "from_dst"), {"src": "data", "dst": "data"}
     ),
-    "binary": ArrayFunction(
-        lambda *_: named("a", "b"),
-        lambda dst, terms, name, overflow: ops.Binary(name, terms[0], terms[1], dst, overflow=overflow),
-        lambda rank, name, overflow: ops.binary_node(name, overflow),
-    ),
-    "select": ArrayFunction(
-        lambda _: named("condition", "a", "b"),
-        lambda dst, terms: ops.Select(terms[0], terms[1], terms[2], dst),
-        lambda rank: nodes.Where(),
-    ),
-    "quantize": _scaling("dst", functools.partial(nodes.Quantize, dtype=S8)),
-    "dequantize": _scaling("src", nodes.Dequantize),
+    "binary": ArrayFunction(ops.binary, records.Binary, ("name", "overflow")),
+    "select": ArrayFunction(ops.select, records.Select),
 }
 
 
@@ -109,7 +48,7 @@ def reorder(
     >>> reorder(np.ones((2, 3, 4, 5), np.float32), "nhwc", "f16").strides
     (120, 2, 30, 6)
     """
-    return run(("reorder", dtype, layout), (src,), out, generally)
+    return run(("reorder", dtype, layout, ("src",)), (src,), out)
 
 
 def concat(
@@ -121,8 +60,8 @@ def concat(
     out: Array | None = None,
 ) -> Any:
     """Join `srcs`, which may differ in layout and type, along `axis`."""
-    srcs = checked("concat", ops.checked_sources, srcs)
-    return run(("concat", dtype, layout, axis, type(axis)), srcs, out, generally)
+    srcs = checked("concat", records.checked_sources, srcs)
+    return run(("concat", dtype, layout, ("srcs[]",), axis_option("concat", axis)), srcs, out)
 
 
 def sum(
@@ -134,15 +73,17 @@ def sum(
     out: Array | None = None,
 ) -> Any:
     """Add `srcs`, each times its number in `scales`. They have one shape."""
-    count = len(checked("sum", ops.checked_sources, srcs))
-    operands = (*srcs, *(checked("sum", ops.sum_scales, scales, count) or ()))
-    return run(("sum", dtype, layout, count, scales is not None), operands, out, generally)
+    srcs = checked("sum", records.checked_sources, srcs)
+    factors = checked("sum", records.sum_scales, scales, len(srcs))
+    if factors is None:
+        return run(("sum", dtype, layout, ("srcs[]",)), srcs, out)
+    return run(("sum", dtype, layout, ("srcs[]", "scales[]")), (*srcs, *factors), out)
 
 
-def _parameters(function: str, name: str, alpha: Any, beta: Any) -> tuple[list[Any], tuple[bool, ...]]:
-    """Those that count, and which they are."""
-    pair = checked(function, parameters, name, alpha, beta)
-    return [value for value in pair if value is not None], present(pair)
+def _given_parameters(function: str, name: str, alpha: Any, beta: Any) -> dict[str, Any]:
+    """Return whichever of alpha and beta are given, and are used by the function `name`."""
+    alpha, beta = checked(function, parameters, name, alpha, beta)
+    return {label: value for label, value in (("alpha", alpha), ("beta", beta)) if value is not None}
 
 
 def eltwise(
@@ -161,9 +102,9 @@ def eltwise(
     array([-1.,  3.])
     """
     if alpha is None and beta is None:
-        return run(("eltwise", dtype, layout, name, (False, False)), (src,), out, generally)
-    values, given = _parameters("eltwise", name, alpha, beta)
-    return run(("eltwise", dtype, layout, name, given), (src, *values), out, generally)
+        return run(("eltwise", dtype, layout, ("src",), name), (src,), out)
+    given = _given_parameters("eltwise", name, alpha, beta)
+    return run(("eltwise", dtype, layout, ("src", *given), name), (src, *given.values()), out)
 
 
 def eltwise_backward(
@@ -187,9 +128,10 @@ def eltwise_backward(
     checked("eltwise_backward", check_backward, name, from_dst, number)
     if from_dst and isinstance(alpha, Symbolic) and UNARY[unary_name(name)].keeps_sign:
         alpha = alpha.checked(functools.partial(check_backward, name, from_dst))
-    values, given = _parameters("eltwise_backward", name, alpha, beta)
-    operands = diff_dst, dst if from_dst else src, *values
-    return run(("eltwise_backward", dtype, layout, name, given, from_dst), operands, out, generally)
+    data = {"dst": dst} if from_dst else {"src": src}
+    operands = {"diff_dst": diff_dst, **data, **_given_parameters("eltwise_backward", name, alpha, beta)}
+    head = "eltwise_backward", dtype, layout, tuple(operands), name, from_dst
+    return run(head, tuple(operands.values()), out)
 
 
 def binary(
@@ -207,7 +149,7 @@ def binary(
     >>> binary("add", np.array([100, 200], np.uint8), 100)
     array([200, 255], dtype=uint8)
     """
-    return run(("binary", dtype, layout, name, overflow), (a, b), out, generally)
+    return run(("binary", dtype, layout, ("a", "b"), name, overflow), (a, b), out)
 
 
 def select(
@@ -220,55 +162,14 @@ def select(
     out: Array | None = None,
 ) -> Any:
     """Take `a` where `condition` is not zero, and `b` elsewhere. All three broadcast."""
-    return run(("select", dtype, layout), (condition, a, b), out, generally)
+    return run(("select", dtype, layout, ("condition", "a", "b")), (condition, a, b), out)
 
 
-def _scaled(
-    function: str, operands: tuple[Any, ...], axis: Any, block: Any, dtype: Any, layout: Any, out: Any
-) -> Any:
-    block = block_option(function, block)
-    given = operands[:2] if operands[2] is None else operands
-    return run((function, dtype, layout, axis, block, type(axis)), given, out, generally)
+def _list_names_in_docstring(function: Callable[..., Any], table: Mapping[str, Function]) -> None:
+    names = [f"{name} ({row.alias})" if row.alias else name for name, row in table.items()]
+    listing = textwrap.fill(f"The names are {', '.join(names)}.", 100)
+    function.__doc__ = textwrap.dedent(f"    {function.__doc__}") + "\n" + listing
 
 
-def quantize(
-    src: TensorLike,
-    scale: TensorOrNumber,
-    zero_point: TensorOrNumber | None = None,
-    *,
-    dtype: TypeName | None = None,
-    axis: int | None = None,
-    block: Sequence[int] | None = None,
-    layout: str | None = None,
-    out: Array | None = None,
-) -> Any:
-    """`saturate(round(src / scale) + zero_point)`, in s8 by default.
-
-    The scale is a scalar, a vector along `axis`, one value for each `block`, or an array that broadcasts.
-
-    >>> quantize(np.array([0.25, 0.75, 100], np.float32), 0.5)
-    array([  0,   2, 127], dtype=int8)
-    """
-    return _scaled("quantize", (src, scale, zero_point), axis, block, dtype, layout, out)
-
-
-def dequantize(
-    src: TensorLike,
-    scale: TensorOrNumber,
-    zero_point: TensorOrNumber | None = None,
-    *,
-    dtype: TypeName | None = None,
-    axis: int | None = None,
-    block: Sequence[int] | None = None,
-    layout: str | None = None,
-    out: Array | None = None,
-) -> Any:
-    """`(src - zero_point) * scale`, in f32 by default. The scale is as for `quantize`."""
-    return _scaled("dequantize", (src, scale, zero_point), axis, block, dtype, layout, out)
-
-
-for _function, _table in ((eltwise, UNARY), (binary, BINARY)):
-    _listed = ", ".join(name + f" ({row.alias})" * bool(row.alias) for name, row in _table.items())
-    _function.__doc__ = (
-        f"{textwrap.dedent(f'    {_function.__doc__}')}\n{textwrap.fill(f'The names are {_listed}.', 100)}"
-    )
+_list_names_in_docstring(eltwise, UNARY)
+_list_names_in_docstring(binary, BINARY)

@@ -2,41 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
-from ..engines.calls.arguments import Arguments, named
-from ..engines.executable import Executable
-from ..engines.graphs import compile_graph
 from ..memory.arrays import Array
 from ..memory.dtypes import TypeName
-from ..primitives.descriptors.attributes import tensor
-from ..primitives.descriptors.operation import resolve, spec_of
-from ..primitives.graph.dataflow import Dataflow
-from ..primitives.graph.lookups import Take
-from ..primitives.graph.pointwise import checked_axis
-from .calling import Symbolic, TensorLike, TensorOrNumber, call, destination, refuse_out, run
+from ..primitives import ops
+from .calling import FUNCTIONS, ArrayFunction, TensorLike, TensorOrNumber, axis_option, run
 
-
-def _node(axis: Any, rank: int) -> Take:
-    return Take((checked_axis(axis, rank),), checked_axis(axis, rank))
-
-
-def _generally(head: tuple[Any, ...], operands: Sequence[Any], out: Any) -> Any:
-    _, dtype, layout, axis, _ = head
-    for operand in operands:
-        if isinstance(operand, Symbolic):
-            refuse_out(out)
-            return operand.apply(lambda rank: _node(axis, rank), operands, destination(dtype, layout))
-    arguments = Arguments(operands, () if out is None else (out,), named("src", "indices"))
-
-    def build(terms: list[Any], devices: list[Any]) -> Executable:
-        flow, src = Dataflow(), tensor(terms[0], "src")
-        result = flow.add(_node(axis, len(src.shape)), flow.input(src), flow.input(spec_of(terms[1])))
-        dst = resolve(destination(dtype, layout, *terms[2:]), flow.infos[result])
-        return compile_graph(flow, [(result, dst)], arguments.engine(devices), "take")
-
-    return call(head, arguments, build)[0]
+FUNCTIONS["take"] = ArrayFunction(ops.take, None, ("axis",))
 
 
 def take(
@@ -57,4 +30,4 @@ def take(
     array([[5, 6],
            [1, 2]])
     """
-    return run(("take", dtype, layout, axis, type(axis)), (src, indices), out, _generally)
+    return run(("take", dtype, layout, ("src", "indices"), axis_option("take", axis)), (src, indices), out)

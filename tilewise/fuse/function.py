@@ -16,8 +16,9 @@ from typing import Any
 
 from ..engines.backend import Backend
 from ..engines.calls.arguments import Arguments
+from ..engines.calls.compiled import outs_of
 from ..engines.engine import checked_engine
-from ..functions.calling import destination, outs_of
+from ..functions.calling import destination
 from ..functions.elementwise import reorder
 from ..graphs.compiled import CompiledGraph
 from ..graphs.recording import between_graphs, read_by_dynamo, record, registered, run_by_dynamo
@@ -28,8 +29,8 @@ from ..memory.desc import MemoryDesc
 from ..memory.dtypes import F32, F64, TypeName
 from ..memory.errors import Error, InvalidArguments, Recording, add_context
 from ..memory.lazy import cached_property
-from ..primitives.descriptors.operation import spec_of
 from ..primitives.graph.node import Spec
+from ..primitives.graph.promotion import spec_of
 from .blame import add_line
 from .nesting import each, flatten, leaf_names, unflatten
 from .reuse import Traced, Traces
@@ -147,10 +148,13 @@ class Fused:
 
         def run(traced: Traced) -> Any:
             graph, shortcuts = traced.graph, None
-            if traced.kept and (traced.single or graph.returned > 1):  # a shortcut never gives a tuple of one
+            if traced.kept and (
+                traced.single or graph.result_count > 1
+            ):  # a shortcut never gives a tuple of one
                 shortcuts = traces.nested_shortcuts if options is whole else traces.shortcuts
-            complete = graph.arguments(leaves, outs, arguments)
-            prepared = graph.prepared(_shortcut_head(traces, options, leaves), complete, shortcuts)
+            graph.written(outs)
+            complete = graph.inspect(None, leaves, outs) if len(leaves) < len(graph.feeds) else arguments
+            prepared = graph.prepare_for(shortcuts, _shortcut_head(traces, options, leaves), complete)
             results = graph.with_holes(prepared(complete))
             return results[0] if traced.single else tuple(results)
 
@@ -188,7 +192,7 @@ class Fused:
         args, values = unflatten(structure, itertools.count())
         names = leaf_names(self._function, args, dict(zip(keywords, values, strict=True)))
         args, values = unflatten(
-            structure, (graph.feed(term, name) for term, name in zip(terms, names, strict=False))
+            structure, (graph.input(term, name) for term, name in zip(terms, names, strict=False))
         )
         returned = self._function(*args, **dict(zip(keywords, values, strict=True)))
         for place, (result, *options) in enumerate(_with_options(returned, dtype, layout)):

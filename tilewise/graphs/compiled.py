@@ -8,16 +8,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..engines.calls.shortcut import Shortcuts
+from ..engines.calls.compiled import outs_of
 from ..engines.engine import Engine, checked_engine
 from ..engines.executable import Executable
-from ..functions.calling import TensorOrNumber, outs_of
+from ..functions.calling import TensorOrNumber
 from ..memory.arrays import Array
 from ..memory.desc import MemoryDesc
 from ..memory.errors import InvalidArguments
-from ..primitives.descriptors.attributes import as_number
 from ..primitives.graph.dataflow import Dataflow
-from ..primitives.graph.promotion import NUMBER_KINDS, number_kind, scalar_type
+from ..primitives.graph.promotion import NUMBER_KINDS, as_number, number_kind, scalar_type
 from .profile import Profile, Profiler
 from .runnable import Runnable
 
@@ -63,7 +62,7 @@ class CompiledGraph:
             for n, node in enumerate(self._graph.passed)
             if flow.infos[node].is_scalar
         ]
-        self._shortcuts, self._profiler = Shortcuts(), Profiler()
+        self._profiler = Profiler()
         # Until the next `execute`: the graph as last inferred, and its kernels if they have been made.
         self._reshaped: tuple[Dataflow, Executable | None] = flow, None
 
@@ -102,18 +101,20 @@ class CompiledGraph:
         self, *inputs: TensorOrNumber, out: Array | Sequence[Array] | None = None, stream: object = None
     ) -> Any:
         """Run on an array or a number for each input. Gives the output, or a tuple if there are several."""
-        result = None if self.profiling or stream is not None else self._shortcuts.run(None, inputs, out)
+        result = (
+            None if self.profiling or stream is not None else self._graph.shortcuts.run(None, inputs, out)
+        )
         if result is not None:
             return result
         started = time.perf_counter()
-        arguments = self._graph.arguments(self._as_declared(inputs), outs_of(out))
-        prepared = self._graph.prepared(None, arguments, self._shortcuts)
+        arguments = self._graph.inspect(None, self._as_declared(inputs), outs_of(out))
+        prepared = self._graph.prepare(None, arguments)
         events: list[Any] | None = [] if self.profiling else None
-        results = self._graph.with_holes(prepared(arguments, stream, events))
+        results = prepared(arguments, stream, events)
         if events is not None:
             seconds = [end.seconds_since(start) for start, end in events[bool(prepared.executable().check) :]]
             self._profiler.add(_kernels(prepared.executable()), seconds, time.perf_counter() - started)
-        return results[0] if len(results) == 1 else tuple(results)
+        return self._graph.returned(results)
 
     def profile(self, reset: bool = False) -> Profile:
         """What was measured while `profiling` was on."""

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from ..functions.calling import TensorOrNumber
 from ..memory.desc import MemoryDesc
 from ..memory.errors import InvalidArguments
-from ..primitives.graph.custom import Custom
-from ..primitives.graph.pointwise import Move
+from ..primitives import ops
 from .symbols import Symbol
 
 
@@ -30,18 +29,8 @@ class CustomKernel:
             raise InvalidArguments("a CustomKernel takes a name and two functions, infer and run")
 
     def __call__(self, *inputs: TensorOrNumber) -> Symbol:
-        trace = next((value.trace for value in inputs if isinstance(value, Symbol)), None)
-        if trace is None:
+        first = next((value for value in inputs if isinstance(value, Symbol)), None)
+        if first is None:
             raise InvalidArguments(f"{self.name} is called on the values of a graph, or inside tw.fuse")
-        trace.saw_shapes = True  # the type and the rank that `infer` gives may depend on them
-
-        def add(nodes: list[int]) -> int:  # an intermediate is narrowed to the type that it shows
-            flow = trace.flow
-            infos = [flow.infos[node] for node in nodes]
-            narrow = [
-                n if i.held is i.dtype else flow.add(Move(dtype=i.dtype), n)
-                for n, i in zip(nodes, infos, strict=True)
-            ]
-            return flow.add(Custom(self.name, self.infer, self.run), *narrow)
-
-        return trace.append(add, inputs)
+        first.builder.saw_shapes = True  # the type and the rank that `infer` gives may depend on them
+        return first.apply(lambda *values: ops.call_kernel(self.name, self.infer, self.run, values), inputs)

@@ -10,8 +10,8 @@ from ..engines.factories import engine as engine_for
 from ..memory.desc import MemoryDesc
 from ..memory.dtypes import TypeName
 from ..memory.errors import Error, InvalidArguments
-from ..primitives.descriptors.attributes import NUMBERS, as_number, tensor
-from ..primitives.graph.promotion import scalar_type
+from ..primitives.descriptors.attributes import tensor
+from ..primitives.graph.promotion import NUMBERS, as_number, scalar_type
 from ..primitives.planning import planner
 from .compiled import CompiledGraph
 from .symbols import Symbol
@@ -41,13 +41,13 @@ class Graph:
 
     def input(self, desc: MemoryDesc, name: str = "") -> Symbol:
         """A tensor that is passed to `execute`. Its shape and layout there may differ from these."""
-        return self._trace.feed(tensor(desc, "an input"), name)
+        return self._trace.input(tensor(desc, "an input"), name)
 
     def scalar(self, example: float = 0.0, name: str = "") -> Symbol:
         """A number that is passed to `execute`, of the same kind as `example`."""
         if not isinstance(example, NUMBERS):
             raise InvalidArguments(f"example must be a number, not {example!r}")
-        return self._trace.feed(scalar_type(as_number(example, "example")), name)
+        return self._trace.input(scalar_type(as_number(example, "example")), name)
 
     def supports(self, function: Callable[..., Any], *args: Any, **options: Any) -> bool:
         """Whether the engine can fuse this call at all. Tensors may be given as descriptors."""
@@ -69,7 +69,7 @@ class Graph:
         values = [
             x for arg in (*args, *options.values()) for x in (arg if isinstance(arg, list | tuple) else [arg])
         ]
-        if not any(isinstance(value, Symbol) and value.trace is self._trace for value in values):
+        if not any(isinstance(value, Symbol) and value.builder is self._trace for value in values):
             raise InvalidArguments("no operand is a value of this graph")
         with self._trace.transaction(keep=True):
             try:
@@ -104,7 +104,7 @@ class Graph:
             if isinstance(value, list | tuple):
                 return type(value)(map(stand_in, value))
             if isinstance(value, Symbol):
-                return trial._trace.feed(value.info.dtype if value.is_number else value.desc)
+                return trial._trace.input(value.info.dtype if value.is_number else value.desc)
             return trial.input(value) if isinstance(value, MemoryDesc) else value
 
         try:

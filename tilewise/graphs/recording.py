@@ -44,7 +44,7 @@ def registered(
             given = graph.flow.inputs | dict(zip(graph.passed, specs, strict=True))
             return graph.results(graph.flow.with_inputs(list(given.values())))
 
-        form = tuple(place not in traced.holes for place in range(graph.returned))
+        form = tuple(place not in traced.holes for place in range(graph.result_count))
         return Description(results, None if single else form, not traced.saw_shapes)
 
     return register(key, RecordedCall(run, describe))
@@ -70,24 +70,24 @@ def between_graphs(call: Callable[[], Any]) -> Any:
     return sys.modules["torch"].compiler.disable(call)()
 
 
-def _trace_function(head: Any, general: Callable[..., Any], specs: Sequence[Spec]) -> tuple[Trace, bool]:
+def _trace_function(head: calling.Head, specs: Sequence[Spec]) -> tuple[Trace, bool]:
     trace = Trace()
-    found = general(head, [trace.feed(spec) for spec in specs], None)
+    found = calling.run_generally(head, [trace.input(spec) for spec in specs], None)
     for result in found if isinstance(found, list) else [found]:
         trace.output(result, None, None)
     return trace, not isinstance(found, list)
 
 
 @run_by_dynamo
-def _function_key(head: Any, general: Callable[..., Any]) -> str:
+def _function_key(head: calling.Head) -> str:
     def run(operands: Sequence[Any], out: Any) -> Any:
-        return calling.run(head, operands, out, general)
+        return calling.run(head, operands, out)
 
-    return registered(f"tw.{head[0]}{head[1:]}", run, functools.partial(_trace_function, head, general))
+    return registered(f"tw.{head[0]}{head[1:]}", run, functools.partial(_trace_function, head))
 
 
-def _record_function(head: Any, operands: Sequence[Any], out: Any, general: Callable[..., Any]) -> Any:
-    return record(lambda: _function_key(head, general), operands, out)
+def _record_function(head: calling.Head, operands: Sequence[Any], out: Any) -> Any:
+    return record(lambda: _function_key(head), operands, out)
 
 
 def _run_under_dynamo(*call: Any) -> Any:

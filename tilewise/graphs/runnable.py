@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..engines.backend import Backend
-from ..engines.calls.arguments import Arguments, Feed, completed
-from ..engines.calls.prepared import Prepared
-from ..engines.calls.shortcut import Shortcuts
+from ..engines.calls.arguments import Arguments, Feed
+from ..engines.calls.compiled import CompiledCall
 from ..engines.calls.site import Site
 from ..engines.engine import Engine
 from ..engines.executable import Executable
@@ -17,32 +15,38 @@ from ..engines.graphs import compile_graph
 from ..functions.calling import destination
 from ..memory.desc import MemoryDesc
 from ..memory.errors import InvalidArguments
-from ..primitives.descriptors.operation import Wanted, resolve, spec_of
 from ..primitives.graph.dataflow import Dataflow
+from ..primitives.graph.node import Spec
+from ..primitives.graph.promotion import spec_of
+from ..primitives.ops.results import Wanted, resolve
 
 
-class Runnable:
+class Runnable(CompiledCall):
+    """A dataflow with its outputs, as a call.
+
+    `holes` are the places among its results where it gives None. `updates` has, for each output that is
+    always written over an input, the place of that input.
+    """
+
     def __init__(
         self,
         flow: Dataflow,
-        feeds: list[Feed | None],
+        feeds: Sequence[Feed | None],
         outputs: list[tuple[int, Wanted]],
         engine: Engine | None,
-        holes: tuple[int, ...] = (),  # where it gives None among its results
-        updates: Mapping[
-            int, int
-        ] = {},  # for an output that is always written over an input, that one's place
+        holes: tuple[int, ...] = (),
+        updates: Mapping[int, int] = {},
     ) -> None:
-        self.updates = updates
-        self.flow, self.feeds, self.outputs, self.engine = flow, feeds, outputs, engine
+        super().__init__(feeds, Site(len(flow.nodes), holes))
+        self.flow, self.outputs, self.engine, self.updates = flow, outputs, engine, updates
         self.passed = [node for node, feed in zip(flow.inputs, feeds, strict=True) if feed is None]
+        self.result_count = len(outputs) + len(holes)
         self._names = [
             getattr(flow.nodes[node], "name", "") or f"input {n}" for n, node in enumerate(flow.inputs)
         ]
-        self.site, self.returned = Site(len(flow.nodes), holes), len(outputs) + len(holes)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Runnable, (self.flow, self.feeds, self.outputs, self.engine, self.site.holes)
+        return Runnable, (self.flow, self.feeds, self.outputs, self.engine, self.site.holes, self.updates)
 
     @property
     def structure(self) -> tuple[Any, ...]:
@@ -50,34 +54,33 @@ class Runnable:
         nodes = [None if number in self.flow.inputs else node for number, node in enumerate(self.flow.nodes)]
         return tuple(nodes), tuple(self.flow.sources), tuple(self.outputs), self.site.holes
 
-    def with_holes(self, results: Sequence[Any]) -> list[Any]:
-        remaining = iter(results)
-        return [None if place in self.site.holes else next(remaining) for place in range(self.returned)]
+    def operand_name(self, head: Any, count: int, index: int) -> str:
+        return self._names[index]
 
-    def arguments(
-        self, inputs: Sequence[Any], outs: Sequence[Any], inspected: Arguments | None = None
-    ) -> Arguments:
-        """With those that the graph supplies itself. If there are none, what was `inspected` serves."""
-        if len(inputs) != len(self.passed):
-            raise InvalidArguments(f"the graph takes {len(self.passed)} inputs, not {len(inputs)}")
-        if outs and [each is None for each in outs] != [n in self.site.holes for n in range(self.returned)]:
-            unless = ", or None where that is None" * bool(self.site.holes)
-            raise InvalidArguments(f"out must have one array for each of the {self.returned} results{unless}")
-        outs = [each for each in outs if each is not None]
-        if len(inputs) < len(self.feeds):
-            return Arguments(completed(inputs, self.feeds), outs, self._names.__getitem__)
-        return inspected or Arguments(inputs, outs, self._names.__getitem__)
+    def written(self, outs: Sequence[Any]) -> list[Any]:
+        """Return the arrays among `outs`, having checked that there is one for each result, or none."""
+        holes = [place for place, each in enumerate(outs) if each is None]
+        # The outputs that are not updates of an input follow those that are, and may be left to the call.
+        counts = 0, len(self.updates), self.result_count
+        if len(outs) not in counts or (outs and tuple(holes) != self.site.holes):
+            unless = ", or None where that is None" if self.site.holes else ""
+            raise InvalidArguments(
+                f"out must have one array for each of the {self.result_count} results{unless}"
+            )
+        return [each for each in outs if each is not None]
 
-    def prepared(self, head: Hashable, arguments: Arguments, shortcuts: Shortcuts | None) -> Prepared:
-        build = functools.partial(self._build, arguments)
-        return self.site.prepared(head, arguments, build, shortcuts, self.feeds)
+    def inspect(self, head: Any, operands: Sequence[Any], outs: Sequence[Any]) -> Arguments:
+        if len(operands) != len(self.passed):
+            raise InvalidArguments(f"the graph takes {len(self.passed)} inputs, not {len(operands)}")
+        return super().inspect(head, operands, self.written(outs))
 
-    def _build(self, arguments: Arguments, terms: list[Any], devices: list[Any]) -> Executable:
+    def build(self, head: Any, arguments: Arguments, terms: list[Any], devices: list[Any]) -> Executable:
         engine = arguments.engine(devices, self.engine)
         flow = self.infer([spec_of(term) for term in terms[: arguments.inputs]])
         return self.generate(flow, self.results(flow, terms[arguments.inputs :]), engine)
 
-    def infer(self, specs: Sequence[Any]) -> Dataflow:
+    def infer(self, specs: Sequence[Spec]) -> Dataflow:
+        """Return the dataflow for other inputs, which must have the types that were declared."""
         for name, spec, node in zip(self._names, specs, self.flow.inputs, strict=True):
             declared = self.flow.infos[node]
             if declared.is_scalar == isinstance(spec, MemoryDesc):
@@ -87,9 +90,12 @@ class Runnable:
         return self.flow.with_inputs(specs)
 
     def results(self, flow: Dataflow, outs: Sequence[MemoryDesc] = ()) -> list[MemoryDesc]:
+        """Return the descriptor of each output. The first few may be given."""
         given: Sequence[MemoryDesc | None] = [*outs, *[None] * (len(self.outputs) - len(outs))]
-        pairs = zip(self.outputs, given, strict=True)
-        return [resolve(destination(*wanted, out), flow.infos[node]) for (node, wanted), out in pairs]
+        return [
+            resolve(destination(wanted.dtype, wanted.layout, out), flow.infos[node])
+            for (node, wanted), out in zip(self.outputs, given, strict=True)
+        ]
 
     def generate(self, flow: Dataflow, results: Sequence[MemoryDesc], engine: Backend) -> Executable:
         outputs = [(node, desc) for (node, _), desc in zip(self.outputs, results, strict=True)]

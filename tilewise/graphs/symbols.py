@@ -8,20 +8,15 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from ..functions.elementwise import binary
+from ..functions.calling import Symbolic
 from ..memory.desc import MemoryDesc
 from ..memory.dtypes import TypeName, data_type
 from ..memory.errors import InvalidArguments, Unimplemented
 from ..numpy import rules, vectorized
 from ..numpy.arraylike import OUTSIDE, ArrayLike, called, leader, spelled
 from ..numpy.rearranging import arange
-from ..primitives.descriptors.attributes import NUMBERS
-from ..primitives.descriptors.operation import Wanted
-from ..primitives.graph.dataflow import Dataflow
-from ..primitives.graph.node import Info, Node
-from ..primitives.graph.pointwise import Move, Pointwise
-from ..primitives.graph.promotion import number_kind
-from ..primitives.graph.views import ViewNode
+from ..primitives import ops
+from ..primitives.graph.promotion import NUMBERS, number_kind
 from .traced_type import TracedType
 
 
@@ -46,28 +41,23 @@ def _kind(value: Any) -> Any:
     return np.dtype(bool) if kind is bool else kind
 
 
-class Symbol(ArrayLike):
+class Symbol(ArrayLike, Symbolic):
     """A tensor or a number of a graph. It has a shape and a type, but no values yet."""
 
-    def __init__(self, trace: Any, node: int) -> None:
-        self.trace, self.node = trace, node
+    builder: Any  # the `Trace`, which is built on this module
 
     @property
     def graph(self) -> Any:
-        return self.trace.graph
-
-    @property
-    def info(self) -> Info:
-        return self.trace.flow.infos[self.node]
+        return self.builder.graph
 
     @property
     def desc(self) -> MemoryDesc:
-        self.trace.saw_shapes = True
+        self.builder.saw_shapes = True
         return self.info.desc
 
     @property
     def shape(self) -> tuple[int, ...]:
-        self.trace.saw_shapes = True
+        self.builder.saw_shapes = True
         return self.info.shape
 
     @property
@@ -82,45 +72,33 @@ class Symbol(ArrayLike):
     def is_number(self) -> bool:
         return self.info.is_scalar
 
-    def apply(self, make: Callable[[int], Pointwise], operands: Sequence[Any], wanted: Wanted) -> Any:
-        return self.trace.apply(make, operands, wanted)
-
-    def extend(self, add: Callable[[Dataflow, int], Sequence[int]]) -> list[Any]:
-        return self.trace.extend(add, self)
+    def apply(self, operation: Callable[..., Any], operands: Sequence[Any]) -> Any:
+        return self.builder.apply(operation, operands)
 
     def checked(self, check: Callable[[Any], Any]) -> Any:
-        return self.trace.derived(check, (self,)) if self.is_number else self
-
-    def viewed(self, node: ViewNode) -> Any:
-        return self.made(node, self)
-
-    def made(self, node: Pointwise, *operands: Any) -> Any:
-        return self.apply(lambda rank: node, operands, Wanted())
-
-    def note(self, node: Node, *operands: Any) -> Any:
-        return self.trace.note(node, operands)
+        return self.builder.derived(check, (self,)) if self.is_number else self
 
     def as_array(self, value: Any, dtype: Any = None) -> Any:
         if isinstance(value, list | tuple):
             value = np.asarray(value, dtype) if leader(value) is None else np.stack(value)
-        return Symbol(self.trace, self.trace.node_of(value))
+        return self.builder.value_of(value)
 
     def assignable(self, value: Any) -> Any:
         """A tensor is narrowed only where a graph's operations are."""
-        if isinstance(value, Symbol) and value.is_float and self.is_float and self.trace.carry is None:
+        if isinstance(value, Symbol) and value.is_float and self.is_float and self.builder.carry is None:
             return value.astype(self.info.dtype)
         return value if isinstance(value, NUMBERS) else self.as_array(value)
 
     def astype(self, dtype: TypeName, copy: bool = True) -> Any:
         """Round or saturate to `dtype`."""
-        return self.apply(lambda rank: Move(), (self,), Wanted(data_type(dtype)))
+        return ops.convert(self, data_type(dtype))
 
     def operate(self, ufunc: Any, python: Callable[..., Any], *operands: Any) -> Any:
         """Arithmetic among numbers alone is left to Python, at each call."""
         if python is divmod:
             return operator.floordiv(*operands), operator.mod(*operands)
         if all(x.is_number if isinstance(x, Symbol) else isinstance(x, NUMBERS) for x in operands):
-            return self.trace.derived(_invert if ufunc is np.invert else python, operands)
+            return self.builder.derived(_invert if ufunc is np.invert else python, operands)
         return self.call(ufunc, *operands)
 
     def call(self, function: Any, *args: Any, **kwargs: Any) -> Any:
@@ -136,7 +114,7 @@ class Symbol(ArrayLike):
             )
         operands = [self.as_array(x) if isinstance(x, list | tuple) else x for x in args]
         if vectorized.is_vectorized(function):
-            return self.made(vectorized.node_for(function, list(map(_kind, operands))), *operands)
+            return ops.call_function(vectorized.loop_for(function, list(map(_kind, operands))), operands)
         rule = rules.ufunc_rule(function)
         return rule(*operands) if rule else called(function, None, args, kwargs)
 
@@ -144,11 +122,11 @@ class Symbol(ArrayLike):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = function.__name__.strip("_")
         if name in ("add", "sub", "mul", "div") and len(args) == 2 and not kwargs:  # tensor * symbol
-            return rules.divide(*args) if name == "div" else binary(name, *args)
+            return rules.divide(*args) if name == "div" else ops.binary(name, *args)
         raise Unimplemented(f"torch's {name} is not traced; write NumPy's function, or {OUTSIDE}")
 
     def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith("_") or name in ("trace", "node"):
+        if name.startswith("_") or name in ("builder", "node"):
             raise AttributeError(name)
         raise _UnknownMethod(f".{name} is not traced; {OUTSIDE}")
 

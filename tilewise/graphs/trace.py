@@ -1,10 +1,9 @@
-"""A graph under construction, as its values and the tracer see it."""
+"""The graph that a user's code builds, with what it must be passed and what it gives."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
-import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -18,133 +17,116 @@ from ..functions.calling import destination
 from ..memory.dlpack import HOST
 from ..memory.dtypes import DataType
 from ..memory.errors import InvalidArguments
-from ..primitives.descriptors.attributes import NUMBERS, as_number
-from ..primitives.descriptors.operation import Wanted, resolve
 from ..primitives.descriptors.operations import MAX_INPUTS
-from ..primitives.graph.dataflow import Dataflow
 from ..primitives.graph.node import Node, Spec
-from ..primitives.graph.pointwise import Pointwise, add_pointwise
-from ..primitives.graph.promotion import number_kind, scalar_type
+from ..primitives.graph.promotion import NUMBERS, number_kind, scalar_type
+from ..primitives.ops import GraphBuilder, GraphValue
+from ..primitives.ops.results import Wanted, resolve
 from .mirror import Mirror
 from .runnable import Runnable
 from .symbols import Symbol
 
-MAX_NODES = 10_000
+MAX_OPERATIONS = 10_000
 
 
-class Trace:
+class Trace(GraphBuilder[Symbol]):
+    """The builder behind a `Graph`, a fused function and a region of `jit`."""
+
+    value_class = Symbol
+
     def __init__(
         self, graph: object = None, carry: DataType | None = None, home: Backend | None = None
     ) -> None:
-        self.graph, self.carry = graph, carry  # with `carry`, values are not narrowed, as in `fuse`
+        super().__init__(carry)
+        self.graph = graph  # the user's `Graph`, if there is one
         self.home = home  # the engine of a function's arguments
-        self.flow = Dataflow()
-        self.feeds: dict[int, Feed | None] = {}  # by node; a function's operands are nodes too
+        self.feeds: dict[int, Feed | None] = {}  # for each input, None if the caller passes it
         self.outputs: list[tuple[int, Wanted]] = []
-        self.holes: list[int] = []  # the results of a function that are None
-        self.operations = 0
+        self.holes: list[int] = []  # the places of a function's results that are None
         self.saw_shapes = False  # whether what was built may depend on more than ranks and types
-        self._constants: dict[str, int] = {}
+        self._operations = 0
+        self._is_inside_operation = False
 
-    def feed(self, spec: Spec, name: str = "", feed: Feed | None = None) -> Symbol:
+    def input(self, spec: Spec, name: str = "", feed: Feed | None = None) -> Symbol:
         if len(self.feeds) >= 2 * MAX_INPUTS:
             raise InvalidArguments(f"a graph is limited to {MAX_INPUTS} tensors and as many numbers")
         if not isinstance(name, str):
             raise InvalidArguments(f"name must be a string, not {name!r}")
-        node = self.flow.input(spec, name)
-        self.feeds[node] = feed
-        return Symbol(self, node)
+        value = super().input(spec, name)
+        self.feeds[value.node] = feed
+        return value
 
-    def own(self, value: Any) -> int:
-        if not isinstance(value, Symbol) or value.trace is not self:
-            raise InvalidArguments(f"{value!r:.80} is not a value of this graph")
-        return value.node
+    def _add_constant(self, number: float) -> Symbol:
+        return self.input(scalar_type(number), repr(number), Feed(number))
 
-    def node_of(self, value: Any) -> int:
-        """The node of a value. A number or an array from outside becomes a constant input."""
-        if isinstance(value, Symbol):
-            return self.own(value)
-        if not isinstance(value, NUMBERS):
-            (desc,), _ = Arguments([value], (), named("a constant")).describe()
-            return self.feed(desc, "constant", Feed(value)).node
-        number = as_number(value)
-        if (name := repr(number)) not in self._constants:
-            self._constants[name] = self.feed(scalar_type(number), name, Feed(number)).node
-        return self._constants[name]
+    def value_of(self, operand: Any) -> Symbol:
+        """Return an operand as a value of this graph. An array from outside becomes a constant input too."""
+        if isinstance(operand, (GraphValue, *NUMBERS)):
+            return super().value_of(operand)
+        (desc,), _ = Arguments([operand], (), named("a constant")).describe()
+        return self.input(desc, "constant", Feed(operand))
 
     def derived(self, function: Callable[..., Any], operands: Sequence[Any]) -> Symbol:
-        """A number that Python computes from other numbers at each call."""
-        nodes = tuple(map(self.node_of, operands))
+        """Return a number that Python computes from other numbers at each call."""
+        values = list(map(self.value_of, operands))
         try:
-            example = function(*(number_kind(self.flow.infos[node].dtype)(1) for node in nodes))
+            example = function(*(number_kind(value.info.dtype)(1) for value in values))
         except TypeError as error:
             raise InvalidArguments(str(error)) from error
-        return self.feed(
-            scalar_type(example), getattr(function, "__name__", "checked"), Feed(None, function, nodes)
-        )
+        feed = Feed(None, function, tuple(value.node for value in values))
+        return self.input(scalar_type(example), getattr(function, "__name__", "checked"), feed)
 
-    def append(self, add: Callable[[list[int]], int], operands: Sequence[Any]) -> Symbol:
-        """One operation, which `add` makes from the operands' nodes."""
+    def add(self, node: Node, *operands: Any) -> Symbol:
+        if self._is_inside_operation:
+            return super().add(node, *operands)
+        return self.apply(functools.partial(self.add, node), operands)
+
+    def apply(self, operation: Callable[..., Any], operands: Sequence[Any]) -> Any:
+        """Return `operation(*values)`. It counts as one operation, and adds all its nodes or none."""
         with self.transaction(keep=True):
-            if self.operations >= MAX_NODES:
-                raise InvalidArguments(f"a graph is limited to {MAX_NODES} operations")
-            self.operations += 1
-            return Symbol(self, add(list(map(self.node_of, operands))))
-
-    def note(self, node: Node, operands: Sequence[Any]) -> Symbol:
-        return self.append(lambda inputs: self.flow.add(node, *inputs), operands)
-
-    def apply(self, make: Callable[[int], Pointwise], operands: Sequence[Any], wanted: Wanted) -> Symbol:
-        def add(inputs: list[int]) -> int:
-            node = make(len(self.flow.infos[inputs[0]].shape))
-            if wanted.layout not in (None, "any"):
-                node = dataclasses.replace(node, layout=wanted.layout)
-            return add_pointwise(self.flow, node, inputs, wanted.dtype, self.carry)
-
-        return self.append(add, operands)
-
-    def extend(self, add: Callable[[Dataflow, int], Sequence[int]], value: Symbol) -> list[Symbol]:
-        """One operation with several results."""
-        nodes: list[int] = []
-
-        def first(inputs: list[int]) -> int:
-            nodes.extend(add(self.flow, *inputs))
-            return nodes[0]
-
-        self.append(first, [value])
-        return [Symbol(self, node) for node in nodes]
+            if self._operations >= MAX_OPERATIONS:
+                raise InvalidArguments(f"a graph is limited to {MAX_OPERATIONS} operations")
+            self._operations += 1
+            self._is_inside_operation = True
+            try:
+                return operation(*map(self.value_of, operands))
+            finally:
+                self._is_inside_operation = False
 
     def output(self, value: Any, dtype: Any, layout: Any) -> None:
-        node, wanted = self.own(value), destination(dtype, layout)
-        resolve(wanted, self.flow.infos[node])
-        self.outputs.append((node, wanted))
+        value, wanted = self.own(value), destination(dtype, layout)
+        resolve(wanted, value.info)  # which refuses a layout that does not fit
+        self.outputs.append((value.node, wanted))
 
     def snapshot(self, engine: Engine | None, updates: Mapping[int, int] = {}) -> Runnable:
+        """Return the graph as it is now, ready to run. For `updates`, see `Runnable`."""
         if not self.outputs:
             raise InvalidArguments("the graph has no output; mark one with output()")
-        places = {node: place for place, node in enumerate(self.feeds)}
-        feeds = [f and f._replace(operands=tuple(places[n] for n in f.operands)) for f in self.feeds.values()]
-        if (home := engine or self.home) and not home.reaches(HOST):
-            feeds = [
-                Feed(None, functools.partial(Mirror(home), f.value))
-                if f and type(f.value) is np.ndarray
-                else f
-                for f in feeds
-            ]
+        home, places = engine or self.home, {node: place for place, node in enumerate(self.feeds)}
+        feeds: list[Feed | None] = []
+        for feed in self.feeds.values():
+            if feed is None:
+                feeds.append(None)
+            elif type(feed.value) is np.ndarray and home and not home.reaches(HOST):
+                feeds.append(Feed(None, functools.partial(Mirror(home), feed.value)))
+            else:
+                feeds.append(feed._replace(operands=tuple(places[node] for node in feed.operands)))
         return Runnable(copy.copy(self.flow), feeds, list(self.outputs), engine, tuple(self.holes), updates)
 
     @contextlib.contextmanager
     def transaction(self, keep: bool) -> Iterator[None]:
-        nodes, constants, operations = len(self.flow.nodes), len(self._constants), self.operations
-        done = False
+        """Undo what the block adds if it raises, or if it is not to be kept."""
+        nodes, constants, operations = len(self.flow.nodes), len(self._constants), self._operations
+        is_kept = False
         try:
             yield
-            done = keep
+            is_kept = keep
         finally:
-            if not done:
+            if not is_kept:
                 for node in range(nodes, len(self.flow.nodes)):
                     self.feeds.pop(node, None)
                 while len(self._constants) > constants:
                     self._constants.popitem()
                 self.flow.truncate(nodes)
-                self.operations, self.saw_shapes = operations, True  # an error that is caught tells of shapes
+                self._operations = operations
+                self.saw_shapes = True  # A user's code may catch the error, and so learn about a shape.

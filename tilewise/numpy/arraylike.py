@@ -10,11 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from ..functions.calling import Symbolic
 from ..memory.errors import InvalidArguments, Unimplemented
-from ..primitives.graph.node import Node
-from ..primitives.graph.pointwise import Pointwise
-from ..primitives.graph.views import ViewNode
+from ..primitives.ops import Tensor
 
 OUTSIDE = "do it outside the function, on an argument or the result"
 OPERATORS = {
@@ -91,19 +88,8 @@ def _one_or_several(values: Sequence[Any]) -> Any:
     return values[0] if len(values) == 1 else values
 
 
-class ArrayLike(Operators, Symbolic):
-    """The rules that `fuse` and `jit` share are written in NumPy, and in the first few methods here."""
-
-    def viewed(self, node: ViewNode) -> Any:
-        raise NotImplementedError
-
-    def made(self, node: Pointwise, *operands: Any) -> Any:
-        """The value of a node that converts none of its inputs."""
-        raise NotImplementedError
-
-    def note(self, node: Node, *operands: Any) -> Any:
-        """The value of a node that is not pointwise."""
-        raise NotImplementedError
+class ArrayLike(Operators, Tensor):
+    """A traced array. The rules that `fuse` and `jit` share use `ops`, NumPy, and the first two methods."""
 
     def as_array(self, value: Any, dtype: Any = None) -> Any:
         """Whatever NumPy takes for an array, as a traced one."""
@@ -112,14 +98,6 @@ class ArrayLike(Operators, Symbolic):
     def assignable(self, value: Any) -> Any:
         """A value as it would be stored in this array."""
         raise NotImplementedError
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        raise NotImplementedError
-
-    @property
-    def ndim(self) -> int:
-        return len(self.info.shape)
 
     @property
     def is_float(self) -> bool:

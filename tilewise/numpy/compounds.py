@@ -12,8 +12,8 @@ import numpy as np
 
 from ..memory.dtypes import BOOL
 from ..memory.errors import InvalidArguments, Unimplemented
-from ..primitives.graph.checks import Demand
-from ..primitives.graph.pointwise import checked_axis
+from ..primitives import ops
+from ..primitives.graph.axes import checked_axis
 from ..primitives.scalar.elements import largest_finite
 from .arraylike import OUTSIDE, arrays, indices, leader
 from .rearranging import along, arange
@@ -182,7 +182,7 @@ def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = 
             )
         weights = weights[(..., *[None] * (a.ndim - 1 - checked_axis(indices(axis)[0], a.ndim)))]
     total = np.sum(np.broadcast_to(weights, a.shape), axis, keepdims=keepdims)
-    a.note(Demand("the weights sum to zero"), total != 0)
+    ops.require(a.as_array(total != 0), "the weights sum to zero")
     return np.sum(a * weights, axis, keepdims=keepdims) / total
 
 
@@ -215,7 +215,7 @@ def _nan_extreme(function: Any, least: float) -> Callable[..., Any]:
             np.any(a == a, axis, keepdims=keepdims),
         )
         if a.is_float and function in (np.argmin, np.argmax):
-            a.note(Demand("a slice is all NaN"), some)
+            ops.require(a.as_array(some), "a slice is all NaN")
             return found
         return np.where(some, found, math.nan) if a.is_float else found
 

@@ -13,13 +13,9 @@ import numpy as np
 from ..memory.dtypes import data_type
 from ..memory.errors import InvalidArguments, Unimplemented
 from ..memory.tags import row_major
-from ..primitives.graph import views
-from ..primitives.graph.casts import Alias, Reinterpret
-from ..primitives.graph.joins import Overlay, Pad
-from ..primitives.graph.lookups import Iota
-from ..primitives.graph.pointwise import Move, broadcast, checked_axis
-from ..primitives.graph.reductions import checked_axes
-from .arraylike import OUTSIDE, arrays, indices, leader
+from ..primitives import ops
+from ..primitives.graph.axes import broadcast, checked_axes, checked_axis
+from .arraylike import arrays, indices, leader
 
 _ALL = slice(None)
 
@@ -35,12 +31,11 @@ def _axes(axis: Any, rank: int) -> list[int]:
 
 
 def _transpose(a: Any, axes: Any = None) -> Any:
-    return a.viewed(views.Transpose(tuple(range(a.ndim)[::-1] if axes is None else _axes(axes, a.ndim))))
+    return ops.transpose(a, range(a.ndim)[::-1] if axes is None else _axes(axes, a.ndim))
 
 
 def _swapaxes(a: Any, axis1: int, axis2: int) -> Any:
-    first, second = (checked_axis(axis, a.ndim) for axis in (axis1, axis2))
-    return _transpose(a, [{first: second, second: first}.get(dim, dim) for dim in range(a.ndim)])
+    return ops.swap_axes(a, axis1, axis2)
 
 
 def _moveaxis(a: Any, source: Any, destination: Any) -> Any:
@@ -57,7 +52,7 @@ def _rollaxis(a: Any, axis: int, start: int = 0) -> Any:
 def _reshape(a: Any, shape: Any, order: str = "C") -> Any:
     if order not in ("C", "F"):
         raise Unimplemented(f"the order {order!r} depends on strides, and is not traced; pass 'C' or 'F'")
-    return a.viewed(views.Reshape(indices(shape))) if order == "C" else _reshape(a.T, indices(shape)[::-1]).T
+    return ops.reshape(a, indices(shape)) if order == "C" else _reshape(a.T, indices(shape)[::-1]).T
 
 
 def _expand_dims(a: Any, axis: Any) -> Any:
@@ -68,7 +63,7 @@ def _expand_dims(a: Any, axis: Any) -> Any:
 def _squeeze(a: Any, axis: Any = None) -> Any:
     axes = [dim for dim, extent in enumerate(a.shape) if extent == 1] if axis is None else _axes(axis, a.ndim)
     for dim in sorted(axes, reverse=True):
-        a = a.viewed(views.Reshape((), dim, a.ndim - dim - 1))
+        a = ops.reshape(a, (), before=dim, after=a.ndim - dim - 1)
     return a
 
 
@@ -91,7 +86,7 @@ _RAISED = {
 
 def _flip(m: Any, axis: Any = None) -> Any:
     axes = range(m.ndim) if axis is None else _axes(axis, m.ndim)
-    return m[tuple(slice(None, None, -1) if dim in axes else _ALL for dim in range(m.ndim))]
+    return ops.flip(m, axes) if m.ndim else m[()]
 
 
 def _rot90(m: Any, k: int = 1, axes: Any = (0, 1)) -> Any:
@@ -101,7 +96,7 @@ def _rot90(m: Any, k: int = 1, axes: Any = (0, 1)) -> Any:
 
 
 def _broadcast_to(array: Any, shape: Any, subok: bool = False) -> Any:
-    return array.viewed(views.Broadcast(indices(shape)))
+    return ops.broadcast_to(array, indices(shape))
 
 
 def _broadcast_arrays(*values: Any) -> tuple[Any, ...]:
@@ -126,7 +121,7 @@ def _meshgrid(
 def _windows(x: Any, window_shape: Any, axis: Any = None) -> Any:
     axes = range(x.ndim) if axis is None else [checked_axis(each, x.ndim) for each in indices(axis)]
     for dim, count in zip(axes, indices(window_shape), strict=True):
-        x = x.viewed(views.Windows(dim, count))
+        x = ops.sliding_windows(x, dim, count)
     return x
 
 
@@ -175,28 +170,20 @@ def _splitting(axis: int, least: int) -> Callable[..., Any]:
 
 def _roll(a: Any, shift: Any, axis: Any = None) -> Any:
     if axis is None:
-        return _reshape(_roll(_reshape(a, -1), shift, 0), a.shape) if a.ndim != 1 else _roll(a, shift, 0)
-    totals = dict.fromkeys(range(a.ndim), 0)
-    for count, dim in np.broadcast(indices(shift), indices(axis)):
-        totals[checked_axis(dim, a.ndim)] += int(count)
-    for dim, count in totals.items():
-        a = a.made(views.Roll(dim, count), a) if count else a
-    return a.copy("K")
+        return ops.roll(a, indices(shift)).copy("K")
+    shifts, axes = np.broadcast_arrays(indices(shift), indices(axis))
+    return ops.roll(a, shifts.tolist(), axes.tolist()).copy("K")
 
 
 def _repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
     if len(counts := indices(repeats)) != 1:
         raise Unimplemented("np.repeat is traced with one count; index with np.repeat(np.arange(n), counts)")
     a = _reshape(a, -1) if axis is None or not a.ndim else a
-    return a.made(views.Repeat(checked_axis(axis or 0, a.ndim), *counts), a)
+    return ops.repeat(a, counts[0], axis or 0)
 
 
 def _tile(A: Any, reps: Any) -> Any:
-    counts = indices(reps)
-    a = A[(*[None] * (len(counts) - A.ndim), ...)]
-    for dim, count in enumerate(counts, a.ndim - len(counts)):
-        a = a.made(views.TileView(dim, count), a) if count != 1 else a
-    return a.copy("K")
+    return ops.tile(A, indices(reps)).copy("K")
 
 
 def _pairs(values: Any, rank: int) -> list[Sequence[Any]]:
@@ -222,7 +209,7 @@ def _pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values:
         zip(widths, _pairs(constant_values, array.ndim), strict=True)
     ):
         if mode != "constant":
-            array = _extended(array, dim, low, high, mode) if low or high else array
+            array = ops.extend(array, dim, low, high, mode) if low or high else array
             continue
         sides = (
             [((low, high), values[0])]
@@ -231,33 +218,13 @@ def _pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values:
         )
         for pair, value in sides:
             own = tuple(pair if each == dim else (0, 0) for each in range(array.ndim))
-            array = array.made(Pad(own), array, array.assignable(value)) if any(pair) else array
+            array = ops.pad(array, own, array.assignable(value)) if any(pair) else array
     return array.copy("K")
-
-
-def _extended(a: Any, axis: int, low: int, high: int, mode: str) -> Any:
-    if mode == "edge":
-        ends = (along(a, axis, end) for end in (0, -1))
-        before, after = (
-            _repeat(_expand_dims(x, axis), n, axis) for x, n in zip(ends, (low, high), strict=True)
-        )
-        return np.concatenate([before, a, after], axis)
-    extent, back = a.shape[axis], _flip(a, axis)
-    if mode not in ("reflect", "symmetric", "wrap") or not extent:
-        raise Unimplemented(f"np.pad is not traced in the mode {mode!r}, nor on an empty axis; {OUTSIDE}")
-    period = (
-        a
-        if mode == "wrap"
-        else np.concatenate([a, back if mode == "symmetric" else along(back, axis, slice(1, -1))], axis)
-    )
-    length = period.shape[axis]
-    endless, start = a.made(views.TileView(axis, (low + high) // length + 3), period), -low % length
-    return along(endless, axis, slice(start, start + low + extent + high))
 
 
 def _copy(a: Any, order: str = "K", subok: bool = False) -> Any:
     tag = row_major(a.ndim).tag
-    return a.made(Move(layout={"C": tag, "F": tag[::-1]}.get(order)), a)
+    return ops.copy(a, wanted=ops.Wanted(layout={"C": tag, "F": tag[::-1]}.get(order)))
 
 
 def _full_like(
@@ -267,7 +234,7 @@ def _full_like(
     if shape is not None:
         return _broadcast_to(a.as_array(fill_value).astype(dtype or a.dtype), shape).copy()
     a = _copy(a if dtype is None else a.astype(dtype), order)
-    return a.made(Overlay(()), a, a.assignable(fill_value))
+    return ops.overlay(a, (), a.assignable(fill_value))
 
 
 def _filled(value: int) -> Callable[..., Any]:
@@ -283,7 +250,7 @@ def arange(like: Any, start: Any, stop: Any = None, step: Any = 1, dtype: Any = 
     first, second = np.array(
         [start, start + step], dtype or np.result_type(np.intp, *map(np.asarray, (start, stop, step)))
     )
-    counts = like.note(Iota(max(math.ceil((stop - start) / step), 0)))
+    counts = ops.iota(like, max(math.ceil((stop - start) / step), 0))
     if first.dtype.kind in "iu":
         return (
             counts if (first, second) == (0, 1) else counts * (int(second) - int(first)) + int(first)
@@ -297,24 +264,21 @@ def _view(a: Any, dtype: Any) -> Any:
     if not (a.ndim or old.bits == new.bits):
         raise InvalidArguments(f"a {old} value of rank 0 cannot be viewed as {new}")
 
-    def rounded(x: Any, name: str) -> Any:
-        return x.made(Move(dtype=data_type(name)), x)
-
-    def as_type(x: Any, name: str) -> Any:
-        return x.made(Reinterpret(dtype=data_type(name)), x)
+    def as_bits_of(x: Any, own: str, other: str) -> Any:
+        return ops.reinterpret(ops.convert(x, data_type(own)), data_type(other))
 
     if old.bits == new.bits:
-        return as_type(rounded(a, old), new)
-    words, part = as_type(rounded(a, old), f"u{old.bits}"), np.dtype(f"u{new.width}")
+        return as_bits_of(a, old, new)
+    words, part = as_bits_of(a, old, f"u{old.bits}"), np.dtype(f"u{new.width}")
     if old.bits > new.bits:
         shifts = range(0, old.bits, new.bits)
         parts = [(words >> shift & (1 << new.bits) - 1).astype(part) for shift in shifts]
-        found = _stack(parts, -1).viewed(views.Reshape((-1,), a.ndim - 1))
+        found = ops.reshape(_stack(parts, -1), (-1,), before=a.ndim - 1)
     else:
-        groups = words.viewed(views.Reshape((-1, new.bits // old.bits), a.ndim - 1))
+        groups = ops.reshape(words, (-1, new.bits // old.bits), before=a.ndim - 1)
         parts = [groups[..., n].astype(part) for n in range(new.bits // old.bits)]
         found = sum((part << n * old.bits for n, part in enumerate(parts) if n), parts[0])
-    return a.made(Alias(dtype=new), as_type(rounded(found, f"u{new.bits}"), new), a)
+    return ops.alias(as_bits_of(found, f"u{new.bits}", new), a)
 
 
 # What NumPy gives as views, which see later writes to what they are views of.

@@ -15,11 +15,11 @@ from typing import Any
 
 import numpy as np
 
-from ..functions.calling import Symbolic, refuse_out
-from ..functions.elementwise import binary, concat, eltwise, select
-from ..functions.reductions import reduce
-from ..memory.dtypes import BOOL
+from ..functions.calling import Symbolic, destination, refuse_out
+from ..memory.dtypes import BOOL, F64
 from ..memory.errors import Unimplemented
+from ..primitives import ops
+from ..primitives.ops import binary, select, unary
 from ..primitives.scalar.functions.catalogue import BINARY, UNARY
 from . import compounds, rearranging, subscripts
 from .arraylike import OUTSIDE, arrays, leader
@@ -37,9 +37,8 @@ def _is_float(value: Any) -> bool:
 
 
 def _power(a: Any, b: Any) -> Any:
-    if type(b) is int and b in (2, 3):
-        return a * a * a if b == 3 else a * a
-    return eltwise("sqrt", a) if type(b) is float and b == 0.5 else binary("pow", a, b)
+    is_multiplied_out = (type(b) is int and b in (2, 3)) or (type(b) is float and b == 0.5)
+    return ops.constant_power(a, b) if is_multiplied_out else binary("pow", a, b)
 
 
 def _logical(name: str) -> Callable[[Any, Any], Any]:
@@ -52,42 +51,37 @@ def _bitwise(name: str, on_bools: str) -> Callable[..., Any]:
     def apply(*operands: Any) -> Any:
         if all(isinstance(x, bool) or getattr(x, "dtype", None) in (BOOL, np.dtype(bool)) for x in operands):
             return binary(on_bools, *(*operands, False)[:2])
-        return binary(name, *operands) if len(operands) == 2 else eltwise(name, *operands)
+        return binary(name, *operands) if len(operands) == 2 else unary(name, *operands)
 
     return apply
 
 
-def _concatenate(srcs: Any, axis: Any = 0, *, dtype: Any = None, **options: Any) -> Any:
+def _concatenate(srcs: Any, axis: Any = 0, *, dtype: Any = None, out: Any = None) -> Any:
+    refuse_out(out)
     parts = arrays(*srcs)
-    return concat(
-        [a.reshape(-1) for a in parts] if axis is None else parts,
-        0 if axis is None else axis,
-        dtype=dtype,
-        **options,
-    )
+    if axis is None:
+        parts, axis = [a.reshape(-1) for a in parts], 0
+    return ops.concat(parts, axis, wanted=destination(dtype, None))
 
 
-def _select(condition: Any, a: Any, b: Any, **options: Any) -> Any:
+def _where(condition: Any, a: Any, b: Any) -> Any:
     lead = leader(condition, a, b)
-    return select(
-        *(lead.as_array(x) if isinstance(x, list | tuple) else x for x in (condition, a, b)), **options
-    )
+    return select(*(lead.as_array(x) if isinstance(x, list | tuple) else x for x in (condition, a, b)))
 
 
 def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
-    for name, bound in (("max", min if a_min is None else a_min), ("min", max if a_max is None else a_max)):
-        a = a if bound is None else binary(name, a, bound)
-    return a
+    low, high = min if a_min is None else a_min, max if a_max is None else a_max
+    return ops.clip(leader(a, low, high).as_array(a), low, high)
 
 
 def _to_whole(name: str) -> Callable[[Any], Any]:
     """In a trace, the floor or the ceiling of a bool is an integer, so that a sum of them counts."""
-    return lambda a: eltwise(name, a + 0 if a.info.dtype is BOOL else a)
+    return lambda a: unary(name, a + 0 if a.info.dtype is BOOL else a)
 
 
-def _reduced(name: str, a: Any, axis: Any, out: Any, **options: Any) -> Any:
+def _reduced(name: str, a: Any, axis: Any, out: Any = None, dtype: Any = None, **options: Any) -> Any:
     refuse_out(out)
-    return reduce(name, a, axis, **options)
+    return a.apply(partial(ops.reduce, name, axis=axis, wanted=destination(dtype, None), **options), [a])
 
 
 def _typed_reduction(name: str) -> Callable[..., Any]:
@@ -109,7 +103,7 @@ def _spread(name: str) -> Callable[..., Any]:
 def _vector_norm(x: Any, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Any:
     if isinstance(ord, Symbolic) or ord not in (1, 2, math.inf):
         raise Unimplemented(f"only the norms of order 1, 2 and inf are traced; {OUTSIDE}")
-    return reduce(
+    return _reduced(
         {1: "sum", 2: "norm", math.inf: "absmax"}[ord],
         x if ord == 2 else abs(x * 1.0),
         axis,
@@ -127,7 +121,7 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> 
 
 
 def _range(a: Any, axis: Any = None, out: Any = None, keepdims: bool = False) -> Any:
-    return _reduced("max", a, axis, out, keepdims=keepdims) - reduce("min", a, axis, keepdims=keepdims)
+    return _reduced("max", a, axis, out, keepdims=keepdims) - _reduced("min", a, axis, keepdims=keepdims)
 
 
 def _from_axis_0(
@@ -151,7 +145,7 @@ _UFUNC_REDUCTIONS = {
     np.logaddexp: _typed_reduction("logsumexp"),
 }
 CATALOGUED: dict[Any, Callable[..., Any]] = {
-    **{getattr(np, row.ufunc): partial(eltwise, name) for name, row in UNARY.items() if row.ufunc},
+    **{getattr(np, row.ufunc): partial(unary, name) for name, row in UNARY.items() if row.ufunc},
     **{getattr(np, row.ufunc): partial(binary, name) for name, row in BINARY.items() if row.ufunc},
 }
 _UFUNCS: dict[Any, Callable[..., Any]] = {
@@ -177,22 +171,22 @@ _UFUNCS: dict[Any, Callable[..., Any]] = {
     np.bitwise_or: _bitwise("bitwise_or", "max"),
     np.bitwise_xor: _bitwise("bitwise_xor", "ne"),
     np.invert: _bitwise("invert", "eq"),
-    np.float_power: lambda a, b: binary("pow", a, b, dtype="f64"),
-    np.frexp: lambda a: (eltwise("mantissa", a), eltwise("exponent", a)),
+    np.float_power: lambda a, b: binary("pow", a, b, wanted=ops.Wanted(F64)),
+    np.frexp: lambda a: (unary("mantissa", a), unary("exponent", a)),
     **compounds.UFUNCS,
 }
 # scipy.special's ufuncs, which go by their names so that SciPy need not be imported.
 _SPECIAL: dict[str, Callable[..., Any]] = {
-    "erf": partial(eltwise, "erf"),
-    "erfc": partial(eltwise, "erfc"),
-    "expit": partial(eltwise, "logistic"),
-    "ndtr": lambda x: 0.5 * eltwise("erfc", x * -math.sqrt(0.5)),
+    "erf": partial(unary, "erf"),
+    "erfc": partial(unary, "erfc"),
+    "expit": partial(unary, "logistic"),
+    "ndtr": lambda x: 0.5 * unary("erfc", x * -math.sqrt(0.5)),
 }
 SHARED = rearranging.VIEWS | rearranging.COPIES | subscripts.LOOKUPS | compounds.FUNCTIONS
 FUNCTIONS: dict[Any, Callable[..., Any]] = {
     **SHARED,
     **{ufunc.reduce: partial(_from_axis_0, rule) for ufunc, rule in _UFUNC_REDUCTIONS.items()},
-    np.where: _select,
+    np.where: _where,
     np.clip: _clip,
     np.concatenate: _concatenate,
     np.astype: lambda a, dtype, copy=True: a.astype(dtype),
@@ -205,7 +199,9 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.var: _spread("var"),
     np.std: _spread("std"),
     np.ptp: _range,
-    np.count_nonzero: lambda a, axis=None, *, keepdims=False: reduce("sum", a != 0, axis, keepdims=keepdims),
+    np.count_nonzero: lambda a, axis=None, *, keepdims=False: _reduced(
+        "sum", a != 0, axis, keepdims=keepdims
+    ),
     np.linalg.norm: _norm,
     np.linalg.vector_norm: _vector_norm,
 }

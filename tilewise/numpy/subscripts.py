@@ -11,11 +11,9 @@ import numpy as np
 
 from ..memory.dtypes import BOOL
 from ..memory.errors import InvalidArguments, OutOfRange, Unimplemented
-from ..primitives.graph.checks import Demand
-from ..primitives.graph.joins import Join
-from ..primitives.graph.lookups import Iota, Search, Take
-from ..primitives.graph.pointwise import checked_axis
-from ..primitives.graph.views import Slice, SliceItem
+from ..primitives import ops
+from ..primitives.graph.axes import checked_axis
+from ..primitives.graph.views import SliceItem
 from ..primitives.planning.boxes import MAX_WAYS
 from .arraylike import OUTSIDE, ArrayLike, arrays
 
@@ -64,8 +62,8 @@ def channels(a: Any, key: Any) -> Any:
         return None
     if not slices or not all(item is ... or isinstance(item, slice) for item in slices):
         return None
-    ways = [a.viewed(Slice(tuple(parsed(a, (*slices, n, None))))) for n in last]
-    return a.made(Join(-1 if ... in slices else len(slices)), *ways)
+    ways = [ops.strided_slice(a, tuple(parsed(a, (*slices, n, None)))) for n in last]
+    return ops.concat(ways, -1 if ... in slices else len(slices))
 
 
 def subscript(a: Any, key: Any) -> Any:
@@ -75,16 +73,18 @@ def subscript(a: Any, key: Any) -> Any:
     items = parsed(a, key)
     looked = [n for n, item in enumerate(items) if isinstance(item, ArrayLike)]
     if not looked:
-        return a.viewed(Slice(tuple(items)))
+        return ops.strided_slice(a, tuple(items))
     if any(map(is_mask, items)):
         raise Unimplemented("a mask gives a shape that depends on values; write np.where(mask, a, b)")
     taken = dimensions(items, a.ndim)
-    axes, rest = tuple(sum(taken[:n]) for n in looked), [x for n, x in enumerate(items) if n not in looked]
+    by_axis = {sum(taken[:n]): items[n] for n in looked}
+    rest = [item for n, item in enumerate(items) if n not in looked]
     # NumPy leaves the indices' dimensions in place if no slice comes between them and any integers.
     advanced = [n for n, item in enumerate(items) if n in looked or type(item) is int]
-    in_place = advanced[-1] - advanced[0] < len(advanced)
-    found, at = a.made(Take(axes, axes[0] * in_place), a, *(items[n] for n in looked)), looked[0] * in_place
-    return found.viewed(Slice((*rest[:at], *[SliceItem()] * (found.ndim - a.ndim + len(axes)), *rest[at:])))
+    is_in_place = advanced[-1] - advanced[0] < len(advanced)
+    found = ops.gather(a, by_axis, min(by_axis) if is_in_place else 0)
+    at, new_axes = looked[0] if is_in_place else 0, found.ndim - a.ndim + len(by_axis)
+    return ops.strided_slice(found, (*rest[:at], *[SliceItem()] * new_axes, *rest[at:]))
 
 
 def _take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "raise") -> Any:
@@ -95,7 +95,7 @@ def _take(a: Any, indices: Any, axis: Any = None, out: Any = None, mode: str = "
     axis = checked_axis(axis or 0, a.ndim)
     if mode == "wrap":
         indices = indices.astype(np.int64) % a.shape[axis]
-    return a.made(Take((axis,), axis, mode == "clip"), a, indices)
+    return ops.take(a, indices, axis, clips=mode == "clip")
 
 
 def _take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Any:
@@ -104,22 +104,21 @@ def _take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Any:
     axis, rank = checked_axis(axis or 0, arr.ndim), arr.ndim
     if indices.ndim != rank:
         raise InvalidArguments(f"the indices have rank {indices.ndim}, and the array has {rank}")
-    counts = (arr.note(Iota(n))[(..., *[None] * (rank - dim - 1))] for dim, n in enumerate(arr.shape))
-    return arr[tuple(indices if dim == axis else each for dim, each in enumerate(counts))]
+    return ops.take_along_axis(arr, indices, axis, arr.shape)
 
 
 def _searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Any:
     if sorter is not None or side not in ("left", "right"):
         raise Unimplemented(f"np.searchsorted is traced without a sorter, to the left or right; {OUTSIDE}")
     a, v = arrays(a, v)
-    return a.made(Search((0,), side == "right"), a, v)
+    return ops.search_sorted(a, v, after_equals=side == "right")
 
 
 def _digitize(x: Any, bins: Any, right: bool = False) -> Any:
     x, bins = arrays(x, bins)
     falling, side = bins[0] > bins[-1], "left" if right else "right"
     rising = np.where(falling, bins[::-1], bins)
-    x.note(Demand("the bins must rise or fall throughout"), rising[1:] >= rising[:-1])
+    ops.require(x.as_array(rising[1:] >= rising[:-1]), "the bins must rise or fall throughout")
     found = np.searchsorted(rising, x, side)  # type: ignore[call-overload]
     return np.where(falling, len(bins) - found, found)
 

@@ -13,20 +13,19 @@ import numpy as np
 from ..engines.cpu.compiler import numba_internals
 from ..memory.dtypes import data_type
 from ..memory.errors import Unimplemented
-from ..primitives.graph.foreign import ForeignCall, ForeignFunction
+from ..primitives.graph.foreign import ForeignFunction
 
 
 def is_vectorized(function: Any) -> bool:
     return type(function).__name__ == "DUFunc"
 
 
-def node_for(function: Any, kinds: Sequence[Any]) -> ForeignCall:
+def loop_for(function: Any, kinds: Sequence[Any]) -> ForeignFunction:
     """The loop that a call would run on operands of these dtypes, or `int` and `float` for Python numbers."""
     function(
         *(kind(1) if isinstance(kind, type) else np.empty(0, kind) for kind in kinds)
     )  # which compiles it
-    foreign = _foreign(function, function.ufunc.resolve_dtypes((*kinds, None)))
-    return ForeignCall(foreign, dtype=foreign.result)
+    return _foreign(function, function.ufunc.resolve_dtypes((*kinds, None)))
 
 
 @functools.lru_cache(maxsize=256)

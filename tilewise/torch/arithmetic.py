@@ -8,9 +8,8 @@ from typing import Any
 
 from ..memory.dtypes import BOOL
 from ..memory.errors import Unimplemented
-from ..primitives.graph.pointwise import UnaryGradient
-from ..primitives.graph.reductions import Reduce
-from .terms import AtenBuilder, AtenOperand, AtenValue, widened
+from ..primitives import ops
+from .terms import AtenBuilder, AtenOperand, AtenValue, overflow_of, widened
 
 AtenRule = Callable[..., Any]
 _SAME_NAMES = """
@@ -45,7 +44,7 @@ def _scaled(name: str, b: AtenBuilder, x: AtenOperand, y: AtenOperand, alpha: At
 
 def _dividing(name: str, b: AtenBuilder, x: AtenOperand, y: AtenOperand) -> AtenValue:
     if not b.types.common.is_float and (isinstance(y, AtenValue) or not y):
-        b.demand("ZeroDivisionError", b.apply("ne", y, 0))
+        ops.require(b.apply("ne", y, 0), "ZeroDivisionError", on_gpus=False)  # There, eager PyTorch goes on.
     return b.apply(name, x, y)
 
 
@@ -82,19 +81,21 @@ def _sign(b: AtenBuilder, x: AtenValue) -> AtenValue:
 
 
 def _power(b: AtenBuilder, x: AtenOperand, y: AtenOperand) -> AtenValue:
-    """The exponents that PyTorch multiplies out, or takes roots for, are the same here."""
-    if not isinstance(y, AtenValue) and y in (0.5, 1, 2, 3, *(-0.5, -1, -2) * b.types.common.is_float):
-        product = b.cast(x, b.types.common)
-        for _ in range(int(abs(y)) - 1):
-            product = b.wide("mul", product, x)
-        product = b.wide("sqrt", product) if abs(y) == 0.5 else product
-        return product if y > 0 else b.wide("reciprocal", product)
-    if not b.types.common.is_float:
-        if not isinstance(y, AtenValue) and y < 0:
+    """Return a power. The exponents that PyTorch multiplies out, or takes roots for, are the same here."""
+    common = b.types.common
+    if not isinstance(y, AtenValue):
+        if y < 0 and not common.is_float:
             raise Unimplemented("an integer has no negative power")
-        return b.apply("pow", x, y)
-    one = b.apply("max", b.apply("eq", x, 1), b.apply("eq", y, 0), dtype=BOOL)  # even beside a NaN
-    return b.select(one, 1, b.apply("pow", x, y))
+        if y == -0.5:
+            return _reciprocal_root(b, x)
+        if y in (0.5, 1, 2, 3, -1, -2):
+            base, wanted = b.cast(b.cast(x, common), widened(common)), ops.Wanted(widened(common))
+            return ops.constant_power(base, y, overflow=overflow_of(common), wanted=wanted)
+    return ops.power(b.promoted(x, common), b.promoted(y, common), common)
+
+
+def _reciprocal_root(b: AtenBuilder, x: AtenOperand) -> AtenValue:
+    return b.wide("reciprocal", b.wide("sqrt", x))
 
 
 def _lerp(b: AtenBuilder, start: AtenValue, end: AtenValue, weight: AtenOperand) -> AtenValue:
@@ -112,8 +113,8 @@ def _lerp(b: AtenBuilder, start: AtenValue, end: AtenValue, weight: AtenOperand)
 def _clamp(
     b: AtenBuilder, x: AtenValue, min: AtenOperand | None = None, max: AtenOperand | None = None
 ) -> AtenValue:
-    x = x if min is None else b.apply("max", x, min)
-    return x if max is None else b.apply("min", x, max)
+    low, high = (None if bound is None else b.promoted(bound, b.types.common) for bound in (min, max))
+    return ops.clip(b.promoted(x, b.types.common), low, high, wanted=ops.Wanted(b.types.common))
 
 
 def _logical(name: str, b: AtenBuilder, x: AtenValue, y: AtenOperand = False) -> AtenValue:
@@ -121,9 +122,7 @@ def _logical(name: str, b: AtenBuilder, x: AtenValue, y: AtenOperand = False) ->
 
 
 def _gelu_backward(b: AtenBuilder, gradient: AtenValue, x: AtenValue, approximate: str = "none") -> AtenValue:
-    return b.add(
-        UnaryGradient(_GELU[approximate], False, given=(False, False), dtype=b.types.result), gradient, x
-    )
+    return ops.unary_backward(_GELU[approximate], gradient, x, wanted=ops.Wanted(b.types.result))
 
 
 POINTWISE: dict[str, AtenRule] = {
@@ -147,7 +146,7 @@ POINTWISE: dict[str, AtenRule] = {
     "pow": _power,
     "prims.fma": lambda b, x, y, z: _scaled("add", b, z, x, y),
     "relu": lambda b, x: b.apply("max", x, 0),
-    "rsqrt": lambda b, x: b.wide("reciprocal", b.wide("sqrt", x)),
+    "rsqrt": _reciprocal_root,
     "sgn": _sign,
     "sign": _sign,
     "where": lambda b, condition, x, y: b.select(condition, x, y),
@@ -161,7 +160,7 @@ def _reduced(
 ) -> AtenValue:
     """No dimensions mean all of them, and a tensor of rank 0 has a dimension 0."""
     axis = None if not x.ndim or dim is None else dim if isinstance(dim, int) else tuple(dim) or None
-    return b.add(Reduce(name, axis, keepdim, ddof=ddof), x)
+    return ops.accumulate(name, x, axis, keepdims=keepdim, ddof=ddof)
 
 
 def _total(

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from ..engines.calls.arguments import Arguments, Feed, completed
-from ..engines.calls.shortcut import Shortcuts
+from ..engines.calls.arguments import Arguments, Feed
+from ..engines.calls.compiled import CompiledCall
 from ..engines.calls.site import Site
 from ..engines.executable import Executable
 from ..engines.graphs import compile_graph
 from ..memory.desc import MemoryDesc
 from ..memory.tags import Layout
-from ..primitives.descriptors.operation import spec_of
 from ..primitives.graph.dataflow import Dataflow
 from ..primitives.graph.node import Spec
+from ..primitives.graph.promotion import spec_of
 from .tensors import GUARDED
 from .terms import AtenBuilder
 from .translation import Script, ScriptStep, translated
@@ -24,43 +23,38 @@ from .translation import Script, ScriptStep, translated
 Output = tuple[int, tuple[int, ...] | None]  # a step, and the order of its dimensions or None if it writes
 
 
-class AtenRegion:
-    """It takes a script's inputs and then the tensors that it writes, and gives a tuple or a lone result."""
+class AtenRegion(CompiledCall):
+    """A region takes a script's inputs and then the tensors to write. It gives a tuple or one result."""
 
     __name__ = "fused"
+    adapter = GUARDED
 
     def __init__(self, steps: Sequence[ScriptStep], outputs: Sequence[Output], specs: Sequence[Spec]) -> None:
+        trial = AtenBuilder(specs)
+        translated(steps, trial)
+        super().__init__([*[None] * len(specs), *map(Feed, trial.constants)], Site(len(trial.flow.nodes)))
         self._steps, self._outputs, self._count = steps, outputs, len(specs)
-        translated(steps, trial := AtenBuilder(specs))
         # A write is a `copy_` into an input, of which only the elements that change are stored.
         writes = [steps[step] for step, order in outputs if order is None]
         self.updates = {index: write.args[0].place for index, write in enumerate(writes)}
-        self._feeds = [*[None] * len(specs), *map(Feed, trial.constants)]
-        self._site, self._shortcuts = Site(len(trial.flow.nodes)), Shortcuts()
 
     def __call__(self, *values: Any) -> Any:
-        operands, outs = values[: self._count], values[self._count :]
-        found = self._shortcuts.run(None, operands, None if not outs else outs if outs[1:] else outs[0])
-        if found is None:
-            arguments = Arguments(
-                completed(operands, self._feeds), outs, lambda _: "a tensor", adapter=GUARDED
-            )
-            build = functools.partial(self._build, arguments)
-            results = self._site.prepared(None, arguments, build, self._shortcuts, self._feeds)(arguments)
-            found = tuple(results) if results[1:] else results[0]
-        return found
+        return self.run(values[: self._count], values[self._count :])
+
+    def operand_name(self, head: Any, count: int, index: int) -> str:
+        return "a tensor"
 
     def graph(
         self, specs: Sequence[Spec], outs: Sequence[MemoryDesc] = ()
     ) -> tuple[Dataflow, list[tuple[int, MemoryDesc]]]:
-        constants = [feed.value for feed in self._feeds if feed]
+        constants = [feed.value for feed in self.feeds if feed]
         values = translated(self._steps, builder := AtenBuilder(specs, constants))
         assert len(builder.constants) == len(constants), "which numbers a rule uses depends on no shape"
         terms = [(values[step], order and Layout(order).tag) for step, order in self._outputs]
         descs = [*outs, *(MemoryDesc(x.shape, x.dtype, tag or None) for x, tag in terms[len(outs) :])]
         return builder.flow, [(x.node, desc) for (x, _), desc in zip(terms, descs, strict=True)]
 
-    def _build(self, arguments: Arguments, terms: list[Any], devices: list[Any]) -> Executable:
+    def build(self, head: Any, arguments: Arguments, terms: list[Any], devices: list[Any]) -> Executable:
         flow, outputs = self.graph(list(map(spec_of, terms[: self._count])), terms[arguments.inputs :])
         # A PyTorch program never waits on our engine. So a bad index asserts, as it does in eager PyTorch.
         engine = arguments.engine(devices)

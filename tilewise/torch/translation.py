@@ -201,11 +201,11 @@ def translated(steps: Sequence[ScriptStep], builder: AtenBuilder) -> list[Any]:
 
     def leaf(x: Any) -> Any:
         if type(x) is Extent:
-            return builder.inputs[x.input].shape[x.dim]
+            return builder.input_at(x.input).shape[x.dim]
         return (
             values[x.step]
             if type(x) is StepResult
-            else builder.inputs[x.place]
+            else builder.input_at(x.place)
             if type(x) is ScriptInput
             else x
         )

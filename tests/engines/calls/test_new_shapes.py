@@ -243,7 +243,7 @@ def test_a_stream_of_new_shapes_evicts_no_hot_call(plannings):
     for size in range(6000):
         tw.eltwise("abs", x[:size])
     assert [count_calls(lambda array=array: tw.eltwise("abs", array)) for array in hot] == before
-    assert len(calling._site.calls.entries) <= 2 * cache.KEPT
+    assert len(calling._calls.site.calls.entries) <= 2 * cache.KEPT
 
 
 def test_the_cache_keeps_what_was_used_last_and_bounds_its_weight():

@@ -12,10 +12,10 @@ from strategies import Problems, for_random
 
 import tilewise as tw
 from tilewise.engines.cpu.schedule.tiling import tiles
+from tilewise.primitives.graph.catalogued import BinaryFunction
 from tilewise.primitives.graph.dataflow import Dataflow
 from tilewise.primitives.graph.indexing import Index, along
 from tilewise.primitives.graph.joins import Join
-from tilewise.primitives.graph.pointwise import BinaryFunction
 from tilewise.primitives.graph.views import Slice, SliceItem
 from tilewise.primitives.planning.boxes import Box, Loop, Track, View, cover, simplified
 from tilewise.primitives.planning.places import view_of

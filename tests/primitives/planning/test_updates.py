@@ -7,11 +7,11 @@ from support import assert_same, fetch, put, sample, written_elements
 
 import tilewise as tw
 from tilewise.graphs.runnable import Runnable
-from tilewise.primitives.descriptors.operation import Wanted
+from tilewise.primitives.graph.catalogued import BinaryFunction
 from tilewise.primitives.graph.dataflow import Dataflow
 from tilewise.primitives.graph.joins import Overlay
-from tilewise.primitives.graph.pointwise import BinaryFunction
 from tilewise.primitives.graph.views import Slice, SliceItem
+from tilewise.primitives.ops.results import Wanted
 from tilewise.primitives.planning.planner import plan
 
 

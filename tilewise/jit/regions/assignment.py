@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from ...numpy.subscripts import is_mask, parsed
+from ...primitives import ops
 from ...primitives.graph import views
-from ...primitives.graph.casts import Reinterpret
-from ...primitives.graph.joins import Overlay
 from . import selections, sharing, sizes
 from .sources import MaskedWrite
 from .tracer import Tracer
@@ -37,18 +36,18 @@ def _overwrite(target: TracedArray, value: Any) -> None:
     steps = list(zip(target.steps, bases, strict=True))
     if steps and isinstance(last := steps[-1][0], views.Slice):
         _, base = steps.pop()
-        found = base.made(Overlay(last.key), base, patch)
+        found = ops.overlay(base, last.key, patch)
     else:
-        found = view.made(Overlay(()), view, patch)
+        found = ops.overlay(view, (), patch)
     for count, (node, base) in reversed(list(enumerate(steps))):
         if isinstance(node, views.Slice):
-            found = base.made(Overlay(node.key), base, found)
+            found = ops.overlay(base, node.key, found)
         elif isinstance(node, views.Transpose):
             found = found.transpose(np.argsort(node.order))
         elif isinstance(node, views.Reshape):
             found = found.reshape(TracedArray(tracer, storage, target.steps[:count]).shape)
         else:
-            found = base.made(Reinterpret(dtype=base.info.dtype), found)
+            found = ops.reinterpret(found, base.info.dtype)
     storage.symbol, storage.is_written, storage.blank, storage.recipe = found, True, (), ()
     storage.is_partly_written = storage.source is not None and not all(map(takes_all, target.steps))
 

@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from ...functions.elementwise import concat, select
+from ...memory.dtypes import data_type
 from ...numpy import compounds, rearranging, rules, subscripts
 from ...numpy.arraylike import arrays, leader
+from ...primitives import ops
 from . import layouts, reductions, selections
 from .trees import leaves, mapped
 from .ufuncs import converted, example, kind_of
@@ -72,7 +73,10 @@ def _where(condition: Any, x: Any = None, y: Any = None) -> Any:
     _, *choices = _operands(lead, x, y)
     dtype, tracer = _result_type(*choices), lead.tracer
     symbols = [converted(tracer, each, dtype, _chosen) for each in choices]
-    return TracedArray(tracer, Storage(select(lead.as_array(condition).symbol, *symbols, dtype=dtype)))
+    return TracedArray(
+        tracer,
+        Storage(ops.select(lead.as_array(condition).symbol, *symbols, wanted=ops.Wanted(data_type(dtype)))),
+    )
 
 
 def _select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0) -> Any:
@@ -86,7 +90,7 @@ def _select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0
 def _concatenate(values: Any, axis: Any = 0, *, dtype: Any = None, casting: Any = "same_kind") -> Any:
     parts = [a.reshape(-1) if axis is None else a for a in arrays(*values)]
     dtype = np.concatenate(example(parts), axis or 0, dtype=dtype, casting=casting).dtype
-    joined = concat([cast(a.symbol, dtype) for a in parts], operator.index(axis or 0))
+    joined = ops.concat([cast(a.symbol, dtype) for a in parts], operator.index(axis or 0))
     return TracedArray(parts[0].tracer, Storage(joined))
 
 
@@ -95,18 +99,21 @@ def _within(dtype: np.dtype[Any], side: int, bound: int) -> int:
 
 
 def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
-    bounds = {
-        side: x
-        for side, x in enumerate((min if a_min is None else a_min, max if a_max is None else a_max))
-        if x is not None
-    }
-    a, *given = _operands(a, *bounds.values())
-    found, tracer = a.astype(_result_type(a, *given)), a.tracer
-    for side, bound in zip(bounds, given, strict=True):
-        if a.dtype.kind in "iu" and kind_of(bound) is int and type(bound) is not TracedArray:
+    tracer = a.tracer
+    given = min if a_min is None else a_min, max if a_max is None else a_max
+    bounds = [None if bound is None else _operands(a, bound)[1] for bound in given]
+    dtype = _result_type(a, *(bound for bound in bounds if bound is not None))
+
+    def in_the_type(side: int, bound: Any) -> Any:
+        if bound is None:
+            return None
+        if a.dtype.kind in "iu" and kind_of(bound) is int:  # NumPy lets such a bound be out of range.
             bound = tracer.derived(_within, a.dtype, side, bound)
-        found = (np.maximum, np.minimum)[side](found, bound)
-    return found
+        return converted(tracer, bound, dtype)
+
+    low, high = (in_the_type(side, bound) for side, bound in enumerate(bounds))
+    clipped = ops.clip(a.astype(dtype).symbol, low, high, wanted=ops.Wanted(data_type(dtype)))
+    return TracedArray(tracer, Storage(clipped))
 
 
 def _astype(a: TracedArray, dtype: Any) -> TracedArray:

@@ -18,12 +18,12 @@ Only our own names enter the text.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from ...engines.codegen.python import FunctionSource
 from .cupy import is_array
 
 NARROW = 16  # the largest extent that an outline tells from the next
@@ -145,29 +145,19 @@ def straight_line(
     differences: Callable[..., Iterator[str]] | None = None,
 ) -> Callable[..., Any]:
     """Return a function that works out registers in order. With guards, it gives None for any error too."""
-    names: dict[str, Any] = {"same": _same}
-    places = {register: f"r{n}" for n, register in enumerate([*parameters, *registers])}
+    variables = {register: f"r{n}" for n, register in enumerate([*parameters, *registers])}
+    source = FunctionSource("replay", *(variables[register] for register in parameters))
+    source.names["same"] = _same
 
     def spelled(value: Any) -> str:
-        if type(value) is Register:
-            return places[value]
-        name = f"c{len(names)}"
-        names[name] = value
-        return name
+        return variables[value] if type(value) is Register else source.constant(value)
 
-    lines = []
     for register in registers:
-        lines.append(
-            f"{places[register]} = {spelled(register.function)}({', '.join(map(spelled, register.args))})"
-        )
+        arguments = ", ".join(map(spelled, register.args))
+        source.add(f"{variables[register]} = {spelled(register.function)}({arguments})")
         if differences:
-            lines.append(f"if {' or '.join(differences(register, spelled))}: return None")
-    lines.append(f"return [{', '.join(map(spelled, results))}]")
+            source.add(f"if {' or '.join(differences(register, spelled))}: return None")
+    source.add(f"return [{', '.join(map(spelled, results))}]")
     if differences:
-        lines = ["try:", *(f"    {line}" for line in lines), "except Exception: return None"]
-    head = f"def replay({', '.join(map(spelled, parameters))}):"
-    exec(_compile("\n    ".join([head, *lines])), names)
-    return names.pop("replay")
-
-
-_compile = functools.lru_cache(maxsize=256)(functools.partial(compile, filename="<replay>", mode="exec"))
+        source.return_none_on("Exception")
+    return source.define()

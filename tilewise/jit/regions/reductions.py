@@ -10,7 +10,7 @@ import numpy as np
 
 from ...numpy import compounds, rules
 from ...numpy.arraylike import called
-from ...primitives.graph.reductions import Reduce, as_axes
+from ...primitives import ops
 from .ufuncs import example
 from .values import Storage, TracedArray, cast, decline
 
@@ -72,11 +72,8 @@ def _whole(
     if name == "mean":
         decline("the mean is taken in an integer type")
     own = {"sum": "any", "prod": "all"}[name] if result.kind == "b" else f"wrapping_{name}"
-    node, x = (
-        Reduce(own, as_axes(axis), bool(keepdims)),
-        cast(a.symbol, result) if a.is_float or result.kind == "b" else a.symbol,
-    )
-    return a.note(node, TracedArray(a.tracer, Storage(x)))
+    source = a.astype(result) if a.is_float or result.kind == "b" else a
+    return ops.accumulate(own, source, axis, keepdims=bool(keepdims))
 
 
 def _along_0(function: Any) -> ReductionRule:

@@ -8,9 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ...engines.calls.arguments import Arguments, completed
 from ...engines.calls.cache import KEPT, Cache, Entry
-from ...engines.calls.shortcut import Shortcuts
 from ...graphs.trace import Trace
 from ...memory.desc import MemoryDesc
 from ...memory.errors import IntegerOverflow, InvalidArguments, Unimplemented
@@ -28,16 +26,13 @@ class _RegionGraph(Entry):
     """Regions that differ only in where they find their operands share one, and so its plans."""
 
     def __init__(self, trace: Trace, updates: dict[int, int]) -> None:
-        self.runnable, self._shortcuts = trace.snapshot(None, updates), Shortcuts()
+        self.runnable = trace.snapshot(None, updates)
         self.weight = self.runnable.site.size
 
     def run(self, operands: Sequence[Any], outs: Sequence[Any]) -> Sequence[Any]:
         graph = self.runnable
-        found = self._shortcuts.run(None, operands, None if not outs else outs if outs[1:] else outs[0])
-        if found is not None:
-            return found if graph.returned > 1 else (found,)
-        arguments = Arguments(completed(operands, graph.feeds), outs, lambda _: "an array")
-        return graph.prepared(None, arguments, self._shortcuts)(arguments)
+        results = graph.run(operands, outs)
+        return results if graph.result_count > 1 else (results,)
 
 
 _graphs = Cache[_RegionGraph]()

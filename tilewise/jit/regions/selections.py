@@ -11,8 +11,8 @@ import numpy as np
 
 from ...numpy.arraylike import ArrayLike
 from ...numpy.subscripts import dimensions, is_mask
-from ...primitives.graph.checks import Demand, Masks
-from ...primitives.graph.views import Slice, SliceItem
+from ...primitives import ops
+from ...primitives.graph.views import SliceItem
 from ...primitives.planning.cost import CPU, NANOSECOND
 from .gains import computing_time
 from .samples import may_be_rare
@@ -37,7 +37,7 @@ def through(array: TracedArray, items: Sequence[Any]) -> tuple[TracedArray, Sele
     if others or advanced[-1] - advanced[0] >= len(advanced):
         decline("the mask stands beside other arrays, or apart from integers")
     tracer = array.tracer
-    view = array.viewed(Slice((*items[:place], *[SliceItem()] * mask.ndim, *items[place + 1 :])))
+    view = ops.strided_slice(array, (*items[:place], *[SliceItem()] * mask.ndim, *items[place + 1 :]))
     axis = sum(
         1 if item is None else count
         for item, count in zip(items[:place], taken, strict=False)
@@ -47,7 +47,7 @@ def through(array: TracedArray, items: Sequence[Any]) -> tuple[TracedArray, Sele
         tracer.sources.check_read(mask.storage)
         if may_be_rare(mask, axis + mask.ndim < view.ndim):
             decline("the mask selects few elements")
-    view.note(Masks(axis), view, mask)
+    ops.require_mask_fits(view, mask, axis)
     kept = mask.detached()
     kept.storage.recipe = np.asarray, mask.frozen()
     return view, Selection(view.detached(), kept, axis)
@@ -73,7 +73,7 @@ def _reduced(function: Any, a: Selection, axis: Any = None, *, ddof: float = 0) 
         function, chosen = _WITHOUT_NAN[function], chosen & (x == x)
     if function in (np.min, np.max, np.amin, np.amax):
         ends = (-math.inf, math.inf) if x.is_float else x.info.dtype.bounds
-        x.note(Demand("a mask selects nothing, and an empty minimum or maximum has no value"), np.any(a.mask))
+        ops.require(x.as_array(np.any(a.mask)), "a mask selects nothing, so there is no minimum or maximum")
         return function(np.where(chosen, x, x.assignable(ends[function in (np.min, np.amin)])), axes)
     if function in (np.sum, np.any, np.all, np.count_nonzero, np.nansum, np.prod):
         return function(np.where(chosen, x, x.assignable(function in (np.all, np.prod))), axes)

@@ -11,8 +11,8 @@ import numpy as np
 from ...memory.dtypes import data_type
 from ...numpy import rearranging, subscripts
 from ...numpy.arraylike import called
+from ...primitives import ops
 from ...primitives.graph import views
-from ...primitives.graph.casts import Reinterpret
 from . import layouts
 from .tracer import Tracer
 from .trees import leaves, mapped
@@ -144,7 +144,7 @@ def _view(a: TracedArray, dtype: Any) -> Any:
         return _cut_by_numpy(a, _viewed_as, dtype)
     if dtype.itemsize != a.itemsize or dtype.kind not in "iuf" or not dtype.isnative or a.is_scalar:
         decline("it views the bytes of an array that is not yet stored")
-    return a.viewed(Reinterpret(dtype=data_type(dtype)))
+    return ops.reinterpret(a, data_type(dtype))
 
 
 def _viewed_as(array: Any, dtype: np.dtype[Any]) -> Any:

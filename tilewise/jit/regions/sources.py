@@ -79,7 +79,7 @@ class Sources:
             if isinstance(value, int | float):
                 if type(value) is int:  # whose type follows its range
                     self._host.check(scalar_type, register)
-                self.symbols[register] = self._trace.feed(scalar_type(value))
+                self.symbols[register] = self._trace.input(scalar_type(value))
                 return self.symbols[register]
             if isinstance(value, complex) or not self._is_supported(value.dtype):
                 decline(f"no kernel computes in {getattr(value, 'dtype', 'complex')}")
@@ -89,7 +89,7 @@ class Sources:
             if arrays and is_cupy_array(arrays[0].value) != is_cupy_array(value):
                 decline("one array is on a GPU, and another is not")
             (desc,), _ = Arguments([value], (), named("an array")).describe()
-            self.symbols[register] = self._trace.feed(desc)
+            self.symbols[register] = self._trace.input(desc)
         return self.symbols[register]
 
     @staticmethod

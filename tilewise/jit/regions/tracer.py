@@ -13,9 +13,8 @@ import numpy as np
 from ...graphs.symbols import Symbol
 from ...graphs.trace import Trace
 from ...memory.dtypes import data_type
-from ...primitives.descriptors.operation import Wanted
+from ...primitives import ops
 from ...primitives.graph.dataflow import live_nodes
-from ...primitives.graph.pointwise import Move, Pointwise
 from . import sizes, ufuncs
 from .cupy import is_array, is_cupy_array
 from .host import Host, Register
@@ -37,21 +36,6 @@ from .values import (
 _NUMBERS = {int, float, complex, *(np.dtype(code).type for code in "?bhilqBHILQefdFD")}
 
 
-class _SharingTrace(Trace):
-    """A trace in which equal operations are one node, so a mask that is spelled twice is known to be one."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._known: dict[Any, Symbol] = {}
-
-    def apply(self, make: Callable[[int], Pointwise], operands: Sequence[Any], wanted: Wanted) -> Symbol:
-        inputs = tuple(map(self.node_of, operands))
-        key = make(len(self.flow.infos[inputs[0]].shape)), inputs, wanted
-        if key not in self._known:
-            self._known[key] = super().apply(make, [Symbol(self, node) for node in inputs], wanted)
-        return self._known[key]
-
-
 def with_keywords(function: Any, names: tuple[str, ...], *values: Any) -> Any:
     count = len(values) - len(names)
     return function(*values[:count], **dict(zip(names, values[count:], strict=True)))
@@ -67,7 +51,7 @@ class Tracer:
     """What the rules build on. `dispatch.Dispatcher` adds the choice of a rule for each call."""
 
     def __init__(self, host: Host, is_forced: bool) -> None:
-        self.host, self.trace = host, _SharingTrace()
+        self.host, self.trace = host, Trace()
         self.sources = Sources(host, self.trace)
         self.is_forced = is_forced  # whatever can be a kernel is one
         self.is_on_gpu = False
@@ -184,7 +168,7 @@ class Tracer:
     def tensor(self, operand: Any, dtype: Any) -> Symbol:
         if not getattr(operand, "is_number", True):
             return operand
-        return self.trace.apply(lambda rank: Move(), [operand], Wanted(data_type(dtype)))
+        return ops.convert(self.trace.value_of(operand), data_type(dtype))
 
     def array(self, value: Any, dtype: Any = None) -> TracedArray:
         """Return what NumPy would read something as. `dtype` applies if it is not an array already."""

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ...functions.elementwise import binary, eltwise, select
+from ...memory.dtypes import data_type
 from ...numpy import compounds, rules, vectorized
 from ...numpy.arraylike import called, spelled
-from ...primitives.descriptors.operation import Wanted
-from ...primitives.graph.checks import Demand
+from ...primitives import ops
+from ...primitives.ops import binary, select
 from ...primitives.scalar.functions.catalogue import BINARY
 from .values import Storage, TracedArray, cast, class_of, decline, is_number
 
@@ -88,47 +88,20 @@ def _is_a_half(exponent: Any) -> bool:
     return bool(exponent == 0.5)
 
 
-def _chained(x: Any, exponent: int, multiply: Callable[..., Any]) -> Any:
-    """Return a positive whole power, by repeated squaring."""
-    product = x
-    for bit in bin(exponent)[3:]:
-        product = multiply(product, product)
-        if bit == "1":
-            product = multiply(product, x)
-    return product
-
-
-def _float_power(x: Any, exponent: float) -> Any:
-    """Return a power whose exponent is a positive multiple of a half."""
-    if exponent % 1 == 0:
-        return _chained(x, int(exponent), np.multiply)
-    x = select(x == -np.inf, np.inf, x)  # as `pow` has it, which also drops the sign of a zero
-    root = eltwise("sqrt", x)
-    return abs(root if exponent < 1 else root * _chained(x, int(exponent), np.multiply))
-
-
 def _power(tracer: Any, ufunc: Any, operands: Sequence[Any], dtype: np.dtype[Any]) -> Any:
-    whole, given = dtype.kind in "iu", operands[1]
-    special = (
-        None if type(given) is TracedArray else tracer.concrete(tracer.derived(_special_power, dtype, given))
-    )
-    a = converted(tracer, operands[0], dtype)
-    if special == 0.5:
-        if ufunc is np.float_power or dtype == np.float16:
+    base, exponent = converted(tracer, operands[0], dtype), operands[1]
+    is_integer = dtype.kind in "iu"
+    if type(exponent) is TracedArray:
+        if is_integer and exponent.dtype.kind == "i":
+            ops.require(exponent.as_array(exponent >= 0), _NEGATIVE_POWER)
+    elif constant := tracer.concrete(tracer.derived(_special_power, dtype, exponent)):
+        if constant == 0.5 and (ufunc is np.float_power or dtype == np.float16):
             decline("NumPy takes no square root for this power")
-        return eltwise("sqrt", a)
-    if special and whole:
-        return _chained(a, int(special), _multiply)
-    if special:
-        product = _float_power(a if dtype.itemsize > 2 else cast(a, np.float32), abs(special))
-        return product if special > 0 else 1.0 / product
-    a, b = _with_a_tensor(tracer, [a, converted(tracer, given, dtype)], [dtype, dtype])
-    if whole:
-        if type(given) is TracedArray and given.dtype.kind == "i":
-            given.note(Demand(_NEGATIVE_POWER), given >= 0)
-        return _wrapping("pow")(a, b)
-    one = np.logical_or(*(tracer.tensor(x, dtype) == n for x, n in ((a, 1), (b, 0))))
-    return select(one, 1.0, binary("pow", a, b))  # even beside a NaN
+        base = cast(base, np.float32) if dtype == np.float16 else base
+        return ops.constant_power(base, constant, overflow="wrap" if is_integer else "saturate")
+    pair = _with_a_tensor(tracer, [base, converted(tracer, exponent, dtype)], [dtype, dtype])
+    base, exponent = map(tracer.trace.value_of, pair)
+    return ops.power(base, exponent, data_type(dtype))
 
 
 def _with_a_tensor(tracer: Any, operands: Sequence[Any], loop: Sequence[np.dtype[Any]]) -> list[Any]:
@@ -142,14 +115,10 @@ def apply(tracer: Any, ufunc: Any, *given: Any, dtype: Any = None, casting: Any 
     operands = [x if is_number(x) else tracer.array(x) for x in given]
     kinds = list(map(kind_of, operands))
     if vectorized.is_vectorized(ufunc):
-        node = vectorized.node_for(ufunc, kinds)
-        inputs = [
-            converted(tracer, x, each.numpy)
-            for x, each in zip(operands, node.function.parameters, strict=True)
-        ]
-        return _results(
-            tracer, [tracer.trace.apply(lambda rank: node, inputs, Wanted())], [node.function.result.numpy]
-        )
+        function = vectorized.loop_for(ufunc, kinds)
+        pairs = zip(operands, function.parameters, strict=True)
+        values = [tracer.trace.value_of(converted(tracer, x, each.numpy)) for x, each in pairs]
+        return _results(tracer, [ops.call_function(function, values)], [function.result.numpy])
     signature = {} if dtype is None else {"signature": (*[None] * ufunc.nin, *[np.dtype(dtype)] * ufunc.nout)}
     loop = ufunc.resolve_dtypes((*kinds, *[None] * ufunc.nout), casting=casting, **signature)
     if any(each.kind in "cmMOSU" or each.itemsize > 8 for each in loop):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -13,12 +13,10 @@ from ...graphs.symbols import Symbol
 from ...memory.dtypes import data_type
 from ...memory.errors import Unimplemented
 from ...numpy.arraylike import ArrayLike, Operators
-from ...primitives.descriptors.operation import Wanted
+from ...primitives import ops
 from ...primitives.graph import views
-from ...primitives.graph.casts import Truncate
-from ...primitives.graph.dataflow import Dataflow
 from ...primitives.graph.node import Info, Node
-from ...primitives.graph.pointwise import Move, Pointwise
+from ...primitives.graph.pointwise import Pointwise
 from . import layouts
 from .host import NARROW, Register
 
@@ -134,11 +132,8 @@ def real_view(array: Any, steps: ViewChain, call: Callable[..., Any] = operator.
 
 
 def cast(symbol: Symbol, dtype: Any) -> Symbol:
-    """Convert a value as NumPy does."""
-    old, new = symbol.info.dtype, data_type(np.dtype(dtype))
-    if old is new:
-        return symbol
-    return symbol.made(Truncate(dtype=new) if new.kind in "su" else Move(dtype=new), symbol)
+    """Convert a value as NumPy does, to one of NumPy's types."""
+    return ops.cast(symbol, data_type(np.dtype(dtype)))
 
 
 class Storage:
@@ -179,7 +174,7 @@ class TracedArray(StandIn, ArrayLike):
         """The storage's value, and that after each step."""
         found = [self.tracer.contents(self.storage)]
         for node in self.steps:
-            found.append(found[-1].made(node, found[-1]))
+            found.append(found[-1].add_view(node))
         return found
 
     @property
@@ -240,9 +235,9 @@ class TracedArray(StandIn, ArrayLike):
             )
         return layouts.row_major(self.ndim) if layout is None and self.ndim < 2 else layout
 
-    def viewed(self, node: Pointwise) -> Any:
+    def add_view(self, node: Pointwise) -> Any:
         if isinstance(node, views.Reshape) and node.shape and self.storage.source:  # NumPy might copy it
-            return self.detached().viewed(node)
+            return self.detached().add_view(node)
         view = TracedArray(
             self.tracer, (self.detached() if self.is_scalar else self).storage, (*self.steps, node)
         )
@@ -259,23 +254,9 @@ class TracedArray(StandIn, ArrayLike):
         """Return it as the operand of a recipe, which later writes do not change."""
         return TracedArray(self.tracer, copy.copy(self.storage), self.steps)
 
-    def _of(self, symbol: Symbol) -> TracedArray:
+    def add_node(self, node: Node, *operands: Any) -> Any:
+        symbol = self.tracer.trace.add(node, *map(self.tracer.symbol, operands))
         return TracedArray(self.tracer, Storage(symbol))
-
-    def made(self, node: Pointwise, *operands: Any) -> Any:
-        return self.apply(lambda rank: node, operands, Wanted())
-
-    def apply(self, make: Callable[[int], Pointwise], operands: Sequence[Any], wanted: Wanted) -> Any:
-        return self._of(self.tracer.trace.apply(make, list(map(self.tracer.symbol, operands)), wanted))
-
-    def extend(self, add: Callable[[Dataflow, int], Sequence[int]]) -> list[Any]:
-        return list(map(self._of, self.symbol.extend(add)))
-
-    def checked(self, check: Callable[[Any], Any]) -> Any:
-        return self
-
-    def note(self, node: Node, *operands: Any) -> Any:
-        return self._of(self.tracer.trace.note(node, [self.as_array(x).symbol for x in operands]))
 
     def as_array(self, value: Any, dtype: Any = None) -> Any:
         return self.tracer.array(value, dtype)

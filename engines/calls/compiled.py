@@ -1,0 +1,85 @@
+"""The one way from a caller's arrays to a launch: try a shortcut, or else inspect, prepare and run."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from ...memory.adapters.adapter import Adapter
+from ..executable import Executable
+from .arguments import Arguments, Feed, completed
+from .prepared import Prepared
+from .shortcut import Shortcuts
+from .site import Site
+
+
+def outs_of(out: Any) -> tuple[Any, ...]:
+    """Return the arrays of an `out=`, which is None, one array, or a list or a tuple of them."""
+    if out is None:
+        return ()
+    return tuple(out) if isinstance(out, list | tuple) else (out,)
+
+
+class CompiledCall:
+    """Something that is called on arrays, and is compiled for each signature that it meets.
+
+    A subclass says how to `build` it, and what its operands are called. A **head** is a hashable value that
+    stands for the options of a call, if it has any. `feeds` has None for each operand that the caller
+    passes, and a `Feed` for each other. It is empty if the caller passes them all.
+    """
+
+    output_name = "out"  # what errors call the destination
+    adapter: Adapter | None = None  # of all the arrays, if that is known
+
+    def __init__(self, feeds: Sequence[Feed | None] = (), site: Site | None = None) -> None:
+        self.feeds = feeds
+        self.site = site or Site()
+        self.shortcuts = Shortcuts()
+
+    def build(self, head: Any, arguments: Arguments, terms: list[Any], devices: list[Any]) -> Executable:
+        """Compile the call. `terms` has a descriptor or a number for each operand, and then for each out."""
+        raise NotImplementedError
+
+    def operand_name(self, head: Any, count: int, index: int) -> str:
+        """Return what an error calls one of `count` operands."""
+        raise NotImplementedError
+
+    def run(self, operands: Sequence[Any], outs: Sequence[Any] = ()) -> Any:
+        """Run a call that has no options. Return its result, or a tuple if it has several."""
+        out = outs[0] if len(outs) == 1 else outs or None
+        result = self.shortcuts.run(None, operands, out)
+        return self.run_generally(None, operands, outs) if result is None else result
+
+    def run_generally(
+        self, head: Hashable, operands: Sequence[Any], outs: Sequence[Any], stream: object = None
+    ) -> Any:
+        """Run a call without a shortcut, and leave one for the next."""
+        arguments = self.inspect(head, operands, outs)
+        return self.returned(self.prepare(head, arguments)(arguments, stream))
+
+    def inspect(self, head: Hashable, operands: Sequence[Any], outs: Sequence[Any]) -> Arguments:
+        if len(operands) < len(self.feeds):
+            operands = completed(operands, self.feeds)
+        names = functools.partial(self.operand_name, head, len(operands))
+        return Arguments(operands, outs, names, self.output_name, self.adapter)
+
+    def prepare(self, head: Hashable, arguments: Arguments) -> Prepared:
+        return self.prepare_for(self.shortcuts, head, arguments)
+
+    def prepare_for(self, shortcuts: Shortcuts | None, head: Hashable, arguments: Arguments) -> Prepared:
+        """Return the call for some arguments, and leave its shortcut in a table that the caller keeps."""
+        build = functools.partial(self.build, head, arguments)
+        return self.site.prepared(head, arguments, build, shortcuts, self.feeds)
+
+    def with_holes(self, results: Sequence[Any]) -> list[Any]:
+        """Return the results, with None at each place where the call gives no array."""
+        results = list(results)
+        for place in self.site.holes:
+            results.insert(place, None)
+        return results
+
+    def returned(self, results: Sequence[Any]) -> Any:
+        """Return the results as a shortcut does: one by itself, and several as a tuple."""
+        results = self.with_holes(results)
+        return results[0] if len(results) == 1 else tuple(results)

@@ -1,0 +1,59 @@
+"""Writes a Python function as text, and defines it. Shortcuts, recipes and replays are all made so.
+
+No text of a user's may enter the source. Any object that the function needs is bound to a name instead.
+
+>>> source = FunctionSource("scaled", "x")
+>>> source.add(f"return x * {source.constant(2.5)}")
+>>> source.define()(4)
+10.0
+"""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Callable, Iterable
+from typing import Any
+
+
+@functools.lru_cache(maxsize=512)
+def _compile(text: str, name: str) -> types.CodeType:
+    return compile(text, f"<{name}>", "exec")
+
+
+def indented(lines: Iterable[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
+
+
+class FunctionSource:
+    """The source of one function. `names` are its globals."""
+
+    def __init__(self, name: str, *parameters: str) -> None:
+        self.lines: list[str] = []
+        self.names: dict[str, Any] = {}
+        self._name = name
+        self._header = f"def {name}({', '.join(parameters)}):"
+
+    def add(self, *lines: str) -> None:
+        self.lines += lines
+
+    def constant(self, value: Any) -> str:
+        """Return a new name for an object."""
+        name = f"c{len(self.names)}"
+        self.names[name] = value
+        return name
+
+    def assign(self, expression: str) -> str:
+        """Return a new variable that holds the value of an expression."""
+        name = f"t{len(self.lines)}"
+        self.add(f"{name} = {expression}")
+        return name
+
+    def return_none_on(self, errors: str) -> None:
+        """Make the function return None if any of the lines so far raises one of some errors."""
+        self.lines = ["try:", *indented(self.lines), f"except {errors}: return None"]
+
+    def define(self) -> Callable[..., Any]:
+        scope = self.names.copy()
+        exec(_compile("\n".join([self._header, *indented(self.lines)]), self._name), scope)
+        return scope.pop(self._name)  # so that the function and its globals form no cycle

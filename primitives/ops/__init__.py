@@ -1,0 +1,44 @@
+"""Every tensor operation, defined once.
+
+An operation is a function that adds nodes to a graph, and returns the `Tensor` of its result. It checks its
+options, and converts no operand to another type. The front ends settle types and spellings, and then call
+these: the array functions, the descriptors, NumPy's functions and ATen's operations.
+
+>>> from tilewise import MemoryDesc
+>>> x = GraphBuilder().input(MemoryDesc((4, 6), "f32"))
+>>> reduce("max", binary("mul", transpose(x, (1, 0)), 2.0), axis=1).shape
+(6,)
+"""
+
+from .builder import GraphBuilder, GraphValue
+from .checks import require, require_mask_fits
+from .conversions import alias, cast, convert, copy, reinterpret, reorder
+from .custom import call_function, call_kernel
+from .elementwise import binary, clip, select, unary, unary_backward, weighted_sum
+from .lookups import gather, iota, search_sorted, take, take_along_axis
+from .movement import concat, extend, overlay, pad, repeat, roll, tile
+from .powers import constant_power, power
+from .quantization import dequantize, quantize, quantize_dynamic
+from .reductions import accumulate, normalize, reduce, softmax
+from .results import Wanted
+from .tensor import Tensor
+from .views import (
+    broadcast_to,
+    flip,
+    reshape,
+    slice_axis,
+    sliding_windows,
+    strided_slice,
+    swap_axes,
+    transpose,
+)
+
+__all__ = [
+    "GraphBuilder", "GraphValue", "Tensor", "Wanted",
+    "accumulate", "alias", "binary", "broadcast_to", "call_function", "call_kernel", "cast", "clip", "concat",
+    "constant_power", "convert", "copy", "dequantize", "extend", "flip", "gather", "iota", "normalize",
+    "overlay", "pad", "power", "quantize", "quantize_dynamic", "reduce", "reinterpret", "reorder", "repeat",
+    "require", "require_mask_fits", "reshape", "roll", "search_sorted", "select", "slice_axis",
+    "sliding_windows", "softmax", "strided_slice", "swap_axes", "take", "take_along_axis", "tile",
+    "transpose", "unary", "unary_backward", "weighted_sum",
+]  # fmt: skip

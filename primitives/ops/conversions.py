@@ -1,0 +1,50 @@
+"""The operations that change a tensor's type or layout."""
+
+from __future__ import annotations
+
+from ...memory.dtypes import BOOL, F64, DataType
+from ...memory.tags import row_major
+from ..graph.casts import Alias, Reinterpret, Truncate
+from ..graph.pointwise import Move
+from .results import NATURAL, Wanted
+from .tensor import T
+
+
+def copy(src: T, *, wanted: Wanted = NATURAL) -> T:
+    """Return the same values, in the layout of `src` unless another is wanted."""
+    return wanted.add(Move(), src)
+
+
+def reorder(src: T, *, wanted: Wanted = NATURAL) -> T:
+    """Return the same values, in the row-major layout unless another is wanted."""
+    return wanted.add(Move(layout=row_major(src.ndim).tag), src)
+
+
+def convert(src: T, dtype: DataType) -> T:
+    """Round to the nearest value of a type, and saturate. A number becomes a tensor of rank 0."""
+    return copy(src, wanted=Wanted(dtype))
+
+
+def cast(src: T, dtype: DataType) -> T:
+    """Convert as C, NumPy and PyTorch do: to an integer, this drops the fraction and wraps."""
+    info = src.info
+    if info.dtype is dtype and info.held is dtype and not info.is_scalar:
+        return src
+    if dtype.is_float or dtype is BOOL:
+        return convert(src, dtype)
+    if info.is_scalar and info.dtype.is_float:  # A Python float has all the digits of an f64.
+        src = convert(src, F64)
+    return src.add_node(Truncate(dtype=dtype), src)
+
+
+def reinterpret(src: T, dtype: DataType) -> T:
+    """Return the bits of `src` as another type of the same size. `src` must be held in its own type."""
+    return src.add_view(Reinterpret(dtype=dtype))
+
+
+def alias(value: T, src: T) -> T:
+    """Return `value`, which has been computed to hold the bytes of `src` as a type of another size.
+
+    Where those bytes lie in a row in memory, the planner reads them and computes nothing.
+    """
+    return value.add_node(Alias(dtype=value.info.dtype), value, src)

@@ -1,0 +1,67 @@
+"""The operations that use a value as an index, or an index as a value."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from ...memory.errors import InvalidArguments
+from ..graph.axes import checked_axis
+from ..graph.lookups import Iota, Search, Take
+from .results import NATURAL, Wanted
+from .tensor import T
+from .views import WHOLE_AXIS, strided_slice
+
+
+def iota(like: T, count: int) -> T:
+    """Return the s64 vector `0, 1, ..., count - 1`, in the graph that `like` belongs to."""
+    return like.add_node(Iota(count))
+
+
+def gather(
+    src: T,
+    indices: Mapping[int, T | float],
+    place: int,
+    *,
+    clips: bool = False,
+    from_end: bool = True,
+    wanted: Wanted = NATURAL,
+) -> T:
+    """Index several axes at once. `indices` has an integer tensor for each, and those broadcast together.
+
+    Their dimensions go at `place` among the axes that are left. An index that is out of range is an error,
+    or with `clips` goes to the nearer end. With `from_end`, a negative one counts from the end.
+    """
+    if src.info.is_scalar:
+        raise InvalidArguments("src must be a tensor, not a number")
+    return wanted.add(Take(tuple(indices), place, clips, from_end), src, *indices.values())
+
+
+def take(
+    src: T,
+    indices: T | float,
+    axis: int = 0,
+    *,
+    clips: bool = False,
+    from_end: bool = True,
+    wanted: Wanted = NATURAL,
+) -> T:
+    """Replace one axis by the dimensions of its indices. The options are those of `gather`."""
+    axis = axis if src.info.is_scalar else checked_axis(axis, src.ndim)
+    return gather(src, {axis: indices}, axis, clips=clips, from_end=from_end, wanted=wanted)
+
+
+def take_along_axis(src: T, indices: T, axis: int, extents: Sequence[int], *, from_end: bool = True) -> T:
+    """Look up along one axis, and count up to `extents` along the others.
+
+    For `axis=1` of a matrix, `result[i, j]` is `src[i, indices[i, j]]`.
+    """
+    every: dict[int, T | float] = {}
+    for dim, extent in enumerate(extents):
+        new_axes = [None] * (len(extents) - dim - 1)
+        every[dim] = indices if dim == axis else strided_slice(iota(src, extent), (WHOLE_AXIS, *new_axes))
+    return gather(src, every, 0, from_end=from_end)
+
+
+def search_sorted(table: T, values: T, *, after_equals: bool = False) -> T:
+    """Count the entries of a sorted vector that come before each value. NaN comes last."""
+    return NATURAL.add(Search((0,), after_equals), table, values)

@@ -1,0 +1,58 @@
+"""Powers, with the special values of C's `pow`, which NumPy and PyTorch both have."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+from ...memory.dtypes import BOOL, DataType
+from .conversions import convert
+from .elementwise import binary, select, unary
+from .results import NATURAL, Wanted
+from .tensor import T, Tensor
+
+
+def _equals(operand: T, number: int, dtype: DataType) -> T:
+    return binary("eq", convert(operand, dtype) if operand.info.is_scalar else operand, number)
+
+
+def power(base: T, exponent: T, dtype: DataType) -> T:
+    """Raise operands of one type to a power. Integers wrap. `1 ** y` and `x ** 0` are 1, even beside NaN."""
+    if not dtype.is_float:
+        return binary("pow", base, exponent, overflow="wrap", wanted=Wanted(dtype))
+    is_one = binary("max", _equals(base, 1, dtype), _equals(exponent, 0, dtype), wanted=Wanted(BOOL))
+    return select(is_one, 1.0, binary("pow", base, exponent, wanted=Wanted(dtype)), wanted=Wanted(dtype))
+
+
+def _whole_power(base: T, exponent: int, overflow: str, wanted: Wanted) -> T:
+    """Return a positive power by repeated squaring. For 5, which is 0b101, that is `(x * x) ** 2 * x`."""
+    multiply = functools.partial(binary, "mul", overflow=overflow, wanted=wanted)
+    product: Tensor = base
+    for bit in f"{exponent:b}"[1:]:
+        product = multiply(product, product)
+        if bit == "1":
+            product = multiply(product, base)
+    return product  # type: ignore[return-value]
+
+
+def _half_power(base: T, exponent: float, wanted: Wanted) -> T:
+    """Return a positive power that ends in a half. Unlike a root, it is positive for -inf and for -0."""
+    base = select(binary("eq", base, -math.inf), math.inf, base, wanted=wanted)
+    product = unary("sqrt", base, wanted=wanted)
+    if exponent > 1:
+        product = binary("mul", product, _whole_power(base, int(exponent), "saturate", wanted), wanted=wanted)
+    return unary("abs", product, wanted=wanted)
+
+
+def constant_power(base: T, exponent: float, *, overflow: str = "saturate", wanted: Wanted = NATURAL) -> T:
+    """Multiply a power out. The exponent is a multiple of a half other than 0, and each step is `wanted`.
+
+    An exponent of 0.5 is a plain square root. One that is negative, or not whole, needs a floating base.
+    """
+    if exponent == 0.5:
+        return unary("sqrt", base, wanted=wanted)
+    if exponent % 1:
+        product = _half_power(base, abs(exponent), wanted)
+    else:
+        product = _whole_power(base, int(abs(exponent)), overflow, wanted)
+    return product if exponent > 0 else unary("reciprocal", product, wanted=wanted)

@@ -1,0 +1,113 @@
+"""The operations that quantise and dequantise, with scales that are given or that they find."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ...memory.dtypes import BOOL, E8M0, F32, F64, S8, U8, DataType, TypeName, data_type
+from ...memory.errors import InvalidArguments
+from ...memory.tags import row_major
+from ..graph.axes import as_axes, checked_axis
+from ..graph.formulas import Formula
+from ..graph.indexing import as_block
+from ..graph.quantization import Dequantize, FoundScale, Quantize
+from ..scalar.elements import largest_finite
+from ..scalar.functions import formulas
+from .conversions import copy
+from .elementwise import without_none
+from .reductions import accumulate, checked_flag
+from .results import NATURAL, Wanted
+from .tensor import T
+
+_ROUNDINGS = ("nearest", "up", "down")
+
+
+def _checked_block(axis: int | None, block: Sequence[int] | None) -> tuple[int, ...] | None:
+    block = as_block(block)
+    if block is not None and axis is not None:
+        raise InvalidArguments(f"block {block} does not go with axis; pass axis or block, not both")
+    return block
+
+
+def quantize(
+    src: T,
+    scale: T | float,
+    zero_point: T | float | None = None,
+    *,
+    axis: int | None = None,
+    block: Sequence[int] | None = None,
+    wanted: Wanted = NATURAL,
+) -> T:
+    """Return `saturate(round(src / scale) + zero_point)`, in s8 unless another type is wanted.
+
+    The scale is a scalar, a vector along `axis`, one value for each `block`, or a tensor that broadcasts.
+    """
+    node = Quantize(axis, _checked_block(axis, block))
+    return wanted.or_type(S8).add(node, *without_none((src, scale, zero_point)))
+
+
+def dequantize(
+    src: T,
+    scale: T | float,
+    zero_point: T | float | None = None,
+    *,
+    axis: int | None = None,
+    block: Sequence[int] | None = None,
+    wanted: Wanted = NATURAL,
+) -> T:
+    """Return `(src - zero_point) * scale`, computed as widely as anything around it and then rounded."""
+    operands = without_none((src, scale, zero_point))
+    node = Dequantize(axis, _checked_block(axis, block), carry=wanted.working_type(*operands))
+    return copy(src.add_node(node, *operands), wanted=wanted)
+
+
+def _checked_scale_format(scale_dtype: TypeName, rounding: str | None) -> tuple[DataType, str]:
+    dtype = data_type(scale_dtype).canonical
+    if not dtype.is_float:
+        raise InvalidArguments(f"scale_dtype must be a floating type or e8m0, not {dtype}")
+    if rounding is None:
+        return dtype, "up" if dtype is E8M0 else "nearest"
+    if not isinstance(rounding, str) or rounding not in _ROUNDINGS:
+        raise InvalidArguments(f"scale_rounding is 'nearest', 'up' or 'down', not {rounding!r}")
+    return dtype, rounding
+
+
+def quantize_dynamic(
+    src: T,
+    *,
+    axis: int | None = None,
+    block: Sequence[int] | None = None,
+    symmetric: bool = True,
+    scale_dtype: TypeName = "f32",
+    scale_rounding: str | None = None,
+    wanted: Wanted = NATURAL,
+) -> list[T]:
+    """Return the codes, the scales that fit `src` and, unless those are symmetric, the zero points."""
+    if isinstance(as_axes(axis), tuple):
+        raise InvalidArguments(f"axis must be an integer, not {axis!r}; block= gives scales along several")
+    block, symmetric = _checked_block(axis, block), checked_flag(symmetric, "symmetric")
+    scale_type, rounding = _checked_scale_format(scale_dtype, scale_rounding)
+    code_type = (wanted.dtype or S8).canonical
+    if code_type in (BOOL, E8M0):
+        raise InvalidArguments(f"codes cannot be of type {code_type}")
+    if code_type.is_float and not symmetric:
+        raise InvalidArguments(f"a zero point needs integer codes, not {code_type}")
+
+    # A reach is how far a row's values lie from zero: in either direction, or above and below it.
+    others = None if axis is None else [dim for dim in range(src.ndim) if dim != checked_axis(axis, src.ndim)]
+    carry = F64 if F64 in (code_type, scale_type) else F32
+    names = ["magnitude"] if symmetric else ["above", "below"]
+    reaches = [accumulate(name, src, others, block=block, carry=carry) for name in names]
+
+    low, high = (0, largest_finite(code_type)) if code_type.is_float else code_type.bounds
+    steps, layout = float(high if symmetric else high - low), row_major(reaches[0].ndim).tag
+    scale = Wanted(scale_type, layout).add(FoundScale(steps, rounding), *reaches)
+    zero_point = None
+    if not symmetric:
+        point_type = code_type
+        if code_type.is_packed:
+            point_type = S8 if low else U8
+        formula = Formula("scale", formulas.zero_point, (low, high))
+        zero_point = Wanted(point_type, layout).add(formula, reaches[1], scale)
+    codes = quantize(src, scale, zero_point, axis=axis, block=block, wanted=Wanted(code_type, wanted.layout))
+    return without_none((codes, scale, zero_point))

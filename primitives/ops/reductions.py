@@ -1,0 +1,130 @@
+"""The operations over rows: the reductions, softmax and the norms."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ...memory.dtypes import F32, F64, DataType
+from ...memory.errors import InvalidArguments
+from ..graph.axes import as_axes
+from ..graph.formulas import Affine, Formula, floating_type
+from ..graph.indexing import as_block
+from ..graph.promotion import NUMBERS, as_number
+from ..graph.reductions import Reduce, Statistic
+from ..scalar import normalization
+from ..scalar.expression import Value
+from ..scalar.functions import formulas
+from ..scalar.reductions import REDUCTIONS, is_long, reduction_name
+from .conversions import copy
+from .elementwise import present, without_none
+from .results import NATURAL, Wanted
+from .tensor import T, Tensor
+
+AxisOption = int | Sequence[int] | None
+DEFAULT_EPS = {"layer_norm": 1e-5, "rms_norm": 1e-6}
+
+
+def checked_flag(value: Any, name: str) -> bool:
+    if as_number(value, name) not in (0, 1):
+        raise InvalidArguments(f"{name} is True or False, not {value!r}")
+    return bool(value)
+
+
+def checked_eps(eps: Any) -> Any:
+    if isinstance(eps, NUMBERS) and not 0 <= as_number(eps, "eps") < math.inf:
+        raise InvalidArguments(f"eps must be finite and not negative, not {eps!r}")
+    return eps
+
+
+def accumulate(
+    name: str,
+    src: T,
+    axis: AxisOption = None,
+    *,
+    keepdims: bool = False,
+    block: Sequence[int] | None = None,
+    ddof: float = 0,
+    carry: DataType = F32,
+) -> T:
+    """Reduce, and leave the result as wide as it was computed. Floats are at least as wide as `carry`.
+
+    The name may also be that of an ingredient of other operations, such as "wrapping_sum" or "peak".
+    """
+    return src.add_node(Reduce(name, as_axes(axis), keepdims, as_block(block), ddof, carry), src)
+
+
+def reduce(
+    name: str,
+    src: T,
+    axis: AxisOption = None,
+    *,
+    keepdims: bool = False,
+    block: Sequence[int] | None = None,
+    ddof: float = 0,
+    wanted: Wanted = NATURAL,
+) -> T:
+    """Reduce along some axes, which are all of them by default, or within each block."""
+    name, ddof = reduction_name(name), as_number(ddof, "ddof")
+    if block is not None and axis is not None:
+        raise InvalidArguments("pass axis or block, not both")
+    if ddof is None or not 0 <= ddof < 1 << 63:
+        raise InvalidArguments(f"ddof must be a count, not {ddof!r}")
+    if ddof and not REDUCTIONS[name].takes_ddof:
+        raise InvalidArguments(f"{name} takes no ddof")
+    keepdims, carry = checked_flag(keepdims, "keepdims"), wanted.working_type(src)
+    total = accumulate(name, src, axis, keepdims=keepdims, block=block, ddof=ddof, carry=carry)
+    return copy(total, wanted=wanted)
+
+
+def _row_type(wanted: Wanted, src: Tensor, *others: Tensor | float | None) -> DataType:
+    """Return the type of the steps of softmax or of a norm. An f32 cannot hold every long integer."""
+    return F64 if is_long(src.info.dtype) else wanted.working_type(src, *others)
+
+
+def softmax(src: T, axis: AxisOption = -1, *, log: bool = False, wanted: Wanted = NATURAL) -> T:
+    """Return `exp(src)` over its sum along some axes, or the logarithm of that."""
+    log, carry = checked_flag(log, "log"), _row_type(wanted, src)
+
+    def of_each_row(name: str, x: T) -> T:
+        return accumulate(name, x, axis, keepdims=True, carry=carry)
+
+    peak = of_each_row("peak", src)
+    if log:
+        return wanted.add(Formula("log_softmax", formulas.log_share), src, peak, of_each_row("log_mass", src))
+    is_short = (wanted.dtype or floating_type(src.info.dtype)).bits <= 16
+    exponential = formulas.quick_weight if is_short else formulas.weight
+    weight = src.add_node(Formula("softmax", exponential, carry=carry), src, peak)
+    share = src.add_node(Formula("softmax", formulas.share, carry=carry), of_each_row("sum", weight))
+    return wanted.add(Formula("softmax", operator.mul), weight, share)
+
+
+def normalize(
+    name: str,
+    src: T,
+    weight: T | float | None = None,
+    bias: T | float | None = None,
+    *,
+    axis: AxisOption = -1,
+    eps: T | float,
+    wanted: Wanted = NATURAL,
+) -> T:
+    """Return a "layer_norm" or an "rms_norm" along some axes, times a weight and plus a bias."""
+    if isinstance(eps, Tensor) and eps.ndim:
+        raise InvalidArguments(f"eps is a number, not of shape {eps.shape}")
+    axes, held, carry = as_axes(axis), src.info.held, _row_type(wanted, src, eps, weight, bias)
+    is_short = held.is_float and max(held.bits, (wanted.dtype or held).bits) <= 16
+    formula: Callable[..., Value]
+    if name == "layer_norm":
+        fields = ["scale", "mean", "rest", "factor"]
+        formula = normalization.short_layer_normalized if is_short else normalization.layer_normalized
+    else:
+        fields, formula = ["scale", "factor"], normalization.rms_normalized
+    statistics = [
+        src.add_node(Statistic(name, axes, True, carry=carry, field=field, short=is_short), src, eps)
+        for field in fields
+    ]
+    unit = src.add_node(Formula(name, formula, carry=carry), src, *statistics)
+    return wanted.add(Affine(name, axes, given=present((weight, bias))), unit, *without_none((weight, bias)))

@@ -1,0 +1,65 @@
+"""The type and the layout that are asked of an operation's result."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Self
+
+from ...memory.desc import MemoryDesc, overlaps_itself
+from ...memory.dtypes import F32, F64, DataType
+from ...memory.errors import InvalidArguments
+from ..graph.node import Info
+from ..graph.pointwise import Pointwise
+from .tensor import T, Tensor, first_tensor
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What is asked of a result. The operation chooses whatever is None."""
+
+    dtype: DataType | None = None
+    layout: str | None = None
+
+    def or_type(self, default: DataType) -> Self:
+        return self if self.dtype else dataclasses.replace(self, dtype=default)
+
+    def working_type(self, *operands: Tensor | float | None) -> DataType:
+        """Return the floating type in which the inner steps of an operation are computed."""
+        tensors = [operand for operand in operands if isinstance(operand, Tensor)]
+        is_wide = F64 in (self.dtype, tensors[0].carry) or any(x.info.held is F64 for x in tensors)
+        return F64 if is_wide else F32
+
+    def add(self, node: Pointwise, *operands: T | float) -> T:
+        """Add the last node of an operation. Its value is narrowed if a type is asked for, or if it wraps."""
+        first = first_tensor(*operands)
+        is_narrowed = self.dtype is not None or node.wraps
+        node = dataclasses.replace(
+            node,
+            dtype=self.dtype or node.dtype,
+            layout=node.layout if self.layout in (None, "any") else self.layout,
+            carry=None if is_narrowed else first.carry,
+        )
+        return first.add_node(node, *operands)
+
+
+NATURAL = Wanted()
+
+
+def resolve(dst: MemoryDesc | Wanted, info: Info) -> MemoryDesc:
+    """Return the complete descriptor of the memory that a value is written to."""
+    if isinstance(dst, Wanted):
+        layout = info.layout if dst.layout in (None, "any") else dst.layout
+        return MemoryDesc(info.shape, dst.dtype or info.dtype, layout)
+    if dst.shape != info.shape:
+        raise InvalidArguments(f"the destination has shape {dst.shape}, but the result has {info.shape}")
+    if dst.layout == "any":
+        return MemoryDesc(dst.shape, dst.dtype, info.layout)
+    if overlaps_itself(dst):
+        raise InvalidArguments(f"the destination overlaps itself: shape {dst.shape}, strides {dst.strides}")
+    return dst
+
+
+def type_of(dst: MemoryDesc | Wanted) -> Wanted:
+    """Return what a destination asks of the graph. Its layout matters only when the result is written."""
+    return Wanted(dst.dtype.canonical if isinstance(dst, MemoryDesc) else dst.dtype)
