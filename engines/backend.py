@@ -9,10 +9,11 @@ import numpy as np
 
 from ..memory.adapters.adapter import Adapter, Allocator
 from ..memory.arrays import MEMORY, library_of
+from ..memory.cpython import address_of
 from ..memory.desc import MemoryDesc, first_byte, is_dense, origin
 from ..memory.dlpack import unsigned_view
 from ..memory.errors import InvalidArguments
-from ..memory.host import address_of, host_bytes
+from ..memory.host import host_bytes
 from ..memory.storage import Buffer, Memory, buffer_of
 from ..primitives.descriptors.operation import Operation
 from ..primitives.planning.cost import CPU

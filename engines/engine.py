@@ -85,7 +85,8 @@ class PrimitiveDesc:
         label = " ".join(filter(None, (op.kind, getattr(op, "name", ""))))
         if isinstance(entry, Generated):
             plan = split(op.plan, engine.piece_length)
-            return Executable(plan, engine, [self._launcher(entry, stage) for stage in plan.stages], label)
+            launchers = engine.compile_stages(lambda: [self._launcher(entry, stage) for stage in plan.stages])
+            return Executable(plan, engine, launchers, label)
         tensors = [n for n, arg in enumerate(op.operands) if isinstance(arg, MemoryDesc)][: len(op.inputs)]
         launcher = with_memory(entry.name, (*op.inputs, op.dst), engine, entry.create(op, engine))
         return opaque(op, tensors, engine, launcher, label)
@@ -159,11 +160,17 @@ class Engine(Backend):
 
     def generate(self, plan: Plan, label: str) -> Executable:
         plan = split(plan, self.piece_length)
-        launchers = [
-            custom_launcher(plan, stage, self) if stage.custom else choose(stage, self).compile(stage, self)
-            for stage in plan.stages
-        ]
-        return Executable(plan, self, launchers, label)
+
+        def launcher_of(stage: Stage) -> Launcher:
+            if stage.custom:
+                return custom_launcher(plan, stage, self)
+            return choose(stage, self).compile(stage, self)
+
+        return Executable(plan, self, self.compile_stages(lambda: list(map(launcher_of, plan.stages))), label)
+
+    def compile_stages(self, make: Callable[[], list[Launcher]]) -> list[Launcher]:
+        """Return the launchers of a plan. An engine may call `make` twice, to compile them side by side."""
+        return make()
 
     def copy_of(self, memory: Memory, on_host: bool) -> Memory:
         desc = MemoryDesc(memory.shape, memory.dtype, memory.desc.layout)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from . import dtypes
+from .cpython import capsule_name, capsule_pointer
 from .desc import MemoryDesc, byte_strides, is_strided, origin, retyped
 from .errors import InvalidArguments
 
@@ -62,15 +63,9 @@ class _Versioned(ctypes.Structure):
     )
 
 
-_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
-
-
 def _open(capsule: Any) -> tuple[_DLTensor, int]:
-    name = _capsule_name(capsule)
-    pointer = _capsule_pointer(capsule, name)
+    name = capsule_name(capsule)
+    pointer = capsule_pointer(capsule, name)
     if name == b"dltensor":
         return _DLTensor.from_address(pointer), 0
     if name != b"dltensor_versioned":
@@ -181,6 +176,6 @@ def device_code(device: Device) -> tuple[int, int]:
 
 def mark_as_copy(capsule: Any) -> Any:
     """Tell the consumer that the tensor is its own. A capsule from before version 1.0 cannot."""
-    if (name := _capsule_name(capsule)) == b"dltensor_versioned":
-        _Versioned.from_address(_capsule_pointer(capsule, name)).flags |= _IS_COPY
+    if (name := capsule_name(capsule)) == b"dltensor_versioned":
+        _Versioned.from_address(capsule_pointer(capsule, name)).flags |= _IS_COPY
     return capsule

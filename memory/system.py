@@ -7,21 +7,19 @@ import ctypes
 import functools
 import math
 import mmap
-import multiprocessing
 import os
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import numpy as np
+from .cpython import NUMPY_ASKS_FOR_HUGE_PAGES
 
 _WINDOWS = sys.platform == "win32"
 # The C functions that native code calls, each without arguments and for a 32-bit result.
 YIELD, PROCESS_ID = ("SwitchToThread", "GetCurrentProcessId") if _WINDOWS else ("sched_yield", "getpid")
 CUDA_DRIVER = "nvcuda.dll" if _WINDOWS else "libcuda.so.1"
 # The advice that asks for huge pages, or 0 where NumPy would not ask, as under NUMPY_MADVISE_HUGEPAGE=0.
-_NUMPY_ASKS = np._core.multiarray._get_madvise_hugepage()  # type: ignore[attr-defined]
-HUGE_PAGES = getattr(mmap, "MADV_HUGEPAGE", 0) if _NUMPY_ASKS else 0
+HUGE_PAGES = getattr(mmap, "MADV_HUGEPAGE", 0) if NUMPY_ASKS_FOR_HUGE_PAGES else 0
 _FORKED_WITHOUT_EXEC = 0x40  # among the flags of a Linux process
 _libc = functools.cache(lambda: ctypes.CDLL(None))
 
@@ -42,6 +40,8 @@ def is_forked() -> bool:
     with contextlib.suppress(OSError):
         if int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]) & _FORKED_WITHOUT_EXEC:
             return True
+    import multiprocessing
+
     return bool(multiprocessing.parent_process()) and multiprocessing.get_start_method(True) != "spawn"
 
 

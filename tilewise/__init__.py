@@ -1,17 +1,16 @@
 """Tensor primitives that turn any layout, type and chain of operations into one pass over memory."""
 
+import importlib as _importlib
+from typing import TYPE_CHECKING
+
 from .engines.cpu.runtime.threads import get_num_threads, set_num_threads
 from .engines.engine import Engine, Implementation, explain
 from .engines.factories import EngineFactory, engine, engine_factory, register_engine_factory
-from .functions.bucket import Bucket
 from .functions.elementwise import binary, concat, eltwise, eltwise_backward, reorder, select, sum
 from .functions.lookups import take
 from .functions.quantization import dequantize, quantize, quantize_dynamic
 from .functions.reductions import layer_norm, reduce, rms_norm, softmax
-from .fuse.function import fuse
-from .graphs.custom import CustomKernel
-from .graphs.graph import Graph
-from .jit.function import jit
+from .graphs import recording as _recording  # noqa: F401  (It lets PyTorch trace the array functions.)
 from .memory.desc import MemoryDesc
 from .memory.errors import DeviceError, Error, InvalidArguments, OutOfMemory, Unimplemented
 from .memory.storage import Memory
@@ -29,6 +28,13 @@ from .primitives.descriptors.operations import (
     Sum,
 )
 from .public import publish as _publish
+
+if TYPE_CHECKING:
+    from .functions.bucket import Bucket
+    from .fuse.function import fuse
+    from .graphs.custom import CustomKernel
+    from .graphs.graph import Graph
+    from .jit.function import jit
 
 __version__ = "0.1.0"
 __all__ = [
@@ -83,4 +89,29 @@ __all__ = [
     "take",
 ]
 
-_publish(__name__, [globals()[name] for name in __all__])
+# The front ends that are imported on first use, with the module of each.
+_DEFERRED = {
+    "Bucket": ".functions.bucket",
+    "CustomKernel": ".graphs.custom",
+    "Graph": ".graphs.graph",
+    "fuse": ".fuse.function",
+    "jit": ".jit.function",
+}
+_publish(__name__, [globals()[name] for name in __all__ if name not in _DEFERRED])
+
+if not TYPE_CHECKING:
+    # Importing a package binds its name here, once. These two names are for the functions.
+    for _name in ("fuse", "jit"):
+        _importlib.import_module(f".{_name}", __name__)
+        globals().pop(_name, None)
+
+    def __getattr__(name):
+        if name not in _DEFERRED:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = getattr(_importlib.import_module(_DEFERRED[name], __name__), name)
+        _publish(__name__, [value])
+        globals()[name] = value
+        return value
+
+    def __dir__():
+        return sorted({*globals(), *_DEFERRED} - {"TYPE_CHECKING"})

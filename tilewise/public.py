@@ -29,6 +29,8 @@ class _Home(str):
 
 def publish(package: str, exported: Iterable[Any]) -> None:
     for value in exported:
+        if value.__module__ == package:  # Two threads may both be the first to ask for it.
+            continue
         home, line = _Home(package), vars(value).get("__firstlineno__")
         home.module = value.__module__
         value.__module__ = home if isinstance(value, type) else package

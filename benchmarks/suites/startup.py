@@ -42,6 +42,11 @@ def chain(a, b):
     return a
 """
 
+EIGHT = """
+names = "exp tanh log gelu_erf sin mish erf atan".split()
+eight = tw.fuse(lambda *parts: tuple(map(tw.eltwise, names, parts)))
+"""
+
 # Each is a set-up and the statement that is timed.
 PROBES = {
     "compile: f32 to bf16": ("import ml_dtypes", "tw.reorder(x, dtype='bf16')"),
@@ -49,6 +54,7 @@ PROBES = {
     "compile: gelu_erf": ("", "tw.eltwise('gelu_erf', x)"),
     "compile: quantize to s8 nhwc": ("", "tw.quantize(x, np.ones(64, np.float32), axis=1, layout='nhwc')"),
     "compile: fused swish(a) * b": ("", "tw.fuse(lambda a, b: tw.eltwise('swish', a) * b)(x, x)"),
+    "compile: a graph of eight kernels": (EIGHT, "eight(*(x[:n] for n in range(1, 9)))"),
     **{f"plan: concat of {n:,} inputs": (CONCAT, f"plan({n})") for n in (6_000, 60_000)},
     **{
         f"trace, plan and compile: chain of {n:,} nodes": (CHAIN.format(nodes=n), "chain(x[0, 0], x[0, 0])")
@@ -65,9 +71,7 @@ PROBES = {
 
 # Whole processes, timed from outside once a first run has filled the cache.
 PROCESSES = {
-    "process: one trivial cached Numba function": (
-        "import numba\n@numba.njit(cache=True)\ndef increment(x):\n    return x + 1\nincrement(1)"
-    ),
+    "process: import NumPy": "import numpy",
     "process: first Tilewise result, warm cache": (
         "import numpy as np, tilewise as tw\ntw.eltwise('tanh', np.ones(4096, np.float32))"
     ),
@@ -76,12 +80,10 @@ PROCESSES = {
 
 def _run(source: str, folder: Path, options: Options) -> tuple[float, str]:
     """The process's wall time and its output."""
-    script = (
-        folder / "probe.py"
-    )  # Numba caches only what has a source file, and only while that is untouched.
-    if not script.exists() or script.read_text() != source:
-        script.write_text(source)
+    script = folder / "probe.py"
+    script.write_text(source)
     env = os.environ | {
+        "PYTHONDONTWRITEBYTECODE": "",  # An installed package has its bytecode.
         "TILEWISE_CACHE_DIR": str(folder / "kernels"),
         "TILEWISE_NUM_THREADS": str(options.threads),
         "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
@@ -118,8 +120,8 @@ def present(result: Result) -> list[str]:
     seconds = {row["name"]: row["seconds"] for row in result["rows"] if "seconds" in row}
     notes = failures(result)
     if PROCESSES.keys() <= seconds.keys():
-        numba, ours = (seconds[name] for name in PROCESSES)
+        numpy, ours = (seconds[name] for name in PROCESSES)
         notes.insert(
-            0, f"A first result from a warm cache takes **{ours / numba:.2f}x** the trivial function's time."
+            0, f"A first result from a warm cache takes **{ours / numpy:.2f}x** as long as importing NumPy."
         )
     return [table(["step", "seconds"], [[name, f"{s:.3f}"] for name, s in seconds.items()]), bullets(notes)]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
-import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -25,8 +24,8 @@ def digest(*parts: object) -> str:
     return hashlib.sha256("\0".join(map(str, parts)).encode()).hexdigest()[:32]
 
 
-def fetch(key: str, build: Callable[[], bytes]) -> bytes:
-    """The bytes stored under `key`, or those that `build` makes. Trouble with the disk only costs time."""
+def read(key: str) -> bytes | None:
+    """Return the bytes that are stored under a key, or None if they are missing or damaged."""
     folder = directory()
     with contextlib.suppress(OSError):
         stored = (_private(folder) / key).read_bytes()
@@ -34,15 +33,27 @@ def fetch(key: str, build: Callable[[], bytes]) -> bytes:
             with contextlib.suppress(OSError):
                 os.utime(folder / key)
             return stored[_DIGEST:]
-    built = build()
+    return None
+
+
+def write(key: str, content: bytes) -> None:
+    """Store some bytes under a key. Trouble with the disk only costs time."""
     with contextlib.suppress(OSError):
-        checksum = _checksum(key, built)
-        _store(folder, key, checksum + built)
+        checksum = _checksum(key, content)
+        _store(directory(), key, checksum + content)
         # Listing a full folder takes longer than several compiles. So the checksum draws a lot, by which any
         # number of processes together prune about once for each 64th of the limit that they write.
-        if int.from_bytes(checksum) % MAX_BYTES < 64 * len(built):
+        if int.from_bytes(checksum) % MAX_BYTES < 64 * len(content):
             _prune()
-    return built
+
+
+def fetch(key: str, build: Callable[[], bytes]) -> bytes:
+    """Return the bytes that are stored under a key, or else store and return those that `build` makes."""
+    content = read(key)
+    if content is None:
+        content = build()
+        write(key, content)
+    return content
 
 
 def entries() -> Iterator[tuple[os.stat_result, Path]]:
@@ -71,6 +82,8 @@ def _private(folder: Path) -> Path:
 
 
 def _store(folder: Path, name: str, content: bytes) -> Path:
+    import tempfile  # A process that finds all its kernels never needs it.
+
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     handle, partial = tempfile.mkstemp(dir=_private(folder), suffix=".partial")
     try:

@@ -1,160 +1,206 @@
-"""Compiles LLVM IR for the host with Numba. Every use of Numba on the CPU is here."""
+"""Turns routines of LLVM IR into machine code in this process, by way of the kernel cache.
+
+The cache has two entries for a routine. One, under a hash of its source, is the object file. The other, under
+a hash of the routine's `repr` and of the files that generate it, names the first. So a warm cache neither
+writes the source again nor imports Numba.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
+import contextvars
 import functools
-import marshal
-from collections.abc import Iterator
-from importlib import metadata
-from typing import Any, NamedTuple
+import hashlib
+import os
+import threading
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
 
+from ...memory import cpython, system
 from ...memory.errors import DeviceError
+from ...primitives.scalar import expression
 from ..codegen import cache
 from ..codegen.compile_lock import compiling
+from .numba_internals import CodeGenerator, naming_versions
+from .target import Target, current_target, processor
 
 MODULE_BREAK = "\n; A module to link in\n"
-TESTED_NUMBA = "0.62 to 0.68"
-_loaded: dict[str, Any] = {}  # Numba never frees machine code, so neither does this
+_T = TypeVar("_T")
 
 
-class Target(NamedTuple):
-    """The CPU that code is made for: the host, unless NUMBA_CPU_NAME and NUMBA_CPU_FEATURES say otherwise."""
+class Routine(Protocol):
+    """A hashable value whose `repr` shows all that its code depends on, apart from the target."""
 
-    triple: str
-    cpu: str
-    features: frozenset[str]
+    def source(self, target: Target) -> str:
+        """Return LLVM IR in which each name that is to be found ends in ".UNIQUE".
 
-    @property
-    def is_x86(self) -> bool:
-        return self.triple.startswith("x86_64")
-
-    @property
-    def is_arm(self) -> bool:
-        return self.triple.startswith(("aarch64", "arm64"))
-
-    @property
-    def vector_bytes(self) -> int:
-        return 64 if "avx512bw" in self.features else 32 if "avx2" in self.features else 16
-
-    @property
-    def permutes_from(self) -> int:
-        """The bits of the narrowest element that one instruction moves to any lane of a vector."""
-        return 8 if "avx512vbmi" in self.features else 16 if "avx512bw" in self.features else 32
-
-    @property
-    def has_half(self) -> bool:
-        """Without the instructions, LLVM would call a helper that the process does not have."""
-        return "f16c" in self.features or self.is_arm
-
-    @property
-    def streams_quickly(self) -> bool:
-        """Whether a burst of stores past the cache beats fetching the lines beforehand, behind other work."""
-        return self.cpu not in ("skylake-avx512", "cascadelake", "cooperlake")
-
-    @property
-    def has_fma(self) -> bool:
-        return "fma" in self.features or not self.is_x86
+        All routines share one namespace, so that suffix becomes the hash of the source.
+        """
 
 
-@contextlib.contextmanager
-def numba_internals() -> Iterator[None]:
-    """Around any use of what Numba does not promise to keep."""
-    try:
-        yield
-    except (AttributeError, ImportError, TypeError) as error:
-        found = ", ".join(f"{name} {metadata.version(name)}" for name in ("numba", "llvmlite", "numpy"))
-        raise DeviceError(
-            f"Tilewise cannot use this Numba ({found}); it is tested with numba {TESTED_NUMBA}: {error}"
-        ) from error
+def _hash_of_generators() -> str:
+    """Return a hash of the files that write source. Where there are no files, it is new in each process."""
+    folders = [
+        Path(module).parent for module in (__file__, cache.__file__, expression.__file__, system.__file__)
+    ]
+    contents = [path.read_bytes() for folder in folders for path in sorted(folder.rglob("*.py"))]
+    return hashlib.sha256(b"".join(contents) or os.urandom(16)).hexdigest()
 
 
-def _free_passes(passes: Any) -> None:
-    """Free a pass manager, which holds about 0.2 MB once it has optimised a kernel.
-
-    llvmlite 0.45 to 0.50 never does: the class inherits an empty `_dispose` ahead of the one that frees it.
-    """
-    from llvmlite.binding.newpassmanagers import NewPassManager
-
-    NewPassManager._dispose(passes)
-    passes.detach()  # so that a release that does free it will not do so again
+_GENERATORS = _hash_of_generators()
+_keys: dict[tuple[type, Routine], str] = {}  # of the routines that are loaded; two kinds may be equal tuples
+_loaded: set[str] = set()  # Machine code is never freed.
+_idle_generators: list[CodeGenerator] = []
+# Inside `side_by_side`, the sources that are yet to be compiled, by their keys.
+_postponed = contextvars.ContextVar[dict[str, str] | None]("postponed", default=None)
 
 
 @functools.cache
-def _codegen() -> Any:
-    from numba.core.codegen import JITCodeLibrary, JITCPUCodegen
+def _settings() -> tuple[Any, ...]:
+    """Return all but the source that shapes machine code."""
+    import llvmlite
 
-    class Library(JITCodeLibrary):  # type: ignore[misc]
-        """Optimises once. Numba's two earlier rounds are for reference counts, and would double the time."""
-
-        def _optimize_functions(self, module: Any) -> None:
-            module.data_layout = self._final_module.data_layout
-
-        def _optimize_final_module(self) -> None:
-            passes, builder = self.codegen._module_pass_manager()
-            try:
-                passes.run(self._final_module, builder)
-            finally:
-                _free_passes(passes)
-
-    class Codegen(JITCPUCodegen):  # type: ignore[misc]
-        _library_class = Library
-
-    codegen = Codegen("tilewise")
-    # Threads run the code until the very end.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object((codegen, _loaded)))
-    return codegen
+    return processor(), llvmlite.__version__, os.environ.get("NUMBA_OPT")
 
 
 @functools.cache
-def target() -> Target:
-    with compiling(), numba_internals():
-        triple, cpu, features = _codegen().magic_tuple()
-    return Target(triple, cpu, frozenset(name[1:] for name in features.split(",") if name.startswith("+")))
+def _linker() -> Any:
+    """Return the LLVM engine that holds all machine code. It only links object files, and compiles none."""
+    import llvmlite.binding as llvm
+
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    llvm.initialize_native_asmparser()
+    machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(jit=True)
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+    cpython.keep_forever(engine)
+    return engine
 
 
-def load(source: str, name: str) -> int:
-    """Compile `source`, or fetch it from the cache, and give the address of its function `name`.
+def _link(key: str, object_file: bytes) -> None:
+    import llvmlite.binding as llvm
 
-    In the source that is called `name.UNIQUE`. All modules share one namespace, so the suffix becomes a
-    hash of everything that shapes the code.
-    """
-    with compiling(), numba_internals():
-        import llvmlite
-        import numba
-        from numba.core.compiler_lock import global_compiler_lock
-
-        codegen = _codegen()
-        versions = numba.__version__, llvmlite.__version__
-        key = cache.digest(source, codegen.magic_tuple(), *versions, numba.config.OPT)
-        if key not in _loaded:
-            with global_compiler_lock:
-                stored = cache.fetch(key, lambda: _compile(source.replace(".UNIQUE", f".{key}"), key))
-                if key not in _loaded:
-                    _loaded[key] = codegen.unserialize_library(marshal.loads(stored))
-        return _loaded[key].get_pointer_to_function(f"{name}.{key}")
+    _linker().add_object_file(llvm.ObjectFileRef.from_data(object_file))
+    _linker().finalize_object()
+    _loaded.add(key)
 
 
-def _compile(source: str, key: str) -> bytes:
-    import llvmlite.binding
+def _compile(key: str, source: str, generator: CodeGenerator) -> bytes:
+    """Return the object file of a source. Several threads may be here, each with a generator of its own."""
+    import llvmlite.binding as llvm
 
+    source = source.replace(".UNIQUE", f".{key}")
+    texts = f'target triple = "{current_target().triple}"\n{source}'.split(MODULE_BREAK)
     try:
-        text = f'target triple = "{target().triple}"\n{source}'
-        module, *others = map(llvmlite.binding.parse_assembly, text.split(MODULE_BREAK))
-        for other in others:
-            module.link_in(other)
-        for value in (*module.functions, *module.global_variables):  # only our own names are unique
-            if not (value.is_declaration or value.name.endswith(key) or value.name.startswith("llvm.")):
-                value.linkage = "internal"
-        module.verify()
+        with llvm.create_context() as context, llvm.parse_assembly(texts[0], context) as module:
+            for text in texts[1:]:
+                module.link_in(llvm.parse_assembly(text, context))
+            for value in (*module.functions, *module.global_variables):  # Only our own names are unique.
+                if not (value.is_declaration or value.name.endswith(key) or value.name.startswith("llvm.")):
+                    value.linkage = "internal"
+            module.verify()
+            generator.optimise(module)
+            return generator.emit(module)
     except RuntimeError as error:
         raise DeviceError(
             f"a CPU kernel failed to build; {cache.save_source(key, source)}\n{error}"
         ) from None
-    library = _codegen().create_library(key)
-    library.enable_object_caching()
-    library.add_llvm_module(module)
-    stored = marshal.dumps(library.serialize_using_object_code())
-    _loaded[key] = library
-    return stored
+
+
+def _on_threads(work: Callable[[CodeGenerator], None], generators: Iterable[CodeGenerator]) -> None:
+    """Call `work` with each generator, the first on this thread and the others on new ones."""
+    first, *others = generators
+    threads = []
+    for generator in others:
+        thread = threading.Thread(target=work, args=(generator,), name="tilewise compiler", daemon=True)
+        with contextlib.suppress(RuntimeError):  # At exit no thread starts, and this one does all the work.
+            thread.start()
+            threads.append(thread)
+    work(first)
+    for thread in threads:
+        thread.join()
+
+
+def _compile_all(sources: dict[str, str], threads: int) -> None:
+    """Compile, store and link some sources, on at most so many threads."""
+    with compiling(), naming_versions():
+        waiting = [(key, source) for key, source in sources.items() if key not in _loaded]
+        waiting.sort(key=lambda pair: len(pair[1]), reverse=True)
+        remaining, outcomes = iter(waiting), dict[str, bytes | BaseException]()
+
+        def work(generator: CodeGenerator) -> None:
+            for key, source in remaining:
+                try:
+                    outcomes[key] = _compile(key, source, generator)
+                except BaseException as error:
+                    outcomes[key] = error
+
+        count = max(min(threads, len(waiting)), 1)
+        while len(_idle_generators) < count:
+            _idle_generators.append(CodeGenerator(*processor()[1:]))
+        _linker()  # which prepares LLVM to read inline assembly
+        _on_threads(work, _idle_generators[:count])
+        for key, outcome in outcomes.items():
+            if isinstance(outcome, BaseException):
+                raise outcome
+            cache.write(key, outcome)
+            _link(key, outcome)
+
+
+def _look_up(routine: Routine) -> tuple[str, str | None]:
+    """Link a routine if the cache has it. Return its key, and its source if it must be compiled."""
+    source = functools.cache(lambda: routine.source(current_target()))
+    name = cache.digest(type(routine).__qualname__, repr(routine), _GENERATORS, *_settings())
+    key = cache.fetch(name, lambda: cache.digest(source(), *_settings()).encode()).decode()
+    if key not in _loaded and (object_file := cache.read(key)):
+        _link(key, object_file)
+    return key, None if key in _loaded else source()
+
+
+def _address(routine: Routine, name: str, postponed: dict[str, str] | None) -> int:
+    key = _keys.get((type(routine), routine))
+    if key is None:
+        with compiling(), naming_versions():
+            key, source = _look_up(routine)
+            if source is not None:
+                if postponed is not None:
+                    postponed[key] = source
+                    return 0
+                _compile_all({key: source}, 1)
+            _keys[type(routine), routine] = key
+    return _address_of_symbol(f"{name}.{key}")
+
+
+@functools.cache
+def _address_of_symbol(symbol: str) -> int:
+    with compiling():
+        return _linker().get_function_address(symbol)
+
+
+def load(routine: Routine, name: str) -> int:
+    """Return the address of one of a routine's functions."""
+    return _address(routine, name, None)
+
+
+def load_or_postpone(routine: Routine, name: str) -> int:
+    """Do as `load` does. But inside `side_by_side`, return 0 for a routine that is yet to be compiled."""
+    return _address(routine, name, _postponed.get())
+
+
+def side_by_side(make: Callable[[], _T], threads: int) -> _T:
+    """Return `make()`, having compiled all the routines that it needs at once.
+
+    A first call of `make` finds which are yet to be compiled. If there are any, it is called again.
+    """
+    sources: dict[str, str] = {}
+    token = _postponed.set(sources)
+    try:
+        result = make()
+        if not sources:
+            return result
+        _compile_all(sources, threads)
+        _postponed.set(None)
+        return make()
+    finally:
+        _postponed.reset(token)

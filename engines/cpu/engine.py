@@ -16,10 +16,13 @@ from ...memory.storage import Buffer
 from ...memory.symbolic import later
 from ..engine import Engine
 from ..executable import Chain
+from ..launcher import Launcher
 from ..streams import Stream
+from . import compiler
 from .implementations import IMPLEMENTATIONS, REDUCTIONS
 from .launcher import CpuLauncher
 from .runtime import builtins, openmp, recycling
+from .runtime.threads import get_num_threads
 from .schedule.batches import piece_length
 
 
@@ -32,6 +35,9 @@ class CpuEngine(Engine):
         super().__init__(index, IMPLEMENTATIONS)
         self._lists["reduction"] = (*REDUCTIONS, None)
         self._among_pytorch = Stream(self)
+
+    def compile_stages(self, make: Callable[[], list[Launcher]]) -> list[Launcher]:
+        return compiler.side_by_side(make, get_num_threads())
 
     def stream_for(self, libraries: Iterable[Adapter | None]) -> Stream:
         on_tensors = any(library is MEMORY or isinstance(library, Torch) for library in libraries)

@@ -16,11 +16,13 @@ from ..streams import Stream
 from . import compiler
 from .kernels.code import LINE
 from .runtime import builtins
+from .runtime.threads import get_num_threads
 from .schedule.batches import fold_tiling
 from .schedule.jobs import Tiling, addressing, jobs
 from .schedule.steps import choose_steps
 from .schedule.tiling import Tile, element_work, tiles
 from .tabulation import Tabulated, tabulated
+from .target import current_target
 
 # Tuned on two cores with AVX2 and sixteen with AVX-512.
 LARGE_BYTES = 24 << 20  # moved by a stage that no longer runs from the cache
@@ -29,7 +31,7 @@ LARGE_BYTES = 24 << 20  # moved by a stage that no longer runs from the cache
 def _tilings(program: Program, box: Box, large: bool, shuffles: bool, misalignment: int) -> list[Tiling]:
     found = []
     for part, outer in tiles(program, box, large, misalignment if large else None):
-        steps = choose_steps(Tile(program, part, outer, large, shuffles, compiler.target()))
+        steps = choose_steps(Tile(program, part, outer, large, shuffles, current_target()))
         packed = [n for n in range(program.outputs) if program.operands[n].dtype.is_packed]
         serial = not all(whole_bytes(part._replace(loops=(*part.loops, *outer)), n) for n in packed)
         moved = tuple(after - before for after, before in zip(part.offsets, box.offsets, strict=True))
@@ -43,7 +45,7 @@ def schedule(stage: Stage, shuffles: bool, misalignment: int = 0) -> list[tuple[
     large = stage.nbytes >= LARGE_BYTES
     known: dict[Any, list[Tiling]] = {}
     entries = [
-        (rows.box, fold_tiling(program, rows, large, not shuffles, compiler.target()))
+        (rows.box, fold_tiling(program, rows, large, not shuffles, current_target()))
         for program, every in stage.folds
         for rows in every
     ]
@@ -98,7 +100,7 @@ class CpuLauncher(Launcher):
     def source(self, stage: Stage) -> str:
         steps = (step for _, tiling in schedule(stage, self._shuffles) for step in tiling.steps.steps)
         kernels = dict.fromkeys((type(step.kernel), step.kernel) for step in steps)
-        return "\n".join(f"; {kind.__name__}\n{kernel.source(compiler.target())}" for kind, kernel in kernels)
+        return "\n".join(f"; {kind.__name__}\n{kernel.source(current_target())}" for kind, kernel in kernels)
 
 
 class _Streaming(Launcher):
@@ -106,14 +108,17 @@ class _Streaming(Launcher):
 
     def __init__(self, shared: _CpuStage, stage: Stage) -> None:
         self.name, self._shared, self._stage = shared.name, shared, stage
-        self._launchers: dict[int, CpuLauncher] = {}
+        self.launchers: dict[int, CpuLauncher] = {}
+
+    def schedule_for(self, misalignment: int) -> CpuLauncher:
+        return CpuLauncher(self._shared, jobs(schedule(self._stage, self._shared.shuffles, misalignment)))
 
     def aligned(self, address: int) -> CpuLauncher:
         misalignment = address % LINE
-        if misalignment not in self._launchers:
-            entries = schedule(self._stage, self._shared.shuffles, misalignment)
-            self._launchers[misalignment] = CpuLauncher(self._shared, jobs(entries))
-        return self._launchers[misalignment]
+        if misalignment not in self.launchers:
+            make = functools.partial(self.schedule_for, misalignment)
+            self.launchers[misalignment] = compiler.side_by_side(make, get_num_threads())
+        return self.launchers[misalignment]
 
     def launch(self, words: Sequence[int], stream: Stream) -> None:
         self.aligned(words[0]).launch(words, stream)
@@ -126,9 +131,9 @@ class _Streaming(Launcher):
 
 
 def launcher_for(name: str, stage: Stage, shuffles: bool) -> Launcher:
-    if shuffles and (stages := tabulated(stage, compiler.target())):
+    if shuffles and (stages := tabulated(stage, current_target())):
         fill, look = (_direct(name, each, shuffles) for each in stages)
-        return later(Tabulated, fill, look, stage.sweeps[0].program, compiler.target())
+        return later(Tabulated, fill, look, stage.sweeps[0].program, current_target())
     return _direct(name, stage, shuffles)
 
 
@@ -139,5 +144,5 @@ def _direct(name: str, stage: Stage, shuffles: bool) -> Launcher:
     # A replay tiles it afresh, which takes less time than its run.
     launcher = later(_Streaming, shared, stage)
     if isinstance(launcher, _Streaming):
-        launcher.aligned(0)  # so that its kernels are compiled now
+        launcher.launchers[0] = launcher.schedule_for(0)  # so that its kernels are compiled now
     return launcher

@@ -17,7 +17,7 @@ from ...primitives.scalar import composites
 from ...primitives.scalar.expression import Operand, Program, Recorder, Role, Value, bits_of
 from ..launcher import Launcher
 from ..streams import Stream
-from .compiler import Target
+from .target import Target
 
 LEAST_SIZE = 1 << 21  # elements, from which filling the table hardly counts
 ENTRY = "entry"  # an operation of the CPU alone: the entry of operand 2 that operand 1 numbers

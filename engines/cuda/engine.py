@@ -11,9 +11,10 @@ from cuda.bindings import driver as cu
 
 from ...memory.adapters.adapter import Queue
 from ...memory.arrays import cuda_libraries
+from ...memory.cpython import address_of
 from ...memory.dlpack import CURRENT_STREAM, UNORDERED
 from ...memory.errors import DeviceError, InvalidArguments
-from ...memory.host import address_of, host_bytes
+from ...memory.host import host_bytes
 from ...memory.storage import Buffer
 from ..gpu.device import DeviceBuffer, DeviceEngine
 from ..gpu.kernels.elementwise import KernelKey

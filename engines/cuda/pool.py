@@ -10,6 +10,7 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
+from ...memory import cpython
 from ...memory.errors import Error, OutOfMemory
 from ...memory.storage import Buffer
 from ..gpu.device import DeviceBuffer
@@ -51,14 +52,10 @@ class _Idle:
                 self._pool.free(*block, self._pool.housekeeping)
 
 
-def _python(name: str, result: Any, *parameters: Any) -> Any:
-    return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
-
-
-_new_lock = _python("PyThread_allocate_lock", ctypes.c_void_p)
-_take_lock = _python("PyThread_acquire_lock", ctypes.c_int, ctypes.c_void_p, ctypes.c_int)
-_free_lock = _python("PyThread_free_lock", None, ctypes.c_void_p)
-_RELEASE_LOCK = ctypes.cast(ctypes.pythonapi.PyThread_release_lock, ctypes.c_void_p).value
+_new_lock = cpython.function("PyThread_allocate_lock", ctypes.c_void_p)
+_take_lock = cpython.function("PyThread_acquire_lock", ctypes.c_int, ctypes.c_void_p, ctypes.c_int)
+_free_lock = cpython.function("PyThread_free_lock", None, ctypes.c_void_p)
+_RELEASE_LOCK = cpython.address_of_function("PyThread_release_lock")
 
 
 class Pool:

@@ -11,8 +11,9 @@ import numpy as np
 import pyopencl as cl
 from pyopencl.tools import ImmediateAllocator, MemoryPool
 
+from ...memory.cpython import address_of
 from ...memory.errors import DeviceError, InvalidArguments, OutOfMemory
-from ...memory.host import address_of, host_bytes
+from ...memory.host import host_bytes
 from ...memory.storage import Buffer, Memory
 from ...memory.symbolic import later
 from ...primitives.scalar.expression import Program

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from ..cpython import DATA_POINTERS
 from ..desc import MemoryDesc, byte_strides, placed
 from ..dlpack import HOST, Device
 from ..dtypes import array_type
 from ..errors import InvalidArguments
-from ..host import DATA_POINTERS, host_bytes
+from ..host import host_bytes
 from ..symbolic import later
 from .adapter import Adapter, Allocator, Inspected
 

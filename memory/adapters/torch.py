@@ -14,14 +14,16 @@ from ..dtypes import U8, data_type
 from ..errors import InvalidArguments, OutOfMemory, Recording, Unimplemented
 from ..symbolic import later
 from ..system import ask_for_huge_pages
+from . import torch_internals
 from .adapter import Adapter, Allocator, Inspected, Queue
+from .torch_internals import IN_A_DUAL_LEVEL
 
 LARGE_BYTES = 4 << 20
 
 
 class Torch(Adapter):
-    inline_before = """
-        recorded = dispatch_modes() or has_override(v#) or is_tracing() or forward_ad._current_level >= 0"""
+    inline_before = f"""
+        recorded = dispatch_modes() or has_override(v#) or is_tracing() or {IN_A_DUAL_LEVEL}"""
     inline = """
         if v#.dtype is not dtype# or not (on_cpu# and v#.is_cpu or v#.device == device#): return None
         if v#.is_neg() or v#.requires_grad and is_grad_enabled(): return None
@@ -36,9 +38,9 @@ class Torch(Adapter):
         self.torch = torch = sys.modules["torch"]
         self._forward_ad = torch.autograd.forward_ad
         # No public call tells of modes. Without any, as is usual, these spare a call the slower questions.
-        self._dispatch_modes = torch._C._len_torch_dispatch_stack
+        self._dispatch_modes = torch_internals.count_dispatch_modes
         self._has_override = torch.overrides.has_torch_function_unary
-        self._is_tracing = torch._C._is_tracing
+        self._is_tracing = torch_internals.is_jit_tracing
         self._queues: dict[int, Queue] = {}
 
     def inline_names(self, kind: Any) -> dict[str, Any]:
@@ -61,7 +63,11 @@ class Torch(Adapter):
 
     def inspector(self, array: Any) -> Callable[[Any], Inspected]:
         recorded = self._dispatch_modes() or self._has_override(array) or self._is_tracing()
-        return self.inspect if recorded or self._forward_ad._current_level >= 0 else self._inspect
+        return (
+            self.inspect
+            if recorded or torch_internals.is_in_a_dual_level(self._forward_ad)
+            else self._inspect
+        )
 
     def _inspect(self, array: Any) -> Inspected:
         if array.requires_grad and self.torch.is_grad_enabled():
@@ -90,24 +96,26 @@ class Torch(Adapter):
             raise InvalidArguments("the tensor has no storage, as its lazy module has not yet run")
         if not array.numel():
             return (array.dtype, array.device), array.shape, array.stride(), 0, array
-        if array.is_neg() or array._is_zerotensor():
+        if array.is_neg() or torch_internals.is_zero_tensor(array):
             found = self.inspect(array.clone())
             return (*found[:4], _Resolved(found[4]))
         raise InvalidArguments(f"the {type(array).__name__} has no storage of its own (on {array.device})")
 
     def _refuse_recording(self, tensor: Any) -> None:
         """A kernel on raw addresses would be missing from a trace, and would drop a tangent."""
-        torch = self.torch
         if self._dispatch_modes() or self._has_override(tensor):
-            keys = torch._C._TorchDispatchModeKey
-            if torch._C._get_dispatch_mode(keys.FAKE) or torch._C._get_dispatch_mode(keys.FUNCTIONAL):
+            keys = torch_internals.DispatchModeKey
+            if torch_internals.dispatch_mode(keys.FAKE) or torch_internals.dispatch_mode(keys.FUNCTIONAL):
                 raise Recording("PyTorch is using fake or functional tensors, which have no data")
             tracing = sys.modules.get("torch.fx.experimental.proxy_tensor")
             if tracing and tracing.get_proxy_mode():
                 raise Recording("make_fx or torch.export is tracing, and would not record this call")
         if self._is_tracing():
             raise Unimplemented("torch.jit.trace is tracing, and would not record this call")
-        if self._forward_ad._current_level >= 0 and self._forward_ad.unpack_dual(tensor).tangent is not None:
+        if (
+            torch_internals.is_in_a_dual_level(self._forward_ad)
+            and self._forward_ad.unpack_dual(tensor).tangent is not None
+        ):
             raise InvalidArguments("the tensor has a forward-mode gradient, which Tilewise would drop")
 
     def describe(self, kind: Any, shape: Sequence[int], strides: Sequence[int]) -> tuple[MemoryDesc, Any]:
@@ -182,7 +190,7 @@ class Torch(Adapter):
 
     def current_stream(self, index: int, holder: Any = None) -> Queue:
         # The public torch.cuda.current_stream() takes as long as a whole launch.
-        handle = self.torch._C._cuda_getCurrentRawStream(index)
+        handle = torch_internals.current_raw_stream(index)
         return self._queues.get(handle) or self._queue(self.torch.cuda.current_stream(index))
 
     def as_stream(self, stream: Any, index: int) -> Queue | None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from ...memory.dtypes import BOOL, U32, U64
 from ..scalar.elements import Element, Source, stored
@@ -13,7 +12,6 @@ from .node import Info, Mode
 from .pointwise import Move, Pointwise, ShapeAndMaps
 
 
-@dataclass(frozen=True)
 class Reinterpret(Pointwise):
     """The bits of its input, which is not carried wider than its own type, as another type of that size."""
 
@@ -27,7 +25,6 @@ class Reinterpret(Pointwise):
         return stored(inputs[0].exact().bits, mode.result)
 
 
-@dataclass(frozen=True)
 class Truncate(Pointwise):
     """C's conversion to an integer, which drops a fraction and wraps.
 
@@ -52,7 +49,6 @@ class Truncate(Pointwise):
         return stored(value & 0xF if dtype.is_packed else value, dtype)
 
 
-@dataclass(frozen=True)
 class Alias(Move):
     """Its first input, which is computed to hold the bytes of its second as a type of another size.
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import ClassVar
 
 from ...memory.dtypes import BOOL, F32, S8, S32, S64, DataType
@@ -16,7 +15,6 @@ from .pointwise import Pointwise, broadcasting
 from .promotion import result_type
 
 
-@dataclass(frozen=True)
 class CatalogueNode(Pointwise):
     """A row of the catalogue."""
 
@@ -63,7 +61,6 @@ def _element(result: Value) -> Element:
     )
 
 
-@dataclass(frozen=True)
 class UnaryFunction(CatalogueNode):
     table = UNARY
 
@@ -85,7 +82,6 @@ class UnaryFunction(CatalogueNode):
         return real
 
 
-@dataclass(frozen=True)
 class UnaryGradient(UnaryFunction):
     """A gradient times the slope of a function, at its source or its result."""
 
@@ -106,7 +102,6 @@ class UnaryGradient(UnaryFunction):
         return floating(select(point.is_nan(), point, product))
 
 
-@dataclass(frozen=True)
 class BinaryFunction(CatalogueNode):
     table = BINARY
     wrap: bool = False

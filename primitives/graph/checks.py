@@ -20,7 +20,6 @@ class _Unmet:
         return InvalidArguments(self.message)
 
 
-@dataclass(frozen=True)
 class Masks(Node):
     """That its second input has the shape of its first from `axis` on."""
 
@@ -34,7 +33,6 @@ class Masks(Node):
         return Info((), BOOL, Mode(BOOL), "")
 
 
-@dataclass(frozen=True)
 class Demand(Node):
     """That all of its input, which is of bools, be true."""
 

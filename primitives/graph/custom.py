@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 from ...memory.desc import MemoryDesc
 from ...memory.errors import InvalidArguments
@@ -11,7 +10,6 @@ from ...memory.symbolic import fixed
 from .node import Info, Node, input_info
 
 
-@dataclass(frozen=True)
 class Custom(Node):
     """It is never lowered: its inputs are stored, and it is a stage of its own."""
 

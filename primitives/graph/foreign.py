@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...memory.dtypes import DataType
@@ -24,7 +23,6 @@ class ForeignFunction(NamedTuple):
         return self.name
 
 
-@dataclass(frozen=True)
 class ForeignCall(Pointwise):
     folds_along = False
     is_pure = False

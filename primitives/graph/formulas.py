@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from ...memory.dtypes import F32, DataType
@@ -21,7 +20,6 @@ def floating_type(dtype: DataType) -> DataType:
     return dtype if dtype.is_float else F32
 
 
-@dataclass(frozen=True)
 class FloatingNode(Pointwise):
     """It has the type of its first input, or f32 for an integer."""
 
@@ -32,7 +30,6 @@ class FloatingNode(Pointwise):
         return False
 
 
-@dataclass(frozen=True)
 class Formula(FloatingNode):
     """A step of the operation `name`."""
 
@@ -49,7 +46,6 @@ class Formula(FloatingNode):
         return floating(self.function(*(x.real(mode.real) for x in inputs), *self.options))
 
 
-@dataclass(frozen=True)
 class Affine(FloatingNode):
     """Times a weight, plus a bias. One with a dimension for each axis lies along those; others broadcast."""
 

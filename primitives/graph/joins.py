@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from ...memory.dtypes import DataType
 from ...memory.errors import InvalidArguments
@@ -16,7 +15,6 @@ from .pointwise import Move, ShapeAndMaps
 from .views import Key, spelled_key
 
 
-@dataclass(frozen=True)
 class Join(Move):
     kind = "concat"
     axis: int
@@ -51,7 +49,6 @@ class Join(Move):
         return 4
 
 
-@dataclass(frozen=True)
 class _Framed(Move):
     """One input where every index is between its two seams, and the other elsewhere, in the first's type."""
 
@@ -71,7 +68,6 @@ class _Framed(Move):
         return 1
 
 
-@dataclass(frozen=True)
 class Pad(_Framed):
     """Its inputs are a tensor, and one value for all that lies around it."""
 
@@ -91,7 +87,6 @@ class Pad(_Framed):
         return int(any(interval != 1 for interval in intervals))
 
 
-@dataclass(frozen=True)
 class Overlay(_Framed):
     """The first input after `first[key] = second`."""
 
@@ -126,14 +121,12 @@ class Overlay(_Framed):
         return int(all(interval == 1 for interval in intervals))
 
 
-@dataclass(frozen=True)
 class Padding(Pad):
     """That of a blocked layout, which the planner adds."""
 
     kind = Move.kind
 
 
-@dataclass(frozen=True)
 class Zero(Move):
     """One zero of its input's type."""
 

@@ -42,7 +42,6 @@ class LookupTable(NamedTuple):
         return stored(self.place.builder.apply("fetch", self.place.type, args), self.dtype)
 
 
-@dataclass(frozen=True)
 class Iota(Node):
     """0, 1, 2 and so on. `lower` gets the index."""
 
@@ -63,7 +62,6 @@ class Iota(Node):
         return 2
 
 
-@dataclass(frozen=True)
 class Lookup(Pointwise):
     """Its first input is a table in memory, which its index map leaves at 0 along some axes.
 
@@ -89,7 +87,6 @@ class _BadIndex:
         return OutOfRange(f"index {index} is out of range for axis {self.axis}, whose extent is {high + 1}")
 
 
-@dataclass(frozen=True)
 class Take(Lookup):
     """The other inputs broadcast together, and index one axis each. Their dimensions go at `place`."""
 
@@ -162,7 +159,6 @@ class Take(Lookup):
         return 5 * (len(inputs) - 1)
 
 
-@dataclass(frozen=True)
 class Search(Lookup):
     """How many entries of a sorted vector come before each element of the second input. NaN comes last."""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, dataclass_transform
 
 from ...memory.desc import MemoryDesc, byte_strides
 from ...memory.dtypes import DataType
@@ -78,15 +78,32 @@ def input_info(spec: Spec) -> Info:
     return Info(spec.shape, spec.dtype.canonical, Mode(spec.dtype.canonical), layout)
 
 
-@dataclass(frozen=True)
+@dataclass_transform()
 class Node:
-    """One operation, free of shapes and of its place in a graph."""
+    """One operation, free of shapes and of its place in a graph. A node is never changed once it is made.
+
+    Each subclass is a dataclass of its annotated fields. They all share the comparison, the hash and the
+    `repr` that are written here, since generating those for each would be a fifth of the time to import.
+    """
 
     kind: ClassVar[str]
     # Whether it may share a kernel with a reduction, whose spare lanes compute on values that are not there.
     folds_along: ClassVar[bool] = True
     # Whether its value follows from its inputs alone, which a user's own code need not.
     is_pure: ClassVar[bool] = True
+
+    def __init_subclass__(cls) -> None:
+        dataclass(cls, eq=False, repr=False)  # type: ignore[call-overload]
+
+    def __eq__(self, other: object) -> bool:
+        return type(self) is type(other) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash((type(self), *vars(self).values()))
+
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
+        return f"{type(self).__name__}({fields})"
 
     @property
     def label(self) -> str:
@@ -125,7 +142,6 @@ def _cost(node: Node, mode: Mode, dtypes: tuple[DataType, ...]) -> int:
     return max(sum(op not in ("input", "const", "bitcast") for op, *_ in program.code) // 4, 1)
 
 
-@dataclass(frozen=True)
 class Input(Node):
     kind = "input"
     name: str = ""

@@ -8,7 +8,6 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from ...memory.dtypes import BOOL, S64, DataType
 from ...memory.errors import IntegerOverflow
@@ -53,7 +52,6 @@ def _terms(step: WeightedSum, inputs: Sequence[Source]) -> list[tuple[Element, E
     return [(term.exact(), next(scales).exact() if scaled else None) for term, scaled in pairs]
 
 
-@dataclass(frozen=True)
 class Wrapping(Pointwise):
     """A step whose value keeps its low 64 bits, where the step itself would saturate."""
 
@@ -78,7 +76,6 @@ class Wrapping(Pointwise):
         return whole(a, b, mode.result, True)
 
 
-@dataclass(frozen=True)
 class _Flagging(Pointwise):
     kind = "check"
     _geometry = broadcasting
@@ -90,7 +87,6 @@ class _Flagging(Pointwise):
         return 2  # it shares most of its work with the step, or a mask has it skipped
 
 
-@dataclass(frozen=True)
 class Flag(_Flagging):
     """A step's flag. Its inputs are the step's, and then the flags of those at the positions `flagged`."""
 
@@ -131,7 +127,6 @@ class Flag(_Flagging):
         return [~branch(matters, flag.resized("i32"), never.resized("i32")).eq(0)]
 
 
-@dataclass(frozen=True)
 class Lost(_Flagging):
     """Whether `carrier` does not hold its input."""
 
@@ -141,7 +136,6 @@ class Lost(_Flagging):
         return boolean(overflow.is_lost(inputs[0].exact(), self.carrier))
 
 
-@dataclass(frozen=True)
 class TotalFlag(Reduce):
     """Whether the "sum", the "prod" or the "absmax" of a row does not fit `carrier`."""
 
@@ -167,7 +161,6 @@ def _overflowed(found: int, high: int) -> Exception:
     )
 
 
-@dataclass(frozen=True)
 class Fits(Node):
     """The check that a flag is false throughout. It has no value."""
 

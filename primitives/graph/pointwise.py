@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY
 from typing import ClassVar
 
 from ...memory.desc import checked_shape
@@ -20,7 +20,6 @@ from .promotion import result_type
 ShapeAndMaps = tuple[Shape, Sequence[IndexMap]]
 
 
-@dataclass(frozen=True)
 class Pointwise(Node):
     """By default its inputs are sources of one shape, followed by parameters of rank 0."""
 
@@ -95,7 +94,6 @@ def broadcasting(self: Pointwise, inputs: Sequence[Info]) -> ShapeAndMaps:
     return shape, [aligned(len(info.shape), len(shape)) for info in inputs]
 
 
-@dataclass(frozen=True)
 class Move(Pointwise):
     kind, moves = "reorder", True
 
@@ -110,7 +108,6 @@ class Move(Pointwise):
 _MOVE = Move()
 
 
-@dataclass(frozen=True)
 class Where(Pointwise):
     kind, moves = "select", True
     _geometry = broadcasting
@@ -123,7 +120,6 @@ class Where(Pointwise):
         return choose(condition.truth(), a, b, mode.result)
 
 
-@dataclass(frozen=True)
 class WeightedSum(Pointwise):
     kind = "sum"
 

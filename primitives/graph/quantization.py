@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from ...memory.dtypes import E8M0, F4_E2M1, F8_E4M3, F32, S64, DataType
 from ...memory.errors import InvalidArguments
@@ -19,7 +18,6 @@ from .node import Info, Mode
 from .pointwise import Pointwise, ShapeAndMaps
 
 
-@dataclass(frozen=True)
 class Scaling(Pointwise):
     """Its inputs are a source, a scale and perhaps a zero point."""
 
@@ -59,7 +57,6 @@ class Scaling(Pointwise):
         return shape, [aligned(rank, rank), *maps]
 
 
-@dataclass(frozen=True)
 class Quantize(Scaling):
     kind = "quantize"
 
@@ -81,7 +78,6 @@ class Quantize(Scaling):
         return choose(quotient.is_nan(), floating(quotient), total, mode.result)
 
 
-@dataclass(frozen=True)
 class Dequantize(Scaling):
     kind = "dequantize"
 
@@ -99,7 +95,6 @@ class Dequantize(Scaling):
         return floating(centred * scale.real(mode.real))
 
 
-@dataclass(frozen=True)
 class FoundScale(FloatingNode):
     kind = "scale"
     steps: float

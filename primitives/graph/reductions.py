@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY
 
 from ...memory.dtypes import BOOL, F32, F64, DataType
 from ...memory.errors import InvalidArguments
@@ -22,7 +22,6 @@ _TABLE = REDUCTIONS | INGREDIENTS
 _ROW_COST = 4  # of walking a row
 
 
-@dataclass(frozen=True)
 class Reduce(Node):
     """Its value is never narrowed. Floats are at least as wide as `carry`."""
 
@@ -89,13 +88,13 @@ def _usual_operations(node: Reduce, mode: Mode, dtype: DataType) -> int:
     return sum(program.code[n].op not in ("input", "const", "bitcast") for n in usual)
 
 
-@dataclass(frozen=True, kw_only=True)
 class Statistic(Reduce):
     """One of the `Statistics` that the norm `name` takes from a row. Its inputs are the source and eps.
 
     Those of one norm record the same folds, so a kernel runs each once.
     """
 
+    _: KW_ONLY
     field: str
     short: bool = False
 

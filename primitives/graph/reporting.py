@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from ...memory.dtypes import BOOL, S64, U64
@@ -63,7 +63,6 @@ def split_tag(tag: int) -> tuple[int, int]:
     return tag & (1 << _CODE_BITS) - 1, tag >> _CODE_BITS
 
 
-@dataclass(frozen=True)
 class Report(Node):
     """Its first input, unchanged. It reports where its second, which broadcasts to that, is out of bounds.
 

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from types import EllipsisType
 from typing import NamedTuple
 
@@ -58,7 +57,6 @@ def spelled_key(key: Key, shape: Shape) -> Iterator[tuple[int | None, int, int |
             raise OutOfRange(f"index {item} is out of range for axis {dim} of {shape}")
 
 
-@dataclass(frozen=True)
 class ViewNode(Move):
     def _map(self, shape: Shape) -> tuple[Shape, IndexMap]:
         """Its own shape, and the map into its input's."""
@@ -83,7 +81,6 @@ class ViewNode(Move):
         return 1
 
 
-@dataclass(frozen=True)
 class Slice(ViewNode):
     kind = "slice"
     key: Key
@@ -98,7 +95,6 @@ class Slice(ViewNode):
         return tuple(own), tuple(at)
 
 
-@dataclass(frozen=True)
 class Transpose(ViewNode):
     kind = "transpose"
     order: tuple[int, ...]
@@ -110,7 +106,6 @@ class Transpose(ViewNode):
         return tuple(shape[dim] for dim in self.order), tuple(map(along, places))
 
 
-@dataclass(frozen=True)
 class Reshape(ViewNode):
     """Row-major. It leaves `before` dimensions at the front as they are, and `after` at the back."""
 
@@ -154,7 +149,6 @@ def _runs(a: Shape, b: Shape) -> Iterator[tuple[list[int], list[int]]]:
         yield runs
 
 
-@dataclass(frozen=True)
 class Broadcast(ViewNode):
     kind = "broadcast"
     shape: Shape
@@ -165,7 +159,6 @@ class Broadcast(ViewNode):
         return self.shape, aligned(len(shape), len(self.shape))
 
 
-@dataclass(frozen=True)
 class _OfAnAxis(ViewNode):
     axis: int
     count: int
@@ -179,7 +172,6 @@ class _OfAnAxis(ViewNode):
         return tuple(own), tuple(at)
 
 
-@dataclass(frozen=True)
 class Repeat(_OfAnAxis):
     kind = "repeat"
 
@@ -187,7 +179,6 @@ class Repeat(_OfAnAxis):
         return extent * self.count, index // (self.count or 1)
 
 
-@dataclass(frozen=True)
 class TileView(_OfAnAxis):
     kind = "tile"
 
@@ -195,7 +186,6 @@ class TileView(_OfAnAxis):
         return extent * self.count, index % (extent or 1)
 
 
-@dataclass(frozen=True)
 class Roll(_OfAnAxis):
     kind = "roll"
 
@@ -203,7 +193,6 @@ class Roll(_OfAnAxis):
         return extent, (index + -self.count) % (extent or 1)
 
 
-@dataclass(frozen=True)
 class Windows(ViewNode):
     """Every run of `count` along an axis, in a new last one."""
 

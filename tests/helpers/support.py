@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import tracemalloc
+from typing import NamedTuple
 
 import numpy as np
 
@@ -87,3 +88,12 @@ def written_elements(found, arg):
         if stage.args[place] == arg
     )
     return sum(stores)
+
+
+class Written(NamedTuple):
+    """A routine for the CPU's compiler, whose source is given."""
+
+    text: str
+
+    def source(self, target):
+        return self.text

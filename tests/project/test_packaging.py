@@ -13,6 +13,8 @@ import pytest
 from children import ROOT, python, script
 from conftest import need
 
+import tilewise as tw
+
 LAYERS = ["memory", "primitives", "engines", "tilewise"]
 # Each module's file in the checkout, by its path once installed.
 MODULES = {
@@ -176,16 +178,53 @@ def test_no_module_imports_in_a_circle():
     graphlib.TopologicalSorter(graph).prepare()
 
 
-def test_two_modules_use_numba_and_one_knows_the_system():
+def test_one_module_uses_numba_and_one_knows_the_system():
     users = {name for name in MODULES for other in imports(name) if other.startswith("numba")}
-    assert users == {"tilewise/engines/cpu/compiler.py", "tilewise/numpy/vectorized.py"}
+    assert users == {"tilewise/engines/cpu/numba_internals.py"}
     posix = re.compile(r"sys\.platform|register_at_fork|getuid|sched_|/proc/|\.so\b")
     assert [name for name, path in MODULES.items() if posix.search(path.read_text())] == [
         "tilewise/memory/system.py"
     ]
 
 
-def test_a_numba_whose_internals_have_moved_is_named():
+@pytest.mark.parametrize(
+    ("pattern", "home"),
+    [
+        (
+            r"torch\.(\w+\.)*_[a-zA-Z]\w*\.|\._schema|_boxed_call|_torchdynamo",
+            "memory/adapters/torch_internals.py",
+        ),
+        (r"pythonapi|py_object|__basicsize__|np\._core", "memory/cpython.py"),
+    ],
+)
+def test_the_private_names_of_another_project_stand_in_one_module(pattern, home):
+    assert [name for name, path in MODULES.items() if re.search(pattern, path.read_text())] == [
+        f"tilewise/{home}"
+    ]
+
+
+def test_pytorch_has_each_private_name_and_one_that_has_moved_is_named(torch, monkeypatch):
+    from tilewise.memory.adapters import torch_internals
+
+    for name in torch_internals.NAMES:
+        if name != "current_raw_stream" or torch.cuda.is_available():
+            assert getattr(torch_internals, name) is not None
+    monkeypatch.setitem(torch_internals.NAMES, "moved", "torch._C.moved")
+    with pytest.raises(tw.Unimplemented, match=rf"{re.escape(torch.__version__)}.*tested with 2\.11"):
+        _ = torch_internals.moved
+
+
+def test_an_array_layout_that_has_changed_is_named():
+    code = """
+        import numpy as np
+        np.empty = lambda shape: np.broadcast_to(0.0, shape)  # whose flags are not those of a new array
+        import tilewise
+    """
+    _, error = python("-c", script(code), status=1)
+    assert "cannot read the arrays of NumPy 2." in error and "tested with CPython 3.11" in error
+
+
+def test_a_numba_whose_internals_have_moved_is_named(tmp_path):
     code = """
         import numba.core.codegen, numpy as np, tilewise as tw
         del numba.core.codegen.JITCPUCodegen
@@ -194,7 +233,7 @@ def test_a_numba_whose_internals_have_moved_is_named():
         except tw.DeviceError as error:
             print(numba.__version__, error)
     """
-    version, message = python("-c", script(code))[0].split(" ", 1)
+    version, message = python("-c", script(code), TILEWISE_CACHE_DIR=tmp_path)[0].split(" ", 1)
     assert f"(numba {version}, llvmlite " in message and "tested with numba 0.62" in message
 
 

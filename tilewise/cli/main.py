@@ -12,8 +12,8 @@ from typing import Any
 
 from .. import __version__
 from ..engines.codegen import cache
-from ..engines.cpu import compiler
 from ..engines.cpu.runtime.threads import get_num_threads
+from ..engines.cpu.target import current_target
 from ..engines.factories import FACTORIES
 from ..memory.errors import Error
 from . import bench
@@ -38,7 +38,7 @@ def info() -> None:
                 row(f"{kind}:{index}", factory.create(index).name)
             except Error as error:
                 row(kind, f"not available: {error}")
-    target = compiler.target()
+    target = current_target()
     row("target", f"{target.cpu} ({target.triple}), {8 * target.vector_bytes}-bit vectors")
     row("features", " ".join(sorted(target.features)) or "none")
     row("threads", str(get_num_threads()))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import functools
 import inspect
 import itertools
@@ -25,6 +24,7 @@ from ..graphs.recording import between_graphs, read_by_dynamo, record, registere
 from ..graphs.symbols import Symbol
 from ..graphs.trace import Trace
 from ..memory.arrays import Array
+from ..memory.cpython import object_with_id
 from ..memory.desc import MemoryDesc
 from ..memory.dtypes import F32, F64, TypeName
 from ..memory.errors import Error, InvalidArguments, Recording, add_context
@@ -289,7 +289,7 @@ def _under_dynamo(
 @run_by_dynamo
 def _method_token(token: str, owner: int) -> str:
     """Dynamo passes only constants here. The object whose id it is is alive, and Dynamo guards that id."""
-    found = _by_token[token].__get__(ctypes.cast(owner, ctypes.py_object).value)
+    found = _by_token[token].__get__(object_with_id(owner))
     return _kept(getattr(found, "_fused", found))._token
 
 

@@ -9,24 +9,27 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..functions import calling
+from ..memory.adapters import torch_internals
 from ..primitives.graph.node import Spec
-from .trace import Trace
+
+if TYPE_CHECKING:
+    from .trace import Trace
 
 _originals: list[Any] = []
 
 
 def read_by_dynamo(original: Any, substitute: Callable[..., Any]) -> None:
     """Unlike asking whether Dynamo is at work, this costs other calls nothing, and needs no import."""
-    original._torchdynamo_inline = substitute
+    torch_internals.let_dynamo_read(original, substitute)
     _originals.append(original.__code__)
 
 
 def run_by_dynamo(function: Callable[..., str]) -> Callable[..., str]:
     """It is `torch.compiler.assume_constant_result`, without the import."""
-    vars(function)["_dynamo_marked_constant"] = True
+    torch_internals.let_dynamo_run(function)
     return function
 
 
@@ -71,6 +74,8 @@ def between_graphs(call: Callable[[], Any]) -> Any:
 
 
 def _trace_function(head: calling.Head, specs: Sequence[Spec]) -> tuple[Trace, bool]:
+    from .trace import Trace
+
     trace = Trace()
     found = calling.run_generally(head, [trace.input(spec) for spec in specs], None)
     for result in found if isinstance(found, list) else [found]:

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._C._dynamo.guards import TensorGuards
 
+from ..memory.adapters import torch_internals
 from ..memory.errors import InvalidArguments
 from .translation import example
 
@@ -19,7 +19,7 @@ def _storage(node: fx.Node) -> int | None:
     """Return a number that is the same for the nodes that share memory."""
     value = example(node)
     is_strided = isinstance(value, torch.Tensor) and value.layout is torch.strided
-    return torch._C._storage_id(value) if is_strided else None
+    return torch_internals.storage_id(value) if is_strided else None
 
 
 def _writes(graph: fx.Graph) -> list[fx.Node]:
@@ -96,7 +96,8 @@ class CheckedBackward:
 
     def __init__(self, run: Callable[[list[Any]], Any], graph: fx.Graph) -> None:
         self._run = run
-        self._boxed_call = True  # Dynamo wraps this object, and copies only the instance's attributes
+        # Dynamo wraps this object, and copies only the instance's attributes.
+        torch_internals.take_arguments_in_a_list(self)
         self._traced = {
             place: value
             for place, value in enumerate(map(example, graph.find_nodes(op="placeholder")))
@@ -105,7 +106,7 @@ class CheckedBackward:
         self._are_plain: Callable[[list[Any]], bool] = lambda inputs: False
 
     def __call__(self, inputs: list[Any]) -> Any:
-        with torch._C._DisableAutocast():
+        with torch_internals.without_autocast():
             if not self._are_plain(inputs):
                 self._make_plain(inputs)
             return self._run(inputs)
@@ -117,5 +118,7 @@ class CheckedBackward:
         places = [place for place in self._traced if isinstance(inputs[place], torch.Tensor)]
         tensors = [inputs[place] for place in places]
         any_sizes = [[None] * tensor.ndim for tensor in tensors]
-        guards = TensorGuards(*tensors, dynamic_dims_sizes=any_sizes, dynamic_dims_strides=any_sizes)
+        guards = torch_internals.TensorGuards(
+            *tensors, dynamic_dims_sizes=any_sizes, dynamic_dims_strides=any_sizes
+        )
         self._are_plain = lambda inputs: guards.check(*map(inputs.__getitem__, places))

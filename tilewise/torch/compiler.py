@@ -6,11 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch._inductor.config
 from functorch.compile import min_cut_rematerialization_partition
 from torch import fx
-from torch._dynamo.backends.common import aot_autograd
 
+from ..memory.adapters import torch_internals
 from ..memory.errors import InvalidArguments
 from .backward import CheckedBackward, save_old_values
 from .corrections import correct
@@ -27,7 +26,7 @@ def compile_graph(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[[li
     def run(inputs: list[Any]) -> Any:
         return forward(inputs)
 
-    vars(run)["_boxed_call"] = True
+    torch_internals.take_arguments_in_a_list(run)
     return run
 
 
@@ -52,7 +51,7 @@ def through_autograd(
         watch("forward", module.graph)
         return run
 
-    compiler = aot_autograd(
+    compiler = torch_internals.aot_autograd(
         fw_compiler=compile_graph,
         bw_compiler=_compile_backward,
         inference_compiler=inference,
@@ -62,7 +61,7 @@ def through_autograd(
     )
     correct(module)
     # Without this setting AOTAutograd drops a random draw that is not used, which changes all later draws.
-    with torch._inductor.config.patch(fallback_random=True):
+    with torch_internals.patch_inductor_config(fallback_random=True):
         fast = compiler(module, inputs)
     return watching_overlap(fast, module, inputs)
 
@@ -81,5 +80,5 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _is_recording() -> bool:
-    modes = torch._C._len_torch_dispatch_stack()
-    return bool(modes or fx._symbolic_trace.is_fx_symbolic_tracing() or torch.jit.is_tracing())
+    modes = torch_internals.count_dispatch_modes()
+    return bool(modes or torch_internals.is_fx_tracing() or torch.jit.is_tracing())

@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo.exc import SkipFrame
-from torch._subclasses.fake_tensor import is_fake
 from torch.nn import functional
 
+from ..memory.adapters import torch_internals
 from .sizes import nesting
 
 # The tracer replaces these with formulas that take any type.
@@ -56,7 +55,7 @@ def _multilabel_margin_loss(
 ) -> torch.Tensor:
     """A row's labels end at its first -1. PyTorch's decomposition takes each later place for the label 0."""
     if size_average is not None or reduce is not None:
-        reduction = torch.nn._reduction.legacy_get_string(size_average, reduce, emit_warning=False)
+        reduction = torch_internals.legacy_reduction_name(size_average, reduce, emit_warning=False)
     if torch.is_autocast_enabled(input.device.type) and input.dtype is not torch.float64:
         input = input.float()
     if not input.ndim:
@@ -109,7 +108,7 @@ def _is_foreach_on_shared_memory(node: fx.Node) -> bool:
     for position, arg in enumerate((*node.args, *node.kwargs.values())):
         for place, item in enumerate(arg) if isinstance(arg, list | tuple) else [(None, arg)]:
             if isinstance(item, fx.Node) and item in examples:
-                storage = torch._C._storage_id(examples[item])
+                storage = torch_internals.storage_id(examples[item])
                 places.setdefault(storage, set()).add(place)
                 if position == 0:
                     written.add(storage)
@@ -121,14 +120,14 @@ def _expect_nesting(x: torch.Tensor, predicted: list[int] | None) -> None:
 
     The strides that are passed on may then be meant for either layout, and only eager PyTorch can tell.
     """
-    if is_fake(x) and nesting(x) != predicted:
-        raise SkipFrame("it reads through strides that the tracer has predicted wrongly")
+    if torch_internals.is_fake(x) and nesting(x) != predicted:
+        raise torch_internals.SkipFrame("it reads through strides that the tracer has predicted wrongly")
 
 
 def _correct(node: fx.Node) -> None:
     accepts = _ACCEPTED_TYPES.get(node.target)
     if accepts and not all(accepts(value.dtype) for value in _examples(node).values()):
-        raise SkipFrame("eager PyTorch refuses the type of an argument")
+        raise torch_internals.SkipFrame("eager PyTorch refuses the type of an argument")
     if node.target in _REPLACEMENTS:
         node.target = _REPLACEMENTS[node.target]
     elif _is_foreach_on_shared_memory(node):

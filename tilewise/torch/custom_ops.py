@@ -9,11 +9,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch._dynamo.eval_frame import set_code_exec_strategy
-from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.utils._python_dispatch import _disable_current_modes
 
+from ..memory.adapters import torch_internals
 from ..memory.desc import MemoryDesc, is_strided
 from ..memory.errors import Error, InvalidArguments, Unimplemented
 from ..primitives.graph.node import Spec
@@ -122,7 +120,7 @@ def _described(key: str, operands: Sequence[Any]) -> list[tuple[Any, ...]]:
         return [(desc.shape, desc.strides, desc.dtype.long_name) for desc in descs]
 
     traced = [tuple(map(hint, sizes)) for sizes in symbolic]
-    with _disable_current_modes():  # a function may have captured real tensors
+    with torch_internals.without_dispatch_modes():  # a function may have captured real tensors
         description = call.describe(specs(traced))
     call.form = description.form
     if description.any_shape:
@@ -200,4 +198,9 @@ def recorded(key: str, operands: Sequence[Any], out: Any) -> Any:
 def hide_from_dynamo(codes: Sequence[Any]) -> None:
     """When a call breaks the graph, Dynamo would otherwise go on to compile all the code that it runs."""
     for code in codes:
-        set_code_exec_strategy(code, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+        torch_internals.set_code_exec_strategy(
+            code,
+            torch_internals.FrameExecStrategy(
+                torch_internals.FrameAction.SKIP, torch_internals.FrameAction.SKIP
+            ),
+        )

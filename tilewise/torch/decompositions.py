@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._decomp import get_decompositions
 
+from ..memory.adapters import torch_internals
 from ..memory.errors import Unimplemented
 from .eager import Named, Traits, by_name, eager_results
 from .movement import CONSTANTS, VIEWS
@@ -150,7 +150,9 @@ def _translated() -> list[Any]:
 
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    found = get_decompositions([getattr(aten, name) for name in _DECOMPOSED]) | dict.fromkeys(_translated())
+    found = torch_internals.get_decompositions([getattr(aten, name) for name in _DECOMPOSED]) | dict.fromkeys(
+        _translated()
+    )
     found |= {
         aten.cat.default: _cat,
         aten.smooth_l1_loss_backward.default: _smooth_l1_loss_backward,

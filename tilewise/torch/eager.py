@@ -12,11 +12,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch._dispatch.python import no_python_dispatcher
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import _disable_current_modes
 
+from ..memory.adapters import torch_internals
 from ..memory.errors import Unimplemented
 from .sizes import hint
 
@@ -83,10 +82,10 @@ def _real(name: str, arg: Any, small: bool) -> Any:
 
 def _run(op: Any, named: Named, small: bool) -> list[Traits | None]:
     with (
-        _disable_current_modes(),
-        no_python_dispatcher(),
+        torch_internals.without_dispatch_modes(),
+        torch_internals.without_python_dispatcher(),
         torch.no_grad(),
-        torch._C._DisableAutocast(),
+        torch_internals.without_autocast(),
         warnings.catch_warnings(action="ignore"),
     ):
         results = op(**{name: _real(name, arg, small) for name, arg in named.items()})
@@ -117,12 +116,19 @@ def _changing_numbers(op: Any, named: Named) -> list[str]:
     """Return the names of the arguments that come at run time, and are numbers to compute with."""
     if op.overloadpacket is torch.ops.aten.arange:  # its numbers are sizes
         return []
-    numbers = [argument.name for argument in op._schema.arguments if "number" in str(argument.type)]
+    numbers = [
+        argument.name
+        for argument in torch_internals.schema_of(op).arguments
+        if "number" in str(argument.type)
+    ]
     return [name for name in numbers if isinstance(named.get(name), _SYMBOLS)]
 
 
 def by_name(op: Any, args: Sequence[Any], kwargs: Named) -> Named:
-    return dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
+    return (
+        dict(zip((argument.name for argument in torch_internals.schema_of(op).arguments), args, strict=False))
+        | kwargs
+    )
 
 
 def eager_results(op: Any, named: Named) -> list[Traits | None]:

@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from ..memory.adapters import torch_internals
+
 
 class _Span(NamedTuple):
     """The bytes of its storage between the first and the last element of an argument."""
@@ -33,7 +35,7 @@ def _overlaps(args: Sequence[Any], tensors: Sequence[int], written: Set[int]) ->
     """Describe each run of arguments whose spans meet, if one of them is written."""
     by_storage = collections.defaultdict[int, list[int]](list)
     for place in tensors:
-        by_storage[torch._C._storage_id(args[place])].append(place)
+        by_storage[torch_internals.storage_id(args[place])].append(place)
     runs: list[list[_Span]] = []
     for places in by_storage.values():
         if len(places) == 1 or written.isdisjoint(places):
@@ -53,7 +55,7 @@ def _overlaps(args: Sequence[Any], tensors: Sequence[int], written: Set[int]) ->
 
 def _written(count: int) -> set[int]:
     """Return the places of the arguments that the graph which AOTAutograd has just compiled may write."""
-    context = torch._guards.TracingContext.try_get()
+    context = torch_internals.TracingContext.try_get()
     if context is None:  # Dynamo is not the caller, so AOTAutograd has left no record
         return set(range(count))
     inputs = context.fw_metadata.input_info
@@ -70,7 +72,7 @@ def watching_overlap(fast: Callable[..., Any], eager: fx.GraphModule, inputs: Se
     if not written or len(tensors) < 2:
         return fast
     traced = _overlaps(inputs, tensors, written)
-    pick, storage = operator.itemgetter(*tensors), torch._C._storage_id
+    pick, storage = operator.itemgetter(*tensors), torch_internals.storage_id
 
     def run(*args: Any) -> Any:
         are_apart = len(set(map(storage, pick(args)))) == len(tensors)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from ..memory.adapters import torch_internals
 from ..primitives.planning import planner
 from ..primitives.planning.cost import CPU, GPU
 from .compiler import through_autograd
@@ -78,7 +79,9 @@ def _name(node: fx.Node) -> str:
 
 
 def _is_work(node: fx.Node) -> bool:
-    is_operation = isinstance(node.target, torch._ops.OperatorBase) and not _name(node).startswith("sym_")
+    is_operation = isinstance(node.target, torch_internals.OperatorBase) and not _name(node).startswith(
+        "sym_"
+    )
     return is_operation and not getattr(node.target, "is_view", False) and name_of(node.target) not in VIEWS
 
 

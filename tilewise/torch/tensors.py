@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 
+from ..memory.adapters import torch_internals
 from ..memory.adapters.adapter import Allocator
 from ..memory.adapters.torch import LARGE_BYTES, Torch
 from ..memory.desc import MemoryDesc
 from ..memory.dlpack import HOST, Device
 from ..memory.symbolic import later
 
-_empty_strided = torch._C._dynamo.guards._empty_strided_cpu
+_empty_strided = torch_internals.empty_strided_on_cpu
 
 
 class _Guarded(Torch):

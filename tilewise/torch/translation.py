@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
-from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 
+from ..memory.adapters import torch_internals
 from ..memory.desc import MemoryDesc
 from ..memory.dtypes import BOOL, F32, S64, DataType, data_type
 from ..memory.errors import Error, Unimplemented
@@ -17,7 +17,7 @@ from ..primitives.graph.node import Spec
 from .arithmetic import POINTWISE, REDUCTIONS, AtenRule
 from .eager import by_name, eager_results
 from .movement import CONSTANTS, COPIES, VIEWS
-from .sizes import hint, order_of
+from .sizes import expression, hint, order_of
 from .terms import AtenBuilder, AtenTypes, AtenValue
 
 RULES = POINTWISE | REDUCTIONS | VIEWS | CONSTANTS | COPIES
@@ -35,10 +35,10 @@ def name_of(target: Any) -> str | None:
     """The key of an operation's rule: "add" for all its overloads, or else "max.default" or "prims.fma"."""
     if target is operator.getitem:
         return "getitem"
-    if not isinstance(target, torch._ops.OpOverload):
+    if not isinstance(target, torch_internals.OpOverload):
         return None
     full = str(target).removeprefix("aten.")
-    plain = not target._schema.is_mutable or target is torch.ops.aten.copy_.default
+    plain = not torch_internals.schema_of(target).is_mutable or target is torch.ops.aten.copy_.default
     return next((name for name in (full, full.rpartition(".")[0]) if plain and name in RULES), None)
 
 
@@ -102,8 +102,10 @@ def _types(node: fx.Node, name: str, inside: Container[fx.Node]) -> AtenTypes:
     if name not in POINTWISE or result is not BOOL:
         return AtenTypes(result, result)
     operands = fx.node.map_arg(node.args[:2], example)
-    kind = ELEMENTWISE_TYPE_PROMOTION_KIND.NO_OPMATH
-    return AtenTypes(result, data_type(elementwise_dtypes(*operands, type_promotion_kind=kind)[1]))
+    kind = torch_internals.PromotionKind.NO_OPMATH
+    return AtenTypes(
+        result, data_type(torch_internals.elementwise_dtypes(*operands, type_promotion_kind=kind)[1])
+    )
 
 
 class Script:
@@ -122,7 +124,7 @@ class Script:
                 if not is_size and source not in self.results and source not in self.inputs:
                     self.inputs.append(source)
         self._extents = {
-            size.node.expr: Extent(n, dim)
+            expression(size): Extent(n, dim)
             for n, source in enumerate(self.inputs)
             for dim, size in enumerate(getattr(example(source), "shape", ()))
             if isinstance(size, torch.SymInt)
@@ -140,12 +142,12 @@ class Script:
 
     def _size(self, source: fx.Node) -> Extent | int:
         size = example(source)
-        if isinstance(size, int) or size.node.expr.is_number:
+        if isinstance(size, int) or expression(size).is_number:
             return hint(size)
-        if size.node.expr not in self._extents:
-            self._extents[size.node.expr] = Extent(len(self.inputs), len(self.sizes))
+        if expression(size) not in self._extents:
+            self._extents[expression(size)] = Extent(len(self.inputs), len(self.sizes))
             self.sizes.append(source)
-        return self._extents[size.node.expr]
+        return self._extents[expression(size)]
 
     def _step(self, node: fx.Node) -> ScriptStep:
         def argument(place: int | str, tree: Any) -> Any:
@@ -174,7 +176,7 @@ def _is_size(node: fx.Node, place: int | str, source: fx.Node) -> bool:
     """Whether a symbolic integer is there as a size, and not as a number to compute with."""
     if not isinstance(example(source), torch.SymInt | int):
         return False
-    arguments = node.target._schema.arguments
+    arguments = torch_internals.schema_of(node.target).arguments
     declared = arguments[place] if isinstance(place, int) else next(a for a in arguments if a.name == place)
     return name_of(node.target) == "arange" or "int" in str(declared.type).lower()
 

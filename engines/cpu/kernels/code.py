@@ -12,7 +12,8 @@ from ....primitives.scalar.composites import high_product
 from ....primitives.scalar.expression import Value, bits_of, constant, rarely, select
 from ....primitives.scalar.functions.maths import floor
 from ...codegen.llvm import Llvm, typed
-from ..compiler import MODULE_BREAK, Target
+from ..compiler import MODULE_BREAK
+from ..target import Target
 
 LINE = 64
 _PERMUTES = {8: "llvm.x86.avx2.permd", 16: "llvm.x86.avx512.permvar.si.512"}  # by their lanes

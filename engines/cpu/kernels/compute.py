@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ....primitives.scalar.expression import Program, Role, Value, bits_of, select
-from ..compiler import Target
 from ..tabulation import ENTRY
+from ..target import Target
 from .code import LINE, CpuCode
 from .lookahead import Lookahead, upcoming
 from .permutations import woven

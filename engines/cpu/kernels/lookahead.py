@@ -10,9 +10,9 @@ from collections.abc import Mapping, Sequence
 
 from ....primitives.scalar.expression import Value
 from ...codegen.llvm import Variable
-from ..runtime.driver import MAX_SLOTS
 from .code import CpuCode
 
+MAX_SLOTS = 256  # for a tiling's operands and buffers; as many again hold the starts of the next tile
 # Every step's parameters start with these words, and then a word for each line to fetch.
 PACE, LINES, TABLE = range(3)
 _ONE = 1 << 16  # the pace is lines an element, in fixed point

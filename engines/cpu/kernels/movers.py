@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ....primitives.scalar.expression import Value, at_most
-from ..compiler import Target
+from ..target import Target
 from .code import CpuCode
 from .lookahead import Lookahead
 from .permutations import turned, unwoven, woven

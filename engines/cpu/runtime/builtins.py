@@ -6,21 +6,21 @@ import ctypes
 import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ....memory import cpython
 from ....primitives.scalar.expression import Value, at_least, at_most, select
 from ...codegen.llvm import Variable, typed
 from .. import compiler
+from ..target import Target
 from .driver import Driver
 from .threads import POOL, get_num_threads
 
 MAX_OUTLINED = 24  # arrays
-_FASTCALL = 0x80
-_TYPE = object.__basicsize__ // 8 - 1  # the last word of any object's header
-_DATA, _RANK, _SHAPE, _STRIDES, _, _DTYPE, _FLAGS = range(_TYPE + 1, _TYPE + 8)  # in NumPy's C ABI
-_WRITEABLE, _MAX_RANK, _WIDEST = 0x400, 64, 8
+_MAX_RANK = 64  # of NumPy's arrays
+_WIDEST = 8  # bytes of an element
 
 
 class _Builtins(Driver):
@@ -42,8 +42,8 @@ class _Builtins(Driver):
             with self.when(words.eq(0)):
                 self.give(self.call("i64", "PyBool_FromLong", self.number(1)))
             with self.loop(1, count) as n:
-                with self.when(is_array := self.word(self.word(args, n), _TYPE).eq(ndarray)):
-                    self.put(words, n, self.word(self.word(args, n), _DATA))
+                with self.when(is_array := self.word(self.word(args, n), cpython.TYPE).eq(ndarray)):
+                    self.put(words, n, self.word(self.word(args, n), cpython.DATA))
                 with self.when(~is_array):
                     self.put(words, n, self.integer(args, n))
             job = self.call("i64", "PyBytes_AsString", self.word(args, 0))
@@ -75,9 +75,9 @@ class _Builtins(Driver):
                     self.give(self.call("i64", "PyBytes_FromStringAndSize", words, words.like(0)))
 
             with self.loop(1, count) as n:
-                refuse_if(~self.word(array := self.word(args, n), _TYPE).eq(ndarray))
-                refuse_if((n > inputs) & (self.word(array, _FLAGS) & _WRITEABLE).eq(0))
-                start, rank = self.word(array, _DATA), self.word(array, _RANK) & 0xFFFFFFFF
+                refuse_if(~self.word(array := self.word(args, n), cpython.TYPE).eq(ndarray))
+                refuse_if((n > inputs) & (self.word(array, cpython.FLAGS) & cpython.WRITEABLE).eq(0))
+                start, rank = self.word(array, cpython.DATA), self.word(array, cpython.RANK) & 0xFFFFFFFF
                 low, high, same = (
                     Variable(self, start),
                     Variable(self, start + _WIDEST),
@@ -85,10 +85,12 @@ class _Builtins(Driver):
                 )
                 with self.loop(1, select(n > inputs, n, 0)) as other:
                     same.set(same.get() | self.word(ends, 3 * other).eq(start).resized("i64") << other)
-                note(self.word(array, _DTYPE))
+                note(self.word(array, cpython.DTYPE))
                 note(rank | same.get() << 8)
                 with self.loop(0, rank) as dim:
-                    extent, stride = (self.word(self.word(array, field), dim) for field in (_SHAPE, _STRIDES))
+                    extent, stride = (
+                        self.word(self.word(array, field), dim) for field in (cpython.SHAPE, cpython.STRIDES)
+                    )
                     note(extent)
                     note(stride)
                     low.set(low.get() + at_most((extent - 1) * stride, 0))
@@ -101,31 +103,21 @@ class _Builtins(Driver):
             self.give(self.call("i64", "PyBytes_FromStringAndSize", words, cursor.get() - words))
 
 
-class _PyMethodDef(ctypes.Structure):
-    _fields_ = (
-        ("name", ctypes.c_char_p),
-        ("code", ctypes.c_void_p),
-        ("flags", ctypes.c_int),
-        ("doc", ctypes.c_char_p),
-    )
+class _BuiltinsRoutine(NamedTuple):
+    """The driver and the two functions. Their code depends on where an object's fields start."""
 
+    header_bytes: int = cpython.HEADER_BYTES
 
-@functools.cache
-def _source() -> str:
-    code = _Builtins(compiler.target())
-    code.emit_driver()
-    code.emit_run()
-    code.emit_outline()
-    return code.source()
+    def source(self, target: Target) -> str:
+        code = _Builtins(target)
+        code.emit_driver()
+        code.emit_run()
+        code.emit_outline()
+        return code.source()
 
 
 def _builtin(name: str) -> Callable[..., Any]:
-    method, thing = _PyMethodDef(name.encode(), compiler.load(_source(), name), _FASTCALL), ctypes.py_object
-    ctypes.pythonapi.Py_IncRef(thing(method))
-    new = ctypes.PYFUNCTYPE(thing, ctypes.c_void_p, thing, ctypes.c_void_p)(
-        ("PyCFunction_NewEx", ctypes.pythonapi)
-    )
-    return new(ctypes.addressof(method), np.ndarray, None)
+    return cpython.new_builtin(name, compiler.load(_BuiltinsRoutine(), name), np.ndarray)
 
 
 @functools.cache
@@ -135,7 +127,7 @@ def runner() -> Callable[..., bool]:
     It releases the GIL, and is true if it lacked memory.
     """
     get_num_threads()
-    ctypes.CFUNCTYPE(None, ctypes.c_void_p)(compiler.load(_source(), "set_pool"))(POOL)
+    ctypes.CFUNCTYPE(None, ctypes.c_void_p)(compiler.load(_BuiltinsRoutine(), "set_pool"))(POOL)
     return _builtin("run")
 
 

@@ -28,13 +28,13 @@ from ....memory import system
 from ....primitives.scalar.expression import Value, at_least, at_most, select
 from ...codegen.llvm import Variable
 from ..kernels.code import LINE, CpuCode
+from ..kernels.lookahead import MAX_SLOTS
 from . import openmp
 from .threads import BUSY, HEADER, LIMIT, SEAT
 
 BOXES, SERIAL, JOB_HEADER = range(3)
 TILES, WORK, SCRATCH, OPERANDS, BUFFERS, LOOPS, STEPS, TILING_HEADER = range(8)
 BYTES, HALF_BYTES, BY_VALUE, COUNTER = 0, 1, 2, 4  # an operand's addressing; a counter is only its offset
-MAX_SLOTS = 256  # for a tiling's operands and buffers
 MAX_OPERANDS = MAX_SLOTS // 2  # of a program, as each may need a buffer
 # Tuned on two cores with AVX2 and sixteen with AVX-512.
 THREAD_BYTES = 96 << 10  # the least work that pays for another thread

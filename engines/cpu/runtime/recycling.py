@@ -18,17 +18,19 @@ import functools
 import math
 import mmap
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ....memory import cpython
+from ....memory.cpython import address_of
 from ....memory.errors import OutOfMemory
-from ....memory.host import address_of
 from ....memory.system import HUGE_PAGES
 from ....primitives.scalar.expression import Value, at_most
 from ...codegen.llvm import Variable, typed
 from .. import compiler
 from ..kernels.code import CpuCode
+from ..target import Target
 
 LEAST_BYTES = 4 << 20  # below this, `malloc` does as well
 KEPT_BYTES, KEPT_BLOCKS = 512 << 20, 16
@@ -36,7 +38,6 @@ KEPT_BYTES, KEPT_BLOCKS = 512 << 20, 16
 _LOCK, _COUNT, _BYTES, _BLOCKS = range(4)  # the words of the shelf; its newest block is last
 _RAW, _CAPACITY = -2, -1
 _HEADER, _PERIOD = 16, 4096  # bytes
-_SET_HANDLER = 304  # in NumPy's table of functions
 
 
 class _Handler(CpuCode):
@@ -138,29 +139,32 @@ class _PyDataMemHandler(ctypes.Structure):
     )
 
 
+class _HandlerRoutine(NamedTuple):
+    """The allocator's functions. Their code depends on whether this process asks for huge pages."""
+
+    huge_pages: int = HUGE_PAGES
+
+    def source(self, target: Target) -> str:
+        code = _Handler(target)
+        code.emit_take()
+        code.emit_trim()
+        code.emit_drop()
+        code.emit_others()
+        return code.source()
+
+
 class _Shelf:
     def __init__(self) -> None:
-        code = _Handler(compiler.target())
-        for emit in (code.emit_take, code.emit_trim, code.emit_drop, code.emit_others):
-            emit()
-        *functions, trim = (
-            compiler.load(code.source(), n) for n in ("take", "clear", "resize", "drop", "trim")
-        )
-        table, word, thing = (
-            _PyDataMemHandler(b"tilewise", 1, capsule_name=b"mem_handler"),
-            ctypes.c_void_p,
-            ctypes.py_object,
-        )
-        ctypes.pythonapi.Py_IncRef(thing(table))
+        names = "take", "clear", "resize", "drop", "trim"
+        *functions, trim = (compiler.load(_HandlerRoutine(), name) for name in names)
+        table = _PyDataMemHandler(b"tilewise", 1, capsule_name=b"mem_handler")
+        cpython.keep_forever(table)
         start = ctypes.addressof(table)
         table.allocator[:] = start + _PyDataMemHandler.shelf.offset, *functions
-        self.trim = functools.partial(ctypes.PYFUNCTYPE(None, word, word)(trim), table.allocator[0])
-
-        new_capsule = ctypes.PYFUNCTYPE(thing, word, word, word)(("PyCapsule_New", ctypes.pythonapi))
-        contents = ctypes.PYFUNCTYPE(word, thing, word)(("PyCapsule_GetPointer", ctypes.pythonapi))
-        numpy_api = ctypes.cast(contents(np._core._multiarray_umath._ARRAY_API, None), ctypes.POINTER(word))  # type: ignore[attr-defined]
-        self.handler = new_capsule(start, start + _PyDataMemHandler.capsule_name.offset, None)
-        self.set_handler = ctypes.PYFUNCTYPE(thing, thing)(numpy_api[_SET_HANDLER])
+        trim_shelf = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(trim)
+        self.trim = functools.partial(trim_shelf, table.allocator[0])
+        self.handler = cpython.new_capsule(start, start + _PyDataMemHandler.capsule_name.offset, None)
+        self.set_handler = cpython.numpy_handler_setter()
 
 
 _shelf = functools.cache(_Shelf)

@@ -6,7 +6,7 @@ import ctypes
 import numbers
 import os
 
-from ....memory import system
+from ....memory import cpython, system
 from ....memory.errors import InvalidArguments
 from . import openmp
 
@@ -15,7 +15,7 @@ MAX_THREADS = 256
 LIMIT, BUSY, HEADER, SEAT = 0, 16, 32, 32
 
 _pool = (ctypes.c_int64 * (HEADER + SEAT * MAX_THREADS + 16))()
-ctypes.pythonapi.Py_IncRef(ctypes.py_object(_pool))  # workers outlive the interpreter
+cpython.keep_forever(_pool)  # workers outlive the interpreter
 _SKEW = -ctypes.addressof(_pool) % 128 // 8
 POOL = ctypes.addressof(_pool) + 8 * _SKEW
 _requested: int | None = None

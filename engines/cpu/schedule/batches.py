@@ -15,12 +15,12 @@ from ....primitives.planning.rows import (
 )
 from ....primitives.scalar.expression import Program
 from ....primitives.scalar.phases import phases_of
-from ..compiler import Target
 from ..kernels.code import LINE
 from ..kernels.folds.across import Across
 from ..kernels.folds.along import Along
 from ..kernels.folds.key import Folds
 from ..runtime import driver
+from ..target import Target
 from .jobs import TileStep, TileSteps, Tiling, addressing
 from .tiling import element_work
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -17,7 +16,7 @@ from .tables import JobWords, joined, length
 
 
 class TileStep(NamedTuple):
-    kernel: Any
+    kernel: Any  # a `compiler.Routine`
     parameters: JobWords
     once: bool = False  # it fills its buffer the same way for every tile
 
@@ -44,9 +43,8 @@ def addressing(operand: Operand) -> int:
     return driver.HALF_BYTES if operand.dtype.is_packed else driver.BYTES
 
 
-@functools.lru_cache(maxsize=None, typed=True)  # kernels of two kinds may be equal tuples
-def _address(kernel: Any) -> int:
-    return compiler.load(kernel.source(compiler.target()), "step")
+def _address(kernel: compiler.Routine) -> int:
+    return compiler.load_or_postpone(kernel, "step")
 
 
 def _job(entries: Sequence[tuple[Box, Tiling]], serial: bool) -> bytes:

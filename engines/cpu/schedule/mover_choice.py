@@ -9,7 +9,6 @@ from typing import Any
 
 from ....primitives.planning.boxes import MAX_WAYS, Box, Loop, chain, simplified
 from ...codegen.patterns import share_loops
-from ..compiler import Target
 from ..kernels.code import LINE
 from ..kernels.lookahead import CacheLines, lookahead_words
 from ..kernels.movers import (
@@ -20,6 +19,7 @@ from ..kernels.movers import (
     ShuffleMover,
     TransposeMover,
 )
+from ..target import Target
 from .jobs import TileStep
 from .tables import JobWords, table
 from .tiling import Tile

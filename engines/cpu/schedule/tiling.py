@@ -9,9 +9,9 @@ from typing import NamedTuple
 from ....memory.symbolic import is_symbolic
 from ....primitives.planning.boxes import Box, Loop, simplified, whole_bytes
 from ....primitives.scalar.expression import Operand, Program, Role
-from ..compiler import Target
 from ..kernels.code import LINE
 from ..runtime.driver import THREAD_BYTES
+from ..target import Target
 
 
 class _Aim(NamedTuple):

@@ -29,6 +29,7 @@ SMALL_FILES = """
     resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
 """
 KERNELS = 3  # with the driver
+ENTRIES = 2 * KERNELS  # Each has its machine code, and the name that leads to that.
 
 
 def compilations(folder, *preludes, **variables):
@@ -53,37 +54,62 @@ def test_eight_processes_fill_one_cache_and_the_next_compiles_nothing(folder):
             stack.enter_context(started("-c", script("import os; os.umask(0)", PROGRAM))) for _ in range(8)
         ]
         assert sum(int(finished(process)[0]) for process in processes) >= KERNELS
-    assert [stat.S_IMODE(path.stat().st_mode) for path in files(folder)] == [0o600] * KERNELS
+    assert [stat.S_IMODE(path.stat().st_mode) for path in files(folder)] == [0o600] * ENTRIES
     assert stat.S_IMODE((folder / "kernels").stat().st_mode) == 0o700
     assert compilations(folder) == 0
 
 
 def test_damaged_entries_are_compiled_again(folder):
     assert compilations(folder) == KERNELS
-    cut, empty, swapped = files(folder)
+    cut, empty, swapped = sorted(files(folder), key=lambda path: path.stat().st_size)[-KERNELS:]
     swapped.write_bytes(cut.read_bytes())
     cut.write_bytes(cut.read_bytes()[:-100])
     empty.write_bytes(b"")
     assert [compilations(folder), compilations(folder)] == [KERNELS, 0]
 
 
+def test_a_warm_cache_writes_no_source_and_imports_no_compiler_or_front_end(folder):
+    assert compilations(folder) == KERNELS
+    without_writing = "from tilewise.engines.codegen import llvm; llvm.Llvm.__init__ = None"
+    out, _ = python("-c", script(without_writing, PROGRAM, "import sys; print(*sys.modules)"))
+    count, *modules = out.split()
+    unwanted = ("numba", "tilewise.jit.", "tilewise.fuse.", "tilewise.graphs.trace", "tilewise.numpy")
+    assert count == "0" and [name for name in modules if name.startswith(unwanted)] == []
+
+
+def test_a_change_to_a_generator_is_seen(folder):
+    """Another version writes the source again, and compiles what has come out differently."""
+    assert compilations(folder) == KERNELS
+    another_version = "from tilewise.engines.cpu import compiler; compiler._GENERATORS += '1'"
+    assert compilations(folder, another_version) == 0
+    other_code = """
+        from tilewise.engines.cpu.kernels.code import CpuCode
+        source, CpuCode.source = CpuCode.source, lambda code: source(code) + "; another"
+    """
+    assert compilations(folder, another_version, another_version, other_code) == KERNELS
+
+
 def test_entries_are_keyed_by_target_versions_and_optimisation(folder):
     assert compilations(folder) == KERNELS
     assert compilations(folder, NUMBA_CPU_NAME="generic") == KERNELS
     assert compilations(folder, NUMBA_OPT=0) == KERNELS
-    assert compilations(folder, "import numba; numba.__version__ += '.1'") == KERNELS
-    assert len(files(folder)) == 4 * KERNELS
+    assert compilations(folder, "import llvmlite; llvmlite.__version__ += '.1'") == KERNELS
+    assert len(files(folder)) == 4 * ENTRIES
 
 
 def test_a_process_killed_while_it_writes_leaves_no_entry(folder):
     fatal = "signal.signal(signal.SIGXFSZ, signal.SIG_DFL)"
     python("-B", "-c", script(SMALL_FILES, fatal, PROGRAM), status=-signal.SIGXFSZ)
-    assert [(path.suffix, path.stat().st_size) for path in files(folder)] == [(".partial", 100)]
+    assert [(path.suffix, path.stat().st_size) for path in files(folder) if path.suffix] == [
+        (".partial", 100)
+    ]
+    assert all(len(cache.read(path.name)) == 32 for path in files(folder) if not path.suffix)  # only names
     assert compilations(folder) == KERNELS
 
 
 def test_a_full_disk_costs_only_time(folder):
-    assert compilations(folder, SMALL_FILES) == KERNELS and files(folder) == []
+    assert compilations(folder, SMALL_FILES) == KERNELS
+    assert [len(cache.read(path.name)) for path in files(folder)] == [32] * KERNELS  # only their names fit
 
 
 def test_a_directory_that_cannot_be_made_costs_only_time(folder):

@@ -14,12 +14,13 @@ import ml_dtypes
 import numpy as np
 import pytest
 from children import python, script
-from support import assert_same, sample
+from support import Written, assert_same, sample
 
 import tilewise as tw
-from tilewise.engines.cpu import compiler, reference
+from tilewise.engines.cpu import compiler, launcher, reference
 from tilewise.engines.cpu.kernels.code import CpuCode
 from tilewise.engines.cpu.runtime import builtins
+from tilewise.engines.cpu.target import Target, current_target
 
 
 @pytest.fixture(autouse=True)
@@ -96,7 +97,7 @@ def test_jit_on_changing_shapes():
 
 
 def test_a_threads_floating_point_mode_changes_nothing():
-    code, target = CpuCode(compiler.target()), compiler.target()
+    code, target = CpuCode(current_target()), current_target()
     with code.function("flush", "on") as (on,):
         if target.is_arm:
             code.call("void", "llvm.aarch64.set.fpcr", on << 24)
@@ -104,7 +105,7 @@ def test_a_threads_floating_point_mode_changes_nothing():
             code.store(place := code.scratch(4), (on * 0x8040 | 0x1F80).resized("i32"))
             code.declare("declare void @llvm.x86.sse.ldmxcsr(ptr)")
             code.line(f"call void @llvm.x86.sse.ldmxcsr({code.pointer(place)})")
-    flush = ctypes.CFUNCTYPE(None, ctypes.c_int64)(compiler.load(code.source(), "flush"))
+    flush = ctypes.CFUNCTYPE(None, ctypes.c_int64)(compiler.load(Written(code.source()), "flush"))
     tiny = np.arange(1, 100, dtype=np.uint32)
     tw.binary("add", *[tiny.view(np.float32)] * 2)
     flush(1)
@@ -151,7 +152,8 @@ def test_the_driver_and_kernels_compile_for_macos(triple, cpu, monkeypatch):
     llvm.initialize_all_targets(), llvm.initialize_all_asmprinters()
     x = sample((300, 301), np.float16)
     (kernel,) = tw.fuse(lambda x: tw.softmax(x.T)).compile(x).kernels
-    monkeypatch.setattr(compiler, "target", lambda: compiler.Target(triple, cpu, frozenset()))
+    target = Target(triple, cpu, frozenset())
+    monkeypatch.setattr(launcher, "current_target", lambda: target)
     machine = llvm.Target.from_triple(triple).create_target_machine(cpu, codemodel="default")
-    for source in (builtins._source.__wrapped__(), kernel.source()):
+    for source in (builtins._BuiltinsRoutine().source(target), kernel.source()):
         assert machine.emit_object(llvm.parse_assembly(source))[:4] == bytes.fromhex("cffaedfe")

@@ -14,8 +14,8 @@ from strategies import COMMON_TYPES, for_random, shapes, tensors
 
 import tilewise as tw
 from tilewise.engines.cpu import launcher
-from tilewise.engines.cpu.compiler import Target
 from tilewise.engines.cpu.schedule import batches, tiling
+from tilewise.engines.cpu.target import Target
 from tilewise.primitives.planning import rows
 
 CPU = tw.engine("cpu")

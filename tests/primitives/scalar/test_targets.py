@@ -18,6 +18,7 @@ from values import every_code
 
 import tilewise as tw
 from tilewise.engines.cpu import compiler, launcher
+from tilewise.engines.cpu.target import current_target
 
 _AVX2 = "avx avx2 fma f16c"
 # The CPU's name, its features and the bytes in a vector.
@@ -70,12 +71,12 @@ def compile_only(cpu, op):
     for stage in op.plan.stages:
         for _, tiling in launcher.schedule(stage, shuffles=True):
             for step in tiling.steps.steps:
-                assert compiler.load(step.kernel.source(compiler.target()), "step")
+                assert compiler.load(step.kernel, "step")
 
 
 def main(name):
     cpu, (_, features, vector_bytes) = tw.engine("cpu"), TARGETS[name]
-    assert compiler.target().vector_bytes == vector_bytes
+    assert current_target().vector_bytes == vector_bytes
     runs = host_has(features)
     if runs:
         execute(cpu)

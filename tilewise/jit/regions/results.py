@@ -23,6 +23,7 @@ from .values import (
     Selection,
     Storage,
     TracedArray,
+    is_whole_key,
     real_view,
     takes_all,
 )
@@ -56,7 +57,7 @@ def _is_gapless(view: TracedArray) -> bool:
     if not others and isinstance(last, views.Slice) and layouts.is_row_major(view.storage.layout):
         first, *rest = last.key
         if type(first) is int or (isinstance(first, views.SliceItem) and first.step == 1):
-            return takes_all(views.Slice(tuple(rest)))
+            return is_whole_key(rest)
     return all(map(takes_all, view.steps))
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -281,10 +281,14 @@ class TracedArray(StandIn, ArrayLike):
         self.call(operator.setitem, self, key, value)
 
 
+def is_whole_key(key: Sequence[Any]) -> bool:
+    return all(item in (None, ..., views.SliceItem()) for item in key)
+
+
 def takes_all(node: Pointwise) -> bool:
     """Return whether a view has each element of its operand, once."""
     if isinstance(node, views.Slice):
-        return all(item in (None, ..., views.SliceItem()) for item in node.key)
+        return is_whole_key(node.key)
     return not isinstance(node, views.Broadcast | views.Windows)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from .....primitives.scalar.combiners import Partial, either
 from .....primitives.scalar.expression import Value, at_most
 from .....primitives.scalar.phases import Fold
-from ...compiler import Target
+from ...target import Target
 from .kernel import FoldWriter, Visit
 from .key import Folds
 

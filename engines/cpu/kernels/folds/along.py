@@ -11,7 +11,7 @@ from .....primitives.scalar.combiners import Partial, either, tree
 from .....primitives.scalar.expression import Value, at_most
 from .....primitives.scalar.phases import Fold
 from ....codegen.llvm import Variable
-from ...compiler import Target
+from ...target import Target
 from ..code import lanes_of
 from .kernel import FoldWriter, Visit
 from .key import Folds

@@ -13,7 +13,7 @@ from .....primitives.scalar.combiners import Partial
 from .....primitives.scalar.expression import Value, at_most, select
 from .....primitives.scalar.phases import Fold, Phase, phases_of
 from ....codegen.llvm import Variable, typed
-from ...compiler import Target
+from ...target import Target
 from ..code import LINE, CpuCode
 from .key import BATCH, ELEMENTS, GRAIN, HEADER, LAST, LENGTH, PIECES, ROWS, SPAN, TILE, Folds, size_of
 from .lanes import Lanes, dealt, dealt_order, first_lanes, undealt

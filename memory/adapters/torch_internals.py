@@ -1,0 +1,95 @@
+"""Every private name of PyTorch's that Tilewise uses. Importing this module does not import PyTorch.
+
+Each key of `NAMES` is an attribute of this module, which is looked up in PyTorch when it is first used.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from ..errors import Unimplemented
+
+TESTED = "2.11 to 2.13"
+NAMES = {
+    # Tensors and streams. Each public equivalent is missing, or takes as long as a whole launch.
+    "empty_strided_on_cpu": "torch._C._dynamo.guards._empty_strided_cpu",
+    "current_raw_stream": "torch._C._cuda_getCurrentRawStream",
+    "storage_id": "torch._C._storage_id",
+    "TensorGuards": "torch._C._dynamo.guards.TensorGuards",
+    # The modes under which a call is traced, or means something else.
+    "count_dispatch_modes": "torch._C._len_torch_dispatch_stack",
+    "dispatch_mode": "torch._C._get_dispatch_mode",
+    "DispatchModeKey": "torch._C._TorchDispatchModeKey",
+    "is_jit_tracing": "torch._C._is_tracing",
+    "is_fx_tracing": "torch.fx._symbolic_trace.is_fx_symbolic_tracing",
+    "is_fake": "torch._subclasses.fake_tensor.is_fake",
+    "without_autocast": "torch._C._DisableAutocast",
+    "without_dispatch_modes": "torch.utils._python_dispatch._disable_current_modes",
+    "without_python_dispatcher": "torch._dispatch.python.no_python_dispatcher",
+    # Operators.
+    "OperatorBase": "torch._ops.OperatorBase",
+    "OpOverload": "torch._ops.OpOverload",
+    "PromotionKind": "torch._prims_common.ELEMENTWISE_TYPE_PROMOTION_KIND",
+    "elementwise_dtypes": "torch._prims_common.elementwise_dtypes",
+    "get_decompositions": "torch._decomp.get_decompositions",
+    "legacy_reduction_name": "torch.nn._reduction.legacy_get_string",
+    # Dynamo and AOTAutograd.
+    "aot_autograd": "torch._dynamo.backends.common.aot_autograd",
+    "list_backends": "torch._dynamo.list_backends",
+    "register_backend": "torch._dynamo.register_backend",
+    "patch_inductor_config": "torch._inductor.config.patch",
+    "set_code_exec_strategy": "torch._dynamo.eval_frame.set_code_exec_strategy",
+    "FrameAction": "torch._dynamo.types.FrameAction",
+    "FrameExecStrategy": "torch._dynamo.types.FrameExecStrategy",
+    "SkipFrame": "torch._dynamo.exc.SkipFrame",
+    "TracingContext": "torch._guards.TracingContext",
+}
+# Whether forward-mode gradients may be in use, as a shortcut spells it. `forward_ad` is PyTorch's module.
+IN_A_DUAL_LEVEL = "forward_ad._current_level >= 0"
+
+
+def __getattr__(name: str) -> Any:
+    if name not in NAMES:
+        raise AttributeError(name)
+    import pkgutil
+
+    try:
+        found = globals()[name] = pkgutil.resolve_name(NAMES[name])
+    except (AttributeError, ImportError) as error:
+        if "torch" not in sys.modules:
+            raise
+        version = sys.modules["torch"].__version__
+        raise Unimplemented(
+            f"Tilewise cannot use this PyTorch ({version}); it is tested with {TESTED}: {error}"
+        ) from error
+    return found
+
+
+def is_in_a_dual_level(forward_ad: Any) -> bool:
+    return forward_ad._current_level >= 0
+
+
+def is_zero_tensor(tensor: Any) -> bool:
+    """Return whether a tensor is all zeros that are not stored, as some gradients are."""
+    return tensor._is_zerotensor()
+
+
+def schema_of(operator: Any) -> Any:
+    return operator._schema
+
+
+def take_arguments_in_a_list(function: Any) -> None:
+    """Tell AOTAutograd to pass a function one list, which it may clear so that tensors are freed sooner."""
+    vars(function)["_boxed_call"] = True
+
+
+def let_dynamo_read(original: Any, substitute: Callable[..., Any]) -> None:
+    """Make Dynamo read the code of `substitute` wherever it meets a call of `original`."""
+    original._torchdynamo_inline = substitute
+
+
+def let_dynamo_run(function: Any) -> None:
+    """Do what `torch.compiler.assume_constant_result` does, without importing PyTorch."""
+    vars(function)["_dynamo_marked_constant"] = True
