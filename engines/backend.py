@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ..memory.adapters.adapter import Adapter, Allocator
-from ..memory.arrays import MEMORY, library_of
+from ..memory.arrays import MEMORY, adapter_of
 from ..memory.cpython import address_of
 from ..memory.desc import MemoryDesc, first_byte, is_dense, origin
 from ..memory.dlpack import unsigned_view
@@ -71,9 +71,9 @@ class Backend:
         """Bytes that are used on `stream` alone, and dropped before the call that asked for them returns."""
         return self.allocate(nbytes, stream)
 
-    def allocator(self, library: Adapter, desc: MemoryDesc, device: Any) -> Allocator | None:
-        """What makes a result that is an array of `library`; see `Library.allocator`."""
-        return library.allocator(desc, device)
+    def allocator(self, adapter: Adapter, desc: MemoryDesc, device: Any) -> Allocator | None:
+        """What makes a result that is an array of `adapter`; see `Library.allocator`."""
+        return adapter.allocator(desc, device)
 
     def borrow(self, source: Any) -> Buffer:
         """The bytes of an array without gaps, of a Memory, or of anything with the buffer protocol."""
@@ -84,9 +84,9 @@ class Backend:
                 raise InvalidArguments(
                     f"the buffer is not an array or a contiguous buffer: {error}"
                 ) from None
-        library = library_of(source)
-        kind, shape, strides, address, holder = library.inspect(source)
-        desc, device = library.describe(kind, shape, strides)
+        adapter = adapter_of(source)
+        kind, shape, strides, address, holder = adapter.inspect(source)
+        desc, device = adapter.describe(kind, shape, strides)
         if not self.reaches(device):
             raise InvalidArguments(f"the buffer is on {device}, not on {self!r}")
         forwards = MemoryDesc(desc.shape, desc.dtype, desc.layout, strides=map(abs, desc.strides))
@@ -94,16 +94,16 @@ class Backend:
             raise InvalidArguments(
                 "the buffer has gaps or repeats; pass the whole array, and describe the part"
             )
-        if library is MEMORY:
+        if adapter is MEMORY:
             if desc.dtype.is_packed and origin(desc) % 2:
                 raise InvalidArguments("the buffer starts in the middle of a byte")
             buffer = buffer_of(source).skipping(first_byte(desc))
             buffer.nbytes = desc.nbytes - first_byte(desc)
             return buffer
         buffer = Buffer(
-            address - origin(desc), desc.nbytes, library.retain(holder), library.is_readonly(holder)
+            address - origin(desc), desc.nbytes, adapter.retain(holder), adapter.is_readonly(holder)
         )
-        buffer.library, buffer.lease = library, library.lease(buffer.owner)
+        buffer.adapter, buffer.lease = adapter, adapter.lease(buffer.owner)
         return buffer
 
     def at(self, address: int, nbytes: int) -> Buffer:
@@ -135,11 +135,11 @@ class Backend:
         """Order pending work on `buffer` before what another library does on `stream`; give its handle."""
         return None
 
-    def stream_for(self, libraries: Iterable[Adapter | None]) -> Stream:
+    def stream_for(self, adapters: Iterable[Adapter | None]) -> Stream:
         """On an engine that is not asynchronous, the stream for all calls on arrays of these libraries."""
         return self.stream
 
-    def outliner(self, libraries: Sequence[Adapter]) -> Callable[..., bytes] | None:
+    def outliner(self, adapters: Sequence[Adapter]) -> Callable[..., bytes] | None:
         """A native function that tells calls on such arrays apart, if there is one. See `shortcut`."""
         return None
 
@@ -147,7 +147,7 @@ class Backend:
         """A launch that takes outlined arrays in place of their addresses, and is true if it did not run."""
         return None
 
-    def stream_of(self, library: Any, holder: Any = None) -> Stream:
+    def stream_of(self, adapter: Any, holder: Any = None) -> Stream:
         """The stream that an array library is working on now."""
         return self.stream
 

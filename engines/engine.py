@@ -41,7 +41,7 @@ class Implementation:
         return f"<implementation {self.name}>"
 
 
-class Generated(Implementation):
+class GeneratedImplementation(Implementation):
     """An implementation that generates kernels from the plan, and so serves every kind of operation."""
 
     def decline_stage(self, stage: Stage, engine: Any) -> str | None:
@@ -53,7 +53,7 @@ class Generated(Implementation):
     def decline(self, op: Operation, engine: Engine) -> str | None:
         stages = op.plan.stages
         if op.list_name == "reduction":  # it answers for the stage that reads the source; see `_launcher`
-            stages = tuple(stage for stage in stages if stage.folds)[:1]
+            stages = tuple(stage for stage in stages if stage.reduce_tasks)[:1]
         return next(filter(None, (self.decline_stage(stage, engine) for stage in stages)), None)
 
 
@@ -83,7 +83,7 @@ class PrimitiveDesc:
     def _executable(self) -> Executable:
         op, engine, entry = self.op, self.engine, self.implementation
         label = " ".join(filter(None, (op.kind, getattr(op, "name", ""))))
-        if isinstance(entry, Generated):
+        if isinstance(entry, GeneratedImplementation):
             plan = split(op.plan, engine.piece_length)
             launchers = engine.compile_stages(lambda: [self._launcher(entry, stage) for stage in plan.stages])
             return Executable(plan, engine, launchers, label)
@@ -91,7 +91,7 @@ class PrimitiveDesc:
         launcher = with_memory(entry.name, (*op.inputs, op.dst), engine, entry.create(op, engine))
         return opaque(op, tensors, engine, launcher, label)
 
-    def _launcher(self, entry: Generated, stage: Stage) -> Launcher:
+    def _launcher(self, entry: GeneratedImplementation, stage: Stage) -> Launcher:
         """The stages that a reduction has around its own, such as merging pieces, may suit other entries."""
         helping = self.op.list_name == "reduction" and entry.decline_stage(stage, self.engine)
         return (choose(stage, self.engine) if helping else entry).compile(stage, self.engine)
@@ -155,7 +155,7 @@ class Engine(Backend):
         raise Unimplemented(explain(op, self))
 
     def implement(self, op: Operation) -> Executable:
-        general = all(isinstance(entry, Generated) for entry in _listed(self, op.list_name))
+        general = all(isinstance(entry, GeneratedImplementation) for entry in _listed(self, op.list_name))
         return self.primitive_desc(op)._executable()._replace(general=general)
 
     def generate(self, plan: Plan, label: str) -> Executable:
@@ -206,11 +206,11 @@ def explain(op: Operation, engine: Engine) -> str:
     return "\n".join([f"{op!r:.400} on {engine!r}", *(verdicts or ["  no implementation is listed"])])
 
 
-def choose(stage: Stage, engine: Engine) -> Generated:
+def choose(stage: Stage, engine: Engine) -> GeneratedImplementation:
     """The first generating implementation that accepts a stage of a graph."""
     reasons: dict[str, list[str]] = {}
-    for entry in _listed(engine, "reduction" if stage.folds else "elementwise"):
-        if isinstance(entry, Generated):
+    for entry in _listed(engine, "reduction" if stage.reduce_tasks else "elementwise"):
+        if isinstance(entry, GeneratedImplementation):
             reason = entry.decline_stage(stage, engine)
             if reason is None:
                 return entry

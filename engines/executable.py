@@ -16,7 +16,7 @@ from ..memory.storage import Buffer, Memory, buffer_of
 from ..memory.symbolic import later
 from ..primitives.descriptors.operation import Operation
 from ..primitives.descriptors.operations import Reorder
-from ..primitives.planning.plan import Passed, Plan, Stage
+from ..primitives.planning.plan import Plan, ScalarArgument, Stage
 from .backend import Backend
 from .codegen.scalars import encoder
 from .launcher import Launcher
@@ -85,7 +85,7 @@ class Executable(NamedTuple):
         """A temporary's word is filled in later."""
         given, scalars, picks = self.plan.inputs + self.plan.outputs, list[Any](), []
         for arg in args:
-            if isinstance(spec := self.plan.args[arg], Passed):
+            if isinstance(spec := self.plan.args[arg], ScalarArgument):
                 picks.append(given + len(scalars))
                 scalars.append((spec.source, encoder(spec.dtype)))
             else:

@@ -17,12 +17,12 @@ from ..memory.desc import MemoryDesc
 from ..memory.symbolic import later
 from ..primitives.graph.dataflow import Dataflow, live_nodes
 from ..primitives.graph.exactness import with_exact_integers
-from ..primitives.graph.node import Limit
-from ..primitives.graph.overflows import Fits
-from ..primitives.graph.reporting import Check, checks_of, with_reports
-from ..primitives.graph.rewritten import Rewritten
+from ..primitives.graph.node import RangeLimit
+from ..primitives.graph.overflows import AssertNoOverflow
+from ..primitives.graph.reporting import RangeCheck, checks_of, with_reports
+from ..primitives.graph.rewritten import RewrittenGraph
 from ..primitives.planning import planner
-from ..primitives.planning.plan import Passed, Plan, Stage
+from ..primitives.planning.plan import Plan, ScalarArgument, Stage
 from .backend import Backend
 from .executable import Executable
 from .launcher import Launcher
@@ -84,18 +84,18 @@ class _ReportingPlan(NamedTuple):
     """A plan whose reporting stages take numbers that no caller passes."""
 
     plan: Plan
-    limits: Sequence[Limit]
+    limits: Sequence[RangeLimit]
     supplied: dict[int, int]  # for each argument that is such a number, its place in `_numbers`
 
 
-def _plan(graph: Rewritten, planning: Planning) -> Plan:
+def _plan(graph: RewrittenGraph, planning: Planning) -> Plan:
     """Plan a graph, and name each stage's last node as the caller's own graph does."""
     plan = planning(graph.flow, graph.outputs)
     return plan._replace(stages=tuple(each._replace(node=graph.origins[each.node]) for each in plan.stages))
 
 
 def _plan_with_reports(
-    graph: Rewritten, checks: Sequence[Check], planning: Planning, fatal: bool = False
+    graph: RewrittenGraph, checks: Sequence[RangeCheck], planning: Planning, fatal: bool = False
 ) -> _ReportingPlan:
     """Plan the graph with its reports, and then leave it the inputs and outputs of the graph without."""
     reporting, limits = with_reports(graph, checks, fatal)
@@ -107,7 +107,7 @@ def _plan_with_reports(
 
     args, supplied = [*plan.args[:given], *plan.args[plan.inputs :]], {}
     for number, arg in enumerate(args):
-        if isinstance(arg, Passed) and arg.source >= given:
+        if isinstance(arg, ScalarArgument) and arg.source >= given:
             args[number], supplied[number] = arg.dtype, arg.source - given
     stages = tuple(stage._replace(args=tuple(map(renumbered, stage.args))) for stage in plan.stages)
     pairs = ((source, renumbered(target)) for source, target in plan.in_place)
@@ -115,7 +115,7 @@ def _plan_with_reports(
     return _ReportingPlan(Plan(tuple(args), given, outputs, stages, in_place), limits, supplied)
 
 
-def _numbers(address: int, limits: Sequence[Limit], code_of: Callable[[Any], int]) -> list[int]:
+def _numbers(address: int, limits: Sequence[RangeLimit], code_of: Callable[[Any], int]) -> list[int]:
     """Return the inputs that `with_reports` has added to a graph."""
     return [address, *(number for each in limits for number in (each.low, each.high, code_of(each.error)))]
 
@@ -147,7 +147,12 @@ def _confirming(
 
 
 def _for_a_gpu(
-    graph: Rewritten, checks: Sequence[Check], planning: Planning, engine: Backend, label: str, fatal: bool
+    graph: RewrittenGraph,
+    checks: Sequence[RangeCheck],
+    planning: Planning,
+    engine: Backend,
+    label: str,
+    fatal: bool,
 ) -> Executable:
     """A spare thread reads the last element again, so no output may lie on what a tested value comes from."""
     (plan, limits, supplied), flow = _plan_with_reports(graph, checks, planning, fatal), graph.flow
@@ -158,11 +163,11 @@ def _for_a_gpu(
 
 
 def _for_the_cpu(
-    graph: Rewritten, checks: Sequence[Check], planning: Planning, engine: Backend, label: str
+    graph: RewrittenGraph, checks: Sequence[RangeCheck], planning: Planning, engine: Backend, label: str
 ) -> Executable:
     flow = graph.flow
-    overflows = [check for check in checks if isinstance(flow.nodes[check.node], Fits)]
-    others = [check for check in checks if not isinstance(flow.nodes[check.node], Fits)]
+    overflows = [check for check in checks if isinstance(flow.nodes[check.node], AssertNoOverflow)]
+    others = [check for check in checks if not isinstance(flow.nodes[check.node], AssertNoOverflow)]
     first = prepass(flow, others, engine) if others else None
     if not overflows:
         return engine.generate(_plan(graph, planning), label)._replace(check=first)
@@ -181,7 +186,7 @@ def compile_graph(
     fatal: bool = False,
     updates: Mapping[int, int] = {},
 ) -> Executable:
-    """Return what computes these values of a graph, and checks every `Limit` of its nodes.
+    """Return what computes these values of a graph, and checks every `RangeLimit` of its nodes.
 
     With `fatal`, a check that fails on CUDA is a device-side assert, which any library's next wait raises.
     For `updates`, see `planner.plan`.

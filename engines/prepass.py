@@ -13,10 +13,10 @@ from ..memory.desc import MemoryDesc
 from ..memory.dtypes import S64
 from ..memory.symbolic import later
 from ..primitives.graph.dataflow import Dataflow
-from ..primitives.graph.node import Limit, Spec
-from ..primitives.graph.pointwise import Move
+from ..primitives.graph.node import RangeLimit, Spec
+from ..primitives.graph.pointwise import Convert
 from ..primitives.graph.reductions import Reduce
-from ..primitives.graph.reporting import Check, checks_of
+from ..primitives.graph.reporting import RangeCheck, checks_of
 from ..primitives.planning import planner
 from .backend import Backend
 from .executable import Launch, runner
@@ -27,7 +27,7 @@ from .streams import Stream
 class _Prepass(Launcher):
     """`find` writes the least and the greatest value that each limit applies to."""
 
-    def __init__(self, find: Launch, limits: Sequence[Limit]) -> None:
+    def __init__(self, find: Launch, limits: Sequence[RangeLimit]) -> None:
         self._find, self._limits = find, limits
 
     def launch(self, words: Sequence[Any], stream: Stream) -> None:
@@ -39,12 +39,14 @@ class _Prepass(Launcher):
                 raise limit.error(least if least < limit.low else greatest, limit.high)
 
 
-def prepass(flow: Dataflow, checks: Sequence[Check], engine: Backend) -> Launcher:
+def prepass(flow: Dataflow, checks: Sequence[RangeCheck], engine: Backend) -> Launcher:
     """Return a launcher that takes the graph's inputs, and raises the error of the first check that fails."""
     flow, ends = copy.copy(flow), list[int]()
     for check in checks:
         info = flow.infos[check.tested]
-        tensor = flow.append(Move(dtype=info.held), check.tested) if info.is_scalar else check.tested
+        tensor = (
+            flow.append(Convert(dtype=info.compute_type), check.tested) if info.is_scalar else check.tested
+        )
         ends += (flow.append(Reduce(name), tensor) for name in ("min", "max"))
     find = engine.generate(planner.plan(flow, [(end, MemoryDesc((), S64)) for end in ends]), "")
     return later(_Prepass, runner(find), [check.limit for check in checks])

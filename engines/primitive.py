@@ -9,7 +9,7 @@ from ..memory.arrays import MEMORY, Array
 from ..memory.desc import MemoryDesc
 from ..memory.errors import InvalidArguments
 from ..primitives.descriptors.operation import Operation
-from .calls.arguments import Arguments, Feed
+from .calls.arguments import Arguments, ImplicitOperand
 from .calls.compiled import CompiledCall
 from .executable import Executable
 from .transfer import across_engines
@@ -23,7 +23,9 @@ class _PrimitiveCall(CompiledCall):
     output_name = "dst"
 
     def __init__(self, op: Operation, executable: Executable) -> None:
-        super().__init__([None if isinstance(term, MemoryDesc) else Feed(term) for term in op.operands])
+        super().__init__(
+            [None if isinstance(term, MemoryDesc) else ImplicitOperand(term) for term in op.operands]
+        )
         self.op, self.executable = op, executable
 
     def operand_name(self, head: Any, count: int, index: int) -> str:
@@ -82,11 +84,11 @@ def _claiming(run: Callable[[], None], arguments: Arguments) -> Callable[[], Non
 
     PyTorch counts a tensor's versions, so that autograd can refuse a saved tensor that was overwritten.
     """
-    library, holder = arguments.kinds[-1][0], arguments.holders[-1]
-    lease = holder.lease if library is MEMORY else library.lease(holder)
+    adapter, holder = arguments.kinds[-1][0], arguments.holders[-1]
+    lease = holder.lease if adapter is MEMORY else adapter.lease(holder)
     if lease is None:
         return run
-    claim = library.claim
+    claim = adapter.claim
 
     def claim_and_run() -> None:
         claim(holder)

@@ -20,7 +20,7 @@ class Event:
         return float(self._time - earlier._time)
 
 
-class Mark(NamedTuple):
+class WorkMarker(NamedTuple):
     """Work that has been queued. Most is followed only by more on its stream, and never needs an event.
 
     So one is recorded at once only if the stream may be destroyed, or is another on each thread.
@@ -53,10 +53,10 @@ class Stream:
         """Which CUDA graph the stream's work is going into instead of running, or 0."""
         return 0
 
-    def mark(self) -> Mark:
-        return Mark(self)
+    def mark(self) -> WorkMarker:
+        return WorkMarker(self)
 
-    def follow(self, mark: Mark) -> None:
+    def follow(self, mark: WorkMarker) -> None:
         """Order later work on this stream after `mark`."""
         if mark.event is None and mark.stream.handle == self.handle:
             return

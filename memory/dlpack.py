@@ -76,7 +76,7 @@ def _open(capsule: Any) -> tuple[_DLTensor, int]:
     return managed.tensor, managed.flags
 
 
-class Imported(NamedTuple):
+class DLPackTensor(NamedTuple):
     """Another library's tensor. The capsule is never consumed, so dropping it releases the tensor."""
 
     shape: tuple[int, ...]
@@ -88,7 +88,7 @@ class Imported(NamedTuple):
     capsule: Any
 
 
-def import_tensor(array: Any) -> Imported:
+def import_tensor(array: Any) -> DLPackTensor:
     """Borrow `array`. On a GPU, its producer orders pending work before the default stream."""
     try:
         device_type, index = array.__dlpack_device__()
@@ -107,7 +107,7 @@ def import_tensor(array: Any) -> Imported:
     dtype = _TYPES.get((tensor.code, tensor.bits))
     if dtype is None or tensor.lanes != 1:
         raise InvalidArguments(f"DLPack type code {tensor.code} with {tensor.bits} bits is not supported")
-    return Imported(
+    return DLPackTensor(
         tuple(tensor.shape[: tensor.ndim]),
         dtype,
         tuple(tensor.strides[: tensor.ndim]) if tensor.strides else (),

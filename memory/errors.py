@@ -21,7 +21,7 @@ class Unimplemented(Error, NotImplementedError):
     """The request is valid, but nothing here can run it."""
 
 
-class Recording(Unimplemented):
+class TracerActive(Unimplemented):
     """A tracer of PyTorch's is at work, and a call that it can take as a custom operation must become one."""
 
 

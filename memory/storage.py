@@ -13,7 +13,7 @@ from .dtypes import U8
 from .errors import InvalidArguments
 
 
-class Usage:
+class BufferUsage:
     """The work on some bytes that may still be in flight. An engine with queues keeps it up to date."""
 
     def __init__(self) -> None:
@@ -44,19 +44,19 @@ class Buffer:
 
     def __init__(self, address: int, nbytes: int, owner: Any, readonly: bool = False) -> None:
         self.address, self.nbytes, self.owner, self.readonly = address, nbytes, owner, readonly
-        self.library: Any = None  # the array library that it was borrowed from
+        self.adapter: Any = None  # the array library that it was borrowed from
         self.lease: Any = None  # by which that library tells that it has not moved the bytes since
-        self.usage = Usage()
+        self.usage = BufferUsage()
         self.parent: Buffer | None = None
 
     def skipping(self, nbytes: int) -> Buffer:
         """The same bytes, less the first `nbytes`."""
         rest = Buffer(self.address + nbytes, self.nbytes - nbytes, self.owner, self.readonly)
-        rest.library, rest.lease, rest.usage, rest.parent = self.library, self.lease, self.usage, self
+        rest.adapter, rest.lease, rest.usage, rest.parent = self.adapter, self.lease, self.usage, self
         return rest
 
 
-class Owner(Protocol):
+class MemoryOwner(Protocol):
     """What a Memory needs of its engine."""
 
     kind: str
@@ -73,7 +73,7 @@ class Owner(Protocol):
 class Memory:
     """A tensor on an engine. `Engine.create_memory` makes one."""
 
-    def __init__(self, desc: MemoryDesc, engine: Owner, buffer: Buffer | None) -> None:
+    def __init__(self, desc: MemoryDesc, engine: MemoryOwner, buffer: Buffer | None) -> None:
         if not isinstance(desc, MemoryDesc) or not is_definite(desc):
             raise InvalidArguments(f"memory needs a MemoryDesc with a definite layout, not {desc!r}")
         if buffer is not None and not isinstance(buffer, Buffer):
@@ -201,5 +201,5 @@ def buffer_of(memory: Memory) -> Buffer:
     if buffer is None:
         raise InvalidArguments("the memory has no storage yet; give it some with attach()")
     if buffer.lease is not None:
-        buffer.library.verify((buffer.lease,))
+        buffer.adapter.verify((buffer.lease,))
     return buffer

@@ -35,7 +35,7 @@ class Atom(NamedTuple):
     """An integer that is no polynomial: an input, or a call on other sizes, or one of that call's results."""
 
     value: int
-    call: Later | None = None
+    call: DeferredCall | None = None
     item: int | None = None
 
 
@@ -45,14 +45,14 @@ class Guard(NamedTuple):
     excluded: frozenset[int] = frozenset()
 
 
-class Later:
+class DeferredCall:
     """A call that is made on replay, once its arguments are known."""
 
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
         self.function, self.args = function, args
 
 
-class Lazy(Later):
+class Lazy(DeferredCall):
     """A function that makes its one argument when it is called, rather than on replay."""
 
 
@@ -69,14 +69,14 @@ class Tape:
     def __exit__(self, *_: object) -> None:
         _open.discard(self)
 
-    def input(self, value: int, call: Later | None = None, item: int | None = None) -> Any:
+    def input(self, value: int, call: DeferredCall | None = None, item: int | None = None) -> Any:
         self.atoms.append(Atom(value, call, item))
         return Size(self, {(len(self.atoms) - 1,): 1}, value)
 
     def quotient(self, a: Size | int, b: Size | int) -> Size:
         key = tuple(tuple(sorted(_terms(x).items())) for x in (a, b))
         if key not in self._quotients:
-            self._quotients[key] = self.input(_value(a) // _value(b), Later(operator.floordiv, (a, b)))
+            self._quotients[key] = self.input(_value(a) // _value(b), DeferredCall(operator.floordiv, (a, b)))
         return self._quotients[key]
 
     def require(
@@ -260,7 +260,7 @@ def parts_of(tree: Any) -> tuple[Callable[..., Any], Sequence[Any]] | None:
 def is_symbolic(tree: Any) -> bool:
     if not _open or type(tree) is int:
         return False
-    return isinstance(tree, Size | Later) or any(map(is_symbolic, (parts_of(tree) or (0, ()))[1]))
+    return isinstance(tree, Size | DeferredCall) or any(map(is_symbolic, (parts_of(tree) or (0, ()))[1]))
 
 
 def _evaluated(tree: Any, leaf: Callable[[Size], int]) -> Any:
@@ -279,7 +279,7 @@ def fixed(tree: _T) -> _T:
 
 def later(function: Callable[..., _T], *args: Any) -> _T:
     """`function(*args)`, or if they hold sizes a stand-in for it, which can only be passed on."""
-    return Later(function, args) if is_symbolic(args) else function(*args)  # type: ignore[return-value]
+    return DeferredCall(function, args) if is_symbolic(args) else function(*args)  # type: ignore[return-value]
 
 
 def lazily(tree: _T) -> Callable[[], _T]:
@@ -291,7 +291,7 @@ def computed(function: Callable[..., tuple[int, ...]], *args: Any) -> tuple[int,
     """`function(*args)`, called again on replay. Its branches then guard nothing."""
     sizes: list[Size] = []
     values = function(*_evaluated(args, lambda size: (sizes.append(size), size.value)[1]))  # type: ignore[func-returns-value]
-    call = Later(function, args)
+    call = DeferredCall(function, args)
     return tuple(sizes[0].tape.input(value, call, n) for n, value in enumerate(values)) if sizes else values
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...memory.adapters.adapter import Adapter
-from ...memory.arrays import NUMPY, library_of
+from ...memory.arrays import NUMPY, adapter_of
 from ...memory.errors import Error, InvalidArguments
 from ...primitives.graph.promotion import NUMBERS, as_number, scalar_type
 from ..backend import Backend
@@ -30,7 +30,7 @@ def named(*names: str, count: int = 0) -> OperandNames:
     return name
 
 
-class Feed(NamedTuple):
+class ImplicitOperand(NamedTuple):
     """An operand that the caller does not pass: a constant, or a function of earlier numbers."""
 
     value: Any = None
@@ -38,7 +38,7 @@ class Feed(NamedTuple):
     operands: tuple[int, ...] = ()
 
 
-def completed(passed: Sequence[Any], feeds: Sequence[Feed | None]) -> Sequence[Any]:
+def completed(passed: Sequence[Any], feeds: Sequence[ImplicitOperand | None]) -> Sequence[Any]:
     """All operands, from one that is passed for each None."""
     values: list[Any] = []
     remaining = iter(passed)
@@ -72,7 +72,7 @@ class Arguments:
         outs: Sequence[Any],
         names: OperandNames,
         output: str = "out",
-        adapter: Adapter | None = None,
+        known_adapter: Adapter | None = None,
     ) -> None:
         self.values = values = (*operands, *outs)
         self.inputs, self.names, self.output = (inputs := len(operands)), names, output
@@ -93,15 +93,15 @@ class Arguments:
                     holders.append(None)
                     continue
                 else:
-                    library = adapter or (NUMPY if type(value) is np.ndarray else library_of(value))
+                    adapter = known_adapter or (NUMPY if type(value) is np.ndarray else adapter_of(value))
                     known, inspect = (
                         None if isinstance(value, np.generic) else type(value),
-                        library.inspector(value),
+                        adapter.inspector(value),
                     )
                 kind, shape, strides, address, holder = inspect(value)
                 if len(words) >= inputs:
-                    library.claim(holder)
-                kinds.append((library, kind, len(shape)))
+                    adapter.claim(holder)
+                kinds.append((adapter, kind, len(shape)))
                 geometry += shape, strides
                 words.append(address)
                 holders.append(holder)
@@ -117,9 +117,9 @@ class Arguments:
     def retained(self) -> list[Any]:
         """What keeps every address valid beyond this call."""
         kept: list[Any] = []
-        for (library, *_), holder in zip(self.kinds, self.holders, strict=True):
+        for (adapter, *_), holder in zip(self.kinds, self.holders, strict=True):
             try:
-                kept.append(library and library.retain(holder))
+                kept.append(adapter and adapter.retain(holder))
             except Error as error:
                 raise self._blamed(len(kept), error) from None
         return kept
@@ -127,11 +127,11 @@ class Arguments:
     def describe(self, geometry: Sequence[Any] = ()) -> tuple[list[Any], list[Any]]:
         """The descriptor or number of each value, and the device or None of each."""
         found, known, sizes = list[Any](), dict[Any, Any](), iter(geometry or self.geometry)
-        for (library, kind, _), word in zip(self.kinds, self.words, strict=True):
-            key = library and (library, kind, next(sizes), next(sizes))
+        for (adapter, kind, _), word in zip(self.kinds, self.words, strict=True):
+            key = adapter and (adapter, kind, next(sizes), next(sizes))
             try:
                 found.append(
-                    known.get(key) or known.setdefault(key, library.describe(*key[1:]))
+                    known.get(key) or known.setdefault(key, adapter.describe(*key[1:]))
                     if key
                     else (word, None)
                 )

@@ -8,10 +8,10 @@ from typing import Any
 
 from ...memory.adapters.adapter import Adapter
 from ..executable import Executable
-from .arguments import Arguments, Feed, completed
-from .prepared import Prepared
+from .arguments import Arguments, ImplicitOperand, completed
+from .prepared import PreparedCall
 from .shortcut import Shortcuts
-from .site import Site
+from .site import CallSite
 
 
 def outs_of(out: Any) -> tuple[Any, ...]:
@@ -26,15 +26,15 @@ class CompiledCall:
 
     A subclass says how to `build` it, and what its operands are called. A **head** is a hashable value that
     stands for the options of a call, if it has any. `feeds` has None for each operand that the caller
-    passes, and a `Feed` for each other. It is empty if the caller passes them all.
+    passes, and a `ImplicitOperand` for each other. It is empty if the caller passes them all.
     """
 
     output_name = "out"  # what errors call the destination
     adapter: Adapter | None = None  # of all the arrays, if that is known
 
-    def __init__(self, feeds: Sequence[Feed | None] = (), site: Site | None = None) -> None:
+    def __init__(self, feeds: Sequence[ImplicitOperand | None] = (), site: CallSite | None = None) -> None:
         self.feeds = feeds
-        self.site = site or Site()
+        self.site = site or CallSite()
         self.shortcuts = Shortcuts()
 
     def build(self, head: Any, arguments: Arguments, terms: list[Any], devices: list[Any]) -> Executable:
@@ -64,10 +64,10 @@ class CompiledCall:
         names = functools.partial(self.operand_name, head, len(operands))
         return Arguments(operands, outs, names, self.output_name, self.adapter)
 
-    def prepare(self, head: Hashable, arguments: Arguments) -> Prepared:
+    def prepare(self, head: Hashable, arguments: Arguments) -> PreparedCall:
         return self.prepare_for(self.shortcuts, head, arguments)
 
-    def prepare_for(self, shortcuts: Shortcuts | None, head: Hashable, arguments: Arguments) -> Prepared:
+    def prepare_for(self, shortcuts: Shortcuts | None, head: Hashable, arguments: Arguments) -> PreparedCall:
         """Return the call for some arguments, and leave its shortcut in a table that the caller keeps."""
         build = functools.partial(self.build, head, arguments)
         return self.site.prepared(head, arguments, build, shortcuts, self.feeds)

@@ -23,7 +23,7 @@ class CallForm(NamedTuple):
     """What a prepared call has in common with those on other shapes."""
 
     engine: Backend
-    libraries: tuple[Adapter | None, ...]  # of each value
+    adapters: tuple[Adapter | None, ...]  # of each value
     first: int  # the first array, of whose kind the results are
     self_ordered: bool  # the arrays are all of one library, which keeps them safe on its own stream
     order: Order
@@ -34,7 +34,7 @@ class CallForm(NamedTuple):
     stream: Stream  # of an engine that is not asynchronous
 
 
-class Prepared(Entry):
+class PreparedCall(Entry):
     def __init__(
         self,
         form: CallForm,
@@ -64,17 +64,17 @@ class Prepared(Entry):
     def _lenders(self, arguments: Arguments) -> list[tuple[Adapter, Any]]:
         """The library and the holder of each operand that belongs to one."""
         return [
-            (holder.library, holder.owner) if library is MEMORY else (library, holder)
-            for library, holder in zip(self.form.libraries, arguments.holders)  # noqa: B905
-            if library and (library is not MEMORY or holder.library)
+            (holder.adapter, holder.owner) if adapter is MEMORY else (adapter, holder)
+            for adapter, holder in zip(self.form.adapters, arguments.holders)  # noqa: B905
+            if adapter and (adapter is not MEMORY or holder.adapter)
         ]
 
     def __call__(
         self, arguments: Arguments, stream: Any = None, events: list[Any] | None = None
     ) -> Sequence[Any]:
         """Run, and give the results."""
-        engine, libraries, first, self_ordered, order, in_place, _, _, allocates, usual = self.form
-        library: Any = libraries[first]
+        engine, adapters, first, self_ordered, order, in_place, _, _, allocates, usual = self.form
+        adapter: Any = adapters[first]
         given = stream is not None
         others: Sequence[Stream] = ()
         if engine.asynchronous:
@@ -85,7 +85,7 @@ class Prepared(Entry):
             stream = usual
         else:
             stream, *others = (
-                [engine.stream_of(library)]
+                [engine.stream_of(adapter)]
                 if self_ordered
                 else engine.current_streams(self._lenders(arguments))
             )
@@ -100,8 +100,8 @@ class Prepared(Entry):
             else:
                 result, address = each()
                 if given and engine.asynchronous:  # its allocator takes it to be in use on the current stream
-                    stream.follow(engine.stream_of(library).mark())
-                    writes.append(library.retain(result))
+                    stream.follow(engine.stream_of(adapter).mark())
+                    writes.append(adapter.retain(result))
             results.append(result)
             words.append(address)
         outs = arguments.values[inputs:]
@@ -113,15 +113,15 @@ class Prepared(Entry):
             engine.submit(work, stream, holders[:inputs], writes, others)
         else:
             work(stream)
-        for index, each in enumerate(() if allocates or library is MEMORY else self.results):
+        for index, each in enumerate(() if allocates or adapter is MEMORY else self.results):
             if isinstance(each, MemoryDesc) and is_strided(each):
-                results[index] = library.adopt(results[index], arguments.values[first])
+                results[index] = adapter.adopt(results[index], arguments.values[first])
         return (*outs, *results) if outs else results
 
     def bind(self, arguments: Arguments, stream: Any = None) -> Callable[[], None]:
         engine, kept, lenders = self.form.engine, arguments.retained(), self._lenders(arguments)
         run: Any = self.executable().bind(self._words(arguments), self.spans)
-        leases = [(library, lease) for library, holder in lenders if (lease := library.lease(holder))]
+        leases = [(adapter, lease) for adapter, holder in lenders if (lease := adapter.lease(holder))]
         verify: Any = (
             functools.partial(leases[0][0].verify, [lease for _, lease in leases]) if leases else None
         )
@@ -146,7 +146,7 @@ class Prepared(Entry):
         usages = [buffer.usage for buffer in (*reads, *writes)]
         only = (
             lenders[0][0]
-            if len({library for library, _ in lenders}) == 1 and lenders[0][0].stream_ordered
+            if len({adapter for adapter, _ in lenders}) == 1 and lenders[0][0].stream_ordered
             else None
         )
 
@@ -179,25 +179,25 @@ def prepare(
     devices: Sequence[Any],
     executable: Executable,
     forms: dict[CallForm, CallForm],
-) -> Prepared:
+) -> PreparedCall:
     """`forms` makes those that are equal one object."""
     if executable.for_new_results and len(terms) == arguments.inputs:
         executable = executable.for_new_results
-    plan, libraries = executable.plan, tuple(library for library, *_ in arguments.kinds)
-    first = next(index for index, library in enumerate(libraries) if library)
-    library, descs = libraries[first], list[Any](plan.args[len(terms) : plan.inputs + plan.outputs])
+    plan, adapters = executable.plan, tuple(adapter for adapter, *_ in arguments.kinds)
+    first = next(index for index, adapter in enumerate(adapters) if adapter)
+    adapter, descs = adapters[first], list[Any](plan.args[len(terms) : plan.inputs + plan.outputs])
     allocators = [
-        executable.engine.allocator(library, desc, devices[first]) if is_strided(desc) else None
+        executable.engine.allocator(adapter, desc, devices[first]) if is_strided(desc) else None
         for desc in descs
     ]
     shifts = tuple(
-        0 if each in (None, MEMORY) else origin(term) for each, term in zip(libraries, terms, strict=True)
+        0 if each in (None, MEMORY) else origin(term) for each, term in zip(adapters, terms, strict=True)
     )
-    self_ordered = len(set(filter(None, libraries))) == 1 and library.stream_ordered
+    self_ordered = len(set(filter(None, adapters))) == 1 and adapter.stream_ordered
     order, launch = executable.launch()
     form = CallForm(
         executable.engine,
-        libraries,
+        adapters,
         first,
         self_ordered,
         order,
@@ -205,11 +205,11 @@ def prepare(
         any(shifts),
         len(descs),
         all(allocators),
-        executable.engine.stream_for(libraries),
+        executable.engine.stream_for(adapters),
     )
-    watched = len(terms) > arguments.inputs or any(each and each.inline_after for each in libraries)
+    watched = len(terms) > arguments.inputs or any(each and each.inline_after for each in adapters)
     return later(
-        Prepared,
+        PreparedCall,
         forms.setdefault(form, form),
         launch,
         tuple(allocator or desc for allocator, desc in zip(allocators, descs, strict=True)),

@@ -22,7 +22,7 @@ import operator
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from ...memory.symbolic import Later, Lazy, Polynomial, Size, Tape, Terms, parts_of
+from ...memory.symbolic import DeferredCall, Lazy, Polynomial, Size, Tape, Terms, parts_of
 from ..codegen.python import FunctionSource
 
 Geometry = Sequence[Sequence[int]]  # a shape and then strides, for each tensor
@@ -179,7 +179,7 @@ class _RecipeWriter:
         if isinstance(tree, Lazy):
             recipe = _on_demand(_RecipeWriter(self._tape, self._geometry).source(*tree.args))
             text = f"partial({self._spelled(recipe)}, key)"
-        elif isinstance(tree, Later):
+        elif isinstance(tree, DeferredCall):
             args = list(map(self._spelled, tree.args))
             divides = tree.function is operator.floordiv
             text = "//".join(args) if divides else f"{self._spelled(tree.function)}({', '.join(args)})"

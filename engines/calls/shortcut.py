@@ -23,12 +23,12 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 from ...memory.arrays import MEMORY
-from ...memory.errors import Error, Recording, add_context
+from ...memory.errors import Error, TracerActive, add_context
 from ...primitives.graph.promotion import scalar_type
 from ..backend import Backend
 from ..codegen.python import FunctionSource, indented
 from ..executable import VERBOSE
-from .arguments import Arguments, Feed
+from .arguments import Arguments, ImplicitOperand
 from .cache import KEPT, now
 from .prepared import CallForm
 
@@ -77,7 +77,7 @@ class Shortcuts:
                 return general and general(head, operands, out)
             except Error as error:
                 if (
-                    type(error) is Recording
+                    type(error) is TracerActive
                     and record
                     and (result := record(head, operands, out)) is not None
                 ):
@@ -89,7 +89,12 @@ class Shortcuts:
         self.run = run
 
     def written(
-        self, site: Any, family: Any, form: CallForm, arguments: Arguments, feeds: Sequence[Feed | None]
+        self,
+        site: Any,
+        family: Any,
+        form: CallForm,
+        arguments: Arguments,
+        feeds: Sequence[ImplicitOperand | None],
     ) -> Shortcut | None:
         """Return the shortcut for a family's calls on values of these classes, or None if there is none."""
         key = family, id(form), *map(type, arguments.values)
@@ -110,13 +115,13 @@ class Shortcuts:
 
 
 def _write(
-    site: Any, family: Any, form: CallForm, arguments: Arguments, feeds: Sequence[Feed | None]
+    site: Any, family: Any, form: CallForm, arguments: Arguments, feeds: Sequence[ImplicitOperand | None]
 ) -> Shortcut | None:
     values, engine = arguments.values, form.engine
-    ordered = not engine.asynchronous or form.self_ordered or set(form.libraries) <= {MEMORY, None}
+    ordered = not engine.asynchronous or form.self_ordered or set(form.adapters) <= {MEMORY, None}
     plain = all(
-        library or type(value) in (int, float, bool)
-        for library, value in zip(form.libraries, values, strict=True)
+        adapter or type(value) in (int, float, bool)
+        for adapter, value in zip(form.adapters, values, strict=True)
     )
     if VERBOSE or len(values) > _MAX_VALUES or not (form.allocates and ordered and plain):
         return None
@@ -144,11 +149,15 @@ class _ShortcutWriter:
     """Each method gives the next lines, and adds the names that they use. `#` stands for a value's number."""
 
     def __init__(
-        self, form: CallForm, arguments: Arguments, feeds: Sequence[Feed | None], holes: Sequence[int]
+        self,
+        form: CallForm,
+        arguments: Arguments,
+        feeds: Sequence[ImplicitOperand | None],
+        holes: Sequence[int],
     ) -> None:
         self.form, self.arguments, self.feeds, self.holes = form, arguments, feeds, holes
         self.count, self.outs = len(feeds), range(arguments.inputs, len(feeds))
-        self.arrays = {n: library for n, library in enumerate(form.libraries) if library}
+        self.arrays = {n: adapter for n, adapter in enumerate(form.adapters) if adapter}
         self.results = range(self.count, self.count + form.results)
         self.outline = None if form.shifted else form.engine.outliner([*self.arrays.values()])
         self.source = FunctionSource("shortcut", "operands", "out")
@@ -175,7 +184,7 @@ class _ShortcutWriter:
 
     def numbers(self) -> Iterator[str]:
         """And the arrays that the caller does not pass."""
-        for n, ((library, kind, _), feed) in enumerate(zip(self.arguments.kinds, self.feeds, strict=True)):
+        for n, ((adapter, kind, _), feed) in enumerate(zip(self.arguments.kinds, self.feeds, strict=True)):
             given = type(self.arguments.values[n])
             if feed and feed.function:
                 yield from self._lines(
@@ -183,18 +192,18 @@ class _ShortcutWriter:
                 )
             if feed and not feed.function:
                 self.names[f"v{n}"] = feed.value
-            elif not library:
+            elif not adapter:
                 sized = " or scalar_type(v#) is not kind#" * (given is int)
                 yield from self._lines(
                     n, f"if type(v#) is not class#{sized}: return None", {"class#": given, "kind#": kind}
                 )
 
     def inspect(self) -> Iterator[str]:
-        for n, library in self.arrays.items():
-            before = library.inline_before * (self.form.libraries.index(library) == n)
-            claim = library.inline_claim * (n in self.outs)
-            text = f"if type(v#) is not class#: return None\n{before}\n{library.inline}\n{claim}"
-            names = library.inline_names(self.arguments.kinds[n][1])
+        for n, adapter in self.arrays.items():
+            before = adapter.inline_before * (self.form.adapters.index(adapter) == n)
+            claim = adapter.inline_claim * (n in self.outs)
+            text = f"if type(v#) is not class#: return None\n{before}\n{adapter.inline}\n{claim}"
+            names = adapter.inline_names(self.arguments.kinds[n][1])
             yield from self._lines(n, text, names | {"class#": type(self.arguments.values[n])})
 
     def by_outline(self) -> Iterator[str]:
@@ -221,7 +230,7 @@ class _ShortcutWriter:
 
     def compare_spans(self) -> Iterator[str]:
         after = [
-            line for n, library in self.arrays.items() for line in self._lines(n, library.inline_after, {})
+            line for n, adapter in self.arrays.items() for line in self._lines(n, adapter.inline_after, {})
         ]
         if self.outs or after:
             yield from (f"{_each('(low#, high#)', range(self.count))}, = call.spans", *after)
@@ -233,13 +242,13 @@ class _ShortcutWriter:
                 yield f"if {meet}{f' and w{n} != w{out}' * ((n, out) in self.form.in_place)}: return None"
 
     def stream(self) -> Iterator[str]:
-        engine, library = self.form.engine, self.form.libraries[self.form.first]
-        self.names |= {"stream": self.form.stream, "library": library, "engine": engine}
-        if engine.asynchronous and library is MEMORY:
+        engine, adapter = self.form.engine, self.form.adapters[self.form.first]
+        self.names |= {"stream": self.form.stream, "adapter": adapter, "engine": engine}
+        if engine.asynchronous and adapter is MEMORY:
             yield f"stream = engine.settled_stream(({_each('buffer#', self.arrays)},))"
             yield "if stream is None: return None"
         elif engine.asynchronous:
-            yield "stream = engine.stream_of(library)"
+            yield "stream = engine.stream_of(adapter)"
 
     def _words(self, array: str) -> str:
         words = [

@@ -13,9 +13,9 @@ from typing import Any
 
 from ..backend import Backend
 from ..executable import Executable
-from .arguments import Arguments, Feed
+from .arguments import Arguments, ImplicitOperand
 from .cache import Cache, Entry
-from .prepared import CallForm, Prepared, prepare
+from .prepared import CallForm, PreparedCall, prepare
 from .recipes import Geometry, Recipe, record
 from .shortcut import Shortcuts
 
@@ -66,15 +66,15 @@ class _Family(Entry):
         return places if pays else frozenset()
 
 
-class Site:
+class CallSite:
     def __init__(self, size: int = 0, holes: tuple[int, ...] = ()) -> None:
         self.size = size  # of the graph that each of its calls holds
         self.holes = holes  # where its shortcuts put None among the results
         self.serves_new_shapes = True  # whether a shortcut may replay a recipe for a shape that is new
-        self._families, self.calls = Cache[_Family](), Cache[Prepared]()
-        self.latest: Prepared | None = None
+        self._families, self.calls = Cache[_Family](), Cache[PreparedCall]()
+        self.latest: PreparedCall | None = None
 
-    def replay(self, key: tuple[Any, ...], asked: bool = False) -> Prepared | None:
+    def replay(self, key: tuple[Any, ...], asked: bool = False) -> PreparedCall | None:
         """A new call from a recipe. The key is a family and a geometry."""
         family = key[0]
         if asked or self.serves_new_shapes:
@@ -94,8 +94,8 @@ class Site:
         arguments: Arguments,
         build: Build,
         shortcuts: Shortcuts | None = None,
-        feeds: Sequence[Feed | None] = (),
-    ) -> Prepared:
+        feeds: Sequence[ImplicitOperand | None] = (),
+    ) -> PreparedCall:
         """The call for these arguments and the options `head`. Later ones may find it in `shortcuts`."""
         name = (head, Backend.registrations, arguments.inputs, *arguments.kinds)
         try:
@@ -120,8 +120,8 @@ class Site:
         pairs = zip(arguments.words, arguments.holders, strict=True)
         return (family, *arguments.geometry, *(repr(word) for word, holder in pairs if holder is None))
 
-    def _planned(self, family: _Family, arguments: Arguments, build: Build) -> Prepared:
-        def plan(geometry: Sequence[Any]) -> Prepared:
+    def _planned(self, family: _Family, arguments: Arguments, build: Build) -> PreparedCall:
+        def plan(geometry: Sequence[Any]) -> PreparedCall:
             terms, devices = arguments.describe(geometry)
             executable = build(terms, devices)
             family.general = executable.general
@@ -131,7 +131,7 @@ class Site:
         recordable = family.general and len(arguments.values) <= _RECORDED_VALUES
         if varying := recordable and family.varying(geometry):
             recipe = record(plan, geometry, varying)
-            call: Prepared = recipe((family, *geometry))
+            call: PreparedCall = recipe((family, *geometry))
             family.recipes = (recipe, *family.recipes[: _RECIPES - 1])
         else:
             call = plan(geometry)

@@ -21,7 +21,7 @@ _INTEGER_TESTS = {"lt": "slt", "le": "sle", "eq": "eq", "ult": "ult"}
 class Variable:
     """A value that may change. LLVM turns its stack slot into a register."""
 
-    def __init__(self, code: Llvm, initial: Value) -> None:
+    def __init__(self, code: LlvmBuilder, initial: Value) -> None:
         self._code, self._type = code, initial.type
         self._slot = code.stack(code.spell(initial.type))
         self.set(initial)
@@ -35,11 +35,11 @@ class Variable:
 
 
 def typed(value: Value) -> str:
-    assert isinstance(value.builder, Llvm)
+    assert isinstance(value.builder, LlvmBuilder)
     return f"{value.builder.spell(value.type)} {value.ref}"
 
 
-class Llvm(ScalarBuilder):
+class LlvmBuilder(ScalarBuilder):
     """One module under construction. Its values have `lanes` lanes; `vectors` gives a wider view of it."""
 
     attributes = "nounwind noinline"  # of its functions

@@ -47,13 +47,14 @@ def decline_unless(pattern: Pattern | None, stage: Stage) -> str | None:
     """Why an implementation for `pattern` is not the one for this stage. None accepts any."""
     if pattern is None:
         return None
-    if stage.folds:
+    if stage.reduce_tasks:
         rows = max(
-            (each for _, every in stage.folds for each in every), key=lambda each: each.box.size * each.length
+            (each for _, every in stage.reduce_tasks for each in every),
+            key=lambda each: each.box.size * each.length,
         )
         found = Pattern.COLUMNS if rows.across else Pattern.ROWS
         return None if found is pattern else found.value
-    geometries = {(program, box.loops): box for program, boxes in stage.sweeps for box in boxes}
+    geometries = {(program, box.loops): box for program, boxes in stage.map_tasks for box in boxes}
     patterns = (box_pattern(program, box) for (program, _), box in geometries.items())
     found = max(patterns, key=_ORDER.index, default=Pattern.CONTIGUOUS)
     return None if found is pattern else found.value

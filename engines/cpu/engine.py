@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...memory.adapters.adapter import Adapter, Allocator
-from ...memory.adapters.torch import Torch
+from ...memory.adapters.torch import TorchAdapter
 from ...memory.arrays import MEMORY, NUMPY
 from ...memory.desc import MemoryDesc, byte_strides
 from ...memory.storage import Buffer
@@ -39,17 +39,17 @@ class CpuEngine(Engine):
     def compile_stages(self, make: Callable[[], list[Launcher]]) -> list[Launcher]:
         return compiler.side_by_side(make, get_num_threads())
 
-    def stream_for(self, libraries: Iterable[Adapter | None]) -> Stream:
-        on_tensors = any(library is MEMORY or isinstance(library, Torch) for library in libraries)
+    def stream_for(self, adapters: Iterable[Adapter | None]) -> Stream:
+        on_tensors = any(adapter is MEMORY or isinstance(adapter, TorchAdapter) for adapter in adapters)
         stream = self._among_pytorch if on_tensors else self.stream
         if not stream.team and (on_tensors or openmp.pinned_cpus()):
             stream.team = openmp.team()
         return stream
 
-    def outliner(self, libraries: Sequence[Adapter]) -> Callable[..., bytes] | None:
+    def outliner(self, adapters: Sequence[Adapter]) -> Callable[..., bytes] | None:
         return (
             builtins.outliner()
-            if set(libraries) == {NUMPY} and len(libraries) <= builtins.MAX_OUTLINED
+            if set(adapters) == {NUMPY} and len(adapters) <= builtins.MAX_OUTLINED
             else None
         )
 
@@ -65,9 +65,9 @@ class CpuEngine(Engine):
         array, address = recycling.recycled((nbytes,), np.uint8)
         return Buffer(address, nbytes, array)
 
-    def allocator(self, library: Adapter, desc: MemoryDesc, device: Any) -> Allocator | None:
-        if library is not NUMPY or desc.nbytes < recycling.LEAST_BYTES:
-            return super().allocator(library, desc, device)
+    def allocator(self, adapter: Adapter, desc: MemoryDesc, device: Any) -> Allocator | None:
+        if adapter is not NUMPY or desc.nbytes < recycling.LEAST_BYTES:
+            return super().allocator(adapter, desc, device)
         return later(functools.partial, recycling.recycled, desc.shape, desc.dtype.numpy, byte_strides(desc))
 
     def release_unused(self) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from ...memory.symbolic import later
 from ...primitives.planning.plan import Stage
 from ..codegen.patterns import Pattern, decline_unless
-from ..engine import Generated
+from ..engine import GeneratedImplementation
 from ..launcher import Launcher
 from .launcher import launcher_for
 from .reference import ReferenceLauncher
@@ -16,12 +16,14 @@ from .runtime.driver import MAX_OPERANDS
 
 
 @dataclass(frozen=True, repr=False)
-class _Native(Generated):
+class _Native(GeneratedImplementation):
     name: str
     pattern: Pattern | None  # what it is for; None takes everything
 
     def decline_stage(self, stage: Stage, engine: Any) -> str | None:
-        if any(len(program.operands) > MAX_OPERANDS for program, _ in (*stage.sweeps, *stage.folds)):
+        if any(
+            len(program.operands) > MAX_OPERANDS for program, _ in (*stage.map_tasks, *stage.reduce_tasks)
+        ):
             return f"a kernel takes at most {MAX_OPERANDS} operands"
         return decline_unless(self.pattern, stage)
 
@@ -29,11 +31,13 @@ class _Native(Generated):
         return launcher_for(self.name, stage, shuffles=self.pattern is not None)
 
 
-class _Reference(Generated):
+class _Reference(GeneratedImplementation):
     name = "cpu:numpy_reference"
 
     def decline_stage(self, stage: Stage, engine: Any) -> str | None:
-        return "it interprets no compiled function" if any(p.has("call") for p, _ in stage.sweeps) else None
+        return (
+            "it interprets no compiled function" if any(p.has("call") for p, _ in stage.map_tasks) else None
+        )
 
     def compile(self, stage: Stage, engine: Any) -> Launcher:
         return later(ReferenceLauncher, self.name, stage)

@@ -46,10 +46,10 @@ def schedule(stage: Stage, shuffles: bool, misalignment: int = 0) -> list[tuple[
     known: dict[Any, list[Tiling]] = {}
     entries = [
         (rows.box, fold_tiling(program, rows, large, not shuffles, current_target()))
-        for program, every in stage.folds
+        for program, every in stage.reduce_tasks
         for rows in every
     ]
-    for program, boxes in stage.sweeps:
+    for program, boxes in stage.map_tasks:
         halves = [operand.dtype.is_packed for operand in program.operands]
         for box in boxes:
             skew = box.offsets[0] % LINE if large and box.loops and box.loops[0].extent > LINE else 0
@@ -133,13 +133,13 @@ class _Streaming(Launcher):
 def launcher_for(name: str, stage: Stage, shuffles: bool) -> Launcher:
     if shuffles and (stages := tabulated(stage, current_target())):
         fill, look = (_direct(name, each, shuffles) for each in stages)
-        return later(Tabulated, fill, look, stage.sweeps[0].program, current_target())
+        return later(Tabulated, fill, look, stage.map_tasks[0].program, current_target())
     return _direct(name, stage, shuffles)
 
 
 def _direct(name: str, stage: Stage, shuffles: bool) -> Launcher:
     shared = _CpuStage(name, shuffles, builtins.runner())
-    if stage.folds or stage.nbytes < LARGE_BYTES:
+    if stage.reduce_tasks or stage.nbytes < LARGE_BYTES:
         return later(CpuLauncher, shared, jobs(schedule(stage, shuffles)))
     # A replay tiles it afresh, which takes less time than its run.
     launcher = later(_Streaming, shared, stage)

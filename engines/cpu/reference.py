@@ -216,12 +216,12 @@ class ReferenceLauncher(Launcher):
 
     def launch(self, words: Sequence[int], stream: Stream) -> None:
         with np.errstate(all="ignore"):
-            for program, every in self._stage.folds:
+            for program, every in self._stage.reduce_tasks:
                 for rows in every:
                     slabs = _slabs(rows.box.size, max(_SLAB // rows.length, 1))
                     for points, piece in itertools.product(slabs, range(rows.pieces.extent)):
                         _interpret_rows(program, rows, words, points, piece)
-            for program, boxes in self._stage.sweeps:
+            for program, boxes in self._stage.map_tasks:
                 for box in boxes:
                     for points in _slabs(box.size, _SLAB):
                         _interpret(program, box, words, points)

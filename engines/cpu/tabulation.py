@@ -12,7 +12,7 @@ import numpy as np
 
 from ...memory.dtypes import BF16, F16, DataType
 from ...primitives.planning.boxes import Box, Loop
-from ...primitives.planning.plan import Stage, Sweep
+from ...primitives.planning.plan import MapTask, Stage
 from ...primitives.scalar import composites
 from ...primitives.scalar.expression import Operand, Program, Recorder, Role, Value, bits_of
 from ..launcher import Launcher
@@ -72,9 +72,9 @@ def _lookup(output: DataType, source: DataType) -> Program:
 
 def tabulated(stage: Stage, target: Target) -> tuple[Stage, Stage] | None:
     """A stage that fills a table, and one that reads it. Two more arguments are the table and every input."""
-    if stage.folds or not stage.sweeps:
+    if stage.reduce_tasks or not stage.map_tasks:
         return None
-    (program, boxes), *others = stage.sweeps
+    (program, boxes), *others = stage.map_tasks
     n = _argument(program, target)
     if n is None or len({box.args for box in boxes}) > 1 or sum(box.size for box in boxes) < LEAST_SIZE:
         return None
@@ -91,8 +91,8 @@ def tabulated(stage: Stage, target: Target) -> tuple[Stage, Stage] | None:
         for box in boxes
     ]
     return (
-        stage._replace(sweeps=(Sweep(program, [every]),), nbytes=0),
-        stage._replace(sweeps=(Sweep(_lookup(output, source), looked), *others)),
+        stage._replace(map_tasks=(MapTask(program, [every]),), nbytes=0),
+        stage._replace(map_tasks=(MapTask(_lookup(output, source), looked), *others)),
     )
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from ...memory.dtypes import BF16, F8_E4M3, F16
 from ...primitives.scalar.expression import Value, bits_of
-from ..codegen.llvm import Llvm, Variable, typed
+from ..codegen.llvm import LlvmBuilder, Variable, typed
 from ..gpu.kernels.code import THREADS, Divisor, consecutive_items
 from ..gpu.kernels.elementwise import KernelKey
 from .tables import ENTRY_WORDS, BoxFinder
@@ -21,7 +21,7 @@ _CLAIM = "every index is in range"  # what a failed assert prints
 _STATIC_SHARED = 48 << 10  # the most that a kernel may declare; more is asked for at its launch
 
 
-class CudaCode(Llvm):
+class CudaCode(LlvmBuilder):
     """The kernel has one argument: positions of 64 bits, and then geometry in words of 32.
 
     For many boxes that argument only leads to a table in device memory; see `tables`.

@@ -11,12 +11,12 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from ...memory.adapters.adapter import Queue
+from ...memory.adapters.adapter import CallerStream
 from ...memory.errors import DeviceError, OutOfMemory
 from ...memory.symbolic import packed
 from ...memory.system import CUDA_DRIVER
 from ..gpu.kernels.code import THREADS
-from ..streams import Event, Mark, Stream
+from ..streams import Event, Stream, WorkMarker
 
 LEGACY_STREAM, PER_THREAD_STREAM = 1, 2
 _STREAM = struct.Struct("PPI0P")  # the end of a CUlaunchConfig, which has no attributes
@@ -152,11 +152,11 @@ class CudaEvent(Event):
 class CudaStream(Stream):
     """`handle` is the driver's, as an integer. Without a caller's queue, a stream is created."""
 
-    def __init__(self, engine: Any, queue: Queue | None = None) -> None:
+    def __init__(self, engine: Any, queue: CallerStream | None = None) -> None:
         self.context = engine.context
         if queue is None:
             native = self.context.call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
-            queue = Queue(int(native), True, _Owned(native, cu.cuStreamDestroy))
+            queue = CallerStream(int(native), True, _Owned(native, cu.cuStreamDestroy))
         super().__init__(engine, queue.handle)
         self.native, self.config = cu.CUstream(queue.handle), _STREAM.pack(queue.handle, 0, 0)
         self._lasts = queue.lasts and queue.handle != PER_THREAD_STREAM
@@ -175,8 +175,8 @@ class CudaStream(Stream):
                 return int(cu.cuStreamGetCaptureInfo(self.native)[2]) + 1
         return -1 if state else 0
 
-    def mark(self) -> Mark:
-        return Mark(self) if self._lasts else Mark(self, self.record(), self.capture())
+    def mark(self) -> WorkMarker:
+        return WorkMarker(self) if self._lasts else WorkMarker(self, self.record(), self.capture())
 
     def synchronize(self) -> None:
         self.context.call(cu.cuStreamSynchronize, self.native)

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver as cu
 
-from ...memory.adapters.adapter import Queue
-from ...memory.arrays import cuda_libraries
+from ...memory.adapters.adapter import CallerStream
+from ...memory.arrays import cuda_adapters
 from ...memory.cpython import address_of
 from ...memory.dlpack import CURRENT_STREAM, UNORDERED
 from ...memory.errors import DeviceError, InvalidArguments
@@ -41,7 +41,7 @@ class CudaEngine(DeviceEngine):
             for part, scale in (("MAJOR", 10), ("MINOR", 1))
         )
         self.hardware = Hardware(32, 1024, 32, context.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"))
-        self.stream: CudaStream = CudaStream(self, Queue(0))
+        self.stream: CudaStream = CudaStream(self, CallerStream(0))
         self._ownerless = functools.lru_cache(maxsize=256)(functools.partial(CudaStream, self))
         self.reports = CudaReports(self)
         self.pool = Pool(self)
@@ -53,27 +53,27 @@ class CudaEngine(DeviceEngine):
     def create_stream(self) -> Stream:
         return CudaStream(self)
 
-    def _wrap(self, queue: Queue) -> CudaStream:
+    def _wrap(self, queue: CallerStream) -> CudaStream:
         if queue.handle <= LEGACY_STREAM:
             return self.stream
         return self._ownerless(queue) if queue.owner is None else CudaStream(self, queue)
 
-    def stream_of(self, library: Any, holder: Any = None) -> Stream:
-        queue = library.current_stream(self.index, holder)
+    def stream_of(self, adapter: Any, holder: Any = None) -> Stream:
+        queue = adapter.current_stream(self.index, holder)
         return self._wrap(queue) if queue.handle else self.stream
 
     def current_streams(self, lenders: Iterable[tuple[Any, Any]]) -> list[Stream]:
         """Where no operand's library has a current stream, one that the program has chosen in any serves."""
         streams: dict[int, Stream] = {}
         later, asked = [], None
-        for library, holder in lenders:
-            if not library.stream_ordered:
-                later.append(self.stream_of(library, holder))
-            elif library is not asked:
-                asked, stream = library, self.stream_of(library)
+        for adapter, holder in lenders:
+            if not adapter.stream_ordered:
+                later.append(self.stream_of(adapter, holder))
+            elif adapter is not asked:
+                asked, stream = adapter, self.stream_of(adapter)
                 streams[stream.handle] = stream
-        for library in () if streams else cuda_libraries():
-            queue = library.current_stream(self.index)
+        for adapter in () if streams else cuda_adapters():
+            queue = adapter.current_stream(self.index)
             if queue.handle > LEGACY_STREAM and not (streams and any(s.capture() for s in streams.values())):
                 streams = {queue.handle: self._wrap(queue)}
         for stream in later:
@@ -84,15 +84,15 @@ class CudaEngine(DeviceEngine):
         """One of this engine's streams, or one of PyTorch, CuPy or the CUDA stream protocol."""
         if isinstance(stream, Stream):
             return super().as_stream(stream)
-        for library in cuda_libraries():
-            if queue := library.as_stream(stream, self.index):
+        for adapter in cuda_adapters():
+            if queue := adapter.as_stream(stream, self.index):
                 return self._wrap(queue)
         handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", None))
         if handle is None and hasattr(stream, "__cuda_stream__"):
             handle = stream.__cuda_stream__()[1]
         if not isinstance(handle, int):
             raise InvalidArguments(f"stream must be a CUDA stream, not {stream!r}")
-        return self._wrap(Queue(handle, False, stream))
+        return self._wrap(CallerStream(handle, False, stream))
 
     def reaches(self, device: Any) -> bool:
         return device is self or device == (self.kind, self.index)
@@ -102,7 +102,7 @@ class CudaEngine(DeviceEngine):
         if found.parent is not None:
             return found
         buffer = DeviceBuffer(self, found.address, found.nbytes, found.owner, found.readonly)
-        buffer.library, buffer.lease = found.library, found.lease
+        buffer.adapter, buffer.lease = found.adapter, found.lease
         return buffer
 
     def take(self, nbytes: int, stream: Any, temporary: bool) -> Buffer:
@@ -140,7 +140,7 @@ class CudaEngine(DeviceEngine):
         if stream == CURRENT_STREAM:
             consumer = self.current_streams(())[0]
         else:
-            consumer = self._wrap(Queue(stream or 0, False))
+            consumer = self._wrap(CallerStream(stream or 0, False))
         if stream != UNORDERED:
             self.submit(lambda _: None, consumer, (), [buffer])
         if consumer is self.stream and stream not in (UNORDERED, CURRENT_STREAM):

@@ -14,7 +14,7 @@ from ...memory import cpython
 from ...memory.errors import Error, OutOfMemory
 from ...memory.storage import Buffer
 from ..gpu.device import DeviceBuffer
-from ..streams import Mark
+from ..streams import WorkMarker
 from .driver import CudaEvent, CudaStream, check
 
 _LIMBO_BYTES = 64 << 20
@@ -112,7 +112,7 @@ class Pool:
         if on is self.housekeeping:  # nothing else is queued there, so this waits for no caller's work
             self._context.call(cu.cuStreamSynchronize, on.native)
         else:  # any stream outlasts a temporary
-            buffer.usage.note(Mark(on) if temporary else on.mark(), True)
+            buffer.usage.note(WorkMarker(on) if temporary else on.mark(), True)
         if capturing and not in_graph:
             self.keep_for_graph(buffer, stream)
         return buffer
@@ -158,7 +158,7 @@ class Pool:
             if self.native is None or not self._context.records_all_work:
                 self._context.call(cu.cuCtxSynchronize)
             else:
-                self._engine.retire(blocks, [Mark(self.housekeeping, CudaEvent(self._engine, None))])
+                self._engine.retire(blocks, [WorkMarker(self.housekeeping, CudaEvent(self._engine, None))])
 
     def _from_limbo(self) -> _Idle:
         blocks = []

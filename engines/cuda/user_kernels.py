@@ -12,11 +12,11 @@ from cuda.bindings import driver as cu
 from ...memory.errors import InvalidArguments
 from ...memory.storage import Buffer
 from ..gpu.kernels.code import THREADS
-from ..gpu.user_kernels import OPAQUE, Runtime, UserKernel
+from ..gpu.user_kernels import OPAQUE, KernelRuntime, UserKernel
 from . import compiler
 
 
-class CudaRuntime(Runtime):
+class CudaRuntime(KernelRuntime):
     def __init__(self, engine: Any) -> None:
         super().__init__(engine)
         self._context = context = engine.context

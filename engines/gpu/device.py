@@ -14,7 +14,7 @@ from ...primitives.planning.cost import GPU
 from ...primitives.planning.rows import Rows
 from ...primitives.scalar.expression import Program
 from ..engine import Engine
-from ..streams import Mark, Stream
+from ..streams import Stream, WorkMarker
 from .kernels.elementwise import KernelKey
 from .launcher import KernelLaunch, implementations, reductions
 from .reports import Reports
@@ -56,7 +56,7 @@ class DeviceEngine(Engine):
         super().__init__(index, implementations(self.kind))
         self._lists["reduction"] = (*reductions(self.kind), None)
         self._retired: collections.deque[tuple[list[Any], Any]] = collections.deque()
-        self._postponed: collections.deque[tuple[Any, list[Mark]]] = collections.deque()
+        self._postponed: collections.deque[tuple[Any, list[WorkMarker]]] = collections.deque()
 
     def prepare(self, kernel: KernelKey, work: list[Work]) -> KernelLaunch:
         """Compile `kernel`, to be launched over these boxes."""
@@ -97,7 +97,7 @@ class DeviceEngine(Engine):
     def settled_stream(self, buffers: Sequence[Buffer]) -> Stream | None:
         """The stream for work on these, if all their pending work is there, so that it needs no `submit`."""
         stream, *others = self.current_streams(
-            [(each.library, each.owner) for each in buffers if each.library]
+            [(each.adapter, each.owner) for each in buffers if each.adapter]
         )
         for buffer in buffers:
             if others or buffer.usage.sole != stream.handle:
@@ -135,7 +135,7 @@ class DeviceEngine(Engine):
         if arrays:
             self.retire(arrays, [mark])
 
-    def retire(self, owner: Any, marks: Iterable[Mark]) -> None:
+    def retire(self, owner: Any, marks: Iterable[WorkMarker]) -> None:
         """Keep a reference to `owner` until the work at these marks has ended."""
         self._postponed.append((owner, list(marks)))
         self.collect()

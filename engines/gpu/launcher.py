@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 from ...memory.symbolic import later, lazily
 from ...primitives.planning.plan import Stage
 from ..codegen.patterns import Pattern, decline_unless
-from ..engine import Generated
+from ..engine import GeneratedImplementation
 from ..launcher import Launcher
 from ..streams import Stream
 from .kernels.code import VECTOR_BYTES
@@ -87,20 +87,20 @@ def call_each(calls: Sequence[Callable[[Any], None]], stream: Any) -> None:
 
 
 @dataclass(frozen=True, repr=False)
-class _Gpu(Generated):
+class _Gpu(GeneratedImplementation):
     name: str
     pattern: Pattern | None  # what it is for; None takes everything
 
     def decline_stage(self, stage: Stage, engine: Any) -> str | None:
-        if any(program.has("call") for program, _ in stage.sweeps):
+        if any(program.has("call") for program, _ in stage.map_tasks):
             return "numba.vectorize compiles for the CPU alone; write the function with np.where"
-        lacks = (engine.lacks(program) for program, _ in (*stage.sweeps, *stage.folds))
+        lacks = (engine.lacks(program) for program, _ in (*stage.map_tasks, *stage.reduce_tasks))
         return next(filter(None, lacks), None) or decline_unless(self.pattern, stage)
 
     def compile(self, stage: Stage, engine: Any) -> Launcher:
         masks = [0] * len(stage.args)
-        folded = ((program, [rows.box for rows in every]) for program, every in stage.folds)
-        for program, boxes in (*stage.sweeps, *folded):
+        folded = ((program, [rows.box for rows in every]) for program, every in stage.reduce_tasks)
+        for program, boxes in (*stage.map_tasks, *folded):
             for box in boxes:
                 for operand, arg in zip(program.operands, box.args, strict=True):
                     masks[arg] = 0 if operand.is_scalar else VECTOR_BYTES - 1
@@ -109,7 +109,7 @@ class _Gpu(Generated):
         return later(GpuLauncher, shared, aligned, lazily(stage))
 
 
-def implementations(kind: str) -> tuple[Generated, ...]:
+def implementations(kind: str) -> tuple[GeneratedImplementation, ...]:
     """Fastest first. Nothing here computes on the host."""
     return (
         _Gpu(f"{kind}:vector", Pattern.CONTIGUOUS),
@@ -120,7 +120,7 @@ def implementations(kind: str) -> tuple[Generated, ...]:
     )
 
 
-def reductions(kind: str) -> tuple[Generated, ...]:
+def reductions(kind: str) -> tuple[GeneratedImplementation, ...]:
     return (
         _Gpu(f"{kind}:rows", Pattern.ROWS),
         _Gpu(f"{kind}:columns", Pattern.COLUMNS),

@@ -32,7 +32,7 @@ class Reports:
         system.at_fork(after_in_child=self._forget)
 
     def code_of(self, error: Callable[[int, int], Exception]) -> int:
-        """Return the number, which is never 0, by which a kernel names the error of a `Limit`."""
+        """Return the number, which is never 0, by which a kernel names the error of a `RangeLimit`."""
         with self._lock:
             return self._codes.setdefault(error, len(self._codes) + 1)
 

@@ -25,7 +25,7 @@ _IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 class UserKernel:
     """A built kernel and its arguments. Each `build_kernel` gives one with arguments of its own."""
 
-    def __init__(self, runtime: Runtime, name: str, built: Any) -> None:
+    def __init__(self, runtime: KernelRuntime, name: str, built: Any) -> None:
         self.runtime, self.name = runtime, name
         self.native, self.kinds, self.max_work_group_size = built
         self.args: list[Any] = [None] * len(self.kinds)
@@ -44,7 +44,7 @@ class UserKernel:
             self.set_arg(index, value)
 
 
-class Runtime:
+class KernelRuntime:
     """`engine.runtime`: builds and runs kernels from source, on the engine's memory and streams."""
 
     max_work_group_size: int
@@ -104,8 +104,8 @@ class Runtime:
             group = self._checked_group(kernel, whole, _range(local_range, "local"))
         for buffer in buffers:
             if buffer.lease is not None:
-                buffer.library.verify((buffer.lease,))
-        lenders = [(buffer.library, buffer.owner) for buffer in buffers if buffer.library]
+                buffer.adapter.verify((buffer.lease,))
+        lenders = [(buffer.adapter, buffer.owner) for buffer in buffers if buffer.adapter]
         stream, *others = (
             self.engine.current_streams(lenders) if stream is None else [self.engine.as_stream(stream)]
         )

@@ -16,7 +16,7 @@ from ...primitives.descriptors.operations import Reorder
 from ..calls.arguments import Arguments
 from ..calls.compiled import CompiledCall
 from ..executable import Executable
-from ..gpu.user_kernels import IMAGE, OPAQUE, POINTER, Runtime, UserKernel
+from ..gpu.user_kernels import IMAGE, OPAQUE, POINTER, KernelRuntime, UserKernel
 from ..transfer import across_engines
 from .driver import translated
 from .launch import Kernels, build
@@ -62,7 +62,7 @@ class _StagingCall(CompiledCall):
         return transfer or arguments.engine(devices, self._engine).implement(op)
 
 
-class OpenClRuntime(Runtime):
+class OpenClRuntime(KernelRuntime):
     def __init__(self, engine: Any) -> None:
         super().__init__(engine)
         self._staging_call = _StagingCall(engine)

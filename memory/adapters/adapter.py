@@ -15,7 +15,7 @@ Inspected = tuple[Any, tuple[int, ...], tuple[int, ...], int, Any]
 Allocator = Callable[[], tuple[Any, int]]  # gives a new array and its address
 
 
-class Queue(NamedTuple):
+class CallerStream(NamedTuple):
     """A caller's CUDA stream."""
 
     handle: int
@@ -78,13 +78,13 @@ class Adapter:
         """`memory` as an array of the same kind as `like`."""
         return memory
 
-    def current_stream(self, index: int, holder: Any = None) -> Queue:
+    def current_stream(self, index: int, holder: Any = None) -> CallerStream:
         """The stream that the caller is working on, on one GPU."""
         return DEFAULT_STREAM
 
-    def as_stream(self, stream: Any, index: int) -> Queue | None:
+    def as_stream(self, stream: Any, index: int) -> CallerStream | None:
         """`stream`, if it is one of this library's."""
         return None
 
 
-DEFAULT_STREAM = Queue(0)
+DEFAULT_STREAM = CallerStream(0)

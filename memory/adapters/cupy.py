@@ -12,10 +12,10 @@ from ..dlpack import Device
 from ..dtypes import array_type
 from ..errors import InvalidArguments, OutOfMemory
 from ..symbolic import later
-from .adapter import DEFAULT_STREAM, Adapter, Allocator, Inspected, Queue
+from .adapter import DEFAULT_STREAM, Adapter, Allocator, CallerStream, Inspected
 
 
-class CuPy(Adapter):
+class CuPyAdapter(Adapter):
     def __init__(self) -> None:
         self.cupy = sys.modules["cupy"]
 
@@ -40,15 +40,15 @@ class CuPy(Adapter):
                 raise OutOfMemory(str(error)) from None
             return self.cupy.ndarray(shape, dtype, storage, strides), storage.ptr
 
-    def current_stream(self, index: int, holder: Any = None) -> Queue:
+    def current_stream(self, index: int, holder: Any = None) -> CallerStream:
         stream = self.cupy.cuda.get_current_stream(index)
         return self._queue(stream) if stream.ptr else DEFAULT_STREAM
 
-    def as_stream(self, stream: Any, index: int) -> Queue | None:
+    def as_stream(self, stream: Any, index: int) -> CallerStream | None:
         kinds = self.cupy.cuda.Stream, self.cupy.cuda.ExternalStream
         return self._queue(stream) if isinstance(stream, kinds) else None
 
-    def _queue(self, stream: Any) -> Queue:
+    def _queue(self, stream: Any) -> CallerStream:
         """A stream lives as long as its object, unless it is another library's or the per-thread one."""
         owns = type(stream) is self.cupy.cuda.Stream and getattr(stream, "_foreign_stream_ref", None) is None
-        return Queue(stream.ptr, owns, stream)
+        return CallerStream(stream.ptr, owns, stream)

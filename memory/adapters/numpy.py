@@ -18,7 +18,7 @@ from ..symbolic import later
 from .adapter import Adapter, Allocator, Inspected
 
 
-class NumPy(Adapter):
+class NumPyAdapter(Adapter):
     inline = """
         if v#.dtype is not kind# and v#.dtype != kind#: return None
         shape#, strides#, w# = v#.shape, v#.strides, DATA_POINTERS[id(v#) >> 3]"""
@@ -49,7 +49,7 @@ def _empty(shape: Any, dtype: Any, strides: Any, nbytes: int) -> tuple[Any, int]
     return array, DATA_POINTERS[id(array) >> 3]
 
 
-class NumPyScalar(NumPy):
+class NumPyScalarAdapter(NumPyAdapter):
     inline, inline_claim, inline_names = Adapter.inline, Adapter.inline_claim, Adapter.inline_names
 
     def inspect(self, array: Any) -> Inspected:

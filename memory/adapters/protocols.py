@@ -13,7 +13,7 @@ from ..desc import MemoryDesc, placed
 from ..dtypes import array_type
 from ..errors import InvalidArguments
 from ..storage import Memory
-from .adapter import DEFAULT_STREAM, Adapter, Inspected, Queue
+from .adapter import DEFAULT_STREAM, Adapter, CallerStream, Inspected
 
 
 def _strided(shape: Sequence[int], dtype: Any, strides: Sequence[int]) -> MemoryDesc:
@@ -21,7 +21,7 @@ def _strided(shape: Sequence[int], dtype: Any, strides: Sequence[int]) -> Memory
     return placed(shape, dtype, strides) if strides else MemoryDesc(shape, dtype)
 
 
-class DLPack(Adapter):
+class DLPackAdapter(Adapter):
     stream_ordered = False
 
     def inspect(self, array: Any) -> Inspected:
@@ -48,7 +48,7 @@ class DLPack(Adapter):
             raise InvalidArguments(f"a {type(like).__name__} cannot hold {memory.desc}: {error}") from error
 
 
-class Jax(DLPack):
+class JaxAdapter(DLPackAdapter):
     def __init__(self) -> None:
         self.jax = sys.modules["jax"]
 
@@ -75,7 +75,7 @@ class Jax(DLPack):
         return self.jax.numpy.from_dlpack(memory)
 
 
-class CudaArray(Adapter):
+class CudaArrayAdapter(Adapter):
     """Anything with `__cuda_array_interface__`, such as Numba's device arrays. The holder includes that."""
 
     stream_ordered = False
@@ -108,6 +108,6 @@ class CudaArray(Adapter):
     def is_readonly(self, holder: Any) -> bool:
         return bool(holder[1]["data"][1])
 
-    def current_stream(self, index: int, holder: Any = None) -> Queue:
+    def current_stream(self, index: int, holder: Any = None) -> CallerStream:
         handle = holder[1].get("stream")
-        return Queue(handle, False) if handle else DEFAULT_STREAM
+        return CallerStream(handle, False) if handle else DEFAULT_STREAM

@@ -11,17 +11,17 @@ from typing import Any
 from ..desc import MemoryDesc, placed, retyped
 from ..dlpack import HOST, Device
 from ..dtypes import U8, data_type
-from ..errors import InvalidArguments, OutOfMemory, Recording, Unimplemented
+from ..errors import InvalidArguments, OutOfMemory, TracerActive, Unimplemented
 from ..symbolic import later
 from ..system import ask_for_huge_pages
 from . import torch_internals
-from .adapter import Adapter, Allocator, Inspected, Queue
+from .adapter import Adapter, Allocator, CallerStream, Inspected
 from .torch_internals import IN_A_DUAL_LEVEL
 
 LARGE_BYTES = 4 << 20
 
 
-class Torch(Adapter):
+class TorchAdapter(Adapter):
     inline_before = f"""
         recorded = dispatch_modes() or has_override(v#) or is_tracing() or {IN_A_DUAL_LEVEL}"""
     inline = """
@@ -41,7 +41,7 @@ class Torch(Adapter):
         self._dispatch_modes = torch_internals.count_dispatch_modes
         self._has_override = torch.overrides.has_torch_function_unary
         self._is_tracing = torch_internals.is_jit_tracing
-        self._queues: dict[int, Queue] = {}
+        self._queues: dict[int, CallerStream] = {}
 
     def inline_names(self, kind: Any) -> dict[str, Any]:
         return {
@@ -106,10 +106,10 @@ class Torch(Adapter):
         if self._dispatch_modes() or self._has_override(tensor):
             keys = torch_internals.DispatchModeKey
             if torch_internals.dispatch_mode(keys.FAKE) or torch_internals.dispatch_mode(keys.FUNCTIONAL):
-                raise Recording("PyTorch is using fake or functional tensors, which have no data")
+                raise TracerActive("PyTorch is using fake or functional tensors, which have no data")
             tracing = sys.modules.get("torch.fx.experimental.proxy_tensor")
             if tracing and tracing.get_proxy_mode():
-                raise Recording("make_fx or torch.export is tracing, and would not record this call")
+                raise TracerActive("make_fx or torch.export is tracing, and would not record this call")
         if self._is_tracing():
             raise Unimplemented("torch.jit.trace is tracing, and would not record this call")
         if (
@@ -188,12 +188,12 @@ class Torch(Adapter):
             ask_for_huge_pages(address, tensor.nbytes)
         return tensor, address
 
-    def current_stream(self, index: int, holder: Any = None) -> Queue:
+    def current_stream(self, index: int, holder: Any = None) -> CallerStream:
         # The public torch.cuda.current_stream() takes as long as a whole launch.
         handle = torch_internals.current_raw_stream(index)
         return self._queues.get(handle) or self._queue(self.torch.cuda.current_stream(index))
 
-    def as_stream(self, stream: Any, index: int) -> Queue | None:
+    def as_stream(self, stream: Any, index: int) -> CallerStream | None:
         if not isinstance(stream, self.torch.Stream):
             return None
         if stream.device != self.torch.device("cuda", index):
@@ -201,12 +201,12 @@ class Torch(Adapter):
         fields = {name: getattr(stream, name) for name in ("stream_id", "device_index", "device_type")}
         return self._queue(self.torch.cuda.Stream(**fields))
 
-    def _queue(self, stream: Any) -> Queue:
+    def _queue(self, stream: Any) -> CallerStream:
         """PyTorch never destroys its own streams. The id of an external one is its handle."""
         handle = stream.cuda_stream
         if handle and stream.stream_id == handle:
-            return Queue(handle, False)
-        return self._queues.setdefault(handle, Queue(handle))
+            return CallerStream(handle, False)
+        return self._queues.setdefault(handle, CallerStream(handle))
 
 
 @functools.lru_cache(maxsize=256)

@@ -11,7 +11,7 @@ from ...memory.errors import InvalidArguments
 from ...memory.lazy import cached_property
 from ..graph.promotion import spec_of
 from ..ops import GraphBuilder, GraphValue
-from ..ops.results import NATURAL, Wanted, resolve, type_of
+from ..ops.results import NATURAL, ResultOptions, resolve, type_of
 from ..planning import planner
 from ..planning.plan import Plan, accumulating
 from .attributes import Attr, DescOrNumber, Record, settle
@@ -41,7 +41,7 @@ class Operation(Record):
 
     def _settle(self, **fields: Any) -> None:
         """Store the checked form of some fields, and build the graph, which validates the whole."""
-        if not isinstance(self.dst, MemoryDesc | Wanted | None):
+        if not isinstance(self.dst, MemoryDesc | ResultOptions | None):
             raise InvalidArguments(f"dst must be a MemoryDesc or None, not {self.dst!r}")
         if not isinstance(self.attr, Attr | None):
             raise InvalidArguments(f"attr must be a tw.Attr, not {self.attr!r}")
@@ -101,7 +101,7 @@ class Operation(Record):
         count = len(self._operands_in(self._source_fields + self._parameter_fields))
         return add_with_attr(self._add, values[:count], self.attr, values[count:], wanted)
 
-    def _add(self, values: Iterator[GraphValue], wanted: Wanted) -> GraphValue:
+    def _add(self, values: Iterator[GraphValue], wanted: ResultOptions) -> GraphValue:
         """Call the function of `ops`, with the next value of a graph in place of each operand."""
         arguments = self.__getstate__()
         del arguments["dst"], arguments["attr"]

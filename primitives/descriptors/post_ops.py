@@ -11,22 +11,22 @@ from ...memory.desc import MemoryDesc
 from ...memory.dtypes import F32, F64, S8, DataType
 from ...memory.errors import InvalidArguments
 from .. import ops
-from ..graph.pointwise import Move, Pointwise
-from ..ops import GraphValue, Wanted
+from ..graph.pointwise import Convert, Pointwise
+from ..ops import GraphValue, ResultOptions
 from ..ops.elementwise import without_none
 from ..ops.tensor import T, first_tensor
 from .attributes import Attr, DescOrNumber, PostOp, Scale
 
 
 @dataclass(frozen=True)
-class _Unrounded(Wanted):
+class _Unrounded(ResultOptions):
     """What is asked of a step that others follow. `dtype` is the type of the very last result."""
 
     step_type: DataType | None = None
 
     def add(self, node: Pointwise, *operands: T | float) -> T:
         first = first_tensor(*operands)
-        if type(node) is Move:  # It would only round.
+        if type(node) is Convert:  # It would only round.
             return first
         carry = None if node.wraps else first.carry
         node = dataclasses.replace(node, dtype=self.step_type or node.dtype, carry=carry)
@@ -46,14 +46,14 @@ def operands_of(attr: Attr) -> list[DescOrNumber]:
     return without_none([operand for step in steps for operand in _operands_of_step(step)])
 
 
-def working_type(operands: Sequence[DescOrNumber], wanted: Wanted) -> DataType:
+def working_type(operands: Sequence[DescOrNumber], wanted: ResultOptions) -> DataType:
     """Return the type in which floats pass from one step to the next."""
     types = [operand.dtype.canonical for operand in operands if isinstance(operand, MemoryDesc)]
     return F64 if F64 in (wanted.dtype, *types) else F32
 
 
 def _add_post_op(
-    post_op: PostOp, result: GraphValue, operands: Sequence[Any], dst: GraphValue, wanted: Wanted
+    post_op: PostOp, result: GraphValue, operands: Sequence[Any], dst: GraphValue, wanted: ResultOptions
 ) -> GraphValue:
     if post_op.kind == "eltwise":
         return ops.unary(post_op.name, result, *operands, wanted=wanted)
@@ -66,11 +66,11 @@ def _add_post_op(
 
 
 def add_with_attr(
-    add_operation: Callable[[Iterator[GraphValue], Wanted], GraphValue],
+    add_operation: Callable[[Iterator[GraphValue], ResultOptions], GraphValue],
     operands: Sequence[GraphValue],
     attr: Attr,
     attr_operands: Sequence[GraphValue],
-    wanted: Wanted,
+    wanted: ResultOptions,
 ) -> GraphValue:
     """Add an operation with the steps around it, and round only the last result.
 
@@ -104,4 +104,4 @@ def add_with_attr(
     if attr.dst is None:
         return ops.convert(result, dtype or natural)
     axis, block = attr.dst.axis, attr.dst.block
-    return ops.quantize(result, *values_of(attr.dst), axis=axis, block=block, wanted=Wanted(dtype))
+    return ops.quantize(result, *values_of(attr.dst), axis=axis, block=block, wanted=ResultOptions(dtype))

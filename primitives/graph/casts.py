@@ -8,8 +8,8 @@ from ...memory.dtypes import BOOL, U32, U64
 from ..scalar.elements import Element, Source, stored
 from ..scalar.expression import Operand, select
 from .indexing import Index, aligned
-from .node import Info, Mode
-from .pointwise import Move, Pointwise, ShapeAndMaps
+from .node import ComputeMode, ValueInfo
+from .pointwise import Convert, Pointwise, ShapeAndMaps
 
 
 class Reinterpret(Pointwise):
@@ -21,7 +21,7 @@ class Reinterpret(Pointwise):
     def narrows(self) -> bool:
         return True
 
-    def lower(self, mode: Mode, *inputs: Source) -> Element:
+    def lower(self, mode: ComputeMode, *inputs: Source) -> Element:
         return stored(inputs[0].exact().bits, mode.result)
 
 
@@ -34,7 +34,7 @@ class Truncate(Pointwise):
 
     kind = "cast"
 
-    def lower(self, mode: Mode, *inputs: Source) -> Element:
+    def lower(self, mode: ComputeMode, *inputs: Source) -> Element:
         x, dtype = inputs[0].exact(), mode.result
         assert not dtype.is_float and dtype is not BOOL
         value = x.value
@@ -49,7 +49,7 @@ class Truncate(Pointwise):
         return stored(value & 0xF if dtype.is_packed else value, dtype)
 
 
-class Alias(Move):
+class Alias(Convert):
     """Its first input, which is computed to hold the bytes of its second as a type of another size.
 
     The planner reads those bytes in place of it, where they lie in a row.
@@ -57,9 +57,9 @@ class Alias(Move):
 
     kind = "view"
 
-    def _sources(self, inputs: Sequence[Info]) -> Sequence[Info]:
+    def _sources(self, inputs: Sequence[ValueInfo]) -> Sequence[ValueInfo]:
         return inputs[:1]
 
-    def _geometry(self, inputs: Sequence[Info]) -> ShapeAndMaps:
+    def _geometry(self, inputs: Sequence[ValueInfo]) -> ShapeAndMaps:
         rank = len(inputs[0].shape)
         return inputs[0].shape, [aligned(rank, rank), (Index(),) * rank]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ...memory.dtypes import BOOL
 from ...memory.errors import InvalidArguments, OutOfRange
-from .node import Info, Limit, Mode, Node
+from .node import ComputeMode, Node, RangeLimit, ValueInfo
 
 
 @dataclass(frozen=True)
@@ -20,28 +20,28 @@ class _Unmet:
         return InvalidArguments(self.message)
 
 
-class Masks(Node):
+class AssertMaskShape(Node):
     """That its second input has the shape of its first from `axis` on."""
 
     kind = "check"
     axis: int
 
-    def infer(self, inputs: Sequence[Info]) -> Info:
+    def infer(self, inputs: Sequence[ValueInfo]) -> ValueInfo:
         shape, mask = inputs[0].shape, inputs[1].shape
         if shape[self.axis : self.axis + len(mask)] != mask:
             raise OutOfRange(f"a mask of shape {mask} does not match {shape} at axis {self.axis}")
-        return Info((), BOOL, Mode(BOOL), "")
+        return ValueInfo((), BOOL, ComputeMode(BOOL), "")
 
 
-class Demand(Node):
+class AssertAll(Node):
     """That all of its input, which is of bools, be true."""
 
     kind = "check"
     message: str
     on_gpus: bool = True
 
-    def infer(self, inputs: Sequence[Info]) -> Info:
-        return Info((), BOOL, Mode(BOOL), "")
+    def infer(self, inputs: Sequence[ValueInfo]) -> ValueInfo:
+        return ValueInfo((), BOOL, ComputeMode(BOOL), "")
 
-    def limits(self, inputs: Sequence[Info]) -> Sequence[Limit]:
-        return [Limit(0, 1, 1, _Unmet(self.message), self.on_gpus)]
+    def limits(self, inputs: Sequence[ValueInfo]) -> Sequence[RangeLimit]:
+        return [RangeLimit(0, 1, 1, _Unmet(self.message), self.on_gpus)]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from ...memory.desc import MemoryDesc
 from ...memory.errors import InvalidArguments
 from ...memory.symbolic import fixed
-from .node import Info, Node, input_info
+from .node import Node, ValueInfo, input_info
 
 
 class Custom(Node):
@@ -22,7 +22,7 @@ class Custom(Node):
     def label(self) -> str:
         return self.name
 
-    def infer(self, inputs: Sequence[Info]) -> Info:
+    def infer(self, inputs: Sequence[ValueInfo]) -> ValueInfo:
         desc = self.describe(*(fixed(info.desc) for info in inputs if not info.is_scalar))
         if not isinstance(desc, MemoryDesc):
             raise InvalidArguments(f"the shape inference of {self.name} gave {desc!r}, not a MemoryDesc")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from .node import Info, Input, Node, Spec, input_info
+from .node import Input, Node, Spec, ValueInfo, input_info
 
 
 class Dataflow:
@@ -13,7 +13,7 @@ class Dataflow:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self.sources: list[tuple[int, ...]] = []
-        self.infos: list[Info] = []
+        self.infos: list[ValueInfo] = []
         self.inputs: dict[int, Spec] = {}
         self._numbers: dict[tuple[Node, tuple[int, ...]], int] = {}  # of the values that `add` may give again
 
@@ -34,7 +34,7 @@ class Dataflow:
         """Add a node as the last value, even if there is an equal one. A pass that copies a graph uses it."""
         return self._append(node, sources, node.infer([self.infos[source] for source in sources]))
 
-    def _append(self, node: Node, sources: tuple[int, ...], info: Info) -> int:
+    def _append(self, node: Node, sources: tuple[int, ...], info: ValueInfo) -> int:
         self.nodes.append(node)
         self.sources.append(sources)
         self.infos.append(info)
@@ -78,7 +78,7 @@ class Dataflow:
         for number, (node, info) in enumerate(zip(self.nodes, self.infos, strict=True)):
             words = [node.name] if isinstance(node, Input) else [f"%{n}" for n in self.sources[number]]
             words += [f"{k}={v}" for k in ("axis", "block") if (v := getattr(node, k, None)) is not None]
-            result = "number" if info.is_scalar else f"{info.held}{list(info.shape)} {info.layout}"
+            result = "number" if info.is_scalar else f"{info.compute_type}{list(info.shape)} {info.layout}"
             lines.append(f"%{number} = {node.label}({', '.join(words)}): {result}")
         return "\n".join([*lines, "return " + ", ".join(f"%{number}" for number in outputs)])
 

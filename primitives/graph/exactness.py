@@ -24,11 +24,19 @@ from .casts import Truncate
 from .catalogued import BinaryFunction, CatalogueNode
 from .dataflow import Dataflow
 from .node import Input, Node
-from .overflows import MASKS, Fits, Flag, Lost, TotalFlag, Wrapping, can_wrap
-from .pointwise import Move, Pointwise, WeightedSum, Where
+from .overflows import (
+    MASKS,
+    AssertNoOverflow,
+    ConversionOverflowFlag,
+    OverflowFlag,
+    ReductionOverflowFlag,
+    WrappingStep,
+    can_wrap,
+)
+from .pointwise import Convert, Pointwise, WeightedSum, Where
 from .ranges import is_carried, moved_positions, ranges_of
 from .reductions import Reduce
-from .rewritten import Rewritten
+from .rewritten import RewrittenGraph
 from .views import ViewNode
 
 # Functions whose low bits depend only on those of all their operands, or of the first.
@@ -89,7 +97,7 @@ class _Uses:
 
     def _keeps_carrier(self, number: int, position: int) -> bool:
         infos = self._flow.infos
-        return infos[self._flow.sources[number][position]].held is infos[number].held
+        return infos[self._flow.sources[number][position]].compute_type is infos[number].compute_type
 
     def _passes_low_bits(self, number: int, position: int) -> bool:
         """Return whether the low bits of a carried value need only those of this input."""
@@ -100,7 +108,7 @@ class _Uses:
             return node.name in ("sum", "prod")
         if isinstance(node, Where):
             return position > 0 and number not in self.overflowing and self._keeps_carrier(number, position)
-        if isinstance(node, ViewNode) or type(node) is Move:
+        if isinstance(node, ViewNode) or type(node) is Convert:
             return self._keeps_carrier(number, position)
         return isinstance(node, WeightedSum)
 
@@ -116,7 +124,7 @@ class _Uses:
         node, sources, held = (
             self._flow.nodes[number],
             self._flow.sources[number],
-            self._flow.infos[number].held,
+            self._flow.infos[number].compute_type,
         )
         if held.is_float or held is BOOL:
             return False
@@ -138,7 +146,7 @@ class _Uses:
 
     def of_conversion(self, source: int, dtype: DataType) -> _Use:
         """Return what a result or an `astype` needs. A float needs the value, however large."""
-        node, held = self._flow.nodes[source], self._flow.infos[source].held
+        node, held = self._flow.nodes[source], self._flow.infos[source].compute_type
         if dtype.is_float or source not in self.doubtful:
             return _Use.EXACT
         if holds(held, (-1, 1) if dtype is BOOL else dtype.bounds):
@@ -153,8 +161,10 @@ class _Uses:
         if self._takes_low_bits(number, position):
             return _Use.LOW_BITS
         if not self._is_carried(number):
-            converts = type(node) is Move
-            return self.of_conversion(source, self._flow.infos[number].held) if converts else _Use.EXACT
+            converts = type(node) is Convert
+            return (
+                self.of_conversion(source, self._flow.infos[number].compute_type) if converts else _Use.EXACT
+            )
         if (
             number in self.doubtful
             and form is _IntegerForm.WRAPPED
@@ -197,11 +207,15 @@ class _ExactRewriter:
 
     def read(self, source: int, use: _Use) -> int:
         if use is _Use.EXACT and source in self._flags:
-            self.flow.append(Fits(), self._flags[source])
+            self.flow.append(AssertNoOverflow(), self._flags[source])
         return self._values[source, self._uses.form_for(source, use)]
 
     def add(self, number: int, form: _IntegerForm) -> None:
-        node, sources, held = self._old.nodes[number], self._old.sources[number], self._old.infos[number].held
+        node, sources, held = (
+            self._old.nodes[number],
+            self._old.sources[number],
+            self._old.infos[number].compute_type,
+        )
         uses = [self._uses.of_input(number, form, position) for position in range(len(sources))]
         inputs = list(map(self.read, sources, uses))
         if isinstance(node, Input):
@@ -236,14 +250,17 @@ class _ExactRewriter:
         assert isinstance(node, Pointwise)
         add = self.flow.add
         if carrier and not can_wrap(node):  # it picks from an s64 and a u64, so one of those holds its value
-            add(Fits(), add(Lost(carrier), self._in_other_carrier(node, carrier, inputs)))
+            add(
+                AssertNoOverflow(),
+                add(ConversionOverflowFlag(carrier), self._in_other_carrier(node, carrier, inputs)),
+            )
             return add(node, *inputs), None
         if not carrier and not flags:
             return add(node, *inputs), None
-        if isinstance(node, Move):
+        if isinstance(node, Convert):
             return add(node, *inputs), add(node, flags[0])
-        value = add(Wrapping(node) if can_wrap(node) else node, *inputs)
-        return value, add(Flag(node, carrier, tuple(flags)), *inputs, *flags.values())
+        value = add(WrappingStep(node) if can_wrap(node) else node, *inputs)
+        return value, add(OverflowFlag(node, carrier, tuple(flags)), *inputs, *flags.values())
 
     def _wrapped_total(
         self, node: Reduce, carrier: DataType | None, source: int, inherited: int | None
@@ -251,7 +268,10 @@ class _ExactRewriter:
         add, flags = self.flow.add, []
         if carrier:
             flags.append(
-                add(TotalFlag(node.name, node.axis, node.keepdims, node.block, carrier=carrier), source)
+                add(
+                    ReductionOverflowFlag(node.name, node.axis, node.keepdims, node.block, carrier=carrier),
+                    source,
+                )
             )
         if inherited is not None:
             flags.append(add(replace(node, name="any"), inherited))
@@ -259,13 +279,13 @@ class _ExactRewriter:
         if node.name in ("sum", "prod"):
             return add(replace(node, name=f"wrapping_{node.name}"), source), flag
         if flag is not None:
-            add(Fits(), flag)
+            add(AssertNoOverflow(), flag)
         return add(node, source), None
 
 
-def with_exact_integers(flow: Dataflow, outputs: Sequence[tuple[int, MemoryDesc]]) -> Rewritten:
+def with_exact_integers(flow: Dataflow, outputs: Sequence[tuple[int, MemoryDesc]]) -> RewrittenGraph:
     """Return a graph with the same inputs and results, in which no intermediate saturates unnoticed."""
-    unchanged = Rewritten(flow, outputs, range(len(flow.nodes)))
+    unchanged = RewrittenGraph(flow, outputs, range(len(flow.nodes)))
     if not any(map(is_carried, flow.nodes, flow.infos)):
         return unchanged
     uses = _Uses(flow)
@@ -280,4 +300,4 @@ def with_exact_integers(flow: Dataflow, outputs: Sequence[tuple[int, MemoryDesc]
         origins += [number] * (len(rewriter.flow.nodes) - len(origins))
     results = [(rewriter.read(node, uses.of_conversion(node, desc.dtype)), desc) for node, desc in outputs]
     origins += [len(flow.nodes) - 1] * (len(rewriter.flow.nodes) - len(origins))
-    return Rewritten(rewriter.flow, results, origins)
+    return RewrittenGraph(rewriter.flow, results, origins)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ...memory.dtypes import DataType
 from ..scalar.elements import Element, Source, stored
-from .node import Mode
+from .node import ComputeMode
 from .pointwise import Pointwise, broadcasting
 
 
@@ -37,7 +37,7 @@ class ForeignCall(Pointwise):
     def narrows(self) -> bool:
         return True
 
-    def lower(self, mode: Mode, *inputs: Source) -> Element:
+    def lower(self, mode: ComputeMode, *inputs: Source) -> Element:
         elements = [x.to(dtype) for x, dtype in zip(inputs, self.function.parameters, strict=True)]
         args, dtype = [x.value if x.dtype.is_float else x.bits for x in elements], self.function.result
         result = args[0].builder.apply(

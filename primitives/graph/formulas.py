@@ -11,7 +11,7 @@ from ..scalar.elements import Element, Source, floating
 from ..scalar.expression import Value, fma
 from .axes import Axes, checked_axes
 from .indexing import aligned, along
-from .node import Info, Mode
+from .node import ComputeMode, ValueInfo
 from .pointwise import Pointwise, ShapeAndMaps, broadcasting
 
 
@@ -23,7 +23,7 @@ def floating_type(dtype: DataType) -> DataType:
 class FloatingNode(Pointwise):
     """It has the type of its first input, or f32 for an integer."""
 
-    def _type(self, sources: Sequence[Info]) -> DataType:
+    def _type(self, sources: Sequence[ValueInfo]) -> DataType:
         return floating_type(sources[0].dtype)
 
     def _is_exact(self, dtype: DataType, held: Sequence[DataType]) -> bool:
@@ -42,7 +42,7 @@ class Formula(FloatingNode):
     def label(self) -> str:
         return self.name
 
-    def lower(self, mode: Mode, *inputs: Source) -> Element:
+    def lower(self, mode: ComputeMode, *inputs: Source) -> Element:
         return floating(self.function(*(x.real(mode.real) for x in inputs), *self.options))
 
 
@@ -56,7 +56,7 @@ class Affine(FloatingNode):
     def label(self) -> str:
         return self.name
 
-    def _geometry(self, inputs: Sequence[Info]) -> ShapeAndMaps:
+    def _geometry(self, inputs: Sequence[ValueInfo]) -> ShapeAndMaps:
         shape, rank = inputs[0].shape, len(inputs[0].shape)
         axes, maps = checked_axes(self.axis, rank), [aligned(rank, rank)]
         names = (name for name, there in zip(("weight", "bias"), self.given, strict=True) if there)
@@ -70,7 +70,7 @@ class Affine(FloatingNode):
             maps.append(tuple(map(along, dims)))
         return shape, maps
 
-    def lower(self, mode: Mode, *inputs: Source) -> Element:
+    def lower(self, mode: ComputeMode, *inputs: Source) -> Element:
         x = inputs[0].real(mode.real)
         weight, bias = (
             None if term is None else term.real(mode.real) for term in self._parameters(inputs[1:])

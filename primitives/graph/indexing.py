@@ -158,17 +158,17 @@ def block_map(block: Sequence[int]) -> IndexMap:
     return tuple(Index() if size == WHOLE else along(dim) // size for dim, size in enumerate(block))
 
 
-class Frame(NamedTuple):
+class Domain(NamedTuple):
     """A shape cut into blocks. Each is a row: the elements that one result of a reduction is made from."""
 
     shape: tuple[int, ...]
     block: tuple[int, ...]
 
     @staticmethod
-    def of(shape: tuple[int, ...], block: Sequence[int]) -> Frame:
+    def of(shape: tuple[int, ...], block: Sequence[int]) -> Domain:
         """Two that have the same rows are equal."""
         pairs = zip(shape, block, strict=True)
-        return Frame(shape, tuple(1 if b == 1 or n == 1 else WHOLE if 0 < n <= b else b for n, b in pairs))
+        return Domain(shape, tuple(1 if b == 1 or n == 1 else WHOLE if 0 < n <= b else b for n, b in pairs))
 
     @property
     def is_empty(self) -> bool:

@@ -10,20 +10,20 @@ from ...memory.errors import InvalidArguments
 from ..scalar.elements import Element, Source, stored
 from .axes import broadcast, checked_axis
 from .indexing import Index, aligned, along
-from .node import Info, Mode, Node, Seams, Shape
-from .pointwise import Move, ShapeAndMaps
+from .node import ComputeMode, Node, Seams, Shape, ValueInfo
+from .pointwise import Convert, ShapeAndMaps
 from .views import Key, spelled_key
 
 
-class Join(Move):
+class Join(Convert):
     kind = "concat"
     axis: int
 
-    def infer(self, inputs: Sequence[Info]) -> Info:
+    def infer(self, inputs: Sequence[ValueInfo]) -> ValueInfo:
         info, axis = super().infer(inputs), self.axis % len(inputs[0].shape)
         return info._replace(seams=(Seams(along(axis), tuple(-at[axis].start for at in info.maps[1:])),))
 
-    def _geometry(self, inputs: Sequence[Info]) -> ShapeAndMaps:
+    def _geometry(self, inputs: Sequence[ValueInfo]) -> ShapeAndMaps:
         first = inputs[0].shape
         axis, same = checked_axis(self.axis, len(first)), aligned(len(first), len(first))
         for index, (shape, *_) in enumerate(inputs):
@@ -39,32 +39,32 @@ class Join(Move):
         maps = [(*same[:axis], same[axis] + -start, *same[axis + 1 :]) for start in starts]
         return (*first[:axis], end, *first[axis + 1 :]), maps
 
-    def _layout(self, shape: Shape, sources: Sequence[Info]) -> str | None:
+    def _layout(self, shape: Shape, sources: Sequence[ValueInfo]) -> str | None:
         return sources[0].layout
 
     def pick(self, intervals: Iterator[int]) -> int:
         return next(intervals)
 
-    def cost(self, info: Info, inputs: Sequence[Info]) -> int:
+    def cost(self, info: ValueInfo, inputs: Sequence[ValueInfo]) -> int:
         return 4
 
 
-class _Framed(Move):
+class _Framed(Convert):
     """One input where every index is between its two seams, and the other elsewhere, in the first's type."""
 
     def _seams(self, shape: Shape) -> Iterator[Seams]:
         raise NotImplementedError
 
-    def infer(self, inputs: Sequence[Info]) -> Info:
+    def infer(self, inputs: Sequence[ValueInfo]) -> ValueInfo:
         return super().infer(inputs)._replace(seams=(*self._seams(inputs[0].shape), Seams(Index(), (0, 1))))
 
-    def _type(self, sources: Sequence[Info]) -> DataType:
+    def _type(self, sources: Sequence[ValueInfo]) -> DataType:
         return sources[0].dtype
 
-    def _layout(self, shape: Shape, sources: Sequence[Info]) -> str | None:
+    def _layout(self, shape: Shape, sources: Sequence[ValueInfo]) -> str | None:
         return sources[0].layout
 
-    def cost(self, info: Info, inputs: Sequence[Info]) -> int:
+    def cost(self, info: ValueInfo, inputs: Sequence[ValueInfo]) -> int:
         return 1
 
 
@@ -74,7 +74,7 @@ class Pad(_Framed):
     kind = "pad"
     widths: tuple[tuple[int, int], ...]
 
-    def _geometry(self, inputs: Sequence[Info]) -> ShapeAndMaps:
+    def _geometry(self, inputs: Sequence[ValueInfo]) -> ShapeAndMaps:
         if inputs[1].shape or len(inputs[0].shape) != len(self.widths):
             raise InvalidArguments(f"cannot pad {inputs[0].shape} by {self.widths} with {inputs[1].shape}")
         shape = tuple(low + n + high for n, (low, high) in zip(inputs[0].shape, self.widths, strict=True))
@@ -93,7 +93,7 @@ class Overlay(_Framed):
     kind = "assign"
     key: Key
 
-    def _geometry(self, inputs: Sequence[Info]) -> ShapeAndMaps:
+    def _geometry(self, inputs: Sequence[ValueInfo]) -> ShapeAndMaps:
         shape, patch = inputs[0].shape, inputs[1].shape
         region, at = [], []
         for dim, first, extent, step in spelled_key(self.key, shape):
@@ -124,18 +124,18 @@ class Overlay(_Framed):
 class Padding(Pad):
     """That of a blocked layout, which the planner adds."""
 
-    kind = Move.kind
+    kind = Convert.kind
 
 
-class Zero(Move):
+class Zero(Convert):
     """One zero of its input's type."""
 
-    def _geometry(self, inputs: Sequence[Info]) -> ShapeAndMaps:
+    def _geometry(self, inputs: Sequence[ValueInfo]) -> ShapeAndMaps:
         return (), [(Index(),) * len(inputs[0].shape)]
 
     @property
     def lowered(self) -> Node:
         return self
 
-    def lower(self, mode: Mode, *inputs: Source) -> Element:
+    def lower(self, mode: ComputeMode, *inputs: Source) -> Element:
         return stored(inputs[0].exact().bits.like(0), mode.result)

@@ -17,7 +17,7 @@ from ..scalar.elements import Element, Source, choose, floating, integer, stored
 from ..scalar.expression import Value, at_least, at_most, constant, select
 from .axes import broadcast, checked_axis
 from .indexing import Index, IndexMap, aligned, along
-from .node import Info, Limit, Mode, Node, Shape
+from .node import ComputeMode, Node, RangeLimit, Shape, ValueInfo
 from .pointwise import Pointwise, ShapeAndMaps
 
 STRIDE_BIAS = 1 << 62  # added to a table's strides, as counters are not negative
@@ -52,13 +52,13 @@ class Iota(Node):
     def lowered(self) -> Node:
         return Iota(0)
 
-    def infer(self, inputs: Sequence[Info]) -> Info:
-        return Info(checked_shape((self.count,)), S64, Mode(S64), "a")
+    def infer(self, inputs: Sequence[ValueInfo]) -> ValueInfo:
+        return ValueInfo(checked_shape((self.count,)), S64, ComputeMode(S64), "a")
 
-    def lower(self, mode: Mode, *inputs: Source) -> Element:
+    def lower(self, mode: ComputeMode, *inputs: Source) -> Element:
         return inputs[0].exact()
 
-    def cost(self, info: Info, inputs: Sequence[Info]) -> int:
+    def cost(self, info: ValueInfo, inputs: Sequence[ValueInfo]) -> int:
         return 2
 
 
@@ -99,14 +99,14 @@ class Take(Lookup):
     def fitted(self, extents: Sequence[int]) -> Lookup:
         return replace(self, empty=0 in extents)
 
-    def _sources(self, inputs: Sequence[Info]) -> Sequence[Info]:
+    def _sources(self, inputs: Sequence[ValueInfo]) -> Sequence[ValueInfo]:
         return inputs[:1]
 
-    def _geometry(self, inputs: Sequence[Info]) -> ShapeAndMaps:
+    def _geometry(self, inputs: Sequence[ValueInfo]) -> ShapeAndMaps:
         (table, *_), *indices = inputs
         for info in indices:
-            if info.dtype.is_float or info.held.is_float or info.dtype is BOOL:
-                kind = info.held if info.held.is_float else info.dtype
+            if info.dtype.is_float or info.compute_type.is_float or info.dtype is BOOL:
+                kind = info.compute_type if info.compute_type.is_float else info.dtype
                 raise InvalidArguments(f"indices must be integers, not {kind}")
         checked_axis(max(self.axes), len(table))
         looked = broadcast([info.shape for info in indices])
@@ -116,23 +116,23 @@ class Take(Lookup):
         at = tuple(loops.get(dim, Index()) for dim in range(len(table)))
         return shape, [at, *(aligned(len(info.shape), end) for info in indices)]
 
-    def _layout(self, shape: Shape, sources: Sequence[Info]) -> str | None:
+    def _layout(self, shape: Shape, sources: Sequence[ValueInfo]) -> str | None:
         return None
 
-    def infer(self, inputs: Sequence[Info]) -> Info:
+    def infer(self, inputs: Sequence[ValueInfo]) -> ValueInfo:
         info = super().infer(inputs)
         like = next((each for each in inputs[1:] if each.shape == info.shape and each.shape), None)
         return info._replace(layout=like.layout) if like and not self.layout else info
 
-    def limits(self, inputs: Sequence[Info]) -> Sequence[Limit]:
+    def limits(self, inputs: Sequence[ValueInfo]) -> Sequence[RangeLimit]:
         extents = [(axis, inputs[0].shape[axis]) for axis in self.axes]
         return [
-            Limit(source, -extent * self.from_end, extent - 1, _BadIndex(axis))
+            RangeLimit(source, -extent * self.from_end, extent - 1, _BadIndex(axis))
             for source, (axis, extent) in enumerate(extents, 1)
             if not (self.clips and extent)
         ]
 
-    def lower(self, mode: Mode, *inputs: Any) -> Element:
+    def lower(self, mode: ComputeMode, *inputs: Any) -> Element:
         table, count = inputs[0], len(inputs) // 3
         distances, valid = [], []
         for n, source in enumerate(inputs[1 : 1 + count]):
@@ -155,11 +155,11 @@ class Take(Lookup):
             return table.fetch(distance)
         return choose(inside, table.fetch(select(inside, distance, 0)), nothing, table.dtype)
 
-    def cost(self, info: Info, inputs: Sequence[Info]) -> int:
+    def cost(self, info: ValueInfo, inputs: Sequence[ValueInfo]) -> int:
         return 5 * (len(inputs) - 1)
 
 
-class Search(Lookup):
+class SearchSorted(Lookup):
     """How many entries of a sorted vector come before each element of the second input. NaN comes last."""
 
     kind = "search"
@@ -173,20 +173,20 @@ class Search(Lookup):
     def fitted(self, extents: Sequence[int]) -> Lookup:
         return replace(self, steps=next(n for n in range(64) if extents[0] < 1 << n))
 
-    def _type(self, sources: Sequence[Info]) -> DataType:
+    def _type(self, sources: Sequence[ValueInfo]) -> DataType:
         return S64
 
-    def _geometry(self, inputs: Sequence[Info]) -> ShapeAndMaps:
+    def _geometry(self, inputs: Sequence[ValueInfo]) -> ShapeAndMaps:
         if len(inputs[0].shape) != 1:
             raise InvalidArguments(f"a sorted table is a vector, not of shape {inputs[0].shape}")
         rank = len(inputs[1].shape)
         maps: list[IndexMap] = [(Index(),), aligned(rank, rank)]
         return inputs[1].shape, maps
 
-    def _layout(self, shape: Shape, sources: Sequence[Info]) -> str | None:
+    def _layout(self, shape: Shape, sources: Sequence[ValueInfo]) -> str | None:
         return sources[1].layout
 
-    def lower(self, mode: Mode, *inputs: Any) -> Element:
+    def lower(self, mode: ComputeMode, *inputs: Any) -> Element:
         table, x, *sizes = inputs
         extent, stride = table.axis(*sizes, "i32")
 
@@ -203,5 +203,5 @@ class Search(Lookup):
             count = select(~precedes(x, entry) if self.after_equals else precedes(entry, x), further, count)
         return integer(count, 0, table.entries or S64.bounds[1], S64)
 
-    def cost(self, info: Info, inputs: Sequence[Info]) -> int:
+    def cost(self, info: ValueInfo, inputs: Sequence[ValueInfo]) -> int:
         return 24

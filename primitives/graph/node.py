@@ -12,13 +12,13 @@ from ...memory.dtypes import DataType
 from ...memory.tags import row_major
 from ..scalar.elements import Element, Source, stored
 from ..scalar.expression import Operand, Recorder
-from .indexing import Frame, Index, IndexMap
+from .indexing import Domain, Index, IndexMap
 
 Shape = tuple[int, ...]
 Spec = MemoryDesc | DataType  # of an input: a tensor's descriptor, or the type that stands for a number
 
 
-class Mode(NamedTuple):
+class ComputeMode(NamedTuple):
     """How a value is computed."""
 
     result: DataType  # as it is carried
@@ -33,7 +33,7 @@ class Seams(NamedTuple):
     at: tuple[int, ...]
 
 
-class Limit(NamedTuple):
+class RangeLimit(NamedTuple):
     """What an input's integers must lie in. `engines/graphs.py` has it checked."""
 
     source: int  # which of the node's
@@ -44,20 +44,20 @@ class Limit(NamedTuple):
     on_gpus: bool = True  # or else the CPU alone checks it
 
 
-class Info(NamedTuple):
+class ValueInfo(NamedTuple):
     """What is known of a node's value."""
 
     shape: Shape
     dtype: DataType  # as promotion sees it
-    mode: Mode
+    mode: ComputeMode
     layout: str | None  # None for a Python number
     maps: tuple[IndexMap, ...] = ()  # from this value's indices to each input's
     seams: tuple[Seams, ...] = ()  # if each element reads just one input, those that decide which
-    frame: Frame | None = None  # of a reduction: its input, cut into rows
+    domain: Domain | None = None  # of a reduction: its input, cut into rows
     place: IndexMap = ()  # and from that input's indices to its own
 
     @property
-    def held(self) -> DataType:
+    def compute_type(self) -> DataType:
         return self.mode.result
 
     @property
@@ -69,13 +69,13 @@ class Info(NamedTuple):
         return MemoryDesc(self.shape, self.dtype, self.layout)
 
 
-def input_info(spec: Spec) -> Info:
+def input_info(spec: Spec) -> ValueInfo:
     if isinstance(spec, DataType):
-        return Info((), spec, Mode(spec), None)
+        return ValueInfo((), spec, ComputeMode(spec), None)
     spread = any(not step and extent > 1 for step, extent in zip(byte_strides(spec), spec.shape, strict=True))
     # A stride-0 broadcast has no layout to pass on.
     layout = row_major(len(spec.shape)).tag if spread else spec.layout
-    return Info(spec.shape, spec.dtype.canonical, Mode(spec.dtype.canonical), layout)
+    return ValueInfo(spec.shape, spec.dtype.canonical, ComputeMode(spec.dtype.canonical), layout)
 
 
 @dataclass_transform()
@@ -93,7 +93,7 @@ class Node:
     is_pure: ClassVar[bool] = True
 
     def __init_subclass__(cls) -> None:
-        dataclass(cls, eq=False, repr=False)  # type: ignore[call-overload]
+        dataclass(cls, eq=False, repr=False)
 
     def __eq__(self, other: object) -> bool:
         return type(self) is type(other) and vars(self) == vars(other)
@@ -114,28 +114,30 @@ class Node:
         """Without the extents that only its geometry needs, so that one lowering serves them all."""
         return self
 
-    def infer(self, inputs: Sequence[Info]) -> Info:
+    def infer(self, inputs: Sequence[ValueInfo]) -> ValueInfo:
         """Validate the inputs, and describe the value."""
         raise NotImplementedError
 
-    def lower(self, mode: Mode, *inputs: Source) -> Element:
+    def lower(self, mode: ComputeMode, *inputs: Source) -> Element:
         """One element, from those that the index maps pick."""
         raise NotImplementedError
 
     def pick(self, intervals: Iterator[int]) -> int:
-        """The input to read, from the interval that the element lies in for each of its `Info.seams`."""
+        """The input to read, from the interval that the element lies in for each of its `ValueInfo.seams`."""
         raise NotImplementedError
 
-    def limits(self, inputs: Sequence[Info]) -> Sequence[Limit]:
+    def limits(self, inputs: Sequence[ValueInfo]) -> Sequence[RangeLimit]:
         return ()
 
-    def cost(self, info: Info, inputs: Sequence[Info]) -> int:
+    def cost(self, info: ValueInfo, inputs: Sequence[ValueInfo]) -> int:
         """In units of about one cheap operation. A carried integer seldom outgrows its own type by much."""
-        return _cost(self, info.mode, tuple(i.held if i.held.is_float else i.dtype for i in inputs))
+        return _cost(
+            self, info.mode, tuple(i.compute_type if i.compute_type.is_float else i.dtype for i in inputs)
+        )
 
 
 @functools.lru_cache(maxsize=1024)
-def _cost(node: Node, mode: Mode, dtypes: tuple[DataType, ...]) -> int:
+def _cost(node: Node, mode: ComputeMode, dtypes: tuple[DataType, ...]) -> int:
     recorder = Recorder()
     result = node.lower(mode, *(stored(recorder.input(Operand(dtype)), dtype) for dtype in dtypes))
     program, _ = recorder.finish([result.bits], [Operand(result.dtype)])

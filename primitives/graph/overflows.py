@@ -17,7 +17,7 @@ from ..scalar.expression import Value, branch, select
 from ..scalar.functions.catalogue import BINARY
 from ..scalar.reductions import Row
 from .catalogued import BinaryFunction, UnaryFunction
-from .node import Info, Limit, Mode, Node
+from .node import ComputeMode, Node, RangeLimit, ValueInfo
 from .pointwise import Pointwise, WeightedSum, Where, broadcasting
 from .reductions import Reduce
 
@@ -25,7 +25,7 @@ MASKS = ("bitwise_and", "remainder")  # functions whose value may need only the 
 
 
 def can_wrap(step: Node) -> bool:
-    """Return whether `Wrapping` takes this node."""
+    """Return whether `WrappingStep` takes this node."""
     if isinstance(step, UnaryFunction):
         return step.name in ("abs", "neg", "square")
     return isinstance(step, BinaryFunction | WeightedSum)
@@ -52,7 +52,7 @@ def _terms(step: WeightedSum, inputs: Sequence[Source]) -> list[tuple[Element, E
     return [(term.exact(), next(scales).exact() if scaled else None) for term, scaled in pairs]
 
 
-class Wrapping(Pointwise):
+class WrappingStep(Pointwise):
     """A step whose value keeps its low 64 bits, where the step itself would saturate."""
 
     step: Pointwise
@@ -61,10 +61,10 @@ class Wrapping(Pointwise):
     def label(self) -> str:
         return self.step.label
 
-    def infer(self, inputs: Sequence[Info]) -> Info:
+    def infer(self, inputs: Sequence[ValueInfo]) -> ValueInfo:
         return self.step.infer(inputs)
 
-    def lower(self, mode: Mode, *inputs: Source) -> Element:
+    def lower(self, mode: ComputeMode, *inputs: Source) -> Element:
         if isinstance(self.step, WeightedSum):
             terms = _terms(self.step, inputs)
             products = (x if s is None else arithmetic.multiply(x, s, mode.result, True) for x, s in terms)
@@ -80,21 +80,21 @@ class _Flagging(Pointwise):
     kind = "check"
     _geometry = broadcasting
 
-    def infer(self, inputs: Sequence[Info]) -> Info:
-        return super().infer(inputs)._replace(dtype=BOOL, mode=Mode(BOOL, exact=True))
+    def infer(self, inputs: Sequence[ValueInfo]) -> ValueInfo:
+        return super().infer(inputs)._replace(dtype=BOOL, mode=ComputeMode(BOOL, exact=True))
 
-    def cost(self, info: Info, inputs: Sequence[Info]) -> int:
+    def cost(self, info: ValueInfo, inputs: Sequence[ValueInfo]) -> int:
         return 2  # it shares most of its work with the step, or a mask has it skipped
 
 
-class Flag(_Flagging):
+class OverflowFlag(_Flagging):
     """A step's flag. Its inputs are the step's, and then the flags of those at the positions `flagged`."""
 
     step: Pointwise
     carrier: DataType | None  # that the step's own value may overflow, if any
     flagged: tuple[int, ...]
 
-    def lower(self, mode: Mode, *inputs: Source) -> Element:
+    def lower(self, mode: ComputeMode, *inputs: Source) -> Element:
         count = len(inputs) - len(self.flagged)
         operands = inputs[:count]
         flags = {position: flag.truth() for position, flag in zip(self.flagged, inputs[count:], strict=True)}
@@ -127,16 +127,16 @@ class Flag(_Flagging):
         return [~branch(matters, flag.resized("i32"), never.resized("i32")).eq(0)]
 
 
-class Lost(_Flagging):
+class ConversionOverflowFlag(_Flagging):
     """Whether `carrier` does not hold its input."""
 
     carrier: DataType
 
-    def lower(self, mode: Mode, *inputs: Source) -> Element:
+    def lower(self, mode: ComputeMode, *inputs: Source) -> Element:
         return boolean(overflow.is_lost(inputs[0].exact(), self.carrier))
 
 
-class TotalFlag(Reduce):
+class ReductionOverflowFlag(Reduce):
     """Whether the "sum", the "prod" or the "absmax" of a row does not fit `carrier`."""
 
     carrier: DataType = S64
@@ -145,10 +145,10 @@ class TotalFlag(Reduce):
     def label(self) -> str:
         return "check"
 
-    def infer(self, inputs: Sequence[Info]) -> Info:
-        return super().infer(inputs)._replace(dtype=BOOL, mode=Mode(BOOL))
+    def infer(self, inputs: Sequence[ValueInfo]) -> ValueInfo:
+        return super().infer(inputs)._replace(dtype=BOOL, mode=ComputeMode(BOOL))
 
-    def lower(self, mode: Mode, *inputs: Source) -> Element:
+    def lower(self, mode: ComputeMode, *inputs: Source) -> Element:
         x = inputs[0].exact()
         row = Row(x.value.builder, mode.real, self.carrier, 0, self.empty)
         return boolean(overflow.total_overflows(self.name, x, row, self.carrier))
@@ -161,13 +161,13 @@ def _overflowed(found: int, high: int) -> Exception:
     )
 
 
-class Fits(Node):
+class AssertNoOverflow(Node):
     """The check that a flag is false throughout. It has no value."""
 
     kind = "check"
 
-    def infer(self, inputs: Sequence[Info]) -> Info:
-        return Info((), BOOL, Mode(BOOL), "")
+    def infer(self, inputs: Sequence[ValueInfo]) -> ValueInfo:
+        return ValueInfo((), BOOL, ComputeMode(BOOL), "")
 
-    def limits(self, inputs: Sequence[Info]) -> Sequence[Limit]:
-        return [Limit(0, 0, 0, _overflowed)]
+    def limits(self, inputs: Sequence[ValueInfo]) -> Sequence[RangeLimit]:
+        return [RangeLimit(0, 0, 0, _overflowed)]

@@ -14,7 +14,7 @@ from ..scalar import arithmetic
 from ..scalar.elements import Element, Source, choose, floating
 from .axes import broadcast
 from .indexing import IndexMap, aligned
-from .node import Info, Mode, Node, Shape
+from .node import ComputeMode, Node, Shape, ValueInfo
 from .promotion import result_type
 
 ShapeAndMaps = tuple[Shape, Sequence[IndexMap]]
@@ -40,14 +40,14 @@ class Pointwise(Node):
         """Whether an integer result that does not fit its type wraps, rather than saturates."""
         return False
 
-    def infer(self, inputs: Sequence[Info]) -> Info:
+    def infer(self, inputs: Sequence[ValueInfo]) -> ValueInfo:
         (shape, maps), sources = self._geometry(inputs), self._sources(inputs)
         dtype = self.dtype or self._type(sources)
         if self.layout is not None:
             layout = parse_layout(self.layout, len(shape)).tag
         else:
             layout = self._layout(shape, sources) or row_major(len(shape)).tag
-        held = [info.held for info in (sources if self.moves else inputs)]
+        held = [info.compute_type for info in (sources if self.moves else inputs)]
         exact = self._is_exact(dtype, held)
         if self.carry is None or self.narrows:
             result = dtype
@@ -57,14 +57,14 @@ class Pointwise(Node):
             result = arithmetic.accumulator(dtype if U64 in held else S64)
         else:
             result = F64 if F64 in (self.carry, dtype, *held) else F32
-        mode = Mode(result, "f64" if F64 in (result, self.carry, *held) else "f32", exact)
-        return Info(checked_shape(shape), dtype, mode, layout, tuple(maps))
+        mode = ComputeMode(result, "f64" if F64 in (result, self.carry, *held) else "f32", exact)
+        return ValueInfo(checked_shape(shape), dtype, mode, layout, tuple(maps))
 
-    def _sources(self, inputs: Sequence[Info]) -> Sequence[Info]:
+    def _sources(self, inputs: Sequence[ValueInfo]) -> Sequence[ValueInfo]:
         """Those that decide the type and the layout."""
         return inputs[: len(inputs) - sum(self.given)]
 
-    def _geometry(self, inputs: Sequence[Info]) -> ShapeAndMaps:
+    def _geometry(self, inputs: Sequence[ValueInfo]) -> ShapeAndMaps:
         shape, count = inputs[0].shape, len(self._sources(inputs))
         for index, info in enumerate(inputs):
             if index < count and info.shape != shape:
@@ -75,10 +75,10 @@ class Pointwise(Node):
                 )
         return shape, [aligned(len(info.shape), len(shape)) for info in inputs]
 
-    def _type(self, sources: Sequence[Info]) -> DataType:
+    def _type(self, sources: Sequence[ValueInfo]) -> DataType:
         return result_type(sources)
 
-    def _layout(self, shape: Shape, sources: Sequence[Info]) -> str | None:
+    def _layout(self, shape: Shape, sources: Sequence[ValueInfo]) -> str | None:
         return next((info.layout for info in sources if not info.is_scalar and info.shape == shape), None)
 
     def _is_exact(self, dtype: DataType, held: Sequence[DataType]) -> bool:
@@ -89,33 +89,33 @@ class Pointwise(Node):
         return [next(remaining) if present else None for present in self.given]
 
 
-def broadcasting(self: Pointwise, inputs: Sequence[Info]) -> ShapeAndMaps:
+def broadcasting(self: Pointwise, inputs: Sequence[ValueInfo]) -> ShapeAndMaps:
     shape = broadcast([info.shape for info in inputs])
     return shape, [aligned(len(info.shape), len(shape)) for info in inputs]
 
 
-class Move(Pointwise):
+class Convert(Pointwise):
     kind, moves = "reorder", True
 
     @property
     def lowered(self) -> Node:
         return _MOVE
 
-    def lower(self, mode: Mode, *inputs: Source) -> Element:
+    def lower(self, mode: ComputeMode, *inputs: Source) -> Element:
         return inputs[0].to(mode.result)
 
 
-_MOVE = Move()
+_MOVE = Convert()
 
 
 class Where(Pointwise):
     kind, moves = "select", True
     _geometry = broadcasting
 
-    def _sources(self, inputs: Sequence[Info]) -> Sequence[Info]:
+    def _sources(self, inputs: Sequence[ValueInfo]) -> Sequence[ValueInfo]:
         return inputs[1:]
 
-    def lower(self, mode: Mode, *inputs: Source) -> Element:
+    def lower(self, mode: ComputeMode, *inputs: Source) -> Element:
         condition, a, b = inputs
         return choose(condition.truth(), a, b, mode.result)
 
@@ -123,7 +123,7 @@ class Where(Pointwise):
 class WeightedSum(Pointwise):
     kind = "sum"
 
-    def lower(self, mode: Mode, *inputs: Source) -> Element:
+    def lower(self, mode: ComputeMode, *inputs: Source) -> Element:
         terms = list(zip(inputs, self._parameters(inputs[len(self.given) :]), strict=False))
         if mode.exact:
             return arithmetic.exact_sum(

@@ -10,7 +10,7 @@ import numpy as np
 from ...memory.desc import MemoryDesc
 from ...memory.dtypes import BOOL, F32, S16, S32, S64, U64, DataType, category, promote
 from ...memory.errors import InvalidArguments
-from .node import Info, Spec
+from .node import Spec, ValueInfo
 
 NUMBER_KINDS = (bool, int, float)
 NUMBERS = (int, float, np.generic)
@@ -50,7 +50,7 @@ def spec_of(operand: MemoryDesc | float) -> Spec:
     return operand if isinstance(operand, MemoryDesc) else scalar_type(operand)
 
 
-def result_type(inputs: Sequence[Info]) -> DataType:
+def result_type(inputs: Sequence[ValueInfo]) -> DataType:
     """PyTorch's rule: rank-0 tensors, and then Python numbers, count only if they are of a higher kind."""
     result = None
     for tier in range(3):

@@ -14,7 +14,7 @@ from ..scalar.functions import formulas
 from .axes import checked_axis
 from .formulas import FloatingNode
 from .indexing import Index, aligned, along, block_counts, block_map, full_block
-from .node import Info, Mode
+from .node import ComputeMode, ValueInfo
 from .pointwise import Pointwise, ShapeAndMaps
 
 
@@ -24,13 +24,13 @@ class Scaling(Pointwise):
     axis: int | None = None
     block: tuple[int, ...] | None = None
 
-    def _sources(self, inputs: Sequence[Info]) -> Sequence[Info]:
+    def _sources(self, inputs: Sequence[ValueInfo]) -> Sequence[ValueInfo]:
         return inputs[:1]
 
     def _is_exact(self, dtype: DataType, held: Sequence[DataType]) -> bool:
         return False
 
-    def _geometry(self, inputs: Sequence[Info]) -> ShapeAndMaps:
+    def _geometry(self, inputs: Sequence[ValueInfo]) -> ShapeAndMaps:
         shape, scale = inputs[0].shape, inputs[1].shape
         rank = len(shape)
         if self.block is not None:
@@ -60,7 +60,7 @@ class Scaling(Pointwise):
 class Quantize(Scaling):
     kind = "quantize"
 
-    def lower(self, mode: Mode, *inputs: Source) -> Element:
+    def lower(self, mode: ComputeMode, *inputs: Source) -> Element:
         x, scale, zero = (*inputs, None)[:3]
         assert x and scale
         value, step = x.real(mode.real), scale.real(mode.real)
@@ -81,10 +81,10 @@ class Quantize(Scaling):
 class Dequantize(Scaling):
     kind = "dequantize"
 
-    def _type(self, sources: Sequence[Info]) -> DataType:
+    def _type(self, sources: Sequence[ValueInfo]) -> DataType:
         return F32
 
-    def lower(self, mode: Mode, *inputs: Source) -> Element:
+    def lower(self, mode: ComputeMode, *inputs: Source) -> Element:
         x, scale, *zero = inputs
         if not zero:
             centred = x.real(mode.real)
@@ -95,10 +95,10 @@ class Dequantize(Scaling):
         return floating(centred * scale.real(mode.real))
 
 
-class FoundScale(FloatingNode):
+class DynamicScale(FloatingNode):
     kind = "scale"
     steps: float
     rounding: str
 
-    def lower(self, mode: Mode, *inputs: Source) -> Element:
+    def lower(self, mode: ComputeMode, *inputs: Source) -> Element:
         return formulas.scale([x.real(mode.real) for x in inputs], self.steps, mode.result, self.rounding)

@@ -15,8 +15,8 @@ from ..scalar.expression import Operand, Recorder
 from ..scalar.normalization import layer_statistics, rms_statistics
 from ..scalar.reductions import INGREDIENTS, REDUCTIONS, Row
 from .axes import Axes, checked_axes
-from .indexing import WHOLE, Frame, aligned, block_counts, full_block
-from .node import Info, Mode, Node
+from .indexing import WHOLE, Domain, aligned, block_counts, full_block
+from .node import ComputeMode, Node, ValueInfo
 
 _TABLE = REDUCTIONS | INGREDIENTS
 _ROW_COST = 4  # of walking a row
@@ -37,7 +37,7 @@ class Reduce(Node):
     def label(self) -> str:
         return f"reduce_{self.name}"
 
-    def infer(self, inputs: Sequence[Info]) -> Info:
+    def infer(self, inputs: Sequence[ValueInfo]) -> ValueInfo:
         (source,), row = inputs, _TABLE[self.name]
         if source.layout is None:
             raise InvalidArguments("src must be a tensor, not a number")
@@ -48,38 +48,38 @@ class Reduce(Node):
             left = [dim for dim in dims if self.keepdims or dim not in axes]
         else:
             block, left = full_block(self.block, source.shape), list(dims)
-        frame, counts = Frame.of(source.shape, block), block_counts(source.shape, block)
-        if row.needs_elements and frame.is_empty:
+        domain, counts = Domain.of(source.shape, block), block_counts(source.shape, block)
+        if row.needs_elements and domain.is_empty:
             axis = next(dim for dim in dims if block[dim] == WHOLE and not source.shape[dim])
             raise InvalidArguments(
                 f"an empty {self.name} has no value: axis {axis} of {source.shape} is empty"
             )
-        dtype, found = row.type(source.dtype), row.type(source.held)
-        wide = F64 in (self.carry, source.held) or row.doubles(source.dtype)
+        dtype, found = row.type(source.dtype), row.type(source.compute_type)
+        wide = F64 in (self.carry, source.compute_type) or row.doubles(source.dtype)
         held = (F64 if wide else F32) if found.is_float else found if found is BOOL else accumulator(found)
         order = tuple(left.index(dim) for dim in parse_layout(source.layout, rank).order if dim in left)
-        return Info(
+        return ValueInfo(
             tuple(counts[dim] for dim in left),
             dtype,
-            Mode(held, "f64" if wide else "f32"),
+            ComputeMode(held, "f64" if wide else "f32"),
             Layout(order).tag,
             (aligned(rank, rank),),
-            frame=frame,
-            place=tuple(frame.rows[dim] for dim in left),
+            domain=domain,
+            place=tuple(domain.rows[dim] for dim in left),
         )
 
-    def lower(self, mode: Mode, *inputs: Source) -> Element:
+    def lower(self, mode: ComputeMode, *inputs: Source) -> Element:
         x = inputs[0].exact()
         return _TABLE[self.name].form(x, Row(x.value.builder, mode.real, mode.result, self.ddof, self.empty))
 
-    def cost(self, info: Info, inputs: Sequence[Info]) -> int:
+    def cost(self, info: ValueInfo, inputs: Sequence[ValueInfo]) -> int:
         (source,) = inputs
-        dtype = source.held if source.held.is_float else source.dtype
+        dtype = source.compute_type if source.compute_type.is_float else source.dtype
         return _ROW_COST + _usual_operations(self, info.mode, dtype) // 8  # most of them run once a row
 
 
 @functools.lru_cache(maxsize=1024)
-def _usual_operations(node: Reduce, mode: Mode, dtype: DataType) -> int:
+def _usual_operations(node: Reduce, mode: ComputeMode, dtype: DataType) -> int:
     """Count the operations of a reduction, without those that only rescaled rows take."""
     recorder = Recorder()
     result = node.lower(mode, stored(recorder.input(Operand(dtype)), dtype))
@@ -102,13 +102,13 @@ class Statistic(Reduce):
     def label(self) -> str:
         return self.name
 
-    def infer(self, inputs: Sequence[Info]) -> Info:
+    def infer(self, inputs: Sequence[ValueInfo]) -> ValueInfo:
         source, eps = inputs
-        carry = F64 if eps.held is F64 else self.carry
+        carry = F64 if eps.compute_type is F64 else self.carry
         info = Reduce("mean", self.axis, self.keepdims, carry=carry).infer([source])
         return info._replace(maps=(*info.maps, ()))
 
-    def lower(self, mode: Mode, *inputs: Source) -> Element:
+    def lower(self, mode: ComputeMode, *inputs: Source) -> Element:
         x = inputs[0].exact()
         if self.empty:  # there is no element to normalise
             return floating(x.real(mode.real).like(0.0))
@@ -119,5 +119,5 @@ class Statistic(Reduce):
             statistics = rms_statistics(x, eps, row)
         return floating(getattr(statistics, self.field))
 
-    def cost(self, info: Info, inputs: Sequence[Info]) -> int:
+    def cost(self, info: ValueInfo, inputs: Sequence[ValueInfo]) -> int:
         return _ROW_COST

@@ -1,6 +1,6 @@
 """Puts a graph's checks inside its kernels, which then report a value that fails one.
 
-A check has no result that anything reads. So it rides on a value that is computed anyway: a `Report` node
+A check has no result that anything reads. So it rides on a value that is computed anyway: a `ReportingNode`
 passes that value on, and tests the checked one beside it. An index rides on itself, on its way to the lookup.
 """
 
@@ -19,9 +19,9 @@ from .dataflow import Dataflow
 from .indexing import aligned, along
 from .joins import Join, Zero
 from .lookups import Iota, Lookup
-from .node import Info, Limit, Mode, Node, Shape
-from .pointwise import Move, Pointwise
-from .rewritten import Rewritten
+from .node import ComputeMode, Node, RangeLimit, Shape, ValueInfo
+from .pointwise import Convert, Pointwise
+from .rewritten import RewrittenGraph
 from .views import Repeat, Reshape, Roll, TileView, ViewNode
 
 _CODE_BITS = 16  # at the low end of a tag; the limit's `high` is above them
@@ -29,12 +29,12 @@ _REARRANGING = Join, Repeat, Reshape, Roll, TileView  # all their elements take 
 Dims = frozenset[int]
 
 
-class Check(NamedTuple):
+class RangeCheck(NamedTuple):
     """One limit of one node."""
 
     node: int
     tested: int  # the value that it applies to
-    limit: Limit
+    limit: RangeLimit
 
 
 def _bounds(flow: Dataflow, number: int) -> tuple[int, int]:
@@ -43,27 +43,27 @@ def _bounds(flow: Dataflow, number: int) -> tuple[int, int]:
     while isinstance(flow.nodes[source], ViewNode):
         source = flow.sources[source][0]
     node = flow.nodes[source]
-    return (0, node.count - 1) if isinstance(node, Iota) else flow.infos[number].held.bounds
+    return (0, node.count - 1) if isinstance(node, Iota) else flow.infos[number].compute_type.bounds
 
 
-def checks_of(flow: Dataflow) -> list[Check]:
+def checks_of(flow: Dataflow) -> list[RangeCheck]:
     """Return the graph's checks, but for repeats and those that cannot fail."""
-    found: dict[tuple[int, Limit], Check] = {}
+    found: dict[tuple[int, RangeLimit], RangeCheck] = {}
     for number, (node, sources) in enumerate(zip(flow.nodes, flow.sources, strict=True)):
         for limit in node.limits([flow.infos[source] for source in sources]):
             tested = sources[limit.source]
             least, greatest = _bounds(flow, tested)
             if 0 not in flow.infos[tested].shape and (least < limit.low or greatest > limit.high):
-                found.setdefault((tested, limit), Check(number, tested, limit))
+                found.setdefault((tested, limit), RangeCheck(number, tested, limit))
     return list(found.values())
 
 
 def split_tag(tag: int) -> tuple[int, int]:
-    """Return the code and the `high` that a `Report` has put in a tag."""
+    """Return the code and the `high` that a `ReportingNode` has put in a tag."""
     return tag & (1 << _CODE_BITS) - 1, tag >> _CODE_BITS
 
 
-class Report(Node):
+class ReportingNode(Node):
     """Its first input, unchanged. It reports where its second, which broadcasts to that, is out of bounds.
 
     The other inputs are numbers: the address to report to, the two bounds, and the code of the error.
@@ -72,12 +72,12 @@ class Report(Node):
     kind = "check"
     fatal: bool  # see `report`
 
-    def infer(self, inputs: Sequence[Info]) -> Info:
+    def infer(self, inputs: Sequence[ValueInfo]) -> ValueInfo:
         shape, dtype, mode, layout, *_ = inputs[0]
         maps = tuple(aligned(len(info.shape), len(shape)) for info in inputs)
-        return Info(shape, dtype, Mode(mode.result), layout, maps)
+        return ValueInfo(shape, dtype, ComputeMode(mode.result), layout, maps)
 
-    def lower(self, mode: Mode, *inputs: Source) -> Element:
+    def lower(self, mode: ComputeMode, *inputs: Source) -> Element:
         passed, tested, *numbers = (source.exact() for source in inputs)
         address, low, high, code = (number.value for number in numbers)
         found = tested.to(S64).value.resized("i64", signed=True)
@@ -88,7 +88,7 @@ class Report(Node):
 
         return replace(passed, value=reported(passed.value), bits=reported(passed.bits))
 
-    def cost(self, info: Info, inputs: Sequence[Info]) -> int:
+    def cost(self, info: ValueInfo, inputs: Sequence[ValueInfo]) -> int:
         return 1
 
 
@@ -110,7 +110,7 @@ def _dims_read_in_full(flow: Dataflow, number: int, full: Dims) -> Iterator[tupl
     shapes = [flow.infos[source].shape for source in flow.sources[number]]
     if any(0 in shape for shape in (info.shape, *shapes)):
         return
-    if len(full) == len(info.shape) and (info.frame or isinstance(node, _REARRANGING)):
+    if len(full) == len(info.shape) and (info.domain or isinstance(node, _REARRANGING)):
         yield from ((position, frozenset(range(len(shape)))) for position, shape in enumerate(shapes))
     elif isinstance(node, Pointwise) and not isinstance(node, Alias | Zero) and not info.seams:
         walks = {along(dim): info.shape[dim] for dim in full}
@@ -139,7 +139,7 @@ def _broadcasts(shape: Shape, to: Shape) -> bool:
     return len(shape) <= len(to) and all(own == other or own == 1 for own, other in pairs)
 
 
-def _carrier(flow: Dataflow, edges: Sequence[_Edge], check: Check) -> _Edge | None:
+def _carrier(flow: Dataflow, edges: Sequence[_Edge], check: RangeCheck) -> _Edge | None:
     """Return the first edge, from the check's own on, that has a place for each tested element."""
     for place in range(bisect.bisect_left(edges, (check.node, check.limit.source)), len(edges)):
         if _broadcasts(flow.infos[check.tested].shape, flow.infos[edges[place].source].shape):
@@ -147,7 +147,9 @@ def _carrier(flow: Dataflow, edges: Sequence[_Edge], check: Check) -> _Edge | No
     return None
 
 
-def with_reports(graph: Rewritten, checks: Sequence[Check], fatal: bool) -> tuple[Rewritten, list[Limit]]:
+def with_reports(
+    graph: RewrittenGraph, checks: Sequence[RangeCheck], fatal: bool
+) -> tuple[RewrittenGraph, list[RangeLimit]]:
     """Return the graph with these checks inside it, and their distinct limits.
 
     After its own inputs it takes the address, and then the bounds and the code of each limit. After its own
@@ -155,7 +157,7 @@ def with_reports(graph: Rewritten, checks: Sequence[Check], fatal: bool) -> tupl
     """
     flow, outputs, earlier = graph
     edges = _whole_edges(flow, [node for node, _ in outputs])
-    carried: dict[_Edge | None, list[Check]] = {}
+    carried: dict[_Edge | None, list[RangeCheck]] = {}
     for check in checks:
         carried.setdefault(_carrier(flow, edges, check), []).append(check)
 
@@ -165,9 +167,9 @@ def with_reports(graph: Rewritten, checks: Sequence[Check], fatal: bool) -> tupl
     limits = dict.fromkeys(check.limit for check in checks)
     bounds_and_codes = {limit: [new.input(S64) for _ in range(3)] for limit in limits}
 
-    def reporting(value: int, check: Check) -> int:
+    def reporting(value: int, check: RangeCheck) -> int:
         return new.append(
-            Report(fatal), value, numbers[check.tested], address, *bounds_and_codes[check.limit]
+            ReportingNode(fatal), value, numbers[check.tested], address, *bounds_and_codes[check.limit]
         )
 
     def read(edge: _Edge) -> int:
@@ -183,7 +185,7 @@ def with_reports(graph: Rewritten, checks: Sequence[Check], fatal: bool) -> tupl
     end = len(flow.nodes)
     results = [(read(_Edge(end, position, node)), desc) for position, (node, desc) in enumerate(outputs)]
     for check in carried.get(None, ()):
-        unread = reporting(new.append(Move(dtype=BOOL), numbers[check.tested]), check)
+        unread = reporting(new.append(Convert(dtype=BOOL), numbers[check.tested]), check)
         results.append((unread, new.infos[unread].desc))
     origins += [end - 1] * (len(new.nodes) - len(origins))
-    return Rewritten(new, results, [earlier[origin] for origin in origins]), list(limits)
+    return RewrittenGraph(new, results, [earlier[origin] for origin in origins]), list(limits)

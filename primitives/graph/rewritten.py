@@ -9,7 +9,7 @@ from ...memory.desc import MemoryDesc
 from .dataflow import Dataflow
 
 
-class Rewritten(NamedTuple):
+class RewrittenGraph(NamedTuple):
     """A graph that stands for the caller's, and the values to write."""
 
     flow: Dataflow

@@ -14,8 +14,8 @@ from ...memory.errors import InvalidArguments, OutOfRange
 from ...memory.tags import Layout, parse_layout
 from .axes import broadcast
 from .indexing import Index, IndexMap, aligned, along
-from .node import Info, Shape
-from .pointwise import Move, ShapeAndMaps
+from .node import Shape, ValueInfo
+from .pointwise import Convert, ShapeAndMaps
 
 
 class SliceItem(NamedTuple):
@@ -57,16 +57,16 @@ def spelled_key(key: Key, shape: Shape) -> Iterator[tuple[int | None, int, int |
             raise OutOfRange(f"index {item} is out of range for axis {dim} of {shape}")
 
 
-class ViewNode(Move):
+class ViewNode(Convert):
     def _map(self, shape: Shape) -> tuple[Shape, IndexMap]:
         """Its own shape, and the map into its input's."""
         raise NotImplementedError
 
-    def _geometry(self, inputs: Sequence[Info]) -> ShapeAndMaps:
+    def _geometry(self, inputs: Sequence[ValueInfo]) -> ShapeAndMaps:
         shape, at = self._map(inputs[0].shape)
         return shape, [at]
 
-    def _layout(self, shape: Shape, sources: Sequence[Info]) -> str | None:
+    def _layout(self, shape: Shape, sources: Sequence[ValueInfo]) -> str | None:
         """Its dimensions lie in the order of those that they come from, and a new one after its neighbour."""
         source, depths = sources[0], [-1] * len(shape)
         at = self._map(source.shape)[1]
@@ -77,7 +77,7 @@ class ViewNode(Move):
             depths[dim] = depths[dim - 1] if depths[dim] < 0 else depths[dim]
         return Layout(tuple(sorted(range(len(shape)), key=depths.__getitem__))).tag
 
-    def cost(self, info: Info, inputs: Sequence[Info]) -> int:
+    def cost(self, info: ValueInfo, inputs: Sequence[ValueInfo]) -> int:
         return 1
 
 
@@ -132,7 +132,7 @@ class Reshape(ViewNode):
             at[old[0]] = flat
         return own, tuple(at)
 
-    def _layout(self, shape: Shape, sources: Sequence[Info]) -> str | None:
+    def _layout(self, shape: Shape, sources: Sequence[ValueInfo]) -> str | None:
         return None
 
 
@@ -193,7 +193,7 @@ class Roll(_OfAnAxis):
         return extent, (index + -self.count) % (extent or 1)
 
 
-class Windows(ViewNode):
+class SlidingWindows(ViewNode):
     """Every run of `count` along an axis, in a new last one."""
 
     kind = "windows"

@@ -7,7 +7,7 @@ from typing import Any, Generic, Self, TypeVar
 from ...memory.dtypes import DataType
 from ...memory.errors import InvalidArguments
 from ..graph.dataflow import Dataflow
-from ..graph.node import Info, Node, Spec
+from ..graph.node import Node, Spec, ValueInfo
 from ..graph.promotion import as_number, scalar_type
 from .tensor import Tensor
 
@@ -20,7 +20,7 @@ class GraphValue(Tensor):
         self.node = node
 
     @property
-    def info(self) -> Info:
+    def info(self) -> ValueInfo:
         return self.builder.flow.infos[self.node]
 
     @property

@@ -5,30 +5,30 @@ from __future__ import annotations
 from ...memory.dtypes import BOOL, F64, DataType
 from ...memory.tags import row_major
 from ..graph.casts import Alias, Reinterpret, Truncate
-from ..graph.pointwise import Move
-from .results import NATURAL, Wanted
+from ..graph.pointwise import Convert
+from .results import NATURAL, ResultOptions
 from .tensor import T
 
 
-def copy(src: T, *, wanted: Wanted = NATURAL) -> T:
+def copy(src: T, *, wanted: ResultOptions = NATURAL) -> T:
     """Return the same values, in the layout of `src` unless another is wanted."""
-    return wanted.add(Move(), src)
+    return wanted.add(Convert(), src)
 
 
-def reorder(src: T, *, wanted: Wanted = NATURAL) -> T:
+def reorder(src: T, *, wanted: ResultOptions = NATURAL) -> T:
     """Return the same values, in the row-major layout unless another is wanted."""
-    return wanted.add(Move(layout=row_major(src.ndim).tag), src)
+    return wanted.add(Convert(layout=row_major(src.ndim).tag), src)
 
 
 def convert(src: T, dtype: DataType) -> T:
     """Round to the nearest value of a type, and saturate. A number becomes a tensor of rank 0."""
-    return copy(src, wanted=Wanted(dtype))
+    return copy(src, wanted=ResultOptions(dtype))
 
 
 def cast(src: T, dtype: DataType) -> T:
     """Convert as C, NumPy and PyTorch do: to an integer, this drops the fraction and wraps."""
     info = src.info
-    if info.dtype is dtype and info.held is dtype and not info.is_scalar:
+    if info.dtype is dtype and info.compute_type is dtype and not info.is_scalar:
         return src
     if dtype.is_float or dtype is BOOL:
         return convert(src, dtype)

@@ -8,18 +8,18 @@ from ...memory.desc import MemoryDesc
 from ..graph.custom import Custom
 from ..graph.foreign import ForeignCall, ForeignFunction
 from .conversions import convert
-from .results import Wanted
+from .results import ResultOptions
 from .tensor import T
 
 
 def call_function(function: ForeignFunction, operands: Sequence[T | float]) -> T:
     """Apply a compiled scalar function to each element of some operands, which broadcast."""
-    return Wanted(function.result).add(ForeignCall(function), *operands)
+    return ResultOptions(function.result).add(ForeignCall(function), *operands)
 
 
 def call_kernel(
     name: str, describe: Callable[..., MemoryDesc], run: Callable[..., None], operands: Sequence[T]
 ) -> T:
     """Store some operands, each in the type that it shows, and launch a user's kernel on them."""
-    narrowed = [x if x.info.held is x.info.dtype else convert(x, x.info.dtype) for x in operands]
+    narrowed = [x if x.info.compute_type is x.info.dtype else convert(x, x.info.dtype) for x in operands]
     return operands[0].add_node(Custom(name, describe, run), *narrowed)

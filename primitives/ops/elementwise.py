@@ -13,7 +13,7 @@ from ..graph.pointwise import WeightedSum, Where
 from ..graph.promotion import result_type
 from ..scalar.functions.catalogue import binary_name, unary_name
 from .conversions import convert, copy
-from .results import NATURAL, Wanted
+from .results import NATURAL, ResultOptions
 from .tensor import T, Tensor
 
 _TERMS_IN_A_NODE = 8  # of a sum; the partition puts several nodes in a kernel
@@ -30,7 +30,9 @@ def without_none(operands: Sequence[Any]) -> list[Any]:
 
 def _as_one_bit(operand: Any) -> Any:
     """Narrow a bool that is carried as an integer, since a function of bits would see all of that."""
-    is_carried = isinstance(operand, Tensor) and operand.info.dtype is BOOL and operand.info.held is not BOOL
+    is_carried = (
+        isinstance(operand, Tensor) and operand.info.dtype is BOOL and operand.info.compute_type is not BOOL
+    )
     return convert(operand, BOOL) if is_carried else operand
 
 
@@ -40,7 +42,7 @@ def unary(
     alpha: T | float | None = None,
     beta: T | float | None = None,
     *,
-    wanted: Wanted = NATURAL,
+    wanted: ResultOptions = NATURAL,
 ) -> T:
     """Apply a function of the catalogue. `alpha` and `beta` are numbers, and None stands for a default."""
     node = UnaryFunction(unary_name(name), given=present((alpha, beta)))
@@ -61,7 +63,7 @@ def unary_backward(
     beta: T | float | None = None,
     *,
     from_dst: bool = False,
-    wanted: Wanted = NATURAL,
+    wanted: ResultOptions = NATURAL,
 ) -> T:
     """Return the gradient of `unary` for its source. `data` is that source, or with `from_dst` the result."""
     node = UnaryGradient(unary_name(name), from_dst, given=present((alpha, beta)))
@@ -69,7 +71,7 @@ def unary_backward(
 
 
 def binary(
-    name: str, a: T | float, b: T | float, *, overflow: str = "saturate", wanted: Wanted = NATURAL
+    name: str, a: T | float, b: T | float, *, overflow: str = "saturate", wanted: ResultOptions = NATURAL
 ) -> T:
     """Apply a function of the catalogue to two operands, which broadcast."""
     if not isinstance(overflow, str) or overflow not in ("saturate", "wrap"):
@@ -80,12 +82,12 @@ def binary(
     return wanted.add(node, a, b)
 
 
-def select(condition: T | float, a: T | float, b: T | float, *, wanted: Wanted = NATURAL) -> T:
+def select(condition: T | float, a: T | float, b: T | float, *, wanted: ResultOptions = NATURAL) -> T:
     """Take `a` where the condition is not zero, and `b` elsewhere. All three broadcast."""
     return wanted.add(Where(), condition, a, b)
 
 
-def clip(src: T, low: T | float | None, high: T | float | None, *, wanted: Wanted = NATURAL) -> T:
+def clip(src: T, low: T | float | None, high: T | float | None, *, wanted: ResultOptions = NATURAL) -> T:
     """Raise each element to `low`, and then lower it to `high`. A bound that is None does not apply."""
     if low is not None:
         src = binary("max", src, low, wanted=wanted)
@@ -95,7 +97,7 @@ def clip(src: T, low: T | float | None, high: T | float | None, *, wanted: Wante
 
 
 def weighted_sum(
-    srcs: Sequence[T], scales: Sequence[T | float | None] | None = None, *, wanted: Wanted = NATURAL
+    srcs: Sequence[T], scales: Sequence[T | float | None] | None = None, *, wanted: ResultOptions = NATURAL
 ) -> T:
     """Add tensors of one shape from the first to the last, each times its scale if it has one."""
     terms = list(zip(srcs, scales or [None] * len(srcs), strict=True))

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 
 from ...memory.errors import InvalidArguments
 from ..graph.axes import checked_axis
-from ..graph.lookups import Iota, Search, Take
-from .results import NATURAL, Wanted
+from ..graph.lookups import Iota, SearchSorted, Take
+from .results import NATURAL, ResultOptions
 from .tensor import T
 from .views import WHOLE_AXIS, strided_slice
 
@@ -24,7 +24,7 @@ def gather(
     *,
     clips: bool = False,
     from_end: bool = True,
-    wanted: Wanted = NATURAL,
+    wanted: ResultOptions = NATURAL,
 ) -> T:
     """Index several axes at once. `indices` has an integer tensor for each, and those broadcast together.
 
@@ -43,7 +43,7 @@ def take(
     *,
     clips: bool = False,
     from_end: bool = True,
-    wanted: Wanted = NATURAL,
+    wanted: ResultOptions = NATURAL,
 ) -> T:
     """Replace one axis by the dimensions of its indices. The options are those of `gather`."""
     axis = axis if src.info.is_scalar else checked_axis(axis, src.ndim)
@@ -64,4 +64,4 @@ def take_along_axis(src: T, indices: T, axis: int, extents: Sequence[int], *, fr
 
 def search_sorted(table: T, values: T, *, after_equals: bool = False) -> T:
     """Count the entries of a sorted vector that come before each value. NaN comes last."""
-    return NATURAL.add(Search((0,), after_equals), table, values)
+    return NATURAL.add(SearchSorted((0,), after_equals), table, values)

@@ -8,12 +8,12 @@ from ...memory.errors import Unimplemented
 from ..graph.axes import checked_axis
 from ..graph.joins import Join, Overlay, Pad
 from ..graph.views import Key, Repeat, Roll, SliceItem, TileView
-from .results import NATURAL, Wanted
+from .results import NATURAL, ResultOptions
 from .tensor import T
 from .views import flip, key_on_axis, reshape, slice_axis, strided_slice
 
 
-def concat(srcs: Sequence[T], axis: int = 0, *, wanted: Wanted = NATURAL) -> T:
+def concat(srcs: Sequence[T], axis: int = 0, *, wanted: ResultOptions = NATURAL) -> T:
     return wanted.add(Join(checked_axis(axis, srcs[0].ndim)), *srcs)
 
 

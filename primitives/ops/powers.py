@@ -8,7 +8,7 @@ import math
 from ...memory.dtypes import BOOL, DataType
 from .conversions import convert
 from .elementwise import binary, select, unary
-from .results import NATURAL, Wanted
+from .results import NATURAL, ResultOptions
 from .tensor import T, Tensor
 
 
@@ -19,12 +19,14 @@ def _equals(operand: T, number: int, dtype: DataType) -> T:
 def power(base: T, exponent: T, dtype: DataType) -> T:
     """Raise operands of one type to a power. Integers wrap. `1 ** y` and `x ** 0` are 1, even beside NaN."""
     if not dtype.is_float:
-        return binary("pow", base, exponent, overflow="wrap", wanted=Wanted(dtype))
-    is_one = binary("max", _equals(base, 1, dtype), _equals(exponent, 0, dtype), wanted=Wanted(BOOL))
-    return select(is_one, 1.0, binary("pow", base, exponent, wanted=Wanted(dtype)), wanted=Wanted(dtype))
+        return binary("pow", base, exponent, overflow="wrap", wanted=ResultOptions(dtype))
+    is_one = binary("max", _equals(base, 1, dtype), _equals(exponent, 0, dtype), wanted=ResultOptions(BOOL))
+    return select(
+        is_one, 1.0, binary("pow", base, exponent, wanted=ResultOptions(dtype)), wanted=ResultOptions(dtype)
+    )
 
 
-def _whole_power(base: T, exponent: int, overflow: str, wanted: Wanted) -> T:
+def _whole_power(base: T, exponent: int, overflow: str, wanted: ResultOptions) -> T:
     """Return a positive power by repeated squaring. For 5, which is 0b101, that is `(x * x) ** 2 * x`."""
     multiply = functools.partial(binary, "mul", overflow=overflow, wanted=wanted)
     product: Tensor = base
@@ -35,7 +37,7 @@ def _whole_power(base: T, exponent: int, overflow: str, wanted: Wanted) -> T:
     return product  # type: ignore[return-value]
 
 
-def _half_power(base: T, exponent: float, wanted: Wanted) -> T:
+def _half_power(base: T, exponent: float, wanted: ResultOptions) -> T:
     """Return a positive power that ends in a half. Unlike a root, it is positive for -inf and for -0."""
     base = select(binary("eq", base, -math.inf), math.inf, base, wanted=wanted)
     product = unary("sqrt", base, wanted=wanted)
@@ -44,7 +46,9 @@ def _half_power(base: T, exponent: float, wanted: Wanted) -> T:
     return unary("abs", product, wanted=wanted)
 
 
-def constant_power(base: T, exponent: float, *, overflow: str = "saturate", wanted: Wanted = NATURAL) -> T:
+def constant_power(
+    base: T, exponent: float, *, overflow: str = "saturate", wanted: ResultOptions = NATURAL
+) -> T:
     """Multiply a power out. The exponent is a multiple of a half other than 0, and each step is `wanted`.
 
     An exponent of 0.5 is a plain square root. One that is negative, or not whole, needs a floating base.

@@ -10,13 +10,13 @@ from ...memory.tags import row_major
 from ..graph.axes import as_axes, checked_axis
 from ..graph.formulas import Formula
 from ..graph.indexing import as_block
-from ..graph.quantization import Dequantize, FoundScale, Quantize
+from ..graph.quantization import Dequantize, DynamicScale, Quantize
 from ..scalar.elements import largest_finite
 from ..scalar.functions import formulas
 from .conversions import copy
 from .elementwise import without_none
 from .reductions import accumulate, checked_flag
-from .results import NATURAL, Wanted
+from .results import NATURAL, ResultOptions
 from .tensor import T
 
 _ROUNDINGS = ("nearest", "up", "down")
@@ -36,7 +36,7 @@ def quantize(
     *,
     axis: int | None = None,
     block: Sequence[int] | None = None,
-    wanted: Wanted = NATURAL,
+    wanted: ResultOptions = NATURAL,
 ) -> T:
     """Return `saturate(round(src / scale) + zero_point)`, in s8 unless another type is wanted.
 
@@ -53,7 +53,7 @@ def dequantize(
     *,
     axis: int | None = None,
     block: Sequence[int] | None = None,
-    wanted: Wanted = NATURAL,
+    wanted: ResultOptions = NATURAL,
 ) -> T:
     """Return `(src - zero_point) * scale`, computed as widely as anything around it and then rounded."""
     operands = without_none((src, scale, zero_point))
@@ -80,7 +80,7 @@ def quantize_dynamic(
     symmetric: bool = True,
     scale_dtype: TypeName = "f32",
     scale_rounding: str | None = None,
-    wanted: Wanted = NATURAL,
+    wanted: ResultOptions = NATURAL,
 ) -> list[T]:
     """Return the codes, the scales that fit `src` and, unless those are symmetric, the zero points."""
     if isinstance(as_axes(axis), tuple):
@@ -101,13 +101,15 @@ def quantize_dynamic(
 
     low, high = (0, largest_finite(code_type)) if code_type.is_float else code_type.bounds
     steps, layout = float(high if symmetric else high - low), row_major(reaches[0].ndim).tag
-    scale = Wanted(scale_type, layout).add(FoundScale(steps, rounding), *reaches)
+    scale = ResultOptions(scale_type, layout).add(DynamicScale(steps, rounding), *reaches)
     zero_point = None
     if not symmetric:
         point_type = code_type
         if code_type.is_packed:
             point_type = S8 if low else U8
         formula = Formula("scale", formulas.zero_point, (low, high))
-        zero_point = Wanted(point_type, layout).add(formula, reaches[1], scale)
-    codes = quantize(src, scale, zero_point, axis=axis, block=block, wanted=Wanted(code_type, wanted.layout))
+        zero_point = ResultOptions(point_type, layout).add(formula, reaches[1], scale)
+    codes = quantize(
+        src, scale, zero_point, axis=axis, block=block, wanted=ResultOptions(code_type, wanted.layout)
+    )
     return without_none((codes, scale, zero_point))

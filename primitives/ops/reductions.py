@@ -20,7 +20,7 @@ from ..scalar.functions import formulas
 from ..scalar.reductions import REDUCTIONS, is_long, reduction_name
 from .conversions import copy
 from .elementwise import present, without_none
-from .results import NATURAL, Wanted
+from .results import NATURAL, ResultOptions
 from .tensor import T, Tensor
 
 AxisOption = int | Sequence[int] | None
@@ -64,7 +64,7 @@ def reduce(
     keepdims: bool = False,
     block: Sequence[int] | None = None,
     ddof: float = 0,
-    wanted: Wanted = NATURAL,
+    wanted: ResultOptions = NATURAL,
 ) -> T:
     """Reduce along some axes, which are all of them by default, or within each block."""
     name, ddof = reduction_name(name), as_number(ddof, "ddof")
@@ -79,12 +79,12 @@ def reduce(
     return copy(total, wanted=wanted)
 
 
-def _row_type(wanted: Wanted, src: Tensor, *others: Tensor | float | None) -> DataType:
+def _row_type(wanted: ResultOptions, src: Tensor, *others: Tensor | float | None) -> DataType:
     """Return the type of the steps of softmax or of a norm. An f32 cannot hold every long integer."""
     return F64 if is_long(src.info.dtype) else wanted.working_type(src, *others)
 
 
-def softmax(src: T, axis: AxisOption = -1, *, log: bool = False, wanted: Wanted = NATURAL) -> T:
+def softmax(src: T, axis: AxisOption = -1, *, log: bool = False, wanted: ResultOptions = NATURAL) -> T:
     """Return `exp(src)` over its sum along some axes, or the logarithm of that."""
     log, carry = checked_flag(log, "log"), _row_type(wanted, src)
 
@@ -109,12 +109,12 @@ def normalize(
     *,
     axis: AxisOption = -1,
     eps: T | float,
-    wanted: Wanted = NATURAL,
+    wanted: ResultOptions = NATURAL,
 ) -> T:
     """Return a "layer_norm" or an "rms_norm" along some axes, times a weight and plus a bias."""
     if isinstance(eps, Tensor) and eps.ndim:
         raise InvalidArguments(f"eps is a number, not of shape {eps.shape}")
-    axes, held, carry = as_axes(axis), src.info.held, _row_type(wanted, src, eps, weight, bias)
+    axes, held, carry = as_axes(axis), src.info.compute_type, _row_type(wanted, src, eps, weight, bias)
     is_short = held.is_float and max(held.bits, (wanted.dtype or held).bits) <= 16
     formula: Callable[..., Value]
     if name == "layer_norm":

@@ -9,13 +9,13 @@ from typing import Self
 from ...memory.desc import MemoryDesc, overlaps_itself
 from ...memory.dtypes import F32, F64, DataType
 from ...memory.errors import InvalidArguments
-from ..graph.node import Info
+from ..graph.node import ValueInfo
 from ..graph.pointwise import Pointwise
 from .tensor import T, Tensor, first_tensor
 
 
 @dataclass(frozen=True)
-class Wanted:
+class ResultOptions:
     """What is asked of a result. The operation chooses whatever is None."""
 
     dtype: DataType | None = None
@@ -27,7 +27,7 @@ class Wanted:
     def working_type(self, *operands: Tensor | float | None) -> DataType:
         """Return the floating type in which the inner steps of an operation are computed."""
         tensors = [operand for operand in operands if isinstance(operand, Tensor)]
-        is_wide = F64 in (self.dtype, tensors[0].carry) or any(x.info.held is F64 for x in tensors)
+        is_wide = F64 in (self.dtype, tensors[0].carry) or any(x.info.compute_type is F64 for x in tensors)
         return F64 if is_wide else F32
 
     def add(self, node: Pointwise, *operands: T | float) -> T:
@@ -43,12 +43,12 @@ class Wanted:
         return first.add_node(node, *operands)
 
 
-NATURAL = Wanted()
+NATURAL = ResultOptions()
 
 
-def resolve(dst: MemoryDesc | Wanted, info: Info) -> MemoryDesc:
+def resolve(dst: MemoryDesc | ResultOptions, info: ValueInfo) -> MemoryDesc:
     """Return the complete descriptor of the memory that a value is written to."""
-    if isinstance(dst, Wanted):
+    if isinstance(dst, ResultOptions):
         layout = info.layout if dst.layout in (None, "any") else dst.layout
         return MemoryDesc(info.shape, dst.dtype or info.dtype, layout)
     if dst.shape != info.shape:
@@ -60,6 +60,6 @@ def resolve(dst: MemoryDesc | Wanted, info: Info) -> MemoryDesc:
     return dst
 
 
-def type_of(dst: MemoryDesc | Wanted) -> Wanted:
+def type_of(dst: MemoryDesc | ResultOptions) -> ResultOptions:
     """Return what a destination asks of the graph. Its layout matters only when the result is written."""
-    return Wanted(dst.dtype.canonical if isinstance(dst, MemoryDesc) else dst.dtype)
+    return ResultOptions(dst.dtype.canonical if isinstance(dst, MemoryDesc) else dst.dtype)

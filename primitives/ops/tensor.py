@@ -6,7 +6,7 @@ import dataclasses
 from typing import Any, Self, TypeVar
 
 from ...memory.dtypes import DataType
-from ..graph.node import Info, Node, Shape
+from ..graph.node import Node, Shape, ValueInfo
 from ..graph.pointwise import Pointwise
 
 
@@ -17,7 +17,7 @@ class Tensor:
     """
 
     @property
-    def info(self) -> Info:
+    def info(self) -> ValueInfo:
         raise NotImplementedError
 
     @property

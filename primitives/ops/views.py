@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from ..graph.axes import checked_axis
-from ..graph.views import Broadcast, Key, Reshape, Slice, SliceItem, Transpose, Windows
+from ..graph.views import Broadcast, Key, Reshape, Slice, SliceItem, SlidingWindows, Transpose
 from .tensor import T
 
 WHOLE_AXIS = SliceItem()
@@ -57,4 +57,4 @@ def broadcast_to(src: T, shape: Sequence[int]) -> T:
 
 def sliding_windows(src: T, axis: int, count: int) -> T:
     """Return every run of `count` elements along an axis, in a new last axis."""
-    return src.add_view(Windows(checked_axis(axis, src.ndim), count))
+    return src.add_view(SlidingWindows(checked_axis(axis, src.ndim), count))

@@ -10,39 +10,41 @@ from collections.abc import Container, Iterable, Mapping
 from typing import NamedTuple
 
 from ..graph.dataflow import Dataflow
-from ..graph.indexing import Frame, Index, IndexMap, block_counts, compose
+from ..graph.indexing import Domain, Index, IndexMap, block_counts, compose
 
 
 class Anchor(NamedTuple):
-    frame: Frame
+    domain: Domain
     at: IndexMap  # from the frame's indices to the value's
 
 
 def anchor_of(flow: Dataflow, number: int, anchors: Mapping[int, Anchor]) -> tuple[Anchor | None, list[int]]:
     """A node's anchor, and those of its anchored sources that cannot stay in its kernel."""
     info, sources = flow.infos[number], flow.sources[number]
-    if info.frame is not None:
-        if info.frame.is_empty:
+    if info.domain is not None:
+        if info.domain.is_empty:
             return None, []
-        elements = Anchor(info.frame, info.frame.elements)
-        return Anchor(info.frame, info.place), [s for s in sources if anchors.get(s, elements) != elements]
+        elements = Anchor(info.domain, info.domain.elements)
+        return Anchor(info.domain, info.place), [s for s in sources if anchors.get(s, elements) != elements]
     held = [(source, at) for source, at in zip(sources, info.maps, strict=False) if source in anchors]
     best: tuple[Anchor | None, list[int]] = None, [source for source in sources if source in anchors]
     for source, _ in () if info.seams or not flow.nodes[number].folds_along else held:
-        frame, own_place = anchors[source]
+        domain, own_place = anchors[source]
         options = (
             (own_place, flow.infos[source].shape),
-            (frame.elements, frame.shape),
-            (frame.rows, block_counts(*frame)),
+            (domain.elements, domain.shape),
+            (domain.rows, block_counts(*domain)),
         )
         for at, shape in options:
             extra = len(info.shape) - len(shape)
             if info.shape != (1,) * extra + shape:
                 continue
             place = (Index(),) * extra + at
-            strays = [s for s, own in held if anchors[s] != (frame, compose(own, place, flow.infos[s].shape))]
+            strays = [
+                s for s, own in held if anchors[s] != (domain, compose(own, place, flow.infos[s].shape))
+            ]
             if len(strays) < len(best[1]):
-                best = Anchor(frame, place), strays
+                best = Anchor(domain, place), strays
     return best
 
 
@@ -53,8 +55,8 @@ def anchored(flow: Dataflow, roots: Iterable[int], stored: Container[int]) -> di
         number = pending.pop()
         if number not in reached and number not in stored and number not in flow.inputs:
             reached.add(number)
-            frame = flow.infos[number].frame
-            pending += () if frame and frame.is_empty else flow.sources[number]
+            domain = flow.infos[number].domain
+            pending += () if domain and domain.is_empty else flow.sources[number]
     anchors: dict[int, Anchor] = {}
     for number in sorted(reached):
         anchor, strays = anchor_of(flow, number, anchors)

@@ -26,7 +26,7 @@ class Track(NamedTuple):
     step: int = 1
 
 
-class View(NamedTuple):
+class OperandView(NamedTuple):
     """Where an operand lies: an offset, plus a track for each dimension of the index space."""
 
     offset: int
@@ -69,7 +69,7 @@ def position(digits: Digits, index: int) -> int:
     return offset + index * digits[-1][1]
 
 
-def cover(shape: Sequence[int], args: tuple[int, ...], views: Sequence[View]) -> Iterator[Box]:
+def cover(shape: Sequence[int], args: tuple[int, ...], views: Sequence[OperandView]) -> Iterator[Box]:
     """Boxes that visit each index of `shape` once, in an order that suits the first view."""
     if 0 in shape:
         return

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 from ..graph.dataflow import Dataflow
 from ..graph.indexing import aligned
-from ..graph.node import Info, Node
-from ..graph.pointwise import Move
+from ..graph.node import Node, ValueInfo
+from ..graph.pointwise import Convert
 
 PICOSECOND, NANOSECOND, MICROSECOND = 10**3, 10**6, 10**9
 LOAD = 2  # instructions, for a vector that is in the cache but need not be aligned
@@ -48,7 +48,7 @@ GPU = Machine(10, 200, 350, 16 << 20, 8 * MICROSECOND, 8 * MICROSECOND)
 
 def is_movement(node: Node) -> bool:
     """Return whether a node only says which element of its inputs to take, as a view or a join does."""
-    return isinstance(node, Move)
+    return isinstance(node, Convert)
 
 
 def instructions(node: Node, cost: int) -> int:
@@ -94,9 +94,9 @@ def reads_of(
     return {number: Reads(len(each), sum(each.values())) for number, each in paths.items()}
 
 
-def _evaluations(reader: Info, source: Info) -> int:
+def _evaluations(reader: ValueInfo, source: ValueInfo) -> int:
     """Return how often an operation needs its input. One that is constant along a row counts once a row."""
-    shape = list(reader.frame.shape if reader.frame else reader.shape)
+    shape = list(reader.domain.shape if reader.domain else reader.shape)
     own = list(source.shape)
     while shape and (not own or own.pop() == 1):
         shape.pop()
@@ -112,7 +112,9 @@ def _step(flow: Dataflow, number: int, position: int) -> Any:
     return None if at == aligned(len(at), len(info.shape)) else (node, position)
 
 
-def storing_pays(machine: Machine, info: Info, reads: Reads, work: int, seams: int, is_output: bool) -> bool:
+def storing_pays(
+    machine: Machine, info: ValueInfo, reads: Reads, work: int, seams: int, is_output: bool
+) -> bool:
     """Return whether to store a value, rather than to compute it again wherever it is read.
 
     `work` is the instructions that an element takes. Each of its `seams` gives every kernel that reads it in
@@ -122,7 +124,7 @@ def storing_pays(machine: Machine, info: Info, reads: Reads, work: int, seams: i
     repeats = reads.elements - elements
     if work <= 2 * LOAD or repeats <= 0:  # so little work hides behind the loads of what reads it
         return False
-    again = machine.computing(work - LOAD, repeats, info.held.width)
+    again = machine.computing(work - LOAD, repeats, info.compute_type.width)
     again += (reads.ways - 1) * seams * machine.program
     passes = 1 if is_output else 2
-    return again > passes * machine.moving(elements * info.held.width) + machine.launch
+    return again > passes * machine.moving(elements * info.compute_type.width) + machine.launch

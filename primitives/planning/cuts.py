@@ -125,7 +125,7 @@ class Cuts:
             return Cone({number: cost}, seams, joined, {number: max(cone.work for cone in cones)})
         behind = dict[Any, int]()
         for position, (cone, at) in enumerate(zip(cones, info.maps, strict=True)):
-            if at != aligned(len(at), rank) and not info.frame and sources[position] not in self._anchors:
+            if at != aligned(len(at), rank) and not info.domain and sources[position] not in self._anchors:
                 cost += cone.weight
                 work += cone.work
                 if not isinstance(node, ViewNode):  # whose seams mostly coincide, and are left to placement
@@ -144,7 +144,7 @@ class Cuts:
                 through = at
             if any(index.quotients for index in through):
                 composed.append(through)
-        if composed and not info.frame:
+        if composed and not info.domain:
             self._divided[number] = max(composed, key=term_count)
 
     def _is_worth_storing(self, number: int) -> bool:
@@ -198,7 +198,7 @@ class Cuts:
         anchor = self._anchors.pop(number, None)
         if anchor is None or number in self.stored:
             return
-        if not anchor.frame.varies(anchor.at):
+        if not anchor.domain.varies(anchor.at):
             self.stored.add(number)
             return
         for source in self.flow.sources[number]:
@@ -209,7 +209,7 @@ class Cuts:
         infos, sources = self.flow.infos, self.flow.sources
         while isinstance(self.flow.nodes[number], ViewNode) and number not in self.stored:
             source = infos[sources[number][0]]
-            if source.is_scalar or source.held is not infos[number].held:
+            if source.is_scalar or source.compute_type is not infos[number].compute_type:
                 break
             (number,) = sources[number]
         if number in self.cones:
@@ -245,7 +245,7 @@ class Cuts:
             self.stored.update(chosen or computed[-1:])
             computed = [source for source in computed if source not in self.stored]
         self.cones[number] = cone
-        if (self._anchors or info.frame) and (anchor := self._anchor(number)[0]):
+        if (self._anchors or info.domain) and (anchor := self._anchor(number)[0]):
             self._anchors[number] = anchor
         if self._is_worth_storing(number):
             self.stored.add(number)

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 from ...memory.dtypes import DataType
 from ..graph.lookups import LookupTable
-from ..graph.node import Mode, Node
+from ..graph.node import ComputeMode, Node
 from ..scalar.elements import Element, Scalar, stored
 from ..scalar.expression import Operand, Program, Recorder, Role, constant
 
 
 class Apply(NamedTuple):
     node: Node
-    mode: Mode
+    mode: ComputeMode
     inputs: tuple[int, ...]  # earlier terms
 
 

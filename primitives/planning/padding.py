@@ -11,25 +11,25 @@ from ..graph.dataflow import Dataflow
 from ..graph.indexing import identity
 from ..graph.joins import Padding, Zero
 from ..graph.node import Shape
-from ..graph.pointwise import Move
-from .boxes import View
+from ..graph.pointwise import Convert
+from .boxes import OperandView
 from .placement import MOST_WOVEN, WOVEN_SIZE
 from .places import offset_in, view_of
 
 _FEW = 4  # the most values in a block that is written whole, with its zeros
 
 
-def padding(desc: MemoryDesc) -> Iterator[tuple[Shape, View]]:
+def padding(desc: MemoryDesc) -> Iterator[tuple[Shape, OperandView]]:
     """The ranges of a tensor's buffer that must be zero."""
     shape, padded, rank = desc.shape, desc.padded_shape, len(desc.shape)
     for dim in range(rank):
         if padded[dim] > shape[dim]:
             extents = (*shape[:dim], padded[dim] - shape[dim], *padded[dim + 1 :])
             view = view_of(offset_in(desc, identity([shape[dim] * (d == dim) for d in range(rank)])), extents)
-            assert isinstance(view, View)
+            assert isinstance(view, OperandView)
             yield extents, view
     if has_spare_half(desc):
-        yield (), View(math.prod(padded), ())
+        yield (), OperandView(math.prod(padded), ())
 
 
 def with_padding(flow: Dataflow, node: int, desc: MemoryDesc) -> tuple[Dataflow, tuple[int, MemoryDesc]]:
@@ -49,7 +49,7 @@ def with_padding(flow: Dataflow, node: int, desc: MemoryDesc) -> tuple[Dataflow,
     ):
         return flow, (node, desc)
     flow = copy.copy(flow)
-    value = flow.append(Move(dtype=desc.dtype), node)
+    value = flow.append(Convert(dtype=desc.dtype), node)
     padded = flow.append(Padding(tuple((0, gap) for gap in gaps)), value, flow.append(Zero(), value))
     whole = MemoryDesc(desc.padded_shape, desc.dtype, desc.layout, strides=desc.strides, offset=desc.offset)
     return flow, (padded, whole)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ..graph.custom import Custom
 from ..graph.dataflow import Dataflow
-from ..graph.indexing import Frame, IndexMap
+from ..graph.indexing import Domain, IndexMap
 from .anchors import anchored
 from .cost import Machine
 from .cuts import Cone, Cuts, Separations, union
@@ -20,7 +20,7 @@ class FusionGroup(NamedTuple):
 
     stores: tuple[int, ...]
     outputs: tuple[int, ...] = ()
-    frame: Frame | None = None  # of its reductions
+    domain: Domain | None = None  # of its reductions
     places: Mapping[int, IndexMap] = {}  # of those nodes that the frame does not index as its own elements
 
 
@@ -48,16 +48,16 @@ class _Gathering:
             return group
         anchors = anchored(flow, roots, self._cuts.stored.difference(group.stores))
         if not anchors:
-            return None if anchors is None else group._replace(frame=None)
-        frame = next(iter(anchors.values())).frame
+            return None if anchors is None else group._replace(domain=None)
+        domain = next(iter(anchors.values())).domain
         kept_out = self._cuts.apart.loose | self._cuts.apart.plain.intersection(roots[len(group.stores) :])
         for root in roots:
             if root in kept_out or (
-                anchors[root].frame != frame if root in anchors else flow.infos[root].shape != frame.shape
+                anchors[root].domain != domain if root in anchors else flow.infos[root].shape != domain.shape
             ):
                 return None
         return group._replace(
-            frame=frame, places={root: anchors[root].at for root in roots if root in anchors}
+            domain=domain, places={root: anchors[root].at for root in roots if root in anchors}
         )
 
     def _joined(self, a: FusionGroup, b: FusionGroup) -> FusionGroup | None:
@@ -86,7 +86,7 @@ class _Gathering:
         latest: dict[Any, int] = {}  # for each frame or shape, the last group that writes outputs of it
         for index in sorted(indices, key=self._outputs.__getitem__):
             group = self._alone(FusionGroup((), (index,)))
-            key = group.frame or self._cuts.flow.infos[self._outputs[index]].shape
+            key = group.domain or self._cuts.flow.infos[self._outputs[index]].shape
             if key in latest and (joined := self._joined(found[latest[key]], group)):
                 found[latest[key]] = joined
             else:
@@ -99,7 +99,7 @@ class _Gathering:
         found: list[FusionGroup] = []
         for group in groups:
             joined = self._joined(found[-1], group) if found and self._are_alike(found[-1], group) else None
-            if joined and not joined.frame:
+            if joined and not joined.domain:
                 found[-1] = joined
             else:
                 found.append(group)
@@ -107,7 +107,7 @@ class _Gathering:
 
     def _are_alike(self, earlier: FusionGroup, later: FusionGroup) -> bool:
         cuts, stores = self._cuts, earlier.stores + later.stores
-        if earlier.frame or later.frame or earlier.outputs or later.outputs:
+        if earlier.domain or later.domain or earlier.outputs or later.outputs:
             return False
         first = cuts.flow.infos[stores[0]]
         for number in stores:
@@ -130,11 +130,11 @@ class _Gathering:
             for place in reversed(range(max(len(found) - MAX_OUTPUTS, 0), len(found))):
                 earlier = found[place]
                 movable = not earlier.stores or place == len(found) - 1
-                able = all(each.frame or not each.stores for each in (earlier, group))
-                if not (movable and able and (earlier.frame or group.frame)):
+                able = all(each.domain or not each.stores for each in (earlier, group))
+                if not (movable and able and (earlier.domain or group.domain)):
                     continue
                 related = self._cone(earlier).costs.keys() & self._cone(group).costs.keys()
-                if related and (joined := self._joined(earlier, group)) and joined.frame:
+                if related and (joined := self._joined(earlier, group)) and joined.domain:
                     group = joined
                     del found[place]
             found.append(group)
@@ -148,7 +148,7 @@ def _cut(
     for number in cuts.live:
         if number not in flow.inputs:
             cuts.add(number)
-    return cuts, _Gathering(cuts, outputs, any(flow.infos[number].frame for number in cuts.live)).groups()
+    return cuts, _Gathering(cuts, outputs, any(flow.infos[number].domain for number in cuts.live)).groups()
 
 
 def partition(

@@ -13,14 +13,14 @@ from ...memory.desc import MemoryDesc
 from ...memory.dtypes import S64
 from ...memory.symbolic import is_symbolic
 from ..graph.dataflow import Dataflow
-from ..graph.indexing import Frame, Index, IndexMap, Linear, Quotient, aligned, along, compose
+from ..graph.indexing import Domain, Index, IndexMap, Linear, Quotient, aligned, along, compose
 from ..graph.joins import Padding
 from ..graph.lookups import STRIDE_BIAS, Iota, Lookup
 from ..graph.node import Seams, Shape, Spec
-from ..graph.pointwise import Move
+from ..graph.pointwise import Convert
 from ..graph.reductions import Reduce
 from ..scalar.expression import Operand, Role
-from .boxes import MAX_WAYS, View
+from .boxes import MAX_WAYS, OperandView
 from .lowering import Apply, Lowered
 from .places import offset_in, view_of
 
@@ -36,7 +36,7 @@ def _entries(extent: int) -> int:
     return extent if extent.bit_count() == 1 or (extent + 1).bit_count() == 1 else 0
 
 
-class ApartError(Exception):
+class CannotFuseError(Exception):
     """A kernel cannot be placed until the graph is cut further.
 
     The first of `plain` that is not yet stored must be, and all of `loose` kept apart from reductions.
@@ -60,7 +60,7 @@ class Store(NamedTuple):
 
     output: int
     term: int
-    view: View
+    view: OperandView
 
 
 class _FramePart(NamedTuple):
@@ -105,15 +105,15 @@ class Part:
     """Loops on which each concat reads one input and each operand has tracks, and the expression there."""
 
     def __init__(
-        self, flow: Dataflow, stored: Mapping[int, Spec], frame: Frame, loops: _FramePart, folds: bool
+        self, flow: Dataflow, stored: Mapping[int, Spec], domain: Domain, loops: _FramePart, folds: bool
     ) -> None:
         self._flow, self._stored, self._loops, (self.shape, self.heres) = flow, stored, loops, loops
-        self.block = (*frame.block, *[1] * (len(self.shape) - len(frame.block)))
+        self.block = (*domain.block, *[1] * (len(self.shape) - len(domain.block)))
         self._folds = folds
         self.terms: list[Lowered] = []
         # Each term's node, and where that is read if known.
         self.visits: list[tuple[int, IndexMap | None]] = []
-        self.views: dict[int, View] = {}  # of the terms that are read
+        self.views: dict[int, OperandView] = {}  # of the terms that are read
         self._numbers: dict[tuple[int, IndexMap], int] = {}
         self._path: list[int] = []
 
@@ -143,7 +143,9 @@ class Part:
             if spec is None:
                 number = self._add(node, at, self._applied(node, at))
             elif isinstance(spec, MemoryDesc):
-                operand = Operand(spec.dtype, varies=self._folds and Frame(self.shape, self.block).varies(at))
+                operand = Operand(
+                    spec.dtype, varies=self._folds and Domain(self.shape, self.block).varies(at)
+                )
                 number = self._add(node, at, operand, offset_in(spec, at))
             else:
                 number = self._add(node, at, Operand(spec, True), Index())
@@ -167,9 +169,9 @@ class Part:
             found.append(Store(n, term, self._view(offset_in(outputs[n].desc, way))))
         return found
 
-    def _view(self, offset: Index) -> View:
+    def _view(self, offset: Index) -> OperandView:
         found = view_of(offset, self.shape)
-        return found if isinstance(found, View) else self._without(found, self._culprits())
+        return found if isinstance(found, OperandView) else self._without(found, self._culprits())
 
     def _culprits(self) -> list[int]:
         """A view that divides its indices does best on a row-major input, or else is stored itself."""
@@ -186,13 +188,13 @@ class Part:
     def _applied(self, number: int, at: IndexMap) -> Apply:
         infos, sources, node = self._flow.infos, self._flow.sources[number], self._flow.nodes[number]
         info = infos[number]
-        if isinstance(node, Reduce) and info.frame and info.frame.is_empty:
-            unread = self._add(number, None, Operand(infos[sources[0]].held))
+        if isinstance(node, Reduce) and info.domain and info.domain.is_empty:
+            unread = self._add(number, None, Operand(infos[sources[0]].compute_type))
             return Apply(replace(node, empty=True), info.mode, (unread,))
-        if info.frame:  # the partition has seen to it that this is the stage's own frame and row
+        if info.domain:  # the partition has seen to it that this is the stage's own frame and row
             (at,) = self.heres
         if self._folds and not node.folds_along:
-            raise ApartError([number], [number])
+            raise CannotFuseError([number], [number])
         if isinstance(node, Iota):
             return Apply(node.lowered, info.mode, (self._counter(number, at[0]),))
 
@@ -221,7 +223,7 @@ class Part:
         assert isinstance(desc, MemoryDesc)
         offset = Index() if 0 in extents else offset_in(desc, at).within((*self.shape, *extents))
         if any(loop >= rank for quotient in offset.quotients for loop in quotient.dividend.loops):
-            raise ApartError([node, number])
+            raise CannotFuseError([node, number])
         strides = [dict(offset.terms).get(rank + n, 0) for n in range(len(axes))]
         while any(stride % grain for stride in strides):
             grain //= 2
@@ -245,7 +247,7 @@ class Part:
         moving = [term for term in cast(Linear, index.terms) if self.shape[term[0]] > 1]
         loop, weight = max(moving, key=lambda term: abs(term[1]))
         if self.block[loop] != 1:
-            raise ApartError(culprits)
+            raise CannotFuseError(culprits)
         return loop, weight
 
     def _cut(self, index: Index, seams: Sequence[int], culprits: Sequence[int]) -> NoReturn:
@@ -272,9 +274,9 @@ class Part:
         """Return whether a store would only copy each element of an updated input onto itself."""
         if output.updates is None or self._folds:
             return False
-        term, held = store.term, self._flow.infos[output.updates].held
+        term, held = store.term, self._flow.infos[output.updates].compute_type
         while isinstance(step := self.terms[term], Apply):
-            if type(step.node) is not Move or step.mode.result is not held:
+            if type(step.node) is not Convert or step.mode.result is not held:
                 return False
             (term,) = step.inputs
         return self.visits[term][0] == output.updates and self.views[term] == store.view
@@ -286,17 +288,17 @@ class Part:
 
 
 def parts(
-    flow: Dataflow, stored: Mapping[int, Spec], frame: Frame, outputs: Sequence[PlacedValue], folds: bool
+    flow: Dataflow, stored: Mapping[int, Spec], domain: Domain, outputs: Sequence[PlacedValue], folds: bool
 ) -> Iterator[tuple[Part, list[Store]]]:
     """Yield the parts of a frame's indices, each with what it stores to every output in every way.
 
     An output that updates an input is left out of the parts in which it keeps its value.
     """
-    rank, count, most = len(frame.shape), 1, 0
-    pending = [] if 0 in frame.shape else [_FramePart(frame.shape, (aligned(rank, rank),))]
+    rank, count, most = len(domain.shape), 1, 0
+    pending = [] if 0 in domain.shape else [_FramePart(domain.shape, (aligned(rank, rank),))]
     while pending:
         loops = pending.pop()
-        part = Part(flow, stored, frame, loops, folds)
+        part = Part(flow, stored, domain, loops, folds)
         try:
             stores = part.stores(outputs)
             changed = [store for store in stores if not part.keeps(store, outputs[store.output])]
@@ -310,7 +312,7 @@ def parts(
             count += len(pieces) - 1
             most = most or 4 * SPARE_PARTS + sum(len(s.at) + 1 for info in flow.infos for s in info.seams)
             if count > most:
-                raise ApartError(uneven.culprits) from None
+                raise CannotFuseError(uneven.culprits) from None
         else:
             if changed:
                 yield part, changed

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ...memory.desc import MemoryDesc, factors, origin
 from ..graph.indexing import Index, IndexMap, Quotient
 from ..graph.node import Shape
-from .boxes import FLAT, Track, View
+from .boxes import FLAT, OperandView, Track
 
 
 def offset_in(desc: MemoryDesc, at: IndexMap) -> Index:
@@ -18,7 +18,7 @@ def offset_in(desc: MemoryDesc, at: IndexMap) -> Index:
     return offset
 
 
-def view_of(offset: Index, shape: Shape) -> View | Quotient:
+def view_of(offset: Index, shape: Shape) -> OperandView | Quotient:
     """The tracks that give an offset, or else a quotient in it that no track can express.
 
     The quotients along a loop must be the digits of one number. 3 * i + 100 * (i // 8) has a digit of size 8
@@ -46,7 +46,7 @@ def view_of(offset: Index, shape: Shape) -> View | Quotient:
             digits.append((divisor // period, stride))
             stride, period = stride * (divisor // period) + weight, divisor
         tracks[loop] = Track((*digits, (0, stride)), first, step)
-    return View(start, tuple(tracks))
+    return OperandView(start, tuple(tracks))
 
 
 def same_places(a: MemoryDesc, b: MemoryDesc) -> bool:

@@ -14,14 +14,14 @@ from .boxes import Box
 from .rows import Rows
 
 
-class Sweep(NamedTuple):
+class MapTask(NamedTuple):
     """One program, and the boxes to run it over."""
 
     program: Program
     boxes: list[Box]
 
 
-class Folding(NamedTuple):
+class ReduceTask(NamedTuple):
     """One program that reduces, and the rows to run it over."""
 
     program: Program
@@ -33,22 +33,22 @@ class Stage(NamedTuple):
 
     node: int  # the last that it computes
     name: str
-    sweeps: tuple[Sweep, ...]
+    map_tasks: tuple[MapTask, ...]
     args: tuple[int, ...]  # the plan's argument behind each that the boxes number
     nbytes: int  # each tensor that it reads or writes, once
     custom: Callable[..., None] | None = (
         None  # a user's kernel in place of sweeps; it writes the last argument
     )
-    folds: tuple[Folding, ...] = ()
+    reduce_tasks: tuple[ReduceTask, ...] = ()
 
     def __str__(self) -> str:
         lines = [f"stage {self.name} on arguments {list(self.args)}"]
-        for program, boxes in list[Any]((*self.folds, *self.sweeps)):
+        for program, boxes in list[Any]((*self.reduce_tasks, *self.map_tasks)):
             lines += [textwrap.indent(str(program), "  "), *(f"  over {box}" for box in boxes)]
         return "\n".join(lines)
 
 
-class Passed(NamedTuple):
+class ScalarArgument(NamedTuple):
     """A scalar argument: which input it is, and the type that the host converts it to."""
 
     source: int
@@ -58,7 +58,7 @@ class Passed(NamedTuple):
 class Plan(NamedTuple):
     """Stages over numbered arguments: the inputs, the outputs, and then scalars and temporaries."""
 
-    args: tuple[MemoryDesc | DataType | Passed, ...]
+    args: tuple[MemoryDesc | DataType | ScalarArgument, ...]
     inputs: int
     outputs: int
     stages: tuple[Stage, ...]
@@ -94,20 +94,20 @@ def side_by_side(plans: Sequence[Plan], whole: MemoryDesc) -> Plan:
     count, shared = len(plans), plans[0].inputs - 1
     args: list[Any] = [*(plan.args[0] for plan in plans), *plans[0].args[1 : 1 + shared], whole]
     local: dict[int, int] = {}
-    sweeps: dict[Program, list[Box]] = {}
+    map_tasks: dict[Program, list[Box]] = {}
     for index, plan in enumerate(plans):
         (stage,) = plan.stages
         joint = [index, *range(count, count + shared + 1)]
         for scalar in plan.args[len(joint) :]:
-            assert isinstance(scalar, Passed)
+            assert isinstance(scalar, ScalarArgument)
             passed = scalar._replace(source=joint[scalar.source])
             if passed not in args[count:]:
                 args.append(passed)
             joint.append(args.index(passed, count))
         numbers = [local.setdefault(joint[arg], len(local)) for arg in stage.args]
-        for program, boxes in stage.sweeps:
+        for program, boxes in stage.map_tasks:
             renumbered = (box._replace(args=tuple(numbers[arg] for arg in box.args)) for box in boxes)
-            sweeps.setdefault(program, []).extend(renumbered)
+            map_tasks.setdefault(program, []).extend(renumbered)
     nbytes = sum(plan.stages[0].nbytes for plan in plans)
-    stage = Stage(0, "pack", tuple(itertools.starmap(Sweep, sweeps.items())), tuple(local), nbytes)
+    stage = Stage(0, "pack", tuple(itertools.starmap(MapTask, map_tasks.items())), tuple(local), nbytes)
     return Plan(tuple(args), count + shared, 1, (stage,), frozenset())

@@ -12,23 +12,23 @@ from ...memory.desc import MemoryDesc, is_strided
 from ...memory.dtypes import data_type
 from ..graph.custom import Custom
 from ..graph.dataflow import Dataflow, live_nodes
-from ..graph.indexing import Frame
+from ..graph.indexing import Domain
 from ..graph.joins import Overlay
 from ..graph.lookups import Lookup
-from ..graph.node import Info
+from ..graph.node import ValueInfo
 from ..graph.views import Slice
 from ..scalar.expression import Operand, Program, Role
 from .aliases import resolved, written
-from .boxes import Box, View, cover
+from .boxes import Box, OperandView, cover
 from .cost import CPU, Machine
 from .cuts import Separations
 from .lowering import lower, zeros
 from .padding import padding, with_padding
 from .partition import FusionGroup, partition
-from .placement import ApartError, Part, PlacedValue, parts
+from .placement import CannotFuseError, Part, PlacedValue, parts
 from .places import same_places
-from .plan import Folding, Passed, Plan, Stage, Sweep
-from .rows import IrregularError, Rows, cover_rows
+from .plan import MapTask, Plan, ReduceTask, ScalarArgument, Stage
+from .rows import IrregularRowsError, Rows, cover_rows
 from .splitting import split
 from .updates import copies, partial_updates, patches, read_again
 
@@ -67,7 +67,7 @@ def _planned(
     """Return the plan, or else further separations for each stage that cannot be placed without them."""
     given, last, first = [desc for _, desc in outputs], len(flow.nodes) - 1, len(flow.inputs)
     outputs = [written(flow, *output) for output in outputs]
-    if len(outputs) == 1 and not any(info.frame for info in flow.infos):
+    if len(outputs) == 1 and not any(info.domain for info in flow.infos):
         flow, *outputs = with_padding(flow, *outputs[0])
     retyped = {first + n for n, (_, desc) in enumerate(outputs) if desc.dtype is not given[n].dtype}
     updated = {first + index: source for index, source in updates.items() if first + index not in retyped}
@@ -93,12 +93,13 @@ def _planned(
     return Plan(tuple(planner.args), first, len(outputs), stages, in_place)
 
 
-def _stored_as(info: Info, row_major: bool) -> MemoryDesc:
+def _stored_as(info: ValueInfo, row_major: bool) -> MemoryDesc:
     if row_major:
         return MemoryDesc(
-            info.shape, data_type(f"{info.held}_unpacked") if info.held.is_packed else info.held
+            info.shape,
+            data_type(f"{info.compute_type}_unpacked") if info.compute_type.is_packed else info.compute_type,
         )
-    return MemoryDesc(info.shape, info.held, info.layout)
+    return MemoryDesc(info.shape, info.compute_type, info.layout)
 
 
 class _Piece(NamedTuple):
@@ -107,7 +108,7 @@ class _Piece(NamedTuple):
     part: Part
     program: Program
     args: list[int]
-    views: list[View]
+    views: list[OperandView]
     terms: list[int]
 
 
@@ -122,18 +123,18 @@ class _Planner:
         self.homes |= {node: self.homes[source] for node, source in self._aliases.items()}
         self.stored = dict(self.flow.inputs)
         self.stages: list[Stage] = []
-        self._scalars: dict[Passed, int] = {}
+        self._scalars: dict[ScalarArgument, int] = {}
         self._last_read: dict[int, int] = {}
         self._written: dict[int, int] = {}
         self._displaced: set[tuple[int, int]] = set()  # (stage, argument) read away from where it writes
 
-    def add_argument(self, arg: MemoryDesc | Passed) -> int:
+    def add_argument(self, arg: MemoryDesc | ScalarArgument) -> int:
         self.args.append(arg)
         return len(self.args) - 1
 
     def add_stages(
         self, groups: Sequence[FusionGroup], outputs: Sequence[int], apart: Separations
-    ) -> list[ApartError]:
+    ) -> list[CannotFuseError]:
         """Add a stage for each group, and return the errors of those that cannot be placed."""
         first, errors = len(self._inputs), []
         unwritten = {first + index: node for index, node in enumerate(outputs)}
@@ -154,7 +155,7 @@ class _Planner:
             try:
                 if targets:
                     self._add_stage(targets, group)
-            except ApartError as error:
+            except CannotFuseError as error:
                 errors.append(error.with_traceback(None))
             for arg, node in stores.items():
                 unwritten.pop(arg, None)
@@ -166,7 +167,7 @@ class _Planner:
         last, position = max(targets.values()), len(self.stages)
         node, computed = self.flow.nodes[last], set[int]()
         local: dict[int, int] = {}
-        sweeps: dict[Program, list[Box]] = {}
+        map_tasks: dict[Program, list[Box]] = {}
         folds: dict[Program, list[Rows]] = {}
         visits = collections.Counter[int]()
         custom = node.run if isinstance(node, Custom) and last not in self.homes else None
@@ -175,14 +176,16 @@ class _Planner:
                 numbers = tuple(local.setdefault(arg, len(local)) for arg in piece.args)
                 for arg, operand in zip(piece.args, piece.program.operands, strict=True):
                     visits[arg] += math.prod(piece.part.shape) * operand.in_memory
-                if group.frame:
-                    folds.setdefault(piece.program, []).extend(self._rows(piece, group.frame, numbers))
+                if group.domain:
+                    folds.setdefault(piece.program, []).extend(self._rows(piece, group.domain, numbers))
                 else:
-                    sweeps.setdefault(piece.program, []).extend(cover(piece.part.shape, numbers, piece.views))
+                    map_tasks.setdefault(piece.program, []).extend(
+                        cover(piece.part.shape, numbers, piece.views)
+                    )
             for arg in targets:
                 for shape, where in padding(self.args[arg]):
                     boxes = cover(shape, (local.setdefault(arg, len(local)),), [where])
-                    sweeps.setdefault(zeros(self.args[arg].dtype), []).extend(boxes)
+                    map_tasks.setdefault(zeros(self.args[arg].dtype), []).extend(boxes)
             used = tuple(local)
         else:
             used = (*(self.homes[source] for source in self.flow.sources[last]), *targets)
@@ -194,8 +197,8 @@ class _Planner:
         name = "+".join(name for name in names if name != "reorder") or "reorder"
         samples = any(isinstance(self.flow.nodes[n], Slice | Lookup | Overlay) for n in computed)
         nbytes = sum(self._moved(arg, visits[arg] if samples else None) for arg in set(used))
-        swept = tuple(Sweep(program, boxes) for program, boxes in sweeps.items() if boxes)
-        folded = tuple(itertools.starmap(Folding, folds.items()))
+        swept = tuple(MapTask(program, boxes) for program, boxes in map_tasks.items() if boxes)
+        folded = tuple(itertools.starmap(ReduceTask, folds.items()))
         self.stages.append(Stage(last, name, swept, used, nbytes, custom, folded))
 
     def _moved(self, arg: int, visits: int | None) -> int:
@@ -207,47 +210,47 @@ class _Planner:
 
     def _pieces(self, targets: dict[int, int], group: FusionGroup, computed: set[int]) -> Iterator[_Piece]:
         outputs = [self.args[arg] for arg in targets]
-        frame = group.frame or Frame(outputs[0].shape, (1,) * len(outputs[0].shape))
-        elements = frame.elements
+        domain = group.domain or Domain(outputs[0].shape, (1,) * len(outputs[0].shape))
+        elements = domain.elements
         updates = {arg: self._inputs[source] for arg, source in self._updated.items()}
         placed = [
             PlacedValue(node, group.places.get(node, elements), self.args[arg], updates.get(arg))
             for arg, node in targets.items()
         ]
-        kinds = [Operand(each.desc.dtype, varies=frame.varies(each.at)) for each in placed]
-        for part, stores in parts(self.flow, self.stored, frame, placed, bool(group.frame)):
+        kinds = [Operand(each.desc.dtype, varies=domain.varies(each.at)) for each in placed]
+        for part, stores in parts(self.flow, self.stored, domain, placed, bool(group.domain)):
             results, views = [store.term for store in stores], [store.view for store in stores]
             operands = [kinds[store.output]._replace(ways=len(part.heres)) for store in stores]
             program, reads = lower(tuple(part.terms), tuple(zip(results, operands, strict=True)))
             computed.update(node for node, _ in part.visits if node not in self.stored)
-            args, own = [list(targets)[store.output] for store in stores], part.placed(elements, frame.shape)
+            args, own = [list(targets)[store.output] for store in stores], part.placed(elements, domain.shape)
             for term, operand in zip(reads, program.operands[program.outputs :], strict=True):
                 node, at = part.visits[term]
                 arg = args[0] if operand.role is Role.COUNTER else self.homes[node]
                 if (at not in own or node in self._aliases) and operand.in_memory:
                     self._displaced.add((len(self.stages), arg))
                 views.append(part.views[term])
-                args.append(self._scalar(Passed(arg, operand.dtype)) if operand.is_scalar else arg)
+                args.append(self._scalar(ScalarArgument(arg, operand.dtype)) if operand.is_scalar else arg)
             yield _Piece(part, program, args, views, [*results, *reads])
 
-    def _rows(self, piece: _Piece, frame: Frame, numbers: tuple[int, ...]) -> list[Rows]:
+    def _rows(self, piece: _Piece, domain: Domain, numbers: tuple[int, ...]) -> list[Rows]:
         part, program = piece.part, piece.program
         try:
             return list(cover_rows(program, part.shape, part.block, numbers, piece.views))
-        except IrregularError as error:
+        except IrregularRowsError as error:
             n = error.operand
         node, at = part.visits[piece.terms[n]]
         if n < program.outputs:
-            raise ApartError(loose=[node]) if program.operands[n].varies else ApartError([node])
+            raise CannotFuseError(loose=[node]) if program.operands[n].varies else CannotFuseError([node])
         desc = self.stored[node]
         assert isinstance(desc, MemoryDesc)
-        mapped = at not in part.placed(frame.elements, frame.shape) and is_strided(desc)
+        mapped = at not in part.placed(domain.elements, domain.shape) and is_strided(desc)
         if mapped or any(index.quotients for index in at or ()):  # then no copy of it would help
             reader = part.reader(piece.terms[n])
-            raise ApartError([reader], [reader])
-        raise ApartError([node])
+            raise CannotFuseError([reader], [reader])
+        raise CannotFuseError([node])
 
-    def _scalar(self, passed: Passed) -> int:
+    def _scalar(self, passed: ScalarArgument) -> int:
         if passed not in self._scalars:
             self._scalars[passed] = self.add_argument(passed)
         return self._scalars[passed]

@@ -12,8 +12,8 @@ from ..scalar.expression import Program
 from .boxes import (
     Box,
     Loop,
+    OperandView,
     Track,
-    View,
     carries,
     linear_parts,
     merged,
@@ -59,7 +59,7 @@ class Rows(NamedTuple):
         return f"{self.box}, folding {self.length}{cut} along {along}"
 
 
-class IrregularError(Exception):
+class IrregularRowsError(Exception):
     """An operand does not lie along the rows as one nest of loops."""
 
     def __init__(self, operand: int) -> None:
@@ -83,7 +83,7 @@ def _folded(tracks: Sequence[Track], extent: int) -> _DimensionPart:
         for period in periods(track):
             if any(itertools.islice(carries(track, period, extent), 1)):
                 if track.step != 1 or track.start % period:
-                    raise IrregularError(operand)
+                    raise IrregularRowsError(operand)
                 crossed[period] = operand
 
     def loop(count: int, unit: int) -> Loop:
@@ -93,7 +93,7 @@ def _folded(tracks: Sequence[Track], extent: int) -> _DimensionPart:
     loops, unit = [], 1
     for period in sorted(crossed):
         if period % unit:
-            raise IrregularError(crossed[period])
+            raise IrregularRowsError(crossed[period])
         loops.append(loop(period // unit, unit))
         unit = period
     return _DimensionPart(
@@ -108,7 +108,7 @@ def _cuts(tracks: Sequence[Track], extent: int, size: int) -> Iterator[_Dimensio
     for operand, track in enumerate(tracks if size > 1 else ()):  # every block must lie as the first does
         for period in periods(track):
             if track.step * size % period and (period % size or track.step != 1 or track.start % size):
-                raise IrregularError(operand)
+                raise IrregularRowsError(operand)
     count, rest = divmod(extent, size)
     block = _folded(tracks, size) if size > 1 else _DimensionPart(())
     for offsets, loops in linear_parts([track._replace(step=track.step * size) for track in tracks], count):
@@ -120,7 +120,11 @@ def _cuts(tracks: Sequence[Track], extent: int, size: int) -> Iterator[_Dimensio
 
 
 def cover_rows(
-    program: Program, shape: Sequence[int], block: Sequence[int], args: tuple[int, ...], views: Sequence[View]
+    program: Program,
+    shape: Sequence[int],
+    block: Sequence[int],
+    args: tuple[int, ...],
+    views: Sequence[OperandView],
 ) -> Iterator[Rows]:
     """Rows that visit each block of `shape` once, and its elements in row-major order."""
     choices = [
@@ -140,7 +144,7 @@ def cover_rows(
         )
         for place, cut in enumerate(folded):
             if cut.ragged is not None and place != inner - 1:
-                raise IrregularError(cut.ragged)
+                raise IrregularRowsError(cut.ragged)
         rows = whole_rows(box, along, lengths[inner], lengths[-1])._replace(outer=outer)
         _check(program, rows)
         yield oriented(program, rows)
@@ -172,11 +176,11 @@ def _check(program: Program, rows: Rows) -> None:
     """No two threads may write one byte, and a place in a nest has 31 bits."""
     for n, operand in enumerate(program.operands[: program.outputs]):
         if operand.dtype.is_packed and not (operand.varies and on_bytes(rows, n, False)):
-            raise IrregularError(n)
+            raise IrregularRowsError(n)
     if len(rows.along) > 1 and rows.length >= 1 << 30:
         for inner, outer in itertools.pairwise(rows.along):
             pairs = enumerate(zip(inner.strides, outer.strides, strict=True))
-            raise IrregularError(next(n for n, (a, b) in pairs if a * inner.extent != b))
+            raise IrregularRowsError(next(n for n, (a, b) in pairs if a * inner.extent != b))
 
 
 def unshared(program: Program, rows: Rows) -> list[int]:

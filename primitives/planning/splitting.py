@@ -20,7 +20,7 @@ from ..scalar.expression import Operand, Program, Recorder, Value, bits_of
 from ..scalar.phases import Fold, phases_of
 from ..scalar.reductions import folded
 from .boxes import Box, Loop, simplified
-from .plan import Folding, Plan, Stage
+from .plan import Plan, ReduceTask, Stage
 from .rows import Rows, oriented, whole_rows
 
 PieceLength = Callable[[Program, Rows], int | None]  # a power of two, or None to leave the rows whole
@@ -211,9 +211,9 @@ def split(plan: Plan, piece_length: PieceLength = lambda program, rows: None) ->
     args = list(plan.args)
 
     def stages(stage: Stage) -> Iterator[Stage]:
-        whole: list[Folding] = []
+        whole: list[ReduceTask] = []
         later: list[Stage] = []
-        for program, every in stage.folds:
+        for program, every in stage.reduce_tasks:
             left = []
             for rows in every:
                 length = None if rows.outer or rows.pieces.extent > 1 else piece_length(program, rows)
@@ -225,12 +225,12 @@ def split(plan: Plan, piece_length: PieceLength = lambda program, rows: None) ->
                 args.append(MemoryDesc((cut.nbytes,), "u8"))
                 for step in _steps(program):
                     later += stages(_own_stage(stage, step, cut.placed(step), known))
-            whole += [Folding(program, left)] * bool(left)
-        if whole or stage.sweeps or not later:
-            yield stage._replace(folds=tuple(whole))
+            whole += [ReduceTask(program, left)] * bool(left)
+        if whole or stage.map_tasks or not later:
+            yield stage._replace(reduce_tasks=tuple(whole))
         yield from later
 
-    if not any(stage.folds for stage in plan.stages):
+    if not any(stage.reduce_tasks for stage in plan.stages):
         return plan
     found = tuple(each for stage in plan.stages for each in stages(stage))
     return plan._replace(args=tuple(args), stages=found)
@@ -246,4 +246,4 @@ def _own_stage(stage: Stage, step: _SplitStep, rows: Rows, known: Sequence[int])
     )
     own = rows._replace(box=rows.box._replace(args=tuple(map(used.index, rows.box.args))))
     args = tuple(known[arg] for arg in used)
-    return Stage(stage.node, stage.name, (), args, nbytes, folds=(Folding(step.program, [own]),))
+    return Stage(stage.node, stage.name, (), args, nbytes, reduce_tasks=(ReduceTask(step.program, [own]),))

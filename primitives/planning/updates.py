@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from ..graph.dataflow import Dataflow
 from ..graph.joins import Overlay
-from ..graph.pointwise import Move
+from ..graph.pointwise import Convert
 from ..graph.views import Slice, ViewNode
 from .cost import reads_of
 
@@ -30,7 +30,7 @@ def partial_updates(flow: Dataflow, values: Sequence[int]) -> frozenset[int]:
 
 def copies(flow: Dataflow, outputs: Sequence[int], updated: Collection[int]) -> frozenset[int]:
     """Return the outputs that are copies of `updated` inputs, and so can be read while those are written."""
-    moves = (number for number in outputs if type(flow.nodes[number]) is Move)
+    moves = (number for number in outputs if type(flow.nodes[number]) is Convert)
     return frozenset(number for number in moves if flow.sources[number][0] in updated)
 
 

@@ -183,7 +183,7 @@ def test_a_few_channels_and_their_padding_are_written_together(engine, channels,
     blocked = engine.create_memory(desc, out.as_bytes() if engine.kind == "cuda" else out.handle)
     tw.eltwise("linear", tw.reorder(put(engine, x), out=blocked), 1, 1, out=blocked)
     assert_same(fetch(out).astype(np.float32), np.pad(x + 1, ((0, 0), (0, block - channels), (0, 0), (0, 0))))
-    assert len(tw.Reorder(tw.MemoryDesc(x.shape, "f32"), desc).plan.stages[0].sweeps) == 1
+    assert len(tw.Reorder(tw.MemoryDesc(x.shape, "f32"), desc).plan.stages[0].map_tasks) == 1
 
 
 @pytest.mark.parametrize(("ways", "dtype"), [(3, "u8"), (4, "u8"), (6, "f16"), (8, "u4"), (2, "f32")])

@@ -82,7 +82,7 @@ def written_elements(found, arg):
     stores = (
         box.size
         for stage in found.stages
-        for program, boxes in stage.sweeps
+        for program, boxes in stage.map_tasks
         for box in boxes
         for place in box.args[: program.outputs]
         if stage.args[place] == arg

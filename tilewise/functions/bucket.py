@@ -79,10 +79,10 @@ class Bucket:
         self.buffer = self._allocate(arguments.kinds[0][0], devices[0])
         select(False, self.buffer, 0.0, out=self.buffer)
 
-    def _allocate(self, library: Adapter, device: Any) -> Any:
-        if library is NUMPY:  # on a cache line, however small
+    def _allocate(self, adapter: Adapter, device: Any) -> Any:
+        if adapter is NUMPY:  # on a cache line, however small
             return self.engine.create_memory(self._flat).numpy()
-        allocator = library.allocator(self._flat, device)
+        allocator = adapter.allocator(self._flat, device)
         return allocator()[0] if allocator else self.engine.create_memory(self._flat)
 
     def pack(self, tensors: Sequence[Array], scale: float | None = None) -> None:

@@ -29,7 +29,7 @@ from ..primitives.descriptors.operation import Operation
 from ..primitives.graph.indexing import as_block
 from ..primitives.graph.promotion import spec_of
 from ..primitives.ops import GraphBuilder, GraphValue
-from ..primitives.ops.results import NATURAL, Wanted, resolve, type_of
+from ..primitives.ops.results import NATURAL, ResultOptions, resolve, type_of
 
 
 class Symbolic(GraphValue):
@@ -70,10 +70,10 @@ RECORDER: dict[str, Callable[..., Any]] = {}  # which `graphs.recording` fills
 
 
 def destination(dtype: Any, layout: Any, out: MemoryDesc | None = None) -> Any:
-    """Return what `dtype=`, `layout=` and `out=` ask for together: a `Wanted`, or the descriptor of `out`."""
+    """Return what `dtype=`, `layout=` and `out=` ask for: `ResultOptions`, or the descriptor of `out`."""
     if not isinstance(layout, str | None):
         raise InvalidArguments(f"layout must be a tag such as 'nhwc' or 'aBcd16b', not {layout!r}")
-    wanted = Wanted(None if dtype is None else data_type(dtype), layout)
+    wanted = ResultOptions(None if dtype is None else data_type(dtype), layout)
     if out is None:
         return wanted
     if wanted.dtype not in (None, out.dtype.canonical):
@@ -126,7 +126,7 @@ def _keywords(head: Head, operands: Sequence[Any]) -> dict[str, Any]:
     return arguments
 
 
-def _add_to_graph(head: Head, wanted: Wanted, *operands: GraphValue) -> Any:
+def _add_to_graph(head: Head, wanted: ResultOptions, *operands: GraphValue) -> Any:
     return FUNCTIONS[head[0]].operation(**_keywords(head, operands), wanted=wanted)
 
 

@@ -27,7 +27,7 @@ from ..memory.arrays import Array
 from ..memory.cpython import object_with_id
 from ..memory.desc import MemoryDesc
 from ..memory.dtypes import F32, F64, TypeName
-from ..memory.errors import Error, InvalidArguments, Recording, add_context
+from ..memory.errors import Error, InvalidArguments, TracerActive, add_context
 from ..memory.lazy import cached_property
 from ..primitives.graph.node import Spec
 from ..primitives.graph.promotion import spec_of
@@ -104,7 +104,7 @@ class Fused:
             return self._generally(traces, args, kwargs, dtype, layout, out)
         except Error as error:
             if (
-                type(error) is Recording
+                type(error) is TracerActive
                 and (result := _record(self._token, args, kwargs, dtype, layout, out)) is not None
             ):
                 return result

@@ -1,6 +1,6 @@
 """Hands a call of an array function or a fused function to a tracer of PyTorch's, as a custom operation.
 
-Under `make_fx` and fake tensors, inspecting an operand raises `Recording`. Dynamo never runs a call, but
+Under `make_fx` and fake tensors, inspecting an operand raises `TracerActive`. Dynamo never runs a call, but
 reads it, and is given other code to read.
 """
 

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..engines.backend import Backend
-from ..engines.calls.arguments import Arguments, Feed
+from ..engines.calls.arguments import Arguments, ImplicitOperand
 from ..engines.calls.compiled import CompiledCall
-from ..engines.calls.site import Site
+from ..engines.calls.site import CallSite
 from ..engines.engine import Engine
 from ..engines.executable import Executable
 from ..engines.graphs import compile_graph
@@ -18,7 +18,7 @@ from ..memory.errors import InvalidArguments
 from ..primitives.graph.dataflow import Dataflow
 from ..primitives.graph.node import Spec
 from ..primitives.graph.promotion import spec_of
-from ..primitives.ops.results import Wanted, resolve
+from ..primitives.ops.results import ResultOptions, resolve
 
 
 class Runnable(CompiledCall):
@@ -31,13 +31,13 @@ class Runnable(CompiledCall):
     def __init__(
         self,
         flow: Dataflow,
-        feeds: Sequence[Feed | None],
-        outputs: list[tuple[int, Wanted]],
+        feeds: Sequence[ImplicitOperand | None],
+        outputs: list[tuple[int, ResultOptions]],
         engine: Engine | None,
         holes: tuple[int, ...] = (),
         updates: Mapping[int, int] = {},
     ) -> None:
-        super().__init__(feeds, Site(len(flow.nodes), holes))
+        super().__init__(feeds, CallSite(len(flow.nodes), holes))
         self.flow, self.outputs, self.engine, self.updates = flow, outputs, engine, updates
         self.passed = [node for node, feed in zip(flow.inputs, feeds, strict=True) if feed is None]
         self.result_count = len(outputs) + len(holes)

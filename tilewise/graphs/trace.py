@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..engines.backend import Backend
-from ..engines.calls.arguments import Arguments, Feed, named
+from ..engines.calls.arguments import Arguments, ImplicitOperand, named
 from ..engines.engine import Engine
 from ..functions.calling import destination
 from ..memory.dlpack import HOST
@@ -21,7 +21,7 @@ from ..primitives.descriptors.operations import MAX_INPUTS
 from ..primitives.graph.node import Node, Spec
 from ..primitives.graph.promotion import NUMBERS, number_kind, scalar_type
 from ..primitives.ops import GraphBuilder, GraphValue
-from ..primitives.ops.results import Wanted, resolve
+from ..primitives.ops.results import ResultOptions, resolve
 from .mirror import Mirror
 from .runnable import Runnable
 from .symbols import Symbol
@@ -40,14 +40,14 @@ class Trace(GraphBuilder[Symbol]):
         super().__init__(carry)
         self.graph = graph  # the user's `Graph`, if there is one
         self.home = home  # the engine of a function's arguments
-        self.feeds: dict[int, Feed | None] = {}  # for each input, None if the caller passes it
-        self.outputs: list[tuple[int, Wanted]] = []
+        self.feeds: dict[int, ImplicitOperand | None] = {}  # for each input, None if the caller passes it
+        self.outputs: list[tuple[int, ResultOptions]] = []
         self.holes: list[int] = []  # the places of a function's results that are None
         self.saw_shapes = False  # whether what was built may depend on more than ranks and types
         self._operations = 0
         self._is_inside_operation = False
 
-    def input(self, spec: Spec, name: str = "", feed: Feed | None = None) -> Symbol:
+    def input(self, spec: Spec, name: str = "", feed: ImplicitOperand | None = None) -> Symbol:
         if len(self.feeds) >= 2 * MAX_INPUTS:
             raise InvalidArguments(f"a graph is limited to {MAX_INPUTS} tensors and as many numbers")
         if not isinstance(name, str):
@@ -57,14 +57,14 @@ class Trace(GraphBuilder[Symbol]):
         return value
 
     def _add_constant(self, number: float) -> Symbol:
-        return self.input(scalar_type(number), repr(number), Feed(number))
+        return self.input(scalar_type(number), repr(number), ImplicitOperand(number))
 
     def value_of(self, operand: Any) -> Symbol:
         """Return an operand as a value of this graph. An array from outside becomes a constant input too."""
         if isinstance(operand, (GraphValue, *NUMBERS)):
             return super().value_of(operand)
         (desc,), _ = Arguments([operand], (), named("a constant")).describe()
-        return self.input(desc, "constant", Feed(operand))
+        return self.input(desc, "constant", ImplicitOperand(operand))
 
     def derived(self, function: Callable[..., Any], operands: Sequence[Any]) -> Symbol:
         """Return a number that Python computes from other numbers at each call."""
@@ -73,7 +73,7 @@ class Trace(GraphBuilder[Symbol]):
             example = function(*(number_kind(value.info.dtype)(1) for value in values))
         except TypeError as error:
             raise InvalidArguments(str(error)) from error
-        feed = Feed(None, function, tuple(value.node for value in values))
+        feed = ImplicitOperand(None, function, tuple(value.node for value in values))
         return self.input(scalar_type(example), getattr(function, "__name__", "checked"), feed)
 
     def add(self, node: Node, *operands: Any) -> Symbol:
@@ -103,12 +103,12 @@ class Trace(GraphBuilder[Symbol]):
         if not self.outputs:
             raise InvalidArguments("the graph has no output; mark one with output()")
         home, places = engine or self.home, {node: place for place, node in enumerate(self.feeds)}
-        feeds: list[Feed | None] = []
+        feeds: list[ImplicitOperand | None] = []
         for feed in self.feeds.values():
             if feed is None:
                 feeds.append(None)
             elif type(feed.value) is np.ndarray and home and not home.reaches(HOST):
-                feeds.append(Feed(None, functools.partial(Mirror(home), feed.value)))
+                feeds.append(ImplicitOperand(None, functools.partial(Mirror(home), feed.value)))
             else:
                 feeds.append(feed._replace(operands=tuple(places[node] for node in feed.operands)))
         return Runnable(copy.copy(self.flow), feeds, list(self.outputs), engine, tuple(self.holes), updates)

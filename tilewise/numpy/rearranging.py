@@ -224,7 +224,7 @@ def _pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values:
 
 def _copy(a: Any, order: str = "K", subok: bool = False) -> Any:
     tag = row_major(a.ndim).tag
-    return ops.copy(a, wanted=ops.Wanted(layout={"C": tag, "F": tag[::-1]}.get(order)))
+    return ops.copy(a, wanted=ops.ResultOptions(layout={"C": tag, "F": tag[::-1]}.get(order)))
 
 
 def _full_like(

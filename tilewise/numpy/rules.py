@@ -171,7 +171,7 @@ _UFUNCS: dict[Any, Callable[..., Any]] = {
     np.bitwise_or: _bitwise("bitwise_or", "max"),
     np.bitwise_xor: _bitwise("bitwise_xor", "ne"),
     np.invert: _bitwise("invert", "eq"),
-    np.float_power: lambda a, b: binary("pow", a, b, wanted=ops.Wanted(F64)),
+    np.float_power: lambda a, b: binary("pow", a, b, wanted=ops.ResultOptions(F64)),
     np.frexp: lambda a: (unary("mantissa", a), unary("exponent", a)),
     **compounds.UFUNCS,
 }

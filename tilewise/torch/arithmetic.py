@@ -89,7 +89,7 @@ def _power(b: AtenBuilder, x: AtenOperand, y: AtenOperand) -> AtenValue:
         if y == -0.5:
             return _reciprocal_root(b, x)
         if y in (0.5, 1, 2, 3, -1, -2):
-            base, wanted = b.cast(b.cast(x, common), widened(common)), ops.Wanted(widened(common))
+            base, wanted = b.cast(b.cast(x, common), widened(common)), ops.ResultOptions(widened(common))
             return ops.constant_power(base, y, overflow=overflow_of(common), wanted=wanted)
     return ops.power(b.promoted(x, common), b.promoted(y, common), common)
 
@@ -114,7 +114,7 @@ def _clamp(
     b: AtenBuilder, x: AtenValue, min: AtenOperand | None = None, max: AtenOperand | None = None
 ) -> AtenValue:
     low, high = (None if bound is None else b.promoted(bound, b.types.common) for bound in (min, max))
-    return ops.clip(b.promoted(x, b.types.common), low, high, wanted=ops.Wanted(b.types.common))
+    return ops.clip(b.promoted(x, b.types.common), low, high, wanted=ops.ResultOptions(b.types.common))
 
 
 def _logical(name: str, b: AtenBuilder, x: AtenValue, y: AtenOperand = False) -> AtenValue:
@@ -122,7 +122,7 @@ def _logical(name: str, b: AtenBuilder, x: AtenValue, y: AtenOperand = False) ->
 
 
 def _gelu_backward(b: AtenBuilder, gradient: AtenValue, x: AtenValue, approximate: str = "none") -> AtenValue:
-    return ops.unary_backward(_GELU[approximate], gradient, x, wanted=ops.Wanted(b.types.result))
+    return ops.unary_backward(_GELU[approximate], gradient, x, wanted=ops.ResultOptions(b.types.result))
 
 
 POINTWISE: dict[str, AtenRule] = {

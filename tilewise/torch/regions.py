@@ -6,9 +6,9 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from ..engines.calls.arguments import Arguments, Feed
+from ..engines.calls.arguments import Arguments, ImplicitOperand
 from ..engines.calls.compiled import CompiledCall
-from ..engines.calls.site import Site
+from ..engines.calls.site import CallSite
 from ..engines.executable import Executable
 from ..engines.graphs import compile_graph
 from ..memory.desc import MemoryDesc
@@ -32,7 +32,9 @@ class AtenRegion(CompiledCall):
     def __init__(self, steps: Sequence[ScriptStep], outputs: Sequence[Output], specs: Sequence[Spec]) -> None:
         trial = AtenBuilder(specs)
         translated(steps, trial)
-        super().__init__([*[None] * len(specs), *map(Feed, trial.constants)], Site(len(trial.flow.nodes)))
+        super().__init__(
+            [*[None] * len(specs), *map(ImplicitOperand, trial.constants)], CallSite(len(trial.flow.nodes))
+        )
         self._steps, self._outputs, self._count = steps, outputs, len(specs)
         # A write is a `copy_` into an input, of which only the elements that change are stored.
         writes = [steps[step] for step, order in outputs if order is None]

@@ -9,7 +9,7 @@ import torch
 
 from ..memory.adapters import torch_internals
 from ..memory.adapters.adapter import Allocator
-from ..memory.adapters.torch import LARGE_BYTES, Torch
+from ..memory.adapters.torch import LARGE_BYTES, TorchAdapter
 from ..memory.desc import MemoryDesc
 from ..memory.dlpack import HOST, Device
 from ..memory.symbolic import later
@@ -17,7 +17,7 @@ from ..memory.symbolic import later
 _empty_strided = torch_internals.empty_strided_on_cpu
 
 
-class _Guarded(Torch):
+class _Guarded(TorchAdapter):
     """Between two matrix products no code is in the cache, so each question takes microseconds.
 
     The type is still checked, as an operation of PyTorch's may give another one than was traced.

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ..memory.dtypes import F32, F64, DataType
 from ..primitives import ops
 from ..primitives.graph.node import Spec
-from ..primitives.ops import GraphBuilder, GraphValue, Wanted
+from ..primitives.ops import GraphBuilder, GraphValue, ResultOptions
 from ..primitives.scalar.functions.catalogue import BINARY, UNARY
 
 
@@ -17,7 +17,7 @@ class AtenValue(GraphValue):
 
     @property
     def dtype(self) -> DataType:
-        return self.info.held
+        return self.info.compute_type
 
 
 AtenOperand = AtenValue | float
@@ -75,7 +75,7 @@ class AtenBuilder(GraphBuilder[AtenValue]):
         dtype = dtype or self.types.common
         row = (UNARY if len(operands) == 1 else BINARY)[name]
         convert = self.cast if row.gives or row.own_type else self.promoted
-        values, wanted = [convert(x, dtype) for x in operands], Wanted(row.gives or dtype)
+        values, wanted = [convert(x, dtype) for x in operands], ResultOptions(row.gives or dtype)
         if len(values) == 1:
             return ops.unary(name, values[0], wanted=wanted)
         return ops.binary(name, *values, overflow=overflow_of(dtype), wanted=wanted)
@@ -88,7 +88,7 @@ class AtenBuilder(GraphBuilder[AtenValue]):
         self, condition: AtenValue, a: AtenOperand, b: AtenOperand, dtype: DataType | None = None
     ) -> AtenValue:
         dtype = dtype or self.types.result
-        return ops.select(condition, self.cast(a, dtype), self.cast(b, dtype), wanted=Wanted(dtype))
+        return ops.select(condition, self.cast(a, dtype), self.cast(b, dtype), wanted=ResultOptions(dtype))
 
     def spread(self, operand: AtenOperand, shape: Sequence[Any]) -> AtenValue:
         """Return an operand in the operation's type, and broadcast to a shape."""

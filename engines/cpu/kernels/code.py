@@ -11,7 +11,7 @@ from ....primitives.graph.foreign import ForeignFunction
 from ....primitives.scalar.composites import high_product
 from ....primitives.scalar.expression import Value, bits_of, constant, rarely, select
 from ....primitives.scalar.functions.maths import floor
-from ...codegen.llvm import Llvm, typed
+from ...codegen.llvm import LlvmBuilder, typed
 from ..compiler import MODULE_BREAK
 from ..target import Target
 
@@ -19,7 +19,7 @@ LINE = 64
 _PERMUTES = {8: "llvm.x86.avx2.permd", 16: "llvm.x86.avx512.permvar.si.512"}  # by their lanes
 
 
-class CpuCode(Llvm):
+class CpuCode(LlvmBuilder):
     """Addresses are i64 values. Those of a packed tensor count half bytes."""
 
     scalars: CpuCode
@@ -288,5 +288,5 @@ def _long_quotient(a: Value, b: Value) -> Value:
 
 
 def lanes_of(value: Value) -> int:
-    assert isinstance(value.builder, Llvm)
+    assert isinstance(value.builder, LlvmBuilder)
     return value.builder.lanes

@@ -113,7 +113,7 @@ def launches(
     """The boxes that each kernel runs. `residues` are the arguments' addresses modulo 16."""
     grains = grains or [VECTOR_BYTES] * len(residues)
     groups: dict[KernelKey, list[Work]] = {}
-    for program, boxes in stage.sweeps:
+    for program, boxes in stage.map_tasks:
         several = len({box.args for box in boxes}) > 1
         parts, scales = [part for box in boxes for part in pieces(box)], position_scales(program)
 

@@ -205,7 +205,7 @@ def team_launches(
     grains: Sequence[int] | None = None,
 ) -> Iterator[tuple[Teams, list[Work]]]:
     """A launch for each box of rows. `residues` are the arguments' addresses modulo 16."""
-    for program, every in stage.folds:
+    for program, every in stage.reduce_tasks:
         for rows in itertools.chain.from_iterable(map(_launchable, every)):
             kept, limits = rows.box.loops, _Limits.of(program, rows.across, hardware)
             loops = (*kept, *rows.along) if rows.across else (*rows.along, *kept)

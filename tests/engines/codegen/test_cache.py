@@ -70,7 +70,7 @@ def test_damaged_entries_are_compiled_again(folder):
 
 def test_a_warm_cache_writes_no_source_and_imports_no_compiler_or_front_end(folder):
     assert compilations(folder) == KERNELS
-    without_writing = "from tilewise.engines.codegen import llvm; llvm.Llvm.__init__ = None"
+    without_writing = "from tilewise.engines.codegen import llvm; llvm.LlvmBuilder.__init__ = None"
     out, _ = python("-c", script(without_writing, PROGRAM, "import sys; print(*sys.modules)"))
     count, *modules = out.split()
     unwanted = ("numba", "tilewise.jit.", "tilewise.fuse.", "tilewise.graphs.trace", "tilewise.numpy")

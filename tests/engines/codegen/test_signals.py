@@ -60,8 +60,9 @@ def test_ctrl_c_during_a_compile_is_raised_and_breaks_nothing(tmp_path):
                 signal.raise_signal(signal.SIGINT)
 
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        # While Numba loads, before it optimises, before it has code, on the way to disk, and as that is linked.
-        places = "npytypes.py numba_internals.py:optimise numba_internals.py:emit mkstemp add_object_file".split()
+        # While Numba loads, before it optimises, before it has code, on the way to disk, and during linking.
+        compiling = ["npytypes.py", "numba_internals.py:optimise", "numba_internals.py:emit"]
+        places = [*compiling, "mkstemp", "add_object_file"]
         for number, place in enumerate(places):
             try:
                 sys.setprofile(interrupt)

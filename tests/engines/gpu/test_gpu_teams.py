@@ -39,7 +39,7 @@ def test_family_is_chosen_and_compiles(name):
 
 
 def has_guards(op):
-    programs = (program for stage in op.plan.stages for program, _ in stage.folds)
+    programs = (program for stage in op.plan.stages for program, _ in stage.reduce_tasks)
     return any(phase.guards for program in programs for phase in phases_of(program).passes)
 
 

@@ -14,7 +14,7 @@ from tilewise.engines.gpu.schedule.geometry import launches
 from tilewise.primitives.graph.dataflow import Dataflow
 from tilewise.primitives.graph.lookups import Take
 from tilewise.primitives.graph.reporting import checks_of, with_reports
-from tilewise.primitives.graph.rewritten import Rewritten
+from tilewise.primitives.graph.rewritten import RewrittenGraph
 from tilewise.primitives.planning import planner
 
 BAD_INDEX = "reported: index 9 is out of range for axis 0, whose extent is 3"
@@ -180,7 +180,7 @@ def test_a_report_compiles_for_cuda(fatal):
     flow = Dataflow()
     inputs = flow.input(tw.MemoryDesc((50, 64), "f32")), flow.input(tw.MemoryDesc((99,), "s64"))
     found = flow.add(Take((0,), 0), *inputs)
-    graph = Rewritten(flow, [(found, flow.infos[found].desc)], range(len(flow.nodes)))
+    graph = RewrittenGraph(flow, [(found, flow.infos[found].desc)], range(len(flow.nodes)))
     reporting, _ = with_reports(graph, checks_of(flow), fatal)
     (stage,) = planner.plan(reporting.flow, reporting.outputs).stages
     (kernel,) = launches(stage, [0] * len(stage.args))

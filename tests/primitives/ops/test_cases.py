@@ -152,7 +152,7 @@ def test_concat_of_601_inputs(engine):
     srcs = [whole.view((3, ends[n + 1] - ends[n]), (0, ends[n])) for n in range(601)]
     assert_same(get(tw.concat(srcs, 1)), values)
     (stage,) = tw.Concat([src.desc for src in srcs], 1).plan.stages
-    assert len(stage.sweeps) == 1
+    assert len(stage.map_tasks) == 1
 
 
 def test_a_wide_integer_result_takes_the_same_path_as_a_narrow_one(engine):
@@ -173,7 +173,7 @@ def test_a_fused_add_is_one_pass_of_the_same_implementation(engine):
     fused = tw.Binary("mul", a.desc, b.desc, attr=tw.Attr(post_ops=[tw.PostOp.binary("add", c.desc)]))
     pd, dst = engine.primitive_desc(fused), engine.create_memory(fused.dst)
     assert pd.name == engine.primitive_desc(tw.Binary("mul", a.desc, b.desc)).name
-    assert [[len(sweep.boxes) for sweep in stage.sweeps] for stage in fused.plan.stages] == [[1]]
+    assert [[len(sweep.boxes) for sweep in stage.map_tasks] for stage in fused.plan.stages] == [[1]]
     pd.create().execute(a, b, c, dst=dst)
     assert_same(get(dst), values[0] * values[1] + values[2])
 

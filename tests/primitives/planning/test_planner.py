@@ -17,7 +17,7 @@ from tilewise.primitives.graph.dataflow import Dataflow
 from tilewise.primitives.graph.indexing import Index, along
 from tilewise.primitives.graph.joins import Join
 from tilewise.primitives.graph.views import Slice, SliceItem
-from tilewise.primitives.planning.boxes import Box, Loop, Track, View, cover, simplified
+from tilewise.primitives.planning.boxes import Box, Loop, OperandView, Track, cover, simplified
 from tilewise.primitives.planning.places import view_of
 from tilewise.primitives.planning.planner import plan
 
@@ -53,7 +53,7 @@ def shapes_and_views(draw):
     inner = st.lists(st.tuples(st.sampled_from([2, 3, 4, 16, 32, 48]), STRIDES), max_size=2)
     digits = st.builds(lambda blocks, last: (*blocks, (0, last)), inner, STRIDES)
     track = st.builds(Track, digits, st.integers(0, 70), st.sampled_from([1, 1, 1, 1, -1, 2, 3, -5, 16]))
-    view = st.builds(View, STRIDES, st.tuples(*[track] * rank))
+    view = st.builds(OperandView, STRIDES, st.tuples(*[track] * rank))
     return shape, draw(st.lists(view, min_size=1, max_size=3))
 
 
@@ -68,7 +68,7 @@ def test_cover_visits_each_index_once(problem):
 
 @pytest.mark.parametrize(("blocks", "boxes"), [([(48, 0), (32, 0)], 7), ([(16, 0), (16, 13)], 3)])
 def test_the_number_of_boxes_does_not_grow_with_the_extent(blocks, boxes):
-    views = [View(0, (Track(((size, 1), (0, 1000)), start),)) for size, start in blocks]
+    views = [OperandView(0, (Track(((size, 1), (0, 1000)), start),)) for size, start in blocks]
     counts = {len(list(cover((96 * repeats + 50,), (0, 1), views))) for repeats in (2, 10, 10**9)}
     assert counts == {boxes}
 
@@ -96,7 +96,7 @@ def test_index_maps_compose_and_simplify_and_become_tracks(f, g, h, shape):
     for point in itertools.product(*map(range, shape)):
         expected, fixed = f(g(*point), h(*point)), tuple(map(Index, point))
         assert index.through(fixed) == simpler.through(fixed) == Index(expected)
-        assert not isinstance(view, View) or offset_of(view, point) == expected
+        assert not isinstance(view, OperandView) or offset_of(view, point) == expected
 
 
 @pytest.mark.parametrize("flips", [1, 2])
@@ -136,7 +136,7 @@ def test_simplifying_keeps_the_visits(loops):
 def test_tiles_partition_their_box():
     def check(random):
         plan = Problems(random, most=40_000).any().op.plan
-        for program, boxes in (sweep for stage in plan.stages for sweep in stage.sweeps):
+        for program, boxes in (sweep for stage in plan.stages for sweep in stage.map_tasks):
             for box in boxes[:4]:
                 cut = tiles(
                     program, box, random.random() < 0.5, random.choice((None, 0, 16, random.randrange(64)))

@@ -11,7 +11,7 @@ from tilewise.primitives.graph.catalogued import BinaryFunction
 from tilewise.primitives.graph.dataflow import Dataflow
 from tilewise.primitives.graph.joins import Overlay
 from tilewise.primitives.graph.views import Slice, SliceItem
-from tilewise.primitives.ops.results import Wanted
+from tilewise.primitives.ops.results import ResultOptions
 from tilewise.primitives.planning.planner import plan
 
 
@@ -55,7 +55,9 @@ def test_assignments_between_two_arrays_agree_with_numpy(engine, seed):
         arrays[target][here], named[target][here] = expected, True
 
     updates = {0: 0, 1: 1}
-    graph = Runnable(flow, [None, None], [(value, Wanted()) for value in values], None, updates=updates)
+    graph = Runnable(
+        flow, [None, None], [(value, ResultOptions()) for value in values], None, updates=updates
+    )
     arguments = graph.arguments(memories, memories)
     graph.prepared(None, arguments, None)(arguments)
     found = plan(flow, [(value, memories[0].desc) for value in values], updates=updates)
@@ -84,5 +86,5 @@ def test_what_is_read_after_a_write_is_written_once_and_in_place(layout):
         *(flow.add(Slice((rows,)), written) for rows in (SliceItem(1), SliceItem(0, -1))),
     )
     found = plan(flow, [(written, desc), (slope, tw.MemoryDesc((299, 300), "f64"))], updates={0: 0})
-    assert [len(stage.sweeps) for stage in found.stages] == [1, 1]
+    assert [len(stage.map_tasks) for stage in found.stages] == [1, 1]
     assert written_elements(found, 2) == 298 * 298 and len(found.args) == 4

@@ -275,7 +275,7 @@ def test_functions_of_integers_are_those_of_their_floats():
 
 
 def programs(op):
-    return [program for stage in op.plan.stages for program, _ in stage.sweeps]
+    return [program for stage in op.plan.stages for program, _ in stage.map_tasks]
 
 
 def test_f32_needs_no_f64():

@@ -202,7 +202,7 @@ def test_a_later_kernel_applies_the_scale_that_an_earlier_one_found():
 
 
 def passes_of(plan):
-    return [phases_of(program).passes for stage in plan.stages for program, _ in stage.folds]
+    return [phases_of(program).passes for stage in plan.stages for program, _ in stage.reduce_tasks]
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from .values import Selection, TracedArray, decline, is_number, takes_all
 def _check(target: Any) -> None:
     if type(target) is not TracedArray or target.is_scalar:
         decline("it writes to something that is not an array")
-    if any(isinstance(step, views.Broadcast | views.Windows) for step in target.steps):
+    if any(isinstance(step, views.Broadcast | views.SlidingWindows) for step in target.steps):
         decline("the array is read-only")
     if target.storage.partners:
         decline("it writes to an array that may share memory with another")

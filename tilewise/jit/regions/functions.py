@@ -75,7 +75,9 @@ def _where(condition: Any, x: Any = None, y: Any = None) -> Any:
     symbols = [converted(tracer, each, dtype, _chosen) for each in choices]
     return TracedArray(
         tracer,
-        Storage(ops.select(lead.as_array(condition).symbol, *symbols, wanted=ops.Wanted(data_type(dtype)))),
+        Storage(
+            ops.select(lead.as_array(condition).symbol, *symbols, wanted=ops.ResultOptions(data_type(dtype)))
+        ),
     )
 
 
@@ -112,7 +114,7 @@ def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max:
         return converted(tracer, bound, dtype)
 
     low, high = (in_the_type(side, bound) for side, bound in enumerate(bounds))
-    clipped = ops.clip(a.astype(dtype).symbol, low, high, wanted=ops.Wanted(data_type(dtype)))
+    clipped = ops.clip(a.astype(dtype).symbol, low, high, wanted=ops.ResultOptions(data_type(dtype)))
     return TracedArray(tracer, Storage(clipped))
 
 

@@ -13,7 +13,7 @@ from ...primitives.graph import views
 from ...primitives.graph.dataflow import Dataflow, live_nodes
 from ...primitives.graph.joins import Overlay
 from ...primitives.graph.node import Input
-from ...primitives.graph.pointwise import Move, Where
+from ...primitives.graph.pointwise import Convert, Where
 from ...primitives.graph.reductions import Reduce
 from ...primitives.planning.cost import CPU, MICROSECOND, Machine, instructions
 
@@ -32,7 +32,7 @@ def computing_time(machine: Machine, flow: Dataflow, number: int, elements: int)
         return 0
     inputs = [flow.infos[source] for source in flow.sources[number]]
     count = instructions(node, node.cost(info, inputs))
-    return machine.computing(count, elements, info.held.width) if count > _CHEAP else 0
+    return machine.computing(count, elements, info.compute_type.width) if count > _CHEAP else 0
 
 
 def is_work(flow: Dataflow, number: int) -> bool:
@@ -48,8 +48,8 @@ def _is_awkward(flow: Dataflow, number: int) -> bool:
     node, info = flow.nodes[number], flow.infos[number]
     if isinstance(node, Reduce):
         return bool(info.shape) or node.name not in _QUICK_REDUCTIONS
-    is_copy = type(node) is Move and isinstance(flow.nodes[flow.sources[number][0]], views.Transpose)
-    return is_copy or isinstance(node, Where) or (not isinstance(node, Move) and info.dtype is F16)
+    is_copy = type(node) is Convert and isinstance(flow.nodes[flow.sources[number][0]], views.Transpose)
+    return is_copy or isinstance(node, Where) or (not isinstance(node, Convert) and info.dtype is F16)
 
 
 def _saved(flow: Dataflow, number: int, is_stored: bool) -> int:

@@ -73,7 +73,7 @@ def viewed(layout: DimOrder, node: Pointwise, rank: int) -> DimOrder:
         return row_major(rank) if is_row_major(layout) else None
     if isinstance(node, views.Broadcast):
         return tuple(place or REPEATED for place in (*[UNIT] * (rank - len(layout)), *layout))
-    if isinstance(node, views.Windows):
+    if isinstance(node, views.SlidingWindows):
         return *layout, layout[node.axis]
     return layout
 

@@ -21,7 +21,7 @@ from .scopes import UNBOUND, check_name
 from .values import Opaque, Selection, TracedArray, class_of, decline, is_number
 
 _MOST_UNROLLED = 320  # nodes of one loop, each of which takes time to compile
-_SHIFTING = (views.Roll, views.Windows, Pad, Join, Reduce)
+_SHIFTING = (views.Roll, views.SlidingWindows, Pad, Join, Reduce)
 
 
 class Return(Exception):

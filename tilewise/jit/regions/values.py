@@ -15,7 +15,7 @@ from ...memory.errors import Unimplemented
 from ...numpy.arraylike import ArrayLike, Operators
 from ...primitives import ops
 from ...primitives.graph import views
-from ...primitives.graph.node import Info, Node
+from ...primitives.graph.node import Node, ValueInfo
 from ...primitives.graph.pointwise import Pointwise
 from . import layouts
 from .host import NARROW, Register
@@ -124,7 +124,7 @@ def real_view(array: Any, steps: ViewChain, call: Callable[..., Any] = operator.
             array = call(_reshaped, array, node)
         elif isinstance(node, views.Broadcast):
             array = call(np.broadcast_to, array, node.shape)
-        elif isinstance(node, views.Windows):
+        elif isinstance(node, views.SlidingWindows):
             array = call(np.lib.stride_tricks.sliding_window_view, array, node.count, node.axis)
         else:
             array = call(operator.methodcaller("view", node.dtype and node.dtype.numpy), array)
@@ -182,7 +182,7 @@ class TracedArray(StandIn, ArrayLike):
         return self.symbols[-1]
 
     @property
-    def info(self) -> Info:
+    def info(self) -> ValueInfo:
         return self.symbol.info
 
     @property
@@ -289,7 +289,7 @@ def takes_all(node: Pointwise) -> bool:
     """Return whether a view has each element of its operand, once."""
     if isinstance(node, views.Slice):
         return is_whole_key(node.key)
-    return not isinstance(node, views.Broadcast | views.Windows)
+    return not isinstance(node, views.Broadcast | views.SlidingWindows)
 
 
 def _always_fits(node: Pointwise) -> bool:
