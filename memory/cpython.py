@@ -86,7 +86,7 @@ def address_of(array: np.ndarray[Any, Any]) -> int:
 def _has_the_known_layout(array: np.ndarray[Any, Any]) -> bool:
     words = (ctypes.c_uint64 * (FLAGS + 1)).from_address(id(array))
     found = words[TYPE], words[DATA], words[RANK] & 0xFFFFFFFF, words[DTYPE], words[FLAGS] & WRITEABLE
-    return found == (id(np.ndarray), array.ctypes.data, array.ndim, id(array.dtype), WRITEABLE)
+    return found == (id(type(array)), array.ctypes.data, array.ndim, id(array.dtype), WRITEABLE)
 
 
 if not _has_the_known_layout(np.empty((1, 1))):

@@ -53,7 +53,7 @@ def record(
                     size = sizes[value] = sizes[value] if value in sizes else tape.input(value)
                 given[part][n] = size if given[part][n] > 0 else -size
         symbolic = [tuple(part) for part in given]
-        return _RecipeWriter(tape, symbolic).source(plan(symbolic), guarded=True).define()
+        return _RecipeWriter(tape, symbolic).source(plan(symbolic), guarded=True).define(text_recurs=False)
 
 
 def _on_demand(source: FunctionSource) -> Recipe:
@@ -61,7 +61,7 @@ def _on_demand(source: FunctionSource) -> Recipe:
 
     Its source is written at once, so that no tape outlives its recording.
     """
-    recipe = functools.cache(source.define)
+    recipe = functools.cache(functools.partial(source.define, text_recurs=False))
     return lambda key: recipe()(key)
 
 

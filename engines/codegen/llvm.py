@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 from ...primitives.scalar import composites
-from ...primitives.scalar.expression import Routine, ScalarBuilder, Value, bits_of, constant, select
+from ...primitives.scalar.expression import ScalarBuilder, Subroutine, Value, bits_of, constant, select
 
 _FLOATS = {"f16": "half", "f32": "float", "f64": "double"}
 _CASTS = ("sext", "zext", "trunc", "bitcast", "sitofp", "uitofp", "fptosi", "fptoui", "fpext", "fptrunc")
@@ -128,7 +128,7 @@ class LlvmBuilder(ScalarBuilder):
             op = f"f{op}"
         return self.assign(type, f"{op} {first}, {args[1].ref}")
 
-    def _rare(self, routine: Routine, condition: Value, usual: Value, *args: Value) -> Value:
+    def _rare(self, routine: Subroutine, condition: Value, usual: Value, *args: Value) -> Value:
         name = f"{routine.name}_x{self.lanes}"
         if name not in self._routines:
             self._routines.add(name)

@@ -16,9 +16,11 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 
-@functools.lru_cache(maxsize=512)
 def _compile(text: str, name: str) -> types.CodeType:
     return compile(text, f"<{name}>", "exec")
+
+
+_compile_once = functools.lru_cache(maxsize=512)(_compile)
 
 
 def indented(lines: Iterable[str]) -> list[str]:
@@ -53,7 +55,10 @@ class FunctionSource:
         """Make the function return None if any of the lines so far raises one of some errors."""
         self.lines = ["try:", *indented(self.lines), f"except {errors}: return None"]
 
-    def define(self) -> Callable[..., Any]:
+    def define(self, *, text_recurs: bool = True) -> Callable[..., Any]:
+        """Return the function. If its text recurs, the compiled code is kept for the next time."""
+        text = "\n".join([self._header, *indented(self.lines)])
+        code = _compile_once(text, self._name) if text_recurs else _compile(text, self._name)
         scope = self.names.copy()
-        exec(_compile("\n".join([self._header, *indented(self.lines)]), self._name), scope)
+        exec(code, scope)
         return scope.pop(self._name)  # so that the function and its globals form no cycle

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ...memory import cpython
 from ...memory.errors import DeviceError
 
 TESTED = "0.62 to 0.68"
@@ -53,6 +54,8 @@ class CodeGenerator:
                 return features
 
         self._codegen = Codegen("tilewise")
+        # If this is made in an exit handler, llvmlite would dispose of it after its own modules have gone.
+        cpython.keep_forever(self._codegen)
 
     def optimise(self, module: Any) -> None:
         """Optimise a module once. Numba's two earlier rounds are for reference counts, and take as long."""

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ...primitives.scalar import composites
-from ...primitives.scalar.expression import Routine, ScalarBuilder, Value
+from ...primitives.scalar.expression import ScalarBuilder, Subroutine, Value
 from ..gpu.kernels.code import THREADS, consecutive_items
 from ..gpu.kernels.elementwise import KernelKey
 
@@ -120,7 +120,7 @@ class OpenClCode(ScalarBuilder):
             self._pure += self._lines[first + 1 :]
         return result.get()
 
-    def _define(self, routine: Routine, type: str, types: Sequence[str]) -> None:
+    def _define(self, routine: Subroutine, type: str, types: Sequence[str]) -> None:
         if routine.name not in self._routines:
             own = OpenClCode()
             result = routine(*(Value(own, each, f"a{n}") for n, each in enumerate(types)))

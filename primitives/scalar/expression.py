@@ -344,7 +344,7 @@ class Recorder(ScalarBuilder):
         return Program(operands, tuple(code), tuple(renumbered[result.ref] for result in results)), kept
 
 
-class Routine(NamedTuple):
+class Subroutine(NamedTuple):
     """A function that a kernel has once, however often it is called. Its program is from bits to bits."""
 
     name: str
@@ -360,7 +360,7 @@ class Routine(NamedTuple):
 
 
 @functools.cache
-def _routine(function: Callable[..., Value], *types: str) -> Routine:
+def _routine(function: Callable[..., Value], *types: str) -> Subroutine:
     def operand(type: str) -> Operand:
         return Operand(data_type(type.replace("i", "u")))
 
@@ -371,7 +371,7 @@ def _routine(function: Callable[..., Value], *types: str) -> Routine:
         [result.recast() if result.type[0] == "f" else result], [operand(result.type)]
     )
     assert len(kept) == len(types), "a routine reads all its arguments"
-    return Routine("_".join([function.__name__.strip("_"), *types]), program)
+    return Subroutine("_".join([function.__name__.strip("_"), *types]), program)
 
 
 def rarely(condition: Value, function: Callable[..., Value], args: Sequence[Value], usual: Value) -> Value:

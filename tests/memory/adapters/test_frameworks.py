@@ -270,7 +270,9 @@ def test_dlpack_gives_a_copy_when_asked(layout):
 def test_a_numpy_that_keeps_its_pointer_elsewhere_is_refused_at_import():
     moved = """
         import numpy, types
-        numpy.empty = lambda *_: types.SimpleNamespace(ctypes=types.SimpleNamespace(data=1))
+        class Moved(numpy.ndarray):
+            ctypes = types.SimpleNamespace(data=1)
+        numpy.empty = Moved
         import tilewise
     """
-    assert "ImportError: NumPy" in python("-c", script(moved), status=1)[1]
+    assert "ImportError: Tilewise cannot read the arrays of NumPy" in python("-c", script(moved), status=1)[1]

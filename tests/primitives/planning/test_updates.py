@@ -58,8 +58,7 @@ def test_assignments_between_two_arrays_agree_with_numpy(engine, seed):
     graph = Runnable(
         flow, [None, None], [(value, ResultOptions()) for value in values], None, updates=updates
     )
-    arguments = graph.arguments(memories, memories)
-    graph.prepared(None, arguments, None)(arguments)
+    graph.run_generally(None, memories, memories)
     found = plan(flow, [(value, memories[0].desc) for value in values], updates=updates)
     for n in range(2):
         assert_same(fetch(memories[n]), arrays[n])
