@@ -4,12 +4,10 @@ import doctest
 import importlib
 import pkgutil
 import re
-import subprocess
-import sys
 
 import numpy as np
 import pytest
-from children import ROOT
+from children import ROOT, python
 from conftest import need, need_engine
 
 import tilewise as tw
@@ -29,13 +27,34 @@ def scripts():
             yield pytest.param(kind, "\n".join(parts), id=f"{page.stem}-{kind}")
 
 
+def run_as_file(script, folder):
+    """Run a script from a file, since `jit` compiles only a function whose source it can read."""
+    path = folder / "snippet.py"
+    path.write_text(script, encoding="utf-8")
+    python(path)
+
+
 @pytest.mark.parametrize(("kind", "script"), list(scripts()))
-def test_snippets_run(kind, script):
+def test_snippets_run(kind, script, tmp_path):
     need_engine(kind)
     if re.search(r"^import .*torch", script, re.MULTILINE):
         need("torch")
-    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    run_as_file(script, tmp_path)
+
+
+def test_the_first_example_needs_no_optional_library(tmp_path):
+    (_, example), *_ = SNIPPET.findall(PAGES[0].read_text(encoding="utf-8"))
+    optional = ["torch", "scipy", "jax", "cupy", "pyopencl", "cuda", "PIL"]
+    run_as_file(f"import sys; sys.modules.update(dict.fromkeys({optional}))\n{example}", tmp_path)
+
+
+def test_the_architecture_page_shows_what_is_printed(capsys):
+    page, scope = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8"), {}
+    walkthrough = page[: page.index("## The folders")]
+    for _, code in SNIPPET.findall(walkthrough):
+        exec(code, scope)
+    shown = re.findall(r"```text\n(.*?)```", walkthrough, re.DOTALL)
+    assert len(shown) == 2 and capsys.readouterr().out == "".join(shown)
 
 
 def test_docstring_examples_run():
@@ -77,7 +96,21 @@ def test_the_manual_states_the_bounds_that_are_tested(functions):
     assert table in (ROOT / "docs" / "numerics.md").read_text(encoding="utf-8"), table
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\(([^)#:]+)[)#]", page.read_text(encoding="utf-8"))
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    for path, heading in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", page.read_text(encoding="utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not heading or heading in anchors(target), f"{path}#{heading}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_the_files_that_are_named_exist(page):
+    folders = "memory|primitives|engines|tilewise|tests|examples|benchmarks"
+    paths = re.findall(rf"`((?:{folders})/[\w/.]*)`", page.read_text(encoding="utf-8"))
+    assert [path for path in paths if not (ROOT / path).exists()] == []
