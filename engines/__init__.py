@@ -1,1 +1,1 @@
-"""Engines, which turn plans into kernels and run them. Knows plans, not activations."""
+"""Engines, which turn plans into kernels and run them. They know plans, and no particular activation."""

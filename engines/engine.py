@@ -1,4 +1,8 @@
-"""Engine: a back end, and the lists of implementations that dispatch walks."""
+"""Engines and dispatch.
+
+An engine is a back end with a list of **implementations** for each kind of operation, fastest first. To
+**dispatch** an operation is to walk its list, until an implementation accepts it.
+"""
 
 from __future__ import annotations
 
@@ -17,24 +21,32 @@ from ..primitives.planning.rows import Rows
 from ..primitives.planning.splitting import split
 from ..primitives.scalar.expression import Program
 from .backend import Backend
-from .executable import Executable, custom_launcher, opaque, with_memory
+from .executable import Executable
 from .launcher import Launcher
+from .opaque import custom_kernel_launcher, opaque_executable, user_launcher
 from .primitive import Primitive
 
-_LISTS = ("reorder", "concat", "sum", "elementwise", "reduction")
+_LIST_NAMES = ("reorder", "concat", "sum", "elementwise", "reduction")
 
 
 class Implementation:
-    """One way to run operations on an engine. Subclass it to add your own."""
+    """An implementation is one way to run operations on an engine.
+
+    To add your own, subclass this with a `name`, `decline` and `create`, and pass an instance to
+    `Engine.register_implementation`.
+    """
 
     name: str
 
     def decline(self, op: Operation, engine: Engine) -> str | None:
-        """Why this cannot run `op`, or None to accept it. The operation is already known to be valid."""
+        """Return the reason why this cannot run `op`, or None to accept it. `op` is known to be valid."""
         raise NotImplementedError
 
     def create(self, op: Operation, engine: Engine) -> Callable[..., None]:
-        """A function `run(*inputs, dst, stream)` on Memory objects, one for each of `op.inputs`."""
+        """Return a function `run(*inputs, dst, stream)` that does an operation which this has accepted.
+
+        It is given a `Memory` for each of `op.inputs` and for `dst`. `dst` and `stream` come as keywords.
+        """
         raise NotImplementedError
 
     def __repr__(self) -> str:
@@ -45,24 +57,30 @@ class GeneratedImplementation(Implementation):
     """An implementation that generates kernels from the plan, and so serves every kind of operation."""
 
     def decline_stage(self, stage: Stage, engine: Any) -> str | None:
+        """Return the reason why this cannot compile a stage, or None to accept it."""
         raise NotImplementedError
 
     def compile(self, stage: Stage, engine: Any) -> Launcher:
+        """Return the launcher of a stage that this has accepted."""
         raise NotImplementedError
 
     def decline(self, op: Operation, engine: Engine) -> str | None:
         stages = op.plan.stages
-        if op.list_name == "reduction":  # it answers for the stage that reads the source; see `_launcher`
+        if op.list_name == "reduction":
+            # Only the stage that reads the source counts. `PrimitiveDesc._launcher` places the others.
             stages = tuple(stage for stage in stages if stage.reduce_tasks)[:1]
-        return next(filter(None, (self.decline_stage(stage, engine) for stage in stages)), None)
+        for stage in stages:
+            if reason := self.decline_stage(stage, engine):
+                return reason
+        return None
 
 
-Implementations = tuple[Implementation | None, ...]
+Implementations = tuple[Implementation | None, ...]  # As in oneDNN, a list ends in None.
 
 
 @dataclasses.dataclass(frozen=True)
 class PrimitiveDesc:
-    """An operation, an engine, and an implementation that accepts the two."""
+    """A primitive descriptor is an operation, an engine, and an implementation that accepts the two."""
 
     op: Operation
     engine: Engine
@@ -70,35 +88,42 @@ class PrimitiveDesc:
 
     @property
     def name(self) -> str:
+        """The name of the implementation."""
         return self.implementation.name
 
     @property
     def dst_desc(self) -> MemoryDesc:
+        """The descriptor of the destination, with any layout that was left open filled in."""
         return self.op.dst
 
     def create(self) -> Primitive[PrimitiveDesc]:
-        """Compile the kernels, or find them in the cache."""
+        """Return the primitive, having compiled its kernels or found them in the cache."""
         return Primitive(self, self.op, self.name, self._executable())
 
     def _executable(self) -> Executable:
-        op, engine, entry = self.op, self.engine, self.implementation
+        op, engine, implementation = self.op, self.engine, self.implementation
         label = " ".join(filter(None, (op.kind, getattr(op, "name", ""))))
-        if isinstance(entry, GeneratedImplementation):
+        if isinstance(implementation, GeneratedImplementation):
             plan = split(op.plan, engine.piece_length)
-            launchers = engine.compile_stages(lambda: [self._launcher(entry, stage) for stage in plan.stages])
+            launchers = engine.compile_stages(
+                lambda: [self._launcher(implementation, stage) for stage in plan.stages]
+            )
             return Executable(plan, engine, launchers, label)
-        tensors = [n for n, arg in enumerate(op.operands) if isinstance(arg, MemoryDesc)][: len(op.inputs)]
-        launcher = with_memory(entry.name, (*op.inputs, op.dst), engine, entry.create(op, engine))
-        return opaque(op, tensors, engine, launcher, label)
+        # A user's function takes the input tensors, but no numbers, nor a destination that is read too.
+        tensors = [index for index, operand in enumerate(op.operands) if isinstance(operand, MemoryDesc)]
+        function = implementation.create(op, engine)
+        launcher = user_launcher(implementation.name, (*op.inputs, op.dst), engine, function)
+        return opaque_executable(op, tensors[: len(op.inputs)], engine, launcher, label)
 
-    def _launcher(self, entry: GeneratedImplementation, stage: Stage) -> Launcher:
-        """The stages that a reduction has around its own, such as merging pieces, may suit other entries."""
-        helping = self.op.list_name == "reduction" and entry.decline_stage(stage, self.engine)
-        return (choose(stage, self.engine) if helping else entry).compile(stage, self.engine)
+    def _launcher(self, implementation: GeneratedImplementation, stage: Stage) -> Launcher:
+        """Compile one stage. A reduction's other stages, such as merging pieces, may go to other entries."""
+        if self.op.list_name == "reduction" and implementation.decline_stage(stage, self.engine):
+            implementation = choose(stage, self.engine)
+        return implementation.compile(stage, self.engine)
 
 
 class Engine(Backend):
-    """A device to run primitives on. `tw.engine` gives the built-in ones.
+    """An engine is a device to run primitives on. `tw.engine` gives the built-in ones.
 
     A subclass for a new kind of engine sets `kind` and registers implementations. Its memory is host
     memory unless it also overrides `reaches`, `allocate`, `borrow`, `upload` and `download`.
@@ -106,33 +131,42 @@ class Engine(Backend):
 
     def __init__(self, index: int = 0, implementations: Iterable[Implementation] = ()) -> None:
         super().__init__(index)
-        self._lists: dict[str, Implementations] = dict.fromkeys(_LISTS, (*implementations, None))
+        self._lists: dict[str, Implementations] = dict.fromkeys(_LIST_NAMES, (*implementations, None))
 
     def reorder_implementation_list(self) -> Implementations:
+        """Return the implementations of `Reorder`, fastest first and ending in None."""
         return self._lists["reorder"]
 
     def concat_implementation_list(self) -> Implementations:
+        """Return the implementations of `Concat`, fastest first and ending in None."""
         return self._lists["concat"]
 
     def sum_implementation_list(self) -> Implementations:
+        """Return the implementations of `Sum`, fastest first and ending in None."""
         return self._lists["sum"]
 
     def implementation_list(self) -> Implementations:
-        """The implementations of the elementwise primitives, fastest first and ending in None."""
+        """Return the implementations of the elementwise primitives, fastest first and ending in None."""
         return self._lists["elementwise"]
 
     def reduction_implementation_list(self) -> Implementations:
-        """The implementations of `Reduction`, `Softmax` and `Normalization`."""
+        """Return the implementations of `Reduction`, `Softmax` and `Normalization`, ending in None."""
         return self._lists["reduction"]
 
     def piece_length(self, program: Program, rows: Rows) -> int | None:
-        """The length, a power of two, of any pieces that generated kernels need these rows cut into."""
+        """Return the length of the pieces that generated kernels need these rows cut into, or None.
+
+        It is a power of two. See `planning/splitting.py`.
+        """
         return None
 
     def register_implementation(self, kind: str, implementation: Implementation) -> None:
-        """Put it at the head of the "reorder", "concat", "sum", "elementwise" or "reduction" list."""
-        if not isinstance(kind, str) or kind not in _LISTS:
-            raise InvalidArguments(f"unknown list {kind!r}; the lists are {' '.join(_LISTS)}")
+        """Put an implementation at the head of a list, so that it is asked before all the others.
+
+        `kind` is "reorder", "concat", "sum", "elementwise" or "reduction".
+        """
+        if not isinstance(kind, str) or kind not in _LIST_NAMES:
+            raise InvalidArguments(f"unknown list {kind!r}; the lists are {' '.join(_LIST_NAMES)}")
         if not isinstance(implementation, Implementation) or not hasattr(implementation, "name"):
             raise InvalidArguments("an implementation is an instance of a tw.Implementation with a name")
         self._lists[kind] = (implementation, *self._lists[kind])
@@ -145,25 +179,29 @@ class Engine(Backend):
         Backend.registrations += 1
 
     def primitive_descs(self, op: Operation) -> Iterator[PrimitiveDesc]:
-        """Every implementation that accepts `op`, fastest first."""
+        """Yield a primitive descriptor for each implementation that accepts `op`, fastest first."""
         return (PrimitiveDesc(op, self, entry) for entry, reason in answers(op, self) if reason is None)
 
     def primitive_desc(self, op: Operation) -> PrimitiveDesc:
-        """The first implementation that accepts `op`."""
-        for found in self.primitive_descs(op):
-            return found
+        """Return the primitive descriptor of the first implementation that accepts `op`.
+
+        If none does, raise `Unimplemented` with the reason of each.
+        """
+        for desc in self.primitive_descs(op):
+            return desc
         raise Unimplemented(explain(op, self))
 
     def implement(self, op: Operation) -> Executable:
-        general = all(isinstance(entry, GeneratedImplementation) for entry in _listed(self, op.list_name))
-        return self.primitive_desc(op)._executable()._replace(general=general)
+        # A user's implementation sees the shapes and numbers even if it declines, and may accept others.
+        generalises = all(isinstance(entry, GeneratedImplementation) for entry in _listed(self, op.list_name))
+        return self.primitive_desc(op)._executable()._replace(generalises=generalises)
 
     def generate(self, plan: Plan, label: str) -> Executable:
         plan = split(plan, self.piece_length)
 
         def launcher_of(stage: Stage) -> Launcher:
             if stage.custom:
-                return custom_launcher(plan, stage, self)
+                return custom_kernel_launcher(plan, stage, self)
             return choose(stage, self).compile(stage, self)
 
         return Executable(plan, self, self.compile_stages(lambda: list(map(launcher_of, plan.stages))), label)
@@ -179,26 +217,28 @@ class Engine(Backend):
         return copy
 
 
-def checked_engine(engine: Any) -> Engine:
+def checked_engine(engine: object) -> Engine:
+    """Return what a caller passed as an engine, or refuse it."""
     if not isinstance(engine, Engine):
         raise InvalidArguments(f"engine must be an engine such as tw.engine('cpu'), not {engine!r}")
     return engine
 
 
-def _listed(engine: Engine, kind: str) -> Iterator[Any]:
-    entries = getattr(engine, f"{kind}_implementation_list", engine.implementation_list)()
+def _listed(engine: Engine, list_name: str) -> Iterator[Implementation]:
+    """Return the entries of one list up to its None, by way of the methods that a subclass may override."""
+    entries: Any = getattr(engine, f"{list_name}_implementation_list", engine.implementation_list)()
     return itertools.takewhile(lambda entry: entry is not None, entries)
 
 
 def answers(op: Operation, engine: Engine) -> Iterator[tuple[Implementation, str | None]]:
-    """Each implementation in the operation's list, and its reason if it declines."""
+    """Yield each implementation in an operation's list, with its reason for declining or None."""
     if not isinstance(op, Operation):
         raise InvalidArguments(f"expected an operation such as tw.Reorder(...), not {op!r}")
     return ((entry, entry.decline(op, engine)) for entry in _listed(checked_engine(engine), op.list_name))
 
 
 def explain(op: Operation, engine: Engine) -> str:
-    """Which implementations accept `op` on `engine`, and why the others decline."""
+    """Return a text that says which implementations accept `op` on `engine`, and why the others decline."""
     verdicts = [
         f"  {entry.name}: " + ("accepts" if reason is None else f"declines, {reason}")
         for entry, reason in answers(op, engine)
@@ -207,16 +247,14 @@ def explain(op: Operation, engine: Engine) -> str:
 
 
 def choose(stage: Stage, engine: Engine) -> GeneratedImplementation:
-    """The first generating implementation that accepts a stage of a graph."""
-    reasons: dict[str, list[str]] = {}
+    """Return the first generated implementation that accepts a stage, or raise `Unimplemented`."""
+    reasons: dict[str, list[str]] = {}  # the names of the implementations that gave each
     for entry in _listed(engine, "reduction" if stage.reduce_tasks else "elementwise"):
         if isinstance(entry, GeneratedImplementation):
             reason = entry.decline_stage(stage, engine)
             if reason is None:
                 return entry
             reasons.setdefault(reason, []).append(entry.name)
-    why = (
-        "; ".join(f"{', '.join(names)}: {reason}" for reason, names in reasons.items())
-        or "it generates no kernels"
-    )
+    refusals = [f"{', '.join(names)}: {reason}" for reason, names in reasons.items()]
+    why = "; ".join(refusals) if refusals else "it generates no kernels"
     raise Unimplemented(f"{engine!r} cannot run {stage.name}: {why}")

@@ -1,4 +1,9 @@
-"""Runs the stages of a plan on addresses: scalars, temporaries, overlap and the verbose line."""
+"""Executables: plans whose stages are compiled, and which run on raw addresses.
+
+A call gives an executable one **word** for each input and output of the plan: the address of a tensor, or a
+number. The executable encodes the numbers, allocates the temporaries that pass between stages, copies any
+input that an output would overwrite, and prints the line that TILEWISE_VERBOSE asks for.
+"""
 
 from __future__ import annotations
 
@@ -12,24 +17,34 @@ from typing import Any, NamedTuple
 from ..memory.desc import MemoryDesc, first_byte
 from ..memory.errors import InvalidArguments, Unimplemented
 from ..memory.overlap import meeting, share_memory
-from ..memory.storage import Buffer, Memory, buffer_of
+from ..memory.storage import Buffer
 from ..memory.symbolic import later
-from ..primitives.descriptors.operation import Operation
 from ..primitives.descriptors.operations import Reorder
-from ..primitives.planning.plan import Plan, ScalarArgument, Stage
+from ..primitives.planning.plan import Plan, ScalarArgument
 from .backend import Backend
 from .codegen.scalars import encoder
 from .launcher import Launcher
-from .streams import Stream
+from .streams import Event, Stream
 
 VERBOSE = os.environ.get("TILEWISE_VERBOSE", "0") not in ("", "0")
-Launch = Callable[[Sequence[Any], Stream], None]
+Launch = Callable[[Sequence[Any], Stream], None]  # runs on some words, on a stream
+Span = tuple[int, int]  # the offsets from a tensor's word to its first byte, and to just past its last
+StageEvents = list[tuple[Event, Event]]  # the start and the end of each stage that has been launched
+
+_CACHE_LINE_BYTES = 64
+_MAX_PRINTED_TENSORS = 4  # on each side of the verbose line
 
 
-class Order(NamedTuple):
-    """How the words that a launch takes come from a call's."""
+class WordOrder(NamedTuple):
+    """A word order makes the words that a launch takes from those of a call.
 
-    scalars: tuple[tuple[int, Callable[[Any], int]], ...]  # numbers to encode, which then follow those
+    The encoded numbers are appended to the call's words, and the launch's are then picked from all of those:
+
+    >>> WordOrder(scalars=((1, round),), picks=(2, 0, 3)).apply([4096, 7.2, 8192])
+    [8192, 4096, 7]
+    """
+
+    scalars: tuple[tuple[int, Callable[[Any], int]], ...]  # a number's index, and what gives its bits
     picks: tuple[int, ...]
 
     def apply(self, words: Sequence[Any]) -> list[Any]:
@@ -39,196 +54,195 @@ class Order(NamedTuple):
 
 
 class _ChainLink(NamedTuple):
+    """One launch of a `Chain`. Arguments are numbered as in the plan."""
+
     launcher: Launcher
     args: tuple[int, ...]
-    born: list[tuple[int, int]]  # the temporaries that it is first to use, and their sizes
-    dying: list[int]
+    to_allocate: list[tuple[int, int]]  # each temporary that it is the first to use, with its bytes
+    to_free: list[int]  # the temporaries that it is the last to use
 
 
 class Chain(Launcher):
-    """Launches several stages in turn. Each temporary lives from its first stage to its last."""
+    """A chain launches several stages in turn. Each temporary lives from its first stage to its last.
+
+    It takes a word for every argument of the plan, and fills in those of the temporaries itself.
+    """
 
     def __init__(self, engine: Backend, steps: Sequence[_ChainLink]) -> None:
-        self._engine, self.steps = engine, steps
+        self._engine = engine
+        self.steps = steps
 
-    def launch(self, words: Sequence[Any], stream: Stream, events: Any = None) -> None:
-        held, words = dict[int, Buffer](), list(words)
+    def launch(self, words: Sequence[Any], stream: Stream, events: StageEvents | None = None) -> None:
+        temporaries: dict[int, Buffer] = {}
+        words = list(words)
         try:
-            for launcher, args, born, dying in self.steps:
-                for arg, nbytes in born:
-                    held[arg] = self._engine.temporary(nbytes, stream)
-                    words[arg] = held[arg].address
-                before = None if events is None else stream.record()
+            for launcher, args, to_allocate, to_free in self.steps:
+                for arg, nbytes in to_allocate:
+                    temporaries[arg] = self._engine.temporary(nbytes, stream)
+                    words[arg] = temporaries[arg].address
+                if events is not None:
+                    start = stream.record()
                 launcher.launch([words[arg] for arg in args], stream)
                 if events is not None:
-                    events.append((before, stream.record()))
-                for arg in dying:
-                    del held[arg]
+                    events.append((start, stream.record()))
+                for arg in to_free:
+                    del temporaries[arg]
         finally:
-            held.clear()  # while the stream is sure to exist
+            temporaries.clear()  # They must be freed while the stream is sure to exist.
 
 
 class Executable(NamedTuple):
-    """A plan with its stages compiled. A call's words are its inputs and outputs: addresses, or numbers."""
+    """An executable is a plan, with a launcher for each of its stages."""
 
     plan: Plan
     engine: Backend
     launchers: Sequence[Launcher]
-    label: str  # for the verbose line, if there is to be one
-    general: bool = True  # no code of a user's has seen its shapes and numbers, so it may stand for others
-    check: Launcher | None = None  # takes the inputs before any stage runs, and may refuse them
-    # A quicker form, which may refuse its inputs after it has written. It serves where the call makes all the
-    # results, so that nobody sees them then.
+    label: str  # names the call in the verbose line; if it is empty, no line is printed
+    # Whether it may serve calls with other numbers, and be recorded as a recipe for other shapes. That is so
+    # unless a user's code has seen its shapes and numbers.
+    generalises: bool = True
+    check: Launcher | None = None  # takes the inputs before any stage runs, and raises if they are invalid
+    # A quicker form, which may refuse its inputs after it has written. It serves where the call allocates all
+    # the results, since nobody sees those if it raises.
     for_new_results: Executable | None = None
 
-    def _order(self, args: Sequence[int]) -> Order:
-        """A temporary's word is filled in later."""
-        given, scalars, picks = self.plan.inputs + self.plan.outputs, list[Any](), []
+    def _word_order(self, args: Sequence[int]) -> WordOrder:
+        """Return the order that gives a word for each of these arguments of the plan."""
+        word_count = self.plan.inputs + self.plan.outputs
+        scalars: list[tuple[int, Callable[[Any], int]]] = []
+        picks = []
         for arg in args:
-            if isinstance(spec := self.plan.args[arg], ScalarArgument):
-                picks.append(given + len(scalars))
+            spec = self.plan.args[arg]
+            if isinstance(spec, ScalarArgument):
+                picks.append(word_count + len(scalars))
                 scalars.append((spec.source, encoder(spec.dtype)))
-            else:
-                picks.append(arg if arg < given else 0)
-        return Order(tuple(scalars), tuple(picks))
+            elif arg < word_count:
+                picks.append(arg)
+            else:  # Any word will do for a temporary, as the chain fills its address in.
+                picks.append(0)
+        return WordOrder(tuple(scalars), tuple(picks))
 
-    def _steps(self) -> list[_ChainLink]:
-        plan, given = self.plan, self.plan.inputs + self.plan.outputs
-        steps = [
-            _ChainLink(launcher, s.args, [], [])
-            for launcher, s in zip(self.launchers, plan.stages, strict=True)
-        ]
-        steps[:0] = [_ChainLink(self.check, tuple(range(plan.inputs)), [], [])] if self.check else []
-        last_use = {arg: step for step in steps for arg in step.args if arg >= given}
-        for step in steps:
-            for arg in step.args:
-                if isinstance(desc := plan.args[arg], MemoryDesc) and arg in last_use:
-                    step.born.append((arg, desc.nbytes))
-                    last_use.pop(arg).dying.append(arg)
-        return steps
+    def _links(self) -> list[_ChainLink]:
+        """Return the check and the stages as the links of a chain, with the lifetime of each temporary."""
+        plan = self.plan
+        links = []
+        if self.check:
+            links.append(_ChainLink(self.check, tuple(range(plan.inputs)), [], []))
+        for launcher, stage in zip(self.launchers, plan.stages, strict=True):
+            links.append(_ChainLink(launcher, stage.args, [], []))
+        last_user = {arg: link for link in links for arg in link.args if arg >= plan.inputs + plan.outputs}
+        for link in links:
+            for arg in link.args:
+                desc = plan.args[arg]
+                if isinstance(desc, MemoryDesc) and arg in last_user:  # the first use of a temporary
+                    link.to_allocate.append((arg, desc.nbytes))
+                    last_user.pop(arg).to_free.append(arg)
+        return links
 
-    def launch(self) -> tuple[Order, Launch]:
-        """The quickest way to run, for words that do not overlap."""
-        steps = self._steps()
-        if len(steps) == 1 and not steps[0].born:
-            return self._order(steps[0].args), later(getattr, steps[0].launcher, "launch")
-        chain = later(Chain, self.engine, steps)
-        return self._order(range(len(self.plan.args))), later(getattr, chain, "launch")
+    def direct_launch(self) -> tuple[WordOrder, Launch]:
+        """Return the quickest way to run on tensors that do not overlap: a launch, and its words' order."""
+        links = self._links()
+        if len(links) == 1 and not links[0].to_allocate:
+            return self._word_order(links[0].args), later(getattr, links[0].launcher, "launch")
+        chain = later(Chain, self.engine, links)
+        return self._word_order(range(len(self.plan.args))), later(getattr, chain, "launch")
 
-    def spans(self) -> tuple[tuple[int, int], ...]:
-        """Where the bytes of each input and output start and end, from its word."""
-        given = self.plan.args[: self.plan.inputs + self.plan.outputs]
-        return tuple(
-            (first_byte(arg), arg.nbytes) if isinstance(arg, MemoryDesc) else (0, 0) for arg in given
-        )
+    def spans(self) -> tuple[Span, ...]:
+        """Return the span of each input and output. That of a number is empty."""
+        args = self.plan.args[: self.plan.inputs + self.plan.outputs]
+        return tuple((first_byte(arg), arg.nbytes) if isinstance(arg, MemoryDesc) else (0, 0) for arg in args)
 
-    def _overwritten(self, words: Sequence[Any], spans: Sequence[Any]) -> dict[int, tuple[int, int]]:
-        """The span of each input that an output would overwrite before it is read."""
+    def _overwritten_inputs(self, words: Sequence[Any], spans: Sequence[Span]) -> dict[int, Span]:
+        """Return the span of each input that an output would overwrite before it is read, by its index."""
         args: Any = self.plan.args
-        found = {}
+        overwritten = {}
         for source, target in meeting(words, spans, self.plan.inputs, self.plan.in_place):
-            if source not in found and share_memory(args[source], words[source], args[target], words[target]):
+            if source in overwritten:
+                continue
+            if share_memory(args[source], words[source], args[target], words[target]):
                 if source >= self.plan.inputs:
                     raise InvalidArguments("two outputs overlap each other")
-                found[source] = spans[source]
-        return found
+                overwritten[source] = spans[source]
+        return overwritten
 
     def bind(
-        self, words: Sequence[Any], spans: Sequence[Any] = (), events: list[Any] | None = None
+        self, words: Sequence[Any], spans: Sequence[Span] = (), events: StageEvents | None = None
     ) -> Callable[[Stream], None]:
-        """A run on words whose `spans` may overlap. `events` gains a (start, end) pair for each stage."""
-        copied, steps = self._overwritten(words, spans), self._steps()
-        if len(steps) == 1 and not (steps[0].born or copied or VERBOSE) and events is None:
-            return steps[0].launcher.bind(self._order(steps[0].args).apply(words))
-        complete = self._order(range(len(self.plan.args))).apply(words)
+        """Return a function that runs on these words, given a stream.
+
+        With `spans`, the tensors may overlap, and each run first copies the inputs that it would overwrite.
+        With `events`, each run appends a pair of events for the check, if there is one, and for each stage.
+        """
+        overwritten = self._overwritten_inputs(words, spans)
+        links = self._links()
+        if len(links) == 1 and not (links[0].to_allocate or overwritten or VERBOSE) and events is None:
+            return links[0].launcher.bind(self._word_order(links[0].args).apply(words))
+        plan_words = self._word_order(range(len(self.plan.args))).apply(words)
 
         def run(stream: Stream) -> None:
             if VERBOSE:
                 stream.synchronize()
-            started, moved, copies = time.perf_counter(), list(complete), []
-            for source, (first, end) in copied.items():
-                skipped = first - first % 64  # whole lines, so that the copy is aligned as the original is
+            started = time.perf_counter()
+            run_words = list(plan_words)
+            copies = []  # They are kept until every stage has been launched.
+            for source, (first, end) in overwritten.items():
+                # The copy leaves out only whole cache lines, so that it is aligned as the original is.
+                skipped = first - first % _CACHE_LINE_BYTES
                 copies.append(self.engine.temporary(end - skipped, stream))
-                moved[source] = copies[-1].address - skipped
-                _byte_copy(self.engine, end - first)([words[source] + first, moved[source] + first], stream)
-            Chain(self.engine, steps).launch(moved, stream, events)
+                run_words[source] = copies[-1].address - skipped
+                copy_bytes = _byte_copy(self.engine, end - first)
+                copy_bytes([words[source] + first, run_words[source] + first], stream)
+            Chain(self.engine, links).launch(run_words, stream, events)
             if VERBOSE and self.label:
                 stream.synchronize()
                 args, inputs = self.plan.args[: len(words)], self.plan.inputs
                 names = "+".join(dict.fromkeys(launcher.name for launcher in self.launchers))
-                report(self.label, args[:inputs], args[inputs:], names, time.perf_counter() - started)
+                seconds = time.perf_counter() - started
+                print_verbose_line(self.label, args[:inputs], args[inputs:], names, seconds)
 
         return run
 
 
-def report(label: str, inputs: Sequence[Any], outputs: Sequence[Any], name: str, seconds: float) -> None:
-    """Print the line that TILEWISE_VERBOSE asks for."""
+def print_verbose_line(
+    label: str, inputs: Sequence[object], outputs: Sequence[object], implementation: str, seconds: float
+) -> None:
+    """Print the line that TILEWISE_VERBOSE asks for. Of the inputs and outputs, it shows the descriptors."""
 
-    def listing(args: Sequence[Any]) -> str:
+    def listing(args: Sequence[object]) -> str:
         descs = [arg for arg in args if isinstance(arg, MemoryDesc)]
-        return " ".join(map(repr, descs[:4])) + (f" and {len(descs) - 4} more" if descs[4:] else "")
+        text = " ".join(map(repr, descs[:_MAX_PRINTED_TENSORS]))
+        if len(descs) > _MAX_PRINTED_TENSORS:
+            text += f" and {len(descs) - _MAX_PRINTED_TENSORS} more"
+        return text
 
-    fields = (label, f"{listing(inputs)} -> {listing(outputs)}", name, f"{seconds * 1e3:.4f} ms")
+    fields = (label, f"{listing(inputs)} -> {listing(outputs)}", implementation, f"{seconds * 1e3:.4f} ms")
     print("tilewise", *fields, sep=" | ", file=sys.stderr)
 
 
-def _run(order: Order, launch: Launch, words: Sequence[Any], stream: Stream) -> None:
+def _launch_directly(order: WordOrder, launch: Launch, words: Sequence[Any], stream: Stream) -> None:
     launch(order.apply(words), stream)
 
 
-def runner(executable: Executable) -> Launch:
-    """Runs on a call's words, which do not overlap."""
+def _launch_verbosely(executable: Executable, words: Sequence[Any], stream: Stream) -> None:
+    executable.bind(words)(stream)
+
+
+def as_launch(executable: Executable) -> Launch:
+    """Return a function that runs an executable on a call's words, whose tensors must not overlap."""
     if VERBOSE:
-        return later(functools.partial, lambda own, words, stream: own.bind(words)(stream), executable)
-    return later(functools.partial, _run, *executable.launch())
+        return later(functools.partial, _launch_verbosely, executable)
+    return later(functools.partial, _launch_directly, *executable.direct_launch())
 
 
 @functools.lru_cache(maxsize=64)
 def _byte_copy(engine: Backend, nbytes: int) -> Launch:
-    """A copy between two addresses that needs no implementation of the user's."""
+    """Return a launch that copies bytes from its first word to its second, by no user's implementation."""
 
     def through_host(words: Sequence[int], stream: Stream) -> None:
         source, target = (engine.at(address, nbytes) for address in words)
         engine.upload(target, engine.download(source, nbytes, stream), stream)
 
     try:
-        return runner(engine.generate(Reorder(MemoryDesc((nbytes,), "u8")).plan, "copy of an input"))
+        return as_launch(engine.generate(Reorder(MemoryDesc((nbytes,), "u8")).plan, "copy of an input"))
     except Unimplemented:
         return through_host
-
-
-class _UserLauncher(Launcher):
-    def __init__(
-        self, name: str, args: Sequence[Any], engine: Backend, function: Callable[..., None]
-    ) -> None:
-        self.name, self._args, self._engine, self._function = name, args, engine, function
-
-    def launch(self, words: Sequence[Any], stream: Stream) -> None:
-        engine = self._engine
-        *inputs, dst = (
-            Memory(arg, engine, engine.at(word, arg.nbytes)) if isinstance(arg, MemoryDesc) else word
-            for arg, word in zip(self._args, words, strict=True)
-        )
-        # On whatever streams the function uses these, its work comes between the stages around it.
-        buffers = [buffer_of(value) for value in (*inputs, dst) if isinstance(value, Memory)]
-        engine.submit(lambda _: None, stream, (), buffers)
-        self._function(*inputs, dst=dst, stream=stream)
-        engine.submit(lambda _: None, stream, (), buffers)
-
-
-def with_memory(name: str, args: Sequence[Any], engine: Backend, function: Callable[..., None]) -> Launcher:
-    """Calls a user's function with a Memory for each tensor, and the value of each number."""
-    return later(_UserLauncher, name, args, engine, function)
-
-
-def custom_launcher(plan: Plan, stage: Stage, engine: Backend) -> Launcher:
-    assert stage.custom is not None
-    return with_memory("custom", [plan.args[arg] for arg in stage.args], engine, stage.custom)
-
-
-def opaque(op: Operation, read: Sequence[int], engine: Backend, launcher: Launcher, label: str) -> Executable:
-    """An operation as one stage that takes the operands `read`. None shares memory with its output."""
-    args, count = tuple[Any, ...]((*op.operands, op.dst)), len(op.operands)
-    in_place = frozenset([(count - 1, count)] * op.reads_dst)
-    plan = Plan(args, count, 1, (Stage(0, label, (), (*read, count), 0),), in_place)
-    return Executable(plan, engine, [launcher], label)

@@ -1,9 +1,14 @@
-"""Compiles a dataflow, so that a value that fails one of its checks raises an error on every engine.
+"""Compiles a dataflow, so that a value that fails one of its range checks raises an error on every engine.
 
-A GPU cannot look before it writes without making the call wait. Its kernels test the values as they use them,
-and report to the engine, which raises later. The CPU looks first, in a pass of its own, so that it raises
-while nothing is written. But it tests for overflow as a GPU does where the call makes the results itself,
-which keeps ordinary arithmetic on 64-bit integers to one pass.
+A **check** says that some integers, such as a gather's indices, lie in a range. It is tested in two ways:
+
+- A **prepass** (`prepass.py`) reads the values before any kernel runs, and raises while nothing is written.
+- With **reports**, the kernels test the values as they use them, and store a tag at a given address if one
+  fails. That address, and the bounds and error code of each limit, are extra inputs that no caller passes.
+
+A GPU cannot run a prepass without making the call wait, so it reports to the engine, which raises later. The
+CPU runs a prepass. But where the call allocates the results itself, it tests for overflow with reports too,
+which keeps ordinary arithmetic on 64-bit integers to one reading of the data.
 """
 
 from __future__ import annotations
@@ -29,153 +34,194 @@ from .launcher import Launcher
 from .prepass import deferred_prepass, prepass
 from .streams import Stream
 
-_UNREAD = ctypes.c_uint64()  # where the CPU's kernels report after a pass has already looked
-SuppliedWords = tuple[tuple[int, int], ...]  # places among a stage's arguments, and the word for each
-Planning = Callable[[Dataflow, Sequence[tuple[int, MemoryDesc]]], Plan]
+_IGNORED_REPORT = ctypes.c_uint64()  # where the CPU's kernels report once a prepass has tested their inputs
+_ADDRESS_INPUT = 0  # The address is the first of the extra inputs.
+ExtraWords = tuple[tuple[int, int], ...]  # places among a stage's arguments, and the word for each
+Planner = Callable[[Dataflow, Sequence[tuple[int, MemoryDesc]]], Plan]
 
 
-class _Reporting(Launcher):
-    """A stage that takes some words that are the same for every call: an address, bounds and codes."""
+class _ReportingLauncher(Launcher):
+    """Launches a stage that reports, with the words of its extra inputs filled in."""
 
-    def __init__(self, launcher: Launcher, words: SuppliedWords) -> None:
-        self.name, self._launcher = launcher.name, launcher
-        self._words = [(place, word % 2**64) for place, word in words]
+    def __init__(self, launcher: Launcher, extra_words: ExtraWords) -> None:
+        self.name = launcher.name
+        self._launcher = launcher
+        self._extra_words = [(place, word % 2**64) for place, word in extra_words]  # as unsigned bits
 
-    def _completed(self, words: Sequence[Any]) -> list[Any]:
-        completed = list(words)
-        for place, word in self._words:
-            completed[place] = word
-        return completed
+    def _filled_in(self, words: Sequence[Any]) -> list[Any]:
+        filled = list(words)
+        for place, word in self._extra_words:
+            filled[place] = word
+        return filled
 
     def launch(self, words: Sequence[Any], stream: Stream) -> None:
-        self._launcher.launch(self._completed(words), stream)
+        self._launcher.launch(self._filled_in(words), stream)
 
     def bind(self, words: Sequence[Any]) -> Callable[[Stream], None]:
-        return self._launcher.bind(self._completed(words))
+        return self._launcher.bind(self._filled_in(words))
 
     def source(self, stage: Stage) -> str:
         return self._launcher.source(stage)
 
 
-class _Confirming(_Reporting):
-    """A stage on the CPU that reports to a word of the call's own. The call's inputs follow its arguments.
+class _ConfirmingLauncher(_ReportingLauncher):
+    """Launches a reporting stage on the CPU, and runs the prepass afterwards if the stage has reported.
 
-    A spare lane may report too, so a report only starts the pass that looks at those inputs, and may raise.
+    A spare lane may report too, so only the prepass can tell whether to raise. Its words, which are the
+    call's inputs, follow the stage's own. Each launch has its own place to report to.
     """
 
     def __init__(
-        self, launcher: Launcher, words: SuppliedWords, address: int, count: int, look: Launcher
+        self,
+        launcher: Launcher,
+        extra_words: ExtraWords,
+        address_place: int,
+        arg_count: int,
+        confirm: Launcher,
     ) -> None:
-        super().__init__(launcher, words)
-        self._address, self._count, self._look = address, count, look
+        super().__init__(launcher, extra_words)
+        self._address_place = address_place
+        self._arg_count = arg_count
+        self._confirm = confirm
 
     def launch(self, words: Sequence[Any], stream: Stream) -> None:
-        own, tag = self._completed(words[: self._count]), ctypes.c_uint64()
-        own[self._address] = ctypes.addressof(tag)
-        self._launcher.launch(own, stream)
+        tag = ctypes.c_uint64()
+        stage_words = self._filled_in(words[: self._arg_count])
+        stage_words[self._address_place] = ctypes.addressof(tag)
+        self._launcher.launch(stage_words, stream)
         if tag.value:
-            self._look.launch(words[self._count :], stream)
+            self._confirm.launch(words[self._arg_count :], stream)
 
     def bind(self, words: Sequence[Any]) -> Callable[[Stream], None]:
         return functools.partial(self.launch, words)
 
 
 class _ReportingPlan(NamedTuple):
-    """A plan whose reporting stages take numbers that no caller passes."""
+    """A plan that has the inputs and outputs of the caller's graph, but whose stages take extra inputs."""
 
     plan: Plan
     limits: Sequence[RangeLimit]
-    supplied: dict[int, int]  # for each argument that is such a number, its place in `_numbers`
+    extra_args: dict[int, int]  # for each argument that is an extra input, its index in `_extra_inputs`
 
 
-def _plan(graph: RewrittenGraph, planning: Planning) -> Plan:
-    """Plan a graph, and name each stage's last node as the caller's own graph does."""
-    plan = planning(graph.flow, graph.outputs)
-    return plan._replace(stages=tuple(each._replace(node=graph.origins[each.node]) for each in plan.stages))
+def _plan(graph: RewrittenGraph, make_plan: Planner) -> Plan:
+    """Plan a graph, and number each stage's last node as the caller's own graph does."""
+    plan = make_plan(graph.flow, graph.outputs)
+    return plan._replace(
+        stages=tuple(stage._replace(node=graph.origins[stage.node]) for stage in plan.stages)
+    )
 
 
 def _plan_with_reports(
-    graph: RewrittenGraph, checks: Sequence[RangeCheck], planning: Planning, fatal: bool = False
+    graph: RewrittenGraph, checks: Sequence[RangeCheck], make_plan: Planner, fatal: bool = False
 ) -> _ReportingPlan:
-    """Plan the graph with its reports, and then leave it the inputs and outputs of the graph without."""
-    reporting, limits = with_reports(graph, checks, fatal)
-    plan, given, outputs = _plan(reporting, planning), len(graph.flow.inputs), len(graph.outputs)
-    added = plan.inputs - given
+    """Plan a graph with reports for these checks, and then hide the inputs and outputs that those add.
+
+    The extra inputs leave the plan's inputs, so later arguments move down. Extra outputs become temporaries.
+    """
+    reporting_graph, limits = with_reports(graph, checks, fatal)
+    plan = _plan(reporting_graph, make_plan)
+    inputs, outputs = len(graph.flow.inputs), len(graph.outputs)
+    extra_count = plan.inputs - inputs
 
     def renumbered(arg: int) -> int:
-        return arg if arg < given else arg - added
+        return arg if arg < inputs else arg - extra_count
 
-    args, supplied = [*plan.args[:given], *plan.args[plan.inputs :]], {}
+    args = [*plan.args[:inputs], *plan.args[plan.inputs :]]
+    extra_args = {}
     for number, arg in enumerate(args):
-        if isinstance(arg, ScalarArgument) and arg.source >= given:
-            args[number], supplied[number] = arg.dtype, arg.source - given
+        if isinstance(arg, ScalarArgument) and arg.source >= inputs:
+            args[number] = arg.dtype  # so that the executable does not look for it among the call's words
+            extra_args[number] = arg.source - inputs
     stages = tuple(stage._replace(args=tuple(map(renumbered, stage.args))) for stage in plan.stages)
     pairs = ((source, renumbered(target)) for source, target in plan.in_place)
-    in_place = frozenset(pair for pair in pairs if pair[1] < given + outputs)
-    return _ReportingPlan(Plan(tuple(args), given, outputs, stages, in_place), limits, supplied)
+    in_place = frozenset((source, target) for source, target in pairs if target < inputs + outputs)
+    return _ReportingPlan(Plan(tuple(args), inputs, outputs, stages, in_place), limits, extra_args)
 
 
-def _numbers(address: int, limits: Sequence[RangeLimit], code_of: Callable[[Any], int]) -> list[int]:
-    """Return the inputs that `with_reports` has added to a graph."""
-    return [address, *(number for each in limits for number in (each.low, each.high, code_of(each.error)))]
+def _extra_inputs(address: int, limits: Sequence[RangeLimit], code_of: Callable[[Any], int]) -> list[int]:
+    """Return the values of the inputs that `with_reports` has added to a graph."""
+    values = [address]
+    for limit in limits:
+        values += limit.low, limit.high, code_of(limit.error)
+    return values
 
 
-def _words(stage: Stage, supplied: dict[int, int], numbers: Sequence[int]) -> SuppliedWords:
-    return tuple((place, numbers[supplied[arg]]) for place, arg in enumerate(stage.args) if arg in supplied)
+def _extra_words(stage: Stage, extra_args: dict[int, int], values: Sequence[int]) -> ExtraWords:
+    return tuple(
+        (place, values[extra_args[arg]]) for place, arg in enumerate(stage.args) if arg in extra_args
+    )
 
 
-def _supplying(executable: Executable, supplied: dict[int, int], numbers: Sequence[int]) -> Executable:
+def _with_extra_inputs(
+    executable: Executable, extra_args: dict[int, int], values: Sequence[int]
+) -> Executable:
+    """Return an executable whose reporting stages are given the values of their extra inputs."""
     launchers = []
     for launcher, stage in zip(executable.launchers, executable.plan.stages, strict=True):
-        words = _words(stage, supplied, numbers)
-        launchers.append(later(_Reporting, launcher, words) if words else launcher)
+        words = _extra_words(stage, extra_args, values)
+        launchers.append(later(_ReportingLauncher, launcher, words) if words else launcher)
     return executable._replace(launchers=launchers)
 
 
-def _confirming(
-    executable: Executable, supplied: dict[int, int], numbers: Sequence[int], look: Launcher
+def _with_confirmation(
+    executable: Executable, extra_args: dict[int, int], values: Sequence[int], confirm: Launcher
 ) -> Executable:
-    plan, launchers, stages = executable.plan, [], []
+    """Do as `_with_extra_inputs` does, and make each stage that has reported launch `confirm`."""
+    plan = executable.plan
+    launchers, stages = [], []
     for launcher, stage in zip(executable.launchers, plan.stages, strict=True):
-        if words := _words(stage, supplied, numbers):
-            address = [supplied.get(arg) for arg in stage.args].index(0)
-            launcher = later(_Confirming, launcher, words, address, len(stage.args), look)
+        if words := _extra_words(stage, extra_args, values):
+            address_place = [extra_args.get(arg) for arg in stage.args].index(_ADDRESS_INPUT)
+            launcher = later(_ConfirmingLauncher, launcher, words, address_place, len(stage.args), confirm)
             stage = stage._replace(args=(*stage.args, *range(plan.inputs)))
         launchers.append(launcher)
         stages.append(stage)
     return executable._replace(plan=plan._replace(stages=tuple(stages)), launchers=launchers)
 
 
-def _for_a_gpu(
+def _compile_for_gpu(
     graph: RewrittenGraph,
     checks: Sequence[RangeCheck],
-    planning: Planning,
+    make_plan: Planner,
     engine: Backend,
     label: str,
     fatal: bool,
 ) -> Executable:
-    """A spare thread reads the last element again, so no output may lie on what a tested value comes from."""
-    (plan, limits, supplied), flow = _plan_with_reports(graph, checks, planning, fatal), graph.flow
-    tested, inputs = set(live_nodes(flow, [check.tested for check in checks])), list(flow.inputs)
-    in_place = frozenset(pair for pair in plan.in_place if inputs[pair[0]] not in tested)
-    numbers = _numbers(engine.reports.address, limits, engine.reports.code_of)
-    return _supplying(engine.generate(plan._replace(in_place=in_place), label), supplied, numbers)
+    """Return an executable that reports every failed check to the engine."""
+    plan, limits, extra_args = _plan_with_reports(graph, checks, make_plan, fatal)
+    # A spare thread reads the last element again, so no output may overwrite what a tested value comes from.
+    tested_nodes = set(live_nodes(graph.flow, [check.tested for check in checks]))
+    input_nodes = list(graph.flow.inputs)
+    in_place = frozenset(
+        (source, target) for source, target in plan.in_place if input_nodes[source] not in tested_nodes
+    )
+    values = _extra_inputs(engine.reports.address, limits, engine.reports.code_of)
+    return _with_extra_inputs(engine.generate(plan._replace(in_place=in_place), label), extra_args, values)
 
 
-def _for_the_cpu(
-    graph: RewrittenGraph, checks: Sequence[RangeCheck], planning: Planning, engine: Backend, label: str
+def _compile_for_cpu(
+    graph: RewrittenGraph, checks: Sequence[RangeCheck], make_plan: Planner, engine: Backend, label: str
 ) -> Executable:
+    """Return an executable with a prepass. Its form for new results leaves overflow checks out of that.
+
+    Both forms run the same kernels, which report overflows.
+    """
     flow = graph.flow
-    overflows = [check for check in checks if isinstance(flow.nodes[check.node], AssertNoOverflow)]
-    others = [check for check in checks if not isinstance(flow.nodes[check.node], AssertNoOverflow)]
-    first = prepass(flow, others, engine) if others else None
-    if not overflows:
-        return engine.generate(_plan(graph, planning), label)._replace(check=first)
-    plan, limits, supplied = _plan_with_reports(graph, overflows, planning)
-    executable, whole = engine.generate(plan, label), deferred_prepass(flow, engine)
-    numbers = _numbers(ctypes.addressof(_UNREAD), limits, lambda error: 1)
-    quicker = _confirming(executable, supplied, numbers, whole)._replace(check=first)
-    return _supplying(executable, supplied, numbers)._replace(check=whole, for_new_results=quicker)
+    overflow_checks = [check for check in checks if isinstance(flow.nodes[check.node], AssertNoOverflow)]
+    other_checks = [check for check in checks if not isinstance(flow.nodes[check.node], AssertNoOverflow)]
+    partial_prepass = prepass(flow, other_checks, engine) if other_checks else None
+    if not overflow_checks:
+        return engine.generate(_plan(graph, make_plan), label)._replace(check=partial_prepass)
+    plan, limits, extra_args = _plan_with_reports(graph, overflow_checks, make_plan)
+    executable = engine.generate(plan, label)
+    full_prepass = deferred_prepass(flow, engine)
+    values = _extra_inputs(ctypes.addressof(_IGNORED_REPORT), limits, lambda error: 1)
+    checks_after = _with_confirmation(executable, extra_args, values, full_prepass)
+    checks_before = _with_extra_inputs(executable, extra_args, values)
+    return checks_before._replace(
+        check=full_prepass, for_new_results=checks_after._replace(check=partial_prepass)
+    )
 
 
 def compile_graph(
@@ -186,16 +232,16 @@ def compile_graph(
     fatal: bool = False,
     updates: Mapping[int, int] = {},
 ) -> Executable:
-    """Return what computes these values of a graph, and checks every `RangeLimit` of its nodes.
+    """Return an executable that computes these values of a graph, and checks every `RangeLimit` of its nodes.
 
     With `fatal`, a check that fails on CUDA is a device-side assert, which any library's next wait raises.
     For `updates`, see `planner.plan`.
     """
-    planning = functools.partial(planner.plan, machine=engine.machine, updates=updates)
+    make_plan = functools.partial(planner.plan, machine=engine.machine, updates=updates)
     graph = with_exact_integers(flow, outputs)
     checks = [check for check in checks_of(graph.flow) if check.limit.on_gpus or not engine.asynchronous]
     if not checks:
-        return engine.generate(_plan(graph, planning), label)
+        return engine.generate(_plan(graph, make_plan), label)
     if engine.asynchronous:
-        return _for_a_gpu(graph, checks, planning, engine, label, fatal)
-    return _for_the_cpu(graph, checks, planning, engine, label)
+        return _compile_for_gpu(graph, checks, make_plan, engine, label, fatal)
+    return _compile_for_cpu(graph, checks, make_plan, engine, label)

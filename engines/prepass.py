@@ -1,4 +1,7 @@
-"""The pass in which the CPU looks at what a graph checks, before any of its kernels writes."""
+"""The prepass, in which the CPU tests the values that a graph checks before any of its kernels writes.
+
+It is a graph of its own, which reduces each tested value to its minimum and maximum.
+"""
 
 from __future__ import annotations
 
@@ -19,46 +22,54 @@ from ..primitives.graph.reductions import Reduce
 from ..primitives.graph.reporting import RangeCheck, checks_of
 from ..primitives.planning import planner
 from .backend import Backend
-from .executable import Launch, runner
+from .executable import Launch, as_launch
 from .launcher import Launcher
 from .streams import Stream
 
 
 class _Prepass(Launcher):
-    """`find` writes the least and the greatest value that each limit applies to."""
+    """`find_extremes` takes the graph's inputs, and writes a minimum and a maximum in s64 for each limit."""
 
-    def __init__(self, find: Launch, limits: Sequence[RangeLimit]) -> None:
-        self._find, self._limits = find, limits
+    def __init__(self, find_extremes: Launch, limits: Sequence[RangeLimit]) -> None:
+        self._find_extremes = find_extremes
+        self._limits = limits
 
     def launch(self, words: Sequence[Any], stream: Stream) -> None:
-        found = np.empty((len(self._limits), 2), np.int64)
-        start = found.ctypes.data
-        self._find([*words, *range(start, start + found.nbytes, 8)], stream)
-        for limit, (least, greatest) in zip(self._limits, found.tolist(), strict=True):
-            if least < limit.low or greatest > limit.high:
-                raise limit.error(least if least < limit.low else greatest, limit.high)
+        extremes = np.empty((len(self._limits), 2), np.int64)
+        start = extremes.ctypes.data
+        addresses = range(start, start + extremes.nbytes, extremes.itemsize)
+        self._find_extremes([*words, *addresses], stream)
+        for limit, (least, greatest) in zip(self._limits, extremes.tolist(), strict=True):
+            if least < limit.low:
+                raise limit.error(least, limit.high)
+            if greatest > limit.high:
+                raise limit.error(greatest, limit.high)
 
 
 def prepass(flow: Dataflow, checks: Sequence[RangeCheck], engine: Backend) -> Launcher:
     """Return a launcher that takes the graph's inputs, and raises the error of the first check that fails."""
-    flow, ends = copy.copy(flow), list[int]()
+    flow = copy.copy(flow)
+    outputs = []
     for check in checks:
-        info = flow.infos[check.tested]
-        tensor = (
-            flow.append(Convert(dtype=info.compute_type), check.tested) if info.is_scalar else check.tested
-        )
-        ends += (flow.append(Reduce(name), tensor) for name in ("min", "max"))
-    find = engine.generate(planner.plan(flow, [(end, MemoryDesc((), S64)) for end in ends]), "")
-    return later(_Prepass, runner(find), [check.limit for check in checks])
+        tested = check.tested
+        info = flow.infos[tested]
+        if info.is_scalar:  # Only a tensor can be reduced.
+            tested = flow.append(Convert(dtype=info.compute_type), tested)
+        for reduction in ("min", "max"):
+            outputs.append((flow.append(Reduce(reduction), tested), MemoryDesc((), S64)))
+    find_extremes = engine.generate(planner.plan(flow, outputs), "")
+    return later(_Prepass, as_launch(find_extremes), [check.limit for check in checks])
 
 
-class _Deferred(Launcher):
-    def __init__(self, nodes: Dataflow, specs: Sequence[Spec], engine: Backend) -> None:
-        self._nodes, self._specs, self._engine = nodes, specs, engine
+class _DeferredPrepass(Launcher):
+    def __init__(self, bare_flow: Dataflow, specs: Sequence[Spec], engine: Backend) -> None:
+        self._bare_flow = bare_flow
+        self._specs = specs
+        self._engine = engine
 
     @functools.cached_property
     def _prepass(self) -> Launcher:
-        flow = self._nodes.with_inputs(self._specs)
+        flow = self._bare_flow.with_inputs(self._specs)
         return prepass(flow, checks_of(flow), self._engine)
 
     def launch(self, words: Sequence[Any], stream: Stream) -> None:
@@ -66,7 +77,7 @@ class _Deferred(Launcher):
 
 
 def deferred_prepass(flow: Dataflow, engine: Backend) -> Launcher:
-    """Return the pass over all of a graph's checks, which is compiled only if it is ever launched."""
-    nodes = Dataflow()  # without the infos, whose sizes would keep a recording's tape alive
-    nodes.nodes, nodes.sources = flow.nodes, flow.sources
-    return later(_Deferred, nodes, tuple(flow.inputs.values()), engine)
+    """Return the prepass for all of a graph's checks, which is compiled only if it is ever launched."""
+    bare_flow = Dataflow()  # It has no infos, whose sizes would keep a recording's tape alive.
+    bare_flow.nodes, bare_flow.sources = flow.nodes, flow.sources
+    return later(_DeferredPrepass, bare_flow, tuple(flow.inputs.values()), engine)

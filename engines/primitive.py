@@ -1,4 +1,4 @@
-"""Primitives: an operation that one implementation has compiled."""
+"""Primitives. A primitive is an operation that one implementation has compiled."""
 
 from __future__ import annotations
 
@@ -23,13 +23,14 @@ class _PrimitiveCall(CompiledCall):
     output_name = "dst"
 
     def __init__(self, op: Operation, executable: Executable) -> None:
-        super().__init__(
-            [None if isinstance(term, MemoryDesc) else ImplicitOperand(term) for term in op.operands]
-        )
-        self.op, self.executable = op, executable
+        # The caller passes only the tensors, as the operation holds its numbers.
+        feeds = [None if isinstance(term, MemoryDesc) else ImplicitOperand(term) for term in op.operands]
+        super().__init__(feeds)
+        self.op = op
+        self.executable = executable
 
     def operand_name(self, head: Any, count: int, index: int) -> str:
-        position = self.feeds[:index].count(None)
+        position = self.feeds[:index].count(None)  # among the tensors
         return f"input {position}" if position < len(self.op.inputs) else "dst"
 
     def inspect(self, head: Any, operands: Sequence[Any], outs: Sequence[Any]) -> Arguments:
@@ -38,25 +39,28 @@ class _PrimitiveCall(CompiledCall):
             raise InvalidArguments(
                 f"this {op.kind} takes {len(op.inputs)} inputs and dst=, not {len(operands)}"
             )
-        if op.reads_dst:
+        if op.reads_dst:  # The destination is then the last operand too.
             operands = (*operands, *outs)
         return super().inspect(head, operands, outs)
 
     def build(self, head: Any, arguments: Arguments, terms: list[Any], devices: list[Any]) -> Executable:
         op, engine = self.op, self.executable.engine
-        for index, (found, expected) in enumerate(zip(terms, (*op.operands, op.dst), strict=True)):
-            if isinstance(expected, MemoryDesc) and found != expected:
+        for index, (actual, expected) in enumerate(zip(terms, (*op.operands, op.dst), strict=True)):
+            if isinstance(expected, MemoryDesc) and actual != expected:
                 raise InvalidArguments(
-                    f"{arguments.name(index)} does not match its descriptor: it is {found!r}, not {expected}"
+                    f"{arguments.name(index)} does not match its descriptor: it is {actual!r}, not {expected}"
                 )
         transfer = across_engines(op, arguments, devices, engine)
         if transfer is None:
-            arguments.engine(devices, engine)  # which refuses an array that the engine cannot reach
+            arguments.engine(devices, engine)  # This refuses an array that the engine cannot reach
         return transfer or self.executable
 
 
 class Primitive(Generic[_D]):
-    """A compiled operation. It holds no data, and any number of threads may execute it at once."""
+    """A primitive is a compiled operation, which `PrimitiveDesc.create` makes.
+
+    It holds no data, and any number of threads may execute it at once.
+    """
 
     def __init__(self, desc: _D, op: Operation, name: str, executable: Executable) -> None:
         self.desc = desc
@@ -64,27 +68,34 @@ class Primitive(Generic[_D]):
         self._call = _PrimitiveCall(op, executable)
 
     def execute(self, *inputs: Array, dst: Array, stream: object = None) -> None:
-        """Run on a Memory or an array for each of `op.inputs`. A GPU returns once the work is queued."""
+        """Run the operation on a Memory or an array for each of `op.inputs`, and write the result to `dst`.
+
+        Each must match its descriptor in the operation. On a GPU this returns once the work is queued.
+        """
         if stream is not None or self._call.op.reads_dst:
             self._call.run_generally(None, inputs, (dst,), stream)
         else:
             self._call.run(inputs, (dst,))
 
     def bind(self, *inputs: Array, dst: Array, stream: object = None) -> Callable[[], None]:
-        """Check the arguments once, and return a function that runs on whatever they then hold."""
+        """Return a function of no arguments that does as `execute` would with these arguments.
+
+        They are checked once, here, and kept alive. Each call runs on whatever they hold at that time.
+        """
         arguments = self._call.inspect(None, inputs, (dst,))
-        return _claiming(self._call.prepare(None, arguments).bind(arguments, stream), arguments)
+        return _claiming_dst(self._call.prepare(None, arguments).bind(arguments, stream), arguments)
 
     def __repr__(self) -> str:
         return f"<primitive {self._name} on {self._call.executable.engine!r}: {self._call.op!r:.400}>"
 
 
-def _claiming(run: Callable[[], None], arguments: Arguments) -> Callable[[], None]:
-    """Make a bound call tell the lender of its destination of each write, if that library keeps track.
+def _claiming_dst(run: Callable[[], None], arguments: Arguments) -> Callable[[], None]:
+    """Make a bound call announce each write to the library that owns its destination, if that keeps track.
 
     PyTorch counts a tensor's versions, so that autograd can refuse a saved tensor that was overwritten.
     """
-    adapter, holder = arguments.kinds[-1][0], arguments.holders[-1]
+    adapter, _, _ = arguments.kinds[-1]
+    holder = arguments.holders[-1]
     lease = holder.lease if adapter is MEMORY else adapter.lease(holder)
     if lease is None:
         return run

@@ -1,4 +1,4 @@
-"""Streams and events. The base classes are those of an engine that runs work as it is given."""
+"""Streams and events. The base classes are those of an engine that runs work as soon as it is given."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 
 class Event:
-    """A point in a stream."""
+    """An event marks a point in a stream's work. `Stream.record` makes one."""
 
     def __init__(self) -> None:
         self._time = time.perf_counter()
@@ -16,33 +16,36 @@ class Event:
         """Block until the work before the event has ended."""
 
     def seconds_since(self, earlier: Any) -> float:
-        """The time between two events, by the device's clock. Blocks until both have passed."""
+        """Return the seconds since an earlier event, by the device's clock. Block until both have passed."""
         return float(self._time - earlier._time)
 
 
 class WorkMarker(NamedTuple):
-    """Work that has been queued. Most is followed only by more on its stream, and never needs an event.
+    """A work marker stands for work that has been queued on a stream, so that other work can follow it.
 
-    So one is recorded at once only if the stream may be destroyed, or is another on each thread.
+    Most work is followed only by more on its own stream, and never needs an event. So an event is recorded
+    with the marker only if the stream may be destroyed, or if its handle means another stream on each thread.
     """
 
     stream: Stream
     event: Event | None = None
-    capture: int = 0  # the capture that the event is part of
+    capture: int = 0  # the CUDA graph capture that the event is part of, or 0
 
 
 class Stream:
-    """An ordered queue of work on an engine. `Engine.create_stream` makes one."""
+    """A stream is an ordered queue of work on an engine. `Engine.create_stream` makes one."""
 
-    team = 0  # on the CPU, another library's threads that are to run its kernels
+    team = 0  # on the CPU, what `openmp.team` gives if another library's threads are to run the kernels
 
     def __init__(self, engine: Any, handle: Any = None) -> None:
-        self.engine, self.handle = engine, handle
+        self.engine = engine
+        self.handle = handle  # the device's own name for the stream, or None on the CPU
 
     def synchronize(self) -> None:
         """Block until all work given to the stream has ended."""
 
     def record(self) -> Event:
+        """Return an event that passes when the work given to the stream so far has ended."""
         return Event()
 
     def wait(self, event: Any) -> None:
@@ -50,21 +53,23 @@ class Stream:
         event.synchronize()
 
     def capture(self) -> int:
-        """Which CUDA graph the stream's work is going into instead of running, or 0."""
+        """Return the id of the CUDA graph capture that takes the stream's work, or 0 if the work runs."""
         return 0
 
     def mark(self) -> WorkMarker:
+        """Return a marker for the work given to the stream so far."""
         return WorkMarker(self)
 
     def follow(self, mark: WorkMarker) -> None:
         """Order later work on this stream after `mark`."""
         if mark.event is None and mark.stream.handle == self.handle:
             return
-        mine, theirs = self.capture(), mark.capture if mark.event else mark.stream.capture()
-        if theirs not in (0, mine):  # that work runs when its graph is launched, which the caller orders
-            return
+        this_capture = self.capture()
+        mark_capture = mark.capture if mark.event else mark.stream.capture()
+        if mark_capture not in (0, this_capture):
+            return  # The marked work runs when its graph is launched, which is for the caller to order.
         event = mark.event or mark.stream.record()
-        if mine and not theirs:  # a graph cannot wait for work outside it, so that has to end first
-            event.synchronize()
+        if this_capture and not mark_capture:
+            event.synchronize()  # A graph cannot wait for work outside it, so that work has to end first.
         else:
             self.wait(event)

@@ -1,4 +1,11 @@
-"""Reorders between engines. Only dense bytes cross, and the conversion runs on the device."""
+"""Transfers: reorders whose source and destination lie on two engines.
+
+Only dense bytes cross, in a layout called the **wire**. The reorder itself runs on the **worker**, which is
+one of the two engines and never the CPU. The other engine only packs or spreads a tensor that has gaps.
+
+For example, from a strided f32 NumPy array to an f16 tensor on CUDA, the CPU packs the array densely, those
+f32 bytes are uploaded, and the GPU converts them.
+"""
 
 from __future__ import annotations
 
@@ -13,17 +20,18 @@ from ..primitives.descriptors.operation import Operation
 from ..primitives.descriptors.operations import Reorder
 from .backend import Backend, bytes_of
 from .calls.arguments import Arguments, as_engine
-from .executable import VERBOSE, Executable, Launch, opaque, report, runner
+from .executable import VERBOSE, Executable, Launch, as_launch, print_verbose_line
 from .launcher import Launcher
+from .opaque import opaque_executable
 from .streams import Stream
 
 
 def across_engines(
     op: Operation, arguments: Arguments, devices: Sequence[Any], engine: Backend | None = None
 ) -> Executable | None:
-    """The transfer, if `op` is a reorder whose source and destination lie on two engines.
+    """Return the transfer that does `op`, or None if `op` is not a reorder from one engine to another.
 
-    The reorder itself runs on a worker, one of the two. The other only packs or spreads a tensor with gaps.
+    `engine` is the one that a primitive was created for. It is the worker, unless it is the CPU.
     """
     if not isinstance(op, Reorder) or op.dst is None or len(devices) == arguments.inputs:
         return None
@@ -31,49 +39,59 @@ def across_engines(
     if source.reaches(devices[-1]) or target.reaches(devices[0]) or engine not in (None, source, target):
         return None
     worker = next(side for side in (engine, target, source) if side and side.kind != "cpu")
-    arguments.engine([None, *devices[1:-1]], worker)
-    wire = op.dst if worker is source else op.src
-    wire = wire if is_dense(wire) else MemoryDesc(wire.shape, wire.dtype, wire.layout)
-    padded = wire.shape != wire.padded_shape or has_spare_half(wire)
-    if worker is source:
-        halves = dataclasses.replace(op, dst=wire), Reorder(wire, op.dst)
+    arguments.engine([None, *devices[1:-1]], worker)  # The other operands, such as scales, must be there.
+
+    converts_first = worker is source
+    wire = op.dst if converts_first else op.src
+    if not is_dense(wire):
+        wire = MemoryDesc(wire.shape, wire.dtype, wire.layout)
+    wire_is_padded = wire.shape != wire.padded_shape or has_spare_half(wire)
+    if converts_first:
+        to_wire, from_wire = dataclasses.replace(op, dst=wire), Reorder(wire, op.dst)
     else:
-        halves = Reorder(op.src, wire), dataclasses.replace(op, src=wire)
-    steps = [
-        side.implement(half) if half.src != half.dst or half.attr or (padded and side is worker) else None
-        for half, side in zip(halves, (source, target), strict=True)
-    ]
-    launcher = later(_Transfer, source, target, worker is source, wire, *(s and runner(s) for s in steps))
-    general = all(step.general for step in steps if step)
-    return opaque(op, range(len(op.operands)), worker, launcher, "")._replace(general=general)
+        to_wire, from_wire = Reorder(op.src, wire), dataclasses.replace(op, src=wire)
+
+    def implement(half: Reorder, side: Backend) -> Executable | None:
+        """Return None if the half changes nothing. Padding always goes through the worker's kernel."""
+        is_needed = half.src != half.dst or half.attr or (wire_is_padded and side is worker)
+        return side.implement(half) if is_needed else None
+
+    halves = implement(to_wire, source), implement(from_wire, target)
+    before, after = (as_launch(half) if half else None for half in halves)
+    launcher = later(_Transfer, source, target, converts_first, wire, before, after)
+    executable = opaque_executable(op, range(len(op.operands)), worker, launcher, "")
+    return executable._replace(generalises=all(half.generalises for half in halves if half))
 
 
 @dataclasses.dataclass
 class _Transfer(Launcher):
-    origin: Backend
-    target: Backend
-    converts_first: bool
+    source_engine: Backend
+    target_engine: Backend
+    converts_first: bool  # whether the worker is the source's engine
     wire: MemoryDesc
-    before: Launch | None
-    after: Launch | None
+    before: Launch | None  # from the source to the wire, unless those are the same
+    after: Launch | None  # from the wire to the destination, likewise
 
     def launch(self, words: Sequence[Any], stream: Stream) -> None:
-        src, *extra, dst = words
-        extra_before, extra_after = (extra, []) if self.converts_first else ([], extra)
-        source, target, nbytes = self.origin, self.target, self.wire.nbytes
-        leaving, arriving = (stream if stream.engine is side else side.stream for side in (source, target))
-        packed = source.temporary(nbytes, leaving) if self.before else source.at(src, nbytes)
-        landed = target.temporary(nbytes, arriving) if self.after else target.at(dst, nbytes)
+        src, *extra, dst = words  # The extra operands, such as scales, go to the half that converts.
+        extra_before = extra if self.converts_first else []
+        extra_after = [] if self.converts_first else extra
+        source, target = self.source_engine, self.target_engine
+        source_stream = stream if stream.engine is source else source.stream
+        target_stream = stream if stream.engine is target else target.stream
+        nbytes = self.wire.nbytes
+        sent = source.temporary(nbytes, source_stream) if self.before else source.at(src, nbytes)
+        received = target.temporary(nbytes, target_stream) if self.after else target.at(dst, nbytes)
         if self.before:
-            self.before([src, *extra_before, packed.address], leaving)
+            self.before([src, *extra_before, sent.address], source_stream)
         started = time.perf_counter()
         if nbytes and target.kind == "cpu":
-            source.download(packed, nbytes, leaving, bytes_of(landed, nbytes))
+            source.download(sent, nbytes, source_stream, bytes_of(received, nbytes))
         elif nbytes:
-            target.upload(landed, source.download(packed, nbytes, leaving), arriving)
+            target.upload(received, source.download(sent, nbytes, source_stream), target_stream)
         if VERBOSE:
-            arriving.synchronize()
+            target_stream.synchronize()
             seconds = time.perf_counter() - started
-            report("transfer", [self.wire], [self.wire], f"{source!r} to {target!r}", seconds)
+            print_verbose_line("transfer", [self.wire], [self.wire], f"{source!r} to {target!r}", seconds)
         if self.after:
-            self.after([landed.address, *extra_after, dst], arriving)
+            self.after([received.address, *extra_after, dst], target_stream)

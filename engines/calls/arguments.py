@@ -1,8 +1,13 @@
-"""The operands and outputs of one call, inspected."""
+"""Inspects the operands and outputs of one call.
+
+The **values** of a call are its operands, followed by the arrays that were passed as `out`. Each value has a
+**word**, which is the address of an array's element 0, or a number itself. An array also has a **holder**,
+the object that keeps its address valid.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,91 +18,134 @@ from ...memory.errors import Error, InvalidArguments
 from ...primitives.graph.promotion import NUMBERS, as_number, scalar_type
 from ..backend import Backend
 
-OperandNames = Callable[[int], str]  # what errors call each operand
+OperandNames = Callable[[int], str]  # gives what errors call the operand at an index
+Geometry = Sequence[Sequence[int]]  # the shape and then the strides of each array, in one flat sequence
 
 
 def named(*names: str, count: int = 0) -> OperandNames:
-    """A name that ends in "[]" stands for a list of `count`."""
+    """Return the names of a call's operands. A name that ends in "[]" stands for a list of `count` of them.
 
-    def name(index: int) -> str:
-        each = [
-            f"{name[:-2]}[{n}]" if "[" in name else name
-            for name in names
-            for n in range(count if "[" in name else 1)
-        ]
-        return each[index]
+    >>> operand_name = named("srcs[]", "scale", count=2)
+    >>> [operand_name(index) for index in range(3)]
+    ['srcs[0]', 'srcs[1]', 'scale']
+    """
 
-    return name
+    def operand_name(index: int) -> str:
+        expanded: list[str] = []
+        for name in names:
+            if "[" in name:
+                expanded += (f"{name[:-2]}[{item}]" for item in range(count))
+            else:
+                expanded.append(name)
+        return expanded[index]
+
+    return operand_name
 
 
 class ImplicitOperand(NamedTuple):
     """An operand that the caller does not pass: a constant, or a function of earlier numbers."""
 
-    value: Any = None
+    value: Any = None  # the constant, if there is no function
     function: Callable[..., Any] | None = None
-    operands: tuple[int, ...] = ()
+    operands: tuple[int, ...] = ()  # the indices of the operands that the function takes
 
 
-def completed(passed: Sequence[Any], feeds: Sequence[ImplicitOperand | None]) -> Sequence[Any]:
-    """All operands, from one that is passed for each None."""
-    values: list[Any] = []
+Feeds = Sequence[ImplicitOperand | None]  # where each operand comes from; None means from the caller
+
+
+def with_implicit_operands(passed: Sequence[Any], feeds: Feeds) -> Sequence[Any]:
+    """Return all the operands of a call, given those that the caller passed.
+
+    >>> feeds = [None, ImplicitOperand(10), ImplicitOperand(function=max, operands=(0, 1))]
+    >>> with_implicit_operands([3], feeds)
+    [3, 10, 10]
+    """
+    operands: list[Any] = []
     remaining = iter(passed)
     for feed in feeds:
-        if feed is None or feed.function is None:
-            values.append(next(remaining) if feed is None else feed.value)
-            continue
-        numbers = [values[operand] for operand in feed.operands]
-        try:
-            values.append(feed.function(*map(as_number, numbers)))
-        except (ArithmeticError, TypeError) as error:
-            raise InvalidArguments(
-                f"{getattr(feed.function, '__name__', 'a check')} of the numbers {numbers} failed: {error}"
-            ) from error
-    return values
+        if feed is None:
+            operands.append(next(remaining))
+        elif feed.function is None:
+            operands.append(feed.value)
+        else:
+            numbers = [operands[index] for index in feed.operands]
+            try:
+                operands.append(feed.function(*map(as_number, numbers)))
+            except (ArithmeticError, TypeError) as error:
+                name = getattr(feed.function, "__name__", "a check")
+                raise InvalidArguments(f"{name} of the numbers {numbers} failed: {error}") from error
+    return operands
 
 
-def _is_number(value: Any, operands: Sequence[Any]) -> bool:
-    """A NumPy scalar counts as a number, unless there is no array beside it."""
+def _counts_as_number(value: object, operands: Sequence[object]) -> bool:
+    """Return whether a scalar is taken as a number. A NumPy scalar is an array if no other operand is one."""
     return not isinstance(value, np.generic) or not all(isinstance(other, NUMBERS) for other in operands)
 
 
 class Arguments:
-    """`kinds` has each value's library, kind and rank, and `geometry` each array's shape and strides."""
+    """The values of one call, with what their adapters say about them.
 
-    __slots__ = ("geometry", "holders", "inputs", "kinds", "names", "output", "values", "words")
+    Creating this also **claims** each output: its adapter refuses it if it must not be written, and
+    otherwise takes it that it is about to be.
+
+    Attributes:
+        values: the operands, and then the outputs.
+        inputs: the number of operands.
+        kinds: for each value, (adapter, kind, rank), where the kind is all that stays the same when only
+            sizes change, such as the type and the device. For a number it is (None, its type, 0).
+        geometry: the shape and the strides of each array. Numbers have no entries.
+        words: the word of each value.
+        holders: the holder of each array, and None for each number.
+    """
+
+    __slots__ = (
+        "_operand_names",
+        "_output_name",
+        "geometry",
+        "holders",
+        "inputs",
+        "kinds",
+        "values",
+        "words",
+    )
 
     def __init__(
         self,
         operands: Sequence[Any],
         outs: Sequence[Any],
-        names: OperandNames,
-        output: str = "out",
+        operand_names: OperandNames,
+        output_name: str = "out",
         known_adapter: Adapter | None = None,
     ) -> None:
         self.values = values = (*operands, *outs)
-        self.inputs, self.names, self.output = (inputs := len(operands)), names, output
+        self.inputs = inputs = len(operands)
+        self._operand_names = operand_names
+        self._output_name = output_name
         kinds: list[Any] = []
-        geometry: list[Any] = []
+        geometry: list[Sequence[int]] = []
         words: list[Any] = []
         holders: list[Any] = []
-        self.kinds, self.geometry, self.words, self.holders = kinds, geometry, words, holders
-        known = None
+        self.kinds = kinds
+        self.geometry = geometry
+        self.words = words
+        self.holders = holders
+        array_class = None  # of the latest array; the next of that class reuses `adapter` and `inspect`
         try:
-            for value in values:
-                if type(value) is known:
-                    pass
-                elif isinstance(value, NUMBERS) and len(words) < inputs and _is_number(value, operands):
-                    number = as_number(value)
-                    kinds.append((None, scalar_type(number), 0))
-                    words.append(number)
-                    holders.append(None)
-                    continue
-                else:
+            for value in values:  # `len(words)` is the index of the value
+                if type(value) is not array_class:
+                    if (
+                        isinstance(value, NUMBERS)
+                        and len(words) < inputs
+                        and _counts_as_number(value, operands)
+                    ):
+                        number = as_number(value)
+                        kinds.append((None, scalar_type(number), 0))
+                        words.append(number)
+                        holders.append(None)
+                        continue
                     adapter = known_adapter or (NUMPY if type(value) is np.ndarray else adapter_of(value))
-                    known, inspect = (
-                        None if isinstance(value, np.generic) else type(value),
-                        adapter.inspector(value),
-                    )
+                    array_class = None if isinstance(value, np.generic) else type(value)
+                    inspect = adapter.inspector(value)
                 kind, shape, strides, address, holder = inspect(value)
                 if len(words) >= inputs:
                     adapter.claim(holder)
@@ -106,57 +154,78 @@ class Arguments:
                 words.append(address)
                 holders.append(holder)
         except Error as error:
-            raise self._blamed(len(words), error) from None
+            raise self._naming_value(len(words), error) from None
 
     def name(self, index: int) -> str:
-        return self.names(index) if index < self.inputs else self.output
+        """Return what errors call the value at an index."""
+        return self._operand_names(index) if index < self.inputs else self._output_name
 
-    def _blamed(self, index: int, error: Error) -> Error:
+    def _naming_value(self, index: int, error: Error) -> Error:
+        """Return the same kind of error, with the name of the value that caused it in front."""
         return type(error)(f"{self.name(index)}: {error}")
 
-    def retained(self) -> list[Any]:
-        """What keeps every address valid beyond this call."""
-        kept: list[Any] = []
-        for (adapter, *_), holder in zip(self.kinds, self.holders, strict=True):
+    def retain(self) -> list[object]:
+        """Return objects that keep every array's address valid beyond this call."""
+        owners: list[object] = []
+        for (adapter, _, _), holder in zip(self.kinds, self.holders, strict=True):
             try:
-                kept.append(adapter and adapter.retain(holder))
+                owners.append(adapter.retain(holder) if adapter else None)
             except Error as error:
-                raise self._blamed(len(kept), error) from None
-        return kept
+                raise self._naming_value(len(owners), error) from None
+        return owners
 
-    def describe(self, geometry: Sequence[Any] = ()) -> tuple[list[Any], list[Any]]:
-        """The descriptor or number of each value, and the device or None of each."""
-        found, known, sizes = list[Any](), dict[Any, Any](), iter(geometry or self.geometry)
+    def describe(self, geometry: Geometry = ()) -> tuple[list[Any], list[Any]]:
+        """Return the **terms** of the call, and the device of each value.
+
+        The term of an array is its descriptor. The term of a number is that number, and its device is None.
+        If `geometry` is given, it replaces the arrays' own; a recording passes one that holds `Size`s.
+        """
+        terms: list[Any] = []
+        devices: list[Any] = []
+        described: dict[Hashable, tuple[Any, Any]] = {}  # so that equal arrays are described once
+        remaining = iter(geometry or self.geometry)
         for (adapter, kind, _), word in zip(self.kinds, self.words, strict=True):
-            key = adapter and (adapter, kind, next(sizes), next(sizes))
+            if adapter is None:
+                terms.append(word)
+                devices.append(None)
+                continue
+            shape, strides = next(remaining), next(remaining)
+            key = adapter, kind, shape, strides
             try:
-                found.append(
-                    known.get(key) or known.setdefault(key, adapter.describe(*key[1:]))
-                    if key
-                    else (word, None)
-                )
+                description = described.get(key)
+                if description is None:
+                    description = described[key] = adapter.describe(kind, shape, strides)
             except Error as error:
-                raise self._blamed(len(found), error) from None
-        if not any(device for _, device in found[: self.inputs]):
+                raise self._naming_value(len(terms), error) from None
+            desc, device = description
+            terms.append(desc)
+            devices.append(device)
+        if not any(devices[: self.inputs]):
             raise InvalidArguments("at least one operand must be an array")
-        return [term for term, _ in found], [device for _, device in found]
+        return terms, devices
 
     def engine(self, devices: Sequence[Any], engine: Backend | None = None) -> Backend:
-        """The engine that reaches every value."""
-        placed = [(index, device) for index, device in enumerate(devices) if device is not None]
-        first = None
+        """Return the engine that the call runs on, having checked that it reaches every array.
+
+        That is `engine` if one is given, or else the engine of the first `Memory`, or else that of the first
+        array's device.
+        """
+        arrays = [(index, device) for index, device in enumerate(devices) if device is not None]
+        chooser = None  # the index of the value that chose the engine
         if engine is None:
-            first, device = next((pair for pair in placed if isinstance(pair[1], Backend)), placed[0])
+            on_engines = [(index, device) for index, device in arrays if isinstance(device, Backend)]
+            chooser, device = (on_engines or arrays)[0]
             engine = as_engine(device)
-        for index, device in placed:
+        for index, device in arrays:
             if not engine.reaches(device):
+                other = "the primitive" if chooser is None else self.name(chooser)
                 raise InvalidArguments(
-                    f"{self.name(index)} is on {as_engine(device)!r}, but "
-                    f"{'the primitive' if first is None else self.name(first)} is on {engine!r}; "
+                    f"{self.name(index)} is on {as_engine(device)!r}, but {other} is on {engine!r}; "
                     "move data between engines with tw.reorder(src, out=...)"
                 )
         return engine
 
 
-def as_engine(device: Any) -> Backend:
+def as_engine(device: Backend | tuple[str, int]) -> Backend:
+    """Return the engine of a device, which is an engine already or a (kind, index) pair."""
     return device if isinstance(device, Backend) else Backend.lookup(*device)

@@ -1,4 +1,8 @@
-"""The one way from a caller's arrays to a launch: try a shortcut, or else inspect, prepare and run."""
+"""The base class of all that is called on arrays: array functions, graphs, primitives and regions.
+
+A call first tries the shortcuts. If none applies, it takes the **general path**: it inspects its operands,
+gets a prepared call from the call site, and runs that.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,7 @@ from typing import Any
 
 from ...memory.adapters.adapter import Adapter
 from ..executable import Executable
-from .arguments import Arguments, ImplicitOperand, completed
+from .arguments import Arguments, Feeds, with_implicit_operands
 from .prepared import PreparedCall
 from .shortcut import Shortcuts
 from .site import CallSite
@@ -22,55 +26,61 @@ def outs_of(out: Any) -> tuple[Any, ...]:
 
 
 class CompiledCall:
-    """Something that is called on arrays, and is compiled for each signature that it meets.
+    """A compiled call takes arrays, and is compiled for each combination of types and shapes that it meets.
 
     A subclass says how to `build` it, and what its operands are called. A **head** is a hashable value that
-    stands for the options of a call, if it has any. `feeds` has None for each operand that the caller
-    passes, and a `ImplicitOperand` for each other. It is empty if the caller passes them all.
+    stands for the options of a call, or None if it has none. `feeds` has None for each operand that the
+    caller passes, and an `ImplicitOperand` for each other. It is empty if the caller passes them all.
     """
 
     output_name = "out"  # what errors call the destination
-    adapter: Adapter | None = None  # of all the arrays, if that is known
+    adapter: Adapter | None = None  # the adapter of all the arrays, if that is known beforehand
 
-    def __init__(self, feeds: Sequence[ImplicitOperand | None] = (), site: CallSite | None = None) -> None:
+    def __init__(self, feeds: Feeds = (), site: CallSite | None = None) -> None:
         self.feeds = feeds
         self.site = site or CallSite()
         self.shortcuts = Shortcuts()
 
     def build(self, head: Any, arguments: Arguments, terms: list[Any], devices: list[Any]) -> Executable:
-        """Compile the call. `terms` has a descriptor or a number for each operand, and then for each out."""
+        """Plan and compile the call.
+
+        `terms` has a descriptor or a number for each operand, and then a descriptor for each array of `out`.
+        While a recipe is being recorded, their extents and strides may be `Size`s.
+        """
         raise NotImplementedError
 
     def operand_name(self, head: Any, count: int, index: int) -> str:
-        """Return what an error calls one of `count` operands."""
+        """Return what an error calls the operand at `index`, in a call that has `count` operands."""
         raise NotImplementedError
 
     def run(self, operands: Sequence[Any], outs: Sequence[Any] = ()) -> Any:
         """Run a call that has no options. Return its result, or a tuple if it has several."""
-        out = outs[0] if len(outs) == 1 else outs or None
+        out = outs[0] if len(outs) == 1 else (outs or None)  # as a caller would spell `out=`
         result = self.shortcuts.run(None, operands, out)
         return self.run_generally(None, operands, outs) if result is None else result
 
     def run_generally(
         self, head: Hashable, operands: Sequence[Any], outs: Sequence[Any], stream: object = None
     ) -> Any:
-        """Run a call without a shortcut, and leave one for the next."""
+        """Run a call by the general path, and leave a shortcut for the next call like it."""
         arguments = self.inspect(head, operands, outs)
         return self.returned(self.prepare(head, arguments)(arguments, stream))
 
     def inspect(self, head: Hashable, operands: Sequence[Any], outs: Sequence[Any]) -> Arguments:
+        """Return the arguments of a call, with its implicit operands added."""
         if len(operands) < len(self.feeds):
-            operands = completed(operands, self.feeds)
+            operands = with_implicit_operands(operands, self.feeds)
         names = functools.partial(self.operand_name, head, len(operands))
         return Arguments(operands, outs, names, self.output_name, self.adapter)
 
     def prepare(self, head: Hashable, arguments: Arguments) -> PreparedCall:
+        """Return the prepared call for some arguments, and leave its shortcut in `self.shortcuts`."""
         return self.prepare_for(self.shortcuts, head, arguments)
 
     def prepare_for(self, shortcuts: Shortcuts | None, head: Hashable, arguments: Arguments) -> PreparedCall:
-        """Return the call for some arguments, and leave its shortcut in a table that the caller keeps."""
+        """Do as `prepare` does, but leave the shortcut in a table of the caller's, or in none."""
         build = functools.partial(self.build, head, arguments)
-        return self.site.prepared(head, arguments, build, shortcuts, self.feeds)
+        return self.site.prepared_call(head, arguments, build, shortcuts, self.feeds)
 
     def with_holes(self, results: Sequence[Any]) -> list[Any]:
         """Return the results, with None at each place where the call gives no array."""

@@ -1,84 +1,112 @@
-"""The one call site: look a signature up, replay or plan it if it is new, and run it.
+"""The call site: a cache of prepared calls, which replays a recipe or plans when a call is new.
 
-A signature has two parts. Calls of one *family* have the same options, libraries, types, devices and ranks,
-and differ only in their *geometry*: the shapes and strides. When a family keeps being planned for new ones,
-it is planned with a `Size` for each number that changes, which leaves a recipe for all that plan alike.
+The key of a call has two parts. Calls of one **family** have the same options, libraries, types, devices and
+ranks, and differ only in their **geometry**: the shapes and strides. When a family keeps meeting new
+geometries, it is planned with a `Size` for each number that changes. That is a **recording**, and it leaves a
+recipe that serves every geometry which plans alike.
 """
 
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from ..backend import Backend
 from ..executable import Executable
-from .arguments import Arguments, ImplicitOperand
+from .arguments import Arguments, Feeds, Geometry
 from .cache import Cache, Entry
-from .prepared import CallForm, PreparedCall, prepare
-from .recipes import Geometry, Recipe, record
+from .prepared import CallForm, PreparedCall, prepare_call
+from .recipes import Position, Recipe, record
 from .shortcut import Shortcuts
 
-Build = Callable[[list[Any], list[Any]], Executable]  # from each value's descriptor or number, and its device
-_RECIPES = 32  # that a family keeps, and may record before any has served
-_RECORDING = 6  # takes about as long as so many plain plannings
-_RECORDED_VALUES = 64
-GeometryPlaces = frozenset[tuple[int, int]]  # in a geometry: (which tuple, where in it)
+Build = Callable[[list[Any], list[Any]], Executable]  # takes what `Arguments.describe` returns
+CallKey = tuple[Any, ...]  # a family, followed by a geometry
+Positions = frozenset[Position]
+
+_MAX_RECIPES = 32  # that a family keeps, and that it may record before any has served
+_RECORDING_COST = 6  # A recording takes about as long as so many ordinary plannings.
+_FULL_CREDIT = _RECORDING_COST * _MAX_RECIPES
+_MAX_RECORDED_VALUES = 64  # A call with more operands and outputs is never recorded.
+_RECENT_GEOMETRIES = 8  # that a new one is compared with
+_MAX_COUNTED_CHANGES = 4 * _MAX_RECIPES
+
+
+def _differences(geometry: Geometry, earlier: Geometry) -> Positions:
+    """Return the positions at which a geometry differs from an earlier one.
+
+    >>> _differences([(5, 64), (256, 4)], [(9, 64), (256, 4)])
+    frozenset({(0, 0)})
+    """
+    positions = set()
+    for index, (numbers, earlier_numbers) in enumerate(zip(geometry, earlier, strict=True)):
+        for dim, number in enumerate(numbers):
+            if dim >= len(earlier_numbers) or number != earlier_numbers[dim]:
+                positions.add((index, dim))
+    return frozenset(positions)
+
+
+def _count_extents(geometry: Geometry, positions: Positions) -> int:
+    """Return how many distinct extents lie at some positions. Shapes are the even tuples of a geometry."""
+    return len({geometry[index][dim] for index, dim in positions if index % 2 == 0})
 
 
 class _Family(Entry):
+    """A family holds the recipes of its calls, and decides when it pays to record another."""
+
     def __init__(self, weight: int) -> None:
         self.weight = weight
-        self.general = True  # see `Executable`
-        self.forms: dict[CallForm, CallForm] = {}
-        self.recipes: tuple[Recipe, ...] = ()  # the one that served last comes first
-        self.planned: tuple[Geometry, ...] = ()  # the latest that no recipe served
-        self.changes = collections.Counter[
-            GeometryPlaces
-        ]()  # how those differed from their nearest forerunners
-        self.credit = _RECORDING * _RECIPES  # which recordings spend, and other new geometries earn
+        self.generalises = True  # as its latest executable does
+        self.forms: dict[CallForm, CallForm] = {}  # see `prepare_call`
+        self.recipes: tuple[Recipe, ...] = ()  # The one that served last comes first.
+        # A recording spends its cost from this budget, and any other new geometry earns 1.
+        self.credit = _FULL_CREDIT
+        self._recent: tuple[Geometry, ...] = ()  # the latest geometries that no recipe served
+        # How often a geometry has differed from the nearest of those at just these positions.
+        self._change_counts = collections.Counter[Positions]()
 
-    def varying(self, geometry: Geometry) -> GeometryPlaces:
-        """What a recipe for this geometry should leave open, or nothing if one would not pay yet.
+    def choose_varying(self, geometry: Geometry) -> Positions:
+        """Return the positions that a recipe for a new geometry should leave open, or none to record nothing.
 
-        The less is open, the quicker it replays. So that is just how it differs from the nearest other.
+        The less is open, the quicker a recipe replays, so those are just where the geometry differs from the
+        nearest recent one. A change of one extent, such as a batch size, is recorded at once. A change of
+        several is recorded when it has recurred often enough to have paid for that.
         """
-        differences = (
-            frozenset(
-                (part, n)
-                for part, (now, then) in enumerate(zip(geometry, earlier, strict=True))
-                for n in range(len(now))
-                if now[n : n + 1] != then[n : n + 1]
-            )
-            for earlier in self.planned
+        varying = min(
+            (_differences(geometry, earlier) for earlier in self._recent),
+            key=lambda positions: (_count_extents(geometry, positions), len(positions)),
+            default=frozenset[Position](),
         )
-
-        def extents(places: GeometryPlaces) -> int:
-            return len({geometry[part][n] for part, n in places if part % 2 == 0})
-
-        places = min(differences, key=lambda each: (extents(each), len(each)), default=frozenset[Any]())
-        self.planned = (geometry, *self.planned[:7])
-        if len(self.changes) >= 4 * _RECIPES:
-            self.changes.clear()
-        self.changes[places] += 1
-        pays = self.credit >= _RECORDING and (extents(places) <= 1 or self.changes[places] >= _RECORDING)
-        self.credit = min(self.credit, _RECORDING * _RECIPES) + (-_RECORDING if pays and places else 1)
-        return places if pays else frozenset()
+        self._recent = (geometry, *self._recent[: _RECENT_GEOMETRIES - 1])
+        if len(self._change_counts) >= _MAX_COUNTED_CHANGES:
+            self._change_counts.clear()
+        self._change_counts[varying] += 1
+        may_recur = _count_extents(geometry, varying) <= 1 or self._change_counts[varying] >= _RECORDING_COST
+        self.credit = min(self.credit, _FULL_CREDIT)
+        if varying and may_recur and self.credit >= _RECORDING_COST:
+            self.credit -= _RECORDING_COST
+            return varying
+        self.credit += 1
+        return frozenset()
 
 
 class CallSite:
-    def __init__(self, size: int = 0, holes: tuple[int, ...] = ()) -> None:
-        self.size = size  # of the graph that each of its calls holds
-        self.holes = holes  # where its shortcuts put None among the results
-        self.serves_new_shapes = True  # whether a shortcut may replay a recipe for a shape that is new
-        self._families, self.calls = Cache[_Family](), Cache[PreparedCall]()
-        self.latest: PreparedCall | None = None
+    """A call site caches the families and the prepared calls of one `CompiledCall`."""
 
-    def replay(self, key: tuple[Any, ...], asked: bool = False) -> PreparedCall | None:
-        """A new call from a recipe. The key is a family and a geometry."""
+    def __init__(self, size: int = 0, holes: tuple[int, ...] = ()) -> None:
+        self.size = size  # the nodes in the graph that each of its calls holds, which count as their weight
+        self.holes = holes  # the places among the results where the call gives None
+        self.serves_new_shapes = True  # whether a shortcut may replay a recipe for a geometry that is new
+        self.calls = Cache[PreparedCall]()
+        self.latest: PreparedCall | None = None  # the call that was looked up last
+        self._families = Cache[_Family]()
+
+    def replay(self, key: CallKey, from_general_path: bool = False) -> PreparedCall | None:
+        """Return a new prepared call from one of its family's recipes, or None if none applies."""
         family = key[0]
-        if asked or self.serves_new_shapes:
-            for recipe in (recipes := family.recipes):
+        if from_general_path or self.serves_new_shapes:
+            recipes = family.recipes
+            for recipe in recipes:
                 call = recipe(key)
                 if call is not None:
                     if recipe is not recipes[0]:
@@ -88,51 +116,60 @@ class CallSite:
                     return self.calls.add(key, call)
         return None
 
-    def prepared(
+    def prepared_call(
         self,
         head: Hashable,
         arguments: Arguments,
         build: Build,
         shortcuts: Shortcuts | None = None,
-        feeds: Sequence[ImplicitOperand | None] = (),
+        feeds: Feeds = (),
     ) -> PreparedCall:
-        """The call for these arguments and the options `head`. Later ones may find it in `shortcuts`."""
-        name = (head, Backend.registrations, arguments.inputs, *arguments.kinds)
+        """Return the prepared call for some arguments and the options `head`.
+
+        If it can have a shortcut, leave that in `shortcuts` for later calls.
+        """
+        family_key = (head, Backend.registrations, arguments.inputs, *arguments.kinds)
         try:
-            family = self._families.get(name) or self._families.add(name, _Family(len(name) + self.size))
-        except TypeError:  # an option that cannot be hashed, which `build` will name if it is bad
-            family, shortcuts = _Family(len(name)), None
+            family = self._families.get(family_key)
+            if family is None:
+                family = self._families.add(family_key, _Family(len(family_key) + self.size))
+        except TypeError:  # An option cannot be hashed. If it is invalid too, `build` will say so.
+            family = _Family(len(family_key))
+            shortcuts = None
         key = self._key(family, arguments)
-        self.latest = call = (
-            self.calls.get(key) or self.replay(key, True) or self._planned(family, arguments, build)
-        )
-        if shortcuts is None or not family.general:
+        call = self.calls.get(key) or self.replay(key, True) or self._planned(family, arguments, build)
+        self.latest = call
+        if shortcuts is None or not family.generalises:
             return call
-        if shortcut := shortcuts.written(self, family, call.form, arguments, feeds):
-            first = arguments.values[feeds.index(None) if None in feeds else 0]
-            shortcuts.note(head, first, len(arguments.values) == arguments.inputs, shortcut)
+        if shortcut := shortcuts.find_or_write(self, family, call.form, arguments, feeds):
+            first_passed = arguments.values[feeds.index(None) if None in feeds else 0]
+            shortcuts.register(head, first_passed, len(arguments.values) == arguments.inputs, shortcut)
         return call
 
-    def _key(self, family: _Family, arguments: Arguments) -> tuple[Any, ...]:
-        if family.general:
+    def _key(self, family: _Family, arguments: Arguments) -> CallKey:
+        if family.generalises:
             return (family, *arguments.geometry)
-        # Generated kernels take numbers at run time. A user's implementation reads them from its operation.
+        # Generated kernels take numbers at run time. A user's implementation reads them from its operation,
+        # so they join the key.
         pairs = zip(arguments.words, arguments.holders, strict=True)
         return (family, *arguments.geometry, *(repr(word) for word, holder in pairs if holder is None))
 
     def _planned(self, family: _Family, arguments: Arguments, build: Build) -> PreparedCall:
-        def plan(geometry: Sequence[Any]) -> PreparedCall:
+        """Plan a call that no recipe serves, and cache it. Record the planning if that is likely to pay."""
+
+        def plan(geometry: Geometry) -> PreparedCall:
             terms, devices = arguments.describe(geometry)
             executable = build(terms, devices)
-            family.general = executable.general
-            return prepare(arguments, terms, devices, executable, family.forms)
+            family.generalises = executable.generalises
+            return prepare_call(arguments, terms, devices, executable, family.forms)
 
         geometry = arguments.geometry
-        recordable = family.general and len(arguments.values) <= _RECORDED_VALUES
-        if varying := recordable and family.varying(geometry):
+        is_recordable = family.generalises and len(arguments.values) <= _MAX_RECORDED_VALUES
+        varying = family.choose_varying(geometry) if is_recordable else None
+        if varying:
             recipe = record(plan, geometry, varying)
             call: PreparedCall = recipe((family, *geometry))
-            family.recipes = (recipe, *family.recipes[: _RECIPES - 1])
+            family.recipes = (recipe, *family.recipes[: _MAX_RECIPES - 1])
         else:
             call = plan(geometry)
         call.weight = family.weight
