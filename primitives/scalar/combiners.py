@@ -1,4 +1,7 @@
-"""How the partial results of a fold are merged. Each is a tuple of values, and an element is one of its own.
+"""The combiners, which say how a fold merges the elements of a row.
+
+A partial is the result of a fold over some of the elements, as a sequence of values. Each element starts as a
+partial of its own, and a combiner merges two partials into one.
 
 An ordered combiner rounds, so it is applied in one fixed tree of adjacent pairs: ((x0 + x1) + (x2 + x3)) +
 x4. Any run of 2**k elements that starts on a multiple of 2**k is a subtree, and merging with the identity
@@ -11,9 +14,9 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 from ...memory.dtypes import F32, F64
-from .arithmetic import Wide
 from .elements import largest_finite
 from .expression import ScalarBuilder, Value, at_least, bits_of, constant, fma, select
+from .integers import SignMagnitude
 
 Partial = Sequence[Value]
 Merge = Callable[[Partial, Partial], Partial]
@@ -21,69 +24,110 @@ _T = TypeVar("_T")
 
 
 class Combiner(NamedTuple):
-    merge: Merge  # of an earlier and a later partial, or of any two unless it is ordered
-    neutral: Callable[[str], Sequence[float]]  # from the type of the first value
-    ordered: bool = False
-    commutes: bool = True
-    onward: Merge | None = None  # quicker, for a later one whose elements all follow the earlier one's
-    counted: bool = False  # its first value is the number of its elements
-    indexed: bool = False  # its last value is a place in the row
+    """A combiner is a way to merge two partials, with its identity and the laws that it obeys."""
+
+    merge: Merge  # takes the earlier partial and then the later; or any two, unless the combiner is ordered
+    neutral: Callable[[str], Sequence[float]]  # gives the identity, from the type of a partial's first value
+    ordered: bool = False  # it rounds, and so must be applied in the fixed tree
+    commutes: bool = True  # swapping the two partials changes no bit
+    merge_in_order: Merge | None = None  # a quicker `merge`, for `extend`
+    counted: bool = False  # a partial's first value is the number of its elements
+    indexed: bool = False  # a partial's last value is a position in the row
 
     def identity(self, builder: ScalarBuilder, types: Sequence[str]) -> list[Value]:
-        return [constant(builder, *pair) for pair in zip(types, self.neutral(types[0]), strict=True)]
+        """Return the partial of no elements, in registers of `types`."""
+        numbers = self.neutral(types[0])
+        return [constant(builder, type, number) for type, number in zip(types, numbers, strict=True)]
 
     def extend(self, earlier: Partial, later: Partial) -> Partial:
-        return (self.onward or self.merge)(earlier, later)
+        """Merge two partials, where every element of `later` follows every element of `earlier`."""
+        return (self.merge_in_order or self.merge)(earlier, later)
 
 
 def either(condition: Value, a: Partial, b: Partial) -> list[Value]:
+    """Return the partial `a` where the condition holds, and `b` elsewhere."""
     return [select(condition, x, y) for x, y in zip(a, b, strict=True)]
 
 
 def tree(merge: Callable[[_T, _T], _T], items: Sequence[_T]) -> _T:
-    """Merge adjacent pairs until one is left."""
+    """Merge adjacent pairs until one item is left.
+
+    >>> tree(lambda a, b: f"({a}+{b})", "abcde")
+    '(((a+b)+(c+d))+e)'
+    """
     while len(items) > 1:
-        items = [*map(merge, items[::2], items[1::2]), *items[len(items) & -2 :]]
+        merged = list(map(merge, items[::2], items[1::2]))
+        if len(items) % 2:
+            merged.append(items[-1])
+        items = merged
     return items[0]
 
 
-def _moments(a: Partial, b: Partial) -> Partial:
-    """Chan's update of a count, a mean and the sum of squares about it.
+def _add(a: Partial, b: Partial) -> Partial:
+    return [a[0] + b[0]]
+
+
+def _multiply(a: Partial, b: Partial) -> Partial:
+    return [a[0] * b[0]]
+
+
+def _greater(a: Partial, b: Partial) -> Partial:
+    return [at_least(a[0], b[0])]
+
+
+def _merge_moments(a: Partial, b: Partial) -> Partial:
+    """Apply Chan's update to a count, a mean and the sum of the squared deviations from that mean.
 
     The mean is held as the first element plus an offset, so what all the elements share is never rounded.
     """
-    (count_a, first, offset_a, squares_a), (count_b, other, offset_b, squares_b) = a, b
-    count, gap = count_a + count_b, (other - first) + (offset_b - offset_a)
+    count_a, first_a, offset_a, squares_a = a
+    count_b, first_b, offset_b, squares_b = b
+    count = count_a + count_b
+    gap = (first_b - first_a) + (offset_b - offset_a)  # between the two means
     step = gap * (count_b / at_least(count, 1.0))
-    return count, first, offset_a + step, fma(step * count_a, gap, squares_a + squares_b)
+    return count, first_a, offset_a + step, fma(step * count_a, gap, squares_a + squares_b)
 
 
-def _whole_product(a: Partial, b: Partial) -> Partial:
-    x, y = (Wide(~sign.eq(0), magnitude, False) for sign, magnitude in (a, b))
+def product_as_integer(partial: Partial) -> SignMagnitude:
+    """Return the integer in a partial product, which has an i32 that is 1 if negative, and a magnitude."""
+    sign, magnitude = partial
+    return SignMagnitude(~sign.eq(0), magnitude)
+
+
+def _multiply_saturating(a: Partial, b: Partial) -> Partial:
+    x, y = product_as_integer(a), product_as_integer(b)
     return a[0] ^ b[0], x.times(y).magnitude
 
 
-def _least(type: str) -> int:
-    return -1 << bits_of(type) - 1
+def _first_greatest(a: Partial, b: Partial) -> Partial:
+    """Return the (key, position) with the greater key, or with the earlier position if the keys are equal."""
+    (key_a, position_a), (key_b, position_b) = a, b
+    return either((key_b > key_a) | (key_b.eq(key_a) & (position_b < position_a)), b, a)
+
+
+def _least_signed(type: str) -> int:
+    return -(1 << (bits_of(type) - 1))
 
 
 COMBINERS = {
-    "sum": Combiner(lambda a, b: [a[0] + b[0]], lambda _: [0], ordered=True),
-    "product": Combiner(lambda a, b: [a[0] * b[0]], lambda _: [1], ordered=True),
-    "moments": Combiner(_moments, lambda _: [0] * 4, ordered=True, commutes=False, counted=True),
-    "whole_sum": Combiner(lambda a, b: [a[0] + b[0]], lambda _: [0]),
-    "whole_product": Combiner(_whole_product, lambda _: [0, 1]),
-    "wrapping_product": Combiner(lambda a, b: [a[0] * b[0]], lambda _: [1]),
-    "greatest": Combiner(lambda a, b: [at_least(a[0], b[0])], lambda type: [_least(type)]),
-    # Of floats. As it starts from its identity, it passes over NaN and is never -inf.
-    "peak": Combiner(
-        lambda a, b: [at_least(a[0], b[0])], lambda type: [-largest_finite(F64 if type == "f64" else F32)]
+    # Of floats.
+    "sum": Combiner(_add, neutral=lambda _: [0], ordered=True),
+    "product": Combiner(_multiply, neutral=lambda _: [1], ordered=True),
+    "moments": Combiner(
+        _merge_moments, neutral=lambda _: [0, 0, 0, 0], ordered=True, commutes=False, counted=True
     ),
-    # With no key above the least, the first place wins; so the identity's place can be 0.
+    # The maximum. As a fold starts from the identity, it passes over NaN and is never -inf.
+    "peak": Combiner(_greater, neutral=lambda type: [-largest_finite(F64 if type == "f64" else F32)]),
+    # Of integers.
+    "whole_sum": Combiner(_add, neutral=lambda _: [0]),
+    "whole_product": Combiner(_multiply_saturating, neutral=lambda _: [0, 1]),
+    "wrapping_product": Combiner(_multiply, neutral=lambda _: [1]),
+    "greatest": Combiner(_greater, neutral=lambda type: [_least_signed(type)]),
+    # If every key is the least integer, the first position wins. So the identity's position can be 0.
     "first_greatest": Combiner(
-        lambda a, b: either((b[0] > a[0]) | b[0].eq(a[0]) & (b[1] < a[1]), b, a),
-        lambda type: [_least(type), 0],
-        onward=lambda a, b: either(b[0] > a[0], b, a),
+        _first_greatest,
+        neutral=lambda type: [_least_signed(type), 0],
+        merge_in_order=lambda a, b: either(b[0] > a[0], b, a),
         indexed=True,
     ),
 }

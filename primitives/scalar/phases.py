@@ -1,8 +1,14 @@
-"""The passes over a row that a program with folds takes. Each runs all the folds that it can.
+"""Orders the folds of a program into passes over the row.
 
-A fold is guarded if its `item` instructions have a second argument, a truth that is one for the row. The
+A pass reads the row once, and runs every fold whose inputs are known by then. Softmax takes three: the first
+folds the maximum, the second folds the sum of exp(x - maximum), and the last writes the outputs. Each value
+of such a program either varies along the row, or is a row value, which is the same for all its elements.
+
+A fold is guarded if its `item` instructions have a second argument, the guard, which is an i1 row value. The
 program uses such an item only where the guard is true. Guarded folds get passes of their own, between the
 usual ones, and a kernel skips such a pass for the rows that do not need it. Their combiners are ordered.
+
+Values are identified throughout by the numbers of their instructions.
 """
 
 from __future__ import annotations
@@ -14,15 +20,19 @@ from typing import NamedTuple
 from .combiners import COMBINERS, Combiner
 from .expression import Program, ScalarBuilder, Value
 
-_SOURCES = ("input", "index", "count", "span", "item")  # whose values a kernel supplies
-_WORTH_KEEPING = 5  # operations, for which a load and a store are the cheaper
+_SOURCES = ("input", "index", "count", "span", "item")  # the operations whose values a kernel supplies
+_FREE_OPERATIONS = ("const", "bitcast")
+_SLOW_OPERATIONS = ("exp2", "div", "sqrt")
+_STORE_AND_LOAD_COST = 5  # in simple operations
 
 
 class Fold(NamedTuple):
-    name: str
-    leaves: tuple[int, ...]  # the instructions that give an element's own partial
-    types: tuple[str, ...]
-    number: int
+    """A fold merges the partials of a row's elements into one."""
+
+    name: str  # of its combiner
+    leaves: tuple[int, ...]  # the values that make up the partial of a single element
+    types: tuple[str, ...]  # the register types of those
+    number: int  # of its own instruction
     guard: int | None
 
     @property
@@ -31,61 +41,83 @@ class Fold(NamedTuple):
 
 
 class Phase(NamedTuple):
+    """A phase is one pass over the row, which either runs folds or writes outputs."""
+
     folds: tuple[Fold, ...]
-    outputs: tuple[int, ...]  # only the last writes any, so they may lie on the inputs
-    roots: tuple[int, ...]  # the instructions that those take for each element
+    outputs: tuple[int, ...]  # only the last pass writes any, so they may share memory with the inputs
+    roots: tuple[int, ...]  # the values that the folds or the outputs take for each element
 
     @property
     def guards(self) -> tuple[int, ...]:
-        """A row needs the pass if any of these is true. Every row needs a pass that has none."""
+        """The guards of the folds. A row needs the pass if any is true, and always if there are none."""
         return tuple(sorted({fold.guard for fold in self.folds if fold.guard is not None}))
 
 
-def _guards(program: Program) -> dict[int, int]:
-    """Return the guard of each fold whose items all have the same one, which is known before the fold."""
-    named: dict[int, set[int | None]] = {}
+def _guards_of_folds(program: Program) -> dict[int, int]:
+    """Return the guard of each fold whose items all have the same one, if that is known before the fold."""
+    item_guards: dict[int, set[int | None]] = {}
     for op, _, args, _ in program.code:
         if op == "item":
-            named.setdefault(args[0], set()).add(args[1] if len(args) > 1 else None)
+            item_guards.setdefault(args[0], set()).add(args[1] if len(args) > 1 else None)
     return {
         fold: guard
-        for fold, (guard, *others) in named.items()
+        for fold, (guard, *others) in item_guards.items()
         if not others and guard is not None and guard < fold
     }
 
 
+def _varying_values(program: Program) -> list[bool]:
+    """Return for each instruction whether its value varies along the row."""
+    varies: list[bool] = []
+    for op, _, args, literal in program.code:
+        if op == "input":
+            varies.append(program.operands[program.outputs + literal].varies)
+        elif op == "fold":
+            varies.append(False)
+        else:
+            varies.append(op == "index" or any(varies[arg] for arg in args))
+    return varies
+
+
+def _folding_passes(program: Program) -> list[Phase]:
+    """Return the passes that run the folds, with each fold in the earliest pass that can have it."""
+    guards = _guards_of_folds(program)
+    # A time (u, g) is the end of the g-th guarded pass after the u-th usual pass.
+    known_at: list[tuple[int, int]] = []
+    folds_at: dict[tuple[int, int], list[Fold]] = {}
+    for number, (op, _, args, literal) in enumerate(program.code):
+        guard = guards.get(number)
+        awaited = args if guard is None else (*args, guard)
+        time = max((known_at[arg] for arg in awaited), default=(0, 0))
+        if op == "fold":
+            usual, guarded = time
+            time = (usual + 1, 0) if guard is None else (usual, guarded + 1)
+            types = tuple(program.code[arg].type for arg in args)
+            folds_at.setdefault(time, []).append(Fold(literal, args, types, number, guard))
+        known_at.append(time)
+    passes = []
+    for _, folds in sorted(folds_at.items()):
+        leaves = tuple(leaf for fold in folds for leaf in fold.leaves)
+        passes.append(Phase(tuple(folds), outputs=(), roots=leaves))
+    return passes
+
+
 class Phases:
-    """A value either varies along the row, or is one for the whole of it."""
+    """The passes of one program, and what an engine needs to know about them. `phases_of` caches these."""
 
     def __init__(self, program: Program) -> None:
-        self.program, code = program, program.code
-        self.varies: list[bool] = []
-        guards = _guards(program)
-        # When each value is known: after so many usual passes, and then so many guarded ones.
-        ready: list[tuple[int, int]] = []
-        folds: dict[tuple[int, int], list[Fold]] = {}
-        for number, (op, _, args, literal) in enumerate(code):
-            guard = guards.get(number)
-            awaited = args if guard is None else (*args, guard)
-            usual, guarded = max((ready[arg] for arg in awaited), default=(0, 0))
-            if op == "fold":
-                usual, guarded = (usual + 1, 0) if guard is None else (usual, guarded + 1)
-                fold = Fold(literal, args, tuple(code[a].type for a in args), number, guard)
-                folds.setdefault((usual, guarded), []).append(fold)
-            ready.append((usual, guarded))
-            read = op == "index" or (op == "input" and program.operands[program.outputs + literal].varies)
-            self.varies.append(read or (op != "fold" and any(self.varies[arg] for arg in args)))
-        self.passes = [
-            Phase(tuple(each), (), tuple(leaf for fold in each for leaf in fold.leaves))
-            for _, each in sorted(folds.items())
-        ]
+        self.program = program
+        self.varies = _varying_values(program)
+        self.passes = _folding_passes(program)
         self.folds = [fold for phase in self.passes for fold in phase.folds]
+        # The outputs that have one element for each row. The others take a last pass.
         self.row_outputs = [n for n in range(program.outputs) if not program.operands[n].varies]
-        if spread := tuple(n for n in range(program.outputs) if n not in self.row_outputs):
-            self.passes.append(Phase((), spread, tuple(program.results[n] for n in spread)))
+        varying_outputs = tuple(n for n in range(program.outputs) if program.operands[n].varies)
+        if varying_outputs:
+            self.passes.append(Phase((), varying_outputs, tuple(program.results[n] for n in varying_outputs)))
         # A stage of a split row may have just a guarded pass, and so seldom reads an element.
         self.all_guarded = bool(self.passes) and all(phase.guards for phase in self.passes)
-        # The passes that a kernel is shaped for.
+        # The passes that a kernel is tuned for: those without guards, if there are any.
         self.usual = [phase for phase in self.passes if not phase.guards] or self.passes
 
     @functools.cached_property
@@ -102,7 +134,7 @@ class Phases:
         return len(self.program.code) - len(self.program.needed(self.program.results, (), (), always=True))
 
     def needed(self, roots: Iterable[int], known: Container[int] = ()) -> list[int]:
-        """The instructions that give `roots`, in order, down to those that are known or supplied."""
+        """Return `roots` and what they depend on, in order, back to the values known or supplied."""
         return self.program.needed(roots, known, _SOURCES)
 
     def evaluate(
@@ -112,60 +144,60 @@ class Phases:
         values: MutableMapping[int, Value],
         supply: Callable[[int], Value],
     ) -> list[Value]:
-        """Add to `values` whatever `roots` lack."""
+        """Return the values of `roots` by `Program.compute`. `supply` gives those of the `_SOURCES`."""
         return self.program.compute(builder, list(roots), values, supply, _SOURCES)
 
     @functools.cached_property
     def of_the_row(self) -> frozenset[int]:
-        """The values that are one for the row, literals apart."""
+        """All the row values, except for constants."""
         return frozenset(
             n for n, (op, *_) in enumerate(self.program.code) if not self.varies[n] and op != "const"
         )
 
     def row_values(self, roots: Iterable[int], kept: Iterable[int] = ()) -> list[int]:
-        """Those of them that the elements of `roots` read."""
+        """Return the row values that are read to compute `roots` for an element, if `kept` are loaded."""
         return [n for n in self.needed(roots, {*self.of_the_row, *kept}) if n in self.of_the_row]
 
     def operand(self, number: int) -> int | None:
-        """The operand that an instruction reads, if it is an input."""
+        """Return the operand that an instruction reads, or None if it is not an `input`."""
         op, _, _, literal = self.program.code[number]
         return self.program.outputs + literal if op == "input" else None
 
     def reads(self, phase: Phase) -> set[int]:
-        """The operands that a pass reads, unless it has kept what they give."""
-        found = map(self.operand, self.needed(phase.roots, self.of_the_row))
-        return {operand for operand in found if operand is not None}
+        """Return the operands that a pass reads for each element, if no earlier pass has kept a value."""
+        operands = map(self.operand, self.needed(phase.roots, self.of_the_row))
+        return {operand for operand in operands if operand is not None}
 
     def worth_keeping(self, slow: Container[int]) -> dict[int, int]:
-        """The values that a later pass should load rather than compute again, and the pass that stores each.
+        """Return the values that a later pass should load, not compute again, and the pass that stores each.
 
-        `slow` are the operands that take long to read.
+        `slow` are the operands that take long to read. In softmax, the second pass stores the exponentials.
         """
-
-        def effort(number: int) -> int:
-            op = self.program.code[number].op
-            free = 0 if op in ("const", "bitcast") or not self.varies[number] else 1
-            return (
-                _WORTH_KEEPING * free
-                if op in ("exp2", "div", "sqrt") or self.operand(number) in slow
-                else free
-            )
-
-        first: dict[int, int] = {}
+        first_pass: dict[int, int] = {}  # of each varying value that the passes so far compute
         kept: dict[int, int] = {}
         for position, phase in enumerate(self.passes):
             if phase.guards:
                 continue
-            seen = {*self.of_the_row, *first}
-            for number in self.needed(phase.roots, seen):
-                if number in first and number not in kept and self.program.code[number].type != "i1":
-                    again = (n for n in self.needed([number], {*self.of_the_row, *kept}) if n not in kept)
-                    if sum(map(effort, again)) >= _WORTH_KEEPING:
-                        kept[number] = first[number]
+            for number in self.needed(phase.roots, {*self.of_the_row, *first_pass}):
+                if number not in first_pass or number in kept or self.program.code[number].type == "i1":
+                    continue
+                if self._cost_to_recompute(number, kept, slow) >= _STORE_AND_LOAD_COST:
+                    kept[number] = first_pass[number]
             for number in self.needed(phase.roots, {*self.of_the_row, *kept}):
                 if self.varies[number]:
-                    first.setdefault(number, position)
+                    first_pass.setdefault(number, position)
         return kept
+
+    def _cost_to_recompute(self, root: int, kept: dict[int, int], slow: Container[int]) -> int:
+        """Return the cost for each element of computing a value from the row values and the `kept` ones."""
+        cost = 0
+        for number in self.needed([root], {*self.of_the_row, *kept}):
+            op = self.program.code[number].op
+            if number in kept or op in _FREE_OPERATIONS or not self.varies[number]:
+                continue
+            is_slow = op in _SLOW_OPERATIONS or self.operand(number) in slow
+            cost += _STORE_AND_LOAD_COST if is_slow else 1
+        return cost
 
 
 phases_of = functools.lru_cache(maxsize=1024)(Phases)

@@ -1,4 +1,13 @@
-"""Every function of one or two operands. A row gives it to every engine and to the tracer."""
+"""The catalogue of the elementwise functions of one and of two operands.
+
+To add a function, add an entry to `UNARY` or `BINARY`. Every engine then has it, as a primitive, as a post-op
+and in graphs. An entry needs only the function, written on `Value`s, and the error bound that the tests hold
+it to. `Function` describes the other fields. This entry would add x / (1 + |x|), with a gradient:
+
+    "softsign": Function(
+        lambda x: x / (1.0 + abs(x)), FOUR_ULP, slope=lambda x: 1.0 / ((1.0 + abs(x)) * (1.0 + abs(x)))
+    ),
+"""
 
 from __future__ import annotations
 
@@ -6,51 +15,83 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 from ....memory.dtypes import BOOL, S32, U8, DataType
 from ....memory.errors import InvalidArguments
 from .. import arithmetic
 from ..elements import Element
 from ..expression import Value, at_least, at_most, fma, select
-from . import activations as forms
-from . import bitwise, division, maths, representation, roots
-from . import error_function as gauss
-from . import exponentials as exps
-from . import trigonometry as trig
-from .activations import step, times
+from . import (
+    activations,
+    bitwise,
+    division,
+    error_function,
+    exponentials,
+    hyperbolic,
+    logarithms,
+    maths,
+    powers,
+    representation,
+    trigonometry,
+)
+
+_T = TypeVar("_T")
 
 
 class Bound(NamedTuple):
-    """The error is at most `ulps` units in the last place, plus `relative * |exact| + absolute`."""
+    """An error bound allows `ulps` units in the last place, plus `relative * |exact| + absolute`."""
 
     ulps: float = 0
     relative: float = 0
     absolute: float = 0
 
 
-# In f32, and in f64.
-EXACT, ROUNDED, FOUR_ULP = ((Bound(ulps), Bound(ulps)) for ulps in (0, 0.5, 4))
+# Each of these is the bound in f32, and then the bound in f64.
+EXACT = Bound(ulps=0), Bound(ulps=0)
+ROUNDED = Bound(ulps=0.5), Bound(ulps=0.5)
+FOUR_ULP = Bound(ulps=4), Bound(ulps=4)
 MIXED = Bound(relative=1e-6, absolute=5e-7), Bound(relative=2e-15, absolute=1e-15)
 
 
 class Function(NamedTuple):
-    real: Callable[..., Value] | None  # on floats: f(x, alpha, beta) or f(a, b)
+    """An entry of the catalogue: how to compute a function, how accurate that is, and what it is called."""
+
+    # The float form, on f32 or f64 values: f(x, *parameters) or f(a, b). It returns a float, or the i1 or i32
+    # of a fixed result type. A function that has neither this nor an element form takes only integers.
+    real: Callable[..., Value] | None
+    # The largest error that the float form may have, in f32 and in f64.
     bound: tuple[Bound, Bound]
+    # The derivative of a unary function, f(x, *parameters). Without one, the function has no gradient.
     slope: Callable[..., Value] | None = None
-    whole: Callable[..., Element] | None = None  # exact on integers; without it, they give floats
-    defaults: tuple[float, ...] = ()  # one for each parameter that it takes
+    # The integer form, which is exact, on elements. Without one, integers are converted, and give floats.
+    # A binary one is f(a, b, dtype, wrap), as in `arithmetic`. A unary one is f(n, dtype, float_result,
+    # *parameters): `dtype` is the result's compute type, `float_result` is what the float form gives, if
+    # there is one, and each parameter is a `Source`, or None if it was left out.
+    whole: Callable[..., Element] | None = None
+    # The default of each parameter that a unary function takes: alpha, and then beta.
+    defaults: tuple[float, ...] = ()
+    # The derivative in terms of the function's result, f(y, *parameters), if it can be written so.
     slope_from_dst: Callable[..., Value] | None = None
-    keeps_sign: bool = False  # that slope reads the source's sign from dst, which a negative alpha hides
-    gives: DataType | None = None  # the result's type, whatever the operands'
-    typed: Callable[..., Element] | None = None  # in place of `real`: f(type, register, *sources)
-    own_type: bool = False  # it depends on the bits of its type, and so is never carried wider
-    counts: bool = False  # its second operand is an integer
+    # Whether that derivative takes the sign of x from y, so that a negative alpha would mislead it.
+    keeps_sign: bool = False
+    # The result's type, if that is fixed. Otherwise it is the operands' promoted type.
+    gives: DataType | None = None
+    # The element form, which takes the place of the float form if a function needs its operands unconverted:
+    # f(dtype, float_type, *sources), where `float_type` is the register type of floating arithmetic.
+    typed: Callable[..., Element] | None = None
+    # Whether the result depends on the width of its type, so that it cannot have a wider compute type.
+    own_type: bool = False
+    # Whether the second operand must be an integer, as a shift count or an exponent is.
+    counts: bool = False
+    # Another name that users may give the function.
     alias: str = ""
-    ufunc: str = ""  # NumPy's name, if it means just this
+    # The name of NumPy's ufunc, if one means exactly this. `fuse` and `jit` then translate that ufunc.
+    ufunc: str = ""
 
     @property
     def compares(self) -> bool:
+        """Whether the result is a bool, as that of a comparison or of `isnan` is."""
         return self.gives is BOOL
 
     @property
@@ -58,92 +99,152 @@ class Function(NamedTuple):
         return self.real is None and self.typed is None
 
 
-def _same(n: Element, *_: Any) -> Element:
-    return n
+def _rounding(float_form: Callable[[Value], Value], ufunc: str) -> Function:
+    """Return the entry of a function that rounds to an integer."""
+    return Function(float_form, EXACT, whole=activations.integer_identity, ufunc=ufunc)
 
 
-def _comparison(test: Callable[[Any, Any], Value], ufunc: str) -> Function:
-    return Function(test, EXACT, None, functools.partial(arithmetic.compare, test), gives=BOOL, ufunc=ufunc)
-
-
-def _logic(op: Callable[[Any, Any], Any], ufunc: str) -> Function:
-    return Function(None, EXACT, None, functools.partial(bitwise.logic, op), ufunc=ufunc)
-
-
-def _inverse(real: Callable[..., Value], slope: Callable[..., Value] | None, ufunc: str) -> Function:
-    return Function(real, FOUR_ULP, slope, alias=ufunc, ufunc=ufunc)
+def _arc(float_form: Callable[..., Value], ufunc: str, slope: Callable[..., Value] | None = None) -> Function:
+    """Return the entry of an inverse circular or hyperbolic function. NumPy's name for it is an alias."""
+    return Function(float_form, FOUR_ULP, slope=slope, alias=ufunc, ufunc=ufunc)
 
 
 def _multiple(factor: float, alias: str, ufunc: str) -> Function:
-    return Function(lambda x: x * factor, FOUR_ULP, lambda x: x.like(factor), alias=alias, ufunc=ufunc)
+    """Return the entry of a multiplication by a constant."""
+    return Function(lambda x: x * factor, FOUR_ULP, slope=lambda x: x.like(factor), alias=alias, ufunc=ufunc)
 
 
-_UNBOUNDED, _HARD = (-math.inf, math.inf), (1 / 6, 0.5)
-# fmt: off
+def _comparison(test: arithmetic.Comparison, ufunc: str) -> Function:
+    return Function(test, EXACT, whole=functools.partial(arithmetic.compare, test), gives=BOOL, ufunc=ufunc)
+
+
+def _logic(op: bitwise.LogicOperator, ufunc: str) -> Function:
+    return Function(None, EXACT, whole=functools.partial(bitwise.logic, op), ufunc=ufunc)
+
+
 UNARY = {
-    "abs": Function(abs, EXACT, lambda x: step(x > 0.0, x, 1.0, step(x < 0.0, x, -1.0)), forms.whole_abs,
-                    ufunc="absolute"),
-    "ceil": Function(lambda x: -maths.floor(-x), EXACT, None, _same, ufunc="ceil"),
-    "clip": Function(forms.clip, EXACT, lambda x, a, b: step((x > a) & (x <= b), x), forms.whole_clip,
-                     _UNBOUNDED),
-    "clip_v2": Function(forms.clip, EXACT, forms.clip_v2_slope, forms.whole_clip, _UNBOUNDED,
-                        forms.clip_v2_slope),
-    "elu": Function(forms.elu, MIXED, lambda x, a: select(x > 0.0, 1.0, maths.exp(x) * a), None, (1.0,),
-                    lambda y, a: select(y > 0.0, 1.0, y + a), keeps_sign=True),
-    "exp": Function(maths.exp, FOUR_ULP, maths.exp, slope_from_dst=lambda y: y, ufunc="exp"),
-    "floor": Function(maths.floor, EXACT, None, _same, ufunc="floor"),
-    "gelu_erf": Function(maths.gelu, MIXED, forms.gelu_erf_slope, alias="gelu"),
-    "gelu_tanh": Function(forms.gelu_tanh, MIXED, forms.gelu_tanh_slope),
-    "hardsigmoid": Function(forms.hardsigmoid, MIXED, forms.hardsigmoid_slope, None, _HARD),
-    "hardswish": Function(forms.hardswish, MIXED, forms.hardswish_slope, None, _HARD),
-    "linear": Function(forms.linear, MIXED, lambda x, a, b: x.like(a), None, (1.0, 0.0)),
-    "log": Function(maths.log, FOUR_ULP, lambda x: 1.0 / x, ufunc="log"),
-    "log10": Function(lambda x: maths.logarithm(x, 10), FOUR_ULP, lambda x: 1 / math.log(10) / x,
-                      ufunc="log10"),
-    "log2": Function(lambda x: maths.logarithm(x, 2), FOUR_ULP, lambda x: 1 / math.log(2) / x, ufunc="log2"),
-    "logistic": Function(maths.logistic, FOUR_ULP, maths.logistic_slope,
-                         slope_from_dst=lambda y: y * (1.0 - y), alias="sigmoid"),
-    "mish": Function(forms.mish, MIXED, forms.mish_slope),
-    "pow": Function(lambda x, a, b: times(a, maths.power(x, x.like(b))), MIXED, forms.pow_slope, None,
-                    (1.0, 1.0)),
-    "relu": Function(forms.relu, ROUNDED, forms.relu_slope, forms.whole_relu, (0.0,), forms.relu_slope,
-                     keeps_sign=True),
-    "round": Function(lambda x: x.op("rint"), EXACT, None, _same, ufunc="rint"),
-    "soft_relu": Function(forms.soft_relu, MIXED, lambda x, a: maths.logistic(times(a, x)), None, (1.0,),
-                          alias="softplus"),
-    "sqrt": Function(lambda x: x.op("sqrt"), ROUNDED, lambda x: 0.5 / x.op("sqrt"),
-                     slope_from_dst=lambda y: 0.5 / y, ufunc="sqrt"),
-    "square": Function(lambda x: x * x, ROUNDED, lambda x: x + x,
-                       lambda n, dtype, _: arithmetic.multiply(n, n, dtype), ufunc="square"),
-    "swish": Function(forms.swish, MIXED, forms.swish_slope, None, (1.0,), alias="silu"),
-    "tanh": Function(maths.tanh, FOUR_ULP, lambda x: 4.0 * maths.logistic_slope(x + x),
-                     slope_from_dst=lambda y: fma(-y, y, 1.0), ufunc="tanh"),
-
-    "sin": Function(trig.sin, FOUR_ULP, trig.cos, ufunc="sin"),
-    "cos": Function(trig.cos, FOUR_ULP, lambda x: -trig.sin(x), ufunc="cos"),
-    "tan": Function(trig.tan, FOUR_ULP, lambda x: fma(trig.tan(x), trig.tan(x), 1.0), ufunc="tan"),
-    "asin": _inverse(trig.asin, trig.asin_slope, "arcsin"),
-    "acos": _inverse(trig.acos, lambda x: -trig.asin_slope(x), "arccos"),
-    "atan": _inverse(trig.atan, lambda x: 1.0 / fma(x, x, 1.0), "arctan"),
-    "deg2rad": _multiple(math.pi / 180, "radians", "deg2rad"),
-    "rad2deg": _multiple(180 / math.pi, "degrees", "rad2deg"),
-    "sinh": Function(exps.sinh, FOUR_ULP, exps.cosh, ufunc="sinh"),
-    "cosh": Function(exps.cosh, FOUR_ULP, exps.sinh, ufunc="cosh"),
-    "asinh": _inverse(exps.asinh, lambda x: 1.0 / roots.hypot(x, x.like(1.0)), "arcsinh"),
-    "acosh": _inverse(exps.acosh, lambda x: 1.0 / ((x - 1.0).op("sqrt") * (x + 1.0).op("sqrt")), "arccosh"),
-    "atanh": _inverse(exps.atanh, lambda x: 1.0 / fma(-x, x, 1.0), "arctanh"),
-    "exp2": Function(exps.exp2, FOUR_ULP, lambda x: exps.exp2(x) * math.log(2), ufunc="exp2"),
-    "expm1": Function(exps.expm1, FOUR_ULP, maths.exp, ufunc="expm1"),
-    "log1p": Function(exps.log1p, FOUR_ULP, lambda x: 1.0 / (x + 1.0), ufunc="log1p"),
-    "cbrt": Function(roots.cbrt, FOUR_ULP, lambda x: 1 / 3 / (roots.cbrt(x) * roots.cbrt(x)), ufunc="cbrt"),
-    "erf": Function(gauss.erf, FOUR_ULP, gauss.erf_slope),
-    "erfc": Function(gauss.erfc, FOUR_ULP, lambda x: -gauss.erf_slope(x)),
-    "reciprocal": Function(lambda x: 1.0 / x, ROUNDED, lambda x: -(1.0 / x) * (1.0 / x), ufunc="reciprocal"),
-
-    "neg": Function(representation.negative, EXACT, lambda x: x.like(-1.0), forms.whole_neg, alias="negative",
-                    ufunc="negative"),
-    "sign": Function(representation.sign, EXACT, None, forms.whole_sign, ufunc="sign"),
-    "trunc": Function(representation.trunc, EXACT, None, _same, ufunc="trunc"),
+    # The functions that oneDNN has, and a few of their relatives.
+    "abs": Function(abs, EXACT, slope=activations.abs_slope, whole=activations.integer_abs, ufunc="absolute"),
+    "ceil": _rounding(lambda x: -maths.floor(-x), ufunc="ceil"),
+    "clip": Function(
+        activations.clip,
+        EXACT,
+        slope=activations.clip_slope,
+        whole=activations.integer_clip,
+        defaults=(-math.inf, math.inf),
+    ),
+    "clip_v2": Function(
+        activations.clip,
+        EXACT,
+        slope=activations.clip_v2_slope,
+        slope_from_dst=activations.clip_v2_slope,
+        whole=activations.integer_clip,
+        defaults=(-math.inf, math.inf),
+    ),
+    "elu": Function(
+        activations.elu,
+        MIXED,
+        slope=activations.elu_slope,
+        slope_from_dst=activations.elu_slope_from_dst,
+        keeps_sign=True,
+        defaults=(1.0,),
+    ),
+    "exp": Function(
+        exponentials.exp, FOUR_ULP, slope=exponentials.exp, slope_from_dst=lambda y: y, ufunc="exp"
+    ),
+    "floor": _rounding(maths.floor, ufunc="floor"),
+    "gelu_erf": Function(error_function.gelu, MIXED, slope=error_function.gelu_slope, alias="gelu"),
+    "gelu_tanh": Function(activations.gelu_tanh, MIXED, slope=activations.gelu_tanh_slope),
+    "hardsigmoid": Function(
+        activations.hardsigmoid, MIXED, slope=activations.hardsigmoid_slope, defaults=(1 / 6, 0.5)
+    ),
+    "hardswish": Function(
+        activations.hardswish, MIXED, slope=activations.hardswish_slope, defaults=(1 / 6, 0.5)
+    ),
+    "linear": Function(
+        activations.linear, MIXED, slope=lambda x, alpha, beta: x.like(alpha), defaults=(1.0, 0.0)
+    ),
+    "log": Function(logarithms.log, FOUR_ULP, slope=lambda x: 1.0 / x, ufunc="log"),
+    "log10": Function(logarithms.log10, FOUR_ULP, slope=lambda x: 1 / math.log(10) / x, ufunc="log10"),
+    "log2": Function(logarithms.log2, FOUR_ULP, slope=lambda x: 1 / math.log(2) / x, ufunc="log2"),
+    "logistic": Function(
+        exponentials.logistic,
+        FOUR_ULP,
+        slope=exponentials.logistic_slope,
+        slope_from_dst=lambda y: y * (1.0 - y),
+        alias="sigmoid",
+    ),
+    "mish": Function(activations.mish, MIXED, slope=activations.mish_slope),
+    "pow": Function(
+        activations.scaled_power, MIXED, slope=activations.scaled_power_slope, defaults=(1.0, 1.0)
+    ),
+    "relu": Function(
+        activations.relu,
+        ROUNDED,
+        slope=activations.relu_slope,
+        slope_from_dst=activations.relu_slope,
+        keeps_sign=True,
+        whole=activations.integer_relu,
+        defaults=(0.0,),
+    ),
+    "round": _rounding(lambda x: x.op("rint"), ufunc="rint"),
+    "soft_relu": Function(
+        activations.soft_relu, MIXED, slope=activations.soft_relu_slope, defaults=(1.0,), alias="softplus"
+    ),
+    "sqrt": Function(
+        lambda x: x.op("sqrt"),
+        ROUNDED,
+        slope=lambda x: 0.5 / x.op("sqrt"),
+        slope_from_dst=lambda y: 0.5 / y,
+        ufunc="sqrt",
+    ),
+    "square": Function(
+        lambda x: x * x, ROUNDED, slope=lambda x: x + x, whole=activations.integer_square, ufunc="square"
+    ),
+    "swish": Function(activations.swish, MIXED, slope=activations.swish_slope, defaults=(1.0,), alias="silu"),
+    "tanh": Function(
+        hyperbolic.tanh,
+        FOUR_ULP,
+        slope=hyperbolic.tanh_slope,
+        slope_from_dst=lambda y: fma(-y, y, 1.0),
+        ufunc="tanh",
+    ),
+    # The other elementary functions.
+    "sin": Function(trigonometry.sin, FOUR_ULP, slope=trigonometry.cos, ufunc="sin"),
+    "cos": Function(trigonometry.cos, FOUR_ULP, slope=lambda x: -trigonometry.sin(x), ufunc="cos"),
+    "tan": Function(trigonometry.tan, FOUR_ULP, slope=trigonometry.tan_slope, ufunc="tan"),
+    "asin": _arc(trigonometry.asin, slope=trigonometry.asin_slope, ufunc="arcsin"),
+    "acos": _arc(trigonometry.acos, slope=lambda x: -trigonometry.asin_slope(x), ufunc="arccos"),
+    "atan": _arc(trigonometry.atan, slope=trigonometry.atan_slope, ufunc="arctan"),
+    "deg2rad": _multiple(math.pi / 180, alias="radians", ufunc="deg2rad"),
+    "rad2deg": _multiple(180 / math.pi, alias="degrees", ufunc="rad2deg"),
+    "sinh": Function(hyperbolic.sinh, FOUR_ULP, slope=hyperbolic.cosh, ufunc="sinh"),
+    "cosh": Function(hyperbolic.cosh, FOUR_ULP, slope=hyperbolic.sinh, ufunc="cosh"),
+    "asinh": _arc(hyperbolic.asinh, slope=hyperbolic.asinh_slope, ufunc="arcsinh"),
+    "acosh": _arc(hyperbolic.acosh, slope=hyperbolic.acosh_slope, ufunc="arccosh"),
+    "atanh": _arc(hyperbolic.atanh, slope=hyperbolic.atanh_slope, ufunc="arctanh"),
+    "exp2": Function(
+        exponentials.exp2, FOUR_ULP, slope=lambda x: exponentials.exp2(x) * math.log(2), ufunc="exp2"
+    ),
+    "expm1": Function(exponentials.expm1, FOUR_ULP, slope=exponentials.exp, ufunc="expm1"),
+    "log1p": Function(logarithms.log1p, FOUR_ULP, slope=lambda x: 1.0 / (x + 1.0), ufunc="log1p"),
+    "cbrt": Function(powers.cbrt, FOUR_ULP, slope=powers.cbrt_slope, ufunc="cbrt"),
+    "erf": Function(error_function.erf, FOUR_ULP, slope=error_function.erf_slope),
+    "erfc": Function(error_function.erfc, FOUR_ULP, slope=lambda x: -error_function.erf_slope(x)),
+    "reciprocal": Function(
+        lambda x: 1.0 / x, ROUNDED, slope=lambda x: -(1.0 / x) * (1.0 / x), ufunc="reciprocal"
+    ),
+    # Signs, exponents and bits.
+    "neg": Function(
+        representation.negative,
+        EXACT,
+        slope=lambda x: x.like(-1.0),
+        whole=activations.integer_neg,
+        alias="negative",
+        ufunc="negative",
+    ),
+    "sign": Function(representation.sign, EXACT, whole=activations.integer_sign, ufunc="sign"),
+    "trunc": _rounding(representation.trunc, ufunc="trunc"),
     "mantissa": Function(lambda x: representation.frexp(x)[0], EXACT),
     "exponent": Function(lambda x: representation.frexp(x)[1], EXACT, gives=S32),
     "spacing": Function(None, EXACT, typed=representation.spacing, own_type=True, ufunc="spacing"),
@@ -151,96 +252,111 @@ UNARY = {
     "isinf": Function(lambda x: abs(x).eq(math.inf), EXACT, gives=BOOL, ufunc="isinf"),
     "isfinite": Function(lambda x: abs(x) < math.inf, EXACT, gives=BOOL, ufunc="isfinite"),
     "signbit": Function(lambda x: x.recast() < 0, EXACT, gives=BOOL, ufunc="signbit"),
-    "invert": Function(None, EXACT, None, bitwise.invert, own_type=True, ufunc="invert"),
-    "bitwise_count": Function(None, EXACT, None, bitwise.count, gives=U8, ufunc="bitwise_count"),
+    "invert": Function(None, EXACT, whole=bitwise.invert, own_type=True, ufunc="invert"),
+    "bitwise_count": Function(None, EXACT, whole=bitwise.population_count, gives=U8, ufunc="bitwise_count"),
 }
 BINARY = {
-    "add": Function(operator.add, ROUNDED, None, arithmetic.add, ufunc="add"),
-    "sub": Function(operator.sub, ROUNDED, None, arithmetic.subtract, ufunc="subtract"),
-    "mul": Function(operator.mul, ROUNDED, None, arithmetic.multiply, ufunc="multiply"),
-    "div": Function(operator.truediv, ROUNDED, None, arithmetic.divide),
-    "min": Function(lambda a, b: select(b.is_nan(), b, at_most(a, b)), EXACT, None, arithmetic.minimum,
-                    ufunc="minimum"),
-    "max": Function(lambda a, b: select(b.is_nan(), b, at_least(a, b)), EXACT, None, arithmetic.maximum,
-                    ufunc="maximum"),
-    "pow": Function(maths.power, MIXED, None, arithmetic.power),
-    "squared_diff": Function(lambda a, b: (a - b) * (a - b), FOUR_ULP, None, arithmetic.squared_difference),
-    "prelu": Function(lambda a, b: select((a > 0.0) & ~b.is_nan(), a, times(b, a)), ROUNDED, None,
-                      arithmetic.prelu),
-    "eq": _comparison(lambda a, b: a.eq(b), "equal"),
-    "ne": _comparison(lambda a, b: ~a.eq(b), "not_equal"),
-    "lt": _comparison(operator.lt, "less"),
-    "le": _comparison(operator.le, "less_equal"),
-    "gt": _comparison(operator.gt, "greater"),
-    "ge": _comparison(operator.ge, "greater_equal"),
-
-    "atan2": _inverse(trig.atan2, None, "arctan2"),
-    "hypot": Function(roots.hypot, FOUR_ULP, ufunc="hypot"),
-    "logaddexp": Function(exps.logaddexp, MIXED, ufunc="logaddexp"),
-    "logaddexp2": Function(exps.logaddexp2, MIXED, ufunc="logaddexp2"),
+    # Arithmetic and comparisons. `min` and `max` give NaN if either operand is NaN.
+    "add": Function(operator.add, ROUNDED, whole=arithmetic.add, ufunc="add"),
+    "sub": Function(operator.sub, ROUNDED, whole=arithmetic.subtract, ufunc="subtract"),
+    "mul": Function(operator.mul, ROUNDED, whole=arithmetic.multiply, ufunc="multiply"),
+    "div": Function(operator.truediv, ROUNDED, whole=arithmetic.divide),
+    "min": Function(
+        lambda a, b: select(b.is_nan(), b, at_most(a, b)), EXACT, whole=arithmetic.minimum, ufunc="minimum"
+    ),
+    "max": Function(
+        lambda a, b: select(b.is_nan(), b, at_least(a, b)), EXACT, whole=arithmetic.maximum, ufunc="maximum"
+    ),
+    "pow": Function(powers.power, MIXED, whole=arithmetic.power),
+    "squared_diff": Function(lambda a, b: (a - b) * (a - b), FOUR_ULP, whole=arithmetic.squared_difference),
+    "prelu": Function(activations.prelu, ROUNDED, whole=arithmetic.prelu),
+    "eq": _comparison(lambda a, b: a.eq(b), ufunc="equal"),
+    "ne": _comparison(lambda a, b: ~a.eq(b), ufunc="not_equal"),
+    "lt": _comparison(operator.lt, ufunc="less"),
+    "le": _comparison(operator.le, ufunc="less_equal"),
+    "gt": _comparison(operator.gt, ufunc="greater"),
+    "ge": _comparison(operator.ge, ufunc="greater_equal"),
+    # The functions that have no integer form.
+    "atan2": _arc(trigonometry.atan2, ufunc="arctan2"),
+    "hypot": Function(powers.hypot, FOUR_ULP, ufunc="hypot"),
+    "logaddexp": Function(logarithms.logaddexp, MIXED, ufunc="logaddexp"),
+    "logaddexp2": Function(logarithms.logaddexp2, MIXED, ufunc="logaddexp2"),
     "copysign": Function(lambda a, b: maths.copy_sign(abs(a), b), EXACT, ufunc="copysign"),
     "heaviside": Function(representation.heaviside, EXACT, ufunc="heaviside"),
     "nextafter": Function(None, EXACT, typed=representation.nextafter, own_type=True, ufunc="nextafter"),
     "ldexp": Function(None, ROUNDED, typed=representation.ldexp, counts=True, ufunc="ldexp"),
-
-    "fmin": Function(lambda a, b: select(a.is_nan(), b, at_most(a, b)), EXACT, None, arithmetic.minimum,
-                     ufunc="fmin"),
-    "fmax": Function(lambda a, b: select(a.is_nan(), b, at_least(a, b)), EXACT, None, arithmetic.maximum,
-                     ufunc="fmax"),
-    "fmod": Function(division.fmod, EXACT, None, division.whole_fmod, ufunc="fmod"),
-    "remainder": Function(division.remainder, ROUNDED, None, division.whole_remainder, alias="mod",
-                          ufunc="remainder"),
-    "floor_divide": Function(division.floor_divide, FOUR_ULP, None, division.whole_floor_divide,
-                             ufunc="floor_divide"),
-
-    "bitwise_and": _logic(operator.and_, "bitwise_and"),
-    "bitwise_or": _logic(operator.or_, "bitwise_or"),
-    "bitwise_xor": _logic(operator.xor, "bitwise_xor"),
-    "left_shift": Function(None, EXACT, None, bitwise.left_shift, own_type=True, counts=True,
-                           ufunc="left_shift"),
-    "right_shift": Function(None, EXACT, None, bitwise.right_shift, counts=True, ufunc="right_shift"),
-    "gcd": Function(None, EXACT, None, division.gcd, ufunc="gcd"),
-    "lcm": Function(None, EXACT, None, division.lcm, ufunc="lcm"),
+    # The extremes that pass over a NaN, and division with a remainder.
+    "fmin": Function(
+        lambda a, b: select(a.is_nan(), b, at_most(a, b)), EXACT, whole=arithmetic.minimum, ufunc="fmin"
+    ),
+    "fmax": Function(
+        lambda a, b: select(a.is_nan(), b, at_least(a, b)), EXACT, whole=arithmetic.maximum, ufunc="fmax"
+    ),
+    "fmod": Function(division.fmod, EXACT, whole=division.integer_fmod, ufunc="fmod"),
+    "remainder": Function(
+        division.remainder, ROUNDED, whole=division.integer_remainder, alias="mod", ufunc="remainder"
+    ),
+    "floor_divide": Function(
+        division.floor_divide, FOUR_ULP, whole=division.integer_floor_divide, ufunc="floor_divide"
+    ),
+    # The functions that take only integers.
+    "bitwise_and": _logic(operator.and_, ufunc="bitwise_and"),
+    "bitwise_or": _logic(operator.or_, ufunc="bitwise_or"),
+    "bitwise_xor": _logic(operator.xor, ufunc="bitwise_xor"),
+    "left_shift": Function(
+        None, EXACT, whole=bitwise.left_shift, own_type=True, counts=True, ufunc="left_shift"
+    ),
+    "right_shift": Function(None, EXACT, whole=bitwise.right_shift, counts=True, ufunc="right_shift"),
+    "gcd": Function(None, EXACT, whole=division.gcd, ufunc="gcd"),
+    "lcm": Function(None, EXACT, whole=division.lcm, ufunc="lcm"),
 }
-# fmt: on
 
 
-def spellings(table: Mapping[str, Function]) -> dict[str, str]:
-    """The function's own name, by each name that it goes by."""
-    return {spelling: name for name, row in table.items() for spelling in (name, row.alias) if spelling}
+def _spellings(table: Mapping[str, Function]) -> dict[str, str]:
+    """Return a map from each name and alias in a table to the function's name."""
+    return {spelling: name for name, entry in table.items() for spelling in (name, entry.alias) if spelling}
 
 
-def unary_name(name: Any) -> str:
-    if isinstance(name, str) and (name in UNARY or name in spellings(UNARY)):
-        return name if name in UNARY else spellings(UNARY)[name]
-    raise InvalidArguments(
-        f"unknown eltwise name {name!r}; the functions are {' '.join(sorted(spellings(UNARY)))}"
-    )
+def unary_name(name: object) -> str:
+    """Return the key in `UNARY` for a user's name or alias, or raise if there is no such function."""
+    if isinstance(name, str) and name in UNARY:
+        return name
+    spellings = _spellings(UNARY)
+    if isinstance(name, str) and name in spellings:
+        return spellings[name]
+    raise InvalidArguments(f"unknown eltwise name {name!r}; the functions are {' '.join(sorted(spellings))}")
 
 
-def binary_name(name: Any) -> str:
-    if isinstance(name, str) and (name in BINARY or name in spellings(BINARY)):
-        return name if name in BINARY else spellings(BINARY)[name]
-    raise InvalidArguments(f"unknown binary name {name!r}; the operations are {' '.join(spellings(BINARY))}")
+def binary_name(name: object) -> str:
+    """Return the key in `BINARY` for a user's name or alias, or raise if there is no such function."""
+    if isinstance(name, str) and name in BINARY:
+        return name
+    spellings = _spellings(BINARY)
+    if isinstance(name, str) and name in spellings:
+        return spellings[name]
+    raise InvalidArguments(f"unknown binary name {name!r}; the operations are {' '.join(spellings)}")
 
 
-def parameters(name: str, alpha: Any, beta: Any) -> tuple[Any, Any]:
-    """alpha and beta, or None for each that the function does not take. As in oneDNN, those may be 0."""
+def parameters(name: str, alpha: _T, beta: _T) -> tuple[_T | None, _T | None]:
+    """Return alpha and beta, with None for each that a unary function does not take.
+
+    It is an error to give such a parameter, unless it is 0, which oneDNN allows too.
+    """
     count = len(UNARY[unary_name(name)].defaults)
     for label, value in (("alpha", alpha), ("beta", beta))[count:]:
         if value is not None and not (isinstance(value, int | float) and value == 0):
             raise InvalidArguments(f"{name} takes no {label}")
-    return alpha if count > 0 else None, beta if count > 1 else None
+    return (alpha if count > 0 else None), (beta if count > 1 else None)
 
 
-def check_backward(name: str, from_dst: bool, alpha: Any) -> Any:
-    """`alpha`, if the gradient can be known with it."""
-    row = UNARY[unary_name(name)]
-    if row.slope is None:
+def check_backward(name: str, from_dst: bool, alpha: _T) -> _T:
+    """Return `alpha`, or raise if the gradient cannot be found from the source, or `from_dst` the result."""
+    entry = UNARY[unary_name(name)]
+    if entry.slope is None:
         raise InvalidArguments(f"{name} has no gradient")
-    if from_dst and row.slope_from_dst is None:
-        able = " ".join(known for known, other in UNARY.items() if other.slope_from_dst)
-        raise InvalidArguments(f"the gradient of {name} needs src; dst is enough only for {able}")
-    if from_dst and row.keeps_sign and isinstance(alpha, int | float) and alpha < 0:
+    if from_dst and entry.slope_from_dst is None:
+        names = " ".join(other for other in UNARY if UNARY[other].slope_from_dst)
+        raise InvalidArguments(f"the gradient of {name} needs src; dst is enough only for {names}")
+    if from_dst and entry.keeps_sign and isinstance(alpha, int | float) and alpha < 0:
         raise InvalidArguments(f"with a negative alpha, the gradient of {name} needs src, not dst")
     return alpha

@@ -1,9 +1,10 @@
-"""Polynomials P, by register and with the constant term first. z stands for r**2.
+"""The coefficients of the polynomials that approximate functions, with the constant term first.
 
-Each is minimax for the relative error of its whole formula, which is at most about half a unit.
+The comment above each gives the formula in which the polynomial P is used. There z stands for r**2. Each is
+minimax for the relative error of its whole formula, which is at most about half a unit in the last place.
 """
 
-Fit = dict[str, tuple[float, ...]]
+Fit = dict[str, tuple[float, ...]]  # a polynomial for each register type
 
 # fmt: off
 # sin(r) = r + r * z * P(z), for |r| <= 0.792, a little over pi / 4.
@@ -12,13 +13,13 @@ SIN: Fit = {
     "f64": (-0.16666666666666627, 0.008333333333321128, -0.00019841269828771768, 2.7557313330008235e-06,
             -2.5050701048105454e-08, 1.5893464378839185e-10),
 }
-# cos(r) = 1 + z * P(z), likewise.
+# cos(r) = 1 + z * P(z), on the same interval.
 COS: Fit = {
     "f32": (-0.5, 0.041666646, -0.00138873, 2.443053e-05),
     "f64": (-0.5, 0.04166666666666659, -0.0013888888888872071, 2.4801587288175267e-05,
             -2.7557313970307555e-07, 2.0875670946524403e-09, -1.1356924334063057e-11),
 }
-# tan(r) = r + r * z * P(z), likewise.
+# tan(r) = r + r * z * P(z), on the same interval.
 TAN: Fit = {
     "f32": (0.33333135, 0.13339385, 0.053362027, 0.024608191, 0.0028310653, 0.0095581105),
     "f64": (0.33333333333332604, 0.13333333333438252, 0.053968253915473115, 0.021869489875135106,
@@ -49,7 +50,7 @@ SINH: Fit = {
     "f64": (0.16666666666666677, 0.008333333333321372, 0.00019841269886882533, 2.7557243355696597e-06,
             2.5109363816032087e-08),
 }
-# cosh(r) = 1 + z * P(z), likewise.
+# cosh(r) = 1 + z * P(z), on the same interval.
 COSH: Fit = {
     "f32": (0.5, 0.04166646, 0.0013935453),
     "f64": (0.5000000000000012, 0.041666666666519206, 0.0013888888946144153, 2.4801490746851957e-05,

@@ -1,4 +1,8 @@
-"""Division that leaves a whole quotient and an exact remainder, and the divisors that integers share."""
+"""Division with an integer quotient and an exact remainder, of floats and of integers; and gcd and lcm.
+
+`fmod` has the sign of the dividend. `remainder` has the sign of the divisor, and goes with `floor_divide`.
+For -7 and 2 they give -1, 1 and -4.
+"""
 
 from __future__ import annotations
 
@@ -8,191 +12,250 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ....memory.dtypes import BOOL, DataType
-from .. import arithmetic
-from ..arithmetic import Wide, low_bits, multiply, register_of, unsigned, within, wrapped
-from ..elements import Element, integer, register_for
+from ..arithmetic import multiply
+from ..elements import S64_MAX, Element, integer, register_for
 from ..expression import Value, at_least, bits_of, branch, fma, rarely, select
-from .maths import PRECISIONS, copy_sign, floor, with_sign
+from ..integers import (
+    SignMagnitude,
+    from_bits,
+    low_bits,
+    magnitude_of,
+    narrowest_register,
+    unsigned_quotient,
+    wrapped,
+)
+from .maths import FLOAT_FIELDS, copy_sign, flip_sign, floor
 from .representation import frexp
 
 
-def _nearest(a: Value, b: Value) -> tuple[Value, Value]:
-    """(q, r) such that |a| = q * |b| + r and |r| < |b|. They are exact while floats hold every integer."""
+def _divide_to_nearest(a: Value, b: Value) -> tuple[Value, Value]:
+    """Return (q, r) such that |a| = q * |b| + r, for an integer q and |r| < |b|. So r may be negative.
+
+    Both are exact as long as the type holds every integer up to q.
+    """
     x, y = abs(a), abs(b)
     quotient = (x / y).op("rint")
     return quotient, select(quotient.eq(0.0), x, fma(-quotient, y, x))  # b may be infinite
 
 
 def _long_fmod(a: Value, b: Value) -> Value:
-    """For finite b. Each step divides by b times the power of two that leaves a mantissa's worth to find."""
-    mantissa, bias, *_ = PRECISIONS[a.type]
+    """Return fmod for a quotient of any size and a finite b, by long division.
+
+    Each step divides by b times a power of two, which is chosen so that the step's quotient just fits a
+    mantissa. There are enough steps to get from the largest exponent to the least.
+    """
+    mantissa_bits, bias = FLOAT_FIELDS[a.type]
     rest, y = abs(a), abs(b)
-    digits = frexp(y)[0] * 2.0 ** (1 - mantissa)
-    for _ in range((2 * bias + mantissa) // mantissa + 1):
-        divisor = at_least((rest.recast() & a.like(math.inf).recast()).recast() * digits, y)
+    y_mantissa, _ = frexp(y)
+    relative_divisor = y_mantissa * 2.0 ** (1 - mantissa_bits)
+    for _step in range((2 * bias + mantissa_bits) // mantissa_bits + 1):
+        leading_power = (rest.recast() & a.like(math.inf).recast()).recast()  # the exponent of `rest` alone
+        divisor = at_least(leading_power * relative_divisor, y)
         rest = fma(-(rest / divisor).op("rint"), divisor, rest)
-    return with_sign(select(rest < 0.0, rest + y, rest), a.recast())
+    return flip_sign(select(rest < 0.0, rest + y, rest), a.recast())
 
 
 def fmod(a: Value, b: Value) -> Value:
-    quotient, rest = _nearest(a, b)
-    usual = with_sign(select(rest < 0.0, rest + abs(b), rest), a.recast())
-    return rarely(quotient >= 2.0 ** (PRECISIONS[a.type].mantissa + 1), _long_fmod, [a, b], usual)
+    quotient, rest = _divide_to_nearest(a, b)
+    usual = flip_sign(select(rest < 0.0, rest + abs(b), rest), a.recast())
+    is_inexact = quotient >= 2.0 ** (FLOAT_FIELDS[a.type].mantissa_bits + 1)
+    return rarely(is_inexact, _long_fmod, [a, b], usual)
 
 
-def _opposite(a: Value, b: Value) -> Value:
+def _signs_differ(a: Value, b: Value) -> Value:
     return (a.recast() ^ b.recast()) < 0
 
 
 def remainder(a: Value, b: Value) -> Value:
     rest = abs(fmod(a, b))
-    return copy_sign(select(_opposite(a, b) & (rest > 0.0), abs(b) - rest, rest), b)
+    return copy_sign(select(_signs_differ(a, b) & (rest > 0.0), abs(b) - rest, rest), b)
 
 
 def _long_floor_divide(a: Value, b: Value) -> Value:
-    """NumPy's steps, whose roundings show in a large quotient."""
+    """Return a // b by NumPy's own steps, whose roundings show in a large quotient."""
     rest = _long_fmod(a, b)
     quotient = (a - rest) / b
-    quotient = select(_opposite(a, b) & ~rest.eq(0.0), quotient - 1.0, quotient)
-    below = floor(quotient)
-    return select(b.eq(0.0), a / b, select(quotient - below > 0.5, below + 1.0, below))
+    quotient = select(_signs_differ(a, b) & ~rest.eq(0.0), quotient - 1.0, quotient)
+    floored = floor(quotient)
+    return select(b.eq(0.0), a / b, select(quotient - floored > 0.5, floored + 1.0, floored))
 
 
 def floor_divide(a: Value, b: Value) -> Value:
-    """While the quotient has two bits to spare, NumPy's steps give the true floor."""
-    quotient, rest = _nearest(a, b)
-    up, down = select(rest > 0.0, quotient + 1.0, quotient), select(rest < 0.0, quotient - 1.0, quotient)
-    usual = select(_opposite(a, b), -up, down)
-    return rarely(quotient >= 2.0 ** (PRECISIONS[a.type].mantissa - 2), _long_floor_divide, [a, b], usual)
+    """Return a // b as NumPy does. That is the true floor as long as the quotient has two bits to spare."""
+    quotient, rest = _divide_to_nearest(a, b)
+    rounded_up = select(rest > 0.0, quotient + 1.0, quotient)
+    rounded_down = select(rest < 0.0, quotient - 1.0, quotient)
+    usual = select(_signs_differ(a, b), -rounded_up, rounded_down)
+    is_large = quotient >= 2.0 ** (FLOAT_FIELDS[a.type].mantissa_bits - 2)
+    return rarely(is_large, _long_floor_divide, [a, b], usual)
 
 
-class _Signed(NamedTuple):
-    """An integer as a magnitude, and whether it is negative: None if it cannot be."""
+class _NarrowSignMagnitude(NamedTuple):
+    """An integer as a sign and a magnitude. Unlike a `SignMagnitude`, it may be in an i32, or lack a sign."""
 
     magnitude: Value
-    negative: Value | None
+    negative: Value | None  # None if the integer is never negative
 
     @staticmethod
-    def of(n: Element, register: str) -> _Signed:
+    def of(n: Element, register: str) -> _NarrowSignMagnitude:
         value = low_bits(n, register)
-        return _Signed(abs(value), value < 0) if n.low < 0 else _Signed(value, None)
+        return _NarrowSignMagnitude(abs(value), value < 0) if n.low < 0 else _NarrowSignMagnitude(value, None)
 
     def to(self, low: int, high: int, dtype: DataType, wrap: bool) -> Element:
-        """It lies in [low, high]."""
-        magnitude, negative = self
+        """Return the integer, which must lie in [low, high], wrapped or saturated to `dtype`."""
+        value, negative = self
         if negative is not None:
             if register_for(low, high) == "i64" and (dtype.bits > 32 or not wrap):
-                magnitude = magnitude.resized("i64")
-            if not wrap and (high >> 63 or low < -(1 << 63)):
-                return Wide(negative, magnitude, wrap).to(dtype)
-            magnitude = select(negative, -magnitude, magnitude)
-        return wrapped(magnitude, dtype, low < 0) if wrap else within(magnitude, low, high).to(dtype)
+                value = value.resized("i64")
+            if not wrap and (high > S64_MAX or low < -(1 << 63)):
+                return SignMagnitude(negative, value).to(dtype)
+            value = select(negative, -value, value)
+        return wrapped(value, dtype, signed=low < 0) if wrap else from_bits(value, low, high).to(dtype)
 
 
-def _magnitudes(a: Element, b: Element) -> tuple[_Signed, _Signed]:
-    register = max(register_of(n.low, n.high) for n in (a, b))
-    return _Signed.of(a, register), _Signed.of(b, register)
+def _common_register(a: Element, b: Element) -> str:
+    return max(narrowest_register(a.low, a.high), narrowest_register(b.low, b.high), key=bits_of)
 
 
-class _Division(NamedTuple):
-    """Of two integers' magnitudes. A divisor of zero leaves zeros."""
+def _signs_and_magnitudes(a: Element, b: Element) -> tuple[_NarrowSignMagnitude, _NarrowSignMagnitude]:
+    register = _common_register(a, b)
+    return _NarrowSignMagnitude.of(a, register), _NarrowSignMagnitude.of(b, register)
 
-    dividend: _Signed
-    divisor: _Signed
+
+class _MagnitudeDivision(NamedTuple):
+    """The division of one integer's magnitude by another's. For a zero divisor, both results are 0."""
+
+    dividend: _NarrowSignMagnitude
+    divisor: _NarrowSignMagnitude
     quotient: Value
-    rest: Value
+    remainder: Value
 
     @staticmethod
-    def of(a: Element, b: Element) -> _Division:
-        x, y = _magnitudes(a, b)
+    def of(a: Element, b: Element) -> _MagnitudeDivision:
+        x, y = _signs_and_magnitudes(a, b)
         by_zero = y.magnitude.eq(0)
         n, d = select(by_zero, 0, x.magnitude), select(by_zero, 1, y.magnitude)
-        whole = arithmetic.quotient(n, d, a.reach)
-        return _Division(x, y, whole, n - whole * d)
+        quotient = unsigned_quotient(n, d, a.max_magnitude)
+        return _MagnitudeDivision(x, y, quotient, n - quotient * d)
 
-    @property
-    def opposite(self) -> Value | None:
+    def signs_differ(self) -> Value | None:
+        """Return whether just one of the operands is negative, or None if neither can be."""
         a, b = self.dividend.negative, self.divisor.negative
-        return b if a is None else a if b is None else a ^ b
+        if a is None:
+            return b
+        return a if b is None else a ^ b
 
 
-def _by_positive(a: Element, b: Element) -> tuple[Element, Element]:
-    """The floored quotient and the remainder, if b is positive. For a negative a, a // b is ~(~a // b)."""
-    register = _magnitudes(a, b)[0].magnitude.type
+def _divmod_by_positive(a: Element, b: Element) -> tuple[Element, Element]:
+    """Return the floored quotient and the remainder, which are right only where b is positive.
+
+    For a negative a, a // b is ~(~a // b), and ~a is not negative. So -7 // 2 is ~(6 // 2), which is -4.
+    """
+    register = _common_register(a, b)
     n, d = low_bits(a, register), low_bits(b, register)
-    sign = n.ashr(bits_of(register) - 1) if a.low < 0 else n.like(0)
-    whole = arithmetic.quotient(n ^ sign, select(d.eq(0), 1, d), a.reach) ^ sign
-    return within(whole, min(a.low, 0), max(a.high, 0)), within(n - whole * d, 0, max(b.high - 1, 0))
+    sign = n.ashr(bits_of(register) - 1) if a.low < 0 else n.like(0)  # all ones for a negative n
+    quotient = unsigned_quotient(n ^ sign, select(d.eq(0), 1, d), a.max_magnitude) ^ sign
+    return (
+        from_bits(quotient, min(a.low, 0), max(a.high, 0)),
+        from_bits(n - quotient * d, 0, max(b.high - 1, 0)),
+    )
 
 
-def _either(b: Element, general: Element, usual: Element, wrap: bool) -> Element:
-    """A divisor that is a number is nearly always positive, which spares most of the work on signs."""
-    if not b.value.builder.is_uniform(b.value) or general.dtype is BOOL:
+def _with_positive_path(divisor: Element, general: Element, if_positive: Element, wrap: bool) -> Element:
+    """Return `general`, but let a kernel compute `if_positive` in its place for a positive, uniform divisor.
+
+    A divisor that is a Python number is nearly always positive, which spares most of the work on signs.
+    """
+    dtype = general.dtype
+    if not divisor.value.builder.is_uniform(divisor.value) or dtype is BOOL:
         return general
-    usual = wrapped(usual.value, general.dtype) if wrap else usual.to(general.dtype)
+    usual = wrapped(if_positive.value, dtype) if wrap else if_positive.to(dtype)
     low, high = min(general.low, usual.low), max(general.high, usual.high)
-    values = (each.value.resized(register_for(low, high), signed=True) for each in (general, usual))
-    return integer(branch(b.value <= 0, *values), low, high, general.dtype)
+    register = register_for(low, high)
+    result = branch(
+        divisor.value <= 0,
+        general.value.resized(register, signed=True),
+        usual.value.resized(register, signed=True),
+    )
+    return integer(result, low, high, dtype)
 
 
-def whole_floor_divide(a: Element, b: Element, dtype: DataType, wrap: bool) -> Element:
-    division = _Division.of(a, b)
-    quotient, opposite = division.quotient, division.opposite
-    if opposite is not None:
-        quotient = select(opposite & ~division.rest.eq(0), quotient + 1, quotient)
-    ends = [0, a.low, a.high, *([-a.low, -a.high] if b.low < 0 else [])]
-    general = _Signed(quotient, opposite).to(min(ends), max(ends), dtype, wrap)
-    return _either(b, general, _by_positive(a, b)[0], wrap)
+def integer_floor_divide(a: Element, b: Element, dtype: DataType, wrap: bool) -> Element:
+    division = _MagnitudeDivision.of(a, b)
+    quotient, negative = division.quotient, division.signs_differ()
+    if negative is not None:
+        quotient = select(negative & ~division.remainder.eq(0), quotient + 1, quotient)
+    extremes = [0, a.low, a.high]
+    if b.low < 0:
+        extremes += [-a.low, -a.high]
+    general = _NarrowSignMagnitude(quotient, negative).to(min(extremes), max(extremes), dtype, wrap)
+    if_positive, _ = _divmod_by_positive(a, b)
+    return _with_positive_path(b, general, if_positive, wrap)
 
 
-def whole_remainder(a: Element, b: Element, dtype: DataType, wrap: bool) -> Element:
-    division = _Division.of(a, b)
-    rest, opposite = division.rest, division.opposite
-    if opposite is not None:
-        rest = select(opposite & ~rest.eq(0), division.divisor.magnitude - rest, rest)
-    general = _Signed(rest, division.divisor.negative).to(min(b.low + 1, 0), max(b.high - 1, 0), dtype, wrap)
-    return _either(b, general, _by_positive(a, b)[1], wrap)
+def integer_remainder(a: Element, b: Element, dtype: DataType, wrap: bool) -> Element:
+    division = _MagnitudeDivision.of(a, b)
+    rest, signs_differ = division.remainder, division.signs_differ()
+    if signs_differ is not None:
+        rest = select(signs_differ & ~rest.eq(0), division.divisor.magnitude - rest, rest)
+    low, high = min(b.low + 1, 0), max(b.high - 1, 0)
+    general = _NarrowSignMagnitude(rest, division.divisor.negative).to(low, high, dtype, wrap)
+    _, if_positive = _divmod_by_positive(a, b)
+    return _with_positive_path(b, general, if_positive, wrap)
 
 
-def whole_fmod(a: Element, b: Element, dtype: DataType, wrap: bool) -> Element:
-    division, most = _Division.of(a, b), max(b.reach - 1, 0)
-    low, high = max(min(a.low, 0), -most), min(max(a.high, 0), most)
-    return _Signed(division.rest, division.dividend.negative).to(low, high, dtype, wrap)
+def integer_fmod(a: Element, b: Element, dtype: DataType, wrap: bool) -> Element:
+    division = _MagnitudeDivision.of(a, b)
+    largest = max(b.max_magnitude - 1, 0)
+    low, high = max(min(a.low, 0), -largest), min(max(a.high, 0), largest)
+    return _NarrowSignMagnitude(division.remainder, division.dividend.negative).to(low, high, dtype, wrap)
 
 
 def _trailing_zeros(n: Value) -> Value:
-    """The exponent of its lowest one, as a float. Zero gives some count that is safe to shift by."""
-    exponent = (n & -n).op("uitofp", "f32").recast() >> 23
-    return (exponent - 127 & bits_of(n.type) - 1).resized(n.type)
+    """Return the number of zeros below n's lowest one. For 0, it is some count that is safe to shift by.
+
+    That number is the exponent of n & -n, converted to a float.
+    """
+    biased_exponent = (n & -n).op("uitofp", "f32").recast() >> 23
+    return ((biased_exponent - 127) & (bits_of(n.type) - 1)).resized(n.type)
 
 
 @functools.cache
 def _binary_gcd(bits: int) -> Callable[[Value, Value], Value]:
-    """Stein's method, for numbers of so many bits. Each step at least halves the sum of two odd numbers."""
+    """Return Stein's algorithm for two positive integers of up to `bits` bits, unrolled.
+
+    Each step at least halves the sum of two odd numbers, and changes nothing once they are equal.
+    """
 
     def routine(a: Value, b: Value) -> Value:
-        shared = _trailing_zeros(a | b)
+        shared_zeros = _trailing_zeros(a | b)
         a, b = a >> _trailing_zeros(a), b >> _trailing_zeros(b)
         for _ in range(bits - 1):
-            less = a.ult(b)
-            gap, b = select(less, b - a, a - b), select(less, a, b)
+            a_is_less = a.ult(b)
+            gap = select(a_is_less, b - a, a - b)
+            b = select(a_is_less, a, b)
             a = select(gap.eq(0), b, gap >> _trailing_zeros(gap))
-        return b << shared
+        return b << shared_zeros
 
-    routine.__name__ = f"gcd{bits}"
+    routine.__name__ = f"gcd{bits}"  # which names the subroutine
     return routine
 
 
-def _gcd(a: Element, b: Element) -> Value:
-    (x, _), (y, _) = _magnitudes(a, b)
-    bits = next(bits for bits in (8, 16, 32, 64) if not max(a.reach, b.reach) >> bits)
+def _unsigned_gcd(a: Element, b: Element) -> Value:
+    (x, _), (y, _) = _signs_and_magnitudes(a, b)
+    largest = max(a.max_magnitude, b.max_magnitude)
+    bits = next(bits for bits in (8, 16, 32, 64) if largest < 1 << bits)
+    # This case is not rare, but as a subroutine its long code is in a kernel only once.
     return rarely(~(x.eq(0) | y.eq(0)), _binary_gcd(bits), [x, y], x | y)
 
 
 def gcd(a: Element, b: Element, dtype: DataType, wrap: bool) -> Element:
-    return _Signed(_gcd(a, b), None).to(0, max(a.reach, b.reach), dtype, wrap)
+    largest = max(a.max_magnitude, b.max_magnitude)
+    return _NarrowSignMagnitude(_unsigned_gcd(a, b), None).to(0, largest, dtype, wrap)
 
 
 def lcm(a: Element, b: Element, dtype: DataType, wrap: bool) -> Element:
-    share = _Division.of(a, within(_gcd(a, b), 0, max(a.reach, b.reach))).quotient
-    return multiply(within(share, 0, a.reach), unsigned(b), dtype, wrap)
+    """Return |a| / gcd(a, b) * |b|."""
+    divisor = from_bits(_unsigned_gcd(a, b), 0, max(a.max_magnitude, b.max_magnitude))
+    cofactor = from_bits(_MagnitudeDivision.of(a, divisor).quotient, 0, a.max_magnitude)
+    return multiply(cofactor, magnitude_of(b), dtype, wrap)

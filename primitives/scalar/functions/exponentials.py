@@ -1,115 +1,115 @@
-"""The relatives of exp and log over their whole range, the hyperbolic functions among them."""
+"""The exponential function and its relatives.
+
+Each writes x as k * ln(2) + r, for an integer k and |r| <= ln(2) / 2. Then exp(x) = 2**k * exp(r), where
+exp(r) is a polynomial and 2**k is made from the bits of k. For x = 5, k is 7 and r is 0.148.
+"""
 
 from __future__ import annotations
 
 import math
 
-from ..expression import Value, at_least, at_most, fma, select
-from . import coefficients, maths
-from .maths import LOG2_E, PRECISIONS, copy_sign, odd_series, polynomial, power_of_two
+from ..expression import Value, at_least, at_most, clamp, fma, select
+from . import coefficients
+from .maths import FLOAT_FIELDS, polynomial, power_of_two, round_to_integer, times_power_of_two
+
+LOG2_E = 1 / math.log(2)
+# ln(2) as the sum of two floats. The first has so few bits that its product with an exponent is exact.
+LN2_PARTS = {
+    "f32": (0.693359375, math.log(2) - 0.693359375),
+    "f64": (0.6931471803691238, 1.9082149292705877e-10),
+}
+# The arguments just past those at which exp underflows to zero, and at which it overflows.
+_EXP_LIMITS = {"f32": (-104.0, 89.0), "f64": (-746.0, 710.0)}
+# exp(r) - 1 = r + r**2 * P(r), for |r| <= ln(2) / 2. P is minimax in f32, and Taylor's series in f64.
+_EXPM1: coefficients.Fit = {
+    "f32": (0.499999981, 0.166665432, 0.0416672018, 0.00836658033, 0.00138825098),
+    "f64": tuple(1 / math.factorial(n) for n in range(2, 14)),
+}
+_BOOST_EXPONENTS = {"f32": 32, "f64": 61}  # the bits of the mantissa, and nine more
+EXPM1_LIMIT = 80.0  # of the argument of `bounded_expm1`; below minus this, expm1 has long been -1
 
 
-def split_exp2(x: Value) -> tuple[Value, Value]:
-    """(2**r, k) such that x = k + r."""
-    whole, exponent = maths.split_integer(x)
-    r = x - whole
-    return fma(polynomial(r, coefficients.EXP2[x.type]), r, 1.0), exponent
+def reduce_by_ln2(x: Value) -> tuple[Value, Value]:
+    """Return (r, k) such that x = k * ln(2) + r, with k as an integer."""
+    ln2_high, ln2_low = LN2_PARTS[x.type]
+    float_k, k = round_to_integer(x, LOG2_E)
+    return fma(float_k, -ln2_low, fma(float_k, -ln2_high, x)), k
 
 
-def exp2(x: Value) -> Value:
-    mantissa, bias, *_ = PRECISIONS[x.type]
-    return maths.scaled(*split_exp2(at_most(at_least(x, -2.0 - bias - mantissa), bias + 1.0)))
+def split_exp(x: Value, correction: Value | None = None) -> tuple[Value, Value]:
+    """Return (exp(r) - 1, k) such that x + correction = k * ln(2) + r."""
+    r, exponent = reduce_by_ln2(x)
+    if correction is not None:
+        r = r + correction
+    return fma(polynomial(r, _EXPM1[x.type]), r * r, r), exponent
 
 
-def _unless_tiny(x: Value, result: Value) -> Value:
-    """x itself where a function that starts as x cannot be told from it, which keeps -0 and subnormals."""
+def exp(x: Value, correction: Value | None = None) -> Value:
+    """Return exp(x + correction), where the correction is what x has lost to rounding."""
+    fraction, exponent = split_exp(clamp(x, *_EXP_LIMITS[x.type]), correction)
+    return times_power_of_two(fraction + 1.0, exponent)
+
+
+def exp_boost(type: str) -> float:
+    """Return the power of two by which `boosted_exp` multiplies its result."""
+    return 2.0 ** _BOOST_EXPONENTS[type]
+
+
+def boosted_exp(x: Value) -> Value:
+    """Return exp(x) * exp_boost(x.type), for x <= 0.
+
+    That is a normal float wherever exp(x) is not 0, so it takes one scaling by a power of two, and not two.
+    """
+    boost = _BOOST_EXPONENTS[x.type]
+    lowest = -(FLOAT_FIELDS[x.type].bias + boost) * math.log(2)  # here the scale has the bits of 0.0
+    fraction, exponent = split_exp(at_least(x, lowest))
+    scale = power_of_two(exponent + boost)
+    return fma(fraction, scale, scale)
+
+
+def bounded_expm1(x: Value) -> Value:
+    """Return exp(x) - 1 for |x| <= EXPM1_LIMIT, in fewer steps than `expm1`."""
+    fraction, exponent = split_exp(x)
+    scale = power_of_two(exponent)
+    return fma(fraction, scale, scale - 1.0)
+
+
+def unless_tiny(x: Value, result: Value) -> Value:
+    """Return `result`, or x if that is tiny. A function that starts as x thus keeps -0 and subnormals."""
     return select(abs(x) < 2.0**-60, x, result)
 
 
 def expm1(x: Value) -> Value:
-    fraction, exponent = maths.split_exp(at_most(at_least(x, -80.0), PRECISIONS[x.type].exp_range[1]))
-    half = power_of_two(exponent - 1)  # the whole may overflow where the result does not
-    return _unless_tiny(x, fma(fraction, half, half - 0.5) * 2.0)
+    fraction, exponent = split_exp(clamp(x, -EXPM1_LIMIT, _EXP_LIMITS[x.type][1]))
+    half_scale = power_of_two(exponent - 1)  # 2**exponent may overflow where the result does not
+    return unless_tiny(x, fma(fraction, half_scale, half_scale - 0.5) * 2.0)
 
 
-def _log1p(x: Value, doubled: Value | None = None) -> Value:
-    """log(1 + x) for finite x over -1, plus log(2) where `doubled`.
-
-    1 + x = (1 + f) * 2**k. The rounded sum gives only k; f is x / 2**k + (1 / 2**k - 1), which loses nothing.
-    """
-    precision = PRECISIONS[x.type]
-    exponent = ((x + 1.0).recast() - precision.sqrt_half).ashr(precision.mantissa)
-    shrunk, four = ((each.recast() - (exponent << precision.mantissa)).recast() for each in (x, x.like(4.0)))
-    f, k = shrunk + fma(four, 0.25, -1.0), exponent.resized("i32").op("sitofp", x.type)
-    if doubled is not None:
-        k = select(doubled, k + 1.0, k)
-    if x.type == "f32":
-        small = polynomial(f, maths.LOG1P_F32) * (f * f)
-    else:  # log(1 + f) = 2 * atanh(s), and 2s = f - sf
-        s = f / (f + 2.0)
-        small = s * fma(polynomial(s * s, [2 * c for c in coefficients.ATANH["f64"]]), s * s, -f)
-    return fma(k, precision.ln2_high, fma(k, precision.ln2_low, small) + f)
+def split_exp2(x: Value) -> tuple[Value, Value]:
+    """Return (2**r, k) such that x = k + r, with k as an integer and |r| <= 1/2."""
+    float_k, k = round_to_integer(x)
+    r = x - float_k
+    return fma(polynomial(r, coefficients.EXP2[x.type]), r, 1.0), k
 
 
-def log1p(x: Value) -> Value:
-    return select(x.eq(0.0), x, maths.within_domain(x + 1.0, _log1p(x)))
+def exp2(x: Value) -> Value:
+    mantissa_bits, bias = FLOAT_FIELDS[x.type]
+    underflow, overflow = -2.0 - bias - mantissa_bits, bias + 1.0
+    return times_power_of_two(*split_exp2(clamp(x, underflow, overflow)))
 
 
-def _gap(a: Value, b: Value) -> Value:
-    return select(a.eq(b), 0.0, -abs(a - b))  # an infinity is no distance from itself
+def logistic(x: Value) -> Value:
+    """Return 1 / (1 + exp(-x)), by way of an exponential that cannot overflow."""
+    small = exp(-abs(x))
+    return select(x < 0.0, small, 1.0) / (small + 1.0)
 
 
-def logaddexp(a: Value, b: Value) -> Value:
-    return at_least(a, b) + maths.log1p(maths.exp(_gap(a, b)))
+def logistic_slope(x: Value) -> Value:
+    small = exp(-abs(x))
+    return small / ((small + 1.0) * (small + 1.0))
 
 
-def logaddexp2(a: Value, b: Value) -> Value:
-    return at_least(a, b) + maths.log1p(exp2(_gap(a, b))) * LOG2_E
-
-
-def _hyperbolic(x: Value) -> tuple[Value, Value]:
-    """sinh and cosh of |x| = k * ln(2) + r, by the formulas for a sum of angles, which need no division."""
-    r, k = maths.split_octaves(at_most(abs(x), (PRECISIONS[x.type].bias + 2.25) * math.log(2)))
-    z = r * r
-    odd, even = odd_series(r, z, coefficients.SINH), polynomial(z, coefficients.COSH[x.type]) * z
-    # Halves of sinh and cosh of k * ln(2), as the wholes may overflow where the result does not.
-    up, down = power_of_two(k - 2), power_of_two(-2 - at_most(k, 60))
-    sine, cosine = up - down, up + down
-    return (fma(cosine, odd, sine * even) + sine) * 2.0, (fma(sine, odd, cosine * even) + cosine) * 2.0
-
-
-def sinh(x: Value) -> Value:
-    return _unless_tiny(x, copy_sign(_hyperbolic(x)[0], x))
-
-
-def cosh(x: Value) -> Value:
-    return _hyperbolic(x)[1]
-
-
-def _is_huge(a: Value) -> Value:
-    """Whether 1 is lost beside it. Its square is finite until then."""
-    return a > 2.0 ** (PRECISIONS[a.type].mantissa + 5)
-
-
-def asinh(x: Value) -> Value:
-    """log1p(a + w), where w = sqrt(1 + a**2) - 1."""
-    a = abs(x)
-    root = fma(a, a, 1.0).op("sqrt")
-    w = root - 1.0
-    # A step of Newton's restores what w lost. It is so small that a negated exponent will do for 0.5 / root.
-    slope = (x.like(0.5).recast() + x.like(1.0).recast() - root.recast()).recast()
-    w = fma(fma(-w, w, fma(a, a, -2.0 * w)), slope, w)
-    result = _log1p(select(_is_huge(a), a, a + w), _is_huge(a))
-    return select(a < math.inf, copy_sign(result, x), x)
-
-
-def acosh(x: Value) -> Value:
-    t = x - 1.0
-    result = _log1p(select(_is_huge(x), x, t + fma(t, t, t + t).op("sqrt")), _is_huge(x))
-    return select(x >= 1.0, select(x < math.inf, result, x), math.nan)
-
-
-def atanh(x: Value) -> Value:
-    a = abs(x)
-    result = select(a < 1.0, 0.5 * _log1p((a + a) / (1.0 - a)), select(a.eq(1.0), x.like(math.inf), math.nan))
-    return copy_sign(result, x)
+def times_logistic(x: Value, z: Value) -> Value:
+    """Return x / (1 + exp(-z)), or 0 where exp overflows. In f32 it is quick, and loses |z| ULP for z < 0."""
+    exponential = at_most(z * -LOG2_E, 128.0).op("exp2") if z.type == "f32" else exp(-z)
+    return select(exponential.eq(math.inf), 0.0, x / (exponential + 1.0))

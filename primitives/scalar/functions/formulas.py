@@ -1,67 +1,75 @@
-"""The pointwise steps of softmax and of dynamic quantisation."""
+"""The pointwise steps of softmax and of dynamic quantisation.
+
+Softmax is `weight(x, peak) * share(total)`. The peak is the greatest element of the row, and the total is the
+sum of the row's weights.
+"""
 
 from __future__ import annotations
 
 import math
 
 from ....memory.dtypes import BF16, E8M0, F32, F64, DataType
-from ..composites import FORMATS
-from ..elements import Element, floating, largest_finite, stored
-from ..expression import Value, at_least, at_most, fma, select
-from . import maths
+from ..elements import Element, floating, largest_finite, least_positive, stored
+from ..expression import Value, at_most, clamp, fma, select
+from .exponentials import LOG2_E, boosted_exp
+
+_LEAST_NORMAL_F32 = 2.0**-126
 
 
-def below_peak(x: Value, peak: Value) -> Value:
+def _minus_peak(x: Value, peak: Value) -> Value:
     return select(x.eq(peak), 0.0, x - peak)  # an infinite peak is no distance from itself
 
 
 def weight(x: Value, peak: Value) -> Value:
-    """exp(x - peak), times a power of two that the share takes out again."""
-    return maths.raised_exp(below_peak(x, peak))
+    """Return exp(x - peak) times a power of two, which cancels when softmax divides by the total."""
+    return boosted_exp(_minus_peak(x, peak))
 
 
 def quick_weight(x: Value, peak: Value) -> Value:
-    """The same for a result of 16 bits or fewer, to which a few bits of an f32 do not matter."""
+    """Return a `weight` for a result of 16 bits or fewer, to which the last bits of an f32 do not matter."""
     if x.type != "f32":
         return weight(x, peak)
-    return fma(below_peak(x, peak), 1 / math.log(2), 16.0).op("exp2")
+    return fma(_minus_peak(x, peak), LOG2_E, 16.0).op("exp2")
 
 
 def share(total: Value) -> Value:
+    """Return 1 / total, or 0 if the row has no weight."""
     return select(total.eq(0.0), 0.0, 1.0 / total)
 
 
 def log_share(x: Value, peak: Value, log_mass: Value) -> Value:
-    return below_peak(x, peak) - select(log_mass.eq(-math.inf), 0.0, log_mass)
+    """Return an element of log-softmax, where `log_mass` is log(sum(exp(x - peak))) over the row."""
+    return _minus_peak(x, peak) - select(log_mass.eq(-math.inf), 0.0, log_mass)
 
 
-def least_positive(dtype: DataType) -> float:
-    if dtype in (F32, F64):
-        return 2.0 ** (-149 if dtype is F32 else -1074)
-    return 2.0**-127 if dtype is E8M0 else 2.0 ** (1 - FORMATS[dtype].bias - FORMATS[dtype].mantissa)
+def scale(distances: list[Value], steps: float, dtype: DataType, rounding: str) -> Element:
+    """Return a dynamic scale: the sum of `distances` over `steps`, as a positive finite number of `dtype`.
 
-
-def scale(reaches: list[Value], steps: float, dtype: DataType, rounding: str) -> Element:
-    """The sum of `reaches` over `steps`, as a positive and finite number of `dtype`."""
+    `distances` say how far a row's values lie from zero: one for both directions, or one for each. `steps` is
+    the range of the codes that must cover them. `rounding` is "nearest", "up" or "down".
+    """
     if dtype is E8M0 and rounding == "down":  # the OCP's rule looks only at the exponents
         steps = 2.0 ** math.floor(math.log2(steps))
-    span = sum(reaches[1:], reaches[0])
+    span = sum(distances[1:], distances[0])
     quotient = span / steps
-    if len(reaches) > 1:
-        quotient = select(span < math.inf, quotient, reaches[0] / steps + reaches[1] / steps)
-    least, largest = least_positive(dtype), largest_finite(dtype)
+    if len(distances) > 1:  # their sum may have overflowed
+        quotient = select(span < math.inf, quotient, distances[0] / steps + distances[1] / steps)
     if dtype in (F32, F64, BF16):  # what reads the scale of zeros may flush subnormals, or be slow on them
-        quotient = select(span.eq(0.0), 2.0**-126, quotient)
-    near = floating(at_most(at_least(quotient, least), largest)).to(dtype)
+        quotient = select(span.eq(0.0), _LEAST_NORMAL_F32, quotient)
+    least, largest = least_positive(dtype), largest_finite(dtype)
+    nearest = floating(clamp(quotient, least, largest)).to(dtype)
     if rounding == "nearest":
-        return near
-    value = near.real(span.type)
+        return nearest
+    # If that was rounded the wrong way, take its neighbour, whose bits are one more or one less.
+    value = nearest.real(span.type)
     excess = fma(value, steps, -span)
     if rounding == "up":
-        return stored(near.bits + ((excess < 0.0) & (value < largest)).resized(near.bits.type), dtype)
-    over = (excess > 0.0) & (value > least) & (span > 0.0)
-    return stored(near.bits - over.resized(near.bits.type), dtype)
+        too_small = (excess < 0.0) & (value < largest)
+        return stored(nearest.bits + too_small.resized(nearest.bits.type), dtype)
+    too_large = (excess > 0.0) & (value > least) & (span > 0.0)
+    return stored(nearest.bits - too_large.resized(nearest.bits.type), dtype)
 
 
-def zero_point(below: Value, step: Value, low: int, high: int) -> Value:
-    return at_most((below / step).op("rint") + float(low), float(high))
+def zero_point(below: Value, scale: Value, low: int, high: int) -> Value:
+    """Return the code in [low, high] that stands for 0, if a row's least value lies `below` under zero."""
+    return at_most((below / scale).op("rint") + float(low), float(high))

@@ -1,4 +1,7 @@
-"""Functions of how a float is stored: its sign, its exponent and its neighbours."""
+"""The functions of how a float is stored: its sign, its exponent and its neighbours.
+
+`ldexp`, `nextafter` and `spacing` work on elements; `catalogue.Function` describes their arguments.
+"""
 
 from __future__ import annotations
 
@@ -6,13 +9,13 @@ import math
 
 from ....memory.dtypes import F32, F64, S32, DataType
 from ..elements import Element, Source, floating, largest_finite, stored
-from ..expression import Value, at_least, at_most, rarely, select
-from .maths import PRECISIONS, copy_sign, floor, power_of_two
+from ..expression import Value, clamp, rarely, select
+from .maths import FLOAT_FIELDS, copy_sign, floor, power_of_two, sign_mask
 
 
 def negative(x: Value) -> Value:
-    """On the bits, as arithmetic need not keep the sign of a NaN."""
-    return (x.recast() ^ x.like(-0.0).recast()).recast()
+    """Return -x by flipping the sign bit, as arithmetic need not keep the sign of a NaN."""
+    return (x.recast() ^ sign_mask(x)).recast()
 
 
 def sign(x: Value) -> Value:
@@ -28,54 +31,76 @@ def trunc(x: Value) -> Value:
 
 
 def frexp(x: Value) -> tuple[Value, Value]:
-    """(m, k) such that x = m * 2**k and 1/2 <= |m| < 1, with k in i32; or (x, 0) if there are none."""
-    mantissa, bias, *_ = PRECISIONS[x.type]
-    subnormal, field = abs(x) < 2.0 ** (1 - bias), 2 * bias + 1 << mantissa
-    bits = select(subnormal, x * 2.0**64, x).recast()
-    biased = ((bits & field) >> mantissa).resized("i32")
-    ordinary = (abs(x) > 0.0) & (abs(x) < math.inf)
-    return (
-        select(ordinary, (bits & ~field | bias - 1 << mantissa).recast(), x),
-        select(ordinary, biased - select(subnormal, biased.like(bias + 63), bias - 1), 0),
-    )
+    """Return (m, k) such that x = m * 2**k and 1/2 <= |m| < 1, with k in an i32.
+
+    A zero, an infinity or a NaN gives (x, 0).
+    """
+    mantissa_bits, bias = FLOAT_FIELDS[x.type]
+    exponent_mask = (2 * bias + 1) << mantissa_bits
+    exponent_of_half = bias - 1  # as it is stored
+    is_subnormal = abs(x) < 2.0 ** (1 - bias)
+    bits = select(is_subnormal, x * 2.0**64, x).recast()
+    exponent = ((bits & exponent_mask) >> mantissa_bits).resized("i32")
+    is_ordinary = (abs(x) > 0.0) & (abs(x) < math.inf)
+    m = select(is_ordinary, ((bits & ~exponent_mask) | (exponent_of_half << mantissa_bits)).recast(), x)
+    k = exponent - select(is_subnormal, exponent.like(exponent_of_half + 64), exponent_of_half)
+    return m, select(is_ordinary, k, 0)
 
 
-def _far_ldexp(x: Value, count: Value) -> Value:
-    """In three steps, the longest last: if an earlier one rounds, the last leaves only zero."""
-    bias, steps = PRECISIONS[x.type].bias, []
+def _times_normal_power_of_two(x: Value, exponent: Value) -> Value:
+    return x * power_of_two(exponent.resized(x.recast().type, signed=True))
+
+
+def _far_ldexp(x: Value, exponent: Value) -> Value:
+    """Return x * 2**exponent for any exponent, in three steps that each multiply by a normal float.
+
+    The longest step comes last, so that nothing is rounded twice: if an earlier one rounds, the last gives 0.
+    """
+    bias = FLOAT_FIELDS[x.type].bias
+    steps = []
     for _ in range(3):
-        steps.append(at_most(at_least(count, 1 - bias), bias))
-        count = count - steps[-1]
+        steps.append(clamp(exponent, 1 - bias, bias))
+        exponent = exponent - steps[-1]
     for step in reversed(steps):
-        x = x * power_of_two(step.resized(x.recast().type, signed=True))
+        x = _times_normal_power_of_two(x, step)
     return x
 
 
-def ldexp(dtype: DataType, real: str, a: Source, b: Source) -> Element:
-    x, count, bias = a.real(real), b.exact().to(S32).value, PRECISIONS[real].bias
-    usual = x * power_of_two(count.resized(x.recast().type, signed=True))
-    return floating(rarely(~(count + (bias - 1)).ult(2 * bias), _far_ldexp, [x, count], usual))
+def ldexp(dtype: DataType, float_type: str, a: Source, b: Source) -> Element:
+    """Return a * 2**b, for an integer b."""
+    x = a.real(float_type)
+    exponent = b.exact().to(S32).value
+    usual = _times_normal_power_of_two(x, exponent)
+    bias = FLOAT_FIELDS[float_type].bias
+    power_is_normal = (exponent + (bias - 1)).ult(2 * bias)  # 1 - bias <= exponent <= bias
+    return floating(rarely(~power_is_normal, _far_ldexp, [x, exponent], usual))
 
 
-def _stepping_type(dtype: DataType, real: str) -> DataType:
-    return dtype.canonical if dtype.is_float else F64 if real == "f64" else F32
+def _type_of_neighbours(dtype: DataType, float_type: str) -> DataType:
+    """Return the floating type in which neighbours are found: the result's, unless that is an integer."""
+    if dtype.is_float:
+        return dtype.canonical
+    return F64 if float_type == "f64" else F32
 
 
-def nextafter(dtype: DataType, real: str, a: Source, b: Source) -> Element:
-    own = _stepping_type(dtype, real)
-    start, goal = a.to(own), b.to(own)
+def nextafter(dtype: DataType, float_type: str, a: Source, b: Source) -> Element:
+    """Return the neighbour of `a` in the direction of `b`."""
+    dtype = _type_of_neighbours(dtype, float_type)
+    start, goal = a.to(dtype), b.to(dtype)
     x, y = start.value, goal.value
-    onward = start.bits + select((x < y) ^ (x > 0.0), start.bits.like(-1), 1)
-    onward = select(x.eq(0.0), goal.bits & 1 << own.bits - 1 | 1, onward)
-    return stored(select((x < y) | (x > y), onward, select(x.is_nan(), start.bits, goal.bits)), own)
+    towards_zero = (x < y) ^ (x > 0.0)
+    neighbour = start.bits + select(towards_zero, start.bits.like(-1), 1)
+    sign_bit = 1 << (dtype.bits - 1)
+    neighbour = select(x.eq(0.0), (goal.bits & sign_bit) | 1, neighbour)
+    return stored(select((x < y) | (x > y), neighbour, select(x.is_nan(), start.bits, goal.bits)), dtype)
 
 
-def spacing(dtype: DataType, real: str, a: Source) -> Element:
-    """From x to its neighbour further from zero, which for either zero is the positive one."""
-    own = _stepping_type(dtype, real)
-    start = a.to(own)
+def spacing(dtype: DataType, float_type: str, a: Source) -> Element:
+    """Return the step from `a` to its neighbour further from zero. For either zero, the step is positive."""
+    dtype = _type_of_neighbours(dtype, float_type)
+    start = a.to(dtype)
     x = start.value
-    beyond = stored(select(x.eq(0.0), 1, start.bits + 1), own).value
-    if own.bits <= 8:  # the code after the largest may be NaN, or a zero
-        beyond = select(abs(x).eq(largest_finite(own)), x * math.inf, beyond)
-    return floating(beyond - x)
+    neighbour = stored(select(x.eq(0.0), 1, start.bits + 1), dtype).value
+    if dtype.bits <= 8:  # the code after the largest may be NaN, or a zero
+        neighbour = select(abs(x).eq(largest_finite(dtype)), x * math.inf, neighbour)
+    return floating(neighbour - x)
