@@ -1,1 +1,1 @@
-"""What code generators share: LLVM text, access patterns, the disk cache and the compile lock."""
+"""What the code generators share: writers of LLVM and Python source, access patterns and the disk cache."""

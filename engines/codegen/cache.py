@@ -1,4 +1,8 @@
-"""Compiled kernels, kept on disk."""
+"""The cache of compiled kernels on disk, which any number of processes may share.
+
+Each entry is a file that is named by its key, and holds a checksum and then the content. Reading an entry
+updates its modification time, so the least recently used can be removed when the cache outgrows `MAX_BYTES`.
+"""
 
 from __future__ import annotations
 
@@ -13,14 +17,17 @@ import platformdirs
 from ...memory import system
 
 MAX_BYTES = 256 << 20
-_DIGEST = hashlib.sha256().digest_size
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+_PRUNES_PER_FILL = 64  # how often the cache is pruned, on average, while MAX_BYTES are written to it
 
 
 def directory() -> Path:
+    """Return the cache's folder, which may not exist yet."""
     return Path(os.environ.get("TILEWISE_CACHE_DIR") or platformdirs.user_cache_path("tilewise")) / "kernels"
 
 
 def digest(*parts: object) -> str:
+    """Return a key that is made from the text of all the parts."""
     return hashlib.sha256("\0".join(map(str, parts)).encode()).hexdigest()[:32]
 
 
@@ -28,22 +35,23 @@ def read(key: str) -> bytes | None:
     """Return the bytes that are stored under a key, or None if they are missing or damaged."""
     folder = directory()
     with contextlib.suppress(OSError):
-        stored = (_private(folder) / key).read_bytes()
-        if stored[:_DIGEST] == _checksum(key, stored[_DIGEST:]):
+        stored = (_checked_private(folder) / key).read_bytes()
+        checksum, content = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
+        if checksum == _checksum(key, content):
             with contextlib.suppress(OSError):
                 os.utime(folder / key)
-            return stored[_DIGEST:]
+            return content
     return None
 
 
 def write(key: str, content: bytes) -> None:
-    """Store some bytes under a key. Trouble with the disk only costs time."""
+    """Store some bytes under a key. An error of the disk is ignored, as it only costs a later compile."""
     with contextlib.suppress(OSError):
         checksum = _checksum(key, content)
         _store(directory(), key, checksum + content)
-        # Listing a full folder takes longer than several compiles. So the checksum draws a lot, by which any
-        # number of processes together prune about once for each 64th of the limit that they write.
-        if int.from_bytes(checksum) % MAX_BYTES < 64 * len(content):
+        # Listing a full folder takes longer than several compiles. So a write prunes only by chance, in
+        # proportion to its size and with the checksum as the random number. Processes need no shared count.
+        if int.from_bytes(checksum) % MAX_BYTES < _PRUNES_PER_FILL * len(content):
             _prune()
 
 
@@ -57,13 +65,14 @@ def fetch(key: str, build: Callable[[], bytes]) -> bytes:
 
 
 def entries() -> Iterator[tuple[os.stat_result, Path]]:
-    for path in _private(directory()).iterdir():
+    """Yield the status and the path of each file in the cache."""
+    for path in _checked_private(directory()).iterdir():
         with contextlib.suppress(FileNotFoundError):  # another process has renamed or removed it
             yield path.stat(), path
 
 
 def save_source(key: str, source: str) -> str:
-    """Keep the source of a failed build, and say where."""
+    """Save the source of a failed build, and return a phrase for the error message that says where."""
     try:
         return f"its source is in {_store(directory(), f'{key}.failed.txt', source.encode())}"
     except OSError as error:
@@ -74,30 +83,31 @@ def _checksum(key: str, content: bytes) -> bytes:
     return hashlib.sha256(key.encode() + content).digest()
 
 
-def _private(folder: Path) -> Path:
-    """The cache holds code that will run, so it is used only if nobody else can write to it."""
+def _checked_private(folder: Path) -> Path:
+    """Return the folder, or raise if other users can write to it: the cache holds code that will run."""
     if not system.is_private(folder):
         raise PermissionError(f"{folder} can be written by other users")
     return folder
 
 
 def _store(folder: Path, name: str, content: bytes) -> Path:
+    """Write a file under a temporary name and then rename it, so that no reader sees only a part of it."""
     import tempfile  # A process that finds all its kernels never needs it.
 
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    handle, partial = tempfile.mkstemp(dir=_private(folder), suffix=".partial")
+    handle, temporary = tempfile.mkstemp(dir=_checked_private(folder), suffix=".partial")
     try:
         with open(handle, "wb") as file:
             file.write(content)
-        os.replace(partial, folder / name)
+        os.replace(temporary, folder / name)
     except BaseException:
-        os.unlink(partial)
+        os.unlink(temporary)
         raise
     return folder / name
 
 
 def _prune() -> None:
-    """Remove the least recently used entries that do not fit, and leave room until the next time."""
+    """Remove the least recently used entries, until a sixteenth of the limit is free for later writes."""
     total = 0
     for status, path in sorted(entries(), key=lambda entry: -entry[0].st_mtime):
         total += status.st_size

@@ -1,4 +1,4 @@
-"""Writes a Python function as text, and defines it. Shortcuts, recipes and replays are all made so.
+"""Writes a Python function as text, and defines it. Shortcuts, recipes and `jit`'s replays are made this way.
 
 No text of a user's may enter the source. Any object that the function needs is bound to a name instead.
 
@@ -20,7 +20,7 @@ def _compile(text: str, name: str) -> types.CodeType:
     return compile(text, f"<{name}>", "exec")
 
 
-_compile_once = functools.lru_cache(maxsize=512)(_compile)
+_compile_cached = functools.lru_cache(maxsize=512)(_compile)
 
 
 def indented(lines: Iterable[str]) -> list[str]:
@@ -28,37 +28,37 @@ def indented(lines: Iterable[str]) -> list[str]:
 
 
 class FunctionSource:
-    """The source of one function. `names` are its globals."""
+    """The source of one function, to which lines are added until it is defined."""
 
     def __init__(self, name: str, *parameters: str) -> None:
-        self.lines: list[str] = []
-        self.names: dict[str, Any] = {}
+        self.lines: list[str] = []  # of the body, without its indentation
+        self.names: dict[str, Any] = {}  # the function's globals
         self._name = name
         self._header = f"def {name}({', '.join(parameters)}):"
 
     def add(self, *lines: str) -> None:
         self.lines += lines
 
-    def constant(self, value: Any) -> str:
-        """Return a new name for an object."""
+    def constant(self, value: object) -> str:
+        """Bind an object to a new global of the function, and return that name."""
         name = f"c{len(self.names)}"
         self.names[name] = value
         return name
 
     def assign(self, expression: str) -> str:
-        """Return a new variable that holds the value of an expression."""
+        """Add a line that assigns an expression to a new variable, and return the variable's name."""
         name = f"t{len(self.lines)}"
         self.add(f"{name} = {expression}")
         return name
 
     def return_none_on(self, errors: str) -> None:
-        """Make the function return None if any of the lines so far raises one of some errors."""
+        """Make the function return None if a line so far raises `errors`, the text of an except clause."""
         self.lines = ["try:", *indented(self.lines), f"except {errors}: return None"]
 
     def define(self, *, text_recurs: bool = True) -> Callable[..., Any]:
-        """Return the function. If its text recurs, the compiled code is kept for the next time."""
+        """Compile the function and return it. If the same text may recur, its compiled code is cached."""
         text = "\n".join([self._header, *indented(self.lines)])
-        code = _compile_once(text, self._name) if text_recurs else _compile(text, self._name)
+        code = _compile_cached(text, self._name) if text_recurs else _compile(text, self._name)
         scope = self.names.copy()
         exec(code, scope)
         return scope.pop(self._name)  # so that the function and its globals form no cycle
