@@ -1,1 +1,4 @@
-"""Tensors: the dataflow, promotion, and a class for each kind of node."""
+"""The tensor-level IR: the dataflow, a class for each kind of node, index maps, and passes over graphs.
+
+Start with `node.py`, which defines the terms, and then `dataflow.py` and `indexing.py`.
+"""

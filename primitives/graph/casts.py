@@ -1,24 +1,24 @@
-"""Conversions other than the one that rounds and saturates."""
+"""The conversions between types other than `Convert`, which rounds and saturates."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ...memory.dtypes import BOOL, U32, U64
+from ...memory.dtypes import BOOL, U32, U64, DataType
 from ..scalar.elements import Element, Source, stored
-from ..scalar.expression import Operand, select
+from ..scalar.expression import Operand, Value, select
 from .indexing import Index, aligned
 from .node import ComputeMode, ValueInfo
 from .pointwise import Convert, Pointwise, ShapeAndMaps
 
 
 class Reinterpret(Pointwise):
-    """The bits of its input, which is not carried wider than its own type, as another type of that size."""
+    """Gives the bits of its one input as `dtype`, a type of the same size. The input must be narrowed."""
 
     kind = "view"
 
     @property
-    def narrows(self) -> bool:
+    def always_narrows(self) -> bool:
         return True
 
     def lower(self, mode: ComputeMode, *inputs: Source) -> Element:
@@ -26,40 +26,47 @@ class Reinterpret(Pointwise):
 
 
 class Truncate(Pointwise):
-    """C's conversion to an integer, which drops a fraction and wraps.
-
-    C leaves open what a float gives that is out of range. This gives what x86 does: the least s32, or s64 for
-    the types that need it, before wrapping.
-    """
+    """Converts its one input to the integer type `dtype` as C does: it drops any fraction, and wraps."""
 
     kind = "cast"
 
     def lower(self, mode: ComputeMode, *inputs: Source) -> Element:
         x, dtype = inputs[0].exact(), mode.result
         assert not dtype.is_float and dtype is not BOOL
-        value = x.value
-        if x.dtype.is_float:
-            bits = 64 if dtype.bits == 64 or dtype is U32 else 32
-            edge = 2.0 ** (bits - 1)
-            above = value >= edge  # a u64 has another half of its range there
-            inside = select(above, value - edge, value) if dtype is U64 else value
-            value = select(abs(inside) < edge, inside, -edge).op("fptosi", f"i{bits}")
-            value = select(above, value ^ 1 << 63, value) if dtype is U64 else value
+        value = _truncated_float(x.value, dtype) if x.dtype.is_float else x.value
         value = value.resized(Operand(dtype).register, signed=True)
         return stored(value & 0xF if dtype.is_packed else value, dtype)
 
 
-class Alias(Convert):
-    """Its first input, which is computed to hold the bytes of its second as a type of another size.
+def _truncated_float(x: Value, dtype: DataType) -> Value:
+    """Convert a float to an integer of 32 or 64 bits, whose low bits are the result in `dtype`.
 
-    The planner reads those bytes in place of it, where they lie in a row.
+    C leaves open what a float gives that is out of range. This gives what x86 does: the least s32, or the
+    least s64 for the types that need 64 bits.
+    """
+    bits = 64 if dtype.bits == 64 or dtype is U32 else 32
+    limit = 2.0 ** (bits - 1)
+    # The upper half of u64's range is converted without its top bit, which is put back afterwards.
+    in_upper_half = x >= limit
+    if dtype is U64:
+        x = select(in_upper_half, x - limit, x)
+    result = select(abs(x) < limit, x, -limit).op("fptosi", f"i{bits}")
+    return select(in_upper_half, result ^ (1 << 63), result) if dtype is U64 else result
+
+
+class Alias(Convert):
+    """Gives the bytes of a tensor as a type of another size. The inputs are (computed, original).
+
+    `computed` is the result, worked out from `original` by splitting or joining elements, and the node's
+    value is just that. But where the original's bytes lie contiguously in memory, the planner reads them in
+    its place, and computes nothing. No element of `original` is read through its index map.
     """
 
     kind = "view"
 
-    def _sources(self, inputs: Sequence[ValueInfo]) -> Sequence[ValueInfo]:
+    def _data_inputs(self, inputs: Sequence[ValueInfo]) -> Sequence[ValueInfo]:
         return inputs[:1]
 
-    def _geometry(self, inputs: Sequence[ValueInfo]) -> ShapeAndMaps:
+    def _shape_and_maps(self, inputs: Sequence[ValueInfo]) -> ShapeAndMaps:
         rank = len(inputs[0].shape)
         return inputs[0].shape, [aligned(rank, rank), (Index(),) * rank]

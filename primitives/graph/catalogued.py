@@ -1,4 +1,4 @@
-"""The nodes that apply a function of the catalogue to each element."""
+"""The nodes that apply a function from `scalar/functions/catalogue.py` to each element."""
 
 from __future__ import annotations
 
@@ -11,127 +11,149 @@ from ..scalar.elements import Element, Source, boolean, floating, stored
 from ..scalar.expression import Value, select
 from ..scalar.functions.catalogue import BINARY, UNARY, Function
 from .node import ComputeMode, ValueInfo
-from .pointwise import Pointwise, broadcasting
+from .pointwise import Pointwise, broadcast_inputs
 from .promotion import result_type
 
 
 class CatalogueNode(Pointwise):
-    """A row of the catalogue."""
+    """The base of the nodes that take their types and their arithmetic from the catalogue's entry `name`."""
 
-    table: ClassVar[Mapping[str, Function]]
+    catalogue: ClassVar[Mapping[str, Function]]
     name: str
 
     @property
-    def row(self) -> Function:
-        return self.table[self.name]
+    def entry(self) -> Function:
+        return self.catalogue[self.name]
 
     @property
     def label(self) -> str:
         return self.name
 
     @property
-    def narrows(self) -> bool:
-        return self.row.own_type or self.row.gives is not None
+    def always_narrows(self) -> bool:
+        return self.entry.own_type or self.entry.gives is not None
 
     def infer(self, inputs: Sequence[ValueInfo]) -> ValueInfo:
-        for info in inputs if self.row.integers_only else inputs[1:] if self.row.counts else ():
-            if info.dtype.is_float or info.compute_type.is_float:
-                wanted = "integers and bool" if self.row.integers_only else "an integer as its second operand"
-                found = (
-                    "a Python float"
-                    if info.is_scalar
-                    else info.dtype
-                    if info.dtype.is_float
-                    else info.compute_type
-                )
-                raise InvalidArguments(f"{self.name} takes {wanted}, not {found}")
-        if self.row.integers_only and self.dtype and self.dtype.is_float:
-            raise InvalidArguments(f"{self.name} gives an integer or bool, not {self.dtype}")
+        if self.entry.integers_only:
+            self._refuse_floats(inputs, "integers and bool")
+            if self.dtype and self.dtype.is_float:
+                raise InvalidArguments(f"{self.name} gives an integer or bool, not {self.dtype}")
+        elif self.entry.counts:
+            self._refuse_floats(inputs[1:], "an integer as its second operand")
         return super().infer(inputs)
 
-    def _type(self, sources: Sequence[ValueInfo]) -> DataType:
-        dtype = self.row.gives or result_type(sources)
-        return dtype if self.row.gives or dtype.is_float or self._is_exact(dtype, [dtype]) else F32
+    def _refuse_floats(self, inputs: Sequence[ValueInfo], expected: str) -> None:
+        for info in inputs:
+            if info.dtype.is_float or info.compute_type.is_float:
+                float_type = info.dtype if info.dtype.is_float else info.compute_type
+                actual = "a Python float" if info.is_scalar else float_type
+                raise InvalidArguments(f"{self.name} takes {expected}, not {actual}")
+
+    def _default_type(self, data: Sequence[ValueInfo]) -> DataType:
+        if self.entry.gives:
+            return self.entry.gives
+        dtype = result_type(data)
+        # A function that has no integer form gives f32 for integers.
+        return dtype if dtype.is_float or self._computes_in_integers(dtype, [dtype]) else F32
 
 
-def _element(result: Value) -> Element:
-    """What a floating form gave."""
-    return (
-        boolean(result)
-        if result.type == "i1"
-        else stored(result, S32)
-        if result.type == "i32"
-        else floating(result)
-    )
+def _as_element(result: Value) -> Element:
+    """Wrap the result of a function's floating form, which may also be a truth value or an s32."""
+    if result.type == "i1":
+        return boolean(result)
+    if result.type == "i32":
+        return stored(result, S32)
+    return floating(result)
 
 
 class UnaryFunction(CatalogueNode):
-    table = UNARY
+    """Computes `name(x, alpha, beta)`. The inputs are x, and then those of alpha and beta that are given."""
 
-    def _is_exact(self, dtype: DataType, held: Sequence[DataType]) -> bool:
-        return self.row.whole is not None and not dtype.is_float and not held[0].is_float
+    catalogue = UNARY
 
-    def _reals(self, mode: ComputeMode, values: Sequence[Source]) -> list[Value | float]:
-        pairs = zip(self._parameters(values), self.row.defaults, strict=False)
-        return [default if value is None else value.real(mode.real) for value, default in pairs]
+    def _computes_in_integers(self, dtype: DataType, operand_types: Sequence[DataType]) -> bool:
+        """The parameters do not count here, since an integer form copes with floating ones."""
+        return self.entry.whole is not None and not dtype.is_float and not operand_types[0].is_float
+
+    def _float_parameters(self, mode: ComputeMode, present: Sequence[Source]) -> list[Value | float]:
+        """Return each parameter that the function takes, as a float. One that is absent has its default."""
+        pairs = zip(self._all_parameters(present), self.entry.defaults, strict=False)
+        return [default if value is None else value.real(mode.float_register) for value, default in pairs]
 
     def lower(self, mode: ComputeMode, *inputs: Source) -> Element:
-        row, (x, *given) = self.row, inputs
-        if row.typed is not None:
-            return row.typed(mode.result, mode.real, x)
-        real = row.real and _element(row.real(x.real(mode.real), *self._reals(mode, given)))
-        if mode.exact and row.whole is not None:
-            return row.whole(x.exact(), mode.result, real, *self._parameters(given)[: len(row.defaults)])
-        assert real is not None
-        return real
+        entry = self.entry
+        x, *parameters = inputs
+        if entry.typed is not None:
+            return entry.typed(mode.result, mode.float_register, x)
+        float_result = None
+        if entry.real is not None:
+            arguments = x.real(mode.float_register), *self._float_parameters(mode, parameters)
+            float_result = _as_element(entry.real(*arguments))
+        if mode.in_integers and entry.whole is not None:
+            # The integer form may fall back on the floating result. If not, that is dropped as dead code.
+            taken = self._all_parameters(parameters)[: len(entry.defaults)]
+            return entry.whole(x.exact(), mode.result, float_result, *taken)
+        assert float_result is not None
+        return float_result
 
 
 class UnaryGradient(UnaryFunction):
-    """A gradient times the slope of a function, at its source or its result."""
+    """Multiplies a gradient by the slope of the function `name` at x, and gives NaN where x is NaN.
 
-    from_dst: bool
+    The inputs are the gradient, x, and then those of alpha and beta that are given.
+    """
+
+    from_dst: bool  # whether x is the function's result, and not its argument
 
     @property
     def label(self) -> str:
         return f"{self.name}_backward"
 
-    def _is_exact(self, dtype: DataType, held: Sequence[DataType]) -> bool:
+    def _computes_in_integers(self, dtype: DataType, operand_types: Sequence[DataType]) -> bool:
         return False
 
     def lower(self, mode: ComputeMode, *inputs: Source) -> Element:
-        row, (gradient, x, *given) = self.row, inputs
-        slope, point = row.slope_from_dst if self.from_dst else row.slope, x.real(mode.real)
+        gradient, x, *parameters = inputs
+        slope = self.entry.slope_from_dst if self.from_dst else self.entry.slope
         assert slope is not None
-        product = gradient.real(mode.real) * slope(point, *self._reals(mode, given))
+        point = x.real(mode.float_register)
+        product = gradient.real(mode.float_register) * slope(point, *self._float_parameters(mode, parameters))
         return floating(select(point.is_nan(), point, product))
 
 
 class BinaryFunction(CatalogueNode):
-    table = BINARY
-    wrap: bool = False
-    _geometry = broadcasting
+    """Computes `name(a, b)`. The two inputs broadcast."""
+
+    catalogue = BINARY
+    wrap: bool = False  # whether an integer result wraps into its dtype, rather than saturates
+    _shape_and_maps = broadcast_inputs
 
     @property
-    def narrows(self) -> bool:
-        return self.wrap or super().narrows
+    def always_narrows(self) -> bool:
+        return self.wrap or super().always_narrows
 
     @property
     def wraps(self) -> bool:
         return self.wrap
 
-    def _type(self, sources: Sequence[ValueInfo]) -> DataType:
-        dtype = super()._type(sources)
-        return S8 if dtype is BOOL and self.row.counts else dtype  # a shift of bools is a number, as in NumPy
+    def _default_type(self, data: Sequence[ValueInfo]) -> DataType:
+        dtype = super()._default_type(data)
+        # A shift of bools is a number, as in NumPy.
+        return S8 if dtype is BOOL and self.entry.counts else dtype
 
-    def _is_exact(self, dtype: DataType, held: Sequence[DataType]) -> bool:
-        return self.row.whole is not None and super()._is_exact(self.row.gives or dtype, held)
+    def _computes_in_integers(self, dtype: DataType, operand_types: Sequence[DataType]) -> bool:
+        if self.entry.whole is None:
+            return False
+        return super()._computes_in_integers(self.entry.gives or dtype, operand_types)
 
     def lower(self, mode: ComputeMode, *inputs: Source) -> Element:
-        row, (a, b) = self.row, inputs
-        if mode.exact and row.whole is not None:
-            whole = S64 if mode.result.is_float else mode.result
-            return row.whole(a.exact(), b.exact(), whole, self.wrap and whole is not BOOL)
-        if row.typed is not None:
-            return row.typed(mode.result, mode.real, a, b)
-        assert row.real is not None
-        return _element(row.real(a.real(mode.real), b.real(mode.real)))
+        entry = self.entry
+        a, b = inputs
+        if mode.in_integers and entry.whole is not None:
+            # Integers are compared exactly even if the truth value is asked for as a float.
+            integer_type = S64 if mode.result.is_float else mode.result
+            return entry.whole(a.exact(), b.exact(), integer_type, self.wrap and integer_type is not BOOL)
+        if entry.typed is not None:
+            return entry.typed(mode.result, mode.float_register, a, b)
+        assert entry.real is not None
+        return _as_element(entry.real(a.real(mode.float_register), b.real(mode.float_register)))

@@ -1,4 +1,4 @@
-"""The node of a user's own kernel."""
+"""The node that launches a user's own kernel."""
 
 from __future__ import annotations
 
@@ -11,18 +11,22 @@ from .node import Node, ValueInfo, input_info
 
 
 class Custom(Node):
-    """It is never lowered: its inputs are stored, and it is a stage of its own."""
+    """Runs a user's kernel on any number of tensors and numbers, and gives the tensor that it writes.
+
+    The node is never lowered. The planner stores its inputs, and makes it a stage of its own.
+    """
 
     is_pure = False
     name: str
-    describe: Callable[..., MemoryDesc]
-    run: Callable[..., None]
+    describe: Callable[..., MemoryDesc]  # returns the result's descriptor, from those of the tensor inputs
+    run: Callable[..., None]  # launches the kernel, as `run(*inputs, dst=..., stream=...)`
 
     @property
     def label(self) -> str:
         return self.name
 
     def infer(self, inputs: Sequence[ValueInfo]) -> ValueInfo:
+        # A user's function must see real integers, and not symbolic sizes.
         desc = self.describe(*(fixed(info.desc) for info in inputs if not info.is_scalar))
         if not isinstance(desc, MemoryDesc):
             raise InvalidArguments(f"the shape inference of {self.name} gave {desc!r}, not a MemoryDesc")

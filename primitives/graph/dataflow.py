@@ -1,4 +1,15 @@
-"""A graph of nodes in an order that runs, each validated as it is added."""
+"""The dataflow: a graph of nodes in topological order, each of which is validated as it is added.
+
+>>> from tilewise import MemoryDesc
+>>> from tilewise.primitives.graph.catalogued import BinaryFunction
+>>> flow = Dataflow()
+>>> x = flow.input(MemoryDesc((4, 6), "f32"), "x")
+>>> square = flow.add(BinaryFunction("mul"), x, x)
+>>> print(flow.listing([square]))
+%0 = input(x): f32[4, 6] ab
+%1 = mul(%0, %0): f32[4, 6] ab
+return %1
+"""
 
 from __future__ import annotations
 
@@ -8,30 +19,36 @@ from .node import Input, Node, Spec, ValueInfo, input_info
 
 
 class Dataflow:
-    """A graph's values are numbered. Each has a node, the numbers of its sources, and what was inferred."""
+    """A graph whose values are numbered in the order in which they were added.
+
+    The value `n` is the result of `nodes[n]` on the earlier values `sources[n]`, and `infos[n]` describes it.
+    A dataflow does not record which of its values are outputs.
+    """
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self.sources: list[tuple[int, ...]] = []
         self.infos: list[ValueInfo] = []
-        self.inputs: dict[int, Spec] = {}
-        self._numbers: dict[tuple[Node, tuple[int, ...]], int] = {}  # of the values that `add` may give again
+        self.inputs: dict[int, Spec] = {}  # by value number, in the order in which a caller passes them
+        # The values that `add` may return again, by node and sources. Their numbers ascend.
+        self._reusable: dict[tuple[Node, tuple[int, ...]], int] = {}
 
     def input(self, spec: Spec, name: str = "") -> int:
+        """Add an input, and return its value's number."""
         self.inputs[len(self.nodes)] = spec
         return self._append(Input(name), (), input_info(spec))
 
     def add(self, node: Node, *sources: int) -> int:
-        """Return the number of a node's value. An equal node with the same sources is that very value."""
+        """Add a node, and return its value's number. An equal pure node with the same sources is reused."""
         if not node.is_pure:
             return self.append(node, *sources)
-        number = self._numbers.get((node, sources))
+        number = self._reusable.get((node, sources))
         if number is None:
-            number = self._numbers[node, sources] = self.append(node, *sources)
+            number = self._reusable[node, sources] = self.append(node, *sources)
         return number
 
     def append(self, node: Node, *sources: int) -> int:
-        """Add a node as the last value, even if there is an equal one. A pass that copies a graph uses it."""
+        """Add a node as the last value, even if there is an equal one. Passes that copy a graph need this."""
         return self._append(node, sources, node.infer([self.infos[source] for source in sources]))
 
     def _append(self, node: Node, sources: tuple[int, ...], info: ValueInfo) -> int:
@@ -44,47 +61,55 @@ class Dataflow:
         """Remove all values but the first `count`."""
         for number in range(count, len(self.nodes)):
             self.inputs.pop(number, None)
-        while self._numbers and next(reversed(self._numbers.values())) >= count:
-            self._numbers.popitem()
+        while self._reusable and next(reversed(self._reusable.values())) >= count:
+            self._reusable.popitem()
         del self.nodes[count:], self.sources[count:], self.infos[count:]
 
     def __copy__(self) -> Dataflow:
         flow = Dataflow()
-        vars(flow).update({name: part.copy() for name, part in vars(self).items()})
+        vars(flow).update({name: container.copy() for name, container in vars(self).items()})
         return flow
 
     def with_inputs(self, specs: Sequence[Spec]) -> Dataflow:
-        """The same nodes, inferred afresh from other inputs."""
-        flow, remaining = Dataflow(), iter(specs)
+        """Return a graph with the same nodes and numbers, inferred afresh from other inputs."""
+        flow = Dataflow()
+        remaining_specs = iter(specs)
         for node, sources in zip(self.nodes, self.sources, strict=True):
             if isinstance(node, Input):
-                flow.input(next(remaining), node.name)
+                flow.input(next(remaining_specs), node.name)
             else:
                 flow.append(node, *sources)
         return flow
 
     def summary(self, outputs: Sequence[int]) -> str:
-        inputs = [
-            f"{self.infos[n].dtype}{list(self.infos[n].shape)}"
-            for n in self.inputs
-            if not self.infos[n].is_scalar
-        ]
-        steps = "+".join(dict.fromkeys(node.label for node in self.nodes if not isinstance(node, Input)))
-        results = ", ".join(f"{self.infos[n].dtype}{list(self.infos[n].shape)}" for n in outputs)
-        return f"({', '.join(inputs):.200}) {steps:.200} -> ({results:.200})"
+        """Describe the graph in one line, such as `(f32[4, 8]) mul+relu -> (f16[4, 8])`."""
+
+        def types_and_shapes(numbers: Sequence[int]) -> str:
+            return ", ".join(f"{self.infos[n].dtype}{list(self.infos[n].shape)}" for n in numbers)
+
+        tensors = [number for number in self.inputs if not self.infos[number].is_scalar]
+        labels = "+".join(dict.fromkeys(node.label for node in self.nodes if not isinstance(node, Input)))
+        return f"({types_and_shapes(tensors):.200}) {labels:.200} -> ({types_and_shapes(outputs):.200})"
 
     def listing(self, outputs: Sequence[int]) -> str:
-        lines = []
-        for number, (node, info) in enumerate(zip(self.nodes, self.infos, strict=True)):
-            words = [node.name] if isinstance(node, Input) else [f"%{n}" for n in self.sources[number]]
-            words += [f"{k}={v}" for k in ("axis", "block") if (v := getattr(node, k, None)) is not None]
-            result = "number" if info.is_scalar else f"{info.compute_type}{list(info.shape)} {info.layout}"
-            lines.append(f"%{number} = {node.label}({', '.join(words)}): {result}")
-        return "\n".join([*lines, "return " + ", ".join(f"%{number}" for number in outputs)])
+        """Describe the graph with a line for each value, which shows its compute type, shape and layout."""
+        lines = [self._listing_line(number) for number in range(len(self.nodes))]
+        lines.append("return " + ", ".join(f"%{number}" for number in outputs))
+        return "\n".join(lines)
+
+    def _listing_line(self, number: int) -> str:
+        node, info = self.nodes[number], self.infos[number]
+        arguments = [node.name] if isinstance(node, Input) else [f"%{n}" for n in self.sources[number]]
+        for field in ("axis", "block"):
+            option = getattr(node, field, None)
+            if option is not None:
+                arguments.append(f"{field}={option}")
+        result = "number" if info.is_scalar else f"{info.compute_type}{list(info.shape)} {info.layout}"
+        return f"%{number} = {node.label}({', '.join(arguments)}): {result}"
 
 
 def live_nodes(flow: Dataflow, roots: Sequence[int]) -> list[int]:
-    """Return the roots and all that they are computed from, in order."""
+    """Return the numbers of the roots and of all the values that they are computed from, in order."""
     live = set(roots)
     for number in reversed(range(len(flow.nodes))):
         if number in live:

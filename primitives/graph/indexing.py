@@ -1,4 +1,35 @@
-"""Index maps: which element of a tensor is meant at each point of some loops."""
+"""The algebra of index maps, which say what element of a tensor is read at each point of some loops.
+
+The loops are numbered from 0, and are usually the dimensions of the value that reads the tensor. In prose we
+call their counters i, j and k. An `Index` is an expression in those counters, and an *index map* is a tuple
+with an `Index` for each dimension of the tensor that is read:
+
+    x.T              (j, i)
+    x[2::3]          (2 + 3i,)
+    np.repeat(x, 4)  (i // 4,)
+
+Indices are closed under substitution, so maps compose, and a chain of views is one map. For example, let `x`
+have the shape (3, 8). Then `x.reshape(6, 4)` reads it at `((4i + j) // 8, (4i + j) % 8)`, and a transpose
+reads that at `(j, i)`. So `x.reshape(6, 4).T` reads `x` at `((i + 4j) // 8, (i + 4j) % 8)`:
+
+>>> i, j = along(0), along(1)
+>>> flat = i * 4 + j
+>>> row, column = compose((flat // 8, flat % 8), (j, i), shape=(3, 8))
+>>> row == (i + j * 4) // 8, column == (i + j * 4) % 8
+(True, True)
+
+A remainder `n % 8` is kept as `n - 8 * (n // 8)`. If `x` is contiguous, with the strides (8, 1), the
+quotients therefore cancel in its offset, which is just `i + 4j`:
+
+>>> row * 8 + column
+Index(start=0, terms=((0, 1), (1, 4)))
+
+The second half of the module is about *blocks*. A block has a size for each dimension of a shape, and cuts
+the shape into pieces of that size: the elements that share a scale, or that are reduced to one result.
+
+Any extent, weight or divisor here may be a symbolic `Size`, which records each comparison as a guard. Some
+tests that look redundant are there to record a range of sizes, or to spare a recipe a division.
+"""
 
 from __future__ import annotations
 
@@ -10,20 +41,24 @@ from typing import Any, NamedTuple, cast
 from ...memory.desc import integers
 from ...memory.errors import InvalidArguments
 
-WHOLE = -1  # the size of a block that spans its dimension
+WHOLE = -1  # the size of a block that spans its whole dimension
 
 
 class Quotient(NamedTuple):
+    """The floored quotient `dividend // divisor`, for a positive divisor."""
+
     dividend: Index
     divisor: int
 
 
 class Index(NamedTuple):
-    """A start, plus a weight times each of some loops' counters and of some floored quotients of such sums.
+    """An integer expression in loop counters: `start`, plus a sum of terms.
 
-    A broadcast has no term, a slice a start and a weight, and a block's scale a quotient. A remainder is kept
-    as x - m * (x // m). So when a flattened (5, 7) matrix is read at (i // 7, i % 7) with strides of 7 and 1,
-    the quotients cancel, and its offset is just i.
+    A term is a pair (variable, weight), and stands for their product. The variable is either the number of a
+    loop, meaning that loop's counter, or a `Quotient`. So `5 + 2j` is `Index(5, ((1, 2),))`. The terms of
+    loops come first, in order, and no weight is 0.
+
+    The operators `+`, `*`, `//` and `%` are arithmetic, and not those of a tuple. There is no subtraction.
     """
 
     start: int = 0
@@ -35,105 +70,171 @@ class Index(NamedTuple):
         if not (self.terms and other.terms):
             return Index(self.start + other.start, self.terms or other.terms)
         weights = dict(self.terms)
-        for atom, weight in other.terms:
-            weights[atom] = weights[atom] + weight if atom in weights else weight
-        terms = (term for term in weights.items() if term[1])
-        ordered = sorted(terms, key=lambda term: term[0] if isinstance(term[0], int) else math.inf)
-        return Index(self.start + other.start, tuple(ordered))
+        for variable, weight in other.terms:
+            weights[variable] = weights[variable] + weight if variable in weights else weight
+        terms = [(variable, weight) for variable, weight in weights.items() if weight]
+        terms.sort(key=_loops_first)
+        return Index(self.start + other.start, tuple(terms))
 
     def __mul__(self, factor: int) -> Index:  # type: ignore[override]
-        terms = tuple([(atom, weight * factor) for atom, weight in self.terms]) if factor else ()
+        terms = tuple([(variable, weight * factor) for variable, weight in self.terms]) if factor else ()
         return Index(self.start * factor, terms)
 
     def __floordiv__(self, divisor: int) -> Index:
+        """Divide by a positive number, and leave as little as possible inside a quotient.
+
+        Terms whose weights are multiples of the divisor come out, and a quotient of a quotient becomes one:
+
+        >>> i, j = along(0), along(1)
+        >>> (i * 8 + j) // 4 == i * 2 + j // 4, i // 2 // 3 == i // 6
+        (True, True)
+        """
         if divisor == 1:
             return self
-        rest = tuple(term for term in self.terms if abs(term[1]) < divisor or term[1] % divisor)
-        whole = Index(0, tuple((atom, w // divisor) for atom, w in self.terms if (atom, w) not in rest))
-        if not rest:
-            return whole + self.start // divisor
-        (atom, weight), *others = rest
-        if isinstance(atom, Quotient) and not others and weight in (1, -1):  # -(x // d) is (d - 1 - x) // d
-            inner = atom.dividend * weight + (self.start * atom.divisor + (atom.divisor - 1) * (weight < 0))
-            return whole + inner // (atom.divisor * divisor)
-        return whole + Index(0, ((Quotient(Index(self.start, rest), divisor), 1),))
+        indivisible = tuple(
+            (variable, weight) for variable, weight in self.terms if abs(weight) < divisor or weight % divisor
+        )
+        divisible = [term for term in self.terms if term not in indivisible]
+        outside = Index(0, tuple([(variable, weight // divisor) for variable, weight in divisible]))
+        if not indivisible:
+            return outside + self.start // divisor
+        variable, weight = indivisible[0]
+        if isinstance(variable, Quotient) and len(indivisible) == 1 and weight in (1, -1):
+            # Bring the start and the sign inside: s + x // d is (s * d + x) // d, and s - x // d is
+            # (s * d + d - 1 - x) // d.
+            start = self.start * variable.divisor
+            if weight < 0:
+                start += variable.divisor - 1
+            return outside + (variable.dividend * weight + start) // (variable.divisor * divisor)
+        return outside + Index(0, ((Quotient(Index(self.start, indivisible), divisor), 1),))
 
     def __mod__(self, modulus: int) -> Index:
         return self + self // modulus * -modulus
 
     @property
     def quotients(self) -> list[Quotient]:
-        return [atom for atom, _ in self.terms if isinstance(atom, Quotient)]
+        """The quotients among the terms, without any that are nested in those."""
+        return [variable for variable, _ in self.terms if isinstance(variable, Quotient)]
 
     @property
     def loops(self) -> set[int]:
-        return {
-            n for atom, _ in self.terms for n in ([atom] if isinstance(atom, int) else atom.dividend.loops)
-        }
+        """The numbers of the loops that the index depends on, also through its quotients."""
+        loops = set()
+        for variable, _ in self.terms:
+            if isinstance(variable, int):
+                loops.add(variable)
+            else:
+                loops.update(variable.dividend.loops)
+        return loops
 
     def through(self, outer: IndexMap) -> Index:
-        """The same index, when its loops are the dimensions of a tensor that `outer` indexes."""
-        found = Index(self.start)
-        for atom, weight in self.terms:
-            part = outer[atom] if isinstance(atom, int) else atom.dividend.through(outer) // atom.divisor
-            found += part if weight == 1 else part * weight
-        return found
+        """Return the index with `outer[n]` substituted for the counter of each loop `n`.
+
+        >>> i, j = along(0), along(1)
+        >>> (i * 4 + j).through((j + 1, i)) == i + j * 4 + 4
+        True
+        """
+        total = Index(self.start)
+        for variable, weight in self.terms:
+            if isinstance(variable, int):
+                substitute = outer[variable]
+            else:
+                substitute = variable.dividend.through(outer) // variable.divisor
+            total += substitute if weight == 1 else substitute * weight
+        return total
 
     def span(self, extents: Sequence[int]) -> tuple[int, int]:
-        """The least and the greatest value of an index that has no quotient."""
+        """Return the least and the greatest value on loops of these extents. The index has no quotient.
+
+        >>> (along(0) * 10 + along(1) * -1).span((3, 5))
+        (-4, 20)
+        """
         low = high = self.start
-        for n, weight in cast(Linear, self.terms):
-            reach = weight * (extents[n] - 1)
-            low, high = (low, high + reach) if weight > 0 else (low + reach, high)
+        for loop, weight in cast(Linear, self.terms):
+            change = weight * (extents[loop] - 1)
+            if weight > 0:
+                high += change
+            else:
+                low += change
         return low, high
 
     def within(self, extents: Sequence[int]) -> Index:
-        """The same values on loops of these extents, without the terms that do not change there."""
-        found = Index(self.start)
-        for atom, weight in self.terms:
-            if isinstance(atom, int):
-                found += Index(0, ((atom, weight),) * (extents[atom] > 1))
-                continue
-            inner = atom.dividend.within(extents)
-            if inner != atom.dividend:
-                found += (inner // atom.divisor).within(extents) * weight
-                continue
-            low, high = (0, atom.divisor) if inner.quotients else inner.span(extents)
-            block = 0 if 0 <= low < atom.divisor else low // atom.divisor
-            found += block * weight if high < (block + 1) * atom.divisor else Index(0, ((atom, weight),))
-        return found
+        """Simplify the index for loops of these extents, by folding the terms that are constant there.
+
+        Those are the counter of a loop that runs once, and a quotient whose dividend stays between two
+        multiples of the divisor. Here `(i + 9) // 8` is always 1, and j is always 0:
+
+        >>> ((along(0) + 9) // 8 + along(1)).within((7, 1))
+        Index(start=1, terms=())
+        """
+        total = Index(self.start)
+        for variable, weight in self.terms:
+            if isinstance(variable, Quotient):
+                total += _quotient_within(variable, weight, extents)
+            elif extents[variable] > 1:
+                total += Index(0, ((variable, weight),))
+        return total
 
 
 IndexMap = tuple[Index, ...]
-Linear = tuple[tuple[int, int], ...]  # terms with no quotient
+Linear = tuple[tuple[int, int], ...]  # the (loop, weight) terms of an index that has no quotient
+
+
+def _loops_first(term: tuple[int | Quotient, int]) -> float:
+    """Return the key that sorts the terms of loops by number, and leaves the quotients after them."""
+    return term[0] if isinstance(term[0], int) else math.inf
+
+
+def _quotient_within(quotient: Quotient, weight: int, extents: Sequence[int]) -> Index | int:
+    """Return `weight * quotient`, simplified for loops of these extents."""
+    dividend, divisor = quotient.dividend.within(extents), quotient.divisor
+    if dividend != quotient.dividend:
+        return (dividend // divisor).within(extents) * weight
+    # A dividend with quotients of its own has no known span, so it is given one that is too wide to fold.
+    low, high = (0, divisor) if dividend.quotients else dividend.span(extents)
+    least = 0 if 0 <= low < divisor else low // divisor
+    is_constant = high < (least + 1) * divisor
+    return least * weight if is_constant else Index(0, ((quotient, weight),))
 
 
 def along(loop: int) -> Index:
+    """Return the index that is just the counter of one loop."""
     return Index(0, ((loop, 1),))
 
 
 @functools.cache
 def aligned(rank: int, outer_rank: int) -> IndexMap:
-    """NumPy's broadcasting: the last dimensions go together."""
+    """Return the map by which `outer_rank` loops read a tensor of `rank` under NumPy's broadcasting.
+
+    The last dimensions go together, so `aligned(2, 3)` is `(j, k)`, and `aligned(n, n)` is the identity.
+    Extents of 1 are left to `compose`.
+    """
     return tuple(map(along, range(outer_rank - rank, outer_rank)))
 
 
 def identity(starts: Sequence[int]) -> IndexMap:
+    """Return the identity map, shifted to begin at `starts`. For (0, 5), that is `(i, j + 5)`."""
     return tuple(along(dim) + start for dim, start in enumerate(starts))
 
 
 def compose(inner: IndexMap, outer: IndexMap, shape: Sequence[int]) -> IndexMap:
-    """`inner` through `outer`, into a tensor of `shape`. Whatever indexes an extent of 1 gives 0."""
-    return tuple(Index() if n == 1 else index.through(outer) for index, n in zip(inner, shape, strict=True))
+    """Return the map that applies `outer`, and then `inner`, to reach a tensor of `shape`.
+
+    A dimension of extent 1 gets the index 0, whatever `inner` says. That is what makes it broadcast.
+    """
+    return tuple(
+        Index() if extent == 1 else index.through(outer) for index, extent in zip(inner, shape, strict=True)
+    )
 
 
 def term_count(at: Sequence[Index]) -> int:
-    """Return how many terms some indices have, with those inside their quotients."""
-    inner = [quotient.dividend for index in at for quotient in index.quotients]
-    return sum(len(index.terms) for index in at) + (term_count(inner) if inner else 0)
+    """Return how many terms some indices have, including those inside their quotients."""
+    dividends = [quotient.dividend for index in at for quotient in index.quotients]
+    return sum(len(index.terms) for index in at) + (term_count(dividends) if dividends else 0)
 
 
 def as_block(block: Any) -> tuple[int, ...] | None:
+    """Validate a user's `block` argument, and return it as a tuple of sizes or as None."""
     sizes = None if block is None else integers(block, "block")
     if sizes and any(size < 1 and size != WHOLE for size in sizes):
         raise InvalidArguments(f"block {sizes} needs sizes of at least 1, or -1 for a whole extent")
@@ -141,56 +242,85 @@ def as_block(block: Any) -> tuple[int, ...] | None:
 
 
 def full_block(block: tuple[int, ...], shape: Sequence[int]) -> tuple[int, ...]:
-    """A block that is shorter than the rank applies to the last axes."""
+    """Return a block with a size for every dimension. A shorter one applies to the last dimensions."""
     if len(block) > len(shape):
         raise InvalidArguments(f"block {block} has more sizes than {shape} has dimensions")
     return (1,) * (len(shape) - len(block)) + block
 
 
 def block_counts(shape: Sequence[int], block: Sequence[int]) -> tuple[int, ...]:
+    """Return how many blocks there are along each dimension. The last may be partial.
+
+    >>> block_counts((4, 70, 9), (1, 32, WHOLE))
+    (4, 3, 1)
+    """
     return tuple(
         1 if size == WHOLE else -(-extent // size) for extent, size in zip(shape, block, strict=True)
     )
 
 
 def block_map(block: Sequence[int]) -> IndexMap:
-    """From an element to its block."""
+    """Return the map from an element's indices to its block's. For (1, 32, WHOLE) it is `(i, j // 32, 0)`."""
     return tuple(Index() if size == WHOLE else along(dim) // size for dim, size in enumerate(block))
 
 
 class Domain(NamedTuple):
-    """A shape cut into blocks. Each is a row: the elements that one result of a reduction is made from."""
+    """A domain is the iteration space of a kernel: a shape that is cut into blocks.
+
+    Each block is a *row*: the elements that one result of a reduction is made from. Summing a (4, 6) matrix
+    along axis 1 has the block `(1, WHOLE)`. A kernel that does not reduce has a block of ones.
+    """
 
     shape: tuple[int, ...]
     block: tuple[int, ...]
 
     @staticmethod
     def of(shape: tuple[int, ...], block: Sequence[int]) -> Domain:
-        """Two that have the same rows are equal."""
-        pairs = zip(shape, block, strict=True)
-        return Domain(shape, tuple(1 if b == 1 or n == 1 else WHOLE if 0 < n <= b else b for n, b in pairs))
+        """Return a domain in its normal form, so that two with the same rows are equal.
+
+        >>> Domain.of((1, 20, 70), (WHOLE, 32, 32)).block == (1, WHOLE, 32)
+        True
+        """
+        sizes = []
+        for extent, size in zip(shape, block, strict=True):
+            if size == 1 or extent == 1:
+                sizes.append(1)
+            else:
+                sizes.append(WHOLE if 0 < extent <= size else size)
+        return Domain(shape, tuple(sizes))
 
     @property
     def is_empty(self) -> bool:
-        """Whether a row has no elements."""
+        """Whether the rows have no elements."""
         return any(size == WHOLE and not extent for extent, size in zip(self.shape, self.block, strict=True))
 
     @property
     def elements(self) -> IndexMap:
+        """The map by which the domain reads a tensor of its own shape."""
         return tuple(Index() if extent == 1 else along(dim) for dim, extent in enumerate(self.shape))
 
     @property
     def rows(self) -> IndexMap:
-        return compose(block_map(self.block), self.elements, block_counts(*self))
+        """The map by which the domain reads a tensor that has one element for each row."""
+        return compose(block_map(self.block), self.elements, block_counts(self.shape, self.block))
 
     def varies(self, at: IndexMap) -> bool:
-        """Whether what is indexed so changes along a row."""
-        return any(self._varies(atom) for index in at for atom, _ in index.terms)
+        """Return whether a tensor that is read at this map may change within a row.
 
-    def _varies(self, atom: int | Quotient) -> bool:
-        if isinstance(atom, int):
-            return self.block[atom] != 1
-        ((start, ((n, step), *others)), divisor) = atom
-        if isinstance(n, int) and step == 1 and not others and self.block[n] != WHOLE:
-            return bool(divisor % self.block[n] or start % self.block[n])
-        return self.varies((atom.dividend,))
+        A scale for each 64 elements is constant on rows of 32, and one for each 48 is not:
+
+        >>> domain = Domain((192,), (32,))
+        >>> domain.varies((along(0) // 64,)), domain.varies((along(0) // 48,))
+        (False, True)
+        """
+        return any(self._changes_within_row(variable) for index in at for variable, _ in index.terms)
+
+    def _changes_within_row(self, variable: int | Quotient) -> bool:
+        if isinstance(variable, int):
+            return self.block[variable] != 1
+        dividend, divisor = variable
+        loop, weight = dividend.terms[0]
+        if isinstance(loop, int) and weight == 1 and len(dividend.terms) == 1 and self.block[loop] != WHOLE:
+            # (start + counter) // divisor is constant on each row if it steps only where a row begins.
+            return bool(divisor % self.block[loop] or dividend.start % self.block[loop])
+        return self.varies((dividend,))

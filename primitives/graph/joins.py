@@ -1,4 +1,9 @@
-"""Nodes whose every element is one of some input, and which input depends only on where it lies."""
+"""The joins: nodes that copy each element from one of several inputs, chosen by the element's position.
+
+A join has an index map to every input, which holds only where that input is chosen. Its `Seams` say where
+the choice changes. Placement cuts a kernel's loops at those seams, and asks `pick` which input each part
+reads, so no kernel tests a position at run time.
+"""
 
 from __future__ import annotations
 
@@ -12,35 +17,46 @@ from .axes import broadcast, checked_axis
 from .indexing import Index, aligned, along
 from .node import ComputeMode, Node, Seams, Shape, ValueInfo
 from .pointwise import Convert, ShapeAndMaps
-from .views import Key, spelled_key
+from .views import Key, resolve_key
+
+_INSIDE = 1  # the number of the interval that lies between two seams
+# Every element lies inside these. A node adds them so that it has seams even if it has no dimensions.
+_ALWAYS_INSIDE = Seams(Index(), (0, 1))
 
 
 class Join(Convert):
+    """Concatenates any number of inputs along `axis`.
+
+    Vectors of 3, 4 and 2 elements are read at `i`, `i - 3` and `i - 7`, and the seams of i are at 3 and 7.
+    """
+
     kind = "concat"
     axis: int
 
     def infer(self, inputs: Sequence[ValueInfo]) -> ValueInfo:
-        info, axis = super().infer(inputs), self.axis % len(inputs[0].shape)
-        return info._replace(seams=(Seams(along(axis), tuple(-at[axis].start for at in info.maps[1:])),))
+        info = super().infer(inputs)
+        axis = self.axis % len(info.shape)
+        starts = tuple(-index_map[axis].start for index_map in info.maps[1:])
+        return info._replace(seams=(Seams(along(axis), starts),))
 
-    def _geometry(self, inputs: Sequence[ValueInfo]) -> ShapeAndMaps:
+    def _shape_and_maps(self, inputs: Sequence[ValueInfo]) -> ShapeAndMaps:
         first = inputs[0].shape
-        axis, same = checked_axis(self.axis, len(first)), aligned(len(first), len(first))
-        for index, (shape, *_) in enumerate(inputs):
-            if (
-                len(shape) != len(first)
-                or shape[:axis] + shape[axis + 1 :] != first[:axis] + first[axis + 1 :]
-            ):
+        rank = len(first)
+        axis = checked_axis(self.axis, rank)
+        other_extents = first[:axis] + first[axis + 1 :]
+        for position, info in enumerate(inputs):
+            if len(info.shape) != rank or info.shape[:axis] + info.shape[axis + 1 :] != other_extents:
                 raise InvalidArguments(
-                    f"srcs[{index}] has shape {shape} and srcs[0] has {first}; "
+                    f"srcs[{position}] has shape {info.shape} and srcs[0] has {first}; "
                     f"they may differ only on axis {axis}"
                 )
-        *starts, end = itertools.accumulate((info.shape[axis] for info in inputs), initial=0)
-        maps = [(*same[:axis], same[axis] + -start, *same[axis + 1 :]) for start in starts]
-        return (*first[:axis], end, *first[axis + 1 :]), maps
+        *starts, extent = itertools.accumulate((info.shape[axis] for info in inputs), initial=0)
+        indices = aligned(rank, rank)
+        maps = [(*indices[:axis], indices[axis] + -start, *indices[axis + 1 :]) for start in starts]
+        return (*first[:axis], extent, *first[axis + 1 :]), maps
 
-    def _layout(self, shape: Shape, sources: Sequence[ValueInfo]) -> str | None:
-        return sources[0].layout
+    def _default_layout(self, shape: Shape, data: Sequence[ValueInfo]) -> str | None:
+        return data[0].layout
 
     def pick(self, intervals: Iterator[int]) -> int:
         return next(intervals)
@@ -49,88 +65,121 @@ class Join(Convert):
         return 4
 
 
-class _Framed(Convert):
-    """One input where every index is between its two seams, and the other elsewhere, in the first's type."""
+class _Inset(Convert):
+    """The base of the joins that set one of two inputs inside the other, in the first's type and layout.
 
-    def _seams(self, shape: Shape) -> Iterator[Seams]:
+    An element comes from the inner input if it lies inside every pair of seams, and else from the outer one.
+    """
+
+    def _seams(self, first_shape: Shape) -> Iterator[Seams]:
+        """Yield the pairs of seams that enclose the inner input, given the shape of the first input."""
         raise NotImplementedError
 
     def infer(self, inputs: Sequence[ValueInfo]) -> ValueInfo:
-        return super().infer(inputs)._replace(seams=(*self._seams(inputs[0].shape), Seams(Index(), (0, 1))))
+        info = super().infer(inputs)
+        return info._replace(seams=(*self._seams(inputs[0].shape), _ALWAYS_INSIDE))
 
-    def _type(self, sources: Sequence[ValueInfo]) -> DataType:
-        return sources[0].dtype
+    def _default_type(self, data: Sequence[ValueInfo]) -> DataType:
+        return data[0].dtype
 
-    def _layout(self, shape: Shape, sources: Sequence[ValueInfo]) -> str | None:
-        return sources[0].layout
+    def _default_layout(self, shape: Shape, data: Sequence[ValueInfo]) -> str | None:
+        return data[0].layout
 
     def cost(self, info: ValueInfo, inputs: Sequence[ValueInfo]) -> int:
         return 1
 
 
-class Pad(_Framed):
-    """Its inputs are a tensor, and one value for all that lies around it."""
+def _is_inside(intervals: Iterator[int]) -> bool:
+    return all(interval == _INSIDE for interval in intervals)
+
+
+class Pad(_Inset):
+    """Surrounds a tensor with a constant. The inputs are the tensor, and a fill value of rank 0.
+
+    With the widths `((2, 1),)`, a vector of 5 becomes one of 8. It is read at `i - 2`, between seams at 2
+    and 7.
+    """
 
     kind = "pad"
-    widths: tuple[tuple[int, int], ...]
+    widths: tuple[tuple[int, int], ...]  # for each dimension, how many elements go before it and after it
 
-    def _geometry(self, inputs: Sequence[ValueInfo]) -> ShapeAndMaps:
-        if inputs[1].shape or len(inputs[0].shape) != len(self.widths):
-            raise InvalidArguments(f"cannot pad {inputs[0].shape} by {self.widths} with {inputs[1].shape}")
-        shape = tuple(low + n + high for n, (low, high) in zip(inputs[0].shape, self.widths, strict=True))
-        return shape, [tuple(along(dim) + -low for dim, (low, _) in enumerate(self.widths)), ()]
+    def _shape_and_maps(self, inputs: Sequence[ValueInfo]) -> ShapeAndMaps:
+        source_shape, fill_shape = inputs[0].shape, inputs[1].shape
+        if fill_shape or len(source_shape) != len(self.widths):
+            raise InvalidArguments(f"cannot pad {source_shape} by {self.widths} with {fill_shape}")
+        extents_and_widths = zip(source_shape, self.widths, strict=True)
+        shape = tuple(before + extent + after for extent, (before, after) in extents_and_widths)
+        source_map = tuple(along(dim) + -before for dim, (before, _) in enumerate(self.widths))
+        return shape, [source_map, ()]
 
-    def _seams(self, shape: Shape) -> Iterator[Seams]:
-        return (Seams(along(dim), (low, low + shape[dim])) for dim, (low, _) in enumerate(self.widths))
+    def _seams(self, first_shape: Shape) -> Iterator[Seams]:
+        for dim, (before, _) in enumerate(self.widths):
+            yield Seams(along(dim), (before, before + first_shape[dim]))
 
     def pick(self, intervals: Iterator[int]) -> int:
-        return int(any(interval != 1 for interval in intervals))
+        return 0 if _is_inside(intervals) else 1
 
 
-class Overlay(_Framed):
-    """The first input after `first[key] = second`."""
+class Overlay(_Inset):
+    """Gives the value of a tensor after `tensor[key] = patch`. The inputs are (tensor, patch).
+
+    The map to the patch is the inverse of the slice's. `x[2:9:3] = patch` writes the elements 2, 5 and 8, and
+    reads the patch at `(i - 2) // 3`. It does so where `0 <= i - 2 < 7` and `0 <= (i - 2) % 3 < 1`, which are
+    its two pairs of seams.
+    """
 
     kind = "assign"
     key: Key
 
-    def _geometry(self, inputs: Sequence[ValueInfo]) -> ShapeAndMaps:
-        shape, patch = inputs[0].shape, inputs[1].shape
-        region, at = [], []
-        for dim, first, extent, step in spelled_key(self.key, shape):
+    def _shape_and_maps(self, inputs: Sequence[ValueInfo]) -> ShapeAndMaps:
+        shape, patch_shape = inputs[0].shape, inputs[1].shape
+        slice_shape, slice_map = [], []  # those of `tensor[key]`
+        for dim, first, extent, step in resolve_key(self.key, shape):
             if extent is not None:
-                region.append(extent)
-                at.append(
-                    Index() if dim is None else (along(dim) + -first) * (step // abs(step)) // abs(step)
-                )
-        extra = max(len(patch) - len(region), 0)  # NumPy drops leading extents of 1
-        if broadcast([patch, tuple(region)]) != (*[1] * extra, *region):
-            raise InvalidArguments(f"a value of shape {patch} cannot be assigned to {tuple(region)}")
-        return shape, [
-            aligned(len(shape), len(shape)),
-            (*[Index()] * extra, *at[len(at) + extra - len(patch) :]),
-        ]
+                slice_shape.append(extent)
+                slice_map.append(Index() if dim is None else _distance_from(first, dim, step) // abs(step))
 
-    def _seams(self, shape: Shape) -> Iterator[Seams]:
-        for dim, first, extent, step in spelled_key(self.key, shape):
-            if dim is not None:
-                distance = (along(dim) + -first) * (step // abs(step))
-                yield Seams(distance, (0, max(((1 if extent is None else extent) - 1) * abs(step) + 1, 0)))
-                yield from [Seams(distance % abs(step), (0, 1))] * (abs(step) > 1)
+        # As in NumPy, the patch broadcasts to the slice, and may also have extra leading extents of 1.
+        extra_rank = max(len(patch_shape) - len(slice_shape), 0)
+        if broadcast([patch_shape, tuple(slice_shape)]) != (1,) * extra_rank + tuple(slice_shape):
+            raise InvalidArguments(
+                f"a value of shape {patch_shape} cannot be assigned to {tuple(slice_shape)}"
+            )
+        extended_map = (Index(),) * extra_rank + tuple(slice_map)
+        patch_map = extended_map[len(extended_map) - len(patch_shape) :]
+        return shape, [aligned(len(shape), len(shape)), patch_map]
+
+    def _seams(self, first_shape: Shape) -> Iterator[Seams]:
+        for dim, first, extent, step in resolve_key(self.key, first_shape):
+            if dim is None:
+                continue
+            distance = _distance_from(first, dim, step)
+            count = 1 if extent is None else extent
+            last_distance = (count - 1) * abs(step)
+            yield Seams(distance, (0, max(last_distance + 1, 0)))
+            if abs(step) > 1:
+                yield Seams(distance % abs(step), (0, 1))
 
     def pick(self, intervals: Iterator[int]) -> int:
-        return int(all(interval == 1 for interval in intervals))
+        return 1 if _is_inside(intervals) else 0
+
+
+def _distance_from(first: int, dim: int, step: int) -> Index:
+    """Return how far the index of `dim` lies past `first`, in the direction of a slice's step."""
+    direction = step // abs(step)
+    return (along(dim) + -first) * direction
 
 
 class Padding(Pad):
-    """That of a blocked layout, which the planner adds."""
+    """A `Pad` that the planner adds, to write the zeros of a blocked layout along with the elements."""
 
-    kind = Convert.kind
+    kind = Convert.kind  # The user asked for no pad, so the kernel's name shows none.
 
 
 class Zero(Convert):
-    """One zero of its input's type."""
+    """Gives a zero of rank 0 in the type of its one input, to fill a `Padding` with."""
 
-    def _geometry(self, inputs: Sequence[ValueInfo]) -> ShapeAndMaps:
+    def _shape_and_maps(self, inputs: Sequence[ValueInfo]) -> ShapeAndMaps:
         return (), [(Index(),) * len(inputs[0].shape)]
 
     @property

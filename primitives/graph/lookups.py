@@ -1,4 +1,10 @@
-"""Nodes that use an index as a value, or a value as an index."""
+"""Nodes that use an index as a value (`Iota`), or a value as an index (the lookups).
+
+A lookup reads a *table*, which is a tensor in memory, at positions that are known only at run time. Its index
+map to the table covers the axes that are read as usual, and is 0 along those that are looked up. The program
+then fetches the element at a computed *distance* from there, which is the sum of each index times its axis's
+stride. Extents and strides reach the program as run-time counters, so one program serves every shape.
+"""
 
 from __future__ import annotations
 
@@ -20,32 +26,37 @@ from .indexing import Index, IndexMap, aligned, along
 from .node import ComputeMode, Node, RangeLimit, Shape, ValueInfo
 from .pointwise import Pointwise, ShapeAndMaps
 
-STRIDE_BIAS = 1 << 62  # added to a table's strides, as counters are not negative
+STRIDE_BIAS = 1 << 62  # is added to each stride of a table, since a counter cannot be negative
 
 
 class LookupTable(NamedTuple):
-    """What `lower` gets for a tensor that is looked up in."""
+    """What a lookup's `lower` gets for its table, in place of an element."""
 
     dtype: DataType
-    place: Value
-    entries: int = 0  # see `Operand`
+    base: Value  # the table's operand in the program, from which distances are measured
+    entries: int = 0  # the extent of a short, contiguous table that is compiled into the kernel, or else 0
 
-    def axis(self, extent: Element, stride: Element, register: str) -> tuple[Value, Value]:
-        """An axis's extent and stride. Those of a short table are literals, in the register asked for."""
+    def extent_and_stride(self, extent: Element, stride: Element, register: str) -> tuple[Value, Value]:
+        """Return an axis's extent and stride, from their counters.
+
+        Those of a short table are constants instead, of the type `register`.
+        """
         if not self.entries:
             return extent.value, stride.value - STRIDE_BIAS
-        count = constant(self.place.builder, register, self.entries)
-        return count, count.like(self.dtype.width)
+        entries = constant(self.base.builder, register, self.entries)
+        return entries, entries.like(self.dtype.width)
 
     def fetch(self, distance: Value) -> Element:
-        args = self.place, distance.resized("i64", signed=True)
-        return stored(self.place.builder.apply("fetch", self.place.type, args), self.dtype)
+        """Load the element at a distance from the base, in the units of the strides."""
+        args = self.base, distance.resized("i64", signed=True)
+        return stored(self.base.builder.apply("fetch", self.base.type, args), self.dtype)
 
 
 class Iota(Node):
-    """0, 1, 2 and so on. `lower` gets the index."""
+    """Gives the s64 vector `0, 1, ..., count - 1`. It has no inputs, but `lower` is given the index."""
 
-    kind, folds_along = "arange", False
+    kind = "arange"
+    folds_along = False
     count: int
 
     @property
@@ -63,23 +74,23 @@ class Iota(Node):
 
 
 class Lookup(Pointwise):
-    """Its first input is a table in memory, which its index map leaves at 0 along some axes.
+    """The base of the nodes whose first input is a table.
 
-    `lower` gets that as a `LookupTable`, then the other inputs,
-    and then an extent and a stride for each such axis.
+    `lower` gets a `LookupTable`, then an element of each other input, and then two counters for each of
+    `axes`: its extent and its stride.
     """
 
     folds_along = False
-    axes: tuple[int, ...]
+    axes: tuple[int, ...]  # the table's axes that are looked up, of which none is negative
 
     def fitted(self, extents: Sequence[int]) -> Lookup:
-        """The node to lower, for a table with these extents."""
+        """Return the node to lower, for a table that has these extents along `axes`."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class _BadIndex:
-    """The error of an index along one axis."""
+    """The `RangeLimit.error` of an index. It is a record, so two for one axis are equal."""
 
     axis: int
 
@@ -88,119 +99,152 @@ class _BadIndex:
 
 
 class Take(Lookup):
-    """The other inputs broadcast together, and index one axis each. Their dimensions go at `place`."""
+    """Gathers from a table, as NumPy's advanced indexing does.
 
-    kind, moves = "take", True
+    The inputs are the table, and then an integer tensor of indices for each of `axes`. The indices broadcast
+    together, and their dimensions go at `place` among the table's remaining ones. For example, with
+    `axes=(1,)` and `place=1`, a table of shape (4, 9, 6) and 5 indices give the shape (4, 5, 6). The map to
+    the table is `(i, 0, k)`, and the map to the indices is `(j,)`.
+
+    An index that is out of range fails the node's `limits`. A GPU raises that error only later, so the kernel
+    must be safe all the same: for such an index it gives NaN, or 0 for integers.
+    """
+
+    kind = "take"
+    only_moves = True
     place: int
-    clips: bool = False  # an index goes to the nearer end, and a negative one does not count from the last
-    from_end: bool = True  # or else a negative index is out of range
-    empty: bool = False
+    clips: bool = False  # whether an index is clamped to the axis instead, so that a negative one means 0
+    from_end: bool = True  # whether a negative index counts from the end, rather than being out of range
+    empty: bool = False  # whether the table has nothing to fetch; `fitted` sets this
 
     def fitted(self, extents: Sequence[int]) -> Lookup:
         return replace(self, empty=0 in extents)
 
-    def _sources(self, inputs: Sequence[ValueInfo]) -> Sequence[ValueInfo]:
+    def _data_inputs(self, inputs: Sequence[ValueInfo]) -> Sequence[ValueInfo]:
         return inputs[:1]
 
-    def _geometry(self, inputs: Sequence[ValueInfo]) -> ShapeAndMaps:
-        (table, *_), *indices = inputs
+    def _shape_and_maps(self, inputs: Sequence[ValueInfo]) -> ShapeAndMaps:
+        table_shape, indices = inputs[0].shape, inputs[1:]
         for info in indices:
             if info.dtype.is_float or info.compute_type.is_float or info.dtype is BOOL:
-                kind = info.compute_type if info.compute_type.is_float else info.dtype
-                raise InvalidArguments(f"indices must be integers, not {kind}")
-        checked_axis(max(self.axes), len(table))
-        looked = broadcast([info.shape for info in indices])
-        kept, end = [dim for dim in range(len(table)) if dim not in self.axes], self.place + len(looked)
-        shape = (*(table[d] for d in kept[: self.place]), *looked, *(table[d] for d in kept[self.place :]))
-        loops = {dim: along(n + len(looked) * (n >= self.place)) for n, dim in enumerate(kept)}
-        at = tuple(loops.get(dim, Index()) for dim in range(len(table)))
-        return shape, [at, *(aligned(len(info.shape), end) for info in indices)]
+                actual = info.compute_type if info.compute_type.is_float else info.dtype
+                raise InvalidArguments(f"indices must be integers, not {actual}")
+        checked_axis(max(self.axes), len(table_shape))
+        index_shape = broadcast([info.shape for info in indices])
+        kept_dims = [dim for dim in range(len(table_shape)) if dim not in self.axes]
+        kept_shape = tuple(table_shape[dim] for dim in kept_dims)
+        shape = kept_shape[: self.place] + index_shape + kept_shape[self.place :]
 
-    def _layout(self, shape: Shape, sources: Sequence[ValueInfo]) -> str | None:
+        table_map = [Index()] * len(table_shape)
+        for position, dim in enumerate(kept_dims):
+            table_map[dim] = along(position if position < self.place else position + len(index_shape))
+        index_maps = [aligned(len(info.shape), self.place + len(index_shape)) for info in indices]
+        return shape, [tuple(table_map), *index_maps]
+
+    def _default_layout(self, shape: Shape, data: Sequence[ValueInfo]) -> str | None:
         return None
 
     def infer(self, inputs: Sequence[ValueInfo]) -> ValueInfo:
         info = super().infer(inputs)
-        like = next((each for each in inputs[1:] if each.shape == info.shape and each.shape), None)
-        return info._replace(layout=like.layout) if like and not self.layout else info
+        # By default, the result takes the layout of the first tensor of indices that has its shape.
+        for indices in inputs[1:]:
+            if indices.shape == info.shape and indices.shape:
+                return info if self.layout else info._replace(layout=indices.layout)
+        return info
 
     def limits(self, inputs: Sequence[ValueInfo]) -> Sequence[RangeLimit]:
-        extents = [(axis, inputs[0].shape[axis]) for axis in self.axes]
-        return [
-            RangeLimit(source, -extent * self.from_end, extent - 1, _BadIndex(axis))
-            for source, (axis, extent) in enumerate(extents, 1)
-            if not (self.clips and extent)
-        ]
+        limits = []
+        for position, axis in enumerate(self.axes, 1):
+            extent = inputs[0].shape[axis]
+            if self.clips and extent:  # Any index can be clamped, unless the axis is empty.
+                continue
+            low = -extent if self.from_end else 0
+            limits.append(RangeLimit(position, low, extent - 1, _BadIndex(axis)))
+        return limits
 
     def lower(self, mode: ComputeMode, *inputs: Any) -> Element:
-        table, count = inputs[0], len(inputs) // 3
-        distances, valid = [], []
-        for n, source in enumerate(inputs[1 : 1 + count]):
-            index = source.exact().to(S64)
-            extent, stride = table.axis(*inputs[1 + count + 2 * n :][:2], index.value.type)
-            at = index.value.resized(extent.type, signed=True)
+        table: LookupTable = inputs[0]
+        indices, counters = inputs[1 : 1 + len(self.axes)], inputs[1 + len(self.axes) :]
+        distances, range_tests = [], []
+        for source, extent_counter, stride_counter in zip(
+            indices, counters[::2], counters[1::2], strict=True
+        ):
+            given = source.exact().to(S64)
+            extent, stride = table.extent_and_stride(extent_counter, stride_counter, given.value.type)
+            index = given.value.resized(extent.type, signed=True)
             if self.clips:
-                at = at_most(at_least(at, 0), extent - 1)
-            elif index.low < 0 and self.from_end:
-                at = select(at < 0, at + extent, at)
-            valid.append(at.ult(extent))
-            distances.append(at * stride)
-        distance, inside = sum(distances[1:], distances[0]), functools.reduce(operator.and_, valid)
-        nothing = floating(distance.op("sitofp", "f32").like(math.nan)).to(
-            table.dtype if table.dtype.is_float else S64
-        )
+                index = at_most(at_least(index, 0), extent - 1)
+            elif given.low < 0 and self.from_end:
+                index = select(index < 0, index + extent, index)
+            range_tests.append(index.ult(extent))  # As an unsigned number, a negative index is too large.
+            distances.append(index * stride)
+        distance = sum(distances[1:], distances[0])
+        in_range = functools.reduce(operator.and_, range_tests)
+
+        nan = floating(distance.op("sitofp", "f32").like(math.nan))
+        filler = nan.to(table.dtype if table.dtype.is_float else S64)  # As an integer, NaN is 0.
         if self.empty:
-            return nothing
+            return filler
         if self.clips:
             return table.fetch(distance)
-        return choose(inside, table.fetch(select(inside, distance, 0)), nothing, table.dtype)
+        return choose(in_range, table.fetch(select(in_range, distance, 0)), filler, table.dtype)
 
     def cost(self, info: ValueInfo, inputs: Sequence[ValueInfo]) -> int:
-        return 5 * (len(inputs) - 1)
+        return 5 * len(self.axes)
 
 
 class SearchSorted(Lookup):
-    """How many entries of a sorted vector come before each element of the second input. NaN comes last."""
+    """Counts the entries of a sorted vector that come before each element of x, as `np.searchsorted` does.
+
+    The inputs are the vector and x. NaN is sorted last.
+
+    The search is binary, with a fixed number of steps and no branch. Each step tries to add a power of two to
+    the count, from the greatest down, and keeps it if the last entry so counted comes before x. To find 35 in
+    [10, 20, 30, 40, 50], it tries the counts 4 (no: 40), 2 (yes: 20) and 3 (yes: 30), and gives 3.
+    """
 
     kind = "search"
-    after_equals: bool
-    steps: int = 0
+    after_equals: bool  # whether entries that equal x come before it, as with NumPy's `side="right"`
+    steps: int = 0  # the number of bits in the vector's length; `fitted` sets this
 
     @property
-    def narrows(self) -> bool:
+    def always_narrows(self) -> bool:
         return True
 
     def fitted(self, extents: Sequence[int]) -> Lookup:
-        return replace(self, steps=next(n for n in range(64) if extents[0] < 1 << n))
+        # Unlike `bit_length`, comparisons do not pin a symbolic extent to one value.
+        return replace(self, steps=next(bits for bits in range(64) if extents[0] < 1 << bits))
 
-    def _type(self, sources: Sequence[ValueInfo]) -> DataType:
+    def _default_type(self, data: Sequence[ValueInfo]) -> DataType:
         return S64
 
-    def _geometry(self, inputs: Sequence[ValueInfo]) -> ShapeAndMaps:
+    def _shape_and_maps(self, inputs: Sequence[ValueInfo]) -> ShapeAndMaps:
         if len(inputs[0].shape) != 1:
             raise InvalidArguments(f"a sorted table is a vector, not of shape {inputs[0].shape}")
         rank = len(inputs[1].shape)
         maps: list[IndexMap] = [(Index(),), aligned(rank, rank)]
         return inputs[1].shape, maps
 
-    def _layout(self, shape: Shape, sources: Sequence[ValueInfo]) -> str | None:
-        return sources[1].layout
+    def _default_layout(self, shape: Shape, data: Sequence[ValueInfo]) -> str | None:
+        return data[1].layout
 
     def lower(self, mode: ComputeMode, *inputs: Any) -> Element:
-        table, x, *sizes = inputs
-        extent, stride = table.axis(*sizes, "i32")
+        table: LookupTable = inputs[0]
+        x, extent_counter, stride_counter = inputs[1:]
+        extent, stride = table.extent_and_stride(extent_counter, stride_counter, "i32")
 
-        def precedes(a: Source, b: Source) -> Value:
-            if mode.exact:
+        def is_less(a: Source, b: Source) -> Value:
+            if mode.in_integers:
                 return arithmetic.compare(operator.lt, a.exact(), b.exact(), BOOL).truth()
-            first, second = (each.real(mode.real) for each in (a, b))
+            first, second = a.real(mode.float_register), b.real(mode.float_register)
             return ~(second <= first) & ~first.is_nan()
 
         count = extent.like(0)
-        for step in reversed(range(self.steps)):
-            further = at_most(count + (1 << step), extent)
-            entry = table.fetch((further - 1) * stride)
-            count = select(~precedes(x, entry) if self.after_equals else precedes(entry, x), further, count)
+        for bit in reversed(range(self.steps)):
+            candidate = at_most(count + (1 << bit), extent)
+            entry = table.fetch((candidate - 1) * stride)
+            comes_before = ~is_less(x, entry) if self.after_equals else is_less(entry, x)
+            count = select(comes_before, candidate, count)
         return integer(count, 0, table.entries or S64.bounds[1], S64)
 
     def cost(self, info: ValueInfo, inputs: Sequence[ValueInfo]) -> int:

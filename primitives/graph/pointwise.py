@@ -1,4 +1,4 @@
-"""Nodes whose every element comes from one element of each input."""
+"""The base class of the nodes that do not reduce, and the simplest of them: convert, select and sum."""
 
 from __future__ import annotations
 
@@ -17,22 +17,29 @@ from .indexing import IndexMap, aligned
 from .node import ComputeMode, Node, Shape, ValueInfo
 from .promotion import result_type
 
-ShapeAndMaps = tuple[Shape, Sequence[IndexMap]]
+ShapeAndMaps = tuple[Shape, Sequence[IndexMap]]  # a value's shape, and its index map to each input
 
 
 class Pointwise(Node):
-    """By default its inputs are sources of one shape, followed by parameters of rank 0."""
+    """A node that computes each element of its value from at most one element of each input.
 
-    moves: ClassVar[bool] = False  # it only picks one of its sources' elements
+    The *data inputs* decide the value's type and layout. By default they come first and all have one shape,
+    and any other inputs are optional *parameters* of rank 0, such as alpha and beta. A subclass changes that
+    by overriding the steps of `infer`.
+    """
+
+    only_moves: ClassVar[bool] = False  # whether each element is just one of a data input's, converted
     _: KW_ONLY
-    given: tuple[bool, ...] = ()  # which parameters are present: alpha and beta, or each term's scale
-    dtype: DataType | None = None
-    layout: str | None = None
-    carry: DataType | None = None  # if set, the value is not narrowed, and floats are at least this wide
+    has_parameter: tuple[bool, ...] = ()  # for each optional parameter, whether it is among the inputs
+    dtype: DataType | None = None  # the type that is asked for, if any
+    layout: str | None = None  # the layout that is asked for, if any
+    # If this is None, the value is narrowed to its dtype. Otherwise it stays wide: a float is at least as
+    # wide as this type, and an integer that is computed has 64 bits.
+    carry: DataType | None = None
 
     @property
-    def narrows(self) -> bool:
-        """Whether the value has just its own type, even where others are carried."""
+    def always_narrows(self) -> bool:
+        """Whether the compute type is the dtype even if `carry` is set."""
         return False
 
     @property
@@ -41,78 +48,102 @@ class Pointwise(Node):
         return False
 
     def infer(self, inputs: Sequence[ValueInfo]) -> ValueInfo:
-        (shape, maps), sources = self._geometry(inputs), self._sources(inputs)
-        dtype = self.dtype or self._type(sources)
+        shape, maps = self._shape_and_maps(inputs)
+        data = self._data_inputs(inputs)
+        dtype = self.dtype or self._default_type(data)
         if self.layout is not None:
             layout = parse_layout(self.layout, len(shape)).tag
         else:
-            layout = self._layout(shape, sources) or row_major(len(shape)).tag
-        held = [info.compute_type for info in (sources if self.moves else inputs)]
-        exact = self._is_exact(dtype, held)
-        if self.carry is None or self.narrows:
-            result = dtype
-        elif self.moves and len(set(held)) == 1 and not any(info.is_scalar for info in sources):
-            result = held[0]
-        elif exact:
-            result = arithmetic.accumulator(dtype if U64 in held else S64)
-        else:
-            result = F64 if F64 in (self.carry, dtype, *held) else F32
-        mode = ComputeMode(result, "f64" if F64 in (result, self.carry, *held) else "f32", exact)
+            layout = self._default_layout(shape, data) or row_major(len(shape)).tag
+        mode = self._compute_mode(dtype, data if self.only_moves else inputs)
         return ValueInfo(checked_shape(shape), dtype, mode, layout, tuple(maps))
 
-    def _sources(self, inputs: Sequence[ValueInfo]) -> Sequence[ValueInfo]:
-        """Those that decide the type and the layout."""
-        return inputs[: len(inputs) - sum(self.given)]
+    def _compute_mode(self, dtype: DataType, operands: Sequence[ValueInfo]) -> ComputeMode:
+        """Choose the types in which to compute a value of `dtype` from these inputs."""
+        operand_types = [info.compute_type for info in operands]
+        in_integers = self._computes_in_integers(dtype, operand_types)
+        if self.carry is None or self.always_narrows:
+            result = dtype
+        elif self.only_moves and len(set(operand_types)) == 1 and not any(x.is_scalar for x in operands):
+            result = operand_types[0]  # A move loses nothing in the type that its elements already have.
+        elif in_integers:
+            result = arithmetic.accumulator(dtype if U64 in operand_types else S64)
+        else:
+            result = F64 if F64 in (self.carry, dtype, *operand_types) else F32
+        float_register = "f64" if F64 in (result, self.carry, *operand_types) else "f32"
+        return ComputeMode(result, float_register, in_integers)
 
-    def _geometry(self, inputs: Sequence[ValueInfo]) -> ShapeAndMaps:
-        shape, count = inputs[0].shape, len(self._sources(inputs))
-        for index, info in enumerate(inputs):
-            if index < count and info.shape != shape:
+    def _data_inputs(self, inputs: Sequence[ValueInfo]) -> Sequence[ValueInfo]:
+        """Return the inputs that decide the value's type and layout."""
+        return inputs[: len(inputs) - sum(self.has_parameter)]
+
+    def _shape_and_maps(self, inputs: Sequence[ValueInfo]) -> ShapeAndMaps:
+        """Validate the inputs' shapes, and return the value's shape and its index map to each input."""
+        shape = inputs[0].shape
+        data_count = len(self._data_inputs(inputs))
+        for info in inputs[:data_count]:
+            if info.shape != shape:
                 raise InvalidArguments(f"the sources must have one shape, not {shape} and {info.shape}")
-            if index >= count and info.shape:
+        for info in inputs[data_count:]:
+            if info.shape:
                 raise InvalidArguments(
                     f"alpha, beta and a sum's scales are numbers, not of shape {info.shape}"
                 )
         return shape, [aligned(len(info.shape), len(shape)) for info in inputs]
 
-    def _type(self, sources: Sequence[ValueInfo]) -> DataType:
-        return result_type(sources)
+    def _default_type(self, data: Sequence[ValueInfo]) -> DataType:
+        """Return the value's dtype if none is asked for."""
+        return result_type(data)
 
-    def _layout(self, shape: Shape, sources: Sequence[ValueInfo]) -> str | None:
-        return next((info.layout for info in sources if not info.is_scalar and info.shape == shape), None)
+    def _default_layout(self, shape: Shape, data: Sequence[ValueInfo]) -> str | None:
+        """Return the value's layout if none is asked for. None stands for row-major."""
+        return next((info.layout for info in data if not info.is_scalar and info.shape == shape), None)
 
-    def _is_exact(self, dtype: DataType, held: Sequence[DataType]) -> bool:
-        return not any(each.is_float for each in (dtype, *held))
+    def _computes_in_integers(self, dtype: DataType, operand_types: Sequence[DataType]) -> bool:
+        """Return whether a value of `dtype` is computed with no floats, from inputs of such compute types."""
+        return not (dtype.is_float or any(operand_type.is_float for operand_type in operand_types))
 
-    def _parameters(self, values: Sequence[Source]) -> list[Source | None]:
-        remaining = iter(values)
-        return [next(remaining) if present else None for present in self.given]
+    def _all_parameters(self, present: Sequence[Source]) -> list[Source | None]:
+        """Return the parameters that are among the inputs, with None in the place of each that is not."""
+        remaining = iter(present)
+        return [next(remaining) if is_present else None for is_present in self.has_parameter]
 
 
-def broadcasting(self: Pointwise, inputs: Sequence[ValueInfo]) -> ShapeAndMaps:
+def broadcast_inputs(self: Pointwise, inputs: Sequence[ValueInfo]) -> ShapeAndMaps:
+    """Broadcast all the inputs together. A subclass may take this as its `_shape_and_maps` method."""
     shape = broadcast([info.shape for info in inputs])
     return shape, [aligned(len(info.shape), len(shape)) for info in inputs]
 
 
 class Convert(Pointwise):
-    kind, moves = "reorder", True
+    """Copies its one input to another type or layout. A conversion rounds to nearest, and saturates.
+
+    Views and joins are subclasses, since they too only copy elements. So `type(node) is Convert` tests for a
+    copy that leaves every element at its index.
+    """
+
+    kind = "reorder"
+    only_moves = True
 
     @property
     def lowered(self) -> Node:
-        return _MOVE
+        return _PLAIN_CONVERT
 
     def lower(self, mode: ComputeMode, *inputs: Source) -> Element:
         return inputs[0].to(mode.result)
 
 
-_MOVE = Convert()
+_PLAIN_CONVERT = Convert()
 
 
 class Where(Pointwise):
-    kind, moves = "select", True
-    _geometry = broadcasting
+    """Gives `a` where `condition` is not zero, and `b` elsewhere. The inputs (condition, a, b) broadcast."""
 
-    def _sources(self, inputs: Sequence[ValueInfo]) -> Sequence[ValueInfo]:
+    kind = "select"
+    only_moves = True
+    _shape_and_maps = broadcast_inputs
+
+    def _data_inputs(self, inputs: Sequence[ValueInfo]) -> Sequence[ValueInfo]:
         return inputs[1:]
 
     def lower(self, mode: ComputeMode, *inputs: Source) -> Element:
@@ -121,13 +152,27 @@ class Where(Pointwise):
 
 
 class WeightedSum(Pointwise):
+    """Adds tensors of one shape from the first to the last, each times its scale if it has one.
+
+    The inputs are the terms, and then the scales that are present. `has_parameter` has a flag for each term,
+    so with `(False, True)` the inputs (x, y, s) give `x + y * s`.
+    """
+
     kind = "sum"
 
+    def _terms(self, inputs: Sequence[Source]) -> list[tuple[Source, Source | None]]:
+        count = len(self.has_parameter)
+        return list(zip(inputs[:count], self._all_parameters(inputs[count:]), strict=True))
+
+    def integer_terms(self, inputs: Sequence[Source]) -> list[tuple[Element, Element | None]]:
+        """Pair each term of a sum of integers with its scale, or with None."""
+        return [(x.exact(), None if scale is None else scale.exact()) for x, scale in self._terms(inputs)]
+
     def lower(self, mode: ComputeMode, *inputs: Source) -> Element:
-        terms = list(zip(inputs, self._parameters(inputs[len(self.given) :]), strict=False))
-        if mode.exact:
-            return arithmetic.exact_sum(
-                [(x.exact(), None if s is None else s.exact()) for x, s in terms], mode.result
-            )
-        values = [x.real(mode.real) if s is None else x.real(mode.real) * s.real(mode.real) for x, s in terms]
-        return floating(sum(values[1:], values[0]))
+        if mode.in_integers:
+            return arithmetic.exact_sum(self.integer_terms(inputs), mode.result)
+        products = []
+        for term, scale in self._terms(inputs):
+            value = term.real(mode.float_register)
+            products.append(value if scale is None else value * scale.real(mode.float_register))
+        return floating(sum(products[1:], products[0]))

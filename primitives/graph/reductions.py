@@ -1,4 +1,7 @@
-"""The node whose every element comes from a whole row of its input: some axes, or a block."""
+"""The nodes that compute each element from a whole *row* of their input: some axes, or a block.
+
+The arithmetic of each reduction is in `scalar/reductions.py`. These nodes decide shapes and types.
+"""
 
 from __future__ import annotations
 
@@ -10,93 +13,114 @@ from ...memory.dtypes import BOOL, F32, F64, DataType
 from ...memory.errors import InvalidArguments
 from ...memory.tags import Layout, parse_layout
 from ..scalar.arithmetic import accumulator
-from ..scalar.elements import Element, Source, floating, stored
-from ..scalar.expression import Operand, Recorder
+from ..scalar.elements import Element, Source, floating
 from ..scalar.normalization import layer_statistics, rms_statistics
 from ..scalar.reductions import INGREDIENTS, REDUCTIONS, Row
 from .axes import Axes, checked_axes
 from .indexing import WHOLE, Domain, aligned, block_counts, full_block
-from .node import ComputeMode, Node, ValueInfo
+from .node import FREE_OPERATIONS, ComputeMode, Node, Shape, ValueInfo, program_for_cost, type_for_cost
 
-_TABLE = REDUCTIONS | INGREDIENTS
-_ROW_COST = 4  # of walking a row
+_ENTRIES = REDUCTIONS | INGREDIENTS
+_ROW_COST = 4  # what walking a row adds to `Node.cost`
+# Most of a reduction's basic operations run only once a row, so each counts for less than a pointwise one.
+_OPERATIONS_PER_COST_UNIT = 8
 
 
 class Reduce(Node):
-    """Its value is never narrowed. Floats are at least as wide as `carry`."""
+    """Applies the reduction `name` to each row of its one input.
+
+    A row is all the elements along `axis`, or else one `block`. For an input of shape (4, 70), `axis=1` gives
+    the shape (4,), and `block=(32,)` gives (4, 3).
+
+    The value is never narrowed: its compute type is f32, f64, s64, u64 or bool.
+    """
 
     name: str
     axis: Axes = None
-    keepdims: bool = False
+    keepdims: bool = False  # whether the reduced axes stay, with an extent of 1
     block: tuple[int, ...] | None = None
-    ddof: float = 0
-    carry: DataType = F32
-    empty: bool = False  # placement sets it for rows that have no elements
+    ddof: float = 0  # what a variance subtracts from the row's length
+    carry: DataType = F32  # floats are at least as wide as this type
+    empty: bool = False  # whether the rows have no elements; placement sets this
 
     @property
     def label(self) -> str:
         return f"reduce_{self.name}"
 
     def infer(self, inputs: Sequence[ValueInfo]) -> ValueInfo:
-        (source,), row = inputs, _TABLE[self.name]
+        (source,) = inputs
+        entry = _ENTRIES[self.name]
         if source.layout is None:
             raise InvalidArguments("src must be a tensor, not a number")
-        rank, dims = len(source.shape), range(len(source.shape))
-        if self.block is None:
-            axes = checked_axes(self.axis, rank)
-            block = tuple(WHOLE if dim in axes else 1 for dim in dims)
-            left = [dim for dim in dims if self.keepdims or dim not in axes]
-        else:
-            block, left = full_block(self.block, source.shape), list(dims)
-        domain, counts = Domain.of(source.shape, block), block_counts(source.shape, block)
-        if row.needs_elements and domain.is_empty:
-            axis = next(dim for dim in dims if block[dim] == WHOLE and not source.shape[dim])
+        rank = len(source.shape)
+        block, kept_dims = self._block_and_kept_dims(source.shape)
+        domain = Domain.of(source.shape, block)
+        counts = block_counts(source.shape, block)
+        if entry.needs_elements and domain.is_empty:
+            axis = next(dim for dim in range(rank) if block[dim] == WHOLE and not source.shape[dim])
             raise InvalidArguments(
                 f"an empty {self.name} has no value: axis {axis} of {source.shape} is empty"
             )
-        dtype, found = row.type(source.dtype), row.type(source.compute_type)
-        wide = F64 in (self.carry, source.compute_type) or row.doubles(source.dtype)
-        held = (F64 if wide else F32) if found.is_float else found if found is BOOL else accumulator(found)
-        order = tuple(left.index(dim) for dim in parse_layout(source.layout, rank).order if dim in left)
+        source_order = parse_layout(source.layout, rank).order
+        order = tuple(kept_dims.index(dim) for dim in source_order if dim in kept_dims)
         return ValueInfo(
-            tuple(counts[dim] for dim in left),
-            dtype,
-            ComputeMode(held, "f64" if wide else "f32"),
-            Layout(order).tag,
-            (aligned(rank, rank),),
+            shape=tuple(counts[dim] for dim in kept_dims),
+            dtype=entry.type(source.dtype),
+            mode=self._compute_mode(source),
+            layout=Layout(order).tag,
+            maps=(aligned(rank, rank),),
             domain=domain,
-            place=tuple(domain.rows[dim] for dim in left),
+            place=tuple(domain.rows[dim] for dim in kept_dims),
         )
+
+    def _block_and_kept_dims(self, shape: Shape) -> tuple[tuple[int, ...], list[int]]:
+        """Return the block that is one row of an input, and those of its dimensions that the result has."""
+        dims = range(len(shape))
+        if self.block is not None:
+            return full_block(self.block, shape), list(dims)
+        axes = checked_axes(self.axis, len(shape))
+        block = tuple(WHOLE if dim in axes else 1 for dim in dims)
+        return block, [dim for dim in dims if self.keepdims or dim not in axes]
+
+    def _compute_mode(self, source: ValueInfo) -> ComputeMode:
+        entry = _ENTRIES[self.name]
+        needs_f64 = F64 in (self.carry, source.compute_type) or entry.doubles(source.dtype)
+        result = entry.type(source.compute_type)
+        if result.is_float:
+            result = F64 if needs_f64 else F32
+        elif result is not BOOL:
+            result = accumulator(result)
+        return ComputeMode(result, "f64" if needs_f64 else "f32")
 
     def lower(self, mode: ComputeMode, *inputs: Source) -> Element:
         x = inputs[0].exact()
-        return _TABLE[self.name].form(x, Row(x.value.builder, mode.real, mode.result, self.ddof, self.empty))
+        row = Row(x.value.builder, mode.float_register, mode.result, self.ddof, self.empty)
+        return _ENTRIES[self.name].form(x, row)
 
     def cost(self, info: ValueInfo, inputs: Sequence[ValueInfo]) -> int:
         (source,) = inputs
-        dtype = source.compute_type if source.compute_type.is_float else source.dtype
-        return _ROW_COST + _usual_operations(self, info.mode, dtype) // 8  # most of them run once a row
+        operations = _usual_operation_count(self, info.mode, type_for_cost(source))
+        return _ROW_COST + operations // _OPERATIONS_PER_COST_UNIT
 
 
 @functools.lru_cache(maxsize=1024)
-def _usual_operations(node: Reduce, mode: ComputeMode, dtype: DataType) -> int:
-    """Count the operations of a reduction, without those that only rescaled rows take."""
-    recorder = Recorder()
-    result = node.lower(mode, stored(recorder.input(Operand(dtype)), dtype))
-    program, _ = recorder.finish([result.bits], [Operand(result.dtype)])
+def _usual_operation_count(node: Reduce, mode: ComputeMode, input_type: DataType) -> int:
+    """Count a reduction's basic operations, without those that run only for a row that must be rescaled."""
+    program = program_for_cost(node, mode, [input_type])
     usual = program.needed(program.results, (), (), always=True)
-    return sum(program.code[n].op not in ("input", "const", "bitcast") for n in usual)
+    return sum(program.code[n].op not in FREE_OPERATIONS for n in usual)
 
 
 class Statistic(Reduce):
-    """One of the `Statistics` that the norm `name` takes from a row. Its inputs are the source and eps.
+    """Computes one of the `Statistics` that a norm takes from each row. The inputs are x and eps.
 
-    Those of one norm record the same folds, so a kernel runs each once.
+    `name` is "layer_norm" or "rms_norm". The statistics of one norm all record the same folds, so a kernel
+    that computes several of them runs each fold once.
     """
 
     _: KW_ONLY
-    field: str
-    short: bool = False
+    field: str  # the name of a field of `Statistics`
+    is_short: bool = False  # whether the norm is from and to floats of at most 16 bits, which saves a fold
 
     @property
     def label(self) -> str:
@@ -106,15 +130,17 @@ class Statistic(Reduce):
         source, eps = inputs
         carry = F64 if eps.compute_type is F64 else self.carry
         info = Reduce("mean", self.axis, self.keepdims, carry=carry).infer([source])
-        return info._replace(maps=(*info.maps, ()))
+        eps_map = ()
+        return info._replace(maps=(*info.maps, eps_map))
 
     def lower(self, mode: ComputeMode, *inputs: Source) -> Element:
         x = inputs[0].exact()
-        if self.empty:  # there is no element to normalise
-            return floating(x.real(mode.real).like(0.0))
-        row, eps = Row(x.value.builder, mode.real, mode.result, 0, False), inputs[1].real(mode.real)
+        if self.empty:  # There is no element to normalise, so any value will do.
+            return floating(x.real(mode.float_register).like(0.0))
+        row = Row(x.value.builder, mode.float_register, mode.result, 0, self.empty)
+        eps = inputs[1].real(mode.float_register)
         if self.name == "layer_norm":
-            statistics = layer_statistics(x, eps, row, self.short)
+            statistics = layer_statistics(x, eps, row, self.is_short)
         else:
             statistics = rms_statistics(x, eps, row)
         return floating(getattr(statistics, self.field))

@@ -1,8 +1,11 @@
 """Every tensor operation, defined once.
 
 An operation is a function that adds nodes to a graph, and returns the `Tensor` of its result. It checks its
-options, and converts no operand to another type. The front ends settle types and spellings, and then call
-these: the array functions, the descriptors, NumPy's functions and ATen's operations.
+options, and converts no operand to another type. Four front ends call these functions, once they have dealt
+with their own spellings and rules for types: the array functions, the descriptors, NumPy's functions and
+ATen's operations.
+
+Many operations take `wanted`, a `ResultOptions`, which asks for the type or the layout of the result.
 
 >>> from tilewise import MemoryDesc
 >>> x = GraphBuilder().input(MemoryDesc((4, 6), "f32"))

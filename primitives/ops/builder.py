@@ -1,4 +1,4 @@
-"""A graph that is being built, and its plain values."""
+"""The builder, which owns a graph while operations add to it, and the basic class of its values."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from .tensor import Tensor
 
 
 class GraphValue(Tensor):
-    """The value that has the number `node` in a builder's dataflow."""
+    """A `Tensor` that stands for the value with the number `node` in a builder's dataflow."""
 
     def __init__(self, builder: GraphBuilder[Any], node: int) -> None:
         self.builder = builder
@@ -37,26 +37,28 @@ _V = TypeVar("_V", bound=GraphValue)
 class GraphBuilder(Generic[_V]):
     """A builder owns a dataflow, and makes an input of each constant that an operation uses.
 
-    Without `carry`, each operation rounds or saturates to its own type. With it, results keep their range
-    and precision until a type is asked for, and floats are at least that wide.
+    Without `carry`, each operation rounds or saturates to its own type. With it, results stay in a wide
+    compute type until a type is asked for: integers have 64 bits, and floats are at least as wide as `carry`.
     """
 
-    value_class: type[Any] = GraphValue
+    value_class: type[Any] = GraphValue  # the class of the values that it returns, which is `_V`
 
     def __init__(self, carry: DataType | None = None) -> None:
         self.carry = carry
         self.flow = Dataflow()
-        # The node of each constant, by its `repr`, which tells 1 from 1.0 and 0.0 from -0.0.
+        # The input for each constant, by the constant's `repr`, which tells 1 from 1.0 and 0.0 from -0.0.
         self._constants: dict[str, int] = {}
 
     def input(self, spec: Spec, name: str = "") -> _V:
+        """Add an input: a tensor with this descriptor, or a number of this type."""
         return self.value_class(self, self.flow.input(spec, name))
 
     def add(self, node: Node, *operands: Any) -> _V:
+        """Add a node, whose operands are values of this graph or constants, and return its value."""
         sources = [self.value_of(operand).node for operand in operands]
         return self.value_class(self, self.flow.add(node, *sources))
 
-    def own(self, value: Any) -> _V:
+    def own(self, value: object) -> _V:
         """Return a value, having checked that it belongs to this graph."""
         if not isinstance(value, GraphValue) or value.builder is not self:
             raise InvalidArguments(f"{value!r:.80} is not a value of this graph")
@@ -67,11 +69,11 @@ class GraphBuilder(Generic[_V]):
         if isinstance(operand, GraphValue):
             return self.own(operand)
         number = as_number(operand)
-        name = repr(number)
-        if name not in self._constants:
-            self._constants[name] = self._add_constant(number).node
-        return self.value_class(self, self._constants[name])
+        key = repr(number)
+        if key not in self._constants:
+            self._constants[key] = self._add_constant(number).node
+        return self.value_class(self, self._constants[key])
 
     def _add_constant(self, number: float) -> _V:
-        """Add the input of a new constant. A subclass also notes the number, which it must later pass."""
+        """Add the input of a new constant. A subclass also records the number, to pass it at each call."""
         return self.input(scalar_type(number), repr(number))

@@ -7,7 +7,10 @@ from .tensor import Tensor
 
 
 def require(condition: Tensor, message: str, *, on_gpus: bool = True) -> None:
-    """Make the graph raise `InvalidArguments(message)` unless every element of a bool tensor is true."""
+    """Make the graph raise `InvalidArguments(message)` unless every element of a bool tensor is true.
+
+    Without `on_gpus`, only the CPU checks.
+    """
     condition.add_node(AssertAll(message, on_gpus), condition)
 
 

@@ -38,13 +38,13 @@ def cast(src: T, dtype: DataType) -> T:
 
 
 def reinterpret(src: T, dtype: DataType) -> T:
-    """Return the bits of `src` as another type of the same size. `src` must be held in its own type."""
+    """Return the bits of `src` as another type of the same size. Its compute type must be its dtype."""
     return src.add_view(Reinterpret(dtype=dtype))
 
 
 def alias(value: T, src: T) -> T:
     """Return `value`, which has been computed to hold the bytes of `src` as a type of another size.
 
-    Where those bytes lie in a row in memory, the planner reads them and computes nothing.
+    Where those bytes are contiguous in memory, the planner reads them and computes nothing.
     """
     return value.add_node(Alias(dtype=value.info.dtype), value, src)

@@ -20,6 +20,9 @@ def call_function(function: ForeignFunction, operands: Sequence[T | float]) -> T
 def call_kernel(
     name: str, describe: Callable[..., MemoryDesc], run: Callable[..., None], operands: Sequence[T]
 ) -> T:
-    """Store some operands, each in the type that it shows, and launch a user's kernel on them."""
+    """Store some operands, each narrowed to its dtype, and launch a user's kernel on them.
+
+    `describe` returns the result's descriptor from those of the tensor operands, and `run` does the launch.
+    """
     narrowed = [x if x.info.compute_type is x.info.dtype else convert(x, x.info.dtype) for x in operands]
     return operands[0].add_node(Custom(name, describe, run), *narrowed)

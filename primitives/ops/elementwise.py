@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeVar
 
 from ...memory.dtypes import BOOL
 from ...memory.errors import InvalidArguments
@@ -16,24 +16,30 @@ from .conversions import convert, copy
 from .results import NATURAL, ResultOptions
 from .tensor import T, Tensor
 
-_TERMS_IN_A_NODE = 8  # of a sum; the partition puts several nodes in a kernel
+_Item = TypeVar("_Item")
+
+# A longer sum is a chain of nodes, so that the partition can choose how many of those go in one kernel.
+_TERMS_IN_A_NODE = 8
 
 
-def present(operands: Sequence[Any]) -> tuple[bool, ...]:
+def presence_flags(operands: Sequence[object]) -> tuple[bool, ...]:
     """Return a flag for each optional operand, which says whether it is given."""
     return tuple(operand is not None for operand in operands)
 
 
-def without_none(operands: Sequence[Any]) -> list[Any]:
+def without_none(operands: Sequence[_Item | None]) -> list[_Item]:
+    """Return the optional operands that are given, in order."""
     return [operand for operand in operands if operand is not None]
 
 
-def _as_one_bit(operand: Any) -> Any:
-    """Narrow a bool that is carried as an integer, since a function of bits would see all of that."""
-    is_carried = (
-        isinstance(operand, Tensor) and operand.info.dtype is BOOL and operand.info.compute_type is not BOOL
-    )
-    return convert(operand, BOOL) if is_carried else operand
+def _narrowed_if_bool(operand: T | float) -> T | float:
+    """Narrow a bool whose compute type is an integer, since a bitwise function would see all of its bits.
+
+    For example, the sum of two true values has the dtype bool, but is 2 until it is narrowed.
+    """
+    if isinstance(operand, Tensor) and operand.info.dtype is BOOL and operand.info.compute_type is not BOOL:
+        return convert(operand, BOOL)
+    return operand
 
 
 def unary(
@@ -45,11 +51,11 @@ def unary(
     wanted: ResultOptions = NATURAL,
 ) -> T:
     """Apply a function of the catalogue. `alpha` and `beta` are numbers, and None stands for a default."""
-    node = UnaryFunction(unary_name(name), given=present((alpha, beta)))
+    node = UnaryFunction(unary_name(name), has_parameter=presence_flags((alpha, beta)))
     operands = without_none((src, alpha, beta))
-    if node.row.integers_only:
-        operands = list(map(_as_one_bit, operands))
-        if node.row.own_type and wanted.dtype and not wanted.dtype.is_float:
+    if node.entry.integers_only:
+        operands = [_narrowed_if_bool(operand) for operand in operands]
+        if node.entry.own_type and wanted.dtype and not wanted.dtype.is_float:
             # Bits are inverted within the operand's type, whichever type is asked for.
             return copy(src.add_node(node, *operands), wanted=wanted)
     return wanted.add(node, *operands)
@@ -65,20 +71,26 @@ def unary_backward(
     from_dst: bool = False,
     wanted: ResultOptions = NATURAL,
 ) -> T:
-    """Return the gradient of `unary` for its source. `data` is that source, or with `from_dst` the result."""
-    node = UnaryGradient(unary_name(name), from_dst, given=present((alpha, beta)))
+    """Return the gradient with respect to the source of `unary`, from `diff_dst`, that of its result.
+
+    `data` is the source of the forward function, or with `from_dst` its result.
+    """
+    node = UnaryGradient(unary_name(name), from_dst, has_parameter=presence_flags((alpha, beta)))
     return wanted.add(node, *without_none((diff_dst, data, alpha, beta)))
 
 
 def binary(
     name: str, a: T | float, b: T | float, *, overflow: str = "saturate", wanted: ResultOptions = NATURAL
 ) -> T:
-    """Apply a function of the catalogue to two operands, which broadcast."""
+    """Apply a function of the catalogue to two operands, which broadcast.
+
+    `overflow` says whether an integer result that does not fit its type should "saturate" or "wrap".
+    """
     if not isinstance(overflow, str) or overflow not in ("saturate", "wrap"):
         raise InvalidArguments(f"overflow is 'saturate' or 'wrap', not {overflow!r}")
-    node = BinaryFunction(binary_name(name), overflow == "wrap")
-    if node.row.integers_only:
-        a, b = _as_one_bit(a), _as_one_bit(b)
+    node = BinaryFunction(binary_name(name), wrap=overflow == "wrap")
+    if node.entry.integers_only:
+        a, b = _narrowed_if_bool(a), _narrowed_if_bool(b)
     return wanted.add(node, a, b)
 
 
@@ -101,14 +113,14 @@ def weighted_sum(
 ) -> T:
     """Add tensors of one shape from the first to the last, each times its scale if it has one."""
     terms = list(zip(srcs, scales or [None] * len(srcs), strict=True))
-    natural = result_type([src.info for src in srcs])
-    working = wanted.working_type(*srcs, *(scales or ()))
-    earlier: list[tuple[T, T | float | None]] = []  # the sum so far, as one term
+    promoted_type = result_type([src.info for src in srcs])
+    working_type = wanted.working_type(*srcs, *(scales or ()))
+    sum_so_far: list[tuple[T, T | float | None]] = []  # as one unscaled term, once there is one
     for start in range(0, len(terms), _TERMS_IN_A_NODE):
-        sources, factors = zip(*earlier, *terms[start : start + _TERMS_IN_A_NODE], strict=True)
-        node = WeightedSum(given=present(factors), dtype=natural)
+        sources, factors = zip(*sum_so_far, *terms[start : start + _TERMS_IN_A_NODE], strict=True)
+        node = WeightedSum(has_parameter=presence_flags(factors), dtype=promoted_type)
         operands = without_none((*sources, *factors))
-        if start + _TERMS_IN_A_NODE < len(terms):
-            partial = dataclasses.replace(node, dtype=wanted.dtype or natural, carry=working)
-            earlier = [(srcs[0].add_node(partial, *operands), None)]
+        if start + _TERMS_IN_A_NODE < len(terms):  # More terms follow, so this node is not narrowed.
+            partial = dataclasses.replace(node, dtype=wanted.dtype or promoted_type, carry=working_type)
+            sum_so_far = [(srcs[0].add_node(partial, *operands), None)]
     return wanted.add(node, *operands)

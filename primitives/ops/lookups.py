@@ -26,14 +26,14 @@ def gather(
     from_end: bool = True,
     wanted: ResultOptions = NATURAL,
 ) -> T:
-    """Index several axes at once. `indices` has an integer tensor for each, and those broadcast together.
+    """Index several axes at once. `indices` maps each axis to an integer tensor, and those broadcast.
 
     Their dimensions go at `place` among the axes that are left. An index that is out of range is an error,
-    or with `clips` goes to the nearer end. With `from_end`, a negative one counts from the end.
+    or with `clips` is clamped to the axis. Otherwise, with `from_end`, a negative one counts from the end.
     """
     if src.info.is_scalar:
         raise InvalidArguments("src must be a tensor, not a number")
-    return wanted.add(Take(tuple(indices), place, clips, from_end), src, *indices.values())
+    return wanted.add(Take(tuple(indices), place, clips=clips, from_end=from_end), src, *indices.values())
 
 
 def take(
@@ -51,17 +51,23 @@ def take(
 
 
 def take_along_axis(src: T, indices: T, axis: int, extents: Sequence[int], *, from_end: bool = True) -> T:
-    """Look up along one axis, and count up to `extents` along the others.
+    """Look up `indices` along one axis, and take the first `extents[dim]` positions along each other one.
 
     For `axis=1` of a matrix, `result[i, j]` is `src[i, indices[i, j]]`.
     """
-    every: dict[int, T | float] = {}
+    indices_by_axis: dict[int, T | float] = {}
     for dim, extent in enumerate(extents):
-        new_axes = [None] * (len(extents) - dim - 1)
-        every[dim] = indices if dim == axis else strided_slice(iota(src, extent), (WHOLE_AXIS, *new_axes))
-    return gather(src, every, 0, from_end=from_end)
+        if dim == axis:
+            indices_by_axis[dim] = indices
+        else:  # The new axes after it make the vector broadcast along `dim`.
+            new_axes = [None] * (len(extents) - dim - 1)
+            indices_by_axis[dim] = strided_slice(iota(src, extent), (WHOLE_AXIS, *new_axes))
+    return gather(src, indices_by_axis, 0, from_end=from_end)
 
 
 def search_sorted(table: T, values: T, *, after_equals: bool = False) -> T:
-    """Count the entries of a sorted vector that come before each value. NaN comes last."""
-    return NATURAL.add(SearchSorted((0,), after_equals), table, values)
+    """Count the entries of a sorted vector that come before each value. NaN comes last.
+
+    With `after_equals`, the entries that equal a value are counted too.
+    """
+    return NATURAL.add(SearchSorted(axes=(0,), after_equals=after_equals), table, values)

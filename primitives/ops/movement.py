@@ -14,6 +14,7 @@ from .views import flip, key_on_axis, reshape, slice_axis, strided_slice
 
 
 def concat(srcs: Sequence[T], axis: int = 0, *, wanted: ResultOptions = NATURAL) -> T:
+    """Join tensors along an axis. All their other extents must be equal."""
     return wanted.add(Join(checked_axis(axis, srcs[0].ndim)), *srcs)
 
 
@@ -23,7 +24,7 @@ def overlay(src: T, key: Key, patch: T | float) -> T:
 
 
 def roll(src: T, shifts: Sequence[int], axes: Sequence[int] | None = None) -> T:
-    """Move the elements along each axis by its shift, in a circle. Without axes, the tensor is one row."""
+    """Rotate each axis by its shift, as `np.roll` does. Without axes, rotate the flattened tensor."""
     if axes is None:
         if src.ndim == 1:
             return roll(src, shifts, [0] * len(shifts))
@@ -56,7 +57,7 @@ def tile(src: T, counts: Sequence[int]) -> T:
 
 
 def pad(src: T, widths: Sequence[tuple[int, int]], value: T | float) -> T:
-    """Put so many elements of one value before and after each axis. A negative width crops."""
+    """Pad with one value. `widths` has a count before and after each axis, and a negative one crops."""
     added = tuple((max(before, 0), max(after, 0)) for before, after in widths)
     padded = NATURAL.add(Pad(added), src, value)
     if all(width >= 0 for pair in widths for width in pair):
@@ -79,6 +80,7 @@ def extend(src: T, axis: int, before: int, after: int, mode: str) -> T:
     extent = src.shape[axis]
     if mode not in ("reflect", "symmetric", "wrap") or not extent:
         raise Unimplemented(f"padding is not traced in the mode {mode!r}, nor on an empty axis")
+    # The other modes are periodic. For [a, b, c], the periods are abcb (reflect), abccba and abc (wrap).
     period = src
     if mode != "wrap":
         backwards = flip(src, [axis])
@@ -86,6 +88,7 @@ def extend(src: T, axis: int, before: int, after: int, mode: str) -> T:
             backwards = slice_axis(backwards, axis, SliceItem(1, -1))
         period = concat([src, backwards], axis)
     length = period.shape[axis]
-    endless = NATURAL.add(TileView(axis, (before + after) // length + 3), period)
+    # The three extra periods cover the tensor itself, and a partial period at each end.
+    repeated = NATURAL.add(TileView(axis, (before + after) // length + 3), period)
     start = -before % length
-    return slice_axis(endless, axis, SliceItem(start, start + before + extent + after))
+    return slice_axis(repeated, axis, SliceItem(start, start + before + extent + after))

@@ -13,6 +13,7 @@ from .tensor import T, Tensor
 
 
 def _equals(operand: T, number: int, dtype: DataType) -> T:
+    """Compare with a constant. An operand that is a Python number is first rounded to `dtype`."""
     return binary("eq", convert(operand, dtype) if operand.info.is_scalar else operand, number)
 
 
@@ -20,13 +21,13 @@ def power(base: T, exponent: T, dtype: DataType) -> T:
     """Raise operands of one type to a power. Integers wrap. `1 ** y` and `x ** 0` are 1, even beside NaN."""
     if not dtype.is_float:
         return binary("pow", base, exponent, overflow="wrap", wanted=ResultOptions(dtype))
+    # The maximum of two bools is their logical or.
     is_one = binary("max", _equals(base, 1, dtype), _equals(exponent, 0, dtype), wanted=ResultOptions(BOOL))
-    return select(
-        is_one, 1.0, binary("pow", base, exponent, wanted=ResultOptions(dtype)), wanted=ResultOptions(dtype)
-    )
+    general_case = binary("pow", base, exponent, wanted=ResultOptions(dtype))
+    return select(is_one, 1.0, general_case, wanted=ResultOptions(dtype))
 
 
-def _whole_power(base: T, exponent: int, overflow: str, wanted: ResultOptions) -> T:
+def _integer_power(base: T, exponent: int, overflow: str, wanted: ResultOptions) -> T:
     """Return a positive power by repeated squaring. For 5, which is 0b101, that is `(x * x) ** 2 * x`."""
     multiply = functools.partial(binary, "mul", overflow=overflow, wanted=wanted)
     product: Tensor = base
@@ -37,26 +38,29 @@ def _whole_power(base: T, exponent: int, overflow: str, wanted: ResultOptions) -
     return product  # type: ignore[return-value]
 
 
-def _half_power(base: T, exponent: float, wanted: ResultOptions) -> T:
-    """Return a positive power that ends in a half. Unlike a root, it is positive for -inf and for -0."""
+def _half_integer_power(base: T, exponent: float, wanted: ResultOptions) -> T:
+    """Return a power such as 1.5 or 2.5. As with `pow`, and unlike a root, -inf gives inf and -0 gives 0."""
     base = select(binary("eq", base, -math.inf), math.inf, base, wanted=wanted)
     product = unary("sqrt", base, wanted=wanted)
     if exponent > 1:
-        product = binary("mul", product, _whole_power(base, int(exponent), "saturate", wanted), wanted=wanted)
+        product = binary(
+            "mul", product, _integer_power(base, int(exponent), "saturate", wanted), wanted=wanted
+        )
     return unary("abs", product, wanted=wanted)
 
 
 def constant_power(
     base: T, exponent: float, *, overflow: str = "saturate", wanted: ResultOptions = NATURAL
 ) -> T:
-    """Multiply a power out. The exponent is a multiple of a half other than 0, and each step is `wanted`.
+    """Compute a power by multiplying. The exponent is a multiple of 0.5 other than 0.
 
-    An exponent of 0.5 is a plain square root. One that is negative, or not whole, needs a floating base.
+    `wanted` applies to every step. An exponent of 0.5 is just a square root. One that is negative, or is not
+    an integer, needs a floating base.
     """
     if exponent == 0.5:
         return unary("sqrt", base, wanted=wanted)
     if exponent % 1:
-        product = _half_power(base, abs(exponent), wanted)
+        product = _half_integer_power(base, abs(exponent), wanted)
     else:
-        product = _whole_power(base, int(abs(exponent)), overflow, wanted)
+        product = _integer_power(base, int(abs(exponent)), overflow, wanted)
     return product if exponent > 0 else unary("reciprocal", product, wanted=wanted)

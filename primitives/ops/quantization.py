@@ -1,4 +1,4 @@
-"""The operations that quantise and dequantise, with scales that are given or that they find."""
+"""The operations that quantise and dequantise, with scales that are given or computed from the data."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ _ROUNDINGS = ("nearest", "up", "down")
 
 
 def _checked_block(axis: int | None, block: Sequence[int] | None) -> tuple[int, ...] | None:
+    """Return `block` as a tuple or None, having checked that `axis` is not given as well."""
     block = as_block(block)
     if block is not None and axis is not None:
         raise InvalidArguments(f"block {block} does not go with axis; pass axis or block, not both")
@@ -55,13 +56,17 @@ def dequantize(
     block: Sequence[int] | None = None,
     wanted: ResultOptions = NATURAL,
 ) -> T:
-    """Return `(src - zero_point) * scale`, computed as widely as anything around it and then rounded."""
+    """Return `(src - zero_point) * scale`, in f32 unless another type is wanted.
+
+    The arithmetic is in the working type, and only the result is rounded. The scale is as for `quantize`.
+    """
     operands = without_none((src, scale, zero_point))
     node = Dequantize(axis, _checked_block(axis, block), carry=wanted.working_type(*operands))
     return copy(src.add_node(node, *operands), wanted=wanted)
 
 
 def _checked_scale_format(scale_dtype: TypeName, rounding: str | None) -> tuple[DataType, str]:
+    """Validate the type of a dynamic scale and its rounding, and fill in the default rounding."""
     dtype = data_type(scale_dtype).canonical
     if not dtype.is_float:
         raise InvalidArguments(f"scale_dtype must be a floating type or e8m0, not {dtype}")
@@ -70,6 +75,23 @@ def _checked_scale_format(scale_dtype: TypeName, rounding: str | None) -> tuple[
     if not isinstance(rounding, str) or rounding not in _ROUNDINGS:
         raise InvalidArguments(f"scale_rounding is 'nearest', 'up' or 'down', not {rounding!r}")
     return dtype, rounding
+
+
+def _checked_code_type(wanted: ResultOptions, symmetric: bool) -> DataType:
+    code_type = (wanted.dtype or S8).canonical
+    if code_type in (BOOL, E8M0):
+        raise InvalidArguments(f"codes cannot be of type {code_type}")
+    if code_type.is_float and not symmetric:
+        raise InvalidArguments(f"a zero point needs integer codes, not {code_type}")
+    return code_type
+
+
+def _zero_point_type(code_type: DataType) -> DataType:
+    """Return the type of the zero points for integer codes. Those of packed codes take a whole byte."""
+    if not code_type.is_packed:
+        return code_type
+    is_signed = code_type.bounds[0] < 0
+    return S8 if is_signed else U8
 
 
 def quantize_dynamic(
@@ -82,33 +104,34 @@ def quantize_dynamic(
     scale_rounding: str | None = None,
     wanted: ResultOptions = NATURAL,
 ) -> list[T]:
-    """Return the codes, the scales that fit `src` and, unless those are symmetric, the zero points."""
+    """Quantise with scales that fit `src`. Return the codes, the scales and, unless symmetric, zero points.
+
+    There is a scale for each index along `axis`, or for each `block`, or else one for the whole tensor.
+    """
     if isinstance(as_axes(axis), tuple):
         raise InvalidArguments(f"axis must be an integer, not {axis!r}; block= gives scales along several")
-    block, symmetric = _checked_block(axis, block), checked_flag(symmetric, "symmetric")
+    block = _checked_block(axis, block)
+    symmetric = checked_flag(symmetric, "symmetric")
     scale_type, rounding = _checked_scale_format(scale_dtype, scale_rounding)
-    code_type = (wanted.dtype or S8).canonical
-    if code_type in (BOOL, E8M0):
-        raise InvalidArguments(f"codes cannot be of type {code_type}")
-    if code_type.is_float and not symmetric:
-        raise InvalidArguments(f"a zero point needs integer codes, not {code_type}")
+    code_type = _checked_code_type(wanted, symmetric)
 
     # A reach is how far a row's values lie from zero: in either direction, or above and below it.
-    others = None if axis is None else [dim for dim in range(src.ndim) if dim != checked_axis(axis, src.ndim)]
+    reduced_axes = None
+    if axis is not None:
+        reduced_axes = [dim for dim in range(src.ndim) if dim != checked_axis(axis, src.ndim)]
     carry = F64 if F64 in (code_type, scale_type) else F32
     names = ["magnitude"] if symmetric else ["above", "below"]
-    reaches = [accumulate(name, src, others, block=block, carry=carry) for name in names]
+    reaches = [accumulate(name, src, reduced_axes, block=block, carry=carry) for name in names]
 
     low, high = (0, largest_finite(code_type)) if code_type.is_float else code_type.bounds
-    steps, layout = float(high if symmetric else high - low), row_major(reaches[0].ndim).tag
+    steps = float(high if symmetric else high - low)
+    layout = row_major(reaches[0].ndim).tag
     scale = ResultOptions(scale_type, layout).add(DynamicScale(steps, rounding), *reaches)
     zero_point = None
     if not symmetric:
-        point_type = code_type
-        if code_type.is_packed:
-            point_type = S8 if low else U8
-        formula = Formula("scale", formulas.zero_point, (low, high))
-        zero_point = ResultOptions(point_type, layout).add(formula, reaches[1], scale)
+        _, below = reaches
+        formula = Formula("scale", formulas.zero_point, options=(low, high))
+        zero_point = ResultOptions(_zero_point_type(code_type), layout).add(formula, below, scale)
     codes = quantize(
         src, scale, zero_point, axis=axis, block=block, wanted=ResultOptions(code_type, wanted.layout)
     )

@@ -19,21 +19,23 @@ from ..scalar.expression import Value
 from ..scalar.functions import formulas
 from ..scalar.reductions import REDUCTIONS, is_long, reduction_name
 from .conversions import copy
-from .elementwise import present, without_none
+from .elementwise import presence_flags, without_none
 from .results import NATURAL, ResultOptions
 from .tensor import T, Tensor
 
-AxisOption = int | Sequence[int] | None
+AxisOption = int | Sequence[int] | None  # `axis` as a caller gives it, where None means all axes
 DEFAULT_EPS = {"layer_norm": 1e-5, "rms_norm": 1e-6}
 
 
-def checked_flag(value: Any, name: str) -> bool:
+def checked_flag(value: object, name: str) -> bool:
+    """Return a user's option as a bool. The numbers 0 and 1 are accepted too."""
     if as_number(value, name) not in (0, 1):
         raise InvalidArguments(f"{name} is True or False, not {value!r}")
     return bool(value)
 
 
 def checked_eps(eps: Any) -> Any:
+    """Return `eps` as it is. A number is validated, and a tensor cannot be."""
     if isinstance(eps, NUMBERS) and not 0 <= as_number(eps, "eps") < math.inf:
         raise InvalidArguments(f"eps must be finite and not negative, not {eps!r}")
     return eps
@@ -49,9 +51,10 @@ def accumulate(
     ddof: float = 0,
     carry: DataType = F32,
 ) -> T:
-    """Reduce, and leave the result as wide as it was computed. Floats are at least as wide as `carry`.
+    """Reduce, and do not narrow the result. Floats are at least as wide as `carry`.
 
-    The name may also be that of an ingredient of other operations, such as "wrapping_sum" or "peak".
+    The name may also be that of a reduction that only serves other operations, such as "wrapping_sum" or
+    "peak".
     """
     return src.add_node(Reduce(name, as_axes(axis), keepdims, as_block(block), ddof, carry), src)
 
@@ -67,38 +70,45 @@ def reduce(
     wanted: ResultOptions = NATURAL,
 ) -> T:
     """Reduce along some axes, which are all of them by default, or within each block."""
-    name, ddof = reduction_name(name), as_number(ddof, "ddof")
+    name = reduction_name(name)
+    ddof = as_number(ddof, "ddof")
     if block is not None and axis is not None:
         raise InvalidArguments("pass axis or block, not both")
     if ddof is None or not 0 <= ddof < 1 << 63:
         raise InvalidArguments(f"ddof must be a count, not {ddof!r}")
     if ddof and not REDUCTIONS[name].takes_ddof:
         raise InvalidArguments(f"{name} takes no ddof")
-    keepdims, carry = checked_flag(keepdims, "keepdims"), wanted.working_type(src)
+    keepdims = checked_flag(keepdims, "keepdims")
+    carry = wanted.working_type(src)
     total = accumulate(name, src, axis, keepdims=keepdims, block=block, ddof=ddof, carry=carry)
     return copy(total, wanted=wanted)
 
 
-def _row_type(wanted: ResultOptions, src: Tensor, *others: Tensor | float | None) -> DataType:
-    """Return the type of the steps of softmax or of a norm. An f32 cannot hold every long integer."""
+def _working_type(wanted: ResultOptions, src: Tensor, *others: Tensor | float | None) -> DataType:
+    """Return the type of the steps of softmax or a norm. Integers of over 16 bits need f64 to stay apart."""
     return F64 if is_long(src.info.dtype) else wanted.working_type(src, *others)
 
 
 def softmax(src: T, axis: AxisOption = -1, *, log: bool = False, wanted: ResultOptions = NATURAL) -> T:
     """Return `exp(src)` over its sum along some axes, or the logarithm of that."""
-    log, carry = checked_flag(log, "log"), _row_type(wanted, src)
+    log = checked_flag(log, "log")
+    carry = _working_type(wanted, src)
 
-    def of_each_row(name: str, x: T) -> T:
+    def reduce_rows(name: str, x: T) -> T:
         return accumulate(name, x, axis, keepdims=True, carry=carry)
 
-    peak = of_each_row("peak", src)
+    # Each row's maximum is subtracted before the exponential, so that it cannot overflow.
+    peak = reduce_rows("peak", src)
     if log:
-        return wanted.add(Formula("log_softmax", formulas.log_share), src, peak, of_each_row("log_mass", src))
+        log_of_sum = reduce_rows("log_mass", src)
+        return wanted.add(Formula("log_softmax", formulas.log_share), src, peak, log_of_sum)
+    # A result of at most 16 bits can do with a quicker and less accurate exponential.
     is_short = (wanted.dtype or floating_type(src.info.dtype)).bits <= 16
     exponential = formulas.quick_weight if is_short else formulas.weight
-    weight = src.add_node(Formula("softmax", exponential, carry=carry), src, peak)
-    share = src.add_node(Formula("softmax", formulas.share, carry=carry), of_each_row("sum", weight))
-    return wanted.add(Formula("softmax", operator.mul), weight, share)
+    weights = src.add_node(Formula("softmax", exponential, carry=carry), src, peak)
+    total = reduce_rows("sum", weights)
+    reciprocal = src.add_node(Formula("softmax", formulas.share, carry=carry), total)
+    return wanted.add(Formula("softmax", operator.mul), weights, reciprocal)
 
 
 def normalize(
@@ -114,17 +124,24 @@ def normalize(
     """Return a "layer_norm" or an "rms_norm" along some axes, times a weight and plus a bias."""
     if isinstance(eps, Tensor) and eps.ndim:
         raise InvalidArguments(f"eps is a number, not of shape {eps.shape}")
-    axes, held, carry = as_axes(axis), src.info.compute_type, _row_type(wanted, src, eps, weight, bias)
-    is_short = held.is_float and max(held.bits, (wanted.dtype or held).bits) <= 16
+    axes = as_axes(axis)
+    carry = _working_type(wanted, src, eps, weight, bias)
+    src_type = src.info.compute_type
+    is_short = src_type.is_float and max(src_type.bits, (wanted.dtype or src_type).bits) <= 16
+    # The formula takes an element, and then these fields of its row's `Statistics`.
     formula: Callable[..., Value]
     if name == "layer_norm":
         fields = ["scale", "mean", "rest", "factor"]
         formula = normalization.short_layer_normalized if is_short else normalization.layer_normalized
     else:
-        fields, formula = ["scale", "factor"], normalization.rms_normalized
+        fields = ["scale", "factor"]
+        formula = normalization.rms_normalized
     statistics = [
-        src.add_node(Statistic(name, axes, True, carry=carry, field=field, short=is_short), src, eps)
+        src.add_node(
+            Statistic(name, axes, keepdims=True, carry=carry, field=field, is_short=is_short), src, eps
+        )
         for field in fields
     ]
-    unit = src.add_node(Formula(name, formula, carry=carry), src, *statistics)
-    return wanted.add(Affine(name, axes, given=present((weight, bias))), unit, *without_none((weight, bias)))
+    normalized = src.add_node(Formula(name, formula, carry=carry), src, *statistics)
+    affine = Affine(name, axes, has_parameter=presence_flags((weight, bias)))
+    return wanted.add(affine, normalized, *without_none((weight, bias)))

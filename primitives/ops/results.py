@@ -16,22 +16,29 @@ from .tensor import T, Tensor, first_tensor
 
 @dataclass(frozen=True)
 class ResultOptions:
-    """What is asked of a result. The operation chooses whatever is None."""
+    """The type and the layout that a caller asks of a result. The operation chooses whichever is None."""
 
     dtype: DataType | None = None
     layout: str | None = None
 
     def or_type(self, default: DataType) -> Self:
+        """Return the same options, with this type if none is asked for."""
         return self if self.dtype else dataclasses.replace(self, dtype=default)
 
     def working_type(self, *operands: Tensor | float | None) -> DataType:
-        """Return the floating type in which the inner steps of an operation are computed."""
+        """Return the type in which the inner steps of an operation compute floats.
+
+        That is f64 if the result, the graph or any tensor operand has it, and else f32.
+        """
         tensors = [operand for operand in operands if isinstance(operand, Tensor)]
         is_wide = F64 in (self.dtype, tensors[0].carry) or any(x.info.compute_type is F64 for x in tensors)
         return F64 if is_wide else F32
 
     def add(self, node: Pointwise, *operands: T | float) -> T:
-        """Add the last node of an operation. Its value is narrowed if a type is asked for, or if it wraps."""
+        """Add the last node of an operation to its operands' graph, with these options, and return its value.
+
+        The value is narrowed if a type is asked for, or if the node wraps. Otherwise the graph decides.
+        """
         first = first_tensor(*operands)
         is_narrowed = self.dtype is not None or node.wraps
         node = dataclasses.replace(
@@ -43,11 +50,11 @@ class ResultOptions:
         return first.add_node(node, *operands)
 
 
-NATURAL = ResultOptions()
+NATURAL = ResultOptions()  # asks for nothing, so the operation chooses both the type and the layout
 
 
 def resolve(dst: MemoryDesc | ResultOptions, info: ValueInfo) -> MemoryDesc:
-    """Return the complete descriptor of the memory that a value is written to."""
+    """Return the complete descriptor of the memory that a value is written to, having validated it."""
     if isinstance(dst, ResultOptions):
         layout = info.layout if dst.layout in (None, "any") else dst.layout
         return MemoryDesc(info.shape, dst.dtype or info.dtype, layout)
@@ -61,5 +68,5 @@ def resolve(dst: MemoryDesc | ResultOptions, info: ValueInfo) -> MemoryDesc:
 
 
 def type_of(dst: MemoryDesc | ResultOptions) -> ResultOptions:
-    """Return what a destination asks of the graph. Its layout matters only when the result is written."""
+    """Return options with only a destination's type. Its layout matters only when the result is stored."""
     return ResultOptions(dst.dtype.canonical if isinstance(dst, MemoryDesc) else dst.dtype)

@@ -1,4 +1,4 @@
-"""The value that the operations take and give."""
+"""The base class of the values that operations take and return."""
 
 from __future__ import annotations
 
@@ -18,16 +18,21 @@ class Tensor:
 
     @property
     def info(self) -> ValueInfo:
+        """The shape, the types and the layout that were inferred for the value."""
         raise NotImplementedError
 
     @property
     def carry(self) -> DataType | None:
-        """The least type in which its graph holds floats between operations, or None if each one rounds."""
+        """The graph's least compute type for floats, or None if each operation narrows its result."""
         return None
 
     @property
     def shape(self) -> Shape:
-        """Its extents. A front end may note that they were read, so an operation asks only if it must."""
+        """The extents.
+
+        A front end may record that they were read, and then trace again for each new shape. So an operation
+        asks for them only if it must.
+        """
         return self.info.shape
 
     @property
@@ -39,7 +44,7 @@ class Tensor:
         raise NotImplementedError
 
     def add_view(self, node: Pointwise) -> Self:
-        """Add a node that only shows this value in another way."""
+        """Add a node that is a view of this value. In a graph with `carry`, it keeps the compute type."""
         return self.add_node(dataclasses.replace(node, carry=self.carry) if self.carry else node, self)
 
 

@@ -8,7 +8,7 @@ from ..graph.axes import checked_axis
 from ..graph.views import Broadcast, Key, Reshape, Slice, SliceItem, SlidingWindows, Transpose
 from .tensor import T
 
-WHOLE_AXIS = SliceItem()
+WHOLE_AXIS = SliceItem()  # the `:` of a key
 
 
 def strided_slice(src: T, key: Key) -> T:
@@ -17,7 +17,7 @@ def strided_slice(src: T, key: Key) -> T:
 
 
 def key_on_axis(axis: int, item: int | SliceItem | None) -> Key:
-    """Return the key that has one item at a place, and takes all of each axis before that."""
+    """Return the key that applies one item to an axis. For axis 2, that is `[:, :, item]`."""
     return (*[WHOLE_AXIS] * axis, item)
 
 
@@ -37,6 +37,7 @@ def transpose(src: T, order: Sequence[int]) -> T:
 
 
 def swap_axes(src: T, first: int, second: int) -> T:
+    """Exchange two axes, either of which may count from the end."""
     order = list(range(src.ndim))
     first, second = checked_axis(first, src.ndim), checked_axis(second, src.ndim)
     order[first], order[second] = second, first
