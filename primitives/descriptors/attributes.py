@@ -1,10 +1,10 @@
-"""Attributes of an operation: scales, zero points and post-ops."""
+"""The attributes of an operation, which are scales, zero points and post-ops, and the base of all records."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
@@ -17,7 +17,8 @@ from ..scalar.functions.catalogue import binary_name, parameters, unary_name
 DescOrNumber = MemoryDesc | float  # a tensor that is passed to execute, or a constant
 
 
-def tensor(value: Any, name: str) -> MemoryDesc:
+def tensor(value: object, name: str) -> MemoryDesc:
+    """Return the argument `name`, having checked that it describes a tensor that can be read."""
     if not isinstance(value, MemoryDesc):
         raise InvalidArguments(f"{name} must be a tensor, given as a MemoryDesc or an array, not {value!r}")
     if value.layout == "any":
@@ -25,33 +26,42 @@ def tensor(value: Any, name: str) -> MemoryDesc:
     return value
 
 
-def term(value: Any, name: str) -> Any:
+def checked_operand(value: object, name: str) -> DescOrNumber:
+    """Return the argument `name` as a plain Python number, or as the descriptor of a tensor to read."""
     if isinstance(value, NUMBERS):
         return as_number(value, name)
     return tensor(value, name)
 
 
-def settle(value: object, /, **fields: Any) -> None:
-    """Set the checked form of a frozen dataclass's fields."""
-    vars(value).update(fields)
+def set_frozen_fields(record: Record, /, **fields: object) -> None:
+    """Replace some fields of a frozen record by their validated forms, while it is being constructed."""
+    vars(record).update(fields)
 
 
-def _spelled(value: Any) -> str:
-    """`repr`, but valid Python for infinities and NaN too."""
+def _as_python(value: object) -> str:
+    """Return a value's `repr`, but written as valid Python for infinities and NaN too."""
     if isinstance(value, tuple):
-        return f"({', '.join(map(_spelled, value))}{',' * (len(value) == 1)})"
+        items = ", ".join(map(_as_python, value))
+        return f"({items},)" if len(value) == 1 else f"({items})"
     return f"float('{value}')" if isinstance(value, float) and not math.isfinite(value) else repr(value)
 
 
-def _comparable(value: Any) -> Any:
-    """2 and 2.0, or 0.0 and -0.0, may give different results, so they are unequal. NaN equals itself."""
+def _comparable(value: object) -> Hashable:
+    """Return the form in which a field is compared and hashed, in which a number is its `repr`.
+
+    2 and 2.0, or 0.0 and -0.0, may give different results, so they must be unequal. NaN must equal itself.
+    """
     if isinstance(value, tuple):
         return tuple(map(_comparable, value))
     return repr(value) if isinstance(value, int | float) else value
 
 
 class Record:
-    """A frozen dataclass that compares, prints and pickles as the arguments of its constructor."""
+    """The base of frozen dataclasses that compare, print and pickle as the arguments of their constructors.
+
+    Unpickling calls the constructor with the fields as keywords. Pickles must open in every later release,
+    so a field can never be renamed.
+    """
 
     __dataclass_fields__: ClassVar[dict[str, Any]]
 
@@ -61,7 +71,7 @@ class Record:
     def __setstate__(self, state: dict[str, Any]) -> None:
         type(self).__init__(self, **state)
 
-    def _key(self) -> Any:
+    def _key(self) -> tuple[type, Hashable]:
         return type(self), _comparable(tuple(self.__getstate__().values()))
 
     def __eq__(self, other: object) -> bool:
@@ -71,22 +81,24 @@ class Record:
         return hash(self._key())
 
     def __repr__(self) -> str:
-        words = []
+        arguments = []
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
             if field.default is dataclasses.MISSING:
-                words.append(_spelled(value))
+                arguments.append(_as_python(value))
             elif _comparable(value) != _comparable(field.default):
-                words.append(f"{field.name}={_spelled(value)}")
-        return f"{type(self).__name__}({', '.join(words)})"
+                arguments.append(f"{field.name}={_as_python(value)}")
+        return f"{type(self).__name__}({', '.join(arguments)})"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Scale(Record):
     """How a tensor is quantised: the real number is `(stored - zero_point) * value`.
 
-    A number is a constant. A MemoryDesc is a tensor that is passed to `execute`: a vector along `axis`,
-    one value for each `block`, or else an array that broadcasts.
+    `value` and `zero_point` are each a number, which is a constant, or the `MemoryDesc` of a further tensor
+    that is passed to `execute`. Such a tensor is a vector along `axis`, or has one element for each `block`,
+    or with neither broadcasts to the quantised tensor. A block that is shorter than the rank applies to the
+    last axes, and a size of -1 spans a whole axis.
     """
 
     value: DescOrNumber = 1.0
@@ -99,10 +111,10 @@ class Scale(Record):
         block = as_block(self.block)
         if block is not None and self.axis is not None:
             raise InvalidArguments(f"block {block} does not go with axis")
-        settle(
+        set_frozen_fields(
             self,
-            value=term(self.value, "scale"),
-            zero_point=None if self.zero_point is None else term(self.zero_point, "zero_point"),
+            value=checked_operand(self.value, "scale"),
+            zero_point=None if self.zero_point is None else checked_operand(self.zero_point, "zero_point"),
             axis=None if self.axis is None else integer(self.axis, "axis"),
             block=block,
         )
@@ -110,37 +122,44 @@ class Scale(Record):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class PostOp(Record):
-    """One step applied to a result before it is stored. Make one with the methods below."""
+    """A step that is applied to an operation's result before it is stored.
 
-    kind: str
-    name: str
-    terms: tuple[Any, ...]
+    Make one with `PostOp.eltwise`, `PostOp.binary` or `PostOp.sum`, and list it in `Attr(post_ops=...)`.
+    """
+
+    kind: str  # the name of the method that made it
+    name: str  # of the function, or "" for a sum
+    terms: tuple[DescOrNumber | None, ...]  # that method's other arguments, with None for any that is absent
 
     @staticmethod
     def eltwise(name: str, alpha: float | None = None, beta: float | None = None) -> PostOp:
-        given = parameters(name, as_number(alpha, "alpha"), as_number(beta, "beta"))
-        return PostOp("eltwise", unary_name(name), given)
+        """Apply the function `name` to the result, as `tw.eltwise` does."""
+        alpha_and_beta = parameters(name, as_number(alpha, "alpha"), as_number(beta, "beta"))
+        return PostOp("eltwise", unary_name(name), alpha_and_beta)
 
     @staticmethod
     def binary(name: str, operand: DescOrNumber) -> PostOp:
-        """`name(result, operand)`, where the operand broadcasts to the result."""
-        return PostOp("binary", binary_name(name), (term(operand, "a post-op's operand"),))
+        """Compute `name(result, operand)`. The operand is a number, or broadcasts to the result."""
+        return PostOp("binary", binary_name(name), (checked_operand(operand, "a post-op's operand"),))
 
     @staticmethod
     def sum(scale: float | None = None, zero_point: float | None = None) -> PostOp:
-        """Add `(dst - zero_point) * scale`, from what the destination held before."""
+        """Add `(dst - zero_point) * scale` to the result, where `dst` is what the destination held before."""
         return PostOp("sum", "", (as_number(scale, "scale"), as_number(zero_point, "zero_point")))
 
     def __repr__(self) -> str:
         arguments = (self.name, *self.terms) if self.name else self.terms
-        return f"PostOp.{self.kind}({', '.join(map(_spelled, arguments))})"
+        return f"PostOp.{self.kind}({', '.join(map(_as_python, arguments))})"
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Attr(Record):
-    """Dequantise the sources, run the operation and then the post-ops in order, and quantise the result.
+    """The steps that are fused around an operation, which every operation takes as `attr=`.
 
-    `src` is the Scale of the first source, or a sequence with a Scale or None for each source.
+    The sources are dequantised by `src`, the operation and then the `post_ops` run in order, and the result
+    is quantised by `dst`. Nothing is narrowed in between.
+
+    `src` is the `Scale` of the first source, or a sequence with a `Scale` or None for each source.
     """
 
     src: Scale | Sequence[Scale | None] = ()
@@ -153,4 +172,4 @@ class Attr(Record):
             raise InvalidArguments("the src and dst of an Attr take tw.Scale objects")
         if not isinstance(self.post_ops, Sequence) or not all(isinstance(p, PostOp) for p in self.post_ops):
             raise InvalidArguments("post_ops must be a sequence of tw.PostOp")
-        settle(self, src=src if any(src) else (), post_ops=tuple(self.post_ops))
+        set_frozen_fields(self, src=src if any(src) else (), post_ops=tuple(self.post_ops))

@@ -1,4 +1,8 @@
-"""What all operation records share: their destination, their attributes, and their graph."""
+"""The base class of the operation records, which turns a record into a graph, and the graph into a plan.
+
+A record's *operands* are all the tensors and numbers that it reads. Its *sources* are the main ones, which an
+`Attr` may dequantise. Its *parameters* are the other operands among its fields, such as alpha or a bias.
+"""
 
 from __future__ import annotations
 
@@ -14,11 +18,11 @@ from ..ops import GraphBuilder, GraphValue
 from ..ops.results import NATURAL, ResultOptions, resolve, type_of
 from ..planning import planner
 from ..planning.plan import Plan, accumulating
-from .attributes import Attr, DescOrNumber, Record, settle
+from .attributes import Attr, DescOrNumber, Record, set_frozen_fields
 from .post_ops import add_with_attr, operands_of, working_type
 
 
-def _items(field: Any) -> tuple[Any, ...]:
+def _as_tuple(field: tuple[DescOrNumber, ...] | DescOrNumber | None) -> tuple[DescOrNumber, ...]:
     """Return the operands in a field, which holds a tuple of them, one, or None."""
     if isinstance(field, tuple):
         return field
@@ -26,12 +30,17 @@ def _items(field: Any) -> tuple[Any, ...]:
 
 
 class Operation(Record):
-    """The base of all operations. After construction, `dst` is always a complete descriptor.
+    """An operation is a validated, immutable and hashable description of work, which knows no engine.
 
-    A subclass is a record of the arguments of one function of `ops`, which its fields are named after.
+    Pass one to `engine.primitive_desc` to find an implementation. Its `repr` is the call that makes it.
+
+    Every operation takes `dst` and `attr`. If `dst` is None, the operation chooses the result's type and
+    layout, and if it has the layout "any", just the layout. After construction, `dst` is always a complete
+    descriptor.
     """
 
     kind: ClassVar[str]
+    # The function of `ops` that adds the operation to a graph. A subclass's fields are its arguments.
     _function: ClassVar[Callable[..., Any]]
     # The fields that hold operands, in the order in which `execute` takes them. The others are options.
     _source_fields: ClassVar[tuple[str, ...]] = ("src",)
@@ -39,22 +48,24 @@ class Operation(Record):
     dst: Any
     attr: Any
 
-    def _settle(self, **fields: Any) -> None:
-        """Store the checked form of some fields, and build the graph, which validates the whole."""
+    def _finish_init(self, **fields: object) -> None:
+        """Store some validated fields, validate the rest by building the graph, and fix `dst`."""
         if not isinstance(self.dst, MemoryDesc | ResultOptions | None):
             raise InvalidArguments(f"dst must be a MemoryDesc or None, not {self.dst!r}")
         if not isinstance(self.attr, Attr | None):
             raise InvalidArguments(f"attr must be a tw.Attr, not {self.attr!r}")
         attr: Any = None if self.attr == Attr() else self.attr
-        settle(self, **fields, attr=attr, dst=NATURAL if self.dst is None else self.dst)
-        sources = len(self._operands_in(self._source_fields))
-        if attr and len(attr.src) > sources:
-            raise InvalidArguments(f"attr has {len(attr.src)} source scales for {sources} sources")
-        if attr and self.reads_dst:  # The destination is an operand, so it must be complete before the graph.
+        set_frozen_fields(self, **fields, attr=attr, dst=NATURAL if self.dst is None else self.dst)
+        source_count = len(self._operands_in(self._source_fields))
+        if attr and len(attr.src) > source_count:
+            raise InvalidArguments(f"attr has {len(attr.src)} source scales for {source_count} sources")
+        if attr and self.reads_dst:
+            # The destination is an input of the graph, so it must be complete before that is built. It is
+            # taken from the same operation without the post-ops that read it.
             others = [post_op for post_op in attr.post_ops if post_op.kind != "sum"]
-            plain = dataclasses.replace(self, attr=dataclasses.replace(attr, post_ops=others))
-            settle(self, dst=plain.dst)
-        settle(self, dst=resolve(self.dst or NATURAL, self._result.info))
+            without_sums = dataclasses.replace(self, attr=dataclasses.replace(attr, post_ops=others))
+            set_frozen_fields(self, dst=without_sums.dst)
+        set_frozen_fields(self, dst=resolve(self.dst or NATURAL, self._result.info))
 
     @property
     def list_name(self) -> str:
@@ -63,10 +74,11 @@ class Operation(Record):
 
     @property
     def reads_dst(self) -> bool:
+        """Whether a `PostOp.sum` reads what the destination held before."""
         return bool(self.attr) and any(post_op.kind == "sum" for post_op in self.attr.post_ops)
 
     def _operands_in(self, fields: tuple[str, ...]) -> list[DescOrNumber]:
-        return [operand for field in fields for operand in _items(getattr(self, field))]
+        return [operand for field in fields for operand in _as_tuple(getattr(self, field))]
 
     @cached_property
     def operands(self) -> tuple[DescOrNumber, ...]:
@@ -86,23 +98,25 @@ class Operation(Record):
 
     @cached_property
     def plan(self) -> Plan:
+        """The stages that compute the operation, whatever the engine. Print it to see their loops."""
         result = self._result
         plan = planner.plan(result.builder.flow, [(result.node, self.dst)])
         return accumulating(plan) if self.kind == "sum" and not self.attr else plan
 
     @cached_property
     def _result(self) -> GraphValue:
-        """The result, in a graph of its own that has an input for each of the `operands`."""
+        """The operation's result, in a graph of its own that has an input for each of the `operands`."""
         wanted = type_of(self.dst)
-        builder = GraphBuilder[GraphValue](working_type(self.operands, wanted) if self.attr else None)
+        carry = working_type(self.operands, wanted) if self.attr else None
+        builder = GraphBuilder[GraphValue](carry)
         values = [builder.input(spec_of(operand)) for operand in self.operands]
         if self.attr is None:
-            return self._add(iter(values), wanted)
+            return self._add_to_graph(iter(values), wanted)
         count = len(self._operands_in(self._source_fields + self._parameter_fields))
-        return add_with_attr(self._add, values[:count], self.attr, values[count:], wanted)
+        return add_with_attr(self._add_to_graph, values[:count], self.attr, values[count:], wanted)
 
-    def _add(self, values: Iterator[GraphValue], wanted: ResultOptions) -> GraphValue:
-        """Call the function of `ops`, with the next value of a graph in place of each operand."""
+    def _add_to_graph(self, values: Iterator[GraphValue], wanted: ResultOptions) -> GraphValue:
+        """Call `_function` on the fields, with the next of these values in place of each operand."""
         arguments = self.__getstate__()
         del arguments["dst"], arguments["attr"]
         for field in self._source_fields + self._parameter_fields:

@@ -1,4 +1,8 @@
-"""Operations: validated, immutable descriptions of work that know no engine."""
+"""The public operation records: validated, immutable descriptions of work that know no engine.
+
+Each record validates its own fields, and leaves shapes and types to the function of `ops` that it stands for.
+Records are pickled by the names of their fields, which therefore never change.
+"""
 
 from __future__ import annotations
 
@@ -14,13 +18,14 @@ from ..graph.indexing import as_block
 from ..graph.promotion import as_number
 from ..ops.reductions import DEFAULT_EPS, checked_eps, checked_flag
 from ..scalar.functions.catalogue import binary_name, check_backward, parameters, unary_name
-from .attributes import Attr, DescOrNumber, tensor, term
+from .attributes import Attr, DescOrNumber, checked_operand, tensor
 from .operation import Operation
 
-MAX_INPUTS = 65_536
+MAX_INPUTS = 65_536  # the most tensors that one concat, sum or graph may read
 
 
-def checked_sources(srcs: Any, name: str = "srcs") -> Sequence[Any]:
+def checked_sources(srcs: object, name: str = "srcs") -> Sequence[Any]:
+    """Return a list or a tuple of sources, having checked its length. Its items are not looked at."""
     if not isinstance(srcs, list | tuple) or not srcs:
         raise InvalidArguments(f"{name} must be a list or a tuple of at least one tensor")
     if len(srcs) > MAX_INPUTS:
@@ -28,15 +33,15 @@ def checked_sources(srcs: Any, name: str = "srcs") -> Sequence[Any]:
     return srcs
 
 
-def _tensors(descs: Any) -> tuple[MemoryDesc, ...]:
+def _checked_tensors(descs: object) -> tuple[MemoryDesc, ...]:
     return tuple(tensor(desc, f"srcs[{index}]") for index, desc in enumerate(checked_sources(descs)))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Reorder(Operation):
-    """Copy a tensor to another layout, type or engine.
+    """Copy a tensor to another layout, type or engine. A conversion rounds to nearest, and saturates.
 
-    An undecided layout is row-major or, with `attr`, that of the source.
+    If `dst` leaves the layout open, the result is row-major or, with `attr`, has the layout of the source.
     """
 
     kind = "reorder"
@@ -47,12 +52,12 @@ class Reorder(Operation):
     attr: Attr | None = None
 
     def __post_init__(self) -> None:
-        self._settle(src=tensor(self.src, "src"))
+        self._finish_init(src=tensor(self.src, "src"))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Concat(Operation):
-    """Join tensors along an axis."""
+    """Join tensors along an axis. All their other extents must be equal."""
 
     kind = "concat"
     _function = ops.concat
@@ -64,13 +69,16 @@ class Concat(Operation):
     attr: Attr | None = None
 
     def __post_init__(self) -> None:
-        srcs = _tensors(self.srcs)
-        self._settle(srcs=srcs, axis=checked_axis(self.axis, len(srcs[0].shape)))
+        srcs = _checked_tensors(self.srcs)
+        self._finish_init(srcs=srcs, axis=checked_axis(self.axis, len(srcs[0].shape)))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Sum(Operation):
-    """Add tensors of one shape, each times its scale, from the first to the last."""
+    """Add tensors of one shape, from the first to the last.
+
+    `scales`, if given, has a number for each source, by which that source is multiplied.
+    """
 
     kind = "sum"
     _function = ops.weighted_sum
@@ -83,25 +91,30 @@ class Sum(Operation):
     attr: Attr | None = None
 
     def __post_init__(self) -> None:
-        srcs = _tensors(self.srcs)
+        srcs = _checked_tensors(self.srcs)
         scales = sum_scales(self.scales, len(srcs))
-        self._settle(srcs=srcs, scales=scales and tuple(term(scale, "a scale") for scale in scales))
+        if scales is not None:
+            scales = tuple(checked_operand(scale, "a scale") for scale in scales)
+        self._finish_init(srcs=srcs, scales=scales)
 
 
 def sum_scales(scales: Any, count: int) -> tuple[Any, ...] | None:
+    """Return a sum's scales, given as a sequence or as an array of rank 1, as a tuple of `count` items."""
     if scales is None:
         return None
-    is_vector = isinstance(scales, Sequence) or (
-        getattr(scales, "ndim", 0) == 1 and hasattr(scales, "tolist")
-    )
+    is_array = hasattr(scales, "tolist")
+    is_vector = isinstance(scales, Sequence) or (is_array and getattr(scales, "ndim", 0) == 1)
     if not is_vector or len(scales) != count:
         raise InvalidArguments(f"scales must have one number for each of the {count} sources")
-    return tuple(scales.tolist() if hasattr(scales, "tolist") else scales)
+    return tuple(scales.tolist() if is_array else scales)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Eltwise(Operation):
-    """Apply a function to each element."""
+    """Apply the function `name` to each element, as `tw.eltwise` does.
+
+    `alpha` and `beta` are the parameters of the functions that take them, and None stands for a default.
+    """
 
     kind = "eltwise"
     _function = ops.unary
@@ -115,21 +128,24 @@ class Eltwise(Operation):
     attr: Attr | None = None
 
     def __post_init__(self) -> None:
-        self._settle(src=tensor(self.src, "src"), **_checked_function(self))
+        self._finish_init(src=tensor(self.src, "src"), **_checked_function(self))
 
 
 def _checked_function(op: Eltwise | EltwiseBackward) -> dict[str, Any]:
-    given = (
-        None if value is None else term(value, name)
-        for name, value in (("alpha", op.alpha), ("beta", op.beta))
-    )
-    alpha, beta = parameters(op.name, *given)
+    """Return the validated forms of the fields `name`, `alpha` and `beta`."""
+    alpha = None if op.alpha is None else checked_operand(op.alpha, "alpha")
+    beta = None if op.beta is None else checked_operand(op.beta, "beta")
+    alpha, beta = parameters(op.name, alpha, beta)
     return {"name": unary_name(op.name), "alpha": alpha, "beta": beta}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class EltwiseBackward(Operation):
-    """The gradient of an eltwise function. `data` is its source, or with `from_dst` its result."""
+    """Compute the gradient with respect to the source of an `Eltwise` with the same name and parameters.
+
+    `diff_dst` is the gradient with respect to its result. `data` is its source, or with `from_dst` its
+    result.
+    """
 
     kind = "eltwise_backward"
     _function = ops.unary_backward
@@ -151,12 +167,18 @@ class EltwiseBackward(Operation):
             raise InvalidArguments(f"from_dst is True or False, not {self.from_dst!r}")
         function = _checked_function(self)
         check_backward(self.name, self.from_dst, function["alpha"])
-        self._settle(diff_dst=tensor(self.diff_dst, "diff_dst"), data=tensor(self.data, "data"), **function)
+        self._finish_init(
+            diff_dst=tensor(self.diff_dst, "diff_dst"), data=tensor(self.data, "data"), **function
+        )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Binary(Operation):
-    """Combine two tensors, or a tensor and a number, broadcasting as NumPy does."""
+    """Compute `name(a, b)` for each element, as `tw.binary` does. The operands broadcast as in NumPy.
+
+    An operand that is a number is a constant, and is not passed to `execute`. `overflow` says whether an
+    integer result that does not fit its type should "saturate" or "wrap".
+    """
 
     kind = "binary"
     _function = ops.binary
@@ -171,12 +193,17 @@ class Binary(Operation):
     overflow: str = "saturate"
 
     def __post_init__(self) -> None:
-        self._settle(name=binary_name(self.name), a=term(self.a, "a"), b=term(self.b, "b"))
+        self._finish_init(
+            name=binary_name(self.name), a=checked_operand(self.a, "a"), b=checked_operand(self.b, "b")
+        )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Select(Operation):
-    """Take `a` where the condition is not zero and `b` elsewhere, broadcasting all three."""
+    """Take `a` where the condition is not zero, and `b` elsewhere. All three broadcast as in NumPy.
+
+    An operand that is a number is a constant, and is not passed to `execute`.
+    """
 
     kind = "select"
     _function = ops.select
@@ -189,16 +216,26 @@ class Select(Operation):
     attr: Attr | None = None
 
     def __post_init__(self) -> None:
-        self._settle(condition=term(self.condition, "condition"), a=term(self.a, "a"), b=term(self.b, "b"))
+        self._finish_init(
+            condition=checked_operand(self.condition, "condition"),
+            a=checked_operand(self.a, "a"),
+            b=checked_operand(self.b, "b"),
+        )
 
 
-class _OverRows(Operation):
+class _ReducingOperation(Operation):
+    """The base of the operations that reduce, which share one list of implementations."""
+
     list_name = "reduction"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Reduction(_OverRows):
-    """Reduce along some axes, all of them by default, or within each block."""
+class Reduction(_ReducingOperation):
+    """Apply the reduction `name` along some axes, which are all of them by default, or within each `block`.
+
+    With `keepdims`, the reduced axes stay, with an extent of 1. "var" and "std" divide by the number of
+    elements less `ddof`.
+    """
 
     kind = "reduction"
     _function = ops.reduce
@@ -214,7 +251,7 @@ class Reduction(_OverRows):
     ddof: float = 0
 
     def __post_init__(self) -> None:
-        self._settle(
+        self._finish_init(
             src=tensor(self.src, "src"),
             axis=as_axes(self.axis),
             keepdims=checked_flag(self.keepdims, "keepdims"),
@@ -224,8 +261,8 @@ class Reduction(_OverRows):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Softmax(_OverRows):
-    """exp(src) over its sum along some axes, or the logarithm of that."""
+class Softmax(_ReducingOperation):
+    """Divide `exp(src)` by its sum along some axes. With `log`, give the logarithm of that."""
 
     kind = "softmax"
     _function = ops.softmax
@@ -238,12 +275,18 @@ class Softmax(_OverRows):
     log: bool = False
 
     def __post_init__(self) -> None:
-        self._settle(src=tensor(self.src, "src"), axis=as_axes(self.axis), log=checked_flag(self.log, "log"))
+        self._finish_init(
+            src=tensor(self.src, "src"), axis=as_axes(self.axis), log=checked_flag(self.log, "log")
+        )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Normalization(_OverRows):
-    """A "layer_norm" or an "rms_norm" along some axes. By default, their `eps` are 1e-5 and 1e-6."""
+class Normalization(_ReducingOperation):
+    """Normalise along some axes, and then multiply by `weight` and add `bias`, where those are given.
+
+    The name "layer_norm" gives `(src - mean) / sqrt(variance + eps)`, where `eps` is 1e-5 by default. The
+    name "rms_norm" gives `src / sqrt(mean(src ** 2) + eps)`, where it is 1e-6.
+    """
 
     kind = "normalization"
     _function = ops.normalize
@@ -264,6 +307,9 @@ class Normalization(_OverRows):
             raise InvalidArguments(
                 f"unknown normalization {self.name!r}; the names are {' '.join(DEFAULT_EPS)}"
             )
-        given = {name: term(x, name) for name in ("weight", "bias") if (x := getattr(self, name)) is not None}
-        eps = DEFAULT_EPS[self.name] if self.eps is None else checked_eps(term(self.eps, "eps"))
-        self._settle(src=tensor(self.src, "src"), axis=as_axes(self.axis), eps=eps, **given)
+        weight = None if self.weight is None else checked_operand(self.weight, "weight")
+        bias = None if self.bias is None else checked_operand(self.bias, "bias")
+        eps = DEFAULT_EPS[self.name] if self.eps is None else checked_eps(checked_operand(self.eps, "eps"))
+        self._finish_init(
+            src=tensor(self.src, "src"), axis=as_axes(self.axis), eps=eps, weight=weight, bias=bias
+        )

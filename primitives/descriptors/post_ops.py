@@ -1,4 +1,7 @@
-"""The steps that an `Attr` puts around an operation: dequantising, the post-ops, and quantising."""
+"""Adds to a graph the *steps* that an `Attr` puts around an operation: dequantise, post-ops and quantise.
+
+Only the last result is narrowed. The values between steps stay in their wide compute types.
+"""
 
 from __future__ import annotations
 
@@ -19,21 +22,24 @@ from .attributes import Attr, DescOrNumber, PostOp, Scale
 
 
 @dataclass(frozen=True)
-class _Unrounded(ResultOptions):
-    """What is asked of a step that others follow. `dtype` is the type of the very last result."""
+class _Unnarrowed(ResultOptions):
+    """The options for a step that others follow, whose value is therefore not narrowed unless it wraps.
 
-    step_type: DataType | None = None
+    `dtype` is the type of the very last result. An operation may choose its arithmetic by that.
+    """
+
+    step_type: DataType | None = None  # the dtype of this step's own value, or None to let the step choose
 
     def add(self, node: Pointwise, *operands: T | float) -> T:
         first = first_tensor(*operands)
-        if type(node) is Convert:  # It would only round.
+        if type(node) is Convert:  # A copy would only narrow the value or lay it out.
             return first
         carry = None if node.wraps else first.carry
         node = dataclasses.replace(node, dtype=self.step_type or node.dtype, carry=carry)
         return first.add_node(node, *operands)
 
 
-def _operands_of_step(step: Scale | PostOp | None) -> tuple[Any, ...]:
+def _operands_of_step(step: Scale | PostOp | None) -> tuple[DescOrNumber | None, ...]:
     """Return a step's operands, with None for each that is optional and absent."""
     if isinstance(step, Scale):
         return step.value, step.zero_point
@@ -55,6 +61,7 @@ def working_type(operands: Sequence[DescOrNumber], wanted: ResultOptions) -> Dat
 def _add_post_op(
     post_op: PostOp, result: GraphValue, operands: Sequence[Any], dst: GraphValue, wanted: ResultOptions
 ) -> GraphValue:
+    """Apply a post-op to the result so far. `operands` has a value or None for each of its `terms`."""
     if post_op.kind == "eltwise":
         return ops.unary(post_op.name, result, *operands, wanted=wanted)
     if post_op.kind == "binary":
@@ -72,36 +79,40 @@ def add_with_attr(
     attr_operands: Sequence[GraphValue],
     wanted: ResultOptions,
 ) -> GraphValue:
-    """Add an operation with the steps around it, and round only the last result.
+    """Add an operation with the steps around it, and narrow only the last result.
 
+    `add_operation` adds the operation itself, from values for its `operands` and the options for its result.
     `attr_operands` are the values for `operands_of(attr)`, and then the destination if a post-op reads it.
     """
     remaining = iter(attr_operands)
 
-    def values_of(step: Scale | PostOp) -> list[Any]:
+    def take_values(step: Scale | PostOp) -> list[Any]:
+        """Take the next of `attr_operands` for each operand that a step has, and give None for the rest."""
         return [None if operand is None else next(remaining) for operand in _operands_of_step(step)]
 
     operands = list(operands)
     for index, scale in enumerate(attr.src):  # type: ignore[arg-type]
         if scale is not None:
             operands[index] = ops.dequantize(
-                operands[index], *values_of(scale), axis=scale.axis, block=scale.block, wanted=_Unrounded()
+                operands[index], *take_values(scale), axis=scale.axis, block=scale.block, wanted=_Unnarrowed()
             )
 
     # If the result is a float, or is quantised, every step is floating. Otherwise integers stay exact.
     dtype = wanted.dtype or (S8 if attr.dst else None)
     is_floating = attr.dst is not None or (dtype is not None and dtype.is_float)
     floating_type = operands[0].carry if is_floating else None
-    result = add_operation(iter(operands), _Unrounded(dtype, step_type=floating_type or dtype))
+    result = add_operation(iter(operands), _Unnarrowed(dtype, step_type=floating_type or dtype))
 
-    shape, natural = result.shape, result.info.dtype
-    dst = [*operands, *attr_operands][-1]
+    shape, operation_type = result.shape, result.info.dtype
+    dst = [*operands, *attr_operands][-1]  # It is the destination if a sum reads that, and else is not used.
     for post_op in attr.post_ops:
-        result = _add_post_op(post_op, result, values_of(post_op), dst, _Unrounded(step_type=floating_type))
+        result = _add_post_op(
+            post_op, result, take_values(post_op), dst, _Unnarrowed(step_type=floating_type)
+        )
         if result.shape != shape:
             raise InvalidArguments(f"the operand of {post_op} does not broadcast to the result's {shape}")
 
     if attr.dst is None:
-        return ops.convert(result, dtype or natural)
+        return ops.convert(result, dtype or operation_type)
     axis, block = attr.dst.axis, attr.dst.block
-    return ops.quantize(result, *values_of(attr.dst), axis=axis, block=block, wanted=ResultOptions(dtype))
+    return ops.quantize(result, *take_values(attr.dst), axis=axis, block=block, wanted=ResultOptions(dtype))
