@@ -10,7 +10,7 @@ from .functions.elementwise import binary, concat, eltwise, eltwise_backward, re
 from .functions.lookups import take
 from .functions.quantization import dequantize, quantize, quantize_dynamic
 from .functions.reductions import layer_norm, reduce, rms_norm, softmax
-from .graphs import recording as _recording  # noqa: F401  (It lets PyTorch trace the array functions.)
+from .graphs import recording as _recording  # noqa: F401  (The import lets PyTorch trace our calls.)
 from .memory.desc import MemoryDesc
 from .memory.errors import DeviceError, Error, InvalidArguments, OutOfMemory, Unimplemented
 from .memory.storage import Memory
@@ -100,7 +100,8 @@ _DEFERRED = {
 _publish(__name__, [globals()[name] for name in __all__ if name not in _DEFERRED])
 
 if not TYPE_CHECKING:
-    # Importing a package binds its name here, once. These two names are for the functions.
+    # The first import of a subpackage binds its name here, which would hide the functions `fuse` and `jit`.
+    # So the two packages, which are empty, are imported at once, and their names are unbound again.
     for _name in ("fuse", "jit"):
         _importlib.import_module(f".{_name}", __name__)
         globals().pop(_name, None)

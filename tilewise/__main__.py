@@ -1,4 +1,4 @@
-"""`python -m tilewise`."""
+"""The entry point of `python -m tilewise`."""
 
 import sys
 

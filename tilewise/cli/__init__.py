@@ -1,1 +1,1 @@
-"""The command line."""
+"""The commands of `python -m tilewise`, which are `info` and `bench`."""

@@ -1,4 +1,4 @@
-"""`python -m tilewise bench`: one problem, checked and timed on every implementation."""
+"""`python -m tilewise bench` checks and times one problem on every implementation."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from ..engines.engine import Engine, PrimitiveDesc, answers
 from ..engines.factories import engine as engine_for
-from ..functions.calling import destination
+from ..functions.calling import result_options
 from ..functions.elementwise import reorder
 from ..memory.desc import MemoryDesc
 from ..memory.errors import InvalidArguments, Unimplemented
@@ -33,10 +33,11 @@ from ..primitives.scalar.functions.catalogue import BINARY, unary_name
 from ..primitives.scalar.reductions import REDUCTIONS, reduction_name
 
 _SECONDS = 0.1  # spent timing each implementation
+_ARITHMETIC_TOLERANCE = 2e-6  # allowed for the error of floating arithmetic, both relative and absolute
 
 
 class TensorOption(NamedTuple):
-    """What the command line says of a tensor."""
+    """A `--src` or a `--dst` of the command line. Whatever it leaves out is None."""
 
     dtype: str | None = None
     layout: str | None = None
@@ -44,131 +45,162 @@ class TensorOption(NamedTuple):
 
 
 def engine_named(text: str) -> Engine:
+    """Return the engine that `--engine` names."""
     kind, _, index = text.partition(":")
     if index and not index.isdecimal():
         raise InvalidArguments(f"{text!r} is not an engine such as cpu or cuda:1")
     return engine_for(kind, int(index or 0))
 
 
-def operation(
+class _OperationSyntax(NamedTuple):
+    """The syntax of an operation is what the command line may give it."""
+
+    make: Callable[..., Operation]  # takes the sources' descriptors, `dst=` and the options
+    sources: int
+    options: tuple[str, ...] = ()
+
+
+def _syntax_table(source_count: int, scale_count: int) -> dict[str, _OperationSyntax]:
+    """Return the syntax of each operation but the eltwise ones. Some take as many sources as are given."""
+    table = {name: _OperationSyntax(functools.partial(Binary, name), 2) for name in BINARY}
+    table["reorder"] = _OperationSyntax(Reorder, 1)
+    table["concat"] = _OperationSyntax(
+        lambda *descs, **options: Concat(descs, **options), source_count or 2, ("axis",)
+    )
+    table["sum"] = _OperationSyntax(
+        lambda *descs, **options: Sum(descs, **options), scale_count or source_count or 2, ("scales",)
+    )
+    table["select"] = _OperationSyntax(Select, 3)
+    table["softmax"] = _OperationSyntax(Softmax, 1, ("axis",))
+    table["log_softmax"] = _OperationSyntax(functools.partial(Softmax, log=True), 1, ("axis",))
+    norm_sources = min(max(source_count, 1), 3)  # the source, and then perhaps a weight and a bias
+    for name in ("layer_norm", "rms_norm"):
+        table[name] = _OperationSyntax(functools.partial(Normalization, name), norm_sources, ("axis",))
+    for name in REDUCTIONS:
+        table[f"reduce_{name}"] = _OperationSyntax(functools.partial(Reduction, name), 1, ("axis", "block"))
+    return table
+
+
+def _syntax_of(name: str, source_count: int, scale_count: int) -> _OperationSyntax:
+    """Look an operation up by name. With fewer than two sources, "pow" is the eltwise function."""
+    if name.startswith("reduce_"):
+        reduction_name(name.removeprefix("reduce_"))  # This refuses an unknown one, and lists the known.
+    table = _syntax_table(source_count, scale_count)
+    if name in table and (name != "pow" or source_count >= 2):
+        return table[name]
+    try:
+        return _OperationSyntax(functools.partial(Eltwise, unary_name(name)), 1, ("alpha", "beta"))
+    except InvalidArguments as error:
+        raise InvalidArguments(f"{error}; the other operations are {' '.join(table)}") from None
+
+
+def parse_operation(
     name: str,
     shape: tuple[int, ...],
     srcs: Sequence[TensorOption],
     dst: TensorOption,
     options: dict[str, Any],
 ) -> Operation:
-    """Sources that are left out repeat the last one. With one source, "pow" is the eltwise function."""
-    forms: dict[str, tuple[Callable[..., Operation], int, tuple[str, ...]]] = {
-        **{function: (functools.partial(Binary, function), 2, ()) for function in BINARY},
-        "reorder": (Reorder, 1, ()),
-        "concat": (lambda *descs, **more: Concat(descs, **more), len(srcs) or 2, ("axis",)),
-        "sum": (lambda *descs, **more: Sum(descs, **more), len(options["scales"] or srcs) or 2, ("scales",)),
-        "select": (Select, 3, ()),
-        "softmax": (Softmax, 1, ("axis",)),
-        "log_softmax": (functools.partial(Softmax, log=True), 1, ("axis",)),
-        **{
-            norm: (functools.partial(Normalization, norm), min(max(len(srcs), 1), 3), ("axis",))
-            for norm in ("layer_norm", "rms_norm")
-        },
-        **{
-            f"reduce_{each}": (functools.partial(Reduction, each), 1, ("axis", "block"))
-            for each in REDUCTIONS
-        },
-    }
-    if name.startswith("reduce_"):
-        reduction_name(name.removeprefix("reduce_"))
-    if name not in forms or (name == "pow" and len(srcs) < 2):
-        try:
-            forms[name] = functools.partial(Eltwise, unary_name(name)), 1, ("alpha", "beta")
-        except InvalidArguments as error:
-            raise InvalidArguments(f"{error}; the other operations are {' '.join(forms)}") from None
-    make, count, known = forms[name]
+    """Return the operation that a command line describes. Sources that it leaves out repeat the last one."""
+    syntax = _syntax_of(name, len(srcs), len(options["scales"] or ()))
     given = {option: value for option, value in options.items() if value is not None}
-    if unknown := [option for option in given if option not in known]:
-        raise InvalidArguments(f"{name} takes no --{unknown[0]}")
-    if len(srcs) > count:
-        raise InvalidArguments(f"{name} takes {count} --src, not {len(srcs)}")
-    srcs = [*srcs, *[srcs[-1] if srcs else TensorOption()] * count][:count]
-    descs = [MemoryDesc(src.shape or shape, src.dtype or "f32", src.layout) for src in srcs]
-    op = make(*descs, dst=destination(dst.dtype, dst.layout), **given)
+    for option in given:
+        if option not in syntax.options:
+            raise InvalidArguments(f"{name} takes no --{option}")
+    if len(srcs) > syntax.sources:
+        raise InvalidArguments(f"{name} takes {syntax.sources} --src, not {len(srcs)}")
+    last = srcs[-1] if srcs else TensorOption()
+    sources = list(srcs) + [last] * (syntax.sources - len(srcs))
+    descs = [MemoryDesc(src.shape or shape, src.dtype or "f32", src.layout) for src in sources]
+    op = syntax.make(*descs, dst=result_options(dst.dtype, dst.layout), **given)
     if dst.shape not in (None, op.dst.shape):
         raise InvalidArguments(f"--dst has shape {dst.shape}, but the result has {op.dst.shape}")
     return op
 
 
-def _random(desc: MemoryDesc, seed: int) -> Memory:
-    memory, values = engine_for().create_memory(desc), np.random.default_rng(seed)
-    normal = values.standard_normal(desc.shape, np.float32)
-    reorder(normal > 0 if desc.dtype == "bool" else normal * (2 if desc.dtype.is_float else 8), out=memory)
+def _random_memory(desc: MemoryDesc, seed: int) -> Memory:
+    """Return host memory with normally distributed values. Integers are spread wider, so that they differ."""
+    memory = engine_for().create_memory(desc)
+    normal = np.random.default_rng(seed).standard_normal(desc.shape, np.float32)
+    deviation = 2 if desc.dtype.is_float else 8
+    reorder(normal > 0 if desc.dtype == "bool" else normal * deviation, out=memory)
     return memory
 
 
-def _copy(memory: Memory, engine: Engine) -> Memory:
+def _copy_to(engine: Engine, memory: Memory) -> Memory:
     copy: Memory = reorder(memory, out=engine.create_memory(memory.desc))
     engine.stream.synchronize()
     return copy
 
 
-def _mismatches(op: Operation, found: Memory, expected: Memory) -> int:
-    """A move must be exact. Floating arithmetic may be off by its error bound and a step of the result."""
+def _tolerances(op: Operation) -> tuple[float, float]:
+    """Return by how much a result may differ from the reference's: the relative and the absolute error."""
     dtype = op.dst.dtype
-    if (
-        isinstance(op, Reorder | Concat | Select)
-        or dtype == "bool"
-        or getattr(op, "name", "").startswith("arg")
-    ):
-        rtol = atol = 0.0
-    elif dtype.is_float:
+    gives_indices = getattr(op, "name", "").startswith("arg")
+    if isinstance(op, Reorder | Concat | Select) or dtype == "bool" or gives_indices:
+        return 0.0, 0.0
+    if dtype.is_float:  # It may be off by the error of the arithmetic, and by one step of its own type.
         limits = ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call]
-        rtol, atol = float(limits.eps) + 2e-6, float(limits.smallest_subnormal) + 2e-6
-    else:
-        rounds = isinstance(op, Eltwise | Sum | Softmax | Normalization)
-        rtol, atol = 0.0, float(rounds or any(desc.dtype.is_float for desc in op.inputs))
-    a, b = (reorder(memory, dtype="f64").numpy() for memory in (found, expected))
-    return int(np.count_nonzero(~np.isclose(a, b, rtol, atol, equal_nan=True)))
+        relative_step, smallest_step = float(limits.eps), float(limits.smallest_subnormal)
+        return relative_step + _ARITHMETIC_TOLERANCE, smallest_step + _ARITHMETIC_TOLERANCE
+    # An integer that is rounded from a float may be off by one.
+    has_float_input = any(desc.dtype.is_float for desc in op.inputs)
+    is_rounded = has_float_input or isinstance(op, Eltwise | Sum | Softmax | Normalization)
+    return 0.0, 1.0 if is_rounded else 0.0
 
 
-def _seconds(run: Callable[[], None], engine: Engine) -> float:
-    """The best time of a call, over batches that grow until the wait for the device is negligible."""
-    best, spent, calls = float("inf"), 0.0, 1
+def _count_mismatches(op: Operation, actual: Memory, expected: Memory) -> int:
+    relative, absolute = _tolerances(op)
+    a, b = (reorder(memory, dtype="f64").numpy() for memory in (actual, expected))
+    return int(np.count_nonzero(~np.isclose(a, b, relative, absolute, equal_nan=True)))
+
+
+def _seconds_per_call(run: Callable[[], None], engine: Engine) -> float:
+    """Return the best time of a call, over batches that grow until the wait for the device is negligible."""
+    best = float("inf")
+    spent = 0.0
+    batch = 1
     while spent < _SECONDS:
         started = time.perf_counter()
-        for _ in range(calls):
+        for _ in range(batch):
             run()
         engine.stream.synchronize()
         elapsed = time.perf_counter() - started
-        best, spent = min(best, elapsed / calls), spent + elapsed
-        calls *= 2 if elapsed < _SECONDS / 10 else 1
+        best = min(best, elapsed / batch)
+        spent += elapsed
+        if elapsed < _SECONDS / 10:
+            batch *= 2
     return best
 
 
 def report(op: Operation, engine: Engine) -> bool:
-    """Print a line for each implementation, and say whether all that accept were right."""
+    """Print a line for each implementation, and return whether all that accept the problem were right."""
     print(f"{op!r}\non {engine!r}, {engine.name}\n", flush=True)
     host = engine_for()
-    sources = [_random(desc, seed) for seed, desc in enumerate(op.inputs)]
+    sources = [_random_memory(desc, seed) for seed, desc in enumerate(op.inputs)]
     expected = host.create_memory(op.dst)
-    *_, reference = host.primitive_descs(op)
+    *_, reference = host.primitive_descs(op)  # The reference implementation is the last in a list.
     reference.create().execute(*sources, dst=expected)
-    inputs = [_copy(source, engine) for source in sources]
+    inputs = [_copy_to(engine, source) for source in sources]
+    # Each run starts from the answer with all its bits inverted, so an element that is not written is wrong.
     poison = host.create_memory(op.dst, ~np.frombuffer(expected.tobytes(), np.uint8))
     nbytes = sum(desc.nbytes for desc in (*op.inputs, op.dst))
 
     verdicts = []
-    for entry, reason in answers(op, engine):
-        print(f"{entry.name:<22}", end="", flush=True)
+    for implementation, reason in answers(op, engine):
+        print(f"{implementation.name:<22}", end="", flush=True)
         if reason is not None:
             print(f"declines: {reason}")
             continue
-        dst = _copy(poison, engine)
-        run = PrimitiveDesc(op, engine, entry).create().bind(*inputs, dst=dst)
+        dst = _copy_to(engine, poison)
+        run = PrimitiveDesc(op, engine, implementation).create().bind(*inputs, dst=dst)
         run()
-        wrong = _mismatches(op, _copy(dst, host), expected)
+        wrong = _count_mismatches(op, _copy_to(host, dst), expected)
         verdicts.append(not wrong)
         if wrong:
             print(f"WRONG in {wrong} elements")
         else:
-            seconds = _seconds(run, engine)
+            seconds = _seconds_per_call(run, engine)
             print(f"correct {seconds * 1e6:>14,.1f} us {nbytes / seconds / 1e9:>10.2f} GB/s")
     if not verdicts:
         raise Unimplemented(f"no implementation of {engine!r} accepts this problem")

@@ -1,1 +1,1 @@
-"""The array functions, which run at once on arrays, and add nodes when they are given values of a graph."""
+"""The array functions, which run at once on arrays, and add nodes when given the values of a graph."""

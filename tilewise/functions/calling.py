@@ -1,10 +1,15 @@
-"""What every array function does with its operands: it runs on arrays, or adds to the graph of its values.
+"""The dispatch that all array functions share.
 
-An array function packs its options into a **head**, and calls `run(head, operands, out)`. For
-`tw.eltwise("elu", x, 0.5, dtype="f16")` those are:
+Given arrays, an array function compiles a kernel and runs it. Given the values of a graph, it adds nodes to
+that graph instead.
+
+Each function packs its options into a **head**, a hashable tuple that keys the caches, and calls
+`run(head, operands, out)`. For `tw.eltwise("elu", x, 0.5, dtype="f16")` those are:
 
     head = ("eltwise", "f16", None, ("src", "alpha"), "elu")  # name, dtype, layout, operand names, options
     operands = (x, 0.5)
+
+A head is a bare tuple because one is built and hashed at every call.
 """
 
 from __future__ import annotations
@@ -23,23 +28,25 @@ from ..engines.graphs import compile_graph
 from ..engines.transfer import across_engines
 from ..memory.arrays import Array
 from ..memory.desc import MemoryDesc, integer
-from ..memory.dtypes import data_type
+from ..memory.dtypes import TypeName, data_type
 from ..memory.errors import Error, InvalidArguments, add_context
 from ..primitives.descriptors.operation import Operation
+from ..primitives.graph.axes import Axes, as_axes
 from ..primitives.graph.indexing import as_block
 from ..primitives.graph.promotion import spec_of
 from ..primitives.ops import GraphBuilder, GraphValue
+from ..primitives.ops.reductions import AxisOption
 from ..primitives.ops.results import NATURAL, ResultOptions, resolve, type_of
 
 
 class Symbolic(GraphValue):
     """A value of a user's graph. An array function that is given one adds nodes instead of running."""
 
-    def apply(self, operation: Callable[..., Any], operands: Sequence[Any]) -> Any:
+    def apply(self, operation: Callable[..., Any], operands: Sequence[object]) -> Any:
         """Return `operation(*operands)`, with each operand as a value of this graph."""
         raise NotImplementedError
 
-    def checked(self, check: Callable[[Any], Any]) -> Any:
+    def checked(self, check: Callable[[Any], object]) -> Symbolic:
         """Return this value, passed through `check` at each execution if it is a number."""
         raise NotImplementedError
 
@@ -51,42 +58,57 @@ _T = TypeVar("_T")
 
 
 class ArrayFunction(NamedTuple):
-    """An array function is a function of `ops`, and perhaps the record that describes one call of that.
+    """An array function's entry in `FUNCTIONS`, which says how to turn a head and operands into work.
 
-    Both take the operands and the options by the same keywords. With a record, a call on arrays goes
-    through the engine's implementation list. Without one, it is compiled as a graph.
+    `operation` and `describe` take the operands and the options by the same keywords.
     """
 
+    # The function of `ops` that adds the nodes to a graph.
     operation: Callable[..., Any]
-    record: Callable[..., Operation] | None
-    options: tuple[str, ...] = ()  # the keywords of the options in a head
-    keywords: Mapping[str, str] = {}  # of the operands whose names in errors differ
-    # For a function of several results, this refuses descriptors of `out` that do not go with the options.
+    # This makes the `Operation`, such as `tw.Binary`, with which a call on arrays goes through the engine's
+    # implementation list. If it is None, the call is compiled as a graph.
+    describe: Callable[..., Operation] | None
+    # The keyword of each option in a head.
+    option_keywords: tuple[str, ...] = ()
+    # The keyword of each operand that error messages call by another name.
+    operand_keywords: Mapping[str, str] = {}
+    # Only a function of several results has this. It refuses descriptors of `out` that do not suit them.
     check_outs: Callable[..., None] | None = None
 
 
-FUNCTIONS: dict[str, ArrayFunction] = {}
-RECORDER: dict[str, Callable[..., Any]] = {}  # which `graphs.recording` fills
+FUNCTIONS: dict[str, ArrayFunction] = {}  # The module that defines a function adds its entry.
+
+# This hands a call to the PyTorch tracer that is active. `graphs/recording.py` imports this module to set it.
+torch_recorder: Callable[[Head, Sequence[Any], Any], Any] | None = None
 
 
-def destination(dtype: Any, layout: Any, out: MemoryDesc | None = None) -> Any:
-    """Return what `dtype=`, `layout=` and `out=` ask for: `ResultOptions`, or the descriptor of `out`."""
+def result_options(dtype: TypeName | None, layout: str | None) -> ResultOptions:
+    """Validate a user's `dtype=` and `layout=`, and return what they ask of a result."""
     if not isinstance(layout, str | None):
         raise InvalidArguments(f"layout must be a tag such as 'nhwc' or 'aBcd16b', not {layout!r}")
-    wanted = ResultOptions(None if dtype is None else data_type(dtype), layout)
+    return ResultOptions(None if dtype is None else data_type(dtype), layout)
+
+
+def destination(
+    dtype: TypeName | None, layout: str | None, out: MemoryDesc | None = None
+) -> MemoryDesc | ResultOptions:
+    """Return the descriptor of `out`, which `dtype` and `layout` must agree with, or else those options."""
+    wanted = result_options(dtype, layout)
     if out is None:
         return wanted
     if wanted.dtype not in (None, out.dtype.canonical):
         raise InvalidArguments(f"dtype is {wanted.dtype}, but out has {out.dtype}")
     if layout not in (None, "any"):
-        asked, found = (MemoryDesc(out.shape, out.dtype, tag) for tag in (layout, out.layout))
-        if asked != found:
+        # Tags are compared through descriptors, since several tags may spell one layout.
+        requested = MemoryDesc(out.shape, out.dtype, layout)
+        actual = MemoryDesc(out.shape, out.dtype, out.layout)
+        if requested != actual:
             raise InvalidArguments(f"layout is {layout!r}, but out has {out.layout!r}")
     return out
 
 
-def checked(function: str, check: Callable[..., _T], *args: Any) -> _T:
-    """Return the result of a check that comes before the call. Its errors name the function too."""
+def validated(function: str, check: Callable[..., _T], *args: object) -> _T:
+    """Return `check(*args)`, and name the array function `function` in any error that it raises."""
     try:
         return check(*args)
     except Error as error:
@@ -94,16 +116,23 @@ def checked(function: str, check: Callable[..., _T], *args: Any) -> _T:
         raise
 
 
-def axis_option(function: str, axis: Any) -> int:
-    """Return an axis as a plain integer. In a head, 1.0 would be taken for the 1 of an earlier call."""
-    return axis if type(axis) is int else checked(function, integer, axis, "axis")
+def axis_option(function: str, axis: int) -> int:
+    """Return an axis as a Python integer. In a head, 1.0 would be taken for the 1 of an earlier call."""
+    return axis if type(axis) is int else validated(function, integer, axis, "axis")
 
 
-def block_option(function: str, block: Any) -> tuple[int, ...] | None:
-    return None if block is None else checked(function, as_block, block)
+def axes_option(function: str, axis: AxisOption) -> Axes:
+    """Return one axis, several or None in the form that a head holds."""
+    return axis if axis is None or type(axis) is int else validated(function, as_axes, axis)
 
 
-def refuse_out(out: Any) -> None:
+def block_option(function: str, block: Sequence[int] | None) -> tuple[int, ...] | None:
+    """Return the extents of a block in the form that a head holds."""
+    return None if block is None else validated(function, as_block, block)
+
+
+def refuse_out(out: object) -> None:
+    """Raise an error if an operation inside a graph was given `out=`."""
     if out is not None:
         raise InvalidArguments("out= has no meaning inside a graph; return the value instead")
 
@@ -113,67 +142,82 @@ def _list_length(names: Sequence[str], count: int) -> int:
     return count // len(names)
 
 
-def _keywords(head: Head, operands: Sequence[Any]) -> dict[str, Any]:
-    """Return the keyword arguments of a function's operation, and of its record."""
+def _keyword_arguments(head: Head, operands: Sequence[object]) -> dict[str, Any]:
+    """Return the options and the operands of a call, by the keywords of its `ArrayFunction`."""
     name, _, _, operand_names, *options = head
-    function, length = FUNCTIONS[name], _list_length(operand_names, len(operands))
-    arguments = dict(zip(function.options, options, strict=True))
+    function = FUNCTIONS[name]
+    length = _list_length(operand_names, len(operands))
+    arguments = dict(zip(function.option_keywords, options, strict=True))
     for place, operand_name in enumerate(operand_names):
         if operand_name.endswith("[]"):
             arguments[operand_name.removesuffix("[]")] = operands[place * length : (place + 1) * length]
         else:
-            arguments[function.keywords.get(operand_name, operand_name)] = operands[place]
+            arguments[function.operand_keywords.get(operand_name, operand_name)] = operands[place]
     return arguments
 
 
-def _add_to_graph(head: Head, wanted: ResultOptions, *operands: GraphValue) -> Any:
-    return FUNCTIONS[head[0]].operation(**_keywords(head, operands), wanted=wanted)
+def _add_to_graph(head: Head, wanted: ResultOptions, *operands: GraphValue) -> GraphValue | list[GraphValue]:
+    return FUNCTIONS[head[0]].operation(**_keyword_arguments(head, operands), wanted=wanted)
 
 
 def _compile_as_graph(head: Head, arguments: Arguments, terms: list[Any], devices: list[Any]) -> Executable:
+    """Compile a call that no `Operation` describes. `dtype=` and `layout=` apply to its first result."""
     name, dtype, layout, *_ = head
     operands, outs = terms[: arguments.inputs], terms[arguments.inputs :]
-    builder, first = GraphBuilder[GraphValue](), destination(dtype, layout, *outs[:1])
-    returned = _add_to_graph(head, type_of(first), *(builder.input(spec_of(each)) for each in operands))
+    first_destination = destination(dtype, layout, outs[0] if outs else None)
+
+    builder = GraphBuilder[GraphValue]()
+    inputs = [builder.input(spec_of(operand)) for operand in operands]
+    returned = _add_to_graph(head, type_of(first_destination), *inputs)
     results = returned if isinstance(returned, list) else [returned]
-    if check_outs := FUNCTIONS[name].check_outs:
+    check_outs = FUNCTIONS[name].check_outs
+    if check_outs is not None:
         check_outs(outs, results)
-    destinations = [first, *outs[1:], *[NATURAL] * len(results)]
+
+    destinations = [first_destination, *outs[1:]]
+    destinations += [NATURAL] * (len(results) - len(destinations))
     outputs = [(x.node, resolve(dst, x.info)) for x, dst in zip(results, destinations, strict=False)]
     return compile_graph(builder.flow, outputs, arguments.engine(devices), name)
 
 
 class _FunctionCalls(CompiledCall):
-    """The calls of all the array functions, which their heads tell apart."""
+    """The one call site of all the array functions, whose heads tell them apart."""
 
     def operand_name(self, head: Head, count: int, index: int) -> str:
-        return named(*head[3], count=_list_length(head[3], count))(index)
+        _, _, _, operand_names, *_ = head
+        return named(*operand_names, count=_list_length(operand_names, count))(index)
 
     def build(self, head: Head, arguments: Arguments, terms: list[Any], devices: list[Any]) -> Executable:
         name, dtype, layout, *_ = head
-        record = FUNCTIONS[name].record
-        if record is None:
+        describe = FUNCTIONS[name].describe
+        if describe is None:
             return _compile_as_graph(head, arguments, terms, devices)
         dst = destination(dtype, layout, *terms[arguments.inputs :])
-        op = record(**_keywords(head, terms[: arguments.inputs]), dst=dst)
+        op = describe(**_keyword_arguments(head, terms[: arguments.inputs]), dst=dst)
         return across_engines(op, arguments, devices) or arguments.engine(devices).implement(op)
 
 
-def run_generally(head: Head, operands: Sequence[Any], out: Any) -> Any:
+def run_generally(head: Head, operands: Sequence[object], out: object) -> Any:
     """Do a call for which there is no shortcut: one on the values of a graph, or on a new kind of array."""
     name, dtype, layout, *_ = head
     for operand in operands:
         if isinstance(operand, Symbolic):
             refuse_out(out)
-            return operand.apply(functools.partial(_add_to_graph, head, destination(dtype, layout)), operands)
-    takes_several = out is None or FUNCTIONS[name].check_outs is not None
-    return _calls.run_generally(head, operands, outs_of(out) if takes_several else (out,))
+            operation = functools.partial(_add_to_graph, head, result_options(dtype, layout))
+            return operand.apply(operation, operands)
+    if out is None or FUNCTIONS[name].check_outs is not None:
+        return _calls.run_generally(head, operands, outs_of(out))
+    # A function of one result must not unpack a list, which is then refused as not being an array.
+    return _calls.run_generally(head, operands, (out,))
+
+
+def _record_for_torch(head: Head, operands: Sequence[object], out: object) -> Any:
+    assert torch_recorder is not None
+    return torch_recorder(head, operands, out)
 
 
 _calls = _FunctionCalls()
 _calls.shortcuts = Shortcuts(
-    caller=lambda head: f"tw.{head[0]}",
-    general=run_generally,
-    record=lambda *call: RECORDER["function"](*call),
+    caller=lambda head: f"tw.{head[0]}", general=run_generally, record=_record_for_torch
 )
 run = _calls.shortcuts.run

@@ -1,7 +1,8 @@
 """The array functions that move, join and combine elements.
 
-An operand is an array of any supported library, a Memory or a number. The result is of the first array's
-kind and on its device, or a Memory if it is blocked or packed. With `out`, type and layout come from it.
+An operand is an array of any supported library, a Memory or a number. The result belongs to the first array's
+library and lies on its device, but is a Memory if it is blocked or packed. With `out`, the result is written
+there, and has its type and layout.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from ..memory.arrays import Array
 from ..memory.dtypes import TypeName
 from ..memory.errors import InvalidArguments
 from ..primitives import ops
-from ..primitives.descriptors import operations as records
+from ..primitives.descriptors import operations
 from ..primitives.graph.promotion import NUMBERS, as_number
 from ..primitives.scalar.functions.catalogue import (
     BINARY,
@@ -25,18 +26,30 @@ from ..primitives.scalar.functions.catalogue import (
     parameters,
     unary_name,
 )
-from .calling import FUNCTIONS, ArrayFunction, Symbolic, TensorLike, TensorOrNumber, axis_option, checked, run
+from .calling import (
+    FUNCTIONS,
+    ArrayFunction,
+    Symbolic,
+    TensorLike,
+    TensorOrNumber,
+    axis_option,
+    run,
+    validated,
+)
 
 FUNCTIONS |= {
-    "reorder": ArrayFunction(ops.reorder, records.Reorder),
-    "concat": ArrayFunction(ops.concat, records.Concat, ("axis",)),
-    "sum": ArrayFunction(ops.weighted_sum, records.Sum),
-    "eltwise": ArrayFunction(ops.unary, records.Eltwise, ("name",)),
+    "reorder": ArrayFunction(ops.reorder, operations.Reorder),
+    "concat": ArrayFunction(ops.concat, operations.Concat, ("axis",)),
+    "sum": ArrayFunction(ops.weighted_sum, operations.Sum),
+    "eltwise": ArrayFunction(ops.unary, operations.Eltwise, ("name",)),
     "eltwise_backward": ArrayFunction(
-        ops.unary_backward, records.EltwiseBackward, ("name", "from_dst"), {"src": "data", "dst": "data"}
+        ops.unary_backward,
+        operations.EltwiseBackward,
+        ("name", "from_dst"),
+        operand_keywords={"src": "data", "dst": "data"},
     ),
-    "binary": ArrayFunction(ops.binary, records.Binary, ("name", "overflow")),
-    "select": ArrayFunction(ops.select, records.Select),
+    "binary": ArrayFunction(ops.binary, operations.Binary, ("name", "overflow")),
+    "select": ArrayFunction(ops.select, operations.Select),
 }
 
 
@@ -60,7 +73,7 @@ def concat(
     out: Array | None = None,
 ) -> Any:
     """Join `srcs`, which may differ in layout and type, along `axis`."""
-    srcs = checked("concat", records.checked_sources, srcs)
+    srcs = validated("concat", operations.checked_sources, srcs)
     return run(("concat", dtype, layout, ("srcs[]",), axis_option("concat", axis)), srcs, out)
 
 
@@ -72,17 +85,19 @@ def sum(
     layout: str | None = None,
     out: Array | None = None,
 ) -> Any:
-    """Add `srcs`, each times its number in `scales`. They have one shape."""
-    srcs = checked("sum", records.checked_sources, srcs)
-    factors = checked("sum", records.sum_scales, scales, len(srcs))
+    """Add the tensors `srcs`, which have one shape, each multiplied by its number in `scales`."""
+    srcs = validated("sum", operations.checked_sources, srcs)
+    factors = validated("sum", operations.sum_scales, scales, len(srcs))
     if factors is None:
         return run(("sum", dtype, layout, ("srcs[]",)), srcs, out)
     return run(("sum", dtype, layout, ("srcs[]", "scales[]")), (*srcs, *factors), out)
 
 
-def _given_parameters(function: str, name: str, alpha: Any, beta: Any) -> dict[str, Any]:
-    """Return whichever of alpha and beta are given, and are used by the function `name`."""
-    alpha, beta = checked(function, parameters, name, alpha, beta)
+def _given_parameters(
+    function: str, name: str, alpha: TensorOrNumber | None, beta: TensorOrNumber | None
+) -> dict[str, TensorOrNumber]:
+    """Return those of alpha and beta that are given, and that the eltwise function `name` uses, by name."""
+    alpha, beta = validated(function, parameters, name, alpha, beta)
     return {label: value for label, value in (("alpha", alpha), ("beta", beta)) if value is not None}
 
 
@@ -119,13 +134,16 @@ def eltwise_backward(
     layout: str | None = None,
     out: Array | None = None,
 ) -> Any:
-    """The gradient of `eltwise` with respect to its source, from either that source or the result."""
+    """Return the gradient of `eltwise` with respect to its source, given `diff_dst`, that of its result.
+
+    Pass either the forward call's source as `src`, or its result as `dst`, which only some functions accept.
+    """
     if (src is None) == (dst is None):
         raise InvalidArguments("tw.eltwise_backward: pass exactly one of src= and dst=")
     from_dst = src is None
-    # The operation sees only the first alpha of a signature, so each later one is checked here.
-    number = checked("eltwise_backward", as_number, alpha, "alpha") if isinstance(alpha, NUMBERS) else None
-    checked("eltwise_backward", check_backward, name, from_dst, number)
+    # A call is built once for all values of alpha, so each value is checked here, or when a graph runs.
+    number = validated("eltwise_backward", as_number, alpha, "alpha") if isinstance(alpha, NUMBERS) else None
+    validated("eltwise_backward", check_backward, name, from_dst, number)
     if from_dst and isinstance(alpha, Symbolic) and UNARY[unary_name(name)].keeps_sign:
         alpha = alpha.checked(functools.partial(check_backward, name, from_dst))
     data = {"dst": dst} if from_dst else {"src": src}
@@ -166,6 +184,7 @@ def select(
 
 
 def _list_names_in_docstring(function: Callable[..., Any], table: Mapping[str, Function]) -> None:
+    """Append the names in a catalogue, with their aliases, to what `help(function)` shows."""
     names = [f"{name} ({row.alias})" if row.alias else name for name, row in table.items()]
     listing = textwrap.fill(f"The names are {', '.join(names)}.", 100)
     function.__doc__ = textwrap.dedent(f"    {function.__doc__}") + "\n" + listing

@@ -1,4 +1,4 @@
-"""The array function that looks up. Its operands and result are as for the others."""
+"""The array function that looks elements up by index. `elementwise.py` describes operands and results."""
 
 from __future__ import annotations
 
@@ -21,9 +21,9 @@ def take(
     layout: str | None = None,
     out: Array | None = None,
 ) -> Any:
-    """The entries of `src` at `indices` along `axis`. A negative index counts from the end.
+    """Return the entries of `src` at `indices` along `axis`. A negative index counts from the end.
 
-    For one out of range the CPU raises an `IndexError` and writes nothing, and a GPU raises it at a later
+    If an index is out of range, the CPU raises an `IndexError` and writes nothing. A GPU raises it at a later
     call or wait.
 
     >>> take(np.array([[1, 2], [3, 4], [5, 6]]), np.array([2, -3]))

@@ -1,4 +1,4 @@
-"""The array functions that quantise and dequantise. Their operands and results are as for the others."""
+"""The array functions that quantise and dequantise. `elementwise.py` describes operands and results."""
 
 from __future__ import annotations
 
@@ -12,8 +12,16 @@ from ..memory.errors import InvalidArguments
 from ..primitives import ops
 from ..primitives.descriptors.attributes import Attr, Scale
 from ..primitives.descriptors.operations import Reorder
-from .calling import FUNCTIONS, ArrayFunction, TensorLike, TensorOrNumber, axis_option, block_option, run
-from .reductions import axes_option
+from .calling import (
+    FUNCTIONS,
+    ArrayFunction,
+    TensorLike,
+    TensorOrNumber,
+    axes_option,
+    axis_option,
+    block_option,
+    run,
+)
 
 
 def _quantizing_reorder(src: Any, dst: Any, scale: Any, **options: Any) -> Reorder:
@@ -25,6 +33,7 @@ def _dequantizing_reorder(src: Any, dst: Any, scale: Any, **options: Any) -> Reo
 
 
 def _check_dynamic_outs(outs: Sequence[MemoryDesc], results: Sequence[ops.Tensor]) -> None:
+    """Refuse an `out` of `quantize_dynamic` that has too many arrays, or scales of another type."""
     if len(outs) > len(results):
         raise InvalidArguments(
             "out has the codes, then perhaps the scales and, unless symmetric, the zero points"
@@ -46,8 +55,14 @@ FUNCTIONS |= {
 }
 
 
-def _scaled(
-    function: str, operands: tuple[Any, ...], axis: Any, block: Any, dtype: Any, layout: Any, out: Any
+def _run_with_scale(
+    function: str,
+    operands: tuple[TensorOrNumber | None, ...],
+    axis: int | None,
+    block: Sequence[int] | None,
+    dtype: TypeName | None,
+    layout: str | None,
+    out: Array | None,
 ) -> Any:
     """Run `quantize` or `dequantize`. The operands are a source, a scale, and a zero point or None."""
     names: tuple[str, ...] = ("src", "scale", "zero_point")
@@ -68,14 +83,14 @@ def quantize(
     layout: str | None = None,
     out: Array | None = None,
 ) -> Any:
-    """`saturate(round(src / scale) + zero_point)`, in s8 by default.
+    """Return `saturate(round(src / scale) + zero_point)`, in s8 by default.
 
     The scale is a scalar, a vector along `axis`, one value for each `block`, or an array that broadcasts.
 
     >>> quantize(np.array([0.25, 0.75, 100], np.float32), 0.5)
     array([  0,   2, 127], dtype=int8)
     """
-    return _scaled("quantize", (src, scale, zero_point), axis, block, dtype, layout, out)
+    return _run_with_scale("quantize", (src, scale, zero_point), axis, block, dtype, layout, out)
 
 
 def dequantize(
@@ -89,12 +104,15 @@ def dequantize(
     layout: str | None = None,
     out: Array | None = None,
 ) -> Any:
-    """`(src - zero_point) * scale`, in f32 by default. The scale is as for `quantize`."""
-    return _scaled("dequantize", (src, scale, zero_point), axis, block, dtype, layout, out)
+    """Return `(src - zero_point) * scale`, in f32 by default. The scale is as for `quantize`."""
+    return _run_with_scale("dequantize", (src, scale, zero_point), axis, block, dtype, layout, out)
 
 
-def _without_trailing_none(out: Sequence[Array | None]) -> Any:
-    """Return the `out=` that some arrays stand for. This lets an earlier result be passed back as it is."""
+def _without_trailing_none(out: Sequence[Array | None]) -> Array | tuple[Array | None, ...] | None:
+    """Drop None from the end of an `out=`, so that an earlier result can be passed back as it is.
+
+    Return what is left as `run` takes it: a tuple of several arrays, one array by itself, or None.
+    """
     arrays = tuple(out)
     while arrays and arrays[-1] is None:
         arrays = arrays[:-1]
@@ -115,10 +133,11 @@ def quantize_dynamic(
     layout: str | None = None,
     out: Array | Sequence[Array | None] | None = None,
 ) -> tuple[Any, Any, Any]:
-    """Find scales and apply them in one pass. Gives codes (s8 by default), scales and zero points.
+    """Choose scales from the data and quantise with them. Return the codes, the scales and the zero points.
 
-    There is one scale, a vector along `axis`, or one for each `block`, as `quantize` takes them. Symmetric
-    scales have no zero points, and give None. `out` is the codes, or a tuple with the others too.
+    The codes are s8 by default. There is one scale, a vector along `axis`, or one for each `block`, as
+    `quantize` takes them. If `symmetric`, the zero points are None. `out` is the array for the codes, or a
+    tuple with arrays for the other results too.
 
     >>> quantize_dynamic(np.array([[127, -64], [2, 254]], np.float32), block=(-1,))[:2]
     (array([[127, -64],
@@ -130,4 +149,5 @@ def quantize_dynamic(
     if isinstance(out, list | tuple):
         out = _without_trailing_none(out)
     results = run((name, dtype, layout, ("src",), *options), (src,), out)
-    return results[0], results[1], results[2] if len(results) > 2 else None
+    zero_points = results[2] if len(results) > 2 else None
+    return results[0], results[1], zero_points

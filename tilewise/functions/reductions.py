@@ -1,4 +1,4 @@
-"""The array functions that reduce. Their operands and results are as for the others."""
+"""The array functions that reduce. `elementwise.py` describes operands and results."""
 
 from __future__ import annotations
 
@@ -9,8 +9,7 @@ from typing import Any
 from ..memory.arrays import Array
 from ..memory.dtypes import TypeName
 from ..primitives import ops
-from ..primitives.descriptors import operations as records
-from ..primitives.graph.axes import Axes, as_axes
+from ..primitives.descriptors import operations
 from ..primitives.ops.reductions import AxisOption, checked_eps
 from .calling import (
     FUNCTIONS,
@@ -18,27 +17,25 @@ from .calling import (
     Symbolic,
     TensorLike,
     TensorOrNumber,
+    axes_option,
     block_option,
-    checked,
     run,
+    validated,
 )
 
 
 def _normalization(name: str) -> ArrayFunction:
-    operation, record = (functools.partial(each, name) for each in (ops.normalize, records.Normalization))
-    return ArrayFunction(operation, record, ("axis",))
+    operation = functools.partial(ops.normalize, name)
+    describe = functools.partial(operations.Normalization, name)
+    return ArrayFunction(operation, describe, ("axis",))
 
 
 FUNCTIONS |= {
-    "reduce": ArrayFunction(ops.reduce, records.Reduction, ("name", "axis", "keepdims", "block", "ddof")),
-    "softmax": ArrayFunction(ops.softmax, records.Softmax, ("axis", "log")),
+    "reduce": ArrayFunction(ops.reduce, operations.Reduction, ("name", "axis", "keepdims", "block", "ddof")),
+    "softmax": ArrayFunction(ops.softmax, operations.Softmax, ("axis", "log")),
     "layer_norm": _normalization("layer_norm"),
     "rms_norm": _normalization("rms_norm"),
 }
-
-
-def axes_option(function: str, axis: Any) -> Axes:
-    return axis if axis is None or type(axis) is int else checked(function, as_axes, axis)
 
 
 def reduce(
@@ -53,7 +50,7 @@ def reduce(
     layout: str | None = None,
     out: Array | None = None,
 ) -> Any:
-    """Reduce `src` along `axis`, which is all of them by default, or within each `block`.
+    """Reduce `src` along `axis`, which by default is all its axes, or within each `block`.
 
     The names are sum, prod, mean, var, std, min, max, absmax, argmin, argmax, any, all, norm and logsumexp.
 
@@ -74,7 +71,7 @@ def softmax(
     layout: str | None = None,
     out: Array | None = None,
 ) -> Any:
-    """`exp(src)` over its sum along `axis`, or with `log` the logarithm of that.
+    """Return `exp(src)` divided by its sum along `axis`, or with `log` the logarithm of that.
 
     >>> softmax(np.array([1, 1, -np.inf], np.float32))
     array([0.5, 0.5, 0. ], dtype=float32)
@@ -83,12 +80,21 @@ def softmax(
 
 
 def _normalize(
-    name: str, src: Any, weight: Any, bias: Any, axis: Any, eps: Any, dtype: Any, layout: Any, out: Any
+    name: str,
+    src: TensorLike,
+    weight: TensorOrNumber | None,
+    bias: TensorOrNumber | None,
+    axis: AxisOption,
+    eps: TensorOrNumber,
+    dtype: TypeName | None,
+    layout: str | None,
+    out: Array | None,
 ) -> Any:
+    """Run `layer_norm` or `rms_norm`."""
     if isinstance(eps, Symbolic):
         eps = eps.checked(checked_eps)
-    elif type(eps) is not float or not 0 <= eps <= 1:
-        checked(name, checked_eps, eps)
+    elif type(eps) is not float or not 0 <= eps <= 1:  # The usual eps needs no further check.
+        validated(name, checked_eps, eps)
     names: tuple[str, ...] = ("src", "eps")
     operands = [src, eps]
     if weight is not None:
@@ -111,9 +117,9 @@ def layer_norm(
     layout: str | None = None,
     out: Array | None = None,
 ) -> Any:
-    """`(src - mean) / sqrt(var + eps) * weight + bias`, with the mean and the variance along `axis`.
+    """Return `(src - mean) / sqrt(var + eps) * weight + bias`, with the mean and the variance along `axis`.
 
-    A weight or a bias has the extents of those axes, or another rank and a shape that broadcasts.
+    A weight or a bias has the extents of those axes. If it has another rank, its shape must broadcast.
     """
     return _normalize("layer_norm", src, weight, bias, axis, eps, dtype, layout, out)
 
@@ -128,5 +134,5 @@ def rms_norm(
     layout: str | None = None,
     out: Array | None = None,
 ) -> Any:
-    """`src / sqrt(mean(src ** 2) + eps) * weight`, along `axis`. The weight is as for `layer_norm`."""
+    """Return `src / sqrt(mean(src ** 2) + eps) * weight` along `axis`. The weight is as for `layer_norm`."""
     return _normalize("rms_norm", src, weight, None, axis, eps, dtype, layout, out)

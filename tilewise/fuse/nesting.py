@@ -1,17 +1,28 @@
-"""A traced function's arguments and results, which may be nested."""
+"""Separates the operands in a fused function's arguments from the lists and tuples that hold them.
+
+The **leaves** of an argument are its arrays and numbers, which become inputs of the graph. Its **structure**
+is everything else: the nesting, strings and None. A structure can be hashed, so it is part of a trace's key.
+
+>>> leaves = []
+>>> structure = flatten([1.5, ("sum", 2), None], leaves)
+>>> leaves, structure
+([1.5, 2], (<class 'list'>, Ellipsis, (<class 'tuple'>, 'sum', Ellipsis), None))
+>>> unflatten(structure, iter("ab"))
+['a', ('sum', 'b'), None]
+"""
 
 from __future__ import annotations
 
-import contextlib
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ..memory.errors import InvalidArguments
+# A leaf is `...`, and a list or a tuple is `(its class, *the structures of its items)`.
+Structure = Any
 
 
-def flatten(value: Any, leaves: list[Any]) -> Any:
-    """Move the operands in an argument to `leaves`, and give what is left: nesting, strings and None."""
+def flatten(value: object, leaves: list[Any]) -> Structure:
+    """Append the leaves of an argument to `leaves`, and return its structure."""
     if isinstance(value, (list, tuple)):
         return (type(value), *[flatten(item, leaves) for item in value])
     if value is None or isinstance(value, str):
@@ -20,34 +31,33 @@ def flatten(value: Any, leaves: list[Any]) -> Any:
     return ...
 
 
-def unflatten(structure: Any, leaves: Iterator[Any]) -> Any:
+def unflatten(structure: Structure, leaves: Iterator[object]) -> Any:
+    """Return the argument that has this structure, taking its leaves from an iterator."""
     if isinstance(structure, tuple):
         kind, *items = structure
-        build: Any = getattr(kind, "_make", kind)  # a named tuple keeps its fields
+        build: Any = getattr(kind, "_make", kind)  # A named tuple is built from a list by `_make`.
         return build([unflatten(item, leaves) for item in items])
     return next(leaves) if structure is ... else structure
 
 
-def leaf_names(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[str]:
-    """Each operand is named after the parameter that it came in."""
-    declared = []
-    with contextlib.suppress(ValueError):  # a built-in function may have no signature
-        declared = [
-            p.name for p in inspect.signature(function).parameters.values() if p.kind < p.VAR_POSITIONAL
-        ]
-    labels = [*(declared[n] if n < len(declared) else f"argument {n}" for n in range(len(args))), *kwargs]
+def _positional_parameters(function: Callable[..., Any]) -> list[str]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # A built-in function may have no signature.
+        return []
+    return [parameter.name for parameter in parameters if parameter.kind < parameter.VAR_POSITIONAL]
+
+
+def leaf_names(
+    function: Callable[..., Any], args: Sequence[object], kwargs: Mapping[str, object]
+) -> list[str]:
+    """Return a name for each leaf of a call, after the parameter that holds it, such as "x" or "pair[1]"."""
+    labels = _positional_parameters(function)[: len(args)]
+    labels += [f"argument {position}" for position in range(len(labels), len(args))]
+    labels += kwargs
     names = []
     for label, value in zip(labels, (*args, *kwargs.values()), strict=True):
-        leaves: list[Any] = []
-        nested = isinstance(flatten(value, leaves), tuple)
-        names += [f"{label}[{n}]" if nested else label for n in range(len(leaves))]
+        leaves: list[object] = []
+        is_nested = isinstance(flatten(value, leaves), tuple)
+        names += [f"{label}[{n}]" if is_nested else label for n in range(len(leaves))]
     return names
-
-
-def each(option: Any, count: int, name: str) -> Sequence[Any]:
-    """An option that is given for all results at once, or for each."""
-    if not isinstance(option, list | tuple):
-        return [option] * count
-    if len(option) != count:
-        raise InvalidArguments(f"{name} has {len(option)} entries for {count} results")
-    return option

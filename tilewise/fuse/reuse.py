@@ -1,13 +1,16 @@
-"""Decides whether an earlier trace of a fused function may serve a call.
+"""Decides whether an earlier trace of a fused function may serve a call, and runs it.
 
 A trace holds the numbers and arrays that the function captured. So traces are kept only while a `Watch` can
 show that nothing which the function can reach has changed. Otherwise the function is traced again. That is
 much quicker than planning, and the new trace takes over the old one's plans if it has the same operations.
+
+A call's **signature** is its options, its nesting, and the library, type and rank of each operand. One trace
+serves all calls of a signature, unless the function read a shape. Then it serves one geometry only.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from ..engines.calls.arguments import Arguments
@@ -15,68 +18,101 @@ from ..engines.calls.cache import Cache, Entry
 from ..engines.calls.shortcut import Shortcuts
 from ..graphs.runnable import Runnable
 from ..graphs.trace import Trace
-from .surroundings import Watch
+from .watch import Watch
 
 # The most that a function's traces may hold in arrays that it made itself, such as a window for each length.
 MAX_TABLE_BYTES = 64 << 20
 
 
-class Traced(Entry):
-    """One finished trace."""
+class FinishedTrace(Entry):
+    """A finished trace is a graph that is ready to run, with what is known of the calls that it can serve."""
 
-    def __init__(self, trace: Trace, single: bool) -> None:
+    def __init__(self, trace: Trace, is_single: bool) -> None:
         self.graph = trace.snapshot(None)
-        self.single = single  # whether the function returned one value, and not a tuple
-        self.any_shape = not trace.saw_shapes
-        self.kept = False  # whether it may serve a later call
+        self.is_single = is_single  # whether the function returned one value, and not a tuple
+        self.serves_any_shape = not trace.saw_shapes
+        self.is_reusable = False  # whether it may serve a later call
         self.weight = self.graph.site.size
 
 
-class _Planned(Entry):
-    """The plans of a trace, without the values that it captured."""
+class _TracePlans(Entry):
+    """The plans of a trace lie in its call site. This entry keeps them without the captured values."""
 
     def __init__(self, graph: Runnable) -> None:
-        self.structure, self.site = graph.structure, graph.site
+        self.structure = graph.structure
+        self.site = graph.site
         self.weight = graph.site.size
 
 
-class Traces:
-    """The traces of one function that were made under one watch, and the shortcuts to them."""
+class TraceCache:
+    """A trace cache has the traces of one function that were made under one watch, and shortcuts to them.
 
-    def __init__(self, name: str, watch: Watch | None = None, earlier: Traces | None = None) -> None:
+    When the watch sees a change, a new cache replaces this one, and inherits only its plans.
+    """
+
+    def __init__(self, name: str, watch: Watch | None = None, earlier: TraceCache | None = None) -> None:
         self.watch = watch  # None until the function is first called
         self.shortcuts = Shortcuts(lambda _: name)
         self.nested_shortcuts = Shortcuts()  # for calls whose arguments had to be flattened
-        self.by_shape = False  # whether some trace serves only the shapes that it was made for
-        self._known = Cache[Traced]()
-        self._planned: Cache[_Planned] = earlier._planned if earlier else Cache()
+        self.depends_on_shapes = False  # whether some trace serves only the shapes that it was made for
+        self._traces = Cache[FinishedTrace]()
+        self._plans: Cache[_TracePlans] = earlier._plans if earlier else Cache()
         self._table_bytes = 0
 
-    def are_current(self) -> bool:
+    def is_current(self) -> bool:
         """Return whether these traces may still be used and added to."""
         return self.watch is not None and self._table_bytes <= MAX_TABLE_BYTES and self.watch.unchanged()
 
-    def find(self, signature: Hashable, arguments: Arguments) -> Traced | None:
-        return self._known.get((signature, *arguments.geometry)) or self._known.get(signature)
+    def shortcut_head(self, options: Hashable, leaves: Sequence[Any]) -> Hashable:
+        """Return the key of a call's shortcuts. It includes a shape if each shape has its own trace."""
+        try:
+            return (options, leaves[0].shape) if self.depends_on_shapes else options
+        except (AttributeError, IndexError, RuntimeError):  # There is no first operand that has a shape.
+            return options
 
-    def add(self, signature: Hashable, arguments: Arguments, trace: Trace, single: bool) -> Traced:
+    def find(self, signature: Hashable, arguments: Arguments) -> FinishedTrace | None:
+        """Return the trace for exactly these shapes and strides, or else one for any, or else None."""
+        return self._traces.get((signature, *arguments.geometry)) or self._traces.get(signature)
+
+    def add(self, signature: Hashable, arguments: Arguments, trace: Trace, is_single: bool) -> FinishedTrace:
         """Finish a trace, and keep it if the watch can vouch for everything that it captured."""
         assert self.watch is not None
-        traced = Traced(trace, single)
-        key = signature if traced.any_shape else (signature, *arguments.geometry)
-        traced.graph.site.serves_new_shapes = traced.any_shape
-        planned = self._planned.get(key)
-        if planned is not None and planned.structure == traced.graph.structure:
-            traced.graph.site = planned.site
+        finished = FinishedTrace(trace, is_single)
+        key = signature if finished.serves_any_shape else (signature, *arguments.geometry)
+        finished.graph.site.serves_new_shapes = finished.serves_any_shape
+        plans = self._plans.get(key)
+        if plans is not None and plans.structure == finished.graph.structure:
+            finished.graph.site = plans.site
         else:
-            self._planned.add(key, _Planned(traced.graph))
+            self._plans.add(key, _TracePlans(finished.graph))
 
-        constants: list[Any] = [feed.value for feed in trace.feeds.values() if feed and not feed.function]
-        traced.kept = self.watch.covers(constants)
-        if traced.kept:
-            self.by_shape |= not traced.any_shape
+        constants = [feed.value for feed in trace.feeds.values() if feed and not feed.function]
+        finished.is_reusable = self.watch.vouches_for(constants)
+        if finished.is_reusable:
+            self.depends_on_shapes |= not finished.serves_any_shape
             tables = [value for value in constants if not self.watch.has_seen(value)]
-            if self._known.entries:  # the first trace is kept whatever its size, or it would never be used
+            if self._traces.entries:  # The first trace is kept whatever its size, or it would never be used.
                 self._table_bytes += sum(getattr(table, "nbytes", 0) for table in tables)
-            self._known.add(key, traced)
-        return traced
+            self._traces.add(key, finished)
+        return finished
+
+    def run(
+        self,
+        finished: FinishedTrace,
+        arguments: Arguments,
+        outs: Sequence[object],
+        shortcuts: Shortcuts,
+        options: Hashable,
+    ) -> Any:
+        """Run a trace, and if it is reusable leave a shortcut to it in `shortcuts`, under `options`."""
+        graph = finished.graph
+        leaves = arguments.values[: arguments.inputs]
+        graph.checked_outs(outs)
+        if len(leaves) < len(graph.feeds):  # Inspect the captured operands too.
+            arguments = graph.inspect(None, leaves, outs)
+        # A shortcut returns a lone result by itself, so it cannot serve a function that returns a 1-tuple.
+        gets_shortcut = finished.is_reusable and (finished.is_single or graph.result_count > 1)
+        head = self.shortcut_head(options, leaves)
+        prepared = graph.prepare_for(shortcuts if gets_shortcut else None, head, arguments)
+        results = graph.with_holes(prepared(arguments))
+        return results[0] if finished.is_single else tuple(results)

@@ -1,4 +1,4 @@
-"""A compiled graph: a sequence of kernels for each signature of its inputs."""
+"""The compiled graph that a user executes, inspects and profiles."""
 
 from __future__ import annotations
 
@@ -23,15 +23,15 @@ from .runnable import Runnable
 
 @dataclass(frozen=True)
 class Kernel:
-    """One launch. `node` is the last that it computes, and `type` names its implementation."""
+    """A kernel is one launch of a compiled graph."""
 
-    node: int
-    name: str
-    type: str
+    node: int  # the number of the last node that it computes
+    name: str  # its operations, such as "mul+relu"
+    type: str  # the name of its implementation, such as "cpu:vector"
     engine: Engine
-    nbytes: int
-    source: Callable[[], str] = field(repr=False, compare=False)  # gives the generated code
-    plan: Callable[[], str] = field(repr=False, compare=False)  # gives the expression and the boxes
+    nbytes: int  # the memory that it reads and writes
+    source: Callable[[], str] = field(repr=False, compare=False)  # returns the generated code
+    plan: Callable[[], str] = field(repr=False, compare=False)  # returns the program and the boxes
 
 
 def _kernels(executable: Executable) -> list[Kernel]:
@@ -51,83 +51,98 @@ def _kernels(executable: Executable) -> list[Kernel]:
 
 
 class CompiledGraph:
-    """What `Graph.compile` gives. Any number of threads may execute it at once."""
+    """A compiled graph, as `Graph.compile` returns it, runs on inputs of any shapes and layouts that fit it.
+
+    Any number of threads may execute it at once.
+    """
 
     def __init__(self, graph: Runnable) -> None:
         self.engine = graph.engine
-        self.profiling = False  # while true, each execute waits for its kernels and times them
-        self._graph, flow = graph, graph.flow
-        self._numbers = [
-            (n, number_kind(flow.infos[node].dtype))
-            for n, node in enumerate(self._graph.passed)
-            if flow.infos[node].is_scalar
+        self.profiling = False  # While this is true, each `execute` waits for its kernels and times them.
+        self._graph = graph
+        # The position of each number among the inputs of `execute`, and its kind: bool, int or float.
+        self._number_kinds = [
+            (position, number_kind(graph.flow.infos[node].dtype))
+            for position, node in enumerate(graph.passed_inputs)
+            if graph.flow.infos[node].is_scalar
         ]
         self._profiler = Profiler()
         # Until the next `execute`: the graph as last inferred, and its kernels if they have been made.
-        self._reshaped: tuple[Dataflow, Executable | None] = flow, None
+        self._reshaped: tuple[Dataflow, Executable | None] = graph.flow, None
 
-    def _current(self) -> Executable:
-        if self._graph.site.latest is not None:
-            return self._graph.site.latest.executable()
+    def _current_executable(self) -> Executable:
+        """Return the executable for the inputs last given to `reshape` or `execute`."""
+        graph = self._graph
+        if graph.site.latest is not None:
+            return graph.site.latest.executable()
         flow, executable = self._reshaped
         if executable is None:
-            executable = self._graph.generate(flow, self._graph.results(flow), checked_engine(self.engine))
+            executable = graph.compile(flow, graph.output_descs(flow), checked_engine(self.engine))
             self._reshaped = flow, executable
         return executable
 
     @property
     def kernels(self) -> list[Kernel]:
         """The kernels, in order, for the inputs last given to `reshape` or `execute`."""
-        return _kernels(self._current())
+        return _kernels(self._current_executable())
 
     def reshape(self, *inputs: MemoryDesc | Sequence[int]) -> list[MemoryDesc]:
-        """The outputs' descriptors, given a descriptor or a shape for each tensor input. Nothing runs."""
-        specs = dict(self._graph.flow.inputs)
-        tensors = [node for node in self._graph.passed if isinstance(specs[node], MemoryDesc)]
+        """Return the outputs' descriptors, given a descriptor or a shape for each tensor input.
+
+        Nothing runs. An input that is given as a shape keeps its declared layout if it keeps its rank.
+        """
+        graph = self._graph
+        specs = dict(graph.flow.inputs)
+        tensors = [node for node in graph.passed_inputs if isinstance(specs[node], MemoryDesc)]
         if len(inputs) != len(tensors):
             raise InvalidArguments(f"the graph has {len(tensors)} tensor inputs, not {len(inputs)}")
         for node, given in zip(tensors, inputs, strict=True):
-            info = self._graph.flow.infos[node]
+            declared = graph.flow.infos[node]
             if not isinstance(given, MemoryDesc):
-                same_rank = len(MemoryDesc(given, info.dtype).shape) == len(info.shape)
-                given = MemoryDesc(given, info.dtype, info.layout if same_rank else None)
+                same_rank = len(MemoryDesc(given, declared.dtype).shape) == len(declared.shape)
+                given = MemoryDesc(given, declared.dtype, declared.layout if same_rank else None)
             specs[node] = given
-        flow = self._graph.infer(list(specs.values()))
-        results = self._graph.results(flow)
-        self._reshaped, self._graph.site.latest = (flow, None), None
-        return self._graph.with_holes(results)
+        flow = graph.infer(list(specs.values()))
+        descs = graph.output_descs(flow)
+        self._reshaped = flow, None
+        graph.site.latest = None
+        return graph.with_holes(descs)
 
     def execute(
         self, *inputs: TensorOrNumber, out: Array | Sequence[Array] | None = None, stream: object = None
     ) -> Any:
-        """Run on an array or a number for each input. Gives the output, or a tuple if there are several."""
-        result = (
-            None if self.profiling or stream is not None else self._graph.shortcuts.run(None, inputs, out)
-        )
-        if result is not None:
-            return result
+        """Run on an array or a number for each input. Return the output, or a tuple if there are several."""
+        if not self.profiling and stream is None:
+            result = self._graph.shortcuts.run(None, inputs, out)
+            if result is not None:
+                return result
         started = time.perf_counter()
-        arguments = self._graph.inspect(None, self._as_declared(inputs), outs_of(out))
+        arguments = self._graph.inspect(None, self._with_declared_kinds(inputs), outs_of(out))
         prepared = self._graph.prepare(None, arguments)
-        events: list[Any] | None = [] if self.profiling else None
+        events: list[Any] | None = [] if self.profiling else None  # a (start, end) pair for each launch
         results = prepared(arguments, stream, events)
         if events is not None:
-            seconds = [end.seconds_since(start) for start, end in events[bool(prepared.executable().check) :]]
-            self._profiler.add(_kernels(prepared.executable()), seconds, time.perf_counter() - started)
+            executable = prepared.executable()
+            if executable.check:  # The first launch only checks the inputs, and is not among the kernels.
+                events = events[1:]
+            seconds = [end.seconds_since(start) for start, end in events]
+            self._profiler.add(_kernels(executable), seconds, time.perf_counter() - started)
         return self._graph.returned(results)
 
     def profile(self, reset: bool = False) -> Profile:
-        """What was measured while `profiling` was on."""
+        """Return what was measured while `profiling` was on. With `reset`, start again from zero."""
         profile = self._profiler.summary()
         if reset:
             self._profiler = Profiler()
         return profile
 
     def __str__(self) -> str:
-        plan = self._current().plan
+        plan = self._current_executable().plan
         flow = self._graph.flow.with_inputs(list[Any](plan.args[: plan.inputs]))
-        steps = [f"kernel {n}: {k.name} by {k.type}, ends at %{k.node}" for n, k in enumerate(self.kernels)]
-        return "\n".join([flow.listing([node for node, _ in self._graph.outputs]), *steps])
+        lines = [flow.listing([node for node, _ in self._graph.outputs])]
+        for number, kernel in enumerate(self.kernels):
+            lines.append(f"kernel {number}: {kernel.name} by {kernel.type}, ends at %{kernel.node}")
+        return "\n".join(lines)
 
     def __repr__(self) -> str:
         summary = self._graph.flow.summary([node for node, _ in self._graph.outputs])
@@ -136,17 +151,20 @@ class CompiledGraph:
     def __reduce__(self) -> tuple[Any, ...]:
         return CompiledGraph, (self._graph,)
 
-    def _as_declared(self, inputs: Sequence[Any]) -> Sequence[Any]:
-        """Give each number the kind of its example, so that passing 2 for 2.0 changes no type."""
+    def _with_declared_kinds(self, inputs: Sequence[TensorOrNumber]) -> list[TensorOrNumber]:
+        """Convert each number to the kind of its example, so that passing 2 for 2.0 changes no type."""
         values = list(inputs)
-        for index, kind in self._numbers if len(inputs) == len(self._graph.passed) else ():
-            if type(values[index]) is not kind:
-                name = (
-                    getattr(self._graph.flow.nodes[self._graph.passed[index]], "name", "") or f"input {index}"
-                )
-                number = as_number(values[index], name)
-                if number is None or NUMBER_KINDS.index(type(number)) > NUMBER_KINDS.index(kind):
-                    raise InvalidArguments(f"{name} must be of type {kind.__name__}, not {number!r}")
-                scalar_type(number)  # refuses an integer too large to convert
-                values[index] = kind(number)
+        if len(inputs) != len(self._graph.passed_inputs):  # `inspect` reports that.
+            return values
+        for position, kind in self._number_kinds:
+            if type(values[position]) is kind:
+                continue
+            node = self._graph.flow.nodes[self._graph.passed_inputs[position]]
+            name = getattr(node, "name", "") or f"input {position}"
+            number = as_number(values[position], name)
+            # A bool may widen to an int, and an int to a float, but no number may narrow.
+            if number is None or NUMBER_KINDS.index(type(number)) > NUMBER_KINDS.index(kind):
+                raise InvalidArguments(f"{name} must be of type {kind.__name__}, not {number!r}")
+            scalar_type(number)  # This refuses an integer that is too large to convert.
+            values[position] = kind(number)
         return values

@@ -1,4 +1,4 @@
-"""Kernels of the user's own, as nodes of a graph."""
+"""Lets a user put a kernel of their own into a graph."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from .symbols import Symbol
 
 @dataclass(frozen=True)
 class CustomKernel:
-    """A kernel of your own as a node of a graph or a fused function.
+    """A custom kernel is one of your own, which can be called on the values of a graph or a fused function.
 
-    `infer(*descs)` gives the result's descriptor from those of the tensor inputs, and
+    `infer(*descs)` returns the result's descriptor from those of the tensor inputs, and
     `run(*inputs, dst, stream)` launches the work, on dense Memory objects and numbers.
     """
 
@@ -32,5 +32,5 @@ class CustomKernel:
         first = next((value for value in inputs if isinstance(value, Symbol)), None)
         if first is None:
             raise InvalidArguments(f"{self.name} is called on the values of a graph, or inside tw.fuse")
-        first.builder.saw_shapes = True  # the type and the rank that `infer` gives may depend on them
+        first.builder.saw_shapes = True  # The type and the rank that `infer` returns may depend on them.
         return first.apply(lambda *values: ops.call_kernel(self.name, self.infer, self.run, values), inputs)

@@ -1,4 +1,4 @@
-"""A host array that a traced function finds, on the device that the function runs on."""
+"""Keeps a device copy of a NumPy array that a traced function captured."""
 
 from __future__ import annotations
 
@@ -13,14 +13,17 @@ from ..memory.storage import Memory
 
 
 class Mirror:
-    """It copies an array to the device again only when its contents have changed."""
+    """A mirror returns a host array's copy on an engine, and copies again only when the array has changed."""
 
     def __init__(self, engine: Backend) -> None:
-        self._engine, self._latest = engine, tuple[Any, Any]((None, None))
+        self._engine = engine
+        # The contents last copied, and their copy. They are one tuple so that threads see a matching pair.
+        self._latest: tuple[object, Any] = None, None
 
     def __call__(self, array: np.ndarray[Any, Any]) -> Memory:
-        contents, (known, memory) = (array.dtype, array.shape, array.tobytes()), self._latest
-        if contents != known:
+        contents = array.dtype, array.shape, array.tobytes()
+        copied_contents, memory = self._latest
+        if contents != copied_contents:
             memory = reorder(array, out=self._engine.create_memory(MemoryDesc(array.shape, array.dtype)))
             self._latest = contents, memory
         return memory

@@ -1,4 +1,4 @@
-"""Where the time of a compiled graph goes."""
+"""Measures how the time of a compiled graph is divided among its kernels."""
 
 from __future__ import annotations
 
@@ -10,7 +10,10 @@ from typing import Any
 
 @dataclass(frozen=True)
 class KernelProfile:
-    """Totals over all launches of one kernel. On a GPU, the time is between device events."""
+    """A kernel's profile has the totals over its `count` launches. On a GPU, device events give the time.
+
+    `node`, `name` and `type` are those of the kernel in `CompiledGraph.kernels`.
+    """
 
     node: int
     name: str
@@ -26,19 +29,22 @@ class KernelProfile:
 
 @dataclass(frozen=True)
 class Profile:
+    """A profile has the totals over `runs` executions of a graph, and prints as a table."""
+
     kernels: tuple[KernelProfile, ...]
     runs: int
     seconds: float  # on the wall clock, from each call until its last kernel ended
 
     @property
     def outside_share(self) -> float:
-        """The part of the time that was not spent in kernels."""
-        return (
-            max(1 - sum(kernel.seconds for kernel in self.kernels) / self.seconds, 0.0) if self.runs else 0.0
-        )
+        """The fraction of the time that was not spent in kernels."""
+        if not self.runs:
+            return 0.0
+        in_kernels = sum(kernel.seconds for kernel in self.kernels)
+        return max(1 - in_kernels / self.seconds, 0.0)
 
     def __str__(self) -> str:
-        width = max([6, *(len(kernel.name) for kernel in self.kernels)])
+        width = max([len("kernel"), *(len(kernel.name) for kernel in self.kernels)])
         lines = [f"{'node':>6}  {'kernel':<{width}}  {'type':<18}{'count':>7}{'ms':>11}{'MB':>11}{'GB/s':>9}"]
         lines += [
             f"{k.node:>6}  {k.name:<{width}}  {k.type:<18}{k.count:>7}{k.seconds * 1e3:>11.3f}"
@@ -52,14 +58,19 @@ class Profile:
 
 
 class Profiler:
+    """A profiler adds up the measurements of a graph's executions, which may come from several threads."""
+
     def __init__(self) -> None:
         self._rows: dict[tuple[int, str, str], KernelProfile] = {}
-        self._runs, self._seconds = 0, 0.0
-        self._lock = threading.RLock()  # a signal's handler may profile too
+        self._runs = 0
+        self._seconds = 0.0
+        self._lock = threading.RLock()  # It is re-entrant, since a signal's handler may profile too.
 
     def add(self, kernels: Sequence[Any], seconds: Sequence[float], elapsed: float) -> None:
+        """Count one execution, in which each `Kernel` took its `seconds` and the whole took `elapsed`."""
         with self._lock:
-            self._runs, self._seconds = self._runs + 1, self._seconds + elapsed
+            self._runs += 1
+            self._seconds += elapsed
             for kernel, spent in zip(kernels, seconds, strict=True):
                 key = kernel.node, kernel.name, kernel.type
                 row = self._rows.get(key) or KernelProfile(*key)

@@ -1,7 +1,13 @@
-"""Hands a call of an array function or a fused function to a tracer of PyTorch's, as a custom operation.
+"""Hands a call of an array function or a fused function to a PyTorch tracer, as one custom operation.
 
-Under `make_fx` and fake tensors, inspecting an operand raises `TracerActive`. Dynamo never runs a call, but
-reads it, and is given other code to read.
+A call is first **registered** under a string key, with a way to run it and a way to infer its results. The
+tracer then **records** a custom operation that holds only that key. There are two ways to get here:
+
+- `make_fx` and fake tensors run our code. Inspecting an operand raises `TracerActive`, and the caller then
+  records the call.
+- Dynamo does not run our code, but reads its bytecode. It is given a substitute to read, which records.
+
+Importing this module does not import PyTorch.
 """
 
 from __future__ import annotations
@@ -9,96 +15,119 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Sequence
+from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 from ..functions import calling
 from ..memory.adapters import torch_internals
+from ..memory.desc import MemoryDesc
 from ..primitives.graph.node import Spec
 
 if TYPE_CHECKING:
     from .trace import Trace
 
-_originals: list[Any] = []
+_substituted_code: list[CodeType] = []  # of each function in whose place Dynamo reads another
 
 
-def read_by_dynamo(original: Any, substitute: Callable[..., Any]) -> None:
-    """Unlike asking whether Dynamo is at work, this costs other calls nothing, and needs no import."""
+def read_by_dynamo(original: Callable[..., Any], substitute: Callable[..., Any]) -> None:
+    """Make Dynamo read `substitute` wherever it meets a call of `original`.
+
+    Unlike asking whether Dynamo is at work, this costs ordinary calls nothing, and needs no import.
+    """
     torch_internals.let_dynamo_read(original, substitute)
-    _originals.append(original.__code__)
+    _substituted_code.append(original.__code__)
 
 
 def run_by_dynamo(function: Callable[..., str]) -> Callable[..., str]:
-    """It is `torch.compiler.assume_constant_result`, without the import."""
+    """Make Dynamo run a function while it traces, and take the result for a constant.
+
+    This is `torch.compiler.assume_constant_result`, without the import.
+    """
     torch_internals.let_dynamo_run(function)
     return function
 
 
-def registered(
-    key: str, run: Callable[..., Any], trace: Callable[[Sequence[Spec]], tuple[Trace, bool]]
+def register_call(
+    key: str,
+    run: Callable[[Sequence[Any], Any], Any],
+    trace: Callable[[Sequence[Spec]], tuple[Trace, bool]],
 ) -> str:
-    """`trace` gives the call as a graph, and whether it has a lone result."""
+    """Register a call under `key`, and return the key.
+
+    `run(operands, out)` does the call. `trace(specs)` returns the call as a graph, and whether its result is
+    a single array rather than a tuple.
+    """
     from ..torch.custom_ops import Description, RecordedCall, register
 
     def describe(specs: Sequence[Spec]) -> Description:
-        traced, single = trace(specs)
+        traced, is_single = trace(specs)
         graph = traced.snapshot(None)
 
-        def results(specs: Sequence[Spec]) -> Any:
-            given = graph.flow.inputs | dict(zip(graph.passed, specs, strict=True))
-            return graph.results(graph.flow.with_inputs(list(given.values())))
+        def infer_results(specs: Sequence[Spec]) -> list[MemoryDesc]:
+            inputs = graph.flow.inputs | dict(zip(graph.passed_inputs, specs, strict=True))
+            return graph.output_descs(graph.flow.with_inputs(list(inputs.values())))
 
-        form = tuple(place not in traced.holes for place in range(graph.result_count))
-        return Description(results, None if single else form, not traced.saw_shapes)
+        is_present = tuple(place not in traced.holes for place in range(graph.result_count))
+        return Description(infer_results, None if is_single else is_present, not traced.saw_shapes)
 
     return register(key, RecordedCall(run, describe))
 
 
-def record(key: Callable[[], str], operands: Sequence[Any], out: Any) -> Any:
-    """The call's result, or None if it has operands that PyTorch cannot hold."""
+def record_call(register: Callable[[], str], operands: Sequence[object], out: object) -> Any:
+    """Record a call in the active tracer, and return its result. `register()` returns the call's key.
+
+    Return None, and register nothing, if the call has operands that PyTorch's graph cannot hold.
+    """
     from ..torch.custom_ops import can_record, recorded
 
-    _hide_originals()
-    return recorded(key(), operands, out) if can_record(operands, out) else None
+    _hide_substituted_code()
+    return recorded(register(), operands, out) if can_record(operands, out) else None
 
 
 @run_by_dynamo
-def _hide_originals() -> str:
+def _hide_substituted_code() -> str:
+    """Keep Dynamo from compiling our own code when it runs a call that it could not record."""
     from ..torch.custom_ops import hide_from_dynamo
 
-    hide_from_dynamo(_originals)
-    return ""
+    hide_from_dynamo(_substituted_code)
+    return ""  # Dynamo expects a constant.
 
 
-def between_graphs(call: Callable[[], Any]) -> Any:
+def run_between_graphs(call: Callable[[], Any]) -> Any:
+    """Make Dynamo break its graph, and return `call()`, run as ordinary Python."""
     return sys.modules["torch"].compiler.disable(call)()
 
 
-def _trace_function(head: calling.Head, specs: Sequence[Spec]) -> tuple[Trace, bool]:
+def _trace_array_function(head: calling.Head, specs: Sequence[Spec]) -> tuple[Trace, bool]:
     from .trace import Trace
 
     trace = Trace()
-    found = calling.run_generally(head, [trace.input(spec) for spec in specs], None)
-    for result in found if isinstance(found, list) else [found]:
+    returned = calling.run_generally(head, [trace.input(spec) for spec in specs], None)
+    is_single = not isinstance(returned, list)
+    for result in [returned] if is_single else returned:
         trace.output(result, None, None)
-    return trace, not isinstance(found, list)
+    return trace, is_single
 
 
 @run_by_dynamo
-def _function_key(head: calling.Head) -> str:
+def _register_array_function(head: calling.Head) -> str:
     def run(operands: Sequence[Any], out: Any) -> Any:
         return calling.run(head, operands, out)
 
-    return registered(f"tw.{head[0]}{head[1:]}", run, functools.partial(_trace_function, head))
+    return register_call(f"tw.{head[0]}{head[1:]}", run, functools.partial(_trace_array_function, head))
 
 
-def _record_function(head: calling.Head, operands: Sequence[Any], out: Any) -> Any:
-    return record(lambda: _function_key(head), operands, out)
+def _record_array_function(head: calling.Head, operands: Sequence[object], out: object) -> Any:
+    return record_call(lambda: _register_array_function(head), operands, out)
 
 
-def _run_under_dynamo(*call: Any) -> Any:
-    found = _record_function(*call)
-    return between_graphs(lambda: calling.run(*call)) if found is None else found
+def _run_under_dynamo(head: calling.Head, operands: Sequence[object], out: object) -> Any:
+    """Stand in for `calling.run` in the code that Dynamo reads."""
+    result = _record_array_function(head, operands, out)
+    if result is None:
+        return run_between_graphs(lambda: calling.run(head, operands, out))
+    return result
 
 
-calling.RECORDER["function"] = _record_function
+calling.torch_recorder = _record_array_function
 read_by_dynamo(calling.run, _run_under_dynamo)

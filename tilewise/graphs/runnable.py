@@ -1,8 +1,8 @@
-"""A finished trace, which plans and runs for whatever shapes it is given."""
+"""The finished form of a trace, which is planned and run for whatever shapes it is given."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from ..engines.backend import Backend
@@ -22,10 +22,12 @@ from ..primitives.ops.results import ResultOptions, resolve
 
 
 class Runnable(CompiledCall):
-    """A dataflow with its outputs, as a call.
+    """A runnable is a dataflow with its outputs, which can be called on arrays.
 
-    `holes` are the places among its results where it gives None. `updates` has, for each output that is
-    always written over an input, the place of that input.
+    `feeds` has an entry for each input of the dataflow: None if the caller passes it, and else how to get it.
+    `outputs` has the node of each output, and the type and layout that are asked of it. Without an `engine`,
+    a call runs where its operands are. `holes` are the places among the results where a call returns None.
+    `updates` has, for each output that is always written over an input, the place of that input.
     """
 
     def __init__(
@@ -38,10 +40,14 @@ class Runnable(CompiledCall):
         updates: Mapping[int, int] = {},
     ) -> None:
         super().__init__(feeds, CallSite(len(flow.nodes), holes))
-        self.flow, self.outputs, self.engine, self.updates = flow, outputs, engine, updates
-        self.passed = [node for node, feed in zip(flow.inputs, feeds, strict=True) if feed is None]
+        self.flow = flow
+        self.outputs = outputs
+        self.engine = engine
+        self.updates = updates
+        # The nodes of the inputs that the caller passes.
+        self.passed_inputs = [node for node, feed in zip(flow.inputs, feeds, strict=True) if feed is None]
         self.result_count = len(outputs) + len(holes)
-        self._names = [
+        self._input_names = [
             getattr(flow.nodes[node], "name", "") or f"input {n}" for n, node in enumerate(flow.inputs)
         ]
 
@@ -49,39 +55,39 @@ class Runnable(CompiledCall):
         return Runnable, (self.flow, self.feeds, self.outputs, self.engine, self.site.holes, self.updates)
 
     @property
-    def structure(self) -> tuple[Any, ...]:
-        """All that its plans depend on. Traces that differ only in the values that they captured share it."""
+    def structure(self) -> tuple[object, ...]:
+        """Everything that the plans depend on. Traces that differ only in captured values share it."""
         nodes = [None if number in self.flow.inputs else node for number, node in enumerate(self.flow.nodes)]
         return tuple(nodes), tuple(self.flow.sources), tuple(self.outputs), self.site.holes
 
-    def operand_name(self, head: Any, count: int, index: int) -> str:
-        return self._names[index]
+    def operand_name(self, head: object, count: int, index: int) -> str:
+        return self._input_names[index]
 
-    def written(self, outs: Sequence[Any]) -> list[Any]:
+    def checked_outs(self, outs: Sequence[object]) -> list[object]:
         """Return the arrays among `outs`, having checked that there is one for each result, or none."""
-        holes = [place for place, each in enumerate(outs) if each is None]
-        # The outputs that are not updates of an input follow those that are, and may be left to the call.
-        counts = 0, len(self.updates), self.result_count
-        if len(outs) not in counts or (outs and tuple(holes) != self.site.holes):
+        holes = tuple(place for place, out in enumerate(outs) if out is None)
+        # The outputs that are updates of an input come first. The rest may be left for the call to allocate.
+        allowed_counts = 0, len(self.updates), self.result_count
+        if len(outs) not in allowed_counts or (outs and holes != self.site.holes):
             unless = ", or None where that is None" if self.site.holes else ""
             raise InvalidArguments(
                 f"out must have one array for each of the {self.result_count} results{unless}"
             )
-        return [each for each in outs if each is not None]
+        return [out for out in outs if out is not None]
 
-    def inspect(self, head: Any, operands: Sequence[Any], outs: Sequence[Any]) -> Arguments:
-        if len(operands) != len(self.passed):
-            raise InvalidArguments(f"the graph takes {len(self.passed)} inputs, not {len(operands)}")
-        return super().inspect(head, operands, self.written(outs))
+    def inspect(self, head: Hashable, operands: Sequence[Any], outs: Sequence[Any]) -> Arguments:
+        if len(operands) != len(self.passed_inputs):
+            raise InvalidArguments(f"the graph takes {len(self.passed_inputs)} inputs, not {len(operands)}")
+        return super().inspect(head, operands, self.checked_outs(outs))
 
-    def build(self, head: Any, arguments: Arguments, terms: list[Any], devices: list[Any]) -> Executable:
+    def build(self, head: object, arguments: Arguments, terms: list[Any], devices: list[Any]) -> Executable:
         engine = arguments.engine(devices, self.engine)
         flow = self.infer([spec_of(term) for term in terms[: arguments.inputs]])
-        return self.generate(flow, self.results(flow, terms[arguments.inputs :]), engine)
+        return self.compile(flow, self.output_descs(flow, terms[arguments.inputs :]), engine)
 
     def infer(self, specs: Sequence[Spec]) -> Dataflow:
         """Return the dataflow for other inputs, which must have the types that were declared."""
-        for name, spec, node in zip(self._names, specs, self.flow.inputs, strict=True):
+        for name, spec, node in zip(self._input_names, specs, self.flow.inputs, strict=True):
             declared = self.flow.infos[node]
             if declared.is_scalar == isinstance(spec, MemoryDesc):
                 raise InvalidArguments(f"{name} must be {'a number' if declared.is_scalar else 'a tensor'}")
@@ -89,14 +95,16 @@ class Runnable(CompiledCall):
                 raise InvalidArguments(f"{name} has type {spec.dtype}, but the graph has {declared.dtype}")
         return self.flow.with_inputs(specs)
 
-    def results(self, flow: Dataflow, outs: Sequence[MemoryDesc] = ()) -> list[MemoryDesc]:
-        """Return the descriptor of each output. The first few may be given."""
-        given: Sequence[MemoryDesc | None] = [*outs, *[None] * (len(self.outputs) - len(outs))]
+    def output_descs(self, flow: Dataflow, outs: Sequence[MemoryDesc] = ()) -> list[MemoryDesc]:
+        """Return the descriptor of each output of an inferred dataflow. `outs` gives the first few."""
+        missing = len(self.outputs) - len(outs)
+        given: list[MemoryDesc | None] = [*outs, *[None] * missing]
         return [
             resolve(destination(wanted.dtype, wanted.layout, out), flow.infos[node])
             for (node, wanted), out in zip(self.outputs, given, strict=True)
         ]
 
-    def generate(self, flow: Dataflow, results: Sequence[MemoryDesc], engine: Backend) -> Executable:
-        outputs = [(node, desc) for (node, _), desc in zip(self.outputs, results, strict=True)]
+    def compile(self, flow: Dataflow, output_descs: Sequence[MemoryDesc], engine: Backend) -> Executable:
+        """Plan an inferred dataflow, and generate its kernels."""
+        outputs = [(node, desc) for (node, _), desc in zip(self.outputs, output_descs, strict=True)]
         return compile_graph(flow, outputs, engine, "graph", updates=self.updates)

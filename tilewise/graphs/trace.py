@@ -1,4 +1,9 @@
-"""The graph that a user's code builds, with what it must be passed and what it gives."""
+"""A trace is the graph that a user's code is building, with the source of each input and the list of outputs.
+
+The caller passes some inputs. Each other input has a **feed**, which supplies it at every call: a constant, a
+captured array, or a number that Python computes from other numbers. While `lambda x, n: x * (n + 1)` is
+traced, `x` and `n` are passed, 1 is fed as a constant, and `n + 1` is fed as a function of those two.
+"""
 
 from __future__ import annotations
 
@@ -13,9 +18,9 @@ import numpy as np
 from ..engines.backend import Backend
 from ..engines.calls.arguments import Arguments, ImplicitOperand, named
 from ..engines.engine import Engine
-from ..functions.calling import destination
+from ..functions.calling import result_options
 from ..memory.dlpack import HOST
-from ..memory.dtypes import DataType
+from ..memory.dtypes import DataType, TypeName
 from ..memory.errors import InvalidArguments
 from ..primitives.descriptors.operations import MAX_INPUTS
 from ..primitives.graph.node import Node, Spec
@@ -30,21 +35,21 @@ MAX_OPERATIONS = 10_000
 
 
 class Trace(GraphBuilder[Symbol]):
-    """The builder behind a `Graph`, a fused function and a region of `jit`."""
+    """A trace is the builder behind a `Graph`, a fused function and a region of `jit`."""
 
     value_class = Symbol
 
     def __init__(
-        self, graph: object = None, carry: DataType | None = None, home: Backend | None = None
+        self, graph: object = None, carry: DataType | None = None, engine: Backend | None = None
     ) -> None:
         super().__init__(carry)
         self.graph = graph  # the user's `Graph`, if there is one
-        self.home = home  # the engine of a function's arguments
-        self.feeds: dict[int, ImplicitOperand | None] = {}  # for each input, None if the caller passes it
+        self._engine = engine  # where a fused function's arguments are, if that is known
+        self.feeds: dict[int, ImplicitOperand | None] = {}  # by input node; None if the caller passes it
         self.outputs: list[tuple[int, ResultOptions]] = []
         self.holes: list[int] = []  # the places of a function's results that are None
         self.saw_shapes = False  # whether what was built may depend on more than ranks and types
-        self._operations = 0
+        self._operation_count = 0
         self._is_inside_operation = False
 
     def input(self, spec: Spec, name: str = "", feed: ImplicitOperand | None = None) -> Symbol:
@@ -59,74 +64,87 @@ class Trace(GraphBuilder[Symbol]):
     def _add_constant(self, number: float) -> Symbol:
         return self.input(scalar_type(number), repr(number), ImplicitOperand(number))
 
-    def value_of(self, operand: Any) -> Symbol:
+    def value_of(self, operand: object) -> Symbol:
         """Return an operand as a value of this graph. An array from outside becomes a constant input too."""
         if isinstance(operand, (GraphValue, *NUMBERS)):
             return super().value_of(operand)
         (desc,), _ = Arguments([operand], (), named("a constant")).describe()
         return self.input(desc, "constant", ImplicitOperand(operand))
 
-    def derived(self, function: Callable[..., Any], operands: Sequence[Any]) -> Symbol:
-        """Return a number that Python computes from other numbers at each call."""
+    def derived_number(self, function: Callable[..., Any], operands: Sequence[object]) -> Symbol:
+        """Return an input that Python computes at each call, by applying `function` to other numbers."""
         values = list(map(self.value_of, operands))
-        try:
+        try:  # Applying the function to ones shows whether it returns a bool, an integer or a float.
             example = function(*(number_kind(value.info.dtype)(1) for value in values))
         except TypeError as error:
             raise InvalidArguments(str(error)) from error
         feed = ImplicitOperand(None, function, tuple(value.node for value in values))
         return self.input(scalar_type(example), getattr(function, "__name__", "checked"), feed)
 
-    def add(self, node: Node, *operands: Any) -> Symbol:
+    def add(self, node: Node, *operands: object) -> Symbol:
         if self._is_inside_operation:
             return super().add(node, *operands)
         return self.apply(functools.partial(self.add, node), operands)
 
-    def apply(self, operation: Callable[..., Any], operands: Sequence[Any]) -> Any:
-        """Return `operation(*values)`. It counts as one operation, and adds all its nodes or none."""
+    def apply(self, operation: Callable[..., Any], operands: Sequence[object]) -> Any:
+        """Return `operation(*operands)`, with each operand as a value of this graph.
+
+        The whole counts as one operation towards the limit, and adds all its nodes or none.
+        """
         with self.transaction(keep=True):
-            if self._operations >= MAX_OPERATIONS:
+            if self._operation_count >= MAX_OPERATIONS:
                 raise InvalidArguments(f"a graph is limited to {MAX_OPERATIONS} operations")
-            self._operations += 1
+            self._operation_count += 1
             self._is_inside_operation = True
             try:
                 return operation(*map(self.value_of, operands))
             finally:
                 self._is_inside_operation = False
 
-    def output(self, value: Any, dtype: Any, layout: Any) -> None:
-        value, wanted = self.own(value), destination(dtype, layout)
-        resolve(wanted, value.info)  # which refuses a layout that does not fit
-        self.outputs.append((value.node, wanted))
+    def output(self, value: object, dtype: TypeName | None, layout: str | None) -> None:
+        """Make a value of this graph the next output."""
+        symbol = self.own(value)
+        wanted = result_options(dtype, layout)
+        resolve(wanted, symbol.info)  # This refuses a layout that does not fit.
+        self.outputs.append((symbol.node, wanted))
 
     def snapshot(self, engine: Engine | None, updates: Mapping[int, int] = {}) -> Runnable:
-        """Return the graph as it is now, ready to run. For `updates`, see `Runnable`."""
+        """Return the graph as it is now, ready to run. For `engine` and `updates`, see `Runnable`."""
         if not self.outputs:
             raise InvalidArguments("the graph has no output; mark one with output()")
-        home, places = engine or self.home, {node: place for place, node in enumerate(self.feeds)}
+        feeds = self._feeds_by_place(engine or self._engine)
+        return Runnable(copy.copy(self.flow), feeds, list(self.outputs), engine, tuple(self.holes), updates)
+
+    def _feeds_by_place(self, engine: Backend | None) -> list[ImplicitOperand | None]:
+        """Return the feeds as a call takes them: they name their operands by place among the inputs."""
+        places = {node: place for place, node in enumerate(self.feeds)}
         feeds: list[ImplicitOperand | None] = []
         for feed in self.feeds.values():
             if feed is None:
                 feeds.append(None)
-            elif type(feed.value) is np.ndarray and home and not home.reaches(HOST):
-                feeds.append(ImplicitOperand(None, functools.partial(Mirror(home), feed.value)))
+            elif type(feed.value) is np.ndarray and engine and not engine.reaches(HOST):
+                # The engine cannot read a captured NumPy array, so it is fed a copy.
+                feeds.append(ImplicitOperand(None, functools.partial(Mirror(engine), feed.value)))
             else:
                 feeds.append(feed._replace(operands=tuple(places[node] for node in feed.operands)))
-        return Runnable(copy.copy(self.flow), feeds, list(self.outputs), engine, tuple(self.holes), updates)
+        return feeds
 
     @contextlib.contextmanager
     def transaction(self, keep: bool) -> Iterator[None]:
         """Undo what the block adds if it raises, or if it is not to be kept."""
-        nodes, constants, operations = len(self.flow.nodes), len(self._constants), self._operations
+        node_count = len(self.flow.nodes)
+        constant_count = len(self._constants)
+        operation_count = self._operation_count
         is_kept = False
         try:
             yield
             is_kept = keep
         finally:
             if not is_kept:
-                for node in range(nodes, len(self.flow.nodes)):
+                for node in range(node_count, len(self.flow.nodes)):
                     self.feeds.pop(node, None)
-                while len(self._constants) > constants:
+                while len(self._constants) > constant_count:
                     self._constants.popitem()
-                self.flow.truncate(nodes)
-                self._operations = operations
+                self.flow.truncate(node_count)
+                self._operation_count = operation_count
                 self.saw_shapes = True  # A user's code may catch the error, and so learn about a shape.

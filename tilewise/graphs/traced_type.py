@@ -1,7 +1,8 @@
-"""The `dtype` of a traced value."""
+"""The `dtype` of a traced value, which both Tilewise and NumPy must understand."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,15 @@ from ..memory.errors import InvalidArguments
 
 
 class TracedType(DataType):
-    """A traced value's type. It equals every spelling of itself, so `x.dtype == np.float32` holds.
+    """A traced type is a `DataType` that equals every spelling of itself, so `x.dtype == np.float32` holds.
 
-    NumPy reads any string's own characters, and takes "u8" for 64 bits. So those are NumPy's own code,
-    where it has one, while every method gives what it does for the short name.
+    A `DataType` is a string, and NumPy reads a string's characters directly: it would take our "u8" for
+    eight bytes. So the characters of a traced type are NumPy's own code, such as "|u1", where NumPy has one.
+    Every method of `str` is overridden to act on our short name instead.
+
+    >>> dtype = TracedType(data_type("u8"))
+    >>> str(dtype), np.dtype(dtype), dtype == np.uint8
+    ('u8', dtype('uint8'), True)
     """
 
     def __new__(cls, dtype: DataType) -> TracedType:
@@ -35,9 +41,10 @@ class TracedType(DataType):
         return not self == other
 
 
-def _short(name: str) -> Any:
-    return lambda self, *args, **options: getattr(self.canonical, name)(*args, **options)
+def _on_short_name(method: str) -> Callable[..., Any]:
+    return lambda self, *args, **options: getattr(self.canonical, method)(*args, **options)
 
 
-for _name in vars(str).keys() - {"__new__", "__doc__", "__getattribute__", "__eq__", "__ne__", "maketrans"}:
-    setattr(TracedType, _name, _short(_name))
+_NOT_FORWARDED = {"__new__", "__doc__", "__getattribute__", "__eq__", "__ne__", "maketrans"}
+for _method in vars(str).keys() - _NOT_FORWARDED:
+    setattr(TracedType, _method, _on_short_name(_method))

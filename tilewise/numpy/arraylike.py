@@ -1,4 +1,8 @@
-"""The operators and methods of an array, for traced values of either kind. Each spells a NumPy function."""
+"""The operators and methods that make a traced value look like a NumPy array, and helpers for rules.
+
+Each operator and method is forwarded as the NumPy function that it stands for: `a.sum(0)` becomes
+`a.call(np.sum, a, 0)`. The values of `fuse` and of `jit` each implement `call` and `operate`.
+"""
 
 from __future__ import annotations
 
@@ -13,37 +17,57 @@ import numpy as np
 from ..memory.errors import InvalidArguments, Unimplemented
 from ..primitives.ops import Tensor
 
-OUTSIDE = "do it outside the function, on an argument or the result"
-OPERATORS = {
+NumPyFunction = Any  # a function, a ufunc, or a method of a ufunc
+Rule = Callable[..., Any]  # takes a NumPy function's arguments, and returns its result as traced arrays
+Traced = Any  # an `ArrayLike`, for code that uses the operators and methods which are only set at run time
+Operand = Any  # an `ArrayLike`, or whatever NumPy takes for an array: a number, a list or a real array
+Integers = int | Sequence[int]
+
+OUTSIDE = "do it outside the function, on an argument or the result"  # the advice that ends many errors
+
+# The ufunc behind each special method. Those of the first table also have a reflected form, like `__radd__`.
+_REFLECTED_OPERATORS = {
     "add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.true_divide, "mod": np.remainder,
     "floordiv": np.floor_divide, "pow": np.power, "and": np.bitwise_and, "or": np.bitwise_or,
     "xor": np.bitwise_xor, "lshift": np.left_shift, "rshift": np.right_shift, "matmul": np.matmul,
     "divmod": np.divmod,
 }  # fmt: skip
-_UNSWAPPED = {
+_OTHER_OPERATORS = {
     "lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal, "eq": np.equal,
     "ne": np.not_equal, "neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert,
 }  # fmt: skip
-_SAME_AS_FUNCTIONS = (
+# Each of these methods takes the same arguments as the NumPy function of its name.
+_FORWARDED_METHODS = (
     "sum prod mean var std any all min max amin amax argmin argmax squeeze swapaxes ravel repeat "
     "take dot searchsorted"
 )
 
 
-def spelled(function: Any) -> str:
-    """What errors call a NumPy function, a ufunc or one of a ufunc's methods."""
-    owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "it")
+def spelled(function: NumPyFunction) -> str:
+    """Return the name by which errors refer to a NumPy function.
+
+    >>> spelled(np.linalg.norm), spelled(np.add.reduce)
+    ('np.linalg.norm', 'np.add.reduce')
+    """
+    name = getattr(function, "__name__", "it")
+    owner = getattr(function, "__self__", None)
     if isinstance(owner, np.ufunc):
         return f"{spelled(owner)}.{name}"
-    module = getattr(function, "__module__", None) or "numpy" * (getattr(np, name, None) is function)
-    return f"{module.replace('numpy', 'np', 1)}.{name}".lstrip(".")
+    module = getattr(function, "__module__", None)
+    if module:
+        return f"{module.replace('numpy', 'np', 1)}.{name}"
+    return f"np.{name}" if getattr(np, name, None) is function else name  # A ufunc may have no module.
 
 
-def called(
-    function: Any, rule: Callable[..., Any] | None, args: Sequence[Any], kwargs: dict[str, Any]
-) -> Any:
+def not_traced(function: NumPyFunction) -> Unimplemented:
+    """Return the error for a NumPy function that has no rule."""
+    return Unimplemented(f"{spelled(function)} is not traced; {OUTSIDE}")
+
+
+def called(function: NumPyFunction, rule: Rule | None, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Apply a NumPy function's rule. Raise `Unimplemented` if it has none, or none for these arguments."""
     if rule is None:
-        raise Unimplemented(f"{spelled(function)} is not traced; {OUTSIDE}")
+        raise not_traced(function)
     try:
         inspect.signature(rule).bind(*args, **kwargs)
     except TypeError as error:
@@ -52,51 +76,60 @@ def called(
 
 
 class Operators:
-    # These, and the rest, are set below.
+    """This base class sends Python's operators to `operate`, and NumPy's functions to `call`."""
+
+    # All operators are set below. These are declared for the type checker, since typed code uses them.
     __lt__: Any
     __le__: Any
     __gt__: Any
     __ge__: Any
     __rtruediv__: Any
 
-    def operate(self, ufunc: Any, python: Callable[..., Any], *operands: Any) -> Any:
-        """An operator, which is `ufunc` on arrays and `python` on numbers."""
+    def operate(self, ufunc: np.ufunc, python: Callable[..., Any], *operands: Operand) -> Any:
+        """Apply an operator, which means `ufunc` on arrays and the function `python` on numbers."""
         raise NotImplementedError
 
-    def call(self, function: Any, *args: Any, **kwargs: Any) -> Any:
-        """A NumPy function, a ufunc or one of a ufunc's methods."""
+    def call(self, function: NumPyFunction, *args: Any, **kwargs: Any) -> Any:
+        """Apply a NumPy function, a ufunc or one of a ufunc's methods."""
         raise NotImplementedError
 
-    def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Operand, **options: Any) -> Any:
         return self.call(ufunc if method == "__call__" else getattr(ufunc, method), *operands, **options)
 
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    def __array_function__(self, function: NumPyFunction, types: object, args: Any, kwargs: Any) -> Any:
         return self.call(function, *args, **kwargs)
 
 
-def _operator(name: str, ufunc: Any, swapped: bool) -> Any:
+def _operator_method(name: str, ufunc: np.ufunc, is_reflected: bool = False) -> Callable[..., Any]:
     python = divmod if name == "divmod" else getattr(operator, f"__{name}__")
-    return lambda self, *other: self.operate(ufunc, python, *((*other, self) if swapped else (self, *other)))
+    if is_reflected:
+        return lambda self, *other: self.operate(ufunc, python, *other, self)
+    return lambda self, *other: self.operate(ufunc, python, self, *other)
 
 
-for _name, _ufunc in (OPERATORS | _UNSWAPPED).items():
-    for _side in ("", "r")[: 1 + (_name in OPERATORS)]:
-        setattr(Operators, f"__{_side}{_name}__", _operator(_name, _ufunc, bool(_side)))
+for _name, _ufunc in (_REFLECTED_OPERATORS | _OTHER_OPERATORS).items():
+    setattr(Operators, f"__{_name}__", _operator_method(_name, _ufunc))
+for _name, _ufunc in _REFLECTED_OPERATORS.items():
+    setattr(Operators, f"__r{_name}__", _operator_method(_name, _ufunc, is_reflected=True))
 
 
-def _one_or_several(values: Sequence[Any]) -> Any:
+def _as_one_argument(values: Sequence[object]) -> object:
+    """Return the shape or the axes of a method that takes both `f(2, 3)` and `f((2, 3))`."""
     return values[0] if len(values) == 1 else values
 
 
 class ArrayLike(Operators, Tensor):
-    """A traced array. The rules that `fuse` and `jit` share use `ops`, NumPy, and the first two methods."""
+    """A traced array has the methods of NumPy's.
 
-    def as_array(self, value: Any, dtype: Any = None) -> Any:
-        """Whatever NumPy takes for an array, as a traced one."""
+    The rules that `fuse` and `jit` share use only `ops`, NumPy, `as_array` and `assignable`.
+    """
+
+    def as_array(self, value: Operand, dtype: Any = None) -> Traced:
+        """Return whatever NumPy takes for an array as a traced array of the same graph as this one."""
         raise NotImplementedError
 
-    def assignable(self, value: Any) -> Any:
-        """A value as it would be stored in this array."""
+    def assignable(self, value: Operand) -> Traced:
+        """Return a value converted as it would be if it were assigned to an element of this array."""
         raise NotImplementedError
 
     @property
@@ -112,76 +145,85 @@ class ArrayLike(Operators, Tensor):
             raise InvalidArguments("a value of rank 0 has no len()")
         return self.shape[0]
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> Traced:
         return self.call(operator.getitem, self, key)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Traced]:
         return map(self.__getitem__, range(len(self)))
 
     @property
-    def T(self) -> Any:
+    def T(self) -> Traced:
         return self.transpose()
 
     @property
-    def mT(self) -> Any:
+    def mT(self) -> Traced:
         return self.call(np.swapaxes, self, -1, -2)
 
     @property
-    def real(self) -> Any:
+    def real(self) -> Traced:
         return self
 
-    def transpose(self, *axes: Any) -> Any:
-        return self.call(np.transpose, self, _one_or_several(axes) if axes else None)
+    def transpose(self, *axes: Any) -> Traced:
+        return self.call(np.transpose, self, _as_one_argument(axes) if axes else None)
 
-    def reshape(self, *shape: Any, **options: Any) -> Any:
-        return self.call(np.reshape, self, _one_or_several(shape), **options)
+    def reshape(self, *shape: Any, **options: Any) -> Traced:
+        return self.call(np.reshape, self, _as_one_argument(shape), **options)
 
-    def flatten(self, order: str = "C") -> Any:
+    def flatten(self, order: str = "C") -> Traced:
         return self.call(np.ravel, self, order).copy()
 
-    def copy(self, order: str = "C") -> Any:
+    def copy(self, order: str = "C") -> Traced:
         return self.call(np.copy, self, order)
 
     def clip(
-        self, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None, **options: Any
-    ) -> Any:
-        return self.call(
-            np.clip, self, min if a_min is None else a_min, max if a_max is None else a_max, **options
-        )
+        self,
+        a_min: Operand = None,
+        a_max: Operand = None,
+        *,
+        min: Operand = None,
+        max: Operand = None,
+        **options: Any,
+    ) -> Traced:
+        low = min if a_min is None else a_min
+        high = max if a_max is None else a_max
+        return self.call(np.clip, self, low, high, **options)
 
-    def round(self, decimals: int = 0, **options: Any) -> Any:
+    def round(self, decimals: int = 0, **options: Any) -> Traced:
         return self.call(np.round, self, decimals, **options)
 
-    def conj(self) -> Any:
+    def conj(self) -> Traced:
         return self.copy("K")
 
-    def view(self, dtype: Any = None) -> Any:
+    def view(self, dtype: Any = None) -> Traced:
         return self[...] if dtype is None else self.call(np.ndarray.view, self, dtype)
 
 
-def _method(function: Any) -> Any:
+def _forwarding_method(function: NumPyFunction) -> Callable[..., Any]:
     return lambda self, *args, **kwargs: self.call(function, self, *args, **kwargs)
 
 
-for _name in _SAME_AS_FUNCTIONS.split():
-    setattr(ArrayLike, _name, _method(getattr(np, _name)))
+for _name in _FORWARDED_METHODS.split():
+    setattr(ArrayLike, _name, _forwarding_method(getattr(np, _name)))
 
 
-def leader(*values: Any) -> Any:
-    """The first traced one, which may be inside a list."""
+def leader(*values: Operand) -> Traced:
+    """Return the first traced array among some values, searching lists and tuples too, or else None.
+
+    A rule uses its `as_array` to bring the other operands into the graph.
+    """
     for value in values:
-        found = leader(*value) if type(value) in (list, tuple) else value
-        if isinstance(found, ArrayLike):
-            return found
+        candidate = leader(*value) if type(value) in (list, tuple) else value
+        if isinstance(candidate, ArrayLike):
+            return candidate
     return None
 
 
-def arrays(*values: Any) -> list[Any]:
-    """All of them as traced arrays."""
+def arrays(*values: Operand) -> list[Traced]:
+    """Return each value as a traced array. At least one must be traced already."""
     return list(map(leader(*values).as_array, values))
 
 
-def indices(values: Any) -> tuple[int, ...]:
-    """One integer or several."""
-    several = isinstance(values, list | tuple | range) or bool(getattr(values, "ndim", False))
-    return tuple(map(operator.index, values if several else [values]))
+def as_integers(values: Any) -> tuple[int, ...]:
+    """Return an argument that is one integer or several, such as a shape or axes, as a tuple."""
+    is_several = isinstance(values, list | tuple | range) or bool(getattr(values, "ndim", False))
+    return tuple(map(operator.index, values if is_several else [values]))

@@ -1,11 +1,15 @@
-"""NumPy's functions that are short formulas in its others. Each follows the rules of its operands."""
+"""The rules for NumPy's functions that are short formulas in its other functions.
+
+Three idioms recur. `x * 1.0` promotes an integer to the float that the front end would choose. `x != x` finds
+NaN. `x[()]` turns an array of rank 0 into a scalar, where NumPy returns one.
+"""
 
 from __future__ import annotations
 
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,253 +19,234 @@ from ..memory.errors import InvalidArguments, Unimplemented
 from ..primitives import ops
 from ..primitives.graph.axes import checked_axis
 from ..primitives.scalar.elements import largest_finite
-from .arraylike import OUTSIDE, arrays, indices, leader
-from .rearranging import along, arange
+from .arraylike import OUTSIDE, Integers, NumPyFunction, Operand, Rule, Traced, arrays, as_integers, leader
+from .creation import arange
+from .nan_reductions import NAN_REDUCTIONS
+from .rearranging import index_axis
 
-SHORT = 8  # the most terms of a product that is written out, such as a colour matrix's
-
-
-def _between(a: Any, axis: int, start: int | None, stop: int | None) -> Any:
-    return along(a, axis, slice(start, stop))
+SHORT = 8  # the most terms of a matrix product that is written out, such as a colour matrix's
 
 
-def _select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0) -> Any:
+def _sliced(a: Traced, axis: int, start: int | None, stop: int | None) -> Traced:
+    """Return `a[start:stop]` along one axis."""
+    return index_axis(a, axis, slice(start, stop))
+
+
+def _aligned_with_axis(vector: Traced, axis: int, rank: int) -> Traced:
+    """Append axes of extent 1 to a vector, so that it broadcasts along `axis` of an array of this rank."""
+    new_axes = [None] * (rank - 1 - checked_axis(axis, rank))
+    return vector[(..., *new_axes)]
+
+
+def _select(condlist: Sequence[Operand], choicelist: Sequence[Operand], default: Operand = 0) -> Traced:
     if len(condlist) != len(choicelist) or not len(condlist):
         raise InvalidArguments(f"there are {len(condlist)} conditions for {len(choicelist)} choices")
-    lead = leader(condlist, choicelist, default)
-    for condition, choice in list(zip(condlist, choicelist, strict=True))[::-1]:
-        default = np.where(lead.as_array(condition), choice, default)
-    return default
+    traced = leader(condlist, choicelist, default)
+    result = default
+    # The first true condition wins, so it is applied last.
+    for condition, choice in reversed(list(zip(condlist, choicelist, strict=True))):
+        result = np.where(traced.as_array(condition), choice, result)
+    return result
 
 
-def _nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
-    found = x.copy("K")
+def _nan_to_num(
+    x: Traced, copy: bool = True, nan: Operand = 0.0, posinf: Operand = None, neginf: Operand = None
+) -> Traced:
+    result = x.copy("K")
     if x.is_float:
         largest = largest_finite(x.info.dtype)
-        found = np.where(x == math.inf, x.assignable(largest if posinf is None else posinf), found)
-        found = np.where(x == -math.inf, x.assignable(-largest if neginf is None else neginf), found)
-        found = np.where(x != x, x.assignable(nan), found)
+        result = np.where(x == math.inf, x.assignable(largest if posinf is None else posinf), result)
+        result = np.where(x == -math.inf, x.assignable(-largest if neginf is None else neginf), result)
+        result = np.where(x != x, x.assignable(nan), result)
     if copy:
-        return found[()]
-    x[...] = found
+        return result[()]
+    x[...] = result
     return x
 
 
-def _isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
-    lead = leader(a, b, rtol, atol)
-    a, b = (lead.as_array(x) if isinstance(x, list | tuple) else x for x in (a, b))
+def _isclose(
+    a: Operand, b: Operand, rtol: Operand = 1e-5, atol: Operand = 1e-8, equal_nan: bool = False
+) -> Traced:
+    traced = leader(a, b, rtol, atol)
+    a, b = (traced.as_array(x) if isinstance(x, list | tuple) else x for x in (a, b))
     b = b * 1.0
-    close = (abs(a - b) <= atol + rtol * abs(b)) & np.isfinite(b) | (a == b)
-    return close | (a != a) & (b != b) if equal_nan else close
+    is_within_tolerance = abs(a - b) <= atol + rtol * abs(b)
+    is_close = (is_within_tolerance & np.isfinite(b)) | (a == b)
+    if equal_nan:
+        return is_close | ((a != a) & (b != b))
+    return is_close
 
 
-def _round(a: Any, decimals: int = 0) -> Any:
+def _allclose(
+    a: Operand, b: Operand, rtol: Operand = 1e-5, atol: Operand = 1e-8, equal_nan: bool = False
+) -> Traced:
+    return np.all(_isclose(a, b, rtol, atol, equal_nan))
+
+
+def _round(a: Traced, decimals: int = 0) -> Traced:
     decimals = operator.index(decimals)
-    if not a.is_float and decimals >= 0:
-        return a.copy("K")[()]
     if not a.is_float:
-        raise Unimplemented(f"rounding integers to tens is not traced; use // and *, or {OUTSIDE}")
+        if decimals < 0:
+            raise Unimplemented(f"rounding integers to tens is not traced; use // and *, or {OUTSIDE}")
+        return a.copy("K")[()]
+    if decimals == 0:
+        return np.rint(a)
     factor = 10.0 ** abs(decimals)
-    return (
-        np.rint(a)
-        if not decimals
-        else np.rint(a * factor) / factor
-        if decimals > 0
-        else np.rint(a / factor) * factor
-    )
+    return np.rint(a * factor) / factor if decimals > 0 else np.rint(a / factor) * factor
 
 
-def _sinc(x: Any) -> Any:
+def _sinc(x: Traced) -> Traced:
     angle = math.pi * x
     return np.where(angle == 0, 1.0, np.sin(angle) / angle)[()]
 
 
-def _diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:
-    def end(value: Any) -> Any:
+def _diff(a: Traced, n: int = 1, axis: int = -1, prepend: Operand = None, append: Operand = None) -> Traced:
+    def as_end(value: Operand) -> Traced:
+        """Return what is joined to one end of `a`. A scalar becomes a slice that is one element thick."""
         value = a.as_array(value)
-        return value if value.ndim else np.broadcast_to(value, _between(a, axis, 0, 1).shape)
+        return value if value.ndim else np.broadcast_to(value, _sliced(a, axis, 0, 1).shape)
 
     if n < 0:
         raise InvalidArguments(f"the order of a difference cannot be {n}")
     if n and (prepend is not None or append is not None):
-        a = np.concatenate([x if x is a else end(x) for x in (prepend, a, append) if x is not None], axis)
+        pieces = [piece for piece in (prepend, a, append) if piece is not None]
+        a = np.concatenate([piece if piece is a else as_end(piece) for piece in pieces], axis)
     for _ in range(n):
-        a = (np.not_equal if a.info.dtype is BOOL else np.subtract)(
-            _between(a, axis, 1, None), _between(a, axis, None, -1)
-        )
+        subtract = np.not_equal if a.info.dtype is BOOL else np.subtract
+        a = subtract(_sliced(a, axis, 1, None), _sliced(a, axis, None, -1))
     return a
 
 
-def _gradient(f: Any, *spacing: Any, axis: Any = None, edge_order: int = 1) -> Any:
-    axes = range(f.ndim) if axis is None else indices(axis)
+def _gradient_along(f: Traced, axis: int, step: Operand) -> Traced:
+    """Return central differences along an axis, and a one-sided difference at each end."""
+    first = _sliced(f, axis, 1, 2) - _sliced(f, axis, 0, 1)
+    last = _sliced(f, axis, -1, None) - _sliced(f, axis, -2, -1)
+    pieces = (
+        first / step,
+        (_sliced(f, axis, 2, None) - _sliced(f, axis, None, -2)) / (2.0 * step),
+        last / step,
+    )
+    if f.shape[axis] < 2:
+        raise InvalidArguments(f"a gradient needs two elements along axis {axis} of {f.shape}")
+    return f.assignable(np.concatenate(pieces, axis))
+
+
+def _gradient(f: Traced, *spacing: Operand, axis: Integers | None = None, edge_order: int = 1) -> Any:
+    axes = range(f.ndim) if axis is None else as_integers(axis)
     if edge_order != 1 or any(map(np.ndim, spacing)) or len(spacing) not in (0, 1, len(axes)):
         raise Unimplemented(f"np.gradient is traced with even spacing and edges of order 1; {OUTSIDE}")
-    f, found = f if f.is_float else f * 1.0, []
-    for dim, step in zip(axes, [*spacing, *[1.0] * (not spacing)] * len(axes), strict=False):
-        first, last = (
-            _between(f, dim, *b) - _between(f, dim, *a) for a, b in (((0, 1), (1, 2)), ((-2, -1), (-1, None)))
-        )
-        parts = (
-            first / step,
-            (_between(f, dim, 2, None) - _between(f, dim, None, -2)) / (2.0 * step),
-            last / step,
-        )
-        if f.shape[dim] < 2:
-            raise InvalidArguments(f"a gradient needs two elements along axis {dim} of {f.shape}")
-        found.append(f.assignable(np.concatenate(parts, dim)))
-    return found[0] if len(found) == 1 else tuple(found)
+    if not f.is_float:
+        f = f * 1.0
+    steps = spacing or (1.0,)
+    if len(steps) == 1:
+        steps *= len(axes)
+    gradients = [_gradient_along(f, dim, step) for dim, step in zip(axes, steps, strict=True)]
+    return gradients[0] if len(gradients) == 1 else tuple(gradients)
 
 
-def _trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Any:
-    y, _ = arrays(y, leader(y, x))
+def _trapezoid(y: Operand, x: Operand = None, dx: Operand = 1.0, axis: int = -1) -> Traced:
+    y, _ = arrays(y, leader(y, x))  # It may be that only `x` is traced.
     if x is not None:
         x = y.as_array(x)
-        dx = (
-            np.diff(x)[(..., *[None] * (y.ndim - 1 - checked_axis(axis, y.ndim)))]
-            if x.ndim == 1
-            else np.diff(x, axis=axis)
-        )
-    return (dx * (_between(y, axis, 1, None) + _between(y, axis, None, -1)) / 2.0).sum(axis)
+        dx = _aligned_with_axis(np.diff(x), axis, y.ndim) if x.ndim == 1 else np.diff(x, axis=axis)
+    return (dx * (_sliced(y, axis, 1, None) + _sliced(y, axis, None, -1)) / 2.0).sum(axis)
 
 
-def _polyval(p: Any, x: Any) -> Any:
+def _polyval(p: Operand, x: Operand) -> Traced:
     p, x = arrays(p, x)
-    return functools.reduce(lambda total, coefficient: total * x + coefficient, p, np.zeros_like(x))
+    total = np.zeros_like(x)
+    for coefficient in p:
+        total = total * x + coefficient
+    return total
 
 
-def _outer(a: Any, b: Any) -> Any:
+def _outer(a: Operand, b: Operand) -> Traced:
     a, b = arrays(a, b)
     return a.reshape(-1, 1) * b.reshape(-1)
 
 
-def _cross(a: Any, b: Any, *, axis: int = -1) -> Any:
+def _cross(a: Operand, b: Operand, *, axis: int = -1) -> Traced:
     u, v = (np.moveaxis(x, axis, -1) for x in arrays(a, b))
     if u.shape[-1] != 3 or v.shape[-1] != 3:
         raise Unimplemented(f"np.cross is traced on vectors of 3; {OUTSIDE}")
-    parts = [u[..., i] * v[..., j] - u[..., j] * v[..., i] for i, j in ((1, 2), (2, 0), (0, 1))]
-    return np.moveaxis(np.stack(parts, -1), -1, axis)
+    components = [u[..., i] * v[..., j] - u[..., j] * v[..., i] for i, j in ((1, 2), (2, 0), (0, 1))]
+    return np.moveaxis(np.stack(components, -1), -1, axis)
 
 
-def _matmul(a: Any, b: Any) -> Any:
+def _matmul_term(a: Traced, b: Traced, k: int) -> Traced:
+    """Return column `k` of `a` times row `k` of `b`, in the shape of their matrix product."""
+    if b.ndim == 1:
+        return a[..., k] * b[k]
+    if a.ndim == 1:
+        return a[..., k] * b[..., k, :]
+    return a[..., k, None] * b[..., k, None, :]
+
+
+def _matmul(a: Operand, b: Operand) -> Traced:
+    """Write a short matrix product out as a sum of terms. A long product of two vectors is a reduction."""
     a, b = arrays(a, b)
-    if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
+    summed_axis_of_b = -1 if b.ndim == 1 else -2
+    if not a.ndim or not b.ndim or a.shape[-1] != b.shape[summed_axis_of_b]:
         raise InvalidArguments(f"the shapes {a.shape} and {b.shape} have no matrix product")
     if a.ndim == b.ndim == 1 and a.shape[0] > SHORT:
         product = a * b
         return np.sum(product, dtype=product.dtype)
     if not 0 < a.shape[-1] <= SHORT:
         raise Unimplemented(f"a matrix product of more than {SHORT} terms is not traced; {OUTSIDE}")
-    if b.ndim == 1 or a.ndim == 1:
-        terms = (a[..., k] * (b[k] if b.ndim == 1 else b[..., k, :]) for k in range(a.shape[-1]))
-    else:
-        terms = (a[..., k, None] * b[..., k, None, :] for k in range(a.shape[-1]))
-    return functools.reduce(operator.add, terms)
+    return functools.reduce(operator.add, (_matmul_term(a, b, k) for k in range(a.shape[-1])))
 
 
-def _dot(a: Any, b: Any) -> Any:
+def _dot(a: Operand, b: Operand) -> Traced:
     a, b = arrays(a, b)
     if b.ndim > 2 and a.ndim > 1:
         raise Unimplemented(f"np.dot is traced with a vector or a matrix on the right; {OUTSIDE}")
     return _matmul(a, b) if a.ndim and b.ndim else a * b
 
 
-def _triangle(lower: bool, m: Any, k: Any = 0) -> Any:
-    rows, columns = (arange(m, extent) for extent in (m.shape * 2)[-2:])
-    below = columns - rows[:, None] <= (k if lower else k - 1)
-    return np.where(below if lower else ~below, m, np.zeros_like(m))
+def _triangle(is_lower: bool, m: Traced, k: Operand = 0) -> Traced:
+    """Zero all but the lower or the upper triangle. A vector counts as each row of a square matrix."""
+    matrix_shape = m.shape * 2 if m.ndim == 1 else m.shape[-2:]
+    rows, columns = (arange(m, extent) for extent in matrix_shape)
+    is_below = columns - rows[:, None] <= (k if is_lower else k - 1)
+    return np.where(is_below if is_lower else ~is_below, m, np.zeros_like(m))
 
 
-def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = False) -> Any:
+def _average(a: Operand, axis: Any = None, weights: Operand = None, *, keepdims: bool = False) -> Traced:
     if weights is None:
         return np.mean(a, axis, keepdims=keepdims)
     a, weights = (x if x.is_float else x * 1.0 for x in arrays(a, weights))
     if weights.shape != a.shape:
-        if weights.ndim != 1 or axis is None or weights.shape != tuple(a.shape[n] for n in indices(axis)):
+        is_vector = weights.ndim == 1 and axis is not None
+        if not is_vector or weights.shape != tuple(a.shape[dim] for dim in as_integers(axis)):
             raise Unimplemented(
                 f"np.average is traced with weights of its shape or along one axis; {OUTSIDE}"
             )
-        weights = weights[(..., *[None] * (a.ndim - 1 - checked_axis(indices(axis)[0], a.ndim)))]
+        weights = _aligned_with_axis(weights, as_integers(axis)[0], a.ndim)
     total = np.sum(np.broadcast_to(weights, a.shape), axis, keepdims=keepdims)
     ops.require(a.as_array(total != 0), "the weights sum to zero")
     return np.sum(a * weights, axis, keepdims=keepdims) / total
 
 
-def _without_nan(a: Any, value: float) -> Any:
-    return np.where(a != a, value, a) if a.is_float else a
-
-
-def _nan_mean(a: Any, axis: Any = None, dtype: Any = None, keepdims: bool = False) -> Any:
-    if not a.is_float:
-        return np.mean(a, axis, dtype, keepdims=keepdims)
-    total = np.sum(_without_nan(a, 0), axis, dtype, keepdims=keepdims)
-    return total.assignable(total / np.sum(a == a, axis, keepdims=keepdims))
-
-
-def _nan_var(a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Any:
-    if not a.is_float:
-        return np.var(a, axis, dtype, ddof=ddof, keepdims=keepdims)
-    centred = np.where(a != a, 0, a - _nan_mean(a, axis, dtype, True))
-    total, count = (
-        np.sum(centred * centred, axis, dtype, keepdims=keepdims),
-        np.sum(a == a, axis, keepdims=keepdims) - ddof,
-    )
-    return total.assignable(np.where(count > 0, total / count, math.nan))
-
-
-def _nan_extreme(function: Any, least: float) -> Callable[..., Any]:
-    def rule(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-        found, some = (
-            function(_without_nan(a, least), axis, keepdims=keepdims),
-            np.any(a == a, axis, keepdims=keepdims),
-        )
-        if a.is_float and function in (np.argmin, np.argmax):
-            ops.require(a.as_array(some), "a slice is all NaN")
-            return found
-        return np.where(some, found, math.nan) if a.is_float else found
-
-    return rule
-
-
-def _nan_total(function: Any, unit: int) -> Callable[..., Any]:
-    return lambda a, axis=None, dtype=None, *, keepdims=False: function(
-        _without_nan(a, unit), axis, dtype, keepdims=keepdims
-    )
-
-
-def _modf(x: Any) -> tuple[Any, Any]:
+def _modf(x: Traced) -> tuple[Traced, Traced]:
     x = x * 1.0
-    return np.copysign(np.where(np.isinf(x), 0, x - np.trunc(x)), x), np.trunc(x)
+    fraction = np.where(np.isinf(x), 0, x - np.trunc(x))
+    return np.copysign(fraction, x), np.trunc(x)
 
 
-UFUNCS: dict[Any, Callable[..., Any]] = {
+UFUNCS: dict[NumPyFunction, Rule] = {
     np.divmod: lambda a, b: (np.floor_divide(a, b), np.remainder(a, b)),
     np.modf: _modf,
     np.degrees: np.rad2deg,
     np.radians: np.deg2rad,
     np.conjugate: lambda a: a.copy("K"),
 }
-REDUCTIONS: dict[Any, Callable[..., Any]] = {
-    np.nansum: _nan_total(np.sum, 0),
-    np.nanprod: _nan_total(np.prod, 1),
-    np.nanmean: _nan_mean,
-    np.nanvar: _nan_var,
-    np.nanstd: lambda a, axis=None, dtype=None, *, ddof=0, keepdims=False: np.sqrt(
-        _nan_var(a, axis, dtype, ddof=ddof, keepdims=keepdims)
-    ),
-    np.nanmin: _nan_extreme(np.min, math.inf),
-    np.nanmax: _nan_extreme(np.max, -math.inf),
-    np.nanargmin: _nan_extreme(np.argmin, math.inf),
-    np.nanargmax: _nan_extreme(np.argmax, -math.inf),
-    np.average: _average,
-}
-FUNCTIONS: dict[Any, Callable[..., Any]] = {
+REDUCTIONS: dict[NumPyFunction, Rule] = {**NAN_REDUCTIONS, np.average: _average}
+FUNCTIONS: dict[NumPyFunction, Rule] = {
     **REDUCTIONS,
     np.select: _select,
     np.nan_to_num: _nan_to_num,
     np.isclose: _isclose,
-    np.allclose: lambda a, b, rtol=1e-5, atol=1e-8, equal_nan=False: np.all(
-        _isclose(a, b, rtol, atol, equal_nan)
-    ),
+    np.allclose: _allclose,
     np.isposinf: lambda x: x == math.inf,
     np.isneginf: lambda x: x == -math.inf,
     np.fix: lambda x: np.trunc(x),

@@ -1,289 +1,275 @@
-"""NumPy's functions that only move elements about, under either set of rules."""
+"""The rules for NumPy's functions that only move elements about. `fuse` and `jit` share them.
+
+A rule avoids reading `shape` where it can, since that ties a trace to the shapes at hand.
+"""
 
 from __future__ import annotations
 
 import itertools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from ..memory.dtypes import data_type
+from ..memory.dtypes import DataType, TypeName, data_type
 from ..memory.errors import InvalidArguments, Unimplemented
-from ..memory.tags import row_major
 from ..primitives import ops
 from ..primitives.graph.axes import broadcast, checked_axes, checked_axis
-from .arraylike import arrays, indices, leader
+from .arraylike import ArrayLike, Integers, NumPyFunction, Operand, Rule, Traced, arrays, as_integers
+from .creation import NEW_ARRAYS
+from .padding import pad
 
 _ALL = slice(None)
 
 
-def along(a: Any, axis: int, item: Any) -> Any:
-    """The view that an integer or a slice gives on one axis."""
-    return a[(*[_ALL] * checked_axis(axis, a.ndim), item, ...)]
+def index_axis(a: ArrayLike, axis: int, item: int | slice) -> Traced:
+    """Return the view that an integer or a slice gives on one axis, such as `a[:, :, item, ...]`."""
+    earlier_axes = [_ALL] * checked_axis(axis, a.ndim)
+    return a[(*earlier_axes, item, ...)]
 
 
-def _axes(axis: Any, rank: int) -> list[int]:
-    checked_axes(indices(axis), rank)
-    return [each % rank for each in indices(axis)]
+def _normalised_axes(axis: Integers, rank: int) -> list[int]:
+    """Validate one axis or several, and return them in their order, with none negative."""
+    checked_axes(as_integers(axis), rank)
+    return [dim % rank for dim in as_integers(axis)]
 
 
-def _transpose(a: Any, axes: Any = None) -> Any:
-    return ops.transpose(a, range(a.ndim)[::-1] if axes is None else _axes(axes, a.ndim))
+def _transpose(a: ArrayLike, axes: Integers | None = None) -> ArrayLike:
+    return ops.transpose(a, range(a.ndim)[::-1] if axes is None else _normalised_axes(axes, a.ndim))
 
 
-def _swapaxes(a: Any, axis1: int, axis2: int) -> Any:
+def _swapaxes(a: ArrayLike, axis1: int, axis2: int) -> ArrayLike:
     return ops.swap_axes(a, axis1, axis2)
 
 
-def _moveaxis(a: Any, source: Any, destination: Any) -> Any:
-    moved = dict(zip(_axes(destination, a.ndim), _axes(source, a.ndim), strict=True))
-    others = (dim for dim in range(a.ndim) if dim not in moved.values())
-    return _transpose(a, [moved[dim] if dim in moved else next(others) for dim in range(a.ndim)])
+def _moveaxis(a: ArrayLike, source: Integers, destination: Integers) -> ArrayLike:
+    destinations = _normalised_axes(destination, a.ndim)
+    sources = _normalised_axes(source, a.ndim)
+    source_of = dict(zip(destinations, sources, strict=True))
+    unmoved = (dim for dim in range(a.ndim) if dim not in sources)
+    return _transpose(a, [source_of[dim] if dim in source_of else next(unmoved) for dim in range(a.ndim)])
 
 
-def _rollaxis(a: Any, axis: int, start: int = 0) -> Any:
-    axis, start = checked_axis(axis, a.ndim), start + a.ndim * (start < 0)
-    return _moveaxis(a, axis, start - (axis < start))
+def _rollaxis(a: ArrayLike, axis: int, start: int = 0) -> ArrayLike:
+    axis = checked_axis(axis, a.ndim)
+    start = operator.index(start)
+    if start < 0:
+        start += a.ndim
+    # The axis goes in front of the one at `start`, which moves down if the axis came before it.
+    return _moveaxis(a, axis, start - 1 if axis < start else start)
 
 
-def _reshape(a: Any, shape: Any, order: str = "C") -> Any:
-    if order not in ("C", "F"):
-        raise Unimplemented(f"the order {order!r} depends on strides, and is not traced; pass 'C' or 'F'")
-    return ops.reshape(a, indices(shape)) if order == "C" else _reshape(a.T, indices(shape)[::-1]).T
+def _reshape(a: ArrayLike, shape: Integers, order: str = "C") -> ArrayLike:
+    if order == "C":
+        return ops.reshape(a, as_integers(shape))
+    if order == "F":
+        return _reshape(a.T, as_integers(shape)[::-1]).T
+    raise Unimplemented(f"the order {order!r} depends on strides, and is not traced; pass 'C' or 'F'")
 
 
-def _expand_dims(a: Any, axis: Any) -> Any:
-    rank = a.ndim + len(indices(axis))
-    return a[(*(None if dim in _axes(axis, rank) else _ALL for dim in range(rank)), ...)]
+def _expand_dims(a: ArrayLike, axis: Integers) -> ArrayLike:
+    rank = a.ndim + len(as_integers(axis))
+    new_axes = _normalised_axes(axis, rank)
+    key = [None if dim in new_axes else _ALL for dim in range(rank)]
+    return a[(*key, ...)]
 
 
-def _squeeze(a: Any, axis: Any = None) -> Any:
-    axes = [dim for dim, extent in enumerate(a.shape) if extent == 1] if axis is None else _axes(axis, a.ndim)
+def _squeeze(a: ArrayLike, axis: Integers | None = None) -> ArrayLike:
+    if axis is None:
+        axes = [dim for dim, extent in enumerate(a.shape) if extent == 1]
+    else:
+        axes = _normalised_axes(axis, a.ndim)
     for dim in sorted(axes, reverse=True):
         a = ops.reshape(a, (), before=dim, after=a.ndim - dim - 1)
     return a
 
 
-def _at_least(*keys: Any) -> Callable[..., Any]:
-    """Each key raises the rank that is its place."""
+def _at_least(*keys: object) -> Rule:
+    """Return a rule that raises arrays to the rank `len(keys)`. One of rank `n` is indexed with `keys[n]`."""
 
-    def rule(*values: Any) -> Any:
-        found = [a[keys[a.ndim]] if a.ndim < len(keys) else a for a in arrays(*values)]
-        return found[0] if len(found) == 1 else tuple(found)
+    def rule(*values: Operand) -> Any:
+        raised = [a[keys[a.ndim]] if a.ndim < len(keys) else a for a in arrays(*values)]
+        return raised[0] if len(raised) == 1 else tuple(raised)
 
     return rule
 
 
-_RAISED = {
-    np.atleast_1d: _at_least(None),
-    np.atleast_2d: _at_least((None, None), None),
-    np.atleast_3d: _at_least((None, None, None), (None, _ALL, None), (..., None)),
-}
+_atleast_1d = _at_least(None)
+_atleast_2d = _at_least((None, None), None)
+_atleast_3d = _at_least((None, None, None), (None, _ALL, None), (..., None))
 
 
-def _flip(m: Any, axis: Any = None) -> Any:
-    axes = range(m.ndim) if axis is None else _axes(axis, m.ndim)
+def _flip(m: ArrayLike, axis: Integers | None = None) -> ArrayLike:
+    axes = range(m.ndim) if axis is None else _normalised_axes(axis, m.ndim)
     return ops.flip(m, axes) if m.ndim else m[()]
 
 
-def _rot90(m: Any, k: int = 1, axes: Any = (0, 1)) -> Any:
-    (first, second), turns = _axes(axes, m.ndim), operator.index(k) % 4
-    flipped = _flip(m, [(), second, (first, second), first][turns])
+def _rot90(m: ArrayLike, k: int = 1, axes: Integers = (0, 1)) -> ArrayLike:
+    first, second = _normalised_axes(axes, m.ndim)
+    turns = operator.index(k) % 4
+    flipped_axes = {0: (), 1: (second,), 2: (first, second), 3: (first,)}
+    flipped = _flip(m, flipped_axes[turns])
     return _swapaxes(flipped, first, second) if turns % 2 else flipped
 
 
-def _broadcast_to(array: Any, shape: Any, subok: bool = False) -> Any:
-    return ops.broadcast_to(array, indices(shape))
+def _broadcast_to(array: ArrayLike, shape: Integers, subok: bool = False) -> ArrayLike:
+    return ops.broadcast_to(array, as_integers(shape))
 
 
-def _broadcast_arrays(*values: Any) -> tuple[Any, ...]:
+def _broadcast_arrays(*values: Operand) -> tuple[ArrayLike, ...]:
     given = arrays(*values)
     shape = broadcast([a.shape for a in given])
     return tuple(a if a.shape == shape else _broadcast_to(a, shape) for a in given)
 
 
 def _meshgrid(
-    *vectors: Any, copy: bool = True, sparse: bool = False, indexing: str = "xy"
-) -> tuple[Any, ...]:
-    places = list(range(len(vectors)))
+    *vectors: Operand, copy: bool = True, sparse: bool = False, indexing: str = "xy"
+) -> tuple[ArrayLike, ...]:
     if indexing not in ("xy", "ij"):
         raise InvalidArguments(f"indexing is 'xy' or 'ij', not {indexing!r}")
-    if indexing == "xy":
-        places[:2] = places[:2][::-1]
-    shapes = ([-1 if dim == place else 1 for dim in range(len(places))] for place in places)
-    spread = tuple(map(_reshape, arrays(*vectors), shapes))
-    return tuple(a.copy() if copy else a for a in (spread if sparse else _broadcast_arrays(*spread)))
+    rank = len(vectors)
+    axes = list(range(rank))  # along which each vector lies
+    if indexing == "xy" and rank > 1:
+        axes[:2] = 1, 0
+    grids: Sequence[ArrayLike] = [
+        _reshape(vector, [-1 if dim == axis else 1 for dim in range(rank)])
+        for vector, axis in zip(arrays(*vectors), axes, strict=True)
+    ]
+    if not sparse:
+        grids = _broadcast_arrays(*grids)
+    return tuple(grid.copy() if copy else grid for grid in grids)
 
 
-def _windows(x: Any, window_shape: Any, axis: Any = None) -> Any:
-    axes = range(x.ndim) if axis is None else [checked_axis(each, x.ndim) for each in indices(axis)]
-    for dim, count in zip(axes, indices(window_shape), strict=True):
-        x = ops.sliding_windows(x, dim, count)
+def _sliding_window_view(x: ArrayLike, window_shape: Integers, axis: Integers | None = None) -> ArrayLike:
+    axes = range(x.ndim) if axis is None else [checked_axis(dim, x.ndim) for dim in as_integers(axis)]
+    for dim, length in zip(axes, as_integers(window_shape), strict=True):
+        x = ops.sliding_windows(x, dim, length)
     return x
 
 
-def _stack(values: Any, axis: int = 0, **options: Any) -> Any:
-    return np.concatenate([_expand_dims(a, axis) for a in arrays(*values)], axis, **options)
+def _stack(values: Sequence[Operand], axis: int = 0, **options: Any) -> Traced:
+    expanded: list[Traced] = [_expand_dims(a, axis) for a in arrays(*values)]
+    return np.concatenate(expanded, axis, **options)
 
 
-def _stacking(raising: Any, axis: int) -> Callable[..., Any]:
-    def rule(tup: Any, *, dtype: Any = None) -> Any:
-        parts = list(map(_RAISED[raising], arrays(*tup)))
-        return np.concatenate(parts, min(axis, parts[0].ndim - 1), dtype=dtype)
+def _stack_along(axis: int, raise_rank: Rule) -> Rule:
+    """Return the rule for `vstack`, `hstack` or `dstack`. Vectors are joined along their only axis."""
+
+    def rule(tup: Sequence[Operand], *, dtype: Any = None) -> Traced:
+        pieces = list(map(raise_rank, arrays(*tup)))
+        return np.concatenate(pieces, min(axis, pieces[0].ndim - 1), dtype=dtype)
 
     return rule
 
 
-def _column_stack(tup: Any) -> Any:
-    return np.concatenate([a if a.ndim > 1 else _reshape(a, (-1, 1)) for a in arrays(*tup)], 1)
+def _column_stack(tup: Sequence[Operand]) -> Traced:
+    columns: list[Traced] = [a if a.ndim > 1 else _reshape(a, (-1, 1)) for a in arrays(*tup)]
+    return np.concatenate(columns, 1)
 
 
-def _append(arr: Any, values: Any, axis: Any = None) -> Any:
+def _append(arr: Operand, values: Operand, axis: int | None = None) -> Traced:
     return np.concatenate(arrays(arr, values), axis)
 
 
-def _array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
-    ends: Sequence[int] = indices(indices_or_sections)
+def _array_split(ary: ArrayLike, indices_or_sections: Integers, axis: int = 0) -> list[ArrayLike]:
+    cuts: Sequence[int] = as_integers(indices_or_sections)
     if not np.ndim(indices_or_sections):
-        if ends[0] < 1:
-            raise InvalidArguments(f"an array cannot be split into {ends[0]} sections")
-        each, extra = divmod(ary.shape[checked_axis(axis, ary.ndim)], ends[0])
-        ends = [n * each + min(n, extra) for n in range(1, ends[0])]
-    return [along(ary, axis, slice(*pair)) for pair in itertools.pairwise([None, *ends, None])]
+        (sections,) = cuts
+        if sections < 1:
+            raise InvalidArguments(f"an array cannot be split into {sections} sections")
+        # The first few sections have one element more: 8 in 3 sections is cut at 3 and 6.
+        length, longer = divmod(ary.shape[checked_axis(axis, ary.ndim)], sections)
+        cuts = [n * length + min(n, longer) for n in range(1, sections)]
+    bounds = itertools.pairwise([None, *cuts, None])
+    return [index_axis(ary, axis, slice(start, stop)) for start, stop in bounds]
 
 
-def _split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
-    parts = _array_split(ary, indices_or_sections, axis)
-    if not np.ndim(indices_or_sections) and parts[0].shape != parts[-1].shape:
-        raise InvalidArguments(f"axis {axis} of {ary.shape} does not split into {len(parts)} equal sections")
-    return parts
+def _split(ary: ArrayLike, indices_or_sections: Integers, axis: int = 0) -> list[ArrayLike]:
+    pieces = _array_split(ary, indices_or_sections, axis)
+    if not np.ndim(indices_or_sections) and pieces[0].shape != pieces[-1].shape:
+        raise InvalidArguments(f"axis {axis} of {ary.shape} does not split into {len(pieces)} equal sections")
+    return pieces
 
 
-def _splitting(axis: int, least: int) -> Callable[..., Any]:
-    return lambda ary, indices_or_sections: _split(
-        ary, indices_or_sections, max(min(axis, ary.ndim - 1), least)
-    )
+def _hsplit(ary: ArrayLike, indices_or_sections: Integers) -> list[ArrayLike]:
+    return _split(ary, indices_or_sections, 1 if ary.ndim > 1 else 0)
 
 
-def _roll(a: Any, shift: Any, axis: Any = None) -> Any:
+def _roll(a: ArrayLike, shift: Integers, axis: Integers | None = None) -> ArrayLike:
     if axis is None:
-        return ops.roll(a, indices(shift)).copy("K")
-    shifts, axes = np.broadcast_arrays(indices(shift), indices(axis))
+        return ops.roll(a, as_integers(shift)).copy("K")
+    shifts, axes = np.broadcast_arrays(as_integers(shift), as_integers(axis))
     return ops.roll(a, shifts.tolist(), axes.tolist()).copy("K")
 
 
-def _repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
-    if len(counts := indices(repeats)) != 1:
+def _repeat(a: ArrayLike, repeats: Integers, axis: int | None = None) -> ArrayLike:
+    counts = as_integers(repeats)
+    if len(counts) != 1:
         raise Unimplemented("np.repeat is traced with one count; index with np.repeat(np.arange(n), counts)")
-    a = _reshape(a, -1) if axis is None or not a.ndim else a
+    if axis is None or not a.ndim:
+        a = _reshape(a, -1)
     return ops.repeat(a, counts[0], axis or 0)
 
 
-def _tile(A: Any, reps: Any) -> Any:
-    return ops.tile(A, indices(reps)).copy("K")
+def _tile(A: ArrayLike, reps: Integers) -> ArrayLike:
+    return ops.tile(A, as_integers(reps)).copy("K")
 
 
-def _pairs(values: Any, rank: int) -> list[Sequence[Any]]:
-    """A (before, after) for each axis, from whatever broadcasts to that."""
-
-    def spread(items: Any, count: int) -> list[Any]:
-        found = list(items) if depth(items) else [items]
-        if len(found) not in (1, count):
-            raise InvalidArguments(f"{values!r} does not give a pair for each of {rank} axes")
-        return found * (count // len(found))
-
-    def depth(items: Any) -> int:
-        return 1 + depth(items[0]) if isinstance(items, list | tuple) else getattr(items, "ndim", 0)
-
-    return [spread(pair, 2) for pair in spread(values if depth(values) > 1 else [values], rank)]
+def _size(a: ArrayLike, axis: Integers | None = None) -> int:
+    return a.size if axis is None else math.prod(a.shape[dim] for dim in as_integers(axis))
 
 
-def _pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Any:
-    widths = list(map(indices, _pairs(pad_width, array.ndim)))
-    if any(width < 0 for pair in widths for width in pair):
-        raise InvalidArguments(f"the widths {widths} must not be negative")
-    for dim, ((low, high), values) in enumerate(
-        zip(widths, _pairs(constant_values, array.ndim), strict=True)
-    ):
-        if mode != "constant":
-            array = ops.extend(array, dim, low, high, mode) if low or high else array
-            continue
-        sides = (
-            [((low, high), values[0])]
-            if values[0] is values[1]
-            else zip(((low, 0), (0, high)), values, strict=True)
-        )
-        for pair, value in sides:
-            own = tuple(pair if each == dim else (0, 0) for each in range(array.ndim))
-            array = ops.pad(array, own, array.assignable(value)) if any(pair) else array
-    return array.copy("K")
+def _unsigned(dtype: DataType) -> DataType:
+    return data_type(f"u{dtype.bits}")
 
 
-def _copy(a: Any, order: str = "K", subok: bool = False) -> Any:
-    tag = row_major(a.ndim).tag
-    return ops.copy(a, wanted=ops.ResultOptions(layout={"C": tag, "F": tag[::-1]}.get(order)))
+def _bit_cast(a: ArrayLike, old: DataType, new: DataType) -> ArrayLike:
+    """Narrow a value to the type `old`, and read its bits as `new`, which has as many."""
+    return ops.reinterpret(ops.convert(a, old), new)
 
 
-def _full_like(
-    a: Any, fill_value: Any, dtype: Any = None, order: str = "K", subok: bool = True, shape: Any = None
-) -> Any:
-    a, _ = arrays(a, leader(a, fill_value))
-    if shape is not None:
-        return _broadcast_to(a.as_array(fill_value).astype(dtype or a.dtype), shape).copy()
-    a = _copy(a if dtype is None else a.astype(dtype), order)
-    return ops.overlay(a, (), a.assignable(fill_value))
+def _split_words(words: Traced, old: DataType, new: DataType) -> ArrayLike:
+    """Split unsigned words into narrower ones, low bits first: `[0x0201]` gives the bytes `[1, 2]`."""
+    mask = (1 << new.bits) - 1
+    narrow = np.dtype(f"u{new.width}")
+    pieces = [((words >> shift) & mask).astype(narrow) for shift in range(0, old.bits, new.bits)]
+    return ops.reshape(_stack(pieces, -1), (-1,), before=words.ndim - 1)
 
 
-def _filled(value: int) -> Callable[..., Any]:
-    return lambda a, dtype=None, order="K", subok=True, shape=None: _full_like(
-        a, value, dtype, order, True, shape
-    )
+def _merge_words(words: ArrayLike, old: DataType, new: DataType) -> ArrayLike:
+    """Merge unsigned words into wider ones, low bits first: the bytes `[1, 2]` give `[0x0201]`."""
+    count = new.bits // old.bits
+    wide = np.dtype(f"u{new.width}")
+    groups = ops.reshape(words, (-1, count), before=words.ndim - 1)
+    pieces = [groups[..., n].astype(wide) for n in range(count)]
+    merged = pieces[0]
+    for n in range(1, count):
+        merged = merged + (pieces[n] << (n * old.bits))
+    return merged
 
 
-def arange(like: Any, start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Any:
-    """As NumPy computes it: the start, plus a count of the difference between the first two values."""
-    start, stop = (0, start) if stop is None else (start, stop)
-    step = 1 if step is None else step
-    first, second = np.array(
-        [start, start + step], dtype or np.result_type(np.intp, *map(np.asarray, (start, stop, step)))
-    )
-    counts = ops.iota(like, max(math.ceil((stop - start) / step), 0))
-    if first.dtype.kind in "iu":
-        return (
-            counts if (first, second) == (0, 1) else counts * (int(second) - int(first)) + int(first)
-        ).astype(first.dtype)
-    return counts.astype(first.dtype) * (second - first) + first
+def _view(a: ArrayLike, dtype: TypeName) -> ArrayLike:
+    """Read an array's bits as another type. If that has another width, the last axis changes its extent.
 
-
-def _view(a: Any, dtype: Any) -> Any:
-    """Little-endian, as every machine is that an engine runs on. Half bytes come two to a byte, low first."""
+    This is little-endian, as is every machine that an engine runs on. Of two half bytes, the low is first.
+    """
     old, new = a.info.dtype, data_type(dtype).canonical
-    if not (a.ndim or old.bits == new.bits):
-        raise InvalidArguments(f"a {old} value of rank 0 cannot be viewed as {new}")
-
-    def as_bits_of(x: Any, own: str, other: str) -> Any:
-        return ops.reinterpret(ops.convert(x, data_type(own)), data_type(other))
-
     if old.bits == new.bits:
-        return as_bits_of(a, old, new)
-    words, part = as_bits_of(a, old, f"u{old.bits}"), np.dtype(f"u{new.width}")
-    if old.bits > new.bits:
-        shifts = range(0, old.bits, new.bits)
-        parts = [(words >> shift & (1 << new.bits) - 1).astype(part) for shift in shifts]
-        found = ops.reshape(_stack(parts, -1), (-1,), before=a.ndim - 1)
-    else:
-        groups = ops.reshape(words, (-1, new.bits // old.bits), before=a.ndim - 1)
-        parts = [groups[..., n].astype(part) for n in range(new.bits // old.bits)]
-        found = sum((part << n * old.bits for n, part in enumerate(parts) if n), parts[0])
-    return ops.alias(as_bits_of(found, f"u{new.bits}", new), a)
+        return _bit_cast(a, old, new)
+    if not a.ndim:
+        raise InvalidArguments(f"a {old} value of rank 0 cannot be viewed as {new}")
+    words = _bit_cast(a, old, _unsigned(old))
+    resized = _split_words(words, old, new) if old.bits > new.bits else _merge_words(words, old, new)
+    return ops.alias(_bit_cast(resized, _unsigned(new), new), a)
 
 
-# What NumPy gives as views, which see later writes to what they are views of.
-VIEWS: dict[Any, Callable[..., Any]] = {
-    **_RAISED,
+# NumPy gives the results of these as views, which see later writes to the array that they are views of.
+VIEWS: dict[NumPyFunction, Rule] = {
+    np.atleast_1d: _atleast_1d,
+    np.atleast_2d: _atleast_2d,
+    np.atleast_3d: _atleast_3d,
     np.transpose: _transpose,
     np.matrix_transpose: lambda x: x.mT,
     np.swapaxes: _swapaxes,
@@ -299,34 +285,32 @@ VIEWS: dict[Any, Callable[..., Any]] = {
     np.rot90: _rot90,
     np.broadcast_to: _broadcast_to,
     np.broadcast_arrays: _broadcast_arrays,
-    np.lib.stride_tricks.sliding_window_view: _windows,
+    np.lib.stride_tricks.sliding_window_view: _sliding_window_view,
     np.array_split: _array_split,
     np.split: _split,
-    np.vsplit: _splitting(0, 0),
-    np.hsplit: _splitting(1, 0),
-    np.dsplit: _splitting(2, 2),
+    np.vsplit: lambda ary, indices_or_sections: _split(ary, indices_or_sections, 0),
+    np.hsplit: _hsplit,
+    np.dsplit: lambda ary, indices_or_sections: _split(ary, indices_or_sections, 2),
     np.unstack: lambda x, *, axis=0: tuple(_moveaxis(x, axis, 0)),
     np.real: lambda val: val,
+    # These give no array, but like the views they need none of its elements.
     np.shape: lambda a: a.shape,
     np.ndim: lambda a: a.ndim,
-    np.size: lambda a, axis=None: a.size if axis is None else math.prod(a.shape[n] for n in indices(axis)),
+    np.size: _size,
 }
-COPIES: dict[Any, Callable[..., Any]] = {
+# The rules of these read their operands' elements, and give a new value.
+COPIES: dict[NumPyFunction, Rule] = {
     np.stack: _stack,
-    np.vstack: _stacking(np.atleast_2d, 0),
-    np.hstack: _stacking(np.atleast_1d, 1),
-    np.dstack: _stacking(np.atleast_3d, 2),
+    np.vstack: _stack_along(0, _atleast_2d),
+    np.hstack: _stack_along(1, _atleast_1d),
+    np.dstack: _stack_along(2, _atleast_3d),
     np.column_stack: _column_stack,
     np.append: _append,
     np.meshgrid: _meshgrid,
     np.roll: _roll,
     np.repeat: _repeat,
     np.tile: _tile,
-    np.pad: _pad,
-    np.copy: _copy,
-    np.full_like: _full_like,
-    np.zeros_like: _filled(0),
-    np.empty_like: _filled(0),
-    np.ones_like: _filled(1),
+    np.pad: pad,
+    **NEW_ARRAYS,
     np.ndarray.view: _view,
 }
