@@ -1,4 +1,17 @@
-"""The back end of `torch.compile`. Importing this registers it as "tilewise", as installing does."""
+"""The back end of `torch.compile`. Importing this package registers it as "tilewise", as installing does.
+
+A function takes these steps on its way to kernels:
+
+1. `compiler.py` takes Dynamo's graph, mends some calls in it (`corrections.py`), and has AOTAutograd trace it
+   to ATen operations, of which some are decomposed (`decompositions.py`).
+2. `eligibility.py` decides which operations are translated. Each needs a **rule** (`rules.py`), which adds
+   the operation to a dataflow.
+3. `grouping.py` gathers those into **regions**, and replaces each with one call (`regions.py`).
+4. A region holds a **script**, which has its operations but no shapes. That is translated to a dataflow
+   (`translation.py`) whenever the region is planned for new shapes.
+
+`custom_ops.py` serves the other direction, in which PyTorch traces a call of one of our functions.
+"""
 
 from ..memory.adapters import torch_internals
 from .compiler import backend
@@ -6,5 +19,5 @@ from .report import explain
 
 __all__ = ["backend", "explain"]
 
-if "tilewise" not in torch_internals.list_backends():  # Dynamo itself registers an entry point that it loads
+if "tilewise" not in torch_internals.list_backends():  # Dynamo itself registers an entry point that it loads.
     torch_internals.register_backend(backend, name="tilewise")

@@ -1,4 +1,8 @@
-"""What a backward graph is given: the values that were saved for it, and the gradients of the results."""
+"""Makes the inputs of a backward graph safe to read.
+
+Those are the values that the forward graph has saved for it, and the gradients of the results.
+`save_old_values` keeps the first from being overwritten, and `CheckedBackward` checks both at run time.
+"""
 
 from __future__ import annotations
 
@@ -10,14 +14,14 @@ from torch import fx
 
 from ..memory.adapters import torch_internals
 from ..memory.errors import InvalidArguments
-from .translation import example
+from .traced import traced_value
 
 aten = torch.ops.aten
 
 
-def _storage(node: fx.Node) -> int | None:
-    """Return a number that is the same for the nodes that share memory."""
-    value = example(node)
+def _storage_id(node: fx.Node) -> int | None:
+    """Return a number that is the same for nodes that share memory, or None for no strided tensor."""
+    value = traced_value(node)
     is_strided = isinstance(value, torch.Tensor) and value.layout is torch.strided
     return torch_internals.storage_id(value) if is_strided else None
 
@@ -26,13 +30,14 @@ def _writes(graph: fx.Graph) -> list[fx.Node]:
     return list(graph.find_nodes(op="call_function", target=aten.copy_.default))
 
 
-def _overwritten(graph: fx.Graph) -> set[int | None]:
+def _overwritten_storages(graph: fx.Graph) -> set[int | None]:
     """Return the storages of the inputs that the graph writes, or that AOTAutograd writes once it has run."""
+    # AOTAutograd describes each input and output in `meta`. An output may be the new value of an input.
     written_afterwards = [getattr(desc, "mutated_input", None) for desc in graph.output_node().meta["desc"]]
     inputs = [node for node in graph.find_nodes(op="placeholder") if "desc" in node.meta]
     targets = [node for node in inputs if node.meta["desc"] in written_afterwards]
     targets += [write.args[0] for write in _writes(graph)]
-    return set(map(_storage, targets)) - {None}
+    return set(map(_storage_id, targets)) - {None}
 
 
 def _copy_of_storage(x: torch.Tensor) -> torch.Tensor:
@@ -40,55 +45,59 @@ def _copy_of_storage(x: torch.Tensor) -> torch.Tensor:
     return x.new_empty(0).set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride())
 
 
-def save_old_values(forward: fx.GraphModule, backward: fx.GraphModule, results: int) -> None:
-    """Save a copy of each input that the forward graph both overwrites and saves after its `results`.
+def save_old_values(forward: fx.GraphModule, backward: fx.GraphModule, result_count: int) -> None:
+    """Make the forward graph save a copy of each input that it both overwrites and saves for the backward.
 
-    The partitioner recomputes cheap values from the inputs, whether or not those are overwritten.
+    The saved values follow the first `result_count` outputs. Such inputs are among them because PyTorch's
+    partitioner recomputes cheap values from the inputs, whether or not those are overwritten.
     """
-    graph, overwritten = forward.graph, _overwritten(forward.graph)
+    graph = forward.graph
+    overwritten = _overwritten_storages(graph)
     output = graph.output_node()
-    saved, descs = list(output.args[0]), output.meta["desc"]
+    outputs = list(output.args[0])
+    descs = output.meta["desc"]
     placeholders = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
     reads_storage = any("as_strided" in str(node.target) for node in backward.graph.nodes)
-    for place, value in reversed(list(enumerate(saved))[results:]):
-        if _storage(value) not in overwritten:
+    for place in reversed(range(result_count, len(outputs))):  # backwards, as outputs may be inserted
+        value = outputs[place]
+        if _storage_id(value) not in overwritten:
             continue
-        with graph.inserting_before(min([output, *_writes(graph)])):
+        with graph.inserting_before(min([output, *_writes(graph)])):  # whichever comes first
             copy = graph.call_function(_copy_of_storage if reads_storage else aten.clone.default, (value,))
-        copy.meta["val"] = example(value).clone()
-        given = placeholders[value.name]
-        writes = [write for write in _writes(backward.graph) if write.args[0] is given]
+        copy.meta["val"] = traced_value(value).clone()
+        placeholder = placeholders[value.name]
+        writes = [write for write in _writes(backward.graph) if write.args[0] is placeholder]
         if not writes:
-            saved[place] = copy
+            outputs[place] = copy
             continue
         # The backward graph writes this input too, so it needs the input itself beside the old values.
-        saved.insert(place, copy)
+        outputs.insert(place, copy)
         descs.insert(place, descs[place])
-        with backward.graph.inserting_before(given):
-            old = backward.graph.placeholder(f"old_{given.name}")
-        old.meta["val"] = example(copy)
-        given.replace_all_uses_with(old, lambda user, writes=writes: user not in writes)
-    output.args = (tuple(saved),)
+        with backward.graph.inserting_before(placeholder):
+            old_values = backward.graph.placeholder(f"old_{placeholder.name}")
+        old_values.meta["val"] = traced_value(copy)
+        placeholder.replace_all_uses_with(old_values, lambda user, writes=writes: user not in writes)
+    output.args = (tuple(outputs),)
     forward.recompile()
     backward.recompile()
 
 
-def _plain(given: Any, traced: torch.Tensor) -> Any:
+def _readable(value: Any, traced: torch.Tensor) -> Any:
     """Return an input as a kernel can read it: dense, and without a lazy flag that was not traced."""
-    if not isinstance(given, torch.Tensor):
-        return given
+    if not isinstance(value, torch.Tensor):
+        return value
     # Attention saves the state of its generator, whose device the tracer does not know.
-    if given.device != traced.device and given.ndim and given.numel() and not traced.is_meta:
+    if value.device != traced.device and value.ndim and value.numel() and not traced.is_meta:
         raise InvalidArguments(
-            f"a tensor of the backward pass is on {given.device}, but it was on {traced.device} when traced"
+            f"a tensor of the backward pass is on {value.device}, but it was on {traced.device} when traced"
         )
-    given = given.to_dense()
-    given = given if traced.is_conj() else given.resolve_conj()
-    return given if traced.is_neg() else given.resolve_neg()
+    value = value.to_dense()
+    value = value if traced.is_conj() else value.resolve_conj()
+    return value if traced.is_neg() else value.resolve_neg()
 
 
 class CheckedBackward:
-    """Runs a backward graph, whose inputs Dynamo does not guard.
+    """A backward graph that checks its own inputs, since Dynamo does not guard them.
 
     A gradient may be lazily negated or conjugated, and a hook may have changed a saved tensor. The
     caller's autocast is ignored, since the casts that are wanted are already in the graph.
@@ -100,25 +109,29 @@ class CheckedBackward:
         torch_internals.take_arguments_in_a_list(self)
         self._traced = {
             place: value
-            for place, value in enumerate(map(example, graph.find_nodes(op="placeholder")))
+            for place, value in enumerate(map(traced_value, graph.find_nodes(op="placeholder")))
             if isinstance(value, torch.Tensor) and value.layout is torch.strided
         }
-        self._are_plain: Callable[[list[Any]], bool] = lambda inputs: False
+        # The first call has nothing to compare its inputs with.
+        self._are_readable: Callable[[list[Any]], bool] = lambda inputs: False
 
     def __call__(self, inputs: list[Any]) -> Any:
         with torch_internals.without_autocast():
-            if not self._are_plain(inputs):
-                self._make_plain(inputs)
+            if not self._are_readable(inputs):
+                self._make_readable(inputs)
             return self._run(inputs)
 
-    def _make_plain(self, inputs: list[Any]) -> None:
-        """Later inputs are compared with these in one native call, which keeps no tensor alive."""
+    def _make_readable(self, inputs: list[Any]) -> None:
+        """Replace each input with one that a kernel can read, and guard for later inputs that are like those.
+
+        The guard is one native call, which ignores sizes and strides and keeps no tensor alive.
+        """
         for place, traced in self._traced.items():
-            inputs[place] = _plain(inputs[place], traced)
+            inputs[place] = _readable(inputs[place], traced)
         places = [place for place in self._traced if isinstance(inputs[place], torch.Tensor)]
         tensors = [inputs[place] for place in places]
         any_sizes = [[None] * tensor.ndim for tensor in tensors]
         guards = torch_internals.TensorGuards(
             *tensors, dynamic_dims_sizes=any_sizes, dynamic_dims_strides=any_sizes
         )
-        self._are_plain = lambda inputs: guards.check(*map(inputs.__getitem__, places))
+        self._are_readable = lambda inputs: guards.check(*map(inputs.__getitem__, places))

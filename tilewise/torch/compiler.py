@@ -1,4 +1,8 @@
-"""The back end of `torch.compile`. AOTAutograd gives it a graph of ATen operations for each direction."""
+"""The entry points of the back end.
+
+Dynamo hands over a graph of PyTorch calls. AOTAutograd traces that to a forward graph of ATen operations and,
+if gradients are needed, a backward one. Each of those is then rewritten so that its regions are our calls.
+"""
 
 from __future__ import annotations
 
@@ -12,14 +16,15 @@ from torch import fx
 from ..memory.adapters import torch_internals
 from ..memory.errors import InvalidArguments
 from .backward import CheckedBackward, save_old_values
-from .corrections import correct
+from .corrections import correct_calls
 from .decompositions import decompositions
 from .grouping import Grouping
 from .in_place import restore_in_place
-from .overlap import watching_overlap
+from .overlap import with_overlap_guard
 
 
-def compile_graph(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[[list[Any]], Any]:
+def compile_aten_graph(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[[list[Any]], Any]:
+    """Return a function that runs a graph of ATen operations. It takes a list of inputs, and empties it."""
     restore_in_place(module.graph)
     forward = fx.GraphModule(module, Grouping(module.graph).graph).forward
 
@@ -31,54 +36,67 @@ def compile_graph(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[[li
 
 
 def _compile_backward(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[[list[Any]], Any]:
-    return CheckedBackward(compile_graph(module, inputs), module.graph)
+    return CheckedBackward(compile_aten_graph(module, inputs), module.graph)
 
 
-def through_autograd(
-    module: fx.GraphModule, inputs: Sequence[Any], watch: Callable[[str, fx.Graph], None] = lambda *_: None
+def compile_through_autograd(
+    module: fx.GraphModule, inputs: Sequence[Any], observe: Callable[[str, fx.Graph], None] = lambda *_: None
 ) -> Any:
-    """`watch` is shown each graph, the backward one included, which is compiled only when it is first run."""
+    """Return a function that runs Dynamo's graph, with gradients if its inputs need them.
+
+    `observe` is called with a direction and its ATen graph. It sees the backward graph at once,
+    though that is compiled only when it is first run.
+    """
 
     def partition(*args: Any, **kwargs: Any) -> Any:
         forward, backward = min_cut_rematerialization_partition(*args, **kwargs)
         save_old_values(forward, backward, kwargs["num_fwd_outputs"])
-        watch("forward", forward.graph)
-        watch("backward", backward.graph)
+        observe("forward", forward.graph)
+        observe("backward", backward.graph)
         return forward, backward
 
-    def inference(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
-        run = compile_graph(module, inputs)
-        watch("forward", module.graph)
+    def compile_for_inference(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+        run = compile_aten_graph(module, inputs)
+        observe("forward", module.graph)
         return run
 
     compiler = torch_internals.aot_autograd(
-        fw_compiler=compile_graph,
+        fw_compiler=compile_aten_graph,
         bw_compiler=_compile_backward,
-        inference_compiler=inference,
+        inference_compiler=compile_for_inference,
         partition_fn=partition,
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
     )
-    correct(module)
+    correct_calls(module)
     # Without this setting AOTAutograd drops a random draw that is not used, which changes all later draws.
     with torch_internals.patch_inductor_config(fallback_random=True):
-        fast = compiler(module, inputs)
-    return watching_overlap(fast, module, inputs)
+        compiled_module = compiler(module, inputs)
+    return with_overlap_guard(compiled_module, module, inputs)
 
 
 def backend(module: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
-    """What `torch.compile(model, backend="tilewise")` calls."""
+    """Compile a graph that Dynamo has traced. This is what `torch.compile(model, backend="tilewise")` calls.
+
+    It takes no `mode` and no `options`.
+    """
     if options:
         raise InvalidArguments(f"the tilewise back end takes no mode and no options, not {options}")
-    return through_autograd(module, inputs)
+    return compile_through_autograd(module, inputs)
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`tw.jit` on tensors. Inside another tracer's work it is just the function, for that to record."""
-    fast = torch.compile(function, backend=backend)
-    return lambda *args, **kwargs: (function if _is_recording() else fast)(*args, **kwargs)
+    """Return what `tw.jit` calls on tensors. Under another tracer that is the function, for it to record."""
+    compiled_function = torch.compile(function, backend=backend)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if _is_being_traced():
+            return function(*args, **kwargs)
+        return compiled_function(*args, **kwargs)
+
+    return call
 
 
-def _is_recording() -> bool:
+def _is_being_traced() -> bool:
     modes = torch_internals.count_dispatch_modes()
     return bool(modes or torch_internals.is_fx_tracing() or torch.jit.is_tracing())

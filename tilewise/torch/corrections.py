@@ -1,4 +1,4 @@
-"""Mends the calls in Dynamo's graph that AOTAutograd would trace to another result than eager's."""
+"""Mends the calls in Dynamo's graph that AOTAutograd would trace to another result than eager PyTorch's."""
 
 from __future__ import annotations
 
@@ -11,23 +11,24 @@ from torch import fx
 from torch.nn import functional
 
 from ..memory.adapters import torch_internals
-from .sizes import nesting
+from .traced import stride_order
 
-# The tracer replaces these with formulas that take any type.
+# The types that eager PyTorch accepts for some functions, which the tracer replaces with formulas for any.
 _ACCEPTED_TYPES: dict[Any, Callable[[torch.dtype], bool]] = {
     functional.hardshrink: lambda dtype: dtype.is_floating_point,
     functional.softshrink: lambda dtype: dtype.is_floating_point,
     functional.one_hot: lambda dtype: dtype is torch.int64,
 }
-_READING_STRIDES = "as_strided", "triton_kernel_wrapper"  # parts of names
+# An operation whose name holds one of these reads memory through strides that it is passed.
+_READING_STRIDES = "as_strided", "triton_kernel_wrapper"
 
 
-def _name(node: fx.Node) -> str:
+def _target_name(node: fx.Node) -> str:
     return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
 
 
-def _examples(node: fx.Node) -> dict[fx.Node, torch.Tensor]:
-    """Return the dense tensor that Dynamo predicts for each of a node's inputs that is one."""
+def _predicted_tensors(node: fx.Node) -> dict[fx.Node, torch.Tensor]:
+    """Return the fake tensor that Dynamo predicts for each of a node's inputs that is a strided tensor."""
     values = {source: source.meta.get("example_value") for source in node.all_input_nodes}
     return {
         source: value
@@ -37,7 +38,7 @@ def _examples(node: fx.Node) -> dict[fx.Node, torch.Tensor]:
 
 
 def _dropout(input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
-    """A dropout that drops nothing returns its very input, so that a write to the result reaches that."""
+    """Do a dropout. If it drops nothing, return the very input, so that a write to the result reaches it."""
     dropped = functional.dropout(input, p, training, inplace)
     return dropped if training and p != 0 else input
 
@@ -53,7 +54,10 @@ def _multilabel_margin_loss(
     reduce: bool | None = None,
     reduction: str = "mean",
 ) -> torch.Tensor:
-    """A row's labels end at its first -1. PyTorch's decomposition takes each later place for the label 0."""
+    """Return the loss as eager PyTorch defines it, where a row's labels end at its first -1.
+
+    PyTorch's own decomposition takes each later place for the label 0.
+    """
     if size_average is not None or reduce is not None:
         reduction = torch_internals.legacy_reduction_name(size_average, reduce, emit_warning=False)
     if torch.is_autocast_enabled(input.device.type) and input.dtype is not torch.float64:
@@ -71,7 +75,7 @@ def _multilabel_margin_loss(
 
 
 def _one_hot(input: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
-    """The labels go through a lookup, which refuses one that names no class."""
+    """Return the one-hot rows, with the labels passed through a lookup that refuses any out of range."""
     if num_classes == -1:
         return functional.one_hot(input)
     classes = torch.arange(num_classes, device=input.device)
@@ -89,63 +93,69 @@ _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
 def _one_by_one(foreach: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Run an in-place `foreach` for each place in its lists in turn, so that each sees the earlier writes."""
 
-    def part(arg: Any, place: int) -> Any:
+    def item_at(arg: Any, place: int) -> Any:
+        """Return a list of one item of an argument that has an item for each place, or else all of it."""
         is_list = isinstance(arg, list | tuple) or (isinstance(arg, torch.Tensor) and arg.ndim == 1)
         return arg[place : place + 1] if is_list else arg
 
     for place in range(len(args[0])):
-        foreach(*(part(arg, place) for arg in args), **{key: part(arg, place) for key, arg in kwargs.items()})
+        foreach(
+            *(item_at(arg, place) for arg in args),
+            **{key: item_at(arg, place) for key, arg in kwargs.items()},
+        )
     return args[0]
 
 
 def _is_foreach_on_shared_memory(node: fx.Node) -> bool:
-    """Tell whether it is an in-place `foreach` that uses the memory that it writes at another place too."""
-    name, examples = _name(node), _examples(node)
+    """Return whether a node is an in-place `foreach` that writes memory which it uses at another place."""
+    name, tensors = _target_name(node), _predicted_tensors(node)
     if not (name.startswith("_foreach_") and name.endswith("_") and node.args):
         return False
-    places: dict[int, set[int | None]] = {}  # by storage; None is every place
+    places: dict[int, set[int | None]] = {}  # where in the lists each storage is used; None is everywhere
     written = set()
     for position, arg in enumerate((*node.args, *node.kwargs.values())):
-        for place, item in enumerate(arg) if isinstance(arg, list | tuple) else [(None, arg)]:
-            if isinstance(item, fx.Node) and item in examples:
-                storage = torch_internals.storage_id(examples[item])
+        items = enumerate(arg) if isinstance(arg, list | tuple) else [(None, arg)]
+        for place, item in items:
+            if isinstance(item, fx.Node) and item in tensors:
+                storage = torch_internals.storage_id(tensors[item])
                 places.setdefault(storage, set()).add(place)
-                if position == 0:
+                if position == 0:  # The first list is the one that is written.
                     written.add(storage)
     return any(len(places[storage]) > 1 for storage in written)
 
 
-def _expect_nesting(x: torch.Tensor, predicted: list[int] | None) -> None:
-    """Dynamo has turned each `x.stride()` into what it predicts, which for a few operations is not eager's.
+def _expect_stride_order(x: torch.Tensor, predicted: list[int] | None) -> None:
+    """Leave the function to eager PyTorch if AOTAutograd traces another stride order than Dynamo predicted.
 
-    The strides that are passed on may then be meant for either layout, and only eager PyTorch can tell.
+    Dynamo has turned each `x.stride()` into its prediction, which for a few operations is not what eager
+    PyTorch gives. The strides that are passed on may then be meant for either layout.
     """
-    if torch_internals.is_fake(x) and nesting(x) != predicted:
+    if torch_internals.is_fake(x) and stride_order(x) != predicted:
         raise torch_internals.SkipFrame("it reads through strides that the tracer has predicted wrongly")
 
 
-def _correct(node: fx.Node) -> None:
+def _correct_call(node: fx.Node) -> None:
     accepts = _ACCEPTED_TYPES.get(node.target)
-    if accepts and not all(accepts(value.dtype) for value in _examples(node).values()):
+    if accepts and not all(accepts(value.dtype) for value in _predicted_tensors(node).values()):
         raise torch_internals.SkipFrame("eager PyTorch refuses the type of an argument")
     if node.target in _REPLACEMENTS:
         node.target = _REPLACEMENTS[node.target]
     elif _is_foreach_on_shared_memory(node):
         node.target = functools.wraps(node.target)(functools.partial(_one_by_one, node.target))
-    elif any(part in _name(node) for part in _READING_STRIDES):
+    elif any(fragment in _target_name(node) for fragment in _READING_STRIDES):
         with node.graph.inserting_before(node):
-            for source, value in _examples(node).items():
-                node.graph.call_function(_expect_nesting, (source, nesting(value)))
+            for source, value in _predicted_tensors(node).items():
+                node.graph.call_function(_expect_stride_order, (source, stride_order(value)))
 
 
-def correct(module: fx.GraphModule) -> None:
+def correct_calls(module: fx.GraphModule) -> None:
     """Mend the module's graph, and the graphs inside it, such as a checkpoint's.
 
     `SkipFrame` tells Dynamo to leave the whole function to eager PyTorch.
     """
-    for part in module.modules():
-        if isinstance(part, fx.GraphModule):
-            for node in list(part.graph.nodes):
+    for submodule in module.modules():
+        if isinstance(submodule, fx.GraphModule):
+            for node in list(submodule.graph.nodes):
                 if node.op in ("call_function", "call_method"):
-                    _correct(node)
-            part.recompile()
+                    _correct_call(node)
+            submodule.recompile()

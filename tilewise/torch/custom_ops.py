@@ -1,10 +1,14 @@
-"""The two custom operations as which PyTorch's tracers record a call of ours.
+"""The two custom operations as which PyTorch's tracers record a call of one of our functions.
 
-An operation names its call by a key, which holds only in the process that recorded it.
+`tilewise::call` returns new tensors, and `tilewise::call_into` writes to `out=`. Each names its call by a
+**key**, which holds only in the process that recorded it. A schema has no list of mixed types, so operands
+are **packed**: sorted into lists by type, with a string that has a letter for the kind of each. The operands
+`(x, 0.5, 3, y)` become the kinds "tfit", the tensors `[x, y]`, the integers `[3]` and the floats `[0.5]`.
 """
 
 from __future__ import annotations
 
+import types
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -16,38 +20,42 @@ from ..memory.desc import MemoryDesc, is_strided
 from ..memory.errors import Error, InvalidArguments, Unimplemented
 from ..primitives.graph.node import Spec
 from ..primitives.graph.promotion import scalar_type
-from .sizes import hint
-from .symbols import on_symbols
+from .symbols import infer_on_symbols
+from .traced import hint
 
-_NUMBERS = {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}
+_SAMPLE_NUMBERS = {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}  # one of each symbolic type
 ResultPresence = tuple[bool, ...] | None  # which of a tuple of results are not None; None for a lone result
 
 
 class Description(NamedTuple):
-    results: Callable[[Sequence[Spec]], Sequence[MemoryDesc]]
-    form: ResultPresence
+    """A description tells what a call gives, without running it."""
+
+    results: Callable[[Sequence[Spec]], Sequence[MemoryDesc]]  # gives their descriptors from the operands'
+    presence: ResultPresence
     any_shape: bool  # whether it holds for operands of other shapes
 
 
 class RecordedCall:
-    """A function of operands and `out`, and how to tell what it gives without running it."""
+    """A recorded call is a function `run(operands, out)`, and `describe(specs)` for its description."""
 
-    form: ResultPresence = None  # of its latest results
+    presence: ResultPresence = None  # of its latest results
 
     def __init__(self, run: Callable[[Any, Any], Any], describe: Callable[[Any], Description]) -> None:
-        self.run, self.describe = run, describe
+        self.run = run
+        self.describe = describe
 
 
 _calls: dict[str, RecordedCall] = {}
 
 
 def register(key: str, call: RecordedCall) -> str:
+    """Make a call known to the custom operations under a key, and return the key."""
     _calls[key] = call
     return key
 
 
 def _kind(operand: Any) -> str:
-    """Return the letter of a tensor, a real, a bool, an integer, or one that only u64 holds."""
+    """Return "t" for a tensor, "f" a float, "b" a bool, "i" an integer, and "u" one that only u64 holds."""
     if isinstance(operand, torch.Tensor):
         return "t"
     if isinstance(operand, (float, torch.SymFloat)):
@@ -58,110 +66,142 @@ def _kind(operand: Any) -> str:
 
 
 def _packed(operands: Sequence[Any]) -> tuple[str, list[Any], list[Any], list[Any] | None]:
-    """Sort the operands by type, as `torch.export.save` takes no list of mixed scalars, nor an empty one."""
-    kinds, tensors, integers, reals = "", [], [], []
+    """Return the kinds, the tensors, the integers and the floats among some operands.
+
+    Bools and u64s travel as signed integers. `torch.export.save` takes no list of mixed scalars, nor an empty
+    list of scalars, so None stands for no floats.
+    """
+    kinds = ""
+    tensors, integers, floats = [], [], []
     for operand in operands:
         kind = _kind(operand)
         kinds += kind
         if kind == "t":
             tensors.append(operand)
         elif kind == "f":
-            reals.append(operand)
+            floats.append(operand)
         elif kind == "b":
             integers.append(1 if operand else 0)
         else:
             integers.append(operand - (1 << 64) if kind == "u" else operand)
-    return kinds, tensors, integers, reals or None
+    return kinds, tensors, integers, floats or None
 
 
-def _unpacked(kinds: str, tensors: Sequence[Any], integers: Sequence[Any], reals: Any) -> list[Any]:
-    remaining = iter(integers)
-    sources = {"t": iter(tensors), "f": iter(reals or ()), "i": remaining}
+def _unpacked(kinds: str, tensors: Sequence[Any], integers: Sequence[Any], floats: Any) -> list[Any]:
+    """Return the operands that `_packed` was given."""
+    remaining = iter(integers)  # The kinds "i", "b" and "u" all draw from this.
+    sources = {"t": iter(tensors), "f": iter(floats or ()), "i": remaining}
     if integers:
         sources |= {"b": map(bool, remaining), "u": (number + (1 << 64) for number in remaining)}
     return [next(sources[kind]) for kind in kinds]
 
 
-def _call(key: str) -> RecordedCall:
+def _look_up(key: str) -> RecordedCall:
     if key not in _calls:
         raise InvalidArguments(f"{key} was recorded in another process; trace the program again in this one")
     return _calls[key]
 
 
 def _run(
-    key: str, kinds: str, tensors: Any, integers: Any, reals: Any, outs: Any = None
+    key: str, kinds: str, tensors: Any, integers: Any, floats: Any, outs: Any = None
 ) -> list[torch.Tensor]:
-    call = _call(key)
-    found = call.run(_unpacked(kinds, tensors, integers, reals), outs)  # it refuses what needs a gradient
-    call.form = tuple(each is not None for each in found) if isinstance(found, tuple | list) else None
-    results = [found] if call.form is None else [each for each in found if each is not None]
-    if not all(isinstance(each, torch.Tensor) for each in results):
+    """Run a call on real tensors, and return those of its results that are not None."""
+    call = _look_up(key)
+    operands = _unpacked(kinds, tensors, integers, floats)
+    returned = call.run(operands, outs)  # The function itself refuses a tensor that needs a gradient.
+    if isinstance(returned, tuple | list):
+        call.presence = tuple(result is not None for result in returned)
+        results = [result for result in returned if result is not None]
+    else:
+        call.presence = None
+        results = [returned]
+    if not all(isinstance(result, torch.Tensor) for result in results):
         raise Unimplemented("PyTorch cannot record a result that is packed or blocked")
     return results
 
 
-def _described(key: str, operands: Sequence[Any]) -> list[tuple[Any, ...]]:
+def _specs(operands: Sequence[Any], geometry: Sequence[Sequence[int]]) -> list[Spec]:
+    """Return the spec of each operand, with the tensors' shapes and strides taken from `geometry`."""
+    specs: list[Spec] = []
+    remaining = iter(geometry)
+    for operand in operands:
+        if isinstance(operand, torch.Tensor):
+            shape, strides = next(remaining), next(remaining)
+            specs.append(MemoryDesc(shape, operand.dtype, strides=strides))
+        else:
+            specs.append(scalar_type(_SAMPLE_NUMBERS.get(type(operand), operand)))
+    return specs
+
+
+def _describe_results(key: str, operands: Sequence[Any]) -> list[tuple[Any, ...]]:
     """Return each result's shape, strides and type, which may depend on PyTorch's symbolic sizes."""
-    tensors = [each for each in operands if isinstance(each, torch.Tensor)]
-    call, symbolic = _call(key), [tuple(sizes) for each in tensors for sizes in (each.shape, each.stride())]
+    call = _look_up(key)
+    symbolic: list[tuple[Any, ...]] = []  # the shape and then the strides of each tensor
+    for operand in operands:
+        if isinstance(operand, torch.Tensor):
+            symbolic += tuple(operand.shape), tuple(operand.stride())
+    hinted = [tuple(map(hint, sizes)) for sizes in symbolic]
+    with torch_internals.without_dispatch_modes():  # A function may have captured real tensors.
+        description = call.describe(_specs(operands, hinted))
+    call.presence = description.presence
 
-    def specs(geometry: Sequence[Any]) -> list[Spec]:
-        parts = zip(tensors, geometry[::2], geometry[1::2], strict=True)
-        descs = (MemoryDesc(shape, each.dtype, strides=strides) for each, shape, strides in parts)
-        return [
-            next(descs) if isinstance(each, torch.Tensor) else scalar_type(_NUMBERS.get(type(each), each))
-            for each in operands
-        ]
-
-    def results(geometry: Sequence[Any]) -> list[tuple[Any, ...]]:
-        descs = description.results(specs(geometry))
+    def infer(geometry: Sequence[Any]) -> list[tuple[Any, ...]]:
+        descs = description.results(_specs(operands, geometry))
         if not all(map(is_strided, descs)):
             raise Unimplemented("PyTorch cannot record a result that is packed or blocked")
         return [(desc.shape, desc.strides, desc.dtype.long_name) for desc in descs]
 
-    traced = [tuple(map(hint, sizes)) for sizes in symbolic]
-    with torch_internals.without_dispatch_modes():  # a function may have captured real tensors
-        description = call.describe(specs(traced))
-    call.form = description.form
     if description.any_shape:
-        return on_symbols(results, symbolic)
-    return results([tuple(map(int, sizes)) for sizes in symbolic])
+        return infer_on_symbols(infer, symbolic)
+    return infer([tuple(map(int, sizes)) for sizes in symbolic])  # `int` makes PyTorch guard the exact sizes.
 
 
 def _needs_gradient(tensors: Sequence[Any]) -> bool:
-    return torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
 def _refuse_gradients(key: str, tensors: Sequence[Any]) -> None:
-    """A graph that holds our operation may be traced again, on tensors that now need gradients."""
+    """Refuse tensors that need gradients. A graph that holds our operation may be traced again on such."""
     if _needs_gradient(tensors):
         raise InvalidArguments(f"{key}: a tensor needs a gradient, which Tilewise would not record")
 
 
-def _fake(key: str, kinds: str, tensors: Any, integers: Any, reals: Any) -> list[torch.Tensor]:
+def _fake(key: str, kinds: str, tensors: Any, integers: Any, floats: Any) -> list[torch.Tensor]:
+    """Return fake tensors like the results of a call, for a tracer."""
     try:
         _refuse_gradients(key, tensors)
-        described = _described(key, _unpacked(kinds, tensors, integers, reals))
+        described = _describe_results(key, _unpacked(kinds, tensors, integers, floats))
     except Error as error:
-        if torch.compiler.is_compiling():  # Dynamo then leaves the call to run, or to raise, by itself
+        if torch.compiler.is_compiling():  # Dynamo then leaves the call to run, or to raise, by itself.
             raise Unimplemented(str(error)) from error
         raise
-    return [tensors[0].new_empty_strided(*sizes, dtype=getattr(torch, name)) for *sizes, name in described]
+    return [
+        tensors[0].new_empty_strided(shape, strides, dtype=getattr(torch, dtype))
+        for shape, strides, dtype in described
+    ]
 
 
-def _run_into(key: str, kinds: str, tensors: Any, integers: Any, reals: Any, form: Any, outs: Any) -> None:
-    _run(key, kinds, tensors, integers, reals, _formed(outs, tuple(form) or None))
+def _run_into(
+    key: str, kinds: str, tensors: Any, integers: Any, floats: Any, presence: Any, outs: Any
+) -> None:
+    _run(key, kinds, tensors, integers, floats, _with_absent_results(outs, tuple(presence) or None))
 
 
-def _fake_into(key: str, kinds: str, tensors: Any, integers: Any, reals: Any, form: Any, outs: Any) -> None:
+def _fake_into(
+    key: str, kinds: str, tensors: Any, integers: Any, floats: Any, presence: Any, outs: Any
+) -> None:
     _refuse_gradients(key, [*tensors, *outs])
 
 
-def _formed(results: Sequence[Any], form: ResultPresence) -> Any:
+def _with_absent_results(results: Sequence[Any], presence: ResultPresence) -> Any:
+    """Return tensors as the function does: one by itself, or a tuple with None for each absent result."""
+    if presence is None:
+        return results[0]
     remaining = iter(results)
-    return results[0] if form is None else tuple([next(remaining) if there else None for there in form])
+    return tuple([next(remaining) if is_present else None for is_present in presence])
 
 
+# Saved programs hold these names. `reals` are the floats, and `form` is the presence of each of `out`.
 _ARGUMENTS = "str key, str kinds, Tensor[] tensors, SymInt[] integers, Scalar[]? reals"
 torch.library.define("tilewise::call", f"({_ARGUMENTS}) -> Tensor[]", tags=torch.Tag.needs_fixed_stride_order)
 torch.library.define("tilewise::call_into", f"({_ARGUMENTS}, bool[] form, Tensor(a!)[] outs) -> ()")
@@ -172,35 +212,43 @@ torch.library.register_fake("tilewise::call_into", _fake_into)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _form(key: str) -> ResultPresence:
-    return _calls[key].form
+def _latest_presence(key: str) -> ResultPresence:
+    """Return which results a call has just given. Dynamo runs this, and takes the answer as a constant."""
+    return _calls[key].presence
 
 
 def can_record(operands: Sequence[Any], out: Any) -> bool:
-    outs = [each for each in (out if isinstance(out, (list, tuple)) else [out]) if each is not None]
-    tensors = [each for each in operands if not isinstance(each, (int, float, *_NUMBERS))]
-    if not tensors or not all(isinstance(each, torch.Tensor) for each in (*tensors, *outs)):
+    """Return whether a call has only tensors and numbers, some tensor, and none that needs a gradient."""
+    outs = out if isinstance(out, (list, tuple)) else [out]
+    targets = [target for target in outs if target is not None]
+    arrays = [operand for operand in operands if not isinstance(operand, (int, float, *_SAMPLE_NUMBERS))]
+    if not arrays or not all(isinstance(array, torch.Tensor) for array in (*arrays, *targets)):
         return False
-    return not _needs_gradient([*tensors, *outs])
+    return not _needs_gradient([*arrays, *targets])
 
 
 def recorded(key: str, operands: Sequence[Any], out: Any) -> Any:
-    """Dynamo traces this, and other tracers run it. That of PyTorch 2.9 cannot trace a union of types."""
+    """Do a call as a custom operation, which the tracer that is at work records, and return its result.
+
+    Dynamo traces this function and those that it calls, and other tracers run them. They give `isinstance`
+    tuples, since the Dynamo of PyTorch 2.9 cannot trace a union of types.
+    """
     if out is None:
-        return _formed(torch.ops.tilewise.call(key, *_packed(operands)), _form(key))
-    several = isinstance(out, (list, tuple))
-    form = [each is not None for each in out] if several else []
-    outs = [each for each in out if each is not None] if several else [out]
-    torch.ops.tilewise.call_into(key, *_packed(operands), form, outs)
-    return tuple(out) if several else out
+        return _with_absent_results(torch.ops.tilewise.call(key, *_packed(operands)), _latest_presence(key))
+    if not isinstance(out, (list, tuple)):
+        torch.ops.tilewise.call_into(key, *_packed(operands), [], [out])
+        return out
+    presence = [target is not None for target in out]
+    targets = [target for target in out if target is not None]
+    torch.ops.tilewise.call_into(key, *_packed(operands), presence, targets)
+    return tuple(out)
 
 
-def hide_from_dynamo(codes: Sequence[Any]) -> None:
-    """When a call breaks the graph, Dynamo would otherwise go on to compile all the code that it runs."""
+def hide_from_dynamo(codes: Sequence[types.CodeType]) -> None:
+    """Make Dynamo skip some functions, and all that they call.
+
+    When a call of ours breaks the graph, Dynamo would otherwise go on to compile all the code that it runs.
+    """
+    skip = torch_internals.FrameAction.SKIP
     for code in codes:
-        torch_internals.set_code_exec_strategy(
-            code,
-            torch_internals.FrameExecStrategy(
-                torch_internals.FrameAction.SKIP, torch_internals.FrameAction.SKIP
-            ),
-        )
+        torch_internals.set_code_exec_strategy(code, torch_internals.FrameExecStrategy(skip, skip))

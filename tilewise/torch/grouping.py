@@ -1,45 +1,60 @@
-"""Rewrites an FX graph of ATen operations so that each run of those that we translate is one call.
+"""Rewrites an FX graph of ATen operations so that each region of those that we translate is one call.
 
-An operation that we translate is put off, in one group with those that it reads, until something of
-PyTorch's needs the group or nothing more can join it. All else keeps its order. Views and constant tensors
-belong to no group: each one that reads them repeats them, and PyTorch makes any that it needs itself. So
-what is a view stays one.
+The graph is walked in order, and each node is one of three kinds:
+
+- A **kept** node stays with PyTorch. Kept nodes keep their order.
+- A **fusible** node is put off. It joins an **open region**, together with the open regions that it reads. A
+  region is **closed**, and its call is emitted, when a kept node needs it or nothing more can join it.
+- A **floating** node is a view or a constant tensor, and belongs to no region. Each region that reads it
+  repeats it, and PyTorch makes it too if a kept node needs it. So what is a view stays one.
+
+In `y = (x * 2).t(); z = (y + 1) @ w`, the `mul` opens a region, the `add` joins it through the floating `t`,
+and the region is closed before the kept `mm`.
 """
 
 from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import fx
 
 from .arithmetic import POINTWISE, REDUCTIONS
+from .eligibility import reason_to_keep
 from .in_place import aliasing_readers
 from .movement import CONSTANTS, VIEWS
-from .regions import AtenRegion, Output, region_of
-from .sizes import expression, hint, order_of
-from .tensors import sized
-from .translation import Script, device_of, example, name_of, reason_against
+from .regions import AtenRegion, RegionOutput, region_of
+from .rules import rule_name
+from .tensors import size_tensor
+from .traced import dense_order, device_of, expression, hint, traced_value
+from .translation import Script
 
-_REPEATS = 4  # from which a value is stored, rather than computed again for each element that it meets
-_CHEAP = {"add", "sub", "mul", "neg", "clone", "_to_copy", "prims.convert_element_type", "full_like"}
 aten = torch.ops.aten
-# A method is called in a third of the time. A view becomes a reshape, as PyTorch's own kernels may give other
-# strides than were traced.
+# A value that is broadcast to at least so many times its size is stored, rather than computed again for each
+# element that it meets, unless it comes from cheap operations alone.
+_STORED_BROADCAST = 4
+_CHEAP = {"add", "sub", "mul", "neg", "clone", "_to_copy", "prims.convert_element_type", "full_like"}
+# The kept operations that are called as methods of a tensor, which takes a third of the time. A view becomes
+# a reshape, as PyTorch's own kernels may give other strides than were traced.
 _METHODS = {
-    **{
-        getattr(aten, name).default: name
-        for name in ("t", "permute", "unsqueeze", "expand", "mm", "bmm", "addmm")
-    },
+    aten.t.default: "t",
+    aten.permute.default: "permute",
+    aten.unsqueeze.default: "unsqueeze",
+    aten.expand.default: "expand",
+    aten.mm.default: "mm",
+    aten.bmm.default: "bmm",
+    aten.addmm.default: "addmm",
     aten.transpose.int: "transpose",
     aten.view.default: "reshape",
 }
 
 
 class Fusion(NamedTuple):
+    """A fusion is one call of a region in the new graph, with the nodes of the old one that it replaces."""
+
     nodes: list[fx.Node]
     script: Script
     region: AtenRegion
@@ -48,155 +63,234 @@ class Fusion(NamedTuple):
 class _OpenRegion:
     def __init__(self) -> None:
         self.nodes: set[fx.Node] = set()
-        self.until = 0  # the place of the last operation that may join it
+        self.last_reader = 0  # the position of the last fusible node that reads it, and so may join it
 
 
-def _size(node: fx.Node) -> int:
-    return math.prod(map(hint, example(node).shape))
+def _element_count(node: fx.Node) -> int:
+    return math.prod(map(hint, traced_value(node).shape))
+
+
+def _is_write(node: fx.Node) -> bool:
+    return rule_name(node.target) == "copy_"
+
+
+def _is_mutating(node: fx.Node) -> bool:
+    """Return whether a node is any operation that writes to one of its arguments."""
+    schema = getattr(node.target, "_schema", None)
+    return bool(schema is not None and schema.is_mutable)
 
 
 def _is_host_arithmetic(node: fx.Node) -> bool:
-    """On numbers that are held as tensors. A kernel would repeat it for every element."""
-    values = [example(each) for each in (node, *node.all_input_nodes)]
-    return all(not isinstance(x, torch.Tensor) or (x.is_cpu and not x.ndim) for x in values)
+    """Return whether a node works on numbers held as tensors. A kernel would repeat it for each element."""
+    values = map(traced_value, (node, *node.all_input_nodes))
+    return all(value.is_cpu and not value.ndim for value in values if isinstance(value, torch.Tensor))
 
 
 class Grouping:
-    def __init__(self, graph: fx.Graph) -> None:
-        self.graph, self.fusions = fx.Graph(), list[Fusion]()
-        self.reasons = {node: reason_against(node) for node in graph.nodes}  # for staying with PyTorch
-        self.kept: list[fx.Node] = []
-        self._places = {node: place for place, node in enumerate(graph.nodes)}
-        ours = [node for node, reason in self.reasons.items() if reason is None]
-        self._floating = {node for node in ours if name_of(node.target) in VIEWS.keys() | CONSTANTS.keys()}
-        self._joining = set(ours) - self._floating
-        for node in filter(_is_host_arithmetic, list(self._joining)):
-            self._joining.remove(node)
-            self.reasons[node] = "it is arithmetic on numbers"
-        self._made: dict[fx.Node, fx.Node] = {}
-        self._sizes: dict[Any, fx.Node] = {}  # by expression
-        self._pending: dict[fx.Node, _OpenRegion] = {}
-        self._writes: dict[fx.Node, fx.Node] = {}  # the pending write to each input
+    """A grouping is the rewrite of one graph, which its constructor does.
 
-        # It takes a list and empties it, so that each input is freed after its last use.
-        given = self.graph.placeholder("inputs")
-        for index, node in enumerate(graph.find_nodes(op="placeholder")):
-            self._note(node, self.graph.call_function(operator.getitem, (given, index)))
-        self.graph.call_method("clear", (given,))
+    Attributes:
+        graph: the new graph. It takes one list of inputs, and empties it.
+        fusions: the calls of regions in the new graph.
+        kept: the old nodes that have been copied into the new graph.
+        reasons: for each old node, why it stays with PyTorch, or None.
+    """
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self.graph = fx.Graph()
+        self.fusions: list[Fusion] = []
+        self.kept: list[fx.Node] = []
+        self.reasons = {node: reason_to_keep(node) for node in graph.nodes}
+        self._positions = {node: position for position, node in enumerate(graph.nodes)}
+        self._floating: set[fx.Node] = set()
+        self._fusible: set[fx.Node] = set()
+        self._new_nodes: dict[fx.Node, fx.Node] = {}  # for each old node that has been emitted
+        self._new_sizes: dict[object, fx.Node] = {}  # the new node of each symbolic size, by its expression
+        self._open: dict[fx.Node, _OpenRegion] = {}  # the region of each node that has been put off
+        self._open_writes: dict[fx.Node, fx.Node] = {}  # for an input, the write to it that has been put off
+
         for node in graph.nodes:
-            if node not in self._made and node not in self._floating:
-                self._join(node) if self._may_join(node) else self._keep(node)
+            self._classify(node)
+        self._emit_inputs(graph.find_nodes(op="placeholder"))
+        for node in graph.nodes:
+            if node in self._new_nodes or node in self._floating:
+                continue
+            if node not in self._fusible:
+                self._keep(node)
+            elif _is_write(node) and not self._can_fuse_write(node):
+                self.reasons[node] = "what it copies is in memory"
+                self._keep(node)
+            else:
+                self._join(node)
+
+    def _classify(self, node: fx.Node) -> None:
+        if self.reasons[node] is not None:
+            return
+        name = rule_name(node.target)
+        if name in VIEWS or name in CONSTANTS:
+            self._floating.add(node)
+        elif _is_host_arithmetic(node):
+            self.reasons[node] = "it is arithmetic on numbers"
+        else:
+            self._fusible.add(node)
 
     def _bases(self, node: fx.Node) -> Iterator[fx.Node]:
-        """What it reads, through any views."""
+        """Yield the nodes that a node reads, looking through floating ones."""
         for source in node.all_input_nodes:
             yield from self._bases(source) if source in self._floating else [source]
 
     def _readers(self, node: fx.Node) -> Iterator[fx.Node]:
+        """Yield the nodes that read a node, looking through floating ones."""
         for user in node.users:
             yield from self._readers(user) if user in self._floating else [user]
 
-    def _note(self, node: fx.Node, made: fx.Node) -> None:
-        self._made[node] = made
-        if isinstance(size := example(node), torch.SymInt):
-            self._sizes.setdefault(expression(size), made)
+    # Emitting what stays with PyTorch.
 
-    def _value(self, node: fx.Node) -> fx.Node:
-        """The node of the new graph that gives it."""
-        if (needed := self._writes.get(node, node)) in self._pending:
-            self._flush(self._pending[needed])
-        if node not in self._made:
-            self._copy(node)
-        return self._made[node]
+    def _emit_inputs(self, placeholders: Iterable[fx.Node]) -> None:
+        """Unpack the list of inputs and then empty it, so that each input is freed after its last use."""
+        inputs = self.graph.placeholder("inputs")
+        for index, node in enumerate(placeholders):
+            self._set_new_node(node, self.graph.call_function(operator.getitem, (inputs, index)))
+        self.graph.call_method("clear", (inputs,))
 
-    def _copy(self, node: fx.Node) -> None:
-        values = {source: self._value(source) for source in node.all_input_nodes}
-        self._note(node, made := self.graph.node_copy(node, values.__getitem__))
+    def _set_new_node(self, node: fx.Node, new_node: fx.Node) -> None:
+        self._new_nodes[node] = new_node
+        value = traced_value(node)
+        if isinstance(value, torch.SymInt):
+            self._new_sizes.setdefault(expression(value), new_node)
+
+    def _materialise(self, node: fx.Node) -> fx.Node:
+        """Return the new node that gives an old node's value, having emitted whatever that takes.
+
+        That closes the region which computes the node, or which writes to it if it is an input.
+        """
+        producer = self._open_writes.get(node, node)
+        if producer in self._open:
+            self._close(self._open[producer])
+        if node not in self._new_nodes:
+            self._emit_copy(node)
+        return self._new_nodes[node]
+
+    def _emit_copy(self, node: fx.Node) -> None:
+        sources = {source: self._materialise(source) for source in node.all_input_nodes}
+        new_node = self.graph.node_copy(node, sources.__getitem__)
+        self._set_new_node(node, new_node)
         if node.target in _METHODS:
-            made.op, made.target = "call_method", _METHODS[node.target]
+            new_node.op = "call_method"
+            new_node.target = _METHODS[node.target]
         self.kept.append(node)
 
     def _keep(self, node: fx.Node) -> None:
-        if node.target is aten.sym_size.int and (known := self._sizes.get(expression(example(node)))):
-            return self._note(node, known)  # or its tensor would have to be made now
-        if node.op == "output" or getattr(getattr(node.target, "_schema", None), "is_mutable", False):
-            while self._pending:
-                self._flush(next(iter(self._pending.values())))
+        """Emit a node that stays with PyTorch, after all that must come before it."""
+        if node.target is aten.sym_size.int:
+            # Reuse a size that is known, or the tensor would have to be computed just to be measured.
+            same_size = self._new_sizes.get(expression(traced_value(node)))
+            if same_size:
+                self._set_new_node(node, same_size)
+                return
+        if node.op == "output" or _is_mutating(node):
+            while self._open:
+                self._close(next(iter(self._open.values())))
         for base in self._bases(node):
-            self._value(base)
-        self._copy(node)
+            self._materialise(base)
+        self._emit_copy(node)
 
-    def _may_join(self, node: fx.Node) -> bool:
-        """A write to an input joins only the group that computes its value, which then needs no copy."""
-        if node in self._joining and name_of(node.target) == "copy_":
-            target, value = node.args[:2]
-            if target.op != "placeholder" or value not in self._pending or target in self._writes:
-                self.reasons[node] = "what it copies is in memory"
-                return False
-        return node in self._joining
+    # Growing regions.
 
-    def _must_precede(self, source: fx.Node, node: fx.Node) -> bool:
-        group = self._pending[source].nodes
-        if name_of(source.target) == "copy_" or device_of(source) != device_of(node):
+    def _can_fuse_write(self, write: fx.Node) -> bool:
+        """Return whether a write to an input can join the region that computes its value, and save a copy."""
+        target, value = write.args[:2]
+        return target.op == "placeholder" and value in self._open and target not in self._open_writes
+
+    def _must_close_first(self, source: fx.Node, node: fx.Node) -> bool:
+        """Return whether the open region of `source` has to run before `node`, instead of being joined."""
+        if _is_write(source) or device_of(source) != device_of(node):
             return True
-        if name_of(node.target) not in POINTWISE or _size(node) < _REPEATS * _size(source):
+        if rule_name(node.target) not in POINTWISE:
             return False
-        names = {name_of(each.target) for each in group}
-        return not names <= _CHEAP and not names & REDUCTIONS.keys()
+        if _element_count(node) < _STORED_BROADCAST * _element_count(source):
+            return False
+        # The result of a reduction is broadcast back along its row, as in a softmax, without being repeated.
+        names = {rule_name(member.target) for member in self._open[source].nodes}
+        return not names <= _CHEAP and names.isdisjoint(REDUCTIONS)
 
     def _join(self, node: fx.Node) -> None:
+        """Put a fusible node off, in one region with the open regions that it depends on."""
         for base in self._bases(node):
-            if base in self._writes or (base in self._pending and self._must_precede(base, node)):
-                self._value(base)
+            if base in self._open_writes or (base in self._open and self._must_close_first(base, node)):
+                self._materialise(base)
         related = list(self._bases(node))
-        if name_of(node.target) == "copy_":  # whatever still has to read the old values does so in its group
-            self._writes[node.args[0]] = node
-            related += aliasing_readers(node.args[0])
-        groups = {self._pending[each] for each in related if each in self._pending}
-        group = max(groups, key=lambda each: len(each.nodes), default=_OpenRegion())
-        for member in (node, *(member for other in groups - {group} for member in other.nodes)):
-            group.nodes.add(member)
-            self._pending[member] = group
-        readers = [self._places[reader] for reader in self._readers(node) if reader in self._joining]
-        group.until = max([*readers, *(other.until for other in groups)], default=0)
-        if group.until <= self._places[node]:
-            self._flush(group)
+        if _is_write(node):
+            target = node.args[0]
+            self._open_writes[target] = node
+            related += aliasing_readers(target)  # What has yet to read the old values does so in this region.
+        regions = {self._open[other] for other in related if other in self._open}
+        merged = max(regions, key=lambda region: len(region.nodes), default=_OpenRegion())
+        newcomers = [node]
+        for region in regions - {merged}:
+            newcomers += region.nodes
+        for member in newcomers:
+            merged.nodes.add(member)
+            self._open[member] = merged
+        readers = [self._positions[reader] for reader in self._readers(node) if reader in self._fusible]
+        merged.last_reader = max([*readers, *(region.last_reader for region in regions)], default=0)
+        if merged.last_reader <= self._positions[node]:
+            self._close(merged)
+
+    # Emitting regions.
 
     def _with_floating(self, nodes: Iterable[fx.Node]) -> list[fx.Node]:
-        found, left = set[fx.Node](), list(nodes)
-        while left:
-            if (node := left.pop()) not in found:
-                found.add(node)
-                left += (source for source in node.all_input_nodes if source in self._floating)
-        return sorted(found, key=self._places.__getitem__)
+        """Return some nodes and all the floating nodes that they read, in the graph's order."""
+        reached: set[fx.Node] = set()
+        to_visit = list(nodes)
+        while to_visit:
+            node = to_visit.pop()
+            if node not in reached:
+                reached.add(node)
+                to_visit += (source for source in node.all_input_nodes if source in self._floating)
+        return sorted(reached, key=self._positions.__getitem__)
 
-    def _flush(self, group: _OpenRegion) -> None:
-        nodes = self._with_floating(group.nodes)
-        members = [node for node in nodes if node in group.nodes]
-        writes = [node for node in members if name_of(node.target) == "copy_"]
-        results = [n for n in members if n not in writes and not group.nodes.issuperset(self._readers(n))]
-        for node in members:
-            del self._pending[node]
-        for node in writes:
-            del self._writes[node.args[0]]
-        if not writes and not results:
-            return
+    def _close(self, region: _OpenRegion) -> None:
+        """Emit the call of an open region, unless nothing outside it can see what it does."""
+        nodes = self._with_floating(region.nodes)
+        writes, results = [], []
+        for node in nodes:
+            if node not in region.nodes:
+                continue
+            del self._open[node]
+            if _is_write(node):
+                del self._open_writes[node.args[0]]
+                writes.append(node)
+            elif not region.nodes.issuperset(self._readers(node)):
+                results.append(node)
+        if writes or results:
+            self._emit_call(nodes, writes, results)
+
+    def _emit_call(self, nodes: list[fx.Node], writes: Sequence[fx.Node], results: Sequence[fx.Node]) -> None:
         script = Script(nodes)
-        outputs: list[Output] = [(script.results[node].step, None) for node in writes]
+        outputs: list[RegionOutput] = [(script.results[node].step, None) for node in writes]
         for node in results:
-            row_major = tuple(range(example(node).ndim))  # for a patch whose traced result has gaps
-            outputs.append((script.results[node].step, order_of(example(node)) or row_major))
+            tensor = traced_value(node)
+            row_major = tuple(range(tensor.ndim))  # for a patch whose traced result has gaps
+            outputs.append((script.results[node].step, dense_order(tensor) or row_major))
         region = region_of(script, outputs)
+
         operands = [self._operand(script, source) for source in script.inputs]
-        if script.has_sizes:
-            operands.append(self.graph.call_function(sized, (script.device, *map(self._value, script.sizes))))
-        call = self.graph.call_function(region, (*operands, *(self._value(node.args[0]) for node in writes)))
+        if script.takes_size_tensor:
+            sizes = map(self._materialise, script.extra_sizes)
+            operands.append(self.graph.call_function(size_tensor, (script.device, *sizes)))
+        targets = [self._materialise(write.args[0]) for write in writes]
+        call = self.graph.call_function(region, (*operands, *targets))
         for index, node in enumerate((*writes, *results)):
-            self._made[node] = (
-                self.graph.call_function(operator.getitem, (call, index)) if outputs[1:] else call
-            )
+            if len(outputs) == 1:
+                self._new_nodes[node] = call
+            else:
+                self._new_nodes[node] = self.graph.call_function(operator.getitem, (call, index))
         self.fusions.append(Fusion(nodes, script, region))
 
     def _operand(self, script: Script, source: fx.Node) -> fx.Node:
-        held = script.is_number(source) and isinstance(example(source), torch.Tensor)
-        return self.graph.call_method("item", (self._value(source),)) if held else self._value(source)
+        """Return the new node for an input of a script. A number that is held as a tensor is taken out."""
+        new_node = self._materialise(source)
+        if script.is_number(source) and isinstance(traced_value(source), torch.Tensor):
+            return self.graph.call_method("item", (new_node,))
+        return new_node

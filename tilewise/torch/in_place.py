@@ -1,45 +1,70 @@
-"""Writes to a graph's inputs, which AOTAutograd turns into a new value and a copy at the end."""
+"""Restores scatters that write in place to a graph's inputs.
+
+AOTAutograd turns `cache.index_copy_(...)` into `new = index_copy(cache, ...)`, and a `cache.copy_(new)` at
+the end of the graph. That copies the whole cache twice to change a few elements.
+"""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import fx
 
 aten = torch.ops.aten
-_SCATTERS = {
-    getattr(getattr(aten, name), overload): getattr(getattr(aten, f"{name}_"), overload)
-    for name in ("index_put", "index_copy", "index_add", "scatter", "scatter_add")
-    for overload in ("default", "src", "value")
-    if overload in getattr(aten, name).overloads()
-}
 
 
-def _may_alias(node: fx.Node) -> bool:
+def _in_place_scatters() -> dict[Any, Any]:
+    """Return the in-place form of each overload of the scatters."""
+    forms = {}
+    for name in ("index_put", "index_copy", "index_add", "scatter", "scatter_add"):
+        functional, in_place = getattr(aten, name), getattr(aten, f"{name}_")
+        for overload in ("default", "src", "value"):
+            if overload in functional.overloads():
+                forms[getattr(functional, overload)] = getattr(in_place, overload)
+    return forms
+
+
+_IN_PLACE_SCATTERS = _in_place_scatters()
+
+
+def _may_alias_its_input(node: fx.Node) -> bool:
     is_view = getattr(node.target, "is_view", False)
     return is_view or node.target in (operator.getitem, aten._unsafe_view.default)
 
 
 def aliasing_readers(node: fx.Node) -> Iterator[fx.Node]:
-    """What reads its memory, through views of any kind."""
+    """Yield the nodes that use a node's memory, directly or through views of any kind."""
     for user in node.users:
-        yield from aliasing_readers(user) if _may_alias(user) else [user]
+        yield from aliasing_readers(user) if _may_alias_its_input(user) else [user]
+
+
+def _can_scatter_in_place(write: fx.Node, positions: dict[fx.Node, int]) -> bool:
+    """Return whether a `copy_` stores a scatter into the input it came from, whose old values are dead."""
+    target, scatter = write.args[:2]
+    if (
+        scatter.target not in _IN_PLACE_SCATTERS
+        or scatter.args[0] is not target
+        or target.op != "placeholder"
+    ):
+        return False
+    later_readers = [node for node in aliasing_readers(target) if positions[node] >= positions[scatter]]
+    if sorted(later_readers, key=positions.__getitem__) != [scatter, write]:
+        return False
+    other_operands: list[fx.Node] = []
+    fx.node.map_arg((scatter.args[1:], scatter.kwargs), other_operands.append)
+    is_returned = any(node.op == "output" for node in aliasing_readers(scatter))
+    return target not in other_operands and not is_returned
 
 
 def restore_in_place(graph: fx.Graph) -> None:
-    """Let PyTorch scatter straight into an input, such as a cache, if its old values are done with."""
-    places = {node: place for place, node in enumerate(graph.nodes)}
+    """Let PyTorch scatter straight into an input, such as a cache, if nothing needs its old values."""
+    positions = {node: position for position, node in enumerate(graph.nodes)}
     for write in graph.find_nodes(op="call_function", target=aten.copy_.default):
-        target, value = write.args[:2]
-        if value.target not in _SCATTERS or value.args[0] is not target or target.op != "placeholder":
-            continue
-        later = [node for node in aliasing_readers(target) if places[node] >= places[value]]
-        others = list[fx.Node]()
-        fx.node.map_arg((value.args[1:], value.kwargs), others.append)
-        escapes = any(node.op == "output" for node in aliasing_readers(value))
-        if sorted(later, key=places.__getitem__) == [value, write] and target not in others and not escapes:
-            value.target = _SCATTERS[value.target]
-            write.replace_all_uses_with(value)
+        if _can_scatter_in_place(write, positions):
+            scatter = write.args[1]
+            scatter.target = _IN_PLACE_SCATTERS[scatter.target]
+            write.replace_all_uses_with(scatter)
             graph.erase_node(write)

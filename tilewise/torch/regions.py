@@ -1,4 +1,4 @@
-"""A run of ATen operations as one call, which plans its kernels for whatever shapes it is given."""
+"""Regions. A region is a run of ATen operations as one call, which plans for whatever shapes it is given."""
 
 from __future__ import annotations
 
@@ -16,58 +16,78 @@ from ..memory.tags import Layout
 from ..primitives.graph.dataflow import Dataflow
 from ..primitives.graph.node import Spec
 from ..primitives.graph.promotion import spec_of
-from .tensors import GUARDED
-from .terms import AtenBuilder
-from .translation import Script, ScriptStep, translated
+from .builder import AtenBuilder
+from .tensors import GUARDED_TENSORS
+from .translation import Script, ScriptStep, translate
 
-Output = tuple[int, tuple[int, ...] | None]  # a step, and the order of its dimensions or None if it writes
+# The step that gives an output, and the order of its dimensions in memory, from the outermost. The order is
+# None for a write to an input. Writes come before the other outputs.
+RegionOutput = tuple[int, tuple[int, ...] | None]
 
 
 class AtenRegion(CompiledCall):
-    """A region takes a script's inputs and then the tensors to write. It gives a tuple or one result."""
+    """A region is called with a script's inputs, and then the tensors that it writes.
 
-    __name__ = "fused"
-    adapter = GUARDED
+    It returns its one output, or a tuple of several. The numbers in the script are implicit operands.
+    """
 
-    def __init__(self, steps: Sequence[ScriptStep], outputs: Sequence[Output], specs: Sequence[Spec]) -> None:
-        trial = AtenBuilder(specs)
-        translated(steps, trial)
-        super().__init__(
-            [*[None] * len(specs), *map(ImplicitOperand, trial.constants)], CallSite(len(trial.flow.nodes))
-        )
-        self._steps, self._outputs, self._count = steps, outputs, len(specs)
+    __name__ = "fused"  # what the code that FX generates calls it
+    adapter = GUARDED_TENSORS
+
+    def __init__(
+        self, steps: Sequence[ScriptStep], outputs: Sequence[RegionOutput], specs: Sequence[Spec]
+    ) -> None:
+        trial = AtenBuilder(specs)  # A trial translation finds the constants, and the size of the graph.
+        translate(steps, trial)
+        feeds = [*[None] * len(specs), *map(ImplicitOperand, trial.constants)]
+        super().__init__(feeds, CallSite(len(trial.flow.nodes)))
+        self._steps = steps
+        self._outputs = outputs
+        self._input_count = len(specs)
         # A write is a `copy_` into an input, of which only the elements that change are stored.
         writes = [steps[step] for step, order in outputs if order is None]
-        self.updates = {index: write.args[0].place for index, write in enumerate(writes)}
+        self.updates = {output: write.args[0].place for output, write in enumerate(writes)}
 
     def __call__(self, *values: Any) -> Any:
-        return self.run(values[: self._count], values[self._count :])
+        return self.run(values[: self._input_count], values[self._input_count :])
 
     def operand_name(self, head: Any, count: int, index: int) -> str:
         return "a tensor"
 
-    def graph(
+    def dataflow(
         self, specs: Sequence[Spec], outs: Sequence[MemoryDesc] = ()
     ) -> tuple[Dataflow, list[tuple[int, MemoryDesc]]]:
+        """Translate the script for some inputs. Return the dataflow, and each output's node and descriptor.
+
+        `outs` gives the descriptors of the first few outputs. The others are dense.
+        """
         constants = [feed.value for feed in self.feeds if feed]
-        values = translated(self._steps, builder := AtenBuilder(specs, constants))
+        builder = AtenBuilder(specs, constants)
+        values = translate(self._steps, builder)
         assert len(builder.constants) == len(constants), "which numbers a rule uses depends on no shape"
-        terms = [(values[step], order and Layout(order).tag) for step, order in self._outputs]
-        descs = [*outs, *(MemoryDesc(x.shape, x.dtype, tag or None) for x, tag in terms[len(outs) :])]
-        return builder.flow, [(x.node, desc) for (x, _), desc in zip(terms, descs, strict=True)]
+        outputs = []
+        for index, (step, order) in enumerate(self._outputs):
+            value = values[step]
+            if index < len(outs):
+                desc = outs[index]
+            else:
+                desc = MemoryDesc(value.shape, value.dtype, Layout(order).tag if order else None)
+            outputs.append((value.node, desc))
+        return builder.flow, outputs
 
     def build(self, head: Any, arguments: Arguments, terms: list[Any], devices: list[Any]) -> Executable:
-        flow, outputs = self.graph(list(map(spec_of, terms[: self._count])), terms[arguments.inputs :])
-        # A PyTorch program never waits on our engine. So a bad index asserts, as it does in eager PyTorch.
+        specs = list(map(spec_of, terms[: self._input_count]))
+        flow, outputs = self.dataflow(specs, terms[arguments.inputs :])
         engine = arguments.engine(devices)
+        # A PyTorch program never waits on our engine. So a bad index asserts, as it does in eager PyTorch.
         return compile_graph(flow, outputs, engine, "graph", fatal=True, updates=self.updates)
 
 
 _regions = weakref.WeakValueDictionary[str, AtenRegion]()
 
 
-def region_of(script: Script, outputs: Sequence[Output]) -> AtenRegion:
-    """A model's layers share their regions, and so their plans."""
+def region_of(script: Script, outputs: Sequence[RegionOutput]) -> AtenRegion:
+    """Return the region for a script and its outputs. Equal layers of a model share one, and so its plans."""
     specs = script.specs()
     key = repr((script.steps, outputs, script.device, [getattr(spec, "dtype", None) for spec in specs]))
     return _regions.get(key) or _regions.setdefault(key, AtenRegion(script.steps, outputs, specs))

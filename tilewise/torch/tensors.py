@@ -1,9 +1,9 @@
-"""The tensors of a compiled graph, whose devices and flags were checked on their way in."""
+"""The adapter for the tensors inside a compiled graph, and the size tensors that regions take."""
 
 from __future__ import annotations
 
 import functools
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 
@@ -17,9 +17,11 @@ from ..memory.symbolic import later
 _empty_strided = torch_internals.empty_strided_on_cpu
 
 
-class _Guarded(TorchAdapter):
-    """Between two matrix products no code is in the cache, so each question takes microseconds.
+class _GuardedTensorAdapter(TorchAdapter):
+    """An adapter whose shortcuts skip the checks of a tensor's device and flags.
 
+    Those were checked when the graph's inputs came in. Skipping them pays because, between two matrix
+    products, none of this code is in the processor's cache, so each query of a tensor takes microseconds.
     The type is still checked, as an operation of PyTorch's may give another one than was traced.
     """
 
@@ -32,19 +34,20 @@ class _Guarded(TorchAdapter):
     def allocator(self, desc: MemoryDesc, device: Device) -> Allocator:
         if device != HOST or desc.nbytes >= LARGE_BYTES:
             return super().allocator(desc, device)
-        return later(
-            functools.partial, _empty, desc.shape, desc.strides, getattr(torch, desc.dtype.long_name)
-        )
+        dtype = getattr(torch, desc.dtype.long_name)
+        return later(functools.partial, _allocate_on_host, desc.shape, desc.strides, dtype)
 
 
-def _empty(shape: Any, strides: Any, dtype: Any) -> tuple[Any, int]:
+def _allocate_on_host(
+    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
+) -> tuple[torch.Tensor, int]:
     tensor = _empty_strided(shape, strides, dtype)
     return tensor, tensor.data_ptr()
 
 
-GUARDED = _Guarded()
+GUARDED_TENSORS = _GuardedTensorAdapter()
 
 
-def sized(device: torch.device, *sizes: int) -> torch.Tensor:
-    """A tensor that is there only for its shape and its device."""
+def size_tensor(device: torch.device, *sizes: int) -> torch.Tensor:
+    """Return a tensor that only passes a shape and a device to a region. It takes at most one byte."""
     return torch.empty_strided(sizes, [0] * len(sizes), dtype=torch.bool, device=device)

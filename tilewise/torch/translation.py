@@ -1,8 +1,17 @@
-"""From nodes of an FX graph to a script that knows no shapes, and from that to a dataflow."""
+"""Turns nodes of an FX graph into a script, and a script into a dataflow.
+
+A **script** is a list of steps, one for each node, that holds no shapes and no FX objects. So one script
+serves every shape, and equal layers of a model have equal scripts. Where a node's arguments name another
+node, a step has a `StepResult`, a `ScriptInput` or an `Extent`. For `(x * 2).view(n, -1)`, where `n` is the
+symbolic first extent of `x`, the steps' names and arguments are:
+
+    "mul", (ScriptInput(0), 2)
+    "view.default", (StepResult(0), [Extent(input=0, dim=0), -1])
+"""
 
 from __future__ import annotations
 
-import operator
+import functools
 from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
@@ -12,262 +21,211 @@ from torch import fx
 from ..memory.adapters import torch_internals
 from ..memory.desc import MemoryDesc
 from ..memory.dtypes import BOOL, F32, S64, DataType, data_type
-from ..memory.errors import Error, Unimplemented
 from ..primitives.graph.node import Spec
-from .arithmetic import POINTWISE, REDUCTIONS, AtenRule
-from .eager import by_name, eager_results
-from .movement import CONSTANTS, COPIES, VIEWS
-from .sizes import expression, hint, order_of
-from .terms import AtenBuilder, AtenTypes, AtenValue
+from .arithmetic import POINTWISE
+from .builder import AtenBuilder, AtenTypes, AtenValue
+from .rules import RULES, rule_name
+from .traced import device_of, expression, hint, traced_tensor, traced_value
 
-RULES = POINTWISE | REDUCTIONS | VIEWS | CONSTANTS | COPIES
-_TYPES = {
-    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
-    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
-}
-# PyTorch's conversion to these treats overflow in its own way, so they are only read.
-_READABLE = {*_TYPES, torch.float8_e4m3fn, torch.float8_e5m2}
-_SMOOTH = set("add sub mul div neg lerp prims.fma sqrt rsqrt reciprocal exp tanh sigmoid".split())
-_SYMBOLS = torch.SymInt, torch.SymFloat, torch.SymBool
-
-
-def name_of(target: Any) -> str | None:
-    """The key of an operation's rule: "add" for all its overloads, or else "max.default" or "prims.fma"."""
-    if target is operator.getitem:
-        return "getitem"
-    if not isinstance(target, torch_internals.OpOverload):
-        return None
-    full = str(target).removeprefix("aten.")
-    plain = not torch_internals.schema_of(target).is_mutable or target is torch.ops.aten.copy_.default
-    return next((name for name in (full, full.rpartition(".")[0]) if plain and name in RULES), None)
-
-
-def example(node: fx.Node) -> Any:
-    return node.meta.get("val")
-
-
-def _tensor_of(node: fx.Node) -> torch.Tensor:
-    """Its example, or the first of several."""
-    value = example(node)
-    return value if isinstance(value, torch.Tensor) else value[0]
-
-
-def device_of(node: fx.Node) -> torch.device:
-    return _tensor_of(node).device
+# The arithmetic whose result changes little if an operand is not rounded first.
+_CONTINUOUS = set("add sub mul div neg lerp prims.fma sqrt rsqrt reciprocal exp tanh sigmoid".split())
+_NUMBER_TYPES: dict[type, DataType] = {torch.SymFloat: F32, float: F32, torch.SymBool: BOOL, bool: BOOL}
 
 
 class StepResult(NamedTuple):
+    """An argument that is the result of an earlier step."""
+
     step: int
 
 
 class ScriptInput(NamedTuple):
+    """An argument that is one of the script's inputs."""
+
     place: int
 
 
 class Extent(NamedTuple):
-    """A size that changes from call to call, which an input's shape gives."""
+    """An argument that is a size which changes from call to call, and is read from an input's shape."""
 
     input: int
     dim: int
 
 
 class ScriptStep(NamedTuple):
-    name: str
+    """A step is one call of a rule."""
+
+    name: str  # the key in `RULES`
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     types: AtenTypes
 
 
-def _mapped(function: Callable[[Any], Any], tree: Any) -> Any:
-    plain = isinstance(tree, list) or type(tree) is tuple
-    return [_mapped(function, item) for item in tree] if plain else function(tree)
+def _map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Apply a function to the items of nested lists and tuples. A named tuple is a leaf."""
+    if isinstance(tree, list) or type(tree) is tuple:
+        return [_map_leaves(function, item) for item in tree]
+    return function(tree)
 
 
-def _is_smooth(node: fx.Node) -> bool:
-    """Whether it is arithmetic on one 16-bit type, which is done in f32 and is continuous."""
-    tensors = (
-        x for x in map(example, (node, *node.all_input_nodes)) if isinstance(x, torch.Tensor) and x.ndim
-    )
-    smooth = name_of(node.target) in _SMOOTH and not node.kwargs.get("rounding_mode")
-    return smooth and {x.dtype for x in tensors} in ({torch.float16}, {torch.bfloat16})
+def _is_continuous_in_16_bits(node: fx.Node) -> bool:
+    """Return whether a node is continuous arithmetic on tensors of one 16-bit type, which is done in f32."""
+    if rule_name(node.target) not in _CONTINUOUS or node.kwargs.get("rounding_mode"):
+        return False
+    values = map(traced_value, (node, *node.all_input_nodes))
+    dtypes = {value.dtype for value in values if isinstance(value, torch.Tensor) and value.ndim}
+    return dtypes in ({torch.float16}, {torch.bfloat16})
 
 
-def _types(node: fx.Node, name: str, inside: Container[fx.Node]) -> AtenTypes:
-    """A 16-bit value whose one use is in more such arithmetic is not rounded."""
-    result = data_type(_tensor_of(node).dtype)
-    if _is_smooth(node):
-        uses = [user for user in node.users if name_of(user.target) != "copy" or user.args[1] is node]
-        carried = len(uses) == 1 and _is_smooth(uses[0]) and all(map(inside.__contains__, node.users))
-        return AtenTypes(F32 if carried else result, F32, narrow=True)
+def _may_stay_in_f32(node: fx.Node, script_nodes: Container[fx.Node]) -> bool:
+    """Return whether a 16-bit result need not be rounded, as its one use is in more continuous arithmetic."""
+    # A `copy` reads only its second argument's elements.
+    readers = [user for user in node.users if rule_name(user.target) != "copy" or user.args[1] is node]
+    if len(readers) != 1 or not _is_continuous_in_16_bits(readers[0]):
+        return False
+    return all(user in script_nodes for user in node.users)
+
+
+def _types_of(node: fx.Node, name: str, script_nodes: Container[fx.Node]) -> AtenTypes:
+    """Return the type of a node's result, and the type that its operands are promoted to."""
+    result = data_type(traced_tensor(node).dtype)
+    if _is_continuous_in_16_bits(node):
+        return AtenTypes(F32 if _may_stay_in_f32(node, script_nodes) else result, F32, is_16_bit=True)
     if name not in POINTWISE or result is not BOOL:
         return AtenTypes(result, result)
-    operands = fx.node.map_arg(node.args[:2], example)
-    kind = torch_internals.PromotionKind.NO_OPMATH
-    return AtenTypes(
-        result, data_type(torch_internals.elementwise_dtypes(*operands, type_promotion_kind=kind)[1])
-    )
+    # The result of a comparison does not tell the type in which it compares.
+    operands = fx.node.map_arg(node.args[:2], traced_value)
+    promotion = torch_internals.PromotionKind.NO_OPMATH
+    _, common = torch_internals.elementwise_dtypes(*operands, type_promotion_kind=promotion)
+    return AtenTypes(result, data_type(common))
+
+
+def _is_used_as_size(node: fx.Node, place: int | str, source: fx.Node) -> bool:
+    """Return whether `source`, in the argument at `place`, is a size and not a number to compute with."""
+    if not isinstance(traced_value(source), torch.SymInt | int):
+        return False
+    parameters = torch_internals.schema_of(node.target).arguments
+    if isinstance(place, int):
+        parameter = parameters[place]
+    else:
+        parameter = next(candidate for candidate in parameters if candidate.name == place)
+    return rule_name(node.target) == "arange" or "int" in str(parameter.type).lower()
+
+
+def _operands_of(node: fx.Node) -> list[fx.Node]:
+    """Return the nodes that a node reads as tensors or as numbers, but not as sizes."""
+    operands = []
+    for place, argument in (*enumerate(node.args), *node.kwargs.items()):
+        sources: list[fx.Node] = []
+        fx.node.map_arg(argument, sources.append)
+        operands += [source for source in sources if not _is_used_as_size(node, place, source)]
+    return operands
+
+
+def _number_type(value: object) -> DataType:
+    """Return the type of a traced number, or of a tensor of rank 0 that is passed as one."""
+    if not isinstance(value, torch.Tensor):
+        return _NUMBER_TYPES.get(type(value), S64)
+    if value.is_floating_point():
+        return F32
+    return BOOL if value.dtype is torch.bool else S64
 
 
 class Script:
-    """The steps of some nodes, in order, and the nodes outside them that those read.
+    """The script of some nodes, and how it connects to the graph around them.
 
-    Its inputs are those, and last perhaps one tensor whose shape is the `sizes` that no other has.
+    A script takes the values of `inputs`, and last perhaps a **size tensor**. That has no elements to read.
+    Its shape is `extra_sizes`, and it also tells the device if no other input does.
+
+    Attributes:
+        inputs: the nodes outside the script that it reads as tensors or numbers.
+        extra_sizes: the nodes that give the sizes which it needs, and which no input's shape has.
+        results: for each of its own nodes, how later steps refer to it.
     """
 
     def __init__(self, nodes: Sequence[fx.Node]) -> None:
         self.device = device_of(nodes[-1])
+        self.results = {node: StepResult(step) for step, node in enumerate(nodes)}
         self.inputs: list[fx.Node] = []
-        self.sizes: list[fx.Node] = []
-        self.results = {node: StepResult(n) for n, node in enumerate(nodes)}
         for node in nodes:
-            for source, is_size in _sources(node):
-                if not is_size and source not in self.results and source not in self.inputs:
+            for source in _operands_of(node):
+                if source not in self.results and source not in self.inputs:
                     self.inputs.append(source)
-        self._extents = {
-            expression(size): Extent(n, dim)
-            for n, source in enumerate(self.inputs)
-            for dim, size in enumerate(getattr(example(source), "shape", ()))
-            if isinstance(size, torch.SymInt)
-        }
+        self.extra_sizes: list[fx.Node] = []
+        self._extents: dict[object, Extent] = {}  # where each symbolic size is read from, by its expression
+        for place, source in enumerate(self.inputs):
+            for dim, size in enumerate(getattr(traced_value(source), "shape", ())):
+                if isinstance(size, torch.SymInt):
+                    self._extents[expression(size)] = Extent(place, dim)
         self.steps = [self._step(node) for node in nodes]
 
     def is_number(self, source: fx.Node) -> bool:
-        """Beside tensors on a GPU, one of rank 0 on the host is one too."""
-        return getattr(example(source), "device", None) != self.device
+        """Return whether an input is a number. Beside tensors on a GPU, one of rank 0 on the host is too."""
+        return getattr(traced_value(source), "device", None) != self.device
 
     @property
-    def has_sizes(self) -> bool:
-        """That tensor also tells the device, if there is no other."""
-        return bool(self.sizes) or all(map(self.is_number, self.inputs))
+    def takes_size_tensor(self) -> bool:
+        return bool(self.extra_sizes) or all(map(self.is_number, self.inputs))
+
+    def specs(self) -> list[Spec]:
+        """Return the descriptor or the number's type of each input, as it was traced."""
+        specs: list[Spec] = []
+        for source in self.inputs:
+            value = traced_value(source)
+            if self.is_number(source):
+                specs.append(_number_type(value))
+            else:
+                specs.append(MemoryDesc(list(map(hint, value.shape)), value.dtype))
+        if self.takes_size_tensor:
+            specs.append(MemoryDesc([hint(traced_value(size)) for size in self.extra_sizes], BOOL))
+        return specs
+
+    def _step(self, node: fx.Node) -> ScriptStep:
+        def converted(place: int | str, argument: Any) -> Any:
+            return _map_leaves(functools.partial(self._reference, node, place), argument)
+
+        name = rule_name(node.target) or ""
+        args = tuple(converted(place, argument) for place, argument in enumerate(node.args))
+        kwargs = {keyword: converted(keyword, argument) for keyword, argument in node.kwargs.items()}
+        return ScriptStep(name, args, kwargs, _types_of(node, name, self.results))
+
+    def _reference(self, node: fx.Node, place: int | str, leaf: object) -> object:
+        """Return what a step holds for one item of a node's argument. A constant stays as it is."""
+        if not isinstance(leaf, fx.Node):
+            return leaf
+        if _is_used_as_size(node, place, leaf):
+            return self._size(leaf)
+        if leaf in self.results:
+            return self.results[leaf]
+        return ScriptInput(self.inputs.index(leaf))
 
     def _size(self, source: fx.Node) -> Extent | int:
-        size = example(source)
+        """Return a size as a constant or as an extent, which is added to the size tensor if need be."""
+        size = traced_value(source)
         if isinstance(size, int) or expression(size).is_number:
             return hint(size)
         if expression(size) not in self._extents:
-            self._extents[expression(size)] = Extent(len(self.inputs), len(self.sizes))
-            self.sizes.append(source)
+            self._extents[expression(size)] = Extent(len(self.inputs), len(self.extra_sizes))
+            self.extra_sizes.append(source)
         return self._extents[expression(size)]
 
-    def _step(self, node: fx.Node) -> ScriptStep:
-        def argument(place: int | str, tree: Any) -> Any:
-            def leaf(x: Any) -> Any:
-                if not isinstance(x, fx.Node):
-                    return x
-                if _is_size(node, place, x):
-                    return self._size(x)
-                return self.results[x] if x in self.results else ScriptInput(self.inputs.index(x))
 
-            return _mapped(leaf, tree)
-
-        name = name_of(node.target) or ""
-        args = tuple(argument(*pair) for pair in enumerate(node.args))
-        kwargs = {key: argument(key, tree) for key, tree in node.kwargs.items()}
-        return ScriptStep(name, args, kwargs, _types(node, name, self.results))
-
-    def specs(self) -> list[Spec]:
-        """The inputs as they were traced."""
-        found = [_spec(example(source), self.is_number(source)) for source in self.inputs]
-        sizes = [hint(example(size)) for size in self.sizes]
-        return [*found, *[MemoryDesc(sizes, BOOL)] * self.has_sizes]
-
-
-def _is_size(node: fx.Node, place: int | str, source: fx.Node) -> bool:
-    """Whether a symbolic integer is there as a size, and not as a number to compute with."""
-    if not isinstance(example(source), torch.SymInt | int):
-        return False
-    arguments = torch_internals.schema_of(node.target).arguments
-    declared = arguments[place] if isinstance(place, int) else next(a for a in arguments if a.name == place)
-    return name_of(node.target) == "arange" or "int" in str(declared.type).lower()
-
-
-def _sources(node: fx.Node) -> list[tuple[fx.Node, bool]]:
-    found: list[tuple[fx.Node, bool]] = []
-    for place, tree in (*enumerate(node.args), *node.kwargs.items()):
-        fx.node.map_arg(tree, lambda x, place=place: found.append((x, _is_size(node, place, x))))
-    return found
-
-
-def _spec(value: Any, is_number: bool) -> Spec:
-    if not is_number:
-        return MemoryDesc(list(map(hint, value.shape)), value.dtype)
-    if isinstance(value, torch.Tensor):
-        return F32 if value.is_floating_point() else BOOL if value.dtype is torch.bool else S64
-    kinds: dict[type, DataType] = {torch.SymFloat: F32, float: F32, torch.SymBool: BOOL, bool: BOOL}
-    return kinds.get(type(value), S64)
-
-
-def translated(steps: Sequence[ScriptStep], builder: AtenBuilder) -> list[Any]:
-    """The term of each step, or a list of them for one that splits."""
+def translate(steps: Sequence[ScriptStep], builder: AtenBuilder) -> list[Any]:
+    """Add a script's steps to a builder's graph. Return the value of each, or a list for one that splits."""
     values: list[Any] = []
 
-    def leaf(x: Any) -> Any:
-        if type(x) is Extent:
-            return builder.input_at(x.input).shape[x.dim]
-        return (
-            values[x.step]
-            if type(x) is StepResult
-            else builder.input_at(x.place)
-            if type(x) is ScriptInput
-            else x
-        )
+    def resolve(leaf: object) -> object:
+        if type(leaf) is Extent:
+            return builder.input_at(leaf.input).shape[leaf.dim]
+        if type(leaf) is StepResult:
+            return values[leaf.step]
+        if type(leaf) is ScriptInput:
+            return builder.input_at(leaf.place)
+        return leaf
 
-    for name, args, kwargs, builder.types in steps:
-        rule: AtenRule = RULES[name]
-        value = rule(builder, *_mapped(leaf, args), **{key: _mapped(leaf, x) for key, x in kwargs.items()})
-        values.append(builder.cast(value, builder.types.result) if isinstance(value, AtenValue) else value)
+    for step in steps:
+        builder.types = step.types
+        args = _map_leaves(resolve, step.args)
+        kwargs = {keyword: _map_leaves(resolve, argument) for keyword, argument in step.kwargs.items()}
+        value = RULES[step.name](builder, *args, **kwargs)
+        values.append(builder.cast(value, step.types.result) if isinstance(value, AtenValue) else value)
     return values
-
-
-def _is_only_a_patch(node: fx.Node) -> bool:
-    """Return whether a value is only written into other tensors, so that nothing can see its strides."""
-    writes = "select_scatter", "slice_scatter"
-    return all(name_of(user.target) in writes and user.args[0] is not node for user in node.users)
-
-
-def _check_values(node: fx.Node, name: str) -> None:
-    value, device = example(node), device_of(node)
-    if device.type not in ("cpu", "cuda") or (device.type == "cuda" and torch.version.hip):
-        raise Unimplemented(f"no engine runs on {device}")
-    given = [example(source) for source in node.all_input_nodes if name != "getitem"]
-    readable = _READABLE if name in VIEWS or name in COPIES else _TYPES
-    for each in (*given, *(value if isinstance(value, list | tuple) else [value])):
-        if not isinstance(each, torch.Tensor):
-            if not isinstance(each, (*_SYMBOLS, int, float)):
-                raise Unimplemented("an operand is neither a tensor nor a number")
-        elif each.layout is not torch.strided or each.is_nested or each.is_neg():
-            raise Unimplemented("a tensor is sparse, nested or lazily negated")
-        elif each.dtype not in (_TYPES if each is value and name not in VIEWS else readable):
-            raise Unimplemented(f"a tensor is of {each.dtype}")
-        elif each.device != device and (each.ndim or each.device.type != "cpu" or name not in POINTWISE):
-            raise Unimplemented("it moves data between devices")
-    arguments = *node.args, *node.kwargs.values()
-    if node.kwargs.get("pin_memory") or any(isinstance(x, complex) for x in arguments):
-        raise Unimplemented("it asks for pinned memory, or has a complex number")
-    if name not in VIEWS and name != "copy_" and order_of(value) is None and not _is_only_a_patch(node):
-        raise Unimplemented("its result has gaps")
-
-
-def reason_against(node: fx.Node) -> str | None:
-    """Why a node stays with PyTorch, or None if it can be translated. That is found by trying it."""
-    name = name_of(node.target) if node.op == "call_function" else None
-    if name is None or not isinstance(example(node), torch.Tensor | list | tuple):
-        return "it has no translation"
-    try:
-        if name == "getitem":
-            source = node.args[0]
-            return reason_against(source) if name_of(source.target) in VIEWS else "it has no translation"
-        _check_values(node, name)
-        script = Script([node])
-        (found,) = translated(script.steps, AtenBuilder(script.specs()))
-        for size in script.sizes:
-            if not torch.fx.experimental.symbolic_shapes.statically_known_true(example(size) >= 0):
-                raise Unimplemented("a size may be negative")
-        if isinstance(found, AtenValue) and found.shape != tuple(map(hint, example(node).shape)):
-            raise Unimplemented("its shape is a special case")
-        if name not in VIEWS and node.target.namespace == "aten":
-            args, kwargs = fx.node.map_arg((node.args, node.kwargs), example)
-            eager_results(node.target, by_name(node.target, args, kwargs))
-    except Error as error:
-        return str(error)
-    return None

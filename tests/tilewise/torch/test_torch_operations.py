@@ -11,7 +11,7 @@ need("expecttest")
 from functorch.compile import aot_function  # noqa: E402
 from torch.utils import _pytree as pytree  # noqa: E402
 
-from tilewise.torch import compiler, grouping, translation  # noqa: E402
+from tilewise.torch import compiler, grouping, rules  # noqa: E402
 from tilewise.torch.decompositions import decompositions  # noqa: E402
 
 SAMPLES = 3  # of each operation and type
@@ -77,7 +77,7 @@ def compare(function, tensors):
         wanted, ends = ([x for x in each if x.requires_grad] for each in (tensors, found))
         return found, ends and torch.autograd.grad([x.sin().sum() for x in ends], wanted, allow_unused=True)
 
-    fast = aot_function(function, compiler.compile_graph, decompositions=decompositions())
+    fast = aot_function(function, compiler.compile_aten_graph, decompositions=decompositions())
     torch.testing.assert_close(results(fast), results(function), equal_nan=True)
 
 
@@ -118,4 +118,4 @@ def test_operations_without_samples(name, device, translated):
 def test_every_rule_is_sampled():
     spelled = {name.rpartition(".")[2] for name in (*ON_FLOATS, *ON_INTEGERS)} | OTHERS.keys()
     through_others = "_to_copy copy_ detach gelu_backward getitem index.Tensor prims.fma".split()
-    assert {n for n in translation.RULES if not {n, n.partition(".")[0]} & spelled} <= set(through_others)
+    assert {n for n in rules.RULES if not {n, n.partition(".")[0]} & spelled} <= set(through_others)

@@ -1,8 +1,8 @@
-"""The graph that ATen operations are translated into, and PyTorch's rules for the types of their operands."""
+"""The builder with which rules add ATen operations to a dataflow, with PyTorch's type promotion."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ..memory.dtypes import F32, F64, DataType
@@ -13,33 +13,39 @@ from ..primitives.scalar.functions.catalogue import BINARY, UNARY
 
 
 class AtenValue(GraphValue):
-    """A tensor, or a number that comes at run time."""
+    """A value of the graph: a tensor, or a number that comes at run time."""
 
     @property
     def dtype(self) -> DataType:
         return self.info.compute_type
 
 
-AtenOperand = AtenValue | float
+AtenOperand = AtenValue | float  # a value, or a constant
+AtenRule = Callable[..., Any]  # see `rules.py`
 
 
 class AtenTypes(NamedTuple):
-    """The types that PyTorch has found for one operation."""
+    """The types of one operation, as PyTorch has inferred them."""
 
     result: DataType
-    common: DataType  # that its operands are promoted to
-    narrow: bool = False  # it is arithmetic on 16-bit floats, though those two may be f32
+    common: DataType  # the type that its operands are promoted to
+    is_16_bit: bool = False  # whether it is arithmetic on 16-bit floats, though both types above may be f32
 
 
 def widened(dtype: DataType) -> DataType:
-    """Return the type that PyTorch computes in."""
+    """Return the type in which PyTorch computes with `dtype`, which is f32 for the narrower floats."""
     return F32 if dtype.is_float and dtype is not F64 else dtype
+
+
+def is_narrow_float(dtype: DataType) -> bool:
+    return widened(dtype) is not dtype
 
 
 class AtenBuilder(GraphBuilder[AtenValue]):
     """A builder whose methods promote their operands as PyTorch does, and then call `ops`.
 
-    Its inputs are `specs` and then `constants`, which grows by any other number that is used.
+    The inputs of its graph are `specs`, and then the constant numbers. `self.constants` lists those: first
+    the ones that are given, and then any other that a rule uses.
     """
 
     value_class = AtenValue
@@ -54,6 +60,7 @@ class AtenBuilder(GraphBuilder[AtenValue]):
             self.value_of(number)
 
     def input_at(self, place: int) -> AtenValue:
+        """Return one of the inputs, which are the first nodes of the graph."""
         return AtenValue(self, place)
 
     def _add_constant(self, number: float) -> AtenValue:
@@ -64,37 +71,45 @@ class AtenBuilder(GraphBuilder[AtenValue]):
         return ops.cast(self.value_of(operand), dtype)
 
     def promoted(self, operand: AtenOperand, dtype: DataType) -> AtenValue:
-        """Return an operand of arithmetic. A number keeps the precision that it is computed in."""
-        x = self.value_of(operand)
-        if not dtype.is_float or x.ndim or (x.dtype is dtype and not x.info.is_scalar):
-            return ops.cast(x, dtype)
-        return x if x.info.is_scalar else ops.cast(x, widened(dtype))
+        """Return an operand of arithmetic in `dtype`.
+
+        A number, or a tensor of rank 0 and another type, is not rounded to a 16-bit `dtype`. As in PyTorch,
+        it keeps the precision that the arithmetic is done in.
+        """
+        value = self.value_of(operand)
+        if not dtype.is_float or value.ndim:
+            return ops.cast(value, dtype)
+        if value.info.is_scalar:
+            return value
+        return ops.cast(value, dtype if value.dtype is dtype else widened(dtype))
 
     def apply(self, name: str, *operands: AtenOperand, dtype: DataType | None = None) -> AtenValue:
         """Apply a function of the catalogue, in the operation's common type or else in `dtype`."""
         dtype = dtype or self.types.common
-        row = (UNARY if len(operands) == 1 else BINARY)[name]
-        convert = self.cast if row.gives or row.own_type else self.promoted
-        values, wanted = [convert(x, dtype) for x in operands], ResultOptions(row.gives or dtype)
+        function = (UNARY if len(operands) == 1 else BINARY)[name]
+        convert = self.cast if function.gives or function.own_type else self.promoted
+        values = [convert(operand, dtype) for operand in operands]
+        wanted = ResultOptions(function.gives or dtype)
         if len(values) == 1:
             return ops.unary(name, values[0], wanted=wanted)
         return ops.binary(name, *values, overflow=overflow_of(dtype), wanted=wanted)
 
-    def wide(self, name: str, *operands: AtenOperand) -> AtenValue:
-        """Apply a function as a step within an operation, which is not rounded to 16 bits."""
+    def apply_wide(self, name: str, *operands: AtenOperand) -> AtenValue:
+        """Apply a function as an intermediate step, whose result is not rounded to 16 bits."""
         return self.apply(name, *operands, dtype=widened(self.types.common))
 
     def select(
         self, condition: AtenValue, a: AtenOperand, b: AtenOperand, dtype: DataType | None = None
     ) -> AtenValue:
+        """Return `a` where a condition holds and `b` elsewhere, in the result's type or else in `dtype`."""
         dtype = dtype or self.types.result
         return ops.select(condition, self.cast(a, dtype), self.cast(b, dtype), wanted=ResultOptions(dtype))
 
-    def spread(self, operand: AtenOperand, shape: Sequence[Any]) -> AtenValue:
-        """Return an operand in the operation's type, and broadcast to a shape."""
+    def broadcast(self, operand: AtenOperand, shape: Sequence[Any]) -> AtenValue:
+        """Return an operand in the result's type, broadcast to a shape."""
         return ops.broadcast_to(self.cast(operand, self.types.result), shape)
 
 
 def overflow_of(dtype: DataType) -> str:
-    """Return the option with which arithmetic in a type is PyTorch's, whose integers wrap."""
+    """Return the `overflow=` option that makes arithmetic in a type match PyTorch, whose integers wrap."""
     return "saturate" if dtype.is_float else "wrap"

@@ -1,0 +1,37 @@
+"""The table of all rules.
+
+A **rule** translates one ATen operation. It takes an `AtenBuilder` and then the operation's own arguments,
+in which each tensor is an `AtenValue`, and returns the result. It raises `Unimplemented` for a case that must
+stay with PyTorch. ATen passes some arguments by keyword, so a rule's parameters for those have ATen's names.
+"""
+
+from __future__ import annotations
+
+import operator
+
+import torch
+
+from ..memory.adapters import torch_internals
+from .arithmetic import POINTWISE, REDUCTIONS
+from .movement import CONSTANTS, COPIES, VIEWS
+
+RULES = POINTWISE | REDUCTIONS | VIEWS | CONSTANTS | COPIES
+
+
+def rule_name(target: object) -> str | None:
+    """Return the key in `RULES` for the target of an FX node, or None if it has no rule.
+
+    A key names all the overloads of an operation, as "add" and "prims.fma" do, or one, as "max.default" does.
+    Of the operations that write to an argument, only `copy_` has a rule.
+    """
+    if target is operator.getitem:
+        return "getitem"
+    if not isinstance(target, torch_internals.OpOverload):
+        return None
+    if torch_internals.schema_of(target).is_mutable and target is not torch.ops.aten.copy_.default:
+        return None
+    overload = str(target).removeprefix("aten.")
+    if overload in RULES:
+        return overload
+    operation, _, _ = overload.rpartition(".")
+    return operation if operation in RULES else None
