@@ -1,4 +1,4 @@
-"""Which of a checkpoint's tensors engines can load quantised.
+"""Finds which of a checkpoint's tensors an inference engine can load in quantised form.
 
 A file does not tell an embedding from a linear layer, so this builds the model, without its weights.
 A **key** is a tensor's name in a file, which may differ from its layer's name in Transformers.
@@ -23,8 +23,8 @@ _BLOCK = re.compile(r"\.(\d+)\.")
 
 def block_number(name: str) -> str | None:
     """Return the number of the block that holds a layer, such as "3" for model.layers.3.mlp.up_proj."""
-    found = _BLOCK.search(name)
-    return found[1] if found else None
+    match = _BLOCK.search(name)
+    return match[1] if match else None
 
 
 def _refuse_replaced_modules(model: torch.nn.Module) -> None:
@@ -39,18 +39,20 @@ def _refuse_replaced_modules(model: torch.nn.Module) -> None:
 
 
 class Architecture:
-    """The layers of the model in a folder, as Transformers builds and saves them."""
+    """An architecture knows the layers of the model in a folder, as Transformers builds and saves them."""
 
     def __init__(self, folder: Path) -> None:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        if (kind := getattr(transformers, (config.architectures or ["unnamed"])[0], None)) is None:
+        model_class = getattr(transformers, config.architectures[0], None) if config.architectures else None
+        if model_class is None:
             raise ValueError(f"Transformers has none of its architectures, {config.architectures}")
         with torch.device("meta"):
-            self._model = model = kind(config)
+            self._model = model = model_class(config)
         _refuse_replaced_modules(model)
         current = dict(model.named_parameters())
         self._saved = revert_weight_conversion(model, current)
         self._weights = [*current.items(), *self._saved.items()]
+        # A weight that several layers use, as tied embeddings are, is left as it is.
         uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
         modules = dict(model.named_modules())
 
@@ -80,9 +82,9 @@ class Architecture:
     def _by_key(self, weights: dict[str, torch.Tensor]) -> dict[str, str]:
         """Map every key that one of these weights may have in a file to its name in `weights`."""
         names = {id(weight): name for name, weight in weights.items()}
-        found = {key: names[id(weight)] for key, weight in self._weights if id(weight) in names}
+        by_key = {key: names[id(weight)] for key, weight in self._weights if id(weight) in names}
         prefix = f"{self._model.base_model_prefix}."
-        return {key.removeprefix(prefix): name for key, name in found.items()} | found
+        return {key.removeprefix(prefix): name for key, name in by_key.items()} | by_key
 
     def loads_packed(self, keys: Iterable[str]) -> bool:
         """Tell whether Transformers can load the model with these weights packed.
@@ -100,13 +102,13 @@ class Architecture:
 
     def unstacked(self, key: str, shape: list[int]) -> dict[str, range] | None:
         """Return the rows of each expert's matrix in a stacked tensor, or None if they have no keys."""
-        rows = torch.arange(shape[0] * shape[1]).view(*shape[:2], 1)
-        found = revert_weight_conversion(self._model, {key: rows})
-        if not all(
-            name in self.experts and self._saved[name].shape == (len(each), shape[2])
-            for name, each in found.items()
-        ):
-            return None
-        ranges = {name: range(int(each[0]), int(each[0]) + len(each)) for name, each in found.items()}
-        in_order = all(each.ravel().tolist() == [*ranges[name]] for name, each in found.items())
-        return ranges if in_order else None
+        # Let Transformers split a tensor of row numbers, and see where each number goes.
+        row_numbers = torch.arange(shape[0] * shape[1]).view(*shape[:2], 1)
+        ranges = {}
+        for name, rows in revert_weight_conversion(self._model, {key: row_numbers}).items():
+            if name not in self.experts or self._saved[name].shape != (len(rows), shape[2]):
+                return None
+            ranges[name] = range(int(rows[0]), int(rows[0]) + len(rows))
+            if rows.ravel().tolist() != list(ranges[name]):
+                return None
+        return ranges

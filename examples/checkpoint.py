@@ -17,13 +17,13 @@ from pathlib import Path
 
 import single_file
 from compressed_format import SCHEMES
-from model_files import CONFIG, UNWANTED, WHOLE, read_config
+from model_files import CONFIG, UNSHARDED, UNWANTED, read_config
 from targets import staging
 
 import tilewise as tw
 
 
-def on_the_hub(source: str) -> tuple[str, str]:
+def split_hub_name(source: str) -> tuple[str, str]:
     """Split hf:OWNER/NAME/FILE into the repository and the file, which may be empty."""
     words = source.removeprefix("hf:").rstrip("/").split("/")
     return "/".join(words[:2]), "/".join(words[2:])
@@ -34,7 +34,7 @@ def is_model(source: str, action: str) -> bool:
     if source.startswith("hf:"):
         from huggingface_hub import snapshot_download
 
-        repository, file = on_the_hub(source)
+        repository, file = split_hub_name(source)
         if file or action == "restore":
             return False
         return "model_type" in read_config(Path(snapshot_download(repository, allow_patterns=[CONFIG])))
@@ -49,16 +49,16 @@ def is_model(source: str, action: str) -> bool:
     return True
 
 
-def fetched(source: str, whole_model: bool) -> Path:
+def local_path(source: str, whole_model: bool) -> Path:
     """Return the source's path on this machine, after downloading it if it is on Hugging Face."""
     if not source.startswith("hf:"):
         return Path(source)
     from huggingface_hub import hf_hub_download, snapshot_download
 
-    repository, file = on_the_hub(source)
+    repository, file = split_hub_name(source)
     if whole_model:
         return Path(snapshot_download(repository, ignore_patterns=[".*", *UNWANTED]))
-    return Path(hf_hub_download(repository, file or WHOLE))
+    return Path(hf_hub_download(repository, file or UNSHARDED))
 
 
 def unwind_on_signals() -> None:
@@ -74,7 +74,7 @@ def unwind_on_signals() -> None:
             signal.signal(number, stop)
 
 
-def arguments() -> argparse.Namespace:
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -93,9 +93,10 @@ def arguments() -> argparse.Namespace:
 
 
 def convert(args: argparse.Namespace) -> None:
+    """Check the target, download the source if need be, and write the result."""
     whole_model = is_model(args.source, args.action)
     with staging(args.target, is_folder=whole_model) as target:
-        source = fetched(args.source, whole_model)
+        source = local_path(args.source, whole_model)
         if whole_model:
             import model_folder  # It needs Transformers, which single files do without.
 
@@ -107,7 +108,7 @@ def convert(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    args = arguments()
+    args = parse_arguments()
     unwind_on_signals()
     try:
         convert(args)

@@ -32,7 +32,7 @@ def shape_of(source):
 
 
 def quantise_block(source, target, start, stop):
-    """Runs on a worker. Gives the rows' scales, and the worst error in units of its row's scale."""
+    """Quantise some rows, on a worker. Return their scales, and the worst error in units of a scale."""
     if source:
         block = np.load(source, mmap_mode="r")[start:stop]
     else:
@@ -42,7 +42,7 @@ def quantise_block(source, target, start, stop):
         raise ValueError(f"row {start + np.isfinite(scales).argmin()} holds an infinity or a NaN")
     scales[scales == 0] = 1
     values = tw.quantize(block, scales, axis=0, layout="ab")
-    # Not through a memory map: on a network file system, two machines would each write back a shared page.
+    # A memory map would not do: on a network file system, two machines would each write back a shared page.
     offset = np.load(target, mmap_mode="r").offset
     with open(target, "r+b") as file:
         file.seek(offset + start * block.shape[1])
@@ -51,15 +51,16 @@ def quantise_block(source, target, start, stop):
 
 
 def quantise(client, source, shape, folder):
+    """Give each block of rows to a worker, and put the results in place once all have finished."""
     rows, columns = shape
-    step = max(BLOCK_BYTES // (4 * columns), 1)
+    block_rows = max(BLOCK_BYTES // (4 * columns), 1)
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as partial:
         target = Path(partial, "values.npy")
         np.lib.format.open_memmap(target, "w+", np.int8, shape)
         tasks = [
-            client.submit(quantise_block, source, target, start, min(start + step, rows))
-            for start in range(0, rows, step)
+            client.submit(quantise_block, source, target, start, min(start + block_rows, rows))
+            for start in range(0, rows, block_rows)
         ]
         scales, errors = zip(*client.gather(tasks), strict=True)
         np.save(folder / "scales.npy", np.concatenate(scales))

@@ -1,4 +1,4 @@
-"""The compressed-tensors format: its schemes, its part of config.json, and the tensors for one weight."""
+"""Describes the compressed-tensors format: its schemes, its entry in config.json, and a weight's tensors."""
 
 from typing import Any, NamedTuple
 
@@ -7,13 +7,24 @@ import numpy as np
 import tilewise as tw
 
 Block = tuple[int, int]  # the rows and columns that share a scale; -1 is a whole row
+FP8_MAX, FP4_MAX = 448, 6
 
 
 class Scheme(NamedTuple):
-    format: str
-    codes: str  # Tilewise's type
-    scales: str | None = None  # their type in the file, if not the weight's
-    group: int | None = None  # if the format fixes it
+    """A scheme is one way to store a weight, as codes and scales."""
+
+    format: str  # its name in config.json
+    codes: str  # the codes' type, as Tilewise names it
+    scales: str | None = None  # the scales' type in the file, if it is not the weight's
+    group: int | None = None  # how many values share a scale, if the format fixes that
+
+    @property
+    def bits(self) -> int:
+        return 8 if self.codes in ("s8", "f8_e4m3") else 4
+
+    @property
+    def is_integer(self) -> bool:
+        return self.codes in ("s8", "s4")
 
 
 SCHEMES = {
@@ -29,8 +40,8 @@ def settings(name: str, block: Block, ignored: list[str]) -> dict[str, Any]:
     """Return the quantization_config of config.json."""
     scheme = SCHEMES[name]
     weights = {
-        "num_bits": 8 if "8" in name else 4,
-        "type": "int" if "int" in name else "float",
+        "num_bits": scheme.bits,
+        "type": "int" if scheme.is_integer else "float",
         "symmetric": True,
     }
     if block[1] < 0:
@@ -50,50 +61,67 @@ def settings(name: str, block: Block, ignored: list[str]) -> dict[str, Any]:
     }
 
 
-def parts(name: str, block: Block, dtype: str, shape: list[int]) -> dict[str, tuple[str, list[int]]]:
+def _ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def tensor_types(name: str, block: Block, dtype: str, shape: list[int]) -> dict[str, tuple[str, list[int]]]:
     """Return the type and shape of each tensor that stands for a weight, by the suffix of its key."""
-    scheme, (rows, columns) = SCHEMES[name], shape
-    grid = [-(-rows // block[0]), -(-columns // block[1]) if block[1] > 0 else 1]
-    found = {"_scale": (scheme.scales or dtype, grid)}
+    scheme = SCHEMES[name]
+    rows, columns = shape
+    grid = [_ceil_div(rows, block[0]), _ceil_div(columns, block[1]) if block[1] > 0 else 1]
+    tensors = {"_scale": (scheme.scales or dtype, grid)}
     if name == "fp8":
-        return found | {"": ("F8_E4M3", shape)}
-    if "int" in name:
-        return found | {"_packed": ("I32", [rows, -(-columns * int(name[-1]) // 32)]), "_shape": ("I64", [2])}
-    found["_packed"] = "U8", [rows, columns // 2]
-    return found | ({"_global_scale": ("F32", [1])} if name == "nvfp4" else {})
+        tensors[""] = "F8_E4M3", shape
+    elif scheme.is_integer:
+        tensors["_packed"] = "I32", [rows, _ceil_div(columns * scheme.bits, 32)]
+        tensors["_shape"] = "I64", [2]
+    else:
+        tensors["_packed"] = "U8", [rows, columns // 2]
+    if name == "nvfp4":
+        tensors["_global_scale"] = "F32", [1]
+    return tensors
 
 
 @tw.fuse
-def _nvfp4(weight, lift):
-    return tw.quantize_dynamic(weight * lift, block=(16,), dtype="f4_e2m1", scale_dtype="f8_e4m3")[:2]
+def _nvfp4(weight, global_scale):
+    return tw.quantize_dynamic(weight * global_scale, block=(16,), dtype="f4_e2m1", scale_dtype="f8_e4m3")[:2]
+
+
+def _packed_integers(codes: np.ndarray | tw.Memory, bits: int) -> np.ndarray:
+    """Return signed codes as the format stores them: offset to be unsigned, in rows of whole 32-bit words."""
+    rows, columns = codes.shape
+    words = np.zeros((rows, _ceil_div(columns * bits, 32)), np.int32)
+    desc = tw.MemoryDesc(codes.shape, f"u{bits}", strides=(words.shape[1] * 32 // bits, 1))
+    tw.binary("add", codes, 1 << (bits - 1), out=tw.engine().create_memory(desc, words))
+    return words
 
 
 def quantised(
     name: str, block: Block, weight: np.ndarray, peak: float | None
 ) -> tuple[dict[str, np.ndarray], np.ndarray]:
-    """Return the tensors of `parts`, and the values that they stand for.
+    """Return the tensors that `tensor_types` describes, and the values that they stand for.
 
     For nvfp4, `peak` is the largest magnitude among the weights that share this one's global scale.
     """
-    if name == "nvfp4":  # one factor lifts the blocks' scales into the range of fp8
-        lift = np.float32([min(448 * 6 / peak, 2.0**100) if peak else 1])
-        codes, scales = _nvfp4(weight, lift)
-        values = tw.dequantize(codes, tw.binary("div", scales, lift, dtype="f32"), block=block).numpy()
-        return {"_packed": codes.as_bytes().numpy(), "_scale": scales, "_global_scale": lift}, values
-    # Readers multiply in the weight's type. A scale that was rounded up to it never clips.
-    options = (
-        {"scale_dtype": "e8m0"} if name == "mxfp4" else {"scale_dtype": weight.dtype, "scale_rounding": "up"}
-    )
-    codes, scales, _ = tw.quantize_dynamic(
-        weight, block=block, dtype=SCHEMES[name].codes, layout="ab", **options
-    )
+    scheme = SCHEMES[name]
+    if name == "nvfp4":  # One factor lifts the blocks' scales into the range of fp8.
+        global_scale = np.float32([min(FP8_MAX * FP4_MAX / peak, 2.0**100) if peak else 1])
+        codes, scales = _nvfp4(weight, global_scale)
+        values = tw.dequantize(
+            codes, tw.binary("div", scales, global_scale, dtype="f32"), block=block
+        ).numpy()
+        return {"_packed": codes.as_bytes().numpy(), "_scale": scales, "_global_scale": global_scale}, values
+
+    if name == "mxfp4":
+        options = {"scale_dtype": "e8m0"}
+    else:  # Readers multiply in the weight's type. A scale that was rounded up to it never clips.
+        options = {"scale_dtype": weight.dtype, "scale_rounding": "up"}
+    codes, scales, _ = tw.quantize_dynamic(weight, block=block, dtype=scheme.codes, layout="ab", **options)
     values = np.asarray(tw.dequantize(codes, scales, block=block))
-    if "int" not in name:
-        stored = {"": codes} if name == "fp8" else {"_packed": codes.as_bytes().numpy()}
-        return {"_scale": scales} | stored, values
-    # Each row is whole 32-bit words of unsigned codes.
-    (rows, columns), bits = weight.shape, int(name[-1])
-    words = np.zeros((rows, -(-columns * bits // 32)), np.int32)
-    desc = tw.MemoryDesc(weight.shape, f"u{bits}", strides=(words.shape[1] * 32 // bits, 1))
-    tw.binary("add", codes, 1 << bits - 1, out=tw.engine().create_memory(desc, words))
+    if name == "fp8":
+        return {"_scale": scales, "": codes}, values
+    if name == "mxfp4":
+        return {"_scale": scales, "_packed": codes.as_bytes().numpy()}, values
+    words = _packed_integers(codes, scheme.bits)
     return {"_packed": words, "_scale": scales, "_shape": np.int64(weight.shape)}, values

@@ -1,4 +1,4 @@
-"""A blur written in OpenCL C, on images, between two built-in primitives: normalise, blur, quantise."""
+"""Run a blur that is written in OpenCL C, on images, between a built-in dequantise and quantise."""
 
 import numpy as np
 from skimage import data
@@ -17,6 +17,7 @@ kernel void blur(read_only image2d_t src, write_only image2d_t dst, int slices) 
 
 
 def run_blur(src: tw.Memory, dst: tw.Memory, stream: object) -> None:
+    """Copy `src` to an OpenCL image, blur that into another, and copy the result to `dst`."""
     runtime = src.engine.runtime
     runtime.load_source("filters", SOURCE)
     before, after = (runtime.create_tensor_image(src.shape, "f32") for _ in range(2))

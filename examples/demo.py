@@ -15,14 +15,14 @@ SIDE, PATCH = 1024, 4
 
 
 def patches(batch):
-    """Each 4x4 patch as 48 channels in [-1, 1], as the stem of a vision network takes them: NCHW, f32."""
+    """Return each 4x4 patch as 48 channels in [-1, 1], in f32 NCHW, as a vision network's stem takes them."""
     count, rows = len(batch), SIDE // PATCH
     split = batch.reshape(count, rows, PATCH, rows, PATCH, 3).transpose(0, 5, 2, 4, 1, 3)
     return tw.dequantize(split, 1 / 127.5, 127.5, layout="abcdef").reshape(count, -1, rows, rows)
 
 
-def stored(memory):
-    """An nChw16c memory as the five-dimensional array that NumPy needs for it."""
+def as_numpy(memory):
+    """Return an nChw16c memory as the five-dimensional array that NumPy needs for it."""
     n, c, h, w = memory.shape
     return np.frombuffer(memory.tobytes(), bfloat16).reshape(n, c // 16, h, w, 16)
 
@@ -46,23 +46,24 @@ def numpy_concat(*parts):
 
 
 def step(label, op, inputs, in_numpy):
-    """Run, check and time one operation, and give its result."""
+    """Run, check and time one operation, and return its result."""
     engine = tw.engine("cpu")
     desc = engine.primitive_desc(op)
     dst = engine.create_memory(desc.dst_desc)
     run = desc.create().bind(*inputs, dst=dst)
     run()
 
-    arrays = [stored(x) if isinstance(x, tw.Memory) else x for x in inputs]
-    found, expected = stored(dst).astype(np.float32), in_numpy(*arrays).astype(np.float32)
-    if not np.allclose(found, expected, rtol=2**-7, atol=0):  # one step of bf16
-        sys.exit(f"{label} differs from NumPy by up to {np.abs(found - expected).max()}")
+    arrays = [as_numpy(x) if isinstance(x, tw.Memory) else x for x in inputs]
+    actual, expected = as_numpy(dst).astype(np.float32), in_numpy(*arrays).astype(np.float32)
+    if not np.allclose(actual, expected, rtol=2**-7, atol=0):  # one step of bf16
+        sys.exit(f"{label} differs from NumPy by up to {np.abs(actual - expected).max()}")
 
     report(label, desc.name, sum(md.nbytes for md in (*op.inputs, op.dst)), run, lambda: in_numpy(*arrays))
     return dst
 
 
 def report(label, implementation, nbytes, run, in_numpy):
+    """Time `run` against `in_numpy`, and print a row of the table."""
     ours = min(timeit.repeat(run, number=1, repeat=20))
     theirs = min(timeit.repeat(in_numpy, number=1, repeat=3))
     print(
@@ -75,7 +76,7 @@ def moments(x):
 
 
 def statistics(x):
-    """The same function runs in NumPy and, fused, in one pass."""
+    """Run one function in NumPy, and fused into one pass. Check and time the two."""
     fused = tw.fuse(moments)
     if not np.allclose(fused(x), moments(x.astype(np.float64)), rtol=1e-5, atol=1e-6):
         sys.exit("the channels' means and variances differ from NumPy's")
@@ -93,7 +94,7 @@ def denoise(image, edge=0.05, rate=0.2, tolerance=4e-4):
     for steps in range(1, 201):
         centre = u[1:-1, 1:-1]
         neighbours = u[2:, 1:-1], u[:-2, 1:-1], u[1:-1, 2:], u[1:-1, :-2]
-        change = rate * sum(flux(each - centre, edge) for each in neighbours)
+        change = rate * sum(flux(neighbour - centre, edge) for neighbour in neighbours)
         centre += change
         u[0], u[-1] = u[1], u[-2]
         u[:, 0], u[:, -1] = u[:, 1], u[:, -2]
@@ -103,18 +104,19 @@ def denoise(image, edge=0.05, rate=0.2, tolerance=4e-4):
 
 
 def timed(function, *args):
+    """Return a call's result, and the seconds that it took."""
     start = time.perf_counter()
     return function(*args), time.perf_counter() - start
 
 
 def solver(photograph):
-    """The same program runs in NumPy and, unchanged, under `tw.jit`."""
+    """Run one program in NumPy, and unchanged under `tw.jit`. Check and time the two."""
     noisy = photograph.mean(-1) / 255 + np.random.default_rng(0).normal(0, 0.03, photograph.shape[:2])
     compiled = tw.jit(denoise)
     compiled(noisy)
-    (found, _), ours = timed(compiled, noisy)
+    (actual, _), ours = timed(compiled, noisy)
     (expected, steps), theirs = timed(denoise, noisy)
-    if not np.allclose(found, expected):
+    if not np.allclose(actual, expected):
         sys.exit("the solver's result differs from NumPy's")
     print(
         f"\nA diffusion solver of {steps} steps takes {theirs:.2f} s in NumPy, and {ours:.2f} s under tw.jit."
@@ -126,11 +128,11 @@ def main():
     parser.add_argument("files", nargs="*", help="your own images (default: scikit-image's samples)")
     batch = load_batch(parser.parse_args().files, SIDE)
     x = patches(batch)
-    plain, blocked = tw.MemoryDesc(x.shape, "f32", "nchw"), tw.MemoryDesc(x.shape, "bf16", "nChw16c")
+    unblocked, blocked = tw.MemoryDesc(x.shape, "f32", "nchw"), tw.MemoryDesc(x.shape, "bf16", "nChw16c")
 
     print(f"Photographs as f32 nchw {x.shape}, {x.nbytes / 1e6:.0f} MB, on {tw.get_num_threads()} threads\n")
     print(f"{'step':<26}{'implementation':<16}{'ms':>8}{'GB/s':>8}{'vs NumPy':>11}")
-    packed = step("reorder to bf16 nChw16c", tw.Reorder(plain, blocked), [x], numpy_reorder)
+    packed = step("reorder to bf16 nChw16c", tw.Reorder(unblocked, blocked), [x], numpy_reorder)
     active = step("swish", tw.Eltwise("swish", blocked), [packed], numpy_swish)
     mixed = step("sum", tw.Sum([blocked] * 2, [0.25, 0.75]), [packed, active], numpy_sum)
     step("concat", tw.Concat([blocked] * 2, axis=1), [packed, mixed], numpy_concat)

@@ -1,6 +1,6 @@
 """Quantised formats that other tools define, each as a fused function. docs/formats.md describes them.
 
-A writer rounds to the nearest, and gives the same bytes as the format's own tools. Half bytes come as u8.
+A writer rounds to the nearest, and gives the same bytes as the format's own tools. A u8 holds two halves.
 """
 
 import numpy as np
@@ -9,11 +9,12 @@ import tilewise as tw
 
 
 def _inverse(scale):
+    """Return 1 / scale, or 0 for a block that is all zeros."""
     return np.where(scale == 0, 0.0, 1 / scale)
 
 
 def _round_away(x):
-    """Adding a whole half would carry the float just below it up."""
+    """Round halves away from zero. Adding exactly 0.5 would also round up the float just below a half."""
     return np.trunc(x + np.copysign(0.49999997, x))
 
 
@@ -35,10 +36,10 @@ def read_mx(codes, scales, element="f8_e4m3"):
 
 @tw.fuse
 def write_nvfp4(x, global_scale):
-    """That scale is usually the tensor's absmax over 448 * 6."""
+    """Return NVFP4 codes and block scales. `global_scale` is usually the tensor's absmax / (448 * 6)."""
     scales = (tw.reduce("absmax", x, block=(16,)) / 6 / global_scale).clip(2**-6, 448).astype("f8_e4m3")
     factors = 1 / global_scale / scales
-    codes = tw.dequantize(x, factors, block=(16,), dtype="f4_e2m1")  # which multiplies each block by its own
+    codes = tw.dequantize(x, factors, block=(16,), dtype="f4_e2m1")  # It multiplies a block by its factor.
     return codes.view("u8"), scales.view("u8")
 
 
@@ -49,7 +50,7 @@ def read_nvfp4(codes, scales, global_scale):
 
 @tw.fuse
 def swizzle(scales):
-    """Block scales as Blackwell's tensor cores take them: a grid of tiles, each 128x4 scales in 512 bytes."""
+    """Arrange block scales for Blackwell's tensor cores: a grid of tiles, each 128x4 scales in 512 bytes."""
     rows, columns = scales.shape
     padded = np.pad(scales, ((0, -rows % 128), (0, -columns % 4)))
     grid = len(padded) // 128, padded.shape[1] // 4
@@ -58,13 +59,13 @@ def swizzle(scales):
 
 @tw.fuse
 def unswizzle(tiles):
-    """The matrix, with its padding."""
+    """Undo `swizzle`. The matrix that is returned keeps its padding."""
     return tiles.reshape(len(tiles), -1, 32, 4, 4).transpose(0, 3, 2, 1, 4).reshape(128 * len(tiles), -1)
 
 
 @tw.fuse
 def write_gpt_oss(experts):
-    """[E, N, K] to blocks [E, N, K/32, 16] and scales [E, N, K/32]."""
+    """Turn experts [E, N, K] into blocks [E, N, K/32, 16] and scales [E, N, K/32]."""
     blocks, scales = write_mx(experts.reshape(*experts.shape[:2], -1, 32), "f4_e2m1")
     return blocks, scales[..., 0]
 
@@ -86,6 +87,7 @@ def _blocks(x, size):
 
 @tw.fuse
 def write_q8_0(x):
+    """Store each 32 values in 34 bytes: an f16 scale, which GGUF calls `d`, and then an s8 code for each."""
     x = _blocks(x, 32)
     d = tw.reduce("absmax", x, 1, keepdims=True) / 127
     codes = _round_away(x * _inverse(d)).astype("s8")
@@ -100,6 +102,7 @@ def read_q8_0(blocks):
 
 @tw.fuse
 def write_q4_0(x):
+    """Store each 32 values in 18 bytes: an f16 scale, and then codes `n` and `n + 16` in byte `n`."""
     x = _blocks(x, 32)
     d = np.take_along_axis(x, abs(x).argmax(1, keepdims=True), 1).astype("f32") / -8
     codes = np.minimum(np.trunc(x * _inverse(d) + 8.5), 15)
@@ -107,8 +110,8 @@ def write_q4_0(x):
 
 
 def _halves(packed):
-    """The low halves of the last axis's bytes, and then their high halves, on a new axis before it."""
-    return packed[..., None, :] >> np.uint8([[0], [4]]) & 15
+    """Return the low halves of the last axis's bytes, and then their high halves, on a new axis before it."""
+    return (packed[..., None, :] >> np.uint8([[0], [4]])) & 15
 
 
 @tw.fuse
@@ -119,11 +122,13 @@ def read_q4_0(blocks):
 
 @tw.fuse
 def read_q4_k(blocks):
+    """Read 256 values from each 144 bytes: two f16 factors, 8 scales and 8 minima of 6 bits, and codes."""
     blocks = _blocks(blocks, 144)
     d, dmin = (blocks[:, at : at + 2].view("f16").astype("f32") for at in (0, 2))
+    # Four scales are the low 6 bits of a. Four more join a's high bits to halves of c. Minima use b likewise.
     a, b, c = (blocks[:, at : at + 4] for at in (4, 8, 12))
-    scales = d * np.concatenate([a & 63, c & 15 | a >> 6 << 4], 1)
-    minima = dmin * np.concatenate([b & 63, c >> 4 | b >> 6 << 4], 1)
+    scales = d * np.concatenate([a & 63, (c & 15) | (a >> 6 << 4)], 1)
+    minima = dmin * np.concatenate([b & 63, (c >> 4) | (b >> 6 << 4)], 1)
     codes = _halves(blocks[:, 16:].reshape(-1, 4, 32)).reshape(-1, 8, 32)
     return (tw.dequantize(codes, scales[..., None], block=(32,)) - minima[..., None]).ravel()
 
@@ -138,13 +143,15 @@ def _asymmetric(groups):
 
 @tw.fuse
 def write_gptq(groups):
-    """The format stores each zero point less one, so it cannot hold 0.
+    """Return GPTQ's qweight, qzeros and scales.
 
-    A group that would have 0 gets 1 instead, and a scale that fits its largest value in the 14 steps left.
+    The format stores each zero point less one, so it cannot hold 0. A group that would have 0 gets 1 instead,
+    and a scale that fits its largest value in the 14 steps left.
     """
     _, scales, zeros = _asymmetric(groups)
     wider = (groups.max(1, keepdims=True).astype("f32") / 14).clip(2**-24, 65504)
-    scales, zeros = np.where(zeros == 0, wider, scales).astype("f16"), np.maximum(zeros, 1).astype("u8")
+    scales = np.where(zeros == 0, wider, scales).astype("f16")
+    zeros = np.maximum(zeros, 1).astype("u8")
     codes = tw.quantize(groups, scales, zeros, block=(-1, 1), dtype="u4")
     words = codes.reshape(-1, 8, groups.shape[2]).mT.view("s32")[..., 0]
     return words, (zeros[:, 0] - 1).astype("u4").view("s32"), scales[:, 0]
@@ -152,12 +159,16 @@ def write_gptq(groups):
 
 @tw.fuse
 def read_gptq(qweight, qzeros, scales, g_idx):
-    codes = (qweight[:, None] >> np.arange(0, 32, 4, np.int32)[:, None] & 15).reshape(len(g_idx), -1)
-    return (codes - (qzeros.view("u4") + 1 & 15).astype("u8")[g_idx]) * scales[g_idx]
+    """Return the weight [K, N]. `g_idx` has the group of each of its rows."""
+    shifts = np.arange(0, 32, 4, np.int32)[:, None]
+    codes = ((qweight[:, None] >> shifts) & 15).reshape(len(g_idx), -1)
+    zeros = ((qzeros.view("u4") + 1) & 15).astype("u8")
+    return (codes - zeros[g_idx]) * scales[g_idx]
 
 
 @tw.fuse
 def write_awq(groups):
+    """Return AWQ's qweight, qzeros and scales. A word holds eight columns, as 0, 2, 4, 6, 1, 3, 5, 7."""
     codes, scales, zeros = _asymmetric(groups)
     matrices = codes.reshape(-1, groups.shape[2]), zeros[:, 0]
     words = (x.astype("u4").reshape(len(x), -1, 4, 2).mT.reshape(len(x), -1).view("s32") for x in matrices)
@@ -167,7 +178,7 @@ def write_awq(groups):
 @tw.fuse
 def read_awq(qweight, qzeros, scales):
     shifts = np.int32([0, 16, 4, 20, 8, 24, 12, 28])
-    codes, zeros = ((words[..., None] >> shifts & 15).reshape(len(words), -1) for words in (qweight, qzeros))
+    codes, zeros = (((x[..., None] >> shifts) & 15).reshape(len(x), -1) for x in (qweight, qzeros))
     return tw.dequantize(codes, scales, zeros.astype("u8"), block=(len(codes) // len(scales), 1), dtype="f16")
 
 
@@ -198,7 +209,7 @@ def read_nf4(packed, absmax):
 
 @tw.fuse
 def write_nbits(blocks):
-    """[K/block, block, N] to codes [N, K/block, block/2], scales [N, K/block] and packed zero points."""
+    """Turn [K/block, block, N] into codes [N, K/block, block/2], scales [N, K/block] and packed zeros."""
     low, high = np.minimum(blocks.min(1, keepdims=True), 0), np.maximum(blocks.max(1, keepdims=True), 0)
     scales = (high - low) / 15
     zeros = _round_away(np.where(scales == 0, 0.0, -low / scales)).clip(0, 15)

@@ -11,11 +11,11 @@ import torch.distributed as dist
 
 import tilewise as tw
 
-WORLD, STEPS, RATE = 2, 5, 0.1
+WORLD_SIZE, STEPS, RATE = 2, 5, 0.1
 
 
 def problem():
-    """The same model and batches in every process."""
+    """Return a model and batches, which are the same in every process."""
     torch.manual_seed(0)
     layers = torch.nn.Conv2d(3, 5, 3), torch.nn.Tanh(), torch.nn.Flatten(), torch.nn.Linear(180, 7)
     model = torch.nn.Sequential(*layers).to(memory_format=torch.channels_last)
@@ -30,19 +30,26 @@ def gradients(model, images, labels):
 
 @torch.no_grad()
 def descend(model, slopes):
+    """Take one step of gradient descent, in place."""
     for parameter, slope in zip(model.parameters(), slopes, strict=True):
         tw.sum([parameter, slope], [1.0, -RATE], out=parameter)
 
 
 def train(rank, folder):
     dist.init_process_group(
-        "gloo", (folder / "meeting").as_uri(), datetime.timedelta(minutes=2), world_size=WORLD, rank=rank
+        "gloo",
+        (folder / "rendezvous").as_uri(),
+        datetime.timedelta(minutes=2),
+        world_size=WORLD_SIZE,
+        rank=rank,
     )
     model, batches = problem()
     bucket = tw.Bucket([parameter.detach() for parameter in model.parameters()])
     for images, labels in batches:
         # One launch gathers and scales all gradients, whatever their layouts, and one message sums them.
-        bucket.pack(gradients(model, images[rank::WORLD], labels[rank::WORLD]), scale=1 / WORLD)
+        bucket.pack(
+            gradients(model, images[rank::WORLD_SIZE], labels[rank::WORLD_SIZE]), scale=1 / WORLD_SIZE
+        )
         dist.all_reduce(bucket.buffer)
         descend(model, bucket.views())
     torch.save(model.state_dict(), folder / f"{rank}.pt")
@@ -59,8 +66,8 @@ def main():
         name for _, name in socket.if_nameindex() if name.startswith("lo")
     )
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(train, (Path(folder),), nprocs=WORLD)
-        for rank in range(WORLD):
+        torch.multiprocessing.spawn(train, (Path(folder),), nprocs=WORLD_SIZE)
+        for rank in range(WORLD_SIZE):
             torch.testing.assert_close(torch.load(Path(folder, f"{rank}.pt")), model.state_dict())
             print(f"rank {rank}: after {STEPS} steps the weights agree with those of a single process")
 

@@ -41,9 +41,9 @@ def main():
     expected = answer("eager")
     model.forward = torch.compile(model.forward, backend="tilewise", dynamic=True)
     answer("compiling")
-    found = answer("compiled")
-    verdict = "the same as" if found == expected else "not the same as"
-    print(f"\n{found}\n\nThis is {verdict} eager PyTorch's answer.")
+    actual = answer("compiled")
+    verdict = "the same as" if actual == expected else "not the same as"
+    print(f"\n{actual}\n\nThis is {verdict} eager PyTorch's answer.")
 
 
 if __name__ == "__main__":

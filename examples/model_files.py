@@ -1,4 +1,4 @@
-"""The files in a Transformers model's folder: its config, its weights, and all that goes with them."""
+"""Reads and copies the files in a Transformers model's folder: its config, its weights and the rest."""
 
 import fnmatch
 import json
@@ -9,7 +9,7 @@ from typing import Any
 
 from safetensors_files import Tensors, read, refuse_lfs_pointer
 
-CONFIG, INDEX, WHOLE = "config.json", "model.safetensors.index.json", "model.safetensors"
+CONFIG, INDEX, UNSHARDED = "config.json", "model.safetensors.index.json", "model.safetensors"
 # These paths hold the same weights for other engines, or what only training needs.
 UNWANTED = (
     *("pytorch_model*", "tf_model*", "flax_model*", "consolidated*", "openvino_model*", "optimizer.pt"),
@@ -30,22 +30,23 @@ def _read_json(path: Path) -> Any:
 
 
 def read_config(folder: Path) -> dict[str, Any]:
-    """Return a folder's config.json, or nothing if it has none."""
+    """Return a folder's config.json, or an empty dictionary if it has none."""
     return _read_json(folder / CONFIG) if (folder / CONFIG).exists() else {}
 
 
 def read_shards(folder: Path) -> Shards:
-    """Map a model's weights into memory. Like Transformers, this prefers a whole file to an index."""
-    if (folder / WHOLE).exists():
-        return {WHOLE: read(folder / WHOLE)}
+    """Map a model's weights into memory. Like Transformers, this prefers a single file to an index."""
+    if (folder / UNSHARDED).exists():
+        return {UNSHARDED: read(folder / UNSHARDED)}
     if not (folder / INDEX).exists():
         if pickles := sorted(folder.glob("pytorch_model*.bin")):
             raise ValueError(
                 f"its weights are only in {pickles[0].name}, and this program reads only safetensors; "
                 "load the model in Transformers, and write it with save_pretrained"
             )
-        raise ValueError(f"it has neither {WHOLE} nor {INDEX}, and this program reads only safetensors")
-    if "weight_map" not in (index := _read_json(folder / INDEX)):
+        raise ValueError(f"it has neither {UNSHARDED} nor {INDEX}, and this program reads only safetensors")
+    index = _read_json(folder / INDEX)
+    if "weight_map" not in index:
         raise ValueError(f"{INDEX} has no weight_map")
     files = sorted(set(index["weight_map"].values()))
     if outside := [file for file in files if (folder / file).parent != folder]:

@@ -1,4 +1,4 @@
-"""Writes a Transformers model in the compressed-tensors format. Linear layers and experts change."""
+"""Writes a Transformers model in the compressed-tensors format. Only linear layers and experts change."""
 
 import json
 import sys
@@ -8,14 +8,24 @@ from pathlib import Path
 import numpy as np
 import vllm_limits
 from architecture import Architecture, block_number
-from compressed_format import SCHEMES, Block, parts, quantised, settings
-from model_files import CONFIG, INDEX, WHOLE, Shards, copy_other_files, read_config, read_shards
-from safetensors_files import FLOATS, Tensors, finite_peak, progress, report, size_of, wanted, writer
+from compressed_format import SCHEMES, Block, quantised, settings, tensor_types
+from model_files import CONFIG, INDEX, UNSHARDED, Shards, copy_other_files, read_config, read_shards
+from safetensors_files import (
+    FLOATS,
+    StoredTensor,
+    Tensors,
+    finite_peak,
+    progress,
+    quantisable,
+    report,
+    size_of,
+    writer,
+)
 
 Shapes = dict[str, list[int]]  # of the matrices to quantise, by their keys
 
 
-def _every_tensor(shards: Shards) -> Tensors:
+def _all_tensors(shards: Shards) -> Tensors:
     return {key: tensor for _, tensors in shards.values() for key, tensor in tensors.items()}
 
 
@@ -26,27 +36,27 @@ def _matrix(tensors: Tensors, key: str) -> np.ndarray:
 
 def _unstack(tensors: Tensors, names: list[str], model: Architecture) -> None:
     """Replace each tensor of stacked experts among `names` by one for each expert."""
-    for key in [key for key in names if key in tensors and len(tensors[key][1]) == 3 and "expert" in key]:
+    for key in [key for key in names if key in tensors and len(tensors[key].shape) == 3 and "expert" in key]:
         dtype, shape, raw = tensors.pop(key)
-        if not (experts := model.unstacked(key, shape)):
+        experts = model.unstacked(key, shape)
+        if not experts:
             raise ValueError(f"Transformers cannot load the experts in {key} quantised; pass --keep {key}")
         rows = raw.reshape(shape[0] * shape[1], -1)
-        tensors |= {
-            name: (dtype, [len(at), shape[2]], rows[at.start : at.stop].ravel())
-            for name, at in experts.items()
-        }
+        for name, span in experts.items():
+            tensors[name] = StoredTensor(dtype, [len(span), shape[2]], rows[span.start : span.stop].ravel())
 
 
-def _chosen(shards: Shards, keep: list[str], model: Architecture) -> Shapes:
+def _choose_matrices(shards: Shards, keep: list[str], model: Architecture) -> Shapes:
     """Return the matrices to quantise. Stacked experts among them are split, in `shards` too."""
-    every = _every_tensor(shards)
-    allowed = wanted(every, keep)
-    if kept := model.experts.intersection(every).difference(allowed):
+    all_tensors = _all_tensors(shards)
+    allowed = quantisable(all_tensors, keep)
+    if kept := model.experts.intersection(all_tensors).difference(allowed):
         raise ValueError(f"Transformers loads experts only quantised, so {min(kept)} cannot be kept")
     for _, tensors in shards.values():
         _unstack(tensors, allowed, model)
     keys = model.experts.union(filter(model.layers.get, allowed))
-    if not (shapes := {key: shape for key, (_, shape, _) in _every_tensor(shards).items() if key in keys}):
+    shapes = {key: tensor.shape for key, tensor in _all_tensors(shards).items() if key in keys}
+    if not shapes:
         raise ValueError("it has no linear layer to quantise")
     return shapes
 
@@ -63,7 +73,7 @@ def _without_odd_layers(shapes: Shapes, model: Architecture) -> Shapes:
     return {key: shape for key, shape in shapes.items() if key not in odd}
 
 
-def _block(scheme: str, group: int | None, shapes: Shapes) -> Block:
+def _choose_block(scheme: str, group: int | None, shapes: Shapes) -> Block:
     """Return the rows and columns that share a scale, throughout the model."""
     fixed = SCHEMES[scheme].group
     if fixed and group not in (None, fixed):
@@ -84,7 +94,7 @@ def _block(scheme: str, group: int | None, shapes: Shapes) -> Block:
     return 1, group
 
 
-def _ignored(tensors: Tensors, shapes: Shapes, model: Architecture) -> list[str]:
+def _ignored_layers(tensors: Tensors, shapes: Shapes, model: Architecture) -> list[str]:
     """Name all that an engine could take for a linear layer, and that is not quantised.
 
     Transformers looks for its own names, and vLLM for those in the files. vLLM also counts routers and
@@ -116,16 +126,29 @@ def _shared_peaks(tensors: Tensors, shapes: Shapes) -> dict[str, float]:
     return peaks
 
 
+def _contents(
+    tensors: Tensors, shapes: Shapes, scheme: str, block: Block
+) -> dict[str, tuple[str, list[int]]]:
+    """Return the type and shape of each tensor that a shard holds once it is quantised."""
+    contents = {}
+    for key, (dtype, shape, _) in tensors.items():
+        if key in shapes:
+            for suffix, type_and_shape in tensor_types(scheme, block, dtype, shape).items():
+                contents[key + suffix] = type_and_shape
+        else:
+            contents[key] = dtype, shape
+    return contents
+
+
 def _write_shards(folder: Path, shards: Shards, shapes: Shapes, scheme: str, block: Block) -> None:
     """Write each file of weights under its old name, and an index if there was one."""
-    every, files, total = _every_tensor(shards), {}, 0
-    peaks = _shared_peaks(every, shapes) if scheme == "nvfp4" else {}
-    with progress(every) as bar:
+    all_tensors = _all_tensors(shards)
+    weight_map = {}
+    total_size = 0
+    peaks = _shared_peaks(all_tensors, shapes) if scheme == "nvfp4" else {}
+    with progress(all_tensors) as bar:
         for file, (metadata, tensors) in shards.items():
-            contents = {}
-            for key, (dtype, shape, _) in tensors.items():
-                own = parts(scheme, block, dtype, shape) if key in shapes else {"": (dtype, shape)}
-                contents |= {key + suffix: part for suffix, part in own.items()}
+            contents = _contents(tensors, shapes, scheme, block)
             with writer(folder / file, {"format": "pt"} | metadata, contents) as write:
                 for key, (_, shape, raw) in tensors.items():
                     arrays = {"": raw}
@@ -136,12 +159,12 @@ def _write_shards(folder: Path, shards: Shards, shapes: Shapes, scheme: str, blo
                     for suffix, array in arrays.items():
                         write(key + suffix, array)
                     bar.update(raw.size)
-            files |= dict.fromkeys(contents, file)
-            total += sum(size_of(*part) for part in contents.values())
-    if WHOLE not in shards:
-        index = {"metadata": {"total_size": total}, "weight_map": files}
+            weight_map |= dict.fromkeys(contents, file)
+            total_size += sum(size_of(dtype, shape) for dtype, shape in contents.values())
+    if UNSHARDED not in shards:
+        index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
         (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")
-    share = sum(every[key][2].size for key in shapes) / bar.total
+    share = sum(all_tensors[key].raw.size for key in shapes) / bar.total
     print(f"quantised {len(shapes)} matrices, which were {share:.0%} of the bytes")
 
 
@@ -151,13 +174,14 @@ def convert(source: Path, target: Path, scheme: str, group: int | None, keep: li
     if "quantization_config" in config or any("tilewise" in metadata for metadata, _ in shards.values()):
         raise ValueError("it is quantised already")
     model = Architecture(source)
-    shapes = _chosen(shards, keep, model)
+    shapes = _choose_matrices(shards, keep, model)
     if model.experts.intersection(shapes) and (scheme == "nvfp4" or (scheme == "fp8" and group)):
         raise ValueError("Transformers loads no experts in nvfp4, or in blocks of fp8")
     if scheme == "int4" and group is None:
         shapes = _without_odd_layers(shapes, model)
-    block, tensors = _block(scheme, group, shapes), _every_tensor(shards)
-    config["quantization_config"] = settings(scheme, block, _ignored(tensors, shapes, model))
+    block = _choose_block(scheme, group, shapes)
+    tensors = _all_tensors(shards)
+    config["quantization_config"] = settings(scheme, block, _ignored_layers(tensors, shapes, model))
     objections = vllm_limits.objections(scheme, block, tensors, shapes, model.hidden_size)
     if scheme != "fp8" and not model.loads_packed(shapes):
         objections.append(

@@ -8,7 +8,7 @@ from PIL import Image, ImageOps
 
 
 def read(path):
-    """RGB in HWC order and 8 bits. Grey is repeated, and alpha is dropped."""
+    """Return an image file as 8-bit RGB in HWC order. Grey is repeated, and alpha is dropped."""
     try:
         with Image.open(path) as stored:
             image = ImageOps.exif_transpose(stored)
@@ -22,7 +22,7 @@ def read(path):
 
 
 def load_batch(paths, side):
-    """The files, or else scikit-image's samples, cropped square and resized: NHWC, RGB, u8."""
+    """Return the files, or else scikit-image's samples, cropped square and resized, as u8 RGB in NHWC."""
     samples = skimage.data.astronaut, skimage.data.chelsea, skimage.data.coffee, skimage.data.rocket
     images = map(read, paths) if paths else (sample() for sample in samples)
     return np.stack([ImageOps.fit(Image.fromarray(image), (side, side)) for image in images])

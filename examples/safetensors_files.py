@@ -1,4 +1,7 @@
-"""Safetensors files, a tensor at a time. The package gives NumPy no fp8, and writes only all at once."""
+"""Reads and writes safetensors files, a tensor at a time.
+
+The safetensors package would not do: it gives NumPy no fp8, and writes a file only all at once.
+"""
 
 import contextlib
 import fnmatch
@@ -7,6 +10,7 @@ import math
 import os
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import safetensors
@@ -15,15 +19,25 @@ from tqdm import tqdm
 
 import tilewise as tw
 
-Tensors = dict[str, tuple[str, list[int], np.ndarray]]  # each tensor's type, shape and bytes, by its name
+
+class StoredTensor(NamedTuple):
+    """A tensor as it lies in a file."""
+
+    dtype: str  # as safetensors names it, such as "BF16"
+    shape: list[int]
+    raw: np.ndarray  # its bytes
+
+
+Tensors = dict[str, StoredTensor]  # by name
 FLOATS = {"F32": np.float32, "F16": np.float16, "BF16": bfloat16}
 # What the formats in use call their codes and scales.
 _QUANTISED = re.compile(r"(\.qweight|\.weight_packed|weight[._](scale|scale_inv|absmax)|\.SCB|_proj_scales)$")
 
 
 def size_of(dtype, shape):
-    """A type's name has its bits, as in F8_E4M3."""
-    return math.prod(shape) * (8 if dtype == "BOOL" else int(re.search(r"\d+", dtype)[0])) // 8
+    """Return a tensor's size in bytes. The first number in a type's name is its bits, as in F8_E4M3."""
+    bits = 8 if dtype == "BOOL" else int(re.search(r"\d+", dtype)[0])
+    return math.prod(shape) * bits // 8
 
 
 def refuse_lfs_pointer(path: Path) -> None:
@@ -34,24 +48,28 @@ def refuse_lfs_pointer(path: Path) -> None:
 
 
 def read(path):
-    """The metadata, and each tensor's (type, shape, bytes) in a read-only memory map."""
+    """Return a file's metadata and its `Tensors`, whose bytes lie in a read-only memory map."""
     refuse_lfs_pointer(path)
     try:
         file = safetensors.safe_open(path, "numpy")  # It checks that the tensors fill the rest of the file.
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} is not a whole safetensors file ({error})") from None
     with file:
-        metadata, parts = file.metadata() or {}, {name: file.get_slice(name) for name in file.offset_keys()}
-        described = {name: (part.get_dtype(), part.get_shape()) for name, part in parts.items()}
-    mapped, tensors = np.memmap(path, np.uint8, "r"), {}
-    start = mapped.size - sum(size_of(*each) for each in described.values())
-    for name, each in described.items():
-        tensors[name] = *each, mapped[start : (start := start + size_of(*each))]
+        metadata = file.metadata() or {}
+        slices = {name: file.get_slice(name) for name in file.offset_keys()}
+        types = {name: (tensor.get_dtype(), tensor.get_shape()) for name, tensor in slices.items()}
+    mapped = np.memmap(path, np.uint8, "r")
+    start = mapped.size - sum(size_of(dtype, shape) for dtype, shape in types.values())
+    tensors = {}
+    for name, (dtype, shape) in types.items():
+        end = start + size_of(dtype, shape)
+        tensors[name] = StoredTensor(dtype, shape, mapped[start:end])
+        start = end
     return metadata, tensors
 
 
-def wanted(tensors, keep):
-    """The names of the matrices that may be quantised. A source that already is, is refused."""
+def quantisable(tensors, keep):
+    """Return the names of the matrices that may be quantised. Refuse a source that is quantised already."""
     for name, (dtype, *_) in tensors.items():
         if re.match("F[468](_|$)", dtype) or _QUANTISED.search(name):
             raise ValueError(f"it is quantised already, as {name} of type {dtype} shows")
@@ -67,9 +85,10 @@ def wanted(tensors, keep):
 
 
 @tw.fuse
-def _measure(matrix, restored):
-    pair = (x.astype("f64") for x in (restored.astype("f64") - matrix, matrix))
-    return tuple(tw.reduce("norm", x) for x in pair)
+def _norms(matrix, restored):
+    """Return the norm of the error, and that of the matrix."""
+    error = (restored.astype("f64") - matrix).astype("f64")
+    return tw.reduce("norm", error), tw.reduce("norm", matrix.astype("f64"))
 
 
 def finite_peak(name: str, matrix: np.ndarray) -> float:
@@ -87,23 +106,32 @@ def report(name, shape, matrix, restored):
         raise ValueError(
             f"{name} would come back with a value that {matrix.dtype} cannot hold; pass --keep {name}"
         )
-    error, size = _measure(matrix, restored)
+    error, size = _norms(matrix, restored)
     tqdm.write(f"{name:<48} {'x'.join(map(str, shape)):>16}  RMS error {error / (size or 1):.3%}")
 
 
 def progress(tensors):
-    return tqdm(total=sum(raw.size for *_, raw in tensors.values()), unit="B", unit_scale=True)
+    """Return a progress bar that counts the bytes of these tensors."""
+    return tqdm(total=sum(tensor.raw.size for tensor in tensors.values()), unit="B", unit_scale=True)
 
 
 @contextlib.contextmanager
 def writer(path, metadata, contents):
-    """Give `write(name, array)`. `contents` has each tensor's (type, shape)."""
-    header, end = {}, 0
-    sizes = {name: size_of(*each) for name, each in contents.items()}
-    # Wide types go first, so that every tensor is aligned.
-    for name in sorted(contents, key=lambda name: -sizes[name] / max(math.prod(contents[name][1]), 1)):
+    """Create a file, and yield `write(name, array)`. `contents` has each tensor's (type, shape)."""
+
+    def element_bytes(name):
         dtype, shape = contents[name]
-        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [end, end := end + sizes[name]]}
+        return size_of(dtype, shape) / max(math.prod(shape), 1)
+
+    header = {}
+    start = 0
+    # Wide types go first, so that every tensor is aligned.
+    for name in sorted(contents, key=element_bytes, reverse=True):
+        dtype, shape = contents[name]
+        end = start + size_of(dtype, shape)
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
+        start = end
+    # A file is the header's length in 8 bytes, the header, padded to a multiple of 8, and then the tensors.
     text = json.dumps({"__metadata__": metadata, **header}).encode()
     text += b" " * (-len(text) % 8)
 

@@ -14,7 +14,7 @@ import json
 import math
 
 import numpy as np
-from safetensors_files import FLOATS, progress, read, report, wanted, writer
+from safetensors_files import FLOATS, progress, quantisable, read, report, writer
 
 import tilewise as tw
 
@@ -24,12 +24,13 @@ DEFAULT_GROUP = 128
 
 
 def matrix_shape(record):
+    """Return the rows and columns of a tensor, from its record in the metadata."""
     rows = record.get("rows", record["shape"][0])
     return rows, math.prod(record["shape"]) // rows
 
 
 def codes_in(raw, scheme, record):
-    """A quantised tensor as a matrix. Each row starts on a byte."""
+    """Return the bytes `raw` as a Memory that holds a matrix of codes. Each row starts on a byte."""
     rows, columns = matrix_shape(record)
     stride = columns + columns % 2 if scheme == "int4" else columns
     return tw.engine().create_memory(
@@ -37,14 +38,11 @@ def codes_in(raw, scheme, record):
     )
 
 
-def quantise(source, target, scheme, group, keep):
-    metadata, tensors = read(source)
-    if "tilewise" in metadata:
-        raise ValueError("it is quantised already")
-    if scheme not in SCHEMES:
-        raise ValueError(f"{scheme} is written only from a model's folder")
+def plan_file(tensors, scheme, group, keep):
+    """Return the (type, shape) of each tensor to write, and the metadata's record of each quantised one."""
     _, stored_type = SCHEMES[scheme]
-    contents, records, chosen = {}, {}, set(wanted(tensors, keep))
+    chosen = set(quantisable(tensors, keep))
+    contents, records = {}, {}
     for name, (dtype, shape, _) in tensors.items():
         contents[name] = dtype, shape
         if name not in chosen:
@@ -58,13 +56,24 @@ def quantise(source, target, scheme, group, keep):
         contents[name] = stored_type, [rows, -(-columns // 2)] if scheme == "int4" else shape
         contents[f"{name}.scale"] = "F32", [-(-rows // block[0]), -(-columns // block[1])]
         records[name] = {"dtype": dtype, "shape": shape, "block": block} | experts
+    return contents, records
 
+
+def quantise(source, target, scheme, group, keep):
+    """Write the file `source` to `target` in a scheme, but copy the tensors that match a glob in `keep`."""
+    metadata, tensors = read(source)
+    if "tilewise" in metadata:
+        raise ValueError("it is quantised already")
+    if scheme not in SCHEMES:
+        raise ValueError(f"{scheme} is written only from a model's folder")
+    contents, records = plan_file(tensors, scheme, group, keep)
     metadata["tilewise"] = json.dumps({"scheme": scheme, "tensors": records})
     with writer(target, metadata, contents) as write, progress(tensors) as bar:
         for name, (dtype, shape, raw) in tensors.items():
             stored = raw
             if record := records.get(name):
-                matrix, block = raw.view(FLOATS[dtype]).reshape(matrix_shape(record)), record["block"]
+                matrix = raw.view(FLOATS[dtype]).reshape(matrix_shape(record))
+                block = record["block"]
                 stored = np.zeros(math.prod(contents[name][1]), np.uint8)
                 codes = codes_in(stored, scheme, record)
                 scales = np.empty(contents[f"{name}.scale"][1], np.float32)
@@ -76,6 +85,7 @@ def quantise(source, target, scheme, group, keep):
 
 
 def restore(source, target):
+    """Write the file `source`, which `quantise` made, to `target` in its original types."""
     metadata, tensors = read(source)
     if "tilewise" not in metadata:
         raise ValueError("this program did not quantise it")
@@ -89,8 +99,9 @@ def restore(source, target):
         for name, (*_, raw) in tensors.items():
             values = raw
             if record := records.get(name):
-                codes, (_, grid, scale) = codes_in(raw, described["scheme"], record), scales[name]
-                scale, dtype = scale.view(np.float32).reshape(grid), FLOATS[record["dtype"]]
+                codes = codes_in(raw, described["scheme"], record)
+                scale = scales[name].raw.view(np.float32).reshape(scales[name].shape)
+                dtype = FLOATS[record["dtype"]]
                 values = tw.dequantize(codes, scale, block=record["block"], dtype=dtype, layout="ab").numpy()
             write(name, values)
             bar.update(raw.size)

@@ -1,4 +1,4 @@
-"""Where a conversion is written. A target is checked first, replaces nothing, and appears only when whole."""
+"""Stages a conversion's target, which is checked first, replaces nothing, and appears only when complete."""
 
 import contextlib
 import os
@@ -33,26 +33,26 @@ def _check_free(place: Path, is_folder: bool, ours: Path | None = None) -> None:
 
 @contextlib.contextmanager
 def staging(target: Path, is_folder: bool) -> Iterator[Path]:
-    """Give a path to write a file or a folder to, which becomes `target` if the block ends without error."""
+    """Yield a path for a file or a folder, which becomes `target` if the block ends without error."""
     _check_name(target, is_folder)
     place = Path(os.path.realpath(target))  # A link stays, and what it points to is written.
     _check_free(place, is_folder)
     # An empty folder is filled from within, as it may be a mount point or the working directory.
-    home = place if place.is_dir() else place.parent
-    if not home.is_dir():
-        raise ValueError(f"there is no folder {home} to hold {place.name}")
+    parent = place if place.is_dir() else place.parent
+    if not parent.is_dir():
+        raise ValueError(f"there is no folder {parent} to hold {place.name}")
     try:
-        scratch = tempfile.TemporaryDirectory(dir=home, prefix=".partial-")
+        scratch = tempfile.TemporaryDirectory(dir=parent, prefix=".partial-")
     except OSError as error:
-        raise ValueError(f"nothing can be written in {home}: {error.strerror}") from None
+        raise ValueError(f"nothing can be written in {parent}: {error.strerror}") from None
 
     with scratch:
-        whole = Path(scratch.name, "whole")
-        yield whole
-        _check_free(place, is_folder, ours=home / whole.parent.name)  # Hours may have passed.
-        if home == place:
+        staged = Path(scratch.name, "staged")
+        yield staged
+        _check_free(place, is_folder, ours=parent / staged.parent.name)  # Hours may have passed.
+        if parent == place:
             # No engine takes the folder for a model until it has its config.
-            for entry in sorted(whole.iterdir(), key=lambda entry: entry.name == CONFIG):
+            for entry in sorted(staged.iterdir(), key=lambda entry: entry.name == CONFIG):
                 entry.rename(place / entry.name)
         else:
-            whole.rename(place)
+            staged.rename(place)

@@ -1,4 +1,4 @@
-"""What Transformers loads and vLLM does not, by the source of vLLM 0.36 for NVIDIA GPUs."""
+"""Warns of models that Transformers loads and vLLM does not, by the source of vLLM 0.36 for NVIDIA GPUs."""
 
 from collections.abc import Iterator
 
@@ -32,14 +32,17 @@ def _joined_keys(tensors: Tensors) -> Iterator[list[str]]:
 
 
 def _partly_kept(tensors: Tensors, shapes: dict[str, list[int]]) -> Iterator[str]:
+    """Yield an objection if only some of a set of joined weights are quantised."""
     for keys in _joined_keys(tensors):
-        kept, changed = [key for key in keys if key not in shapes], [key for key in keys if key in shapes]
+        kept = [key for key in keys if key not in shapes]
+        changed = [key for key in keys if key in shapes]
         if kept and changed:
             yield f"it joins {kept[0]}, which is kept, with {' and '.join(changed)}; keep all or none"
             return
 
 
 def _fp8_blocks(side: int, tensors: Tensors, shapes: dict[str, list[int]]) -> Iterator[str]:
+    """Yield an objection if vLLM cannot take blocks of fp8 that have this side."""
     if side != FP8_BLOCK:
         yield f"it takes every block of fp8 to be {FP8_BLOCK} by {FP8_BLOCK}; drop --group"
         return
@@ -54,18 +57,19 @@ def objections(
     scheme: str, block: Block, tensors: Tensors, shapes: dict[str, list[int]], hidden_size: int
 ) -> list[str]:
     """Say why vLLM will not load a model, of whose `tensors` those in `shapes` are quantised."""
-    group, integers = block[1], scheme in ("int4", "int8")
+    _, group = block
+    is_integer = scheme in ("int4", "int8")
     has_experts = any(".experts." in key for key in shapes)
     reasons = [*_partly_kept(tensors, shapes)]
     if scheme == "fp8" and group > 0:
         reasons += _fp8_blocks(group, tensors, shapes)
     if scheme == "fp8" and has_experts:
         reasons.append("it takes experts in fp8 only with quantised activations; use int8")
-    if integers and has_experts and group < 0 and hidden_size % 128:
+    if is_integer and has_experts and group < 0 and hidden_size % 128:
         reasons.append(
             "its experts have a scale for each row only if 128 divides the hidden size; pass --group"
         )
-    found = [f"vLLM will not load this model: {reason}" for reason in reasons]
-    if integers and group > 0 and group not in GROUPS:
-        found.append(f"vLLM will not load this model with Marlin, whose groups are {GROUPS}, not {group}")
-    return found
+    messages = [f"vLLM will not load this model: {reason}" for reason in reasons]
+    if is_integer and group > 0 and group not in GROUPS:
+        messages.append(f"vLLM will not load this model with Marlin, whose groups are {GROUPS}, not {group}")
+    return messages
