@@ -1,5 +1,7 @@
 """Turns routines of LLVM IR into machine code in this process, by way of the kernel cache.
 
+A routine is the key of one module of code, such as a step or the driver, and can write its source.
+
 The cache has two entries for a routine. One, under a hash of its source, is the object file. The other, under
 a hash of the routine's `repr` and of the files that generate it, names the first. So a warm cache neither
 writes the source again nor imports Numba.
@@ -22,10 +24,10 @@ from ...memory.errors import DeviceError
 from ...primitives.scalar import expression
 from ..codegen import cache
 from ..codegen.compile_lock import compiling
-from .numba_internals import CodeGenerator, naming_versions
+from .numba_internals import CodeGenerator, explain_version_errors
 from .target import Target, current_target, processor
 
-MODULE_BREAK = "\n; A module to link in\n"
+MODULE_BREAK = "\n; A module to link in\n"  # It separates the modules of a source that has several.
 _T = TypeVar("_T")
 
 
@@ -49,16 +51,17 @@ def _hash_of_generators() -> str:
 
 
 _GENERATORS = _hash_of_generators()
-_keys: dict[tuple[type, Routine], str] = {}  # of the routines that are loaded; two kinds may be equal tuples
-_loaded: set[str] = set()  # Machine code is never freed.
+# The hash of the source of each routine that is loaded. Routines of two classes may be equal as tuples.
+_keys: dict[tuple[type, Routine], str] = {}
+_loaded: set[str] = set()  # the keys of the code that is linked, which is never freed
 _idle_generators: list[CodeGenerator] = []
 # Inside `side_by_side`, the sources that are yet to be compiled, by their keys.
 _postponed = contextvars.ContextVar[dict[str, str] | None]("postponed", default=None)
 
 
 @functools.cache
-def _settings() -> tuple[Any, ...]:
-    """Return all but the source that shapes machine code."""
+def _settings() -> tuple[object, ...]:
+    """Return all that machine code depends on, apart from its source."""
     import llvmlite
 
     return processor(), llvmlite.__version__, os.environ.get("NUMBA_OPT")
@@ -79,6 +82,7 @@ def _linker() -> Any:
 
 
 def _link(key: str, object_file: bytes) -> None:
+    """Load an object file into this process."""
     import llvmlite.binding as llvm
 
     _linker().add_object_file(llvm.ObjectFileRef.from_data(object_file))
@@ -124,10 +128,11 @@ def _on_threads(work: Callable[[CodeGenerator], None], generators: Iterable[Code
 
 def _compile_all(sources: dict[str, str], threads: int) -> None:
     """Compile, store and link some sources, on at most so many threads."""
-    with compiling(), naming_versions():
+    with compiling(), explain_version_errors():
         waiting = [(key, source) for key, source in sources.items() if key not in _loaded]
         waiting.sort(key=lambda pair: len(pair[1]), reverse=True)
-        remaining, outcomes = iter(waiting), dict[str, bytes | BaseException]()
+        remaining = iter(waiting)  # The threads share this, and so take the longest sources first.
+        outcomes: dict[str, bytes | BaseException] = {}
 
         def work(generator: CodeGenerator) -> None:
             for key, source in remaining:
@@ -138,8 +143,9 @@ def _compile_all(sources: dict[str, str], threads: int) -> None:
 
         count = max(min(threads, len(waiting)), 1)
         while len(_idle_generators) < count:
-            _idle_generators.append(CodeGenerator(*processor()[1:]))
-        _linker()  # which prepares LLVM to read inline assembly
+            _, cpu, features = processor()
+            _idle_generators.append(CodeGenerator(cpu, features))
+        _linker()  # This also prepares LLVM to read inline assembly.
         _on_threads(work, _idle_generators[:count])
         for key, outcome in outcomes.items():
             if isinstance(outcome, BaseException):
@@ -159,9 +165,10 @@ def _look_up(routine: Routine) -> tuple[str, str | None]:
 
 
 def _address(routine: Routine, name: str, postponed: dict[str, str] | None) -> int:
+    """Return the address of a routine's function, or add its uncompiled source to `postponed` and give 0."""
     key = _keys.get((type(routine), routine))
     if key is None:
-        with compiling(), naming_versions():
+        with compiling(), explain_version_errors():
             key, source = _look_up(routine)
             if source is not None:
                 if postponed is not None:

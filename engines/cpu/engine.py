@@ -19,7 +19,7 @@ from ..executable import Chain
 from ..launcher import Launcher
 from ..streams import Stream
 from . import compiler
-from .implementations import IMPLEMENTATIONS, REDUCTIONS
+from .implementations import IMPLEMENTATIONS, REDUCTION_IMPLEMENTATIONS
 from .launcher import CpuLauncher
 from .runtime import builtins, openmp, recycling
 from .runtime.threads import get_num_threads
@@ -27,48 +27,49 @@ from .schedule.batches import piece_length
 
 
 class CpuEngine(Engine):
+    """The engine that runs kernels on the host's processor. Each call has finished when it returns."""
+
     kind = "cpu"
     name = "the host's processor"
     piece_length = staticmethod(piece_length)
 
     def __init__(self, index: int) -> None:
         super().__init__(index, IMPLEMENTATIONS)
-        self._lists["reduction"] = (*REDUCTIONS, None)
-        self._among_pytorch = Stream(self)
+        self._lists["reduction"] = (*REDUCTION_IMPLEMENTATIONS, None)
+        self._tensor_stream = Stream(self)  # It runs on PyTorch's OpenMP threads, if there are any.
 
     def compile_stages(self, make: Callable[[], list[Launcher]]) -> list[Launcher]:
         return compiler.side_by_side(make, get_num_threads())
 
     def stream_for(self, adapters: Iterable[Adapter | None]) -> Stream:
+        """Return the stream for calls on arrays of these libraries, with an OpenMP team if it needs one."""
         on_tensors = any(adapter is MEMORY or isinstance(adapter, TorchAdapter) for adapter in adapters)
-        stream = self._among_pytorch if on_tensors else self.stream
+        stream = self._tensor_stream if on_tensors else self.stream
         if not stream.team and (on_tensors or openmp.pinned_cpus()):
             stream.team = openmp.team()
         return stream
 
     def outliner(self, adapters: Sequence[Adapter]) -> Callable[..., bytes] | None:
-        return (
-            builtins.outliner()
-            if set(adapters) == {NUMPY} and len(adapters) <= builtins.MAX_OUTLINED
-            else None
-        )
+        if set(adapters) == {NUMPY} and len(adapters) <= builtins.MAX_OUTLINED:
+            return builtins.outline_function()
+        return None
 
     def on_arrays(self, launch: Any) -> Callable[..., bool] | None:
-        launcher = getattr(launch, "__self__", None)
+        launcher = getattr(launch, "__self__", None)  # The native `run` takes arrays as well as addresses.
         if isinstance(launcher, Chain) and all(type(step.launcher) is CpuLauncher for step in launcher.steps):
             return lambda *words: launch(words, self.stream)
-        return launcher.direct(self.stream) if isinstance(launcher, CpuLauncher) else None
+        return launcher.native_call(self.stream) if isinstance(launcher, CpuLauncher) else None
 
     def allocate(self, nbytes: int, stream: Stream | None = None) -> Buffer:
-        if nbytes < recycling.LEAST_BYTES:
+        if nbytes < recycling.MIN_RECYCLED_BYTES:
             return super().allocate(nbytes)
-        array, address = recycling.recycled((nbytes,), np.uint8)
+        array, address = recycling.allocate((nbytes,), np.uint8)
         return Buffer(address, nbytes, array)
 
     def allocator(self, adapter: Adapter, desc: MemoryDesc, device: Any) -> Allocator | None:
-        if adapter is not NUMPY or desc.nbytes < recycling.LEAST_BYTES:
+        if adapter is not NUMPY or desc.nbytes < recycling.MIN_RECYCLED_BYTES:
             return super().allocator(adapter, desc, device)
-        return later(functools.partial, recycling.recycled, desc.shape, desc.dtype.numpy, byte_strides(desc))
+        return later(functools.partial, recycling.allocate, desc.shape, desc.dtype.numpy, byte_strides(desc))
 
     def release_unused(self) -> None:
         """Give the memory that is kept for large results back to the system."""

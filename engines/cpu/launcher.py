@@ -1,10 +1,10 @@
-"""Tiles a stage, and launches its jobs."""
+"""Tiles a stage into jobs, and launches them."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple, NoReturn
 
 from ...memory.errors import OutOfMemory
 from ...memory.symbolic import later
@@ -14,135 +14,162 @@ from ...primitives.scalar.expression import Program
 from ..launcher import Launcher
 from ..streams import Stream
 from . import compiler
-from .kernels.code import LINE
+from .kernels.code import CACHE_LINE
 from .runtime import builtins
 from .runtime.threads import get_num_threads
 from .schedule.batches import fold_tiling
-from .schedule.jobs import Tiling, addressing, jobs
+from .schedule.jobs import Tiling, addressing_of, pack_jobs
 from .schedule.steps import choose_steps
-from .schedule.tiling import Tile, element_work, tiles
-from .tabulation import Tabulated, tabulated
+from .schedule.tile import Tile
+from .schedule.tiling import element_work, tiles
+from .tabulation import TabulatedLauncher, tabulate
 from .target import current_target
 
-# Tuned on two cores with AVX2 and sixteen with AVX-512.
-LARGE_BYTES = 24 << 20  # moved by a stage that no longer runs from the cache
+# A stage that moves so many bytes is large: it runs from memory, and not from the cache.
+# This was tuned on two cores with AVX2, and on sixteen with AVX-512.
+LARGE_BYTES = 24 << 20
 
 
 def _tilings(program: Program, box: Box, large: bool, shuffles: bool, misalignment: int) -> list[Tiling]:
-    found = []
-    for part, outer in tiles(program, box, large, misalignment if large else None):
-        steps = choose_steps(Tile(program, part, outer, large, shuffles, current_target()))
-        packed = [n for n in range(program.outputs) if program.operands[n].dtype.is_packed]
-        serial = not all(whole_bytes(part._replace(loops=(*part.loops, *outer)), n) for n in packed)
-        moved = tuple(after - before for after, before in zip(part.offsets, box.offsets, strict=True))
-        work = part.size * element_work(program) + sum(steps.buffers)
-        found.append(Tiling(moved, list(map(addressing, program.operands)), outer, work, steps, serial))
-    return found
+    """Return the tilings that together cover a box: one for most of it, and one for each edge."""
+    packed_outputs = [n for n in range(program.outputs) if program.operands[n].dtype.is_packed]
+    addressing = list(map(addressing_of, program.operands))
+    tilings = []
+    for tile, outer in tiles(program, box, large, misalignment if large else None):
+        steps = choose_steps(Tile(program, tile, outer, large, shuffles, current_target()))
+        is_serial = not all(
+            whole_bytes(tile._replace(loops=(*tile.loops, *outer)), n) for n in packed_outputs
+        )
+        offsets = tuple(start - origin for start, origin in zip(tile.offsets, box.offsets, strict=True))
+        work = tile.size * element_work(program) + sum(steps.buffer_sizes)
+        tilings.append(Tiling(offsets, addressing, outer, work, steps, is_serial))
+    return tilings
+
+
+def _tiling_key(program: Program, box: Box, large: bool) -> Hashable:
+    """Return all that a box's tilings depend on. Its offsets matter only through their alignment."""
+    is_aligned_to_lines = large and box.loops and box.loops[0].extent > CACHE_LINE
+    offset_in_line = box.offsets[0] % CACHE_LINE if is_aligned_to_lines else 0
+    sharing = box.sharing
+    operands = zip(program.operands, box.offsets, strict=True)
+    offsets_in_byte = [offset % 2 for operand, offset in operands if operand.dtype.is_packed]
+    return program, box.loops, sharing, offset_in_line, *offsets_in_byte
 
 
 def schedule(stage: Stage, shuffles: bool, misalignment: int = 0) -> list[tuple[Box, Tiling]]:
-    """Every box of the stage with each of its tilings. Boxes of one geometry share them."""
+    """Return every box of a stage, paired with each of its tilings. Boxes of one geometry share them.
+
+    Without `shuffles`, no step rearranges strided elements in registers. `misalignment` is how far the first
+    output's memory starts past a cache line.
+    """
     large = stage.nbytes >= LARGE_BYTES
-    known: dict[Any, list[Tiling]] = {}
-    entries = [
-        (rows.box, fold_tiling(program, rows, large, not shuffles, current_target()))
-        for program, every in stage.reduce_tasks
-        for rows in every
-    ]
+    tiled_boxes = []
+    for program, all_rows in stage.reduce_tasks:
+        for rows in all_rows:
+            tiled_boxes.append((rows.box, fold_tiling(program, rows, large, shuffles, current_target())))
+    tilings_by_key: dict[Hashable, list[Tiling]] = {}
     for program, boxes in stage.map_tasks:
-        halves = [operand.dtype.is_packed for operand in program.operands]
         for box in boxes:
-            skew = box.offsets[0] % LINE if large and box.loops and box.loops[0].extent > LINE else 0
-            key = (
-                program,
-                box.loops,
-                box.sharing,
-                skew,
-                *(at % 2 for at, half in zip(box.offsets, halves, strict=True) if half),
-            )
-            if key not in known:
-                known[key] = _tilings(program, box, large, shuffles, misalignment)
-            entries += [(box, tiling) for tiling in known[key]]
-    return entries
+            key = _tiling_key(program, box, large)
+            if key not in tilings_by_key:
+                tilings_by_key[key] = _tilings(program, box, large, shuffles, misalignment)
+            tiled_boxes += [(box, tiling) for tiling in tilings_by_key[key]]
+    return tiled_boxes
 
 
-def _out_of_memory() -> Any:
+def _raise_out_of_memory() -> NoReturn:
     raise OutOfMemory("cannot allocate a kernel's buffers on the host")
 
 
-class _CpuStage(NamedTuple):
+class _LauncherSettings(NamedTuple):
     """What the launchers of one stage have in common, whatever its extents."""
 
     name: str
     shuffles: bool
-    run: Callable[..., bool]
+    run: Callable[..., bool]  # see `builtins.run_function`
 
 
 class CpuLauncher(Launcher):
-    def __init__(self, shared: _CpuStage, jobs: tuple[bytes, ...]) -> None:
-        (self.name, self._shuffles, self._run), self._jobs = shared, jobs
+    """A launcher that hands a stage's jobs to the native driver, one after another."""
+
+    def __init__(self, settings: _LauncherSettings, jobs: tuple[bytes, ...]) -> None:
+        self.name, self._shuffles, self._run = settings
+        self._jobs = jobs
 
     def launch(self, words: Sequence[int], stream: Stream) -> None:
         for job in self._jobs:
             if self._run(job, stream.team, *words):
-                _out_of_memory()
+                _raise_out_of_memory()
 
-    def direct(self, stream: Stream) -> Callable[..., bool] | None:
-        """The native call of a single job. See `Backend.on_arrays`."""
+    def native_call(self, stream: Stream) -> Callable[..., bool] | None:
+        """Return the launch as one native call, if there is only one job. See `Backend.on_arrays`."""
         return functools.partial(self._run, self._jobs[0], stream.team) if len(self._jobs) == 1 else None
 
     def bind(self, words: Sequence[int]) -> Callable[[Stream], None]:
         if len(self._jobs) != 1:
             return super().bind(words)
         run, job, words = self._run, self._jobs[0], tuple(words)
-        return lambda stream: _out_of_memory() if run(job, stream.team, *words) else None
+
+        def launch(stream: Stream) -> None:
+            if run(job, stream.team, *words):
+                _raise_out_of_memory()
+
+        return launch
 
     def source(self, stage: Stage) -> str:
         steps = (step for _, tiling in schedule(stage, self._shuffles) for step in tiling.steps.steps)
+        # Keys of two classes may be equal as tuples.
         kernels = dict.fromkeys((type(step.kernel), step.kernel) for step in steps)
         return "\n".join(f"; {kind.__name__}\n{kernel.source(current_target())}" for kind, kernel in kernels)
 
 
-class _Streaming(Launcher):
-    """A large stage has tables for each alignment of its first output, which is argument 0."""
+class _LargeStageLauncher(Launcher):
+    """A launcher whose tiles start on the cache lines of the first output, which is argument 0.
 
-    def __init__(self, shared: _CpuStage, stage: Stage) -> None:
-        self.name, self._shared, self._stage = shared.name, shared, stage
-        self.launchers: dict[int, CpuLauncher] = {}
+    It schedules the stage once for each alignment of that output that it meets.
+    """
+
+    def __init__(self, settings: _LauncherSettings, stage: Stage) -> None:
+        self.name = settings.name
+        self._settings, self._stage = settings, stage
+        self.by_misalignment: dict[int, CpuLauncher] = {}
 
     def schedule_for(self, misalignment: int) -> CpuLauncher:
-        return CpuLauncher(self._shared, jobs(schedule(self._stage, self._shared.shuffles, misalignment)))
+        tiled_boxes = schedule(self._stage, self._settings.shuffles, misalignment)
+        return CpuLauncher(self._settings, pack_jobs(tiled_boxes))
 
-    def aligned(self, address: int) -> CpuLauncher:
-        misalignment = address % LINE
-        if misalignment not in self.launchers:
+    def _launcher_at(self, address: int) -> CpuLauncher:
+        misalignment = address % CACHE_LINE
+        if misalignment not in self.by_misalignment:
             make = functools.partial(self.schedule_for, misalignment)
-            self.launchers[misalignment] = compiler.side_by_side(make, get_num_threads())
-        return self.launchers[misalignment]
+            self.by_misalignment[misalignment] = compiler.side_by_side(make, get_num_threads())
+        return self.by_misalignment[misalignment]
 
     def launch(self, words: Sequence[int], stream: Stream) -> None:
-        self.aligned(words[0]).launch(words, stream)
+        self._launcher_at(words[0]).launch(words, stream)
 
     def bind(self, words: Sequence[int]) -> Callable[[Stream], None]:
-        return self.aligned(words[0]).bind(words)
+        return self._launcher_at(words[0]).bind(words)
 
     def source(self, stage: Stage) -> str:
-        return self.aligned(0).source(stage)
+        return self._launcher_at(0).source(stage)
 
 
 def launcher_for(name: str, stage: Stage, shuffles: bool) -> Launcher:
-    if shuffles and (stages := tabulated(stage, current_target())):
-        fill, look = (_direct(name, each, shuffles) for each in stages)
-        return later(Tabulated, fill, look, stage.map_tasks[0].program, current_target())
-    return _direct(name, stage, shuffles)
+    """Compile a stage, by way of a table of its results if that pays. See `schedule` for `shuffles`."""
+    stages = tabulate(stage, current_target()) if shuffles else None
+    if stages is None:
+        return _compile_stage(name, stage, shuffles)
+    fill, look_up = (_compile_stage(name, table_stage, shuffles) for table_stage in stages)
+    return later(TabulatedLauncher, fill, look_up, stage.map_tasks[0].program, current_target())
 
 
-def _direct(name: str, stage: Stage, shuffles: bool) -> Launcher:
-    shared = _CpuStage(name, shuffles, builtins.runner())
+def _compile_stage(name: str, stage: Stage, shuffles: bool) -> Launcher:
+    settings = _LauncherSettings(name, shuffles, builtins.run_function())
     if stage.reduce_tasks or stage.nbytes < LARGE_BYTES:
-        return later(CpuLauncher, shared, jobs(schedule(stage, shuffles)))
-    # A replay tiles it afresh, which takes less time than its run.
-    launcher = later(_Streaming, shared, stage)
-    if isinstance(launcher, _Streaming):
-        launcher.launchers[0] = launcher.schedule_for(0)  # so that its kernels are compiled now
+        return later(CpuLauncher, settings, pack_jobs(schedule(stage, shuffles)))
+    # A replay tiles a large stage afresh, which takes less time than running it.
+    launcher = later(_LargeStageLauncher, settings, stage)
+    if isinstance(launcher, _LargeStageLauncher):  # It is not deferred, so its kernels are compiled here.
+        launcher.by_misalignment[0] = launcher.schedule_for(0)
     return launcher

@@ -1,4 +1,4 @@
-"""Every use of Numba, and of the private names of llvmlite. Importing this module imports neither."""
+"""Holds every use of Numba, and of llvmlite's private names. Importing this module imports neither."""
 
 from __future__ import annotations
 
@@ -17,16 +17,16 @@ TESTED = "0.62 to 0.68"
 
 
 @contextlib.contextmanager
-def naming_versions() -> Iterator[None]:
+def explain_version_errors() -> Iterator[None]:
     """Turn the error from a private name that has moved into one that names the versions."""
     try:
         yield
     except (AttributeError, ImportError, TypeError) as error:
         from importlib import metadata
 
-        found = ", ".join(f"{name} {metadata.version(name)}" for name in ("numba", "llvmlite", "numpy"))
+        versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("numba", "llvmlite", "numpy"))
         raise DeviceError(
-            f"Tilewise cannot use this Numba ({found}); it is tested with numba {TESTED}: {error}"
+            f"Tilewise cannot use this Numba ({versions}); it is tested with numba {TESTED}: {error}"
         ) from error
 
 
@@ -76,7 +76,9 @@ class CodeGenerator:
         from llvmlite.binding import ffi
 
         with ffi.OutputString() as error:
-            buffer = _unlocked("LLVMPY_TargetMachineEmitToMemory")(self._codegen._tm, module, 1, error)
+            as_object_file = 1
+            emit = _unlocked("LLVMPY_TargetMachineEmitToMemory")
+            buffer = emit(self._codegen._tm, module, as_object_file, error)
             if not buffer:
                 raise RuntimeError(str(error))
         try:
@@ -88,22 +90,25 @@ class CodeGenerator:
 
 
 def _definition(compiled: Any) -> str:
+    """Return the LLVM definition of a function that Numba has compiled, or "" if its module has none."""
     name = re.escape(compiled.fndesc.llvm_func_name)
-    found = re.search(rf'^define [^@\n]*@"?{name}"?\(.*?^}}', compiled.library.get_llvm_str(), re.M | re.S)
-    return found[0] if found else ""
+    match = re.search(rf'^define [^@\n]*@"?{name}"?\(.*?^}}', compiled.library.get_llvm_str(), re.M | re.S)
+    return match[0] if match else ""
 
 
-@naming_versions()
+@explain_version_errors()
 def scalar_function(ufunc: Any, loop: Sequence[np.dtype[Any]]) -> tuple[str, str] | None:
     """Return the LLVM module behind one loop of a `numba.vectorize` function, and its function's name.
 
-    Return None if that function can raise an error or allocate.
+    `loop` is the types of the arguments and then of the result. Return None if that function can raise an
+    error or allocate.
     """
     import numba
 
     signature = numba.from_dtype(loop[-1])(*map(numba.from_dtype, loop[:-1]))
     dispatcher = ufunc._dispatcher
-    compiled = next(each for each in dispatcher.overloads.values() if each.signature.args == signature.args)
+    overloads = dispatcher.overloads.values()
+    compiled = next(overload for overload in overloads if overload.signature.args == signature.args)
     if not _definition(compiled):  # It came from Numba's cache, which keeps only machine code.
         options = {"error_model": "numpy", "fastmath": dispatcher.targetoptions.get("fastmath", False)}
         (compiled,) = numba.njit(signature, **options)(dispatcher.py_func).overloads.values()

@@ -27,21 +27,26 @@ class Target(NamedTuple):
 
     @property
     def vector_bytes(self) -> int:
-        return 64 if "avx512bw" in self.features else 32 if "avx2" in self.features else 16
+        """The size of a vector register."""
+        if "avx512bw" in self.features:
+            return 64
+        return 32 if "avx2" in self.features else 16
 
     @property
-    def permutes_from(self) -> int:
+    def min_permute_bits(self) -> int:
         """The bits of the narrowest element that one instruction moves to any lane of a vector."""
-        return 8 if "avx512vbmi" in self.features else 16 if "avx512bw" in self.features else 32
+        if "avx512vbmi" in self.features:
+            return 8
+        return 16 if "avx512bw" in self.features else 32
 
     @property
-    def has_half(self) -> bool:
-        """Without the instructions, LLVM would call a helper that the process does not have."""
+    def has_f16_conversions(self) -> bool:
+        """Whether instructions convert f16. Without them, LLVM would call a helper that the process lacks."""
         return "f16c" in self.features or self.is_arm
 
     @property
     def streams_quickly(self) -> bool:
-        """Whether a burst of stores past the cache beats fetching the lines beforehand, behind other work."""
+        """Whether streaming stores beat cached stores whose lines were prefetched during other work."""
         return self.cpu not in ("skylake-avx512", "cascadelake", "cooperlake")
 
     @property
@@ -65,5 +70,7 @@ def processor() -> tuple[str, str, str]:
 
 @functools.cache
 def current_target() -> Target:
+    """Return the target for which this process compiles its kernels."""
     triple, name, features = processor()
-    return Target(triple, name, frozenset(each[1:] for each in features.split(",") if each.startswith("+")))
+    enabled = frozenset(feature[1:] for feature in features.split(",") if feature.startswith("+"))
+    return Target(triple, name, enabled)

@@ -141,7 +141,7 @@ def test_pixels_of_any_size_are_woven_and_split(ways, dtype):
 @pytest.mark.parametrize(("ways", "dtype"), [(3, np.uint8), (6, np.int16), (4, np.float32)])
 def test_woven_pixels_bypass_the_cache_from_any_address(ways, dtype, monkeypatch):
     monkeypatch.setattr(launcher, "LARGE_BYTES", 0)
-    monkeypatch.setattr(steps, "_FEW", 0)
+    monkeypatch.setattr(steps, "_FEW_THREADS", 0)
     planes, weave = values((ways, 20_011), dtype), tw.fuse(lambda x: np.stack(list(x), -1))
     for start in (*range(18), 31, 32, 48, 63):
         raw = np.full(planes.nbytes + 192, 255, np.uint8)

@@ -1,4 +1,4 @@
-"""The step that evaluates a program along rows in which every operand is contiguous or constant."""
+"""The compute step, which evaluates a program along rows in which every operand is contiguous or constant."""
 
 from __future__ import annotations
 
@@ -6,221 +6,316 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ....primitives.scalar.expression import Program, Role, Value, bits_of, select
-from ..tabulation import ENTRY
+from ..tabulation import TABLE_ENTRY
 from ..target import Target
-from .code import LINE, CpuCode
-from .lookahead import Lookahead, upcoming
-from .permutations import woven
+from .code import CACHE_LINE, STREAMING_STORE_BYTES, WORD, CpuCode, address_units, byte_shift
+from .lookahead import Lookahead, next_tile_address
+from .lookups import gather, load_entries, load_register_table, look_up_in_registers
+from .permutations import interleave
 
-# The step's parameters, after its lookahead. Then come a slot and a prefetch distance for each operand (0 for
-# the same place in the next tile), and then for each row an offset for each operand.
-LENGTH, ROWS, OPERANDS = range(3)
-_LONG_CHAIN = 4  # fused multiply-adds
-_SHORT = 80  # instructions
+# The step's parameters, after its lookahead. Each operand has two words: its slot, and how far ahead to
+# prefetch it, where 0 means the same place in the next tile. Then each row has an offset for each operand.
+_ROW_LENGTH, _ROW_COUNT, _OPERANDS = range(3)
+
+_LINE_BITS = 8 * CACHE_LINE
+_MIN_LANES = 16
+_POLYNOMIAL_FMAS = 4  # From so many fused multiply-adds, their latency limits a program.
+_FMAS_OF = {"fma": 1, "exp2": _POLYNOMIAL_FMAS}
+_SHORT_PROGRAM = 80  # instructions
+
+
+def _widest_bits(program: Program) -> int:
+    return max(bits_of(instruction.type) for instruction in program.code)
 
 
 def lane_count(program: Program, target: Target) -> int:
-    """Lanes a step: two registers of the widest type, or four to hide the latency of a polynomial.
+    """Return the number of elements that a compute step evaluates at once.
 
-    They are at least 16, and at least 16 bytes of the first output.
+    They fill two registers of the widest type, up to a cache line, or four to hide the latency of a
+    polynomial. They are at least 16, and fill at least one streaming store of the first output.
     """
-    if program.has(ENTRY):  # wide registers only slow its single loads
-        return 16
-    widest = max(bits_of(instruction.type) for instruction in program.code)
-    chain = sum({"fma": 1, "exp2": _LONG_CHAIN}.get(instruction.op, 0) for instruction in program.code)
-    nbytes = 4 * target.vector_bytes if chain >= _LONG_CHAIN else min(2 * target.vector_bytes, LINE)
-    return max(16, nbytes * 8 // max(widest, 8), 128 // program.operands[0].dtype.bits)
+    if program.has(TABLE_ENTRY):  # Wide registers only slow its scalar loads.
+        return _MIN_LANES
+    fmas = sum(_FMAS_OF.get(instruction.op, 0) for instruction in program.code)
+    nbytes = 4 * target.vector_bytes if fmas >= _POLYNOMIAL_FMAS else min(2 * target.vector_bytes, CACHE_LINE)
+    in_registers = nbytes * 8 // max(_widest_bits(program), 8)
+    in_one_store = 8 * STREAMING_STORE_BYTES // program.operands[0].dtype.bits
+    return max(_MIN_LANES, in_registers, in_one_store)
 
 
 def long_lane_count(program: Program, target: Target) -> int:
-    """For long rows from memory: a short program on narrow types takes up to a line of them a step."""
-    lanes, widest = lane_count(program, target), max(bits_of(each.type) for each in program.code)
-    narrowest = min(operand.dtype.bits for operand in program.operands if operand.in_memory)
-    most = min(8 * LINE // narrowest, 4 * 8 * target.vector_bytes // widest)
-    return max(lanes, most) if len(program.code) <= _SHORT and not program.has(ENTRY) else lanes
+    """Return the lane count for long rows that come from memory.
+
+    A short program then takes up to a cache line of its narrowest operand, in up to four registers.
+    """
+    lanes = lane_count(program, target)
+    if len(program.code) > _SHORT_PROGRAM or program.has(TABLE_ENTRY):
+        return lanes
+    narrowest_bits = min(operand.dtype.bits for operand in program.operands if operand.in_memory)
+    in_four_registers = 4 * 8 * target.vector_bytes // _widest_bits(program)
+    return max(lanes, min(_LINE_BITS // narrowest_bits, in_four_registers))
 
 
 class Compute(NamedTuple):
-    """The key of a kernel. A row is at least `lanes` long."""
+    """The key of a compute step: a program, and how it meets its operands. A row is at least `lanes` long."""
 
     program: Program
     lanes: int
-    # Of each operand where it is read. A staged half byte takes a whole one. Of outputs that are woven as
-    # they are stored, the first has the bits of all, and the others none.
+    # The size of each operand's elements where the step finds them. In a buffer a half byte takes a whole
+    # one. Of outputs that are interleaved as they are stored, the first has the bits of all, the others 0.
     bits: tuple[int, ...]
-    constant: tuple[bool, ...]  # along a row
-    streams: bool  # the first output bypasses the cache
-    fetched: tuple[int, ...] | None  # the operands to prefetch, or None if all come from the cache
-    located: tuple[int, ...] = ()  # the tables and counters whose buffers hold their places
+    constant: tuple[bool, ...]  # whether each operand is constant along a row
+    streaming_stores: bool  # whether the first output may bypass the cache
+    prefetched: tuple[int, ...] | None  # the operands to prefetch, or None if all come from the cache
+    buffered_addresses: tuple[int, ...] = ()  # the tables and counters that a `PlaceWriter` has buffered
 
     def source(self, target: Target) -> str:
-        code = CpuCode(target)
+        code, operand_count = CpuCode(target), len(self.bits)
         with code.function("step", "parameters", "slots") as (parameters, slots):
-            count, lookahead = len(self.bits), Lookahead(code, parameters, slots)
+            lookahead = Lookahead(code, parameters, slots)
             parameters = lookahead.end
-            length = code.word(parameters, LENGTH)
-            bases, aheads = [], []
+            length = code.load_word(parameters, _ROW_LENGTH)
+            bases, prefetch_distances = [], []
             for n, bits in enumerate(self.bits):
-                slot, distance = (code.word(parameters, OPERANDS + 2 * n + field) for field in (0, 1))
-                bases.append(code.word(slots, slot))
-                next_tile = (upcoming(code, slots, slot) - bases[n]).ashr(int(bits == 4))
-                aheads.append(select(distance.eq(0), next_tile, distance))
-            table = parameters + 8 * (OPERANDS + 2 * count)
-            with code.loop(table, table + code.word(parameters, ROWS) * (8 * count), 8 * count) as offsets:
-                starts = [base + code.word(offsets, n) for n, base in enumerate(bases)]
-                _RowWriter(self, code, starts, length).emit(aheads, lookahead)
+                slot = code.load_word(parameters, _OPERANDS + 2 * n)
+                distance = code.load_word(parameters, _OPERANDS + 2 * n + 1)
+                bases.append(code.load_word(slots, slot))
+                to_next_tile = (next_tile_address(code, slots, slot) - bases[n]).ashr(byte_shift(bits))
+                prefetch_distances.append(select(distance.eq(0), to_next_tile, distance))
+            table, entry_bytes = parameters + WORD * (_OPERANDS + 2 * operand_count), WORD * operand_count
+            table_end = table + code.load_word(parameters, _ROW_COUNT) * entry_bytes
+            with code.loop(table, table_end, entry_bytes) as offsets:
+                starts = [base + code.load_word(offsets, n) for n, base in enumerate(bases)]
+                _RowEvaluator(self, code, starts, length, lookahead, prefetch_distances).emit()
         return code.source()
 
 
-class _RowWriter:
-    """One row: a body of whole vectors, and the edges before and after it.
+class _RowEvaluator:
+    """Writes the code for one row: a body of whole vectors, with a head before it and a tail after it.
 
-    An edge is evaluated as whole vectors that overlap the body. That comes first, into a buffer, because
-    the body may overwrite its inputs.
+    The head and the tail are the row's edges. They are evaluated as whole vectors that overlap the body.
+    That is done first, and into a buffer, because the body may overwrite its inputs. With 16 lanes, a row
+    of 40 has the body [0, 32), and its tail is evaluated as [24, 40). Only streaming stores need a head.
     """
 
-    def __init__(self, kernel: Compute, code: CpuCode, starts: list[Value], length: Value) -> None:
-        self.kernel, self.code, self.starts, self.length = kernel, code, starts, length
-        self.lanes = kernel.lanes
-        # So many elements of the first output are whole vectors and whole lines.
-        self.grain = max(self.lanes, 8 * LINE // math.gcd(8 * LINE, kernel.bits[0]))
-        self.vectors = code.vectors(self.lanes)
-        self.outputs = [n for n in range(kernel.program.outputs) if kernel.bits[n]]
-        self.roles = [operand.role for operand in kernel.program.operands]
-        singles = {
-            n: starts[n] if role is Role.COUNTER else code.load_element(starts[n], kernel.bits[n])
-            for n, role in enumerate(self.roles)
-            if kernel.constant[n] and role is not Role.TABLE
+    def __init__(
+        self,
+        key: Compute,
+        code: CpuCode,
+        starts: list[Value],
+        length: Value,
+        lookahead: Lookahead,
+        prefetch_distances: list[Value],
+    ) -> None:
+        self.key, self.program, self.lanes = key, key.program, key.lanes
+        self.code, self.vectors = code, code.vectors(key.lanes)
+        self.starts, self.length = starts, length
+        self.lookahead, self.prefetch_distances = lookahead, prefetch_distances
+        # So many elements of the first output are both whole vectors and whole lines. No edge is longer.
+        self.aligned_block = max(self.lanes, _LINE_BITS // math.gcd(_LINE_BITS, key.bits[0]))
+        self.stored_outputs = [n for n in range(self.program.outputs) if key.bits[n]]
+
+        scalars = self._load_constant_operands()
+        self.constants = {n: self.vectors.splat(scalar) for n, scalar in scalars.items()}
+        self.register_tables = {
+            n: load_register_table(self.vectors, starts[n], operand.entries, key.bits[n])
+            for n, operand in enumerate(self.program.operands)
+            if operand.entries and key.constant[n]
         }
-        self.constants = {n: self.vectors.splat(single) for n, single in singles.items()}
-        self.held = {
-            n: self.vectors.held_table(starts[n], operand.entries, kernel.bits[n])
-            for n, operand in enumerate(kernel.program.operands)
-            if operand.entries and kernel.constant[n]
-        }
-        # LLVM moves what is the same for a whole row out of its loop, but not a division, which may trap.
-        program = kernel.program
-        steady = program.steady([n in singles for n in range(len(starts))])
-        divisions = [n for n, (op, *_) in enumerate(program.code) if op == "udiv" and steady[n]]
-        found = program.compute(
-            code, divisions, {}, lambda n: singles[program.outputs + program.code[n].literal]
-        )
-        self.known = dict(zip(divisions, map(self.vectors.splat, found), strict=True))
+        self.hoisted = self._hoist_divisions(scalars)
 
-    def size(self, n: int, count: Value) -> Value:
-        """The bytes that `count` elements of an operand take."""
-        return count >> 1 if self.kernel.bits[n] == 4 else count * (self.kernel.bits[n] // 8)
+    def _load_constant_operands(self) -> dict[int, Value]:
+        """Return, as scalars, the operands other than tables that are constant along the row."""
+        scalars = {}
+        for n, operand in enumerate(self.program.operands):
+            if self.key.constant[n] and operand.role is Role.COUNTER:
+                scalars[n] = self.starts[n]
+            elif self.key.constant[n] and operand.role is Role.ELEMENT:
+                scalars[n] = self.code.load_element(self.starts[n], self.key.bits[n])
+        return scalars
 
-    def address(self, n: int, index: Value) -> Value:
-        return (self.starts[n] >> 1 if self.kernel.bits[n] == 4 else self.starts[n]) + self.size(n, index)
+    def _hoist_divisions(self, scalars: dict[int, Value]) -> dict[int, Value]:
+        """Compute the integer divisions that are the same for the whole row. Return them by instruction.
 
-    def read(self, n: int, index: Value) -> Value:
-        bits = self.kernel.bits[n]
-        return (
-            self.constants[n]
-            if n in self.constants
-            else self.vectors.load_elements(self.starts[n] + index * max(bits // 8, 1), bits)
-        )
+        LLVM moves other invariant operations out of the loop, but not a division, which may trap.
+        """
+        program = self.program
+        invariant = program.steady([n in scalars for n in range(len(self.starts))])
+        divisions = [n for n, (op, *_) in enumerate(program.code) if op == "udiv" and invariant[n]]
+        quotients = program.compute(self.code, divisions, {}, lambda n: scalars[self._operand_read_by(n)])
+        return dict(zip(divisions, map(self.vectors.splat, quotients), strict=True))
 
-    def fetch(self, n: int, index: Value, distance: Value) -> Value:
-        kernel, vectors, dtype = self.kernel, self.vectors, self.kernel.program.operands[n].dtype
-        if n in kernel.located:
-            return vectors.gather(index.like(0), self.read(n, index) + distance, dtype.bits)
-        if self.held.get(n):
-            entry = distance.resized("i32") >> dtype.width.bit_length() - 1
-            return vectors.look_up(self.held[n], entry).resized(f"i{dtype.bits}")
-        if kernel.constant[n]:
-            return vectors.gather(self.starts[n], distance, dtype.bits)
-        start, grain = self.starts[n] + index * dtype.width, kernel.program.operands[n].grain
-        if kernel.program.is_steady(n, kernel.constant) and (grain > 1 or not dtype.is_packed):
-            return vectors.load_elements(start + vectors.lane(distance, 0), dtype.bits)
-        return vectors.gather(start, vectors.ramp(index.like(0), dtype.width) + distance, dtype.bits)
+    def _operand_read_by(self, instruction: int) -> int:
+        return self.program.outputs + self.program.code[instruction].literal
 
-    def input(self, index: Value, number: int) -> Any:
-        if self.kernel.program.code[number].op == ENTRY:
-            bits = self.kernel.bits
-            return self.vectors.entries(self.starts[2], self.address(1, index), bits[1], bits[0])
-        n = self.kernel.program.outputs + self.kernel.program.code[number].literal
-        return functools.partial(self.fetch, n, index) if self.roles[n] is Role.TABLE else self.read(n, index)
+    def _bytes_of(self, n: int, count: Value) -> Value:
+        """Return the bytes that `count` elements of operand `n` take."""
+        return count >> 1 if self.key.bits[n] == 4 else count * (self.key.bits[n] // 8)
 
-    def evaluate(self, index: Value) -> dict[int, Value]:
-        program, supply = self.kernel.program, functools.partial(self.input, index)
-        results = program.compute(self.vectors, program.results, dict(self.known), supply, ("input", ENTRY))
-        return {
-            n: woven(self.code, results[n:stop])
-            if stop > n + 1
-            else self.code.packed(results[n], self.kernel.bits[n])
-            for n, stop in itertools.pairwise([*self.outputs, program.outputs])
-        }
+    def _byte_address(self, n: int, index: Value) -> Value:
+        start = self.starts[n] >> 1 if self.key.bits[n] == 4 else self.starts[n]
+        return start + self._bytes_of(n, index)
 
-    def bounds(self) -> tuple[Value, Value, Value]:
-        """Whether the body bypasses the cache, and where it starts and stops.
+    def _read(self, n: int, index: Value) -> Value:
+        """Return the vector of operand `n` that starts at an index of the row."""
+        if n in self.constants:
+            return self.constants[n]
+        bits = self.key.bits[n]
+        return self.vectors.load_elements(self.starts[n] + index * address_units(bits), bits)
+
+    def _fetch(self, n: int, index: Value, distance: Value) -> Value:
+        """Return the entries of table `n` that lie at each lane's distance from that lane's own address."""
+        key, vectors, table = self.key, self.vectors, self.program.operands[n]
+        bits, width = table.dtype.bits, table.dtype.width
+        if n in key.buffered_addresses:
+            return gather(vectors, index.like(0), self._read(n, index) + distance, bits)
+        if self.register_tables.get(n):
+            entry = distance.resized("i32") >> (width.bit_length() - 1)
+            return look_up_in_registers(vectors, self.register_tables[n], entry).resized(f"i{bits}")
+        if key.constant[n]:
+            return gather(vectors, self.starts[n], distance, bits)
+        start = self.starts[n] + index * width
+        starts_on_a_byte = table.grain > 1 or not table.dtype.is_packed
+        if self.program.is_steady(n, key.constant) and starts_on_a_byte:  # All lanes have one distance.
+            return vectors.load_elements(start + vectors.extract_lane(distance, 0), bits)
+        return gather(vectors, start, vectors.ramp(index.like(0), width) + distance, bits)
+
+    def _supply(self, index: Value, instruction: int) -> Value | Callable[[Value], Value]:
+        """Return the value of an instruction that reads an operand. A table's is a function to fetch with."""
+        if self.program.code[instruction].op == TABLE_ENTRY:
+            entry_bits, index_bits, _ = self.key.bits  # The operands are the output, the indices, the table.
+            indices = self._byte_address(1, index)
+            return load_entries(self.vectors, self.starts[2], indices, index_bits, entry_bits)
+        n = self._operand_read_by(instruction)
+        if self.program.operands[n].role is Role.TABLE:
+            return functools.partial(self._fetch, n, index)
+        return self._read(n, index)
+
+    def _evaluate(self, index: Value) -> dict[int, Value]:
+        """Run the program on the vector at an index, and return what to store for each stored output."""
+        program, supply = self.program, functools.partial(self._supply, index)
+        sources = "input", TABLE_ENTRY
+        results = program.compute(self.vectors, program.results, dict(self.hoisted), supply, sources)
+        stored = {}
+        for n, next_stored in itertools.pairwise([*self.stored_outputs, program.outputs]):
+            if next_stored > n + 1:
+                stored[n] = interleave(self.code, results[n:next_stored])
+            else:
+                stored[n] = self.code.pack(results[n], self.key.bits[n])
+        return stored
+
+    def _body_bounds(self) -> tuple[Value, Value, Value]:
+        """Return whether the body uses streaming stores, and the indices at which it starts and stops.
 
         A cached store and a streaming one must not meet in a line, so with edges the body is whole lines.
         """
-        length, lanes, bits = self.length, self.lanes, self.kernel.bits[0]
-        if not self.kernel.streams:
+        length, lanes, bits = self.length, self.lanes, self.key.bits[0]
+        if not self.key.streaming_stores:
             return self.code.number(0, "i1"), length.like(0), length & -lanes
-        address, grain, even = self.address(0, length.like(0)), self.grain, math.gcd(8 * LINE, bits)
-        apart = self.code.number(1, "i1")  # in place, the lines are in the cache already
-        for n in range(self.kernel.program.outputs, len(self.starts)):
-            apart = apart if n in self.constants else apart & ~self.starts[n].eq(self.starts[0])
-        edgeless = apart & (address & 15 | length & lanes - 1).eq(0)
-        aligned = apart & (address & max(even // 8, 1) - 1).eq(0)
-        if any(self.kernel.bits[n] == 4 for n in range(1, len(self.starts)) if n not in self.constants):
-            aligned = aligned & (address & 2 * max(even // 8, 1) - 1).eq(0)  # half bytes are read in pairs
-        peeled = ~edgeless & aligned & (length >= 4 * grain)
-        period = 8 * LINE // even  # a pixel of three bytes meets a line only at every third
-        start = select(
-            peeled, (-address & LINE - 1) * 8 // even * pow(bits // even, -1, period) & period - 1, 0
-        )
-        stop = start + (length - start & select(peeled, length.like(-grain), -lanes))
-        return edgeless | peeled, start, stop
+        address = self._byte_address(0, length.like(0))
+        varying = [n for n in range(len(self.starts)) if n not in self.constants]
+        out_of_place = self.code.number(1, "i1")  # In place, the lines are in the cache already.
+        for n in varying:
+            if n >= self.program.outputs:
+                out_of_place &= ~self.starts[n].eq(self.starts[0])
+        remainders = (address & (STREAMING_STORE_BYTES - 1)) | (length & (lanes - 1))
+        has_no_edges = out_of_place & remainders.eq(0)
 
-    def emit(self, aheads: list[Value], lookahead: Lookahead) -> None:
+        # Some element starts on a line only if the address is a multiple of this many bytes.
+        alignment = address_units(math.gcd(_LINE_BITS, bits))
+        can_align = out_of_place & (address & (alignment - 1)).eq(0)
+        if any(self.key.bits[n] == 4 for n in varying if n > 0):  # Half bytes are read in pairs.
+            can_align &= (address & (2 * alignment - 1)).eq(0)
+        is_peeled = ~has_no_edges & can_align & (length >= 4 * self.aligned_block)
+        start = select(is_peeled, _first_index_on_a_line(address, bits), 0)
+        stop = start + ((length - start) & select(is_peeled, length.like(-self.aligned_block), -lanes))
+        return has_no_edges | is_peeled, start, stop
+
+    def emit(self) -> None:
+        code = self.code
+        is_streaming, start, stop = self._body_bounds()
+        edges = self._evaluate_edges(start, stop)
+        if self.key.streaming_stores:
+            with code.when(is_streaming):
+                self._prefetch_edges(start, stop)
+                self._emit_body(start, stop, code.store_streaming)
+                self._store_edges_exactly(edges, start, stop)
+        with code.when(~is_streaming):
+            self._emit_body(start, stop, code.store)
+            with code.when(stop < self.length):
+                self._store_last_vector(edges)
+
+    def _evaluate_edges(self, start: Value, stop: Value) -> dict[int, Value]:
+        """Evaluate the head and the tail in one loop, and return the buffer that has them for each output.
+
+        A buffer has room for the first `aligned_block` elements of the row, and then for the last so many.
+        """
         code, lanes, length = self.code, self.lanes, self.length
-        streaming, start, stop = self.bounds()
-        # The buffers hold the first and the last `room` elements of the row, one after the other.
-        room = self.grain
-        buffers = {n: code.scratch(2 * room * max(self.kernel.bits[n] // 8, 1)) for n in self.outputs}
-        heads = start + (lanes - 1) & -lanes
-        with code.loop(0, heads + (length - stop), lanes) as done:
-            in_head = done < heads
-            back = done - heads + lanes
-            results = self.evaluate(select(in_head, done, length - back))
-            for n in self.outputs:
-                code.store(buffers[n] + self.size(n, select(in_head, done, 2 * room - back)), results[n])
+        capacity = 2 * self.aligned_block
+        edges = {
+            n: code.stack_buffer(capacity * address_units(self.key.bits[n])) for n in self.stored_outputs
+        }
+        head_length = (start + (lanes - 1)) & -lanes
+        with code.loop(0, head_length + (length - stop), lanes) as done:
+            in_head = done < head_length
+            from_end = done - head_length + lanes  # The tail goes backwards from the end of the row.
+            results = self._evaluate(select(in_head, done, length - from_end))
+            for n, buffer in edges.items():
+                index = select(in_head, done, capacity - from_end)
+                code.store(buffer + self._bytes_of(n, index), results[n])
+        return edges
 
-        def body(store_first: Callable[[Value, Value], None]) -> None:
-            with code.loop(start, stop, lanes) as index:
-                if self.kernel.fetched is not None:
-                    lookahead.advance(lanes)
-                for n in self.kernel.fetched or ():
-                    for line in range(0, lanes * self.kernel.bits[n] // 8, LINE):
-                        code.prefetch(self.address(n, index) + (aheads[n] + line))
-                for n, result in self.evaluate(index).items():
-                    (code.store if n else store_first)(self.address(n, index), result)
+    def _emit_body(
+        self, start: Value, stop: Value, store_first_output: Callable[[Value, Value], None]
+    ) -> None:
+        code = self.code
+        with code.loop(start, stop, self.lanes) as index:
+            if self.key.prefetched is not None:
+                self.lookahead.advance(self.lanes)
+                for n in self.key.prefetched:
+                    for offset in range(0, self.lanes * self.key.bits[n] // 8, CACHE_LINE):
+                        code.prefetch(self._byte_address(n, index) + (self.prefetch_distances[n] + offset))
+            for n, result in self._evaluate(index).items():
+                store = store_first_output if n == 0 else code.store
+                store(self._byte_address(n, index), result)
 
-        if self.kernel.streams:
-            with code.when(streaming):
-                with code.when(stop < length):
-                    code.prefetch(self.address(0, length - 1) + aheads[0], write=True)
-                with code.when(start > 0):
-                    code.prefetch(self.address(0, length.like(0)) + aheads[0], write=True)
-                body(code.stream)
-                for n in self.outputs:
-                    with code.when(start > 0):
-                        code.copy_bytes(self.address(n, length.like(0)), buffers[n], self.size(n, start))
-                    with code.when(stop < length):
-                        tail = buffers[n] + self.size(n, 2 * room - (length - stop))
-                        code.copy_bytes(self.address(n, stop), tail, self.size(n, length - stop))
-        with code.when(~streaming):
-            body(code.store)
+    def _prefetch_edges(self, start: Value, stop: Value) -> None:
+        """Ask for the lines of this row's edges in the next tile, since edges go through the cache."""
+        code, length, distance = self.code, self.length, self.prefetch_distances[0]
+        with code.when(stop < length):
+            code.prefetch(self._byte_address(0, length - 1) + distance, write=True)
+        with code.when(start > 0):
+            code.prefetch(self._byte_address(0, length.like(0)) + distance, write=True)
+
+    def _store_edges_exactly(self, edges: dict[int, Value], start: Value, stop: Value) -> None:
+        """Copy the edges out of their buffers, and touch none of the lines that the body has streamed."""
+        code, length = self.code, self.length
+        for n, buffer in edges.items():
+            with code.when(start > 0):
+                code.copy_bytes(self._byte_address(n, length.like(0)), buffer, self._bytes_of(n, start))
             with code.when(stop < length):
-                for n in self.outputs:
-                    last = code.vectors(lanes * self.kernel.bits[n] // 8)
-                    tail = last.load(buffers[n] + self.size(n, length.like(2 * room - lanes)), "i8")
-                    code.store(self.address(n, length - lanes), tail)
+                tail = buffer + self._bytes_of(n, 2 * self.aligned_block - (length - stop))
+                code.copy_bytes(self._byte_address(n, stop), tail, self._bytes_of(n, length - stop))
+
+    def _store_last_vector(self, edges: dict[int, Value]) -> None:
+        """Store the tail as one whole vector, which overlaps the body."""
+        last_index = self.length.like(2 * self.aligned_block - self.lanes)
+        for n, buffer in edges.items():
+            as_bytes = self.code.vectors(self.lanes * self.key.bits[n] // 8)
+            tail = as_bytes.load(buffer + self._bytes_of(n, last_index), "i8")
+            self.code.store(self._byte_address(n, self.length - self.lanes), tail)
+
+
+def _first_index_on_a_line(address: Value, bits: int) -> Value:
+    """Return the index of the first element that starts on a cache line, in a row that starts at `address`.
+
+    The size of an element need not be a power of two, so this solves index * bits = gap modulo the line.
+    Pixels of 3 bytes that start 16 bytes before a line meet one at index 48, since 48 * 3 = 16 + 2 * 64.
+    """
+    common = math.gcd(_LINE_BITS, bits)
+    period = _LINE_BITS // common  # the elements from one that starts a line to the next
+    gap_bits = (-address & (CACHE_LINE - 1)) * 8
+    return (gap_bits // common * pow(bits // common, -1, period)) & (period - 1)

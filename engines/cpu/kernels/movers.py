@@ -1,4 +1,10 @@
-"""The steps that move a tile's bits between a tensor and a buffer. They know widths, not types."""
+"""The movers: steps that copy a tile's bits between tensors and buffers. They know widths, but not types.
+
+A mover's code covers a few of the tile's loops, such as one row, or the two sides of a transpose. What those
+loops cover is a "slice". The other loops are unrolled into a table of where each slice starts. For example,
+to copy 3 rows of 40 bytes that lie 100 apart into a dense buffer, a `RowMover` gets three slices, with the
+(source, destination) offsets (0, 0), (100, 40) and (200, 80).
+"""
 
 from __future__ import annotations
 
@@ -8,230 +14,276 @@ from typing import NamedTuple
 
 from ....primitives.scalar.expression import Value, at_most
 from ..target import Target
-from .code import CpuCode
+from .code import WORD, CpuCode, address_units
 from .lookahead import Lookahead
-from .permutations import turned, unwoven, woven
+from .permutations import SEGMENT_BYTES, deinterleave, interleave, transpose
 
-# A mover's parameters, after its lookahead. A (source, target) offset for each plane follows, and then the
-# words of its own kind.
-SOURCE, TARGET, PLANES, TABLE = range(4)
+# The parameters that every mover has, after its lookahead. The table has a source and a destination offset
+# for each slice. After it come the "extra words", which each kind of mover defines for itself.
+_SRC_SLOT, _DST_SLOT, _SLICE_COUNT, _SLICE_TABLE = range(4)
+MIN_FILL_BYTES = 16  # of a row that a `RowMover` fills with one element
+_ELEMENT_UNROLL = 4
+_ADDRESS_LANES = 8  # the addresses that a `PlaceWriter` stores at once
 
 
-class _Mover(CpuCode):
+class _MoverCode(CpuCode):
+    """The builder of a mover's module, with the loops that all movers share."""
+
     @contextlib.contextmanager
     def step(self) -> Iterator[Value]:
-        """The function; yields the address of the mover's own words."""
+        """Define the step's function, and yield the address of the mover's extra words."""
         with self.function("step", "parameters", "slots") as (parameters, slots):
             self.lookahead = Lookahead(self, parameters, slots)
             parameters = self.lookahead.end
-            self._bases = [self.word(slots, self.word(parameters, side)) for side in (SOURCE, TARGET)]
-            self._table = parameters + 8 * TABLE
-            self._own: Value = self._table + self.word(parameters, PLANES) * 16
-            yield self._own
+            self._src = self.load_word(slots, self.load_word(parameters, _SRC_SLOT))
+            self._dst = self.load_word(slots, self.load_word(parameters, _DST_SLOT))
+            self._table = parameters + WORD * _SLICE_TABLE
+            self._table_end: Value = self._table + self.load_word(parameters, _SLICE_COUNT) * (2 * WORD)
+            yield self._table_end
 
     @contextlib.contextmanager
-    def planes(self) -> Iterator[list[Value]]:
-        with self.loop(self._table, self._own, 16) as entry:
-            yield [base + self.word(entry, side) for side, base in enumerate(self._bases)]
+    def slices(self) -> Iterator[tuple[Value, Value]]:
+        """Loop over the slices, and yield the source and destination addresses of each."""
+        with self.loop(self._table, self._table_end, 2 * WORD) as entry:
+            yield self._src + self.load_word(entry, 0), self._dst + self.load_word(entry, 1)
 
     @contextlib.contextmanager
     def blocks(self, count: Value, size: int) -> Iterator[Value]:
-        """Blocks that cover `count`, which is at least `size`. The last overlaps the one before it."""
+        """Loop over the starts of blocks of `size` that cover `count`, which must be at least `size`.
+
+        The last block overlaps the one before it: blocks of 4 cover 10 from 0, 4 and 6.
+        """
         with self.loop(0, count, size) as start:
             yield at_most(start, count - size)
 
 
 class RowMover(NamedTuple):
-    """Copies one contiguous row a plane. Its own words are the row's size in bytes and in elements."""
+    """Copies one contiguous row in each slice. Its extra words are the row's size in bytes and in elements.
 
-    repeated: int = 0  # the bits of a single element that fills the row
+    The code has a case for each power of two up to a vector. So a row of 11 bytes takes two moves of 8, which
+    overlap.
+    """
+
+    fill_bits: int = 0  # If this is not 0, the source is one element of so many bits, which fills the row.
 
     def source(self, target: Target) -> str:
-        code = _Mover(target)
-        with code.step() as own:
-            nbytes, widest = code.word(own, 0), target.vector_bytes
+        code, widest = _MoverCode(target), target.vector_bytes
+        narrowest = MIN_FILL_BYTES if self.fill_bits else 1
+        sizes = [1 << shift for shift in range(widest.bit_length()) if 1 << shift >= narrowest]
 
-            def piece(src: Value, at: Value | int, size: int) -> Value:
-                if bits := self.repeated:
-                    return code.vectors(8 * size // bits).splat(code.load_element(src, bits))
-                return code.vectors(size).load(src + at, "i8")
+        def read(src: Value, offset: Value | int, size: int) -> Value:
+            if self.fill_bits:
+                return code.vectors(8 * size // self.fill_bits).splat(code.load_element(src, self.fill_bits))
+            return code.vectors(size).load(src + offset, "i8")
 
-            for size in (1 << shift for shift in range(4 * bool(self.repeated), widest.bit_length())):
+        with code.step() as extra:
+            nbytes = code.load_word(extra, 0)
+            for size in sizes:
                 fits = nbytes >= size if size == widest else (nbytes >= size) & (nbytes < 2 * size)
-                with code.when(fits), code.planes() as (src, dst):
-                    code.lookahead.advance(code.word(own, 1))
+                with code.when(fits), code.slices() as (src, dst):
+                    code.lookahead.advance(code.load_word(extra, 1))
                     if size == widest:
-                        with code.loop(0, nbytes - size, size) as at:
-                            code.store(dst + at, piece(src, at, size))
+                        with code.loop(0, nbytes - size, size) as offset:
+                            code.store(dst + offset, read(src, offset, size))
                     else:
-                        code.store(dst, piece(src, 0, size))
-                    code.store(dst + (nbytes - size), piece(src, nbytes - size, size))
+                        code.store(dst, read(src, 0, size))
+                    code.store(dst + (nbytes - size), read(src, nbytes - size, size))
         return code.source()
 
 
 class ElementMover(NamedTuple):
-    """Copies one strided row a plane. Its own words are the count and the two strides."""
+    """Copies one strided row in each slice, an element at a time unless the copy just reverses the row.
 
-    source_bits: int
-    target_bits: int
+    Its extra words are the number of elements, the source's stride and the destination's.
+    """
+
+    src_bits: int
+    dst_bits: int
 
     def source(self, target: Target) -> str:
-        code = _Mover(target)
-        with code.step() as own:
-            count, src_stride, dst_stride = (code.word(own, index) for index in range(3))
-            general = count > 0
-            if self.source_bits == self.target_bits != 4:
-                width = self.source_bits // 8
-                vectors = code.vectors(lanes := 16 // width)
-                backwards = dst_stride.eq(width) & (count >= lanes) & src_stride.eq(-width)
-                with code.when(backwards), code.planes() as (src, dst), code.blocks(count, lanes) as at:
+        code = _MoverCode(target)
+        with code.step() as extra:
+            count, src_stride, dst_stride = (code.load_word(extra, index) for index in range(3))
+            one_by_one = count > 0
+            if self.src_bits == self.dst_bits != 4:
+                width = self.src_bits // 8
+                lanes = SEGMENT_BYTES // width
+                reverses = dst_stride.eq(width) & (count >= lanes) & src_stride.eq(-width)
+                with code.when(reverses), code.slices() as (src, dst), code.blocks(count, lanes) as index:
                     code.lookahead.advance(lanes)
-                    value = vectors.load_elements(src - (at + (lanes - 1)) * width, self.source_bits)
-                    code.store(dst + at * width, code.shuffle(value, value, range(lanes)[::-1]))
-                general = ~backwards
+                    lowest = src - (index + (lanes - 1)) * width
+                    vector = code.vectors(lanes).load_elements(lowest, self.src_bits)
+                    code.store(dst + index * width, code.reverse_lanes(vector))
+                one_by_one = ~reverses
 
-            def move(src: Value, dst: Value, at: Value) -> None:
-                value = code.load_element(src + at * src_stride, self.source_bits)
-                code.store_element(dst + at * dst_stride, self.target_bits, value)
+            def move(src: Value, dst: Value, index: Value) -> None:
+                element = code.load_element(src + index * src_stride, self.src_bits)
+                code.store_element(dst + index * dst_stride, self.dst_bits, element)
 
-            with code.when(general), code.planes() as (src, dst):
-                with code.loop(0, count & -4, 4) as at:
-                    code.lookahead.advance(4)
-                    for offset in range(4):
-                        move(src, dst, at + offset)
-                with code.loop(count & -4, count) as at:
-                    move(src, dst, at)
+            with code.when(one_by_one), code.slices() as (src, dst):
+                with code.loop(0, count & -_ELEMENT_UNROLL, _ELEMENT_UNROLL) as index:
+                    code.lookahead.advance(_ELEMENT_UNROLL)
+                    for offset in range(_ELEMENT_UNROLL):
+                        move(src, dst, index + offset)
+                with code.loop(count & -_ELEMENT_UNROLL, count) as index:
+                    move(src, dst, index)
         return code.source()
 
 
 class PlaceWriter(NamedTuple):
-    """Writes where a row's elements lie, and reads none. Its own words are those of `ElementMover`."""
+    """Writes the address of each element of a row, and reads none. It buffers a table or a counter.
+
+    Its extra words are those of `ElementMover`.
+    """
 
     def source(self, target: Target) -> str:
-        code = _Mover(target)
-        with code.step() as own:
-            count, src_stride, dst_stride = (code.word(own, index) for index in range(3))
-            vectors, dense = code.vectors(8), dst_stride.eq(8) & (count >= 8)
-            with code.when(dense), code.planes() as (src, dst), code.blocks(count, 8) as at:
-                code.store(dst + at * 8, vectors.ramp(src + at * src_stride, src_stride))
-            with code.when(~dense), code.planes() as (src, dst), code.loop(0, count) as at:
-                code.store(dst + at * dst_stride, src + at * src_stride)
+        code, lanes = _MoverCode(target), _ADDRESS_LANES
+        with code.step() as extra:
+            count, src_stride, dst_stride = (code.load_word(extra, index) for index in range(3))
+            in_vectors = dst_stride.eq(WORD) & (count >= lanes)
+            with code.when(in_vectors), code.slices() as (src, dst), code.blocks(count, lanes) as index:
+                code.store(dst + index * WORD, code.vectors(lanes).ramp(src + index * src_stride, src_stride))
+            with code.when(~in_vectors), code.slices() as (src, dst), code.loop(0, count) as index:
+                code.store(dst + index * dst_stride, src + index * src_stride)
         return code.source()
 
 
 class TransposeMover(NamedTuple):
-    """Turns source rows, one for each x and contiguous along y, into target rows, one for each y.
+    """Turns source rows, one for each x and contiguous along y, into destination rows, one for each y.
 
-    Its own words are the two counts, the offset of each source row, and the offset of each target row.
-    Through those tables, x and y can each stand for several loops.
+    Its extra words are the extents of x and y, the offset of each source row, and the offset of each
+    destination row. Through those tables, x and y can each stand for several loops.
     """
 
     bits: int
-    block_x: int
+    block_x: int  # the extents of the block that is transposed in registers
     block_y: int
-    prefetches: bool  # its loop is short of registers, so from the cache it runs better without
+    prefetches: bool  # The loop is short of registers, so on data in the cache it is quicker without.
 
     def source(self, target: Target) -> str:
-        code = _Mover(target)
-        width, block_x, block_y = max(self.bits // 8, 1), self.block_x, self.block_y
-        with code.step() as own:
-            count_x, count_y = code.word(own, 0), code.word(own, 1)
-            src_rows = own + 16
-            dst_rows = src_rows + count_x * 8
-            with code.planes() as (src, dst), code.blocks(count_x, block_x) as x:
-                rows = [src + code.word(src_rows, x + n) for n in range(block_x)]
-                column = dst + x * width
-                with code.blocks(count_y, block_y) as y:
+        code, width = _MoverCode(target), address_units(self.bits)
+        block_x, block_y = self.block_x, self.block_y
+        with code.step() as extra:
+            extent_x, extent_y = code.load_word(extra, 0), code.load_word(extra, 1)
+            src_table = extra + 2 * WORD
+            dst_table = src_table + extent_x * WORD
+            with code.slices() as (src, dst), code.blocks(extent_x, block_x) as x:
+                src_rows = [src + code.load_word(src_table, x + n) for n in range(block_x)]
+                dst_column = dst + x * width
+                with code.blocks(extent_y, block_y) as y:
                     if self.prefetches:
                         code.lookahead.advance(block_x * block_y)
-                    loaded = [code.vectors(block_y).load_elements(row + y * width, self.bits) for row in rows]
-                    offsets = [code.word(dst_rows, y + n) for n in range(block_y)]
-                    for offset, row in zip(offsets, turned(code, loaded), strict=True):
-                        code.store(column + offset, row)
+                    vectors = code.vectors(block_y)
+                    block = [vectors.load_elements(row + y * width, self.bits) for row in src_rows]
+                    offsets = [code.load_word(dst_table, y + n) for n in range(block_y)]
+                    for offset, row in zip(offsets, transpose(code, block), strict=True):
+                        code.store(dst_column + offset, row)
         return code.source()
 
 
 class InterleaveMover(NamedTuple):
-    """Weaves `ways` rows into one, as from planes to pixels, or with `splits` does the reverse.
+    """Interleaves `ways` planes into one row of pixels, or with `splits` does the reverse.
 
-    Its own words are the length of the separate rows, and the offset of each.
+    Its extra words are the length of a plane, and the offset of each plane.
     """
 
     bits: int
     ways: int
     splits: bool
-    lanes: int
+    lanes: int  # the pixels that it moves at once
 
     def source(self, target: Target) -> str:
-        code, ways, lanes, width = _Mover(target), self.ways, self.lanes, self.bits // 8
-        with code.step() as own:
-            count, offsets = code.word(own, 0), [code.word(own, 1 + way) for way in range(ways)]
-            with code.planes() as (src, dst), code.blocks(count, lanes) as at:
+        code = _MoverCode(target)
+        ways, lanes, width = self.ways, self.lanes, self.bits // 8
+        with code.step() as extra:
+            count = code.load_word(extra, 0)
+            offsets = [code.load_word(extra, 1 + way) for way in range(ways)]
+            with code.slices() as (src, dst), code.blocks(count, lanes) as index:
                 code.lookahead.advance(ways * lanes)
                 if self.splits:
-                    start = src + at * (ways * width)
-                    pixels = code.vectors(ways * lanes).load_elements(start, self.bits)
-                    for offset, row in zip(offsets, unwoven(code, pixels, ways), strict=True):
-                        code.store(dst + offset + at * width, row)
+                    pixels = code.vectors(ways * lanes).load_elements(src + index * (ways * width), self.bits)
+                    for offset, plane in zip(offsets, deinterleave(code, pixels, ways), strict=True):
+                        code.store(dst + offset + index * width, plane)
                 else:
-                    starts = [src + offset + at * width for offset in offsets]
-                    rows = [code.vectors(lanes).load_elements(start, self.bits) for start in starts]
-                    code.store(dst + at * (ways * width), woven(code, rows))
+                    starts = [src + offset + index * width for offset in offsets]
+                    planes = [code.vectors(lanes).load_elements(start, self.bits) for start in starts]
+                    code.store(dst + index * (ways * width), interleave(code, planes))
         return code.source()
 
 
 class ShuffleMover(NamedTuple):
-    """Fills a contiguous row with groups of a few elements, which lie `step` apart in the source.
+    """Fills a contiguous row with groups of a few elements, each picked from a short run of the source.
 
-    A BGRA image gives RGB with picks (2, 1, 0) and a step of 4. Its own word is the number of groups.
-    Groups of half bytes start on a byte, and each element is given a whole one.
+    A BGRA image gives RGB with picks (2, 1, 0) and a group stride of 4. Its extra word is the number of
+    groups. Groups of half bytes start on a byte, and each element is given a whole byte.
     """
 
     bits: int
-    picks: tuple[int, ...]
-    step: int
+    picks: tuple[int, ...]  # where each element of a group lies in the source, in elements
+    group_stride: int  # in elements of the source
 
     @property
     def width(self) -> int:
-        return max(self.bits // 8, 1)
+        return address_units(self.bits)
 
     def lanes(self, target: Target) -> int:
         return target.vector_bytes // self.width
 
-    def reach(self, target: Target) -> int:
-        """The lanes among which one instruction moves an element."""
-        return (target.vector_bytes if 8 * self.width >= target.permutes_from else 16) // self.width
+    def segment_lanes(self, target: Target) -> int:
+        """Return the number of lanes among which one instruction moves an element."""
+        nbytes = target.vector_bytes if 8 * self.width >= target.min_permute_bits else SEGMENT_BYTES
+        return nbytes // self.width
 
     def source(self, target: Target) -> str:
-        code, lanes, width = _Mover(target), self.lanes(target), self.width
-        places = [group * self.step + pick for group in range(lanes) for pick in self.picks]
-        with code.step() as own:
-            count = code.word(own, 0)
-            with code.planes() as (src, dst), code.blocks(count, lanes) as at:
-                code.lookahead.advance(len(places))
-                first, span = src + at * (self.step * width), range(min(places), max(places) + 1)
-                for start in range(0, len(places), lanes):
-                    vector = self._gathered(code, first, places[start : start + lanes], span)
-                    code.store(dst + (at * len(self.picks) + start) * width, vector)
+        code, lanes, width = _MoverCode(target), self.lanes(target), self.width
+        # One turn of the loop moves `lanes` groups, whose elements have these positions in the source.
+        positions = [group * self.group_stride + pick for group in range(lanes) for pick in self.picks]
+        readable = range(min(positions), max(positions) + 1)
+        with code.step() as extra:
+            count = code.load_word(extra, 0)
+            with code.slices() as (src, dst), code.blocks(count, lanes) as group:
+                code.lookahead.advance(len(positions))
+                base = src + group * (self.group_stride * width)
+                for start in range(0, len(positions), lanes):
+                    vector = self._collect(code, base, positions[start : start + lanes], readable)
+                    code.store(dst + (group * len(self.picks) + start) * width, vector)
         return code.source()
 
-    def _gathered(self, code: CpuCode, first: Value, places: list[int], span: range) -> Value:
-        """Each round loads a window of `span` for each part of the vector, and takes what it has."""
-        size, lanes = self.reach(code.target), len(places)
-        pending, vector = dict(enumerate(places)), None
-        while pending:
-            parts = (range(start, start + size) for start in range(0, lanes, size))
-            lows = [min((pending[n] for n in part if n in pending), default=span.start) for part in parts]
-            if self.bits == 4:
-                lows = [low - (low - span.start) % 2 for low in lows]
-            lows = [min(low, span.stop + len(span) % 2 * (self.bits == 4) - size) for low in lows]
-            windows = [code.vectors(size).load_elements(first + low * self.width, self.bits) for low in lows]
-            picks = [lanes] * lanes  # a zero
-            for lane, place in list(pending.items()):
-                if place < lows[lane // size] + size:
-                    picks[lane] = lane - lane % size + pending.pop(lane) - lows[lane // size]
-            loaded = code.join(windows)
-            taken = code.shuffle(loaded, loaded.like(0), picks)
-            vector = taken if vector is None else vector | taken
+    def _collect(self, code: CpuCode, base: Value, positions: list[int], readable: range) -> Value:
+        """Return a vector of the elements at some positions from `base`, reading only those in `readable`.
+
+        Each round loads a contiguous run for each segment of the vector, and shuffles into place whichever of
+        that segment's missing elements the run has.
+        """
+        segment, lanes = self.segment_lanes(code.target), len(positions)
+        missing = dict(enumerate(positions))  # by lane
+        vector = None
+        while missing:
+            starts = [
+                self._run_start(missing, range(first, first + segment), readable)
+                for first in range(0, lanes, segment)
+            ]
+            runs = [code.vectors(segment).load_elements(base + n * self.width, self.bits) for n in starts]
+            picks = [lanes] * lanes  # That lane belongs to the shuffle's second operand, which is zero.
+            for lane, position in list(missing.items()):
+                within_run = position - starts[lane // segment]
+                if within_run < segment:
+                    picks[lane] = lane - lane % segment + within_run
+                    del missing[lane]
+            loaded = code.concatenate(runs)
+            picked = code.shuffle(loaded, loaded.like(0), picks)
+            vector = picked if vector is None else vector | picked
         assert vector is not None
         return vector
+
+    def _run_start(self, missing: dict[int, int], segment: range, readable: range) -> int:
+        """Return where to load for a segment: at its lowest missing element, or earlier if that overruns."""
+        start = min((missing[lane] for lane in segment if lane in missing), default=readable.start)
+        stop = readable.stop
+        if self.bits == 4:  # A run is whole bytes.
+            start -= (start - readable.start) % 2
+            stop += len(readable) % 2
+        return min(start, stop - len(segment))
+
+
+Mover = RowMover | ElementMover | PlaceWriter | TransposeMover | InterleaveMover | ShuffleMover

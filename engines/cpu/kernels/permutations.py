@@ -1,92 +1,113 @@
-"""Rearranges elements among registers.
+"""Rearranges elements among registers, to transpose, interleave and deinterleave them.
 
-Every target has quick shuffles within 16 bytes, so narrow elements are sorted there, and whole lanes of 16
-bytes are moved apart from that.
+Every target has quick shuffles within 16 bytes, but not always across a whole register. A "segment" is a run
+of lanes within which shuffles are quick. Elements are sorted inside their segments, and whole segments are
+moved separately.
 """
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Sequence
 
 from ....primitives.scalar.expression import Value, bits_of
 from .code import CpuCode, lanes_of
 
+SEGMENT_BYTES = 16  # the least that a segment has on any target
 
-def turned(code: CpuCode, rows: Sequence[Value]) -> list[Value]:
-    """The transpose of rows of up to 16 bytes.
+
+def transpose(code: CpuCode, rows: Sequence[Value]) -> list[Value]:
+    """Return the columns of some rows, each of which has `size` lanes and at most 16 bytes.
 
     Rows n, n + size, n + 2 * size... share a register. Then log2(size) rounds of zipping register n with
     register n + size / 2 transpose each square of `size` lanes, and the squares lie side by side.
+
+    The rows `a0 a1`, `b0 b1`, `c0 c1` and `d0 d1` fill the registers `a0 a1 c0 c1` and `b0 b1 d0 d1`.
+    One round turns those into `a0 b0 c0 d0` and `a1 b1 c1 d1`.
     """
     size = lanes_of(rows[0])
-    return _zipped(code, [code.join(rows[n::size]) for n in range(size)], size)
+    return _zip_segments(code, [code.concatenate(rows[n::size]) for n in range(size)], size)
 
 
-def _zipped(code: CpuCode, registers: list[Value], size: int) -> list[Value]:
-    """Weaves each `size` lanes of a power of two of registers, and deals the result out to them."""
+def _zip_segments(code: CpuCode, registers: list[Value], segment: int) -> list[Value]:
+    """Interleave a power of two of registers, each segment on its own.
+
+    The result for a segment continues through that same segment of all the registers that are returned.
+    """
     lanes, half = lanes_of(registers[0]), len(registers) // 2
-    zips = [
-        [square + skip + n // 2 + n % 2 * lanes for square in range(0, lanes, size) for n in range(size)]
-        for skip in (0, size // 2)
-    ]
+    # Lanes come from the two registers in turn, out of the low or the high half of each segment.
+    zip_low = [start + n // 2 + n % 2 * lanes for start in range(0, lanes, segment) for n in range(segment)]
+    zip_high = [pick + segment // 2 for pick in zip_low]
     for _ in range(half.bit_length()):
-        registers = [
-            code.shuffle(registers[n], registers[n + half], picks) for n in range(half) for picks in zips
-        ]
+        pairs = zip(registers[:half], registers[half:], strict=True)
+        registers = [code.shuffle(a, b, picks) for a, b in pairs for picks in (zip_low, zip_high)]
     return registers
 
 
-def _picked(code: CpuCode, sources: Sequence[Value], picks: Sequence[tuple[int, int]]) -> Value:
-    """A vector of (source, lane) picks."""
-    lanes, vector = lanes_of(sources[0]), None
-    for number in dict.fromkeys(source for source, _ in picks):
-        own = [lane if source == number else lanes for source, lane in picks]
-        taken = code.shuffle(sources[number], sources[number].like(0), own)
-        vector = taken if vector is None else vector | taken
-    assert vector is not None
-    return vector
+def _pick_lanes(code: CpuCode, registers: Sequence[Value], picks: Sequence[tuple[int, int]]) -> Value:
+    """Return a vector that has a lane for each (register, lane) pair."""
+    zero_lane = lanes_of(registers[0])
+
+    def picked_from(number: int) -> Value:
+        mask = [lane if register == number else zero_lane for register, lane in picks]
+        return code.shuffle(registers[number], registers[number].like(0), mask)
+
+    used = dict.fromkeys(register for register, _ in picks)
+    return functools.reduce(operator.or_, map(picked_from, used))
 
 
-def _part(code: CpuCode, vector: Value, start: int, lanes: int) -> Value:
-    return code.shuffle(vector, vector, range(start, start + lanes))
+def _register_and_segment_lanes(code: CpuCode, type: str, lanes: int) -> tuple[int, int]:
+    """Return how many elements of a type are in a register, and in a segment. Neither is over `lanes`."""
+    bits = bits_of(type)
+    register = min(8 * code.target.vector_bytes // bits, lanes)
+    if bits >= code.target.min_permute_bits:
+        return register, register
+    return register, min(8 * SEGMENT_BYTES // bits, register)
 
 
-def _whole(code: CpuCode, parts: Sequence[Value]) -> Value:
-    return _part(code, code.join(parts), 0, sum(map(lanes_of, parts)))
+def interleave(code: CpuCode, planes: Sequence[Value]) -> Value:
+    """Return lane 0 of each plane, then lane 1 of each, and so on.
 
+    The planes `r0 r1`, `g0 g1` and `b0 b1` give `r0 g0 b0 r1 g1 b1`.
+    """
+    ways, lanes = len(planes), lanes_of(planes[0])
+    register_lanes, segment = _register_and_segment_lanes(code, planes[0].type, lanes)
+    segment_starts = range(0, register_lanes, segment)
 
-def _sizes(code: CpuCode, vector: Value, lanes: int) -> tuple[int, int]:
-    """The elements in a register, and those among which it is quick to shuffle."""
-    bits, target = bits_of(vector.type), code.target
-    each = min(8 * target.vector_bytes // bits, lanes)
-    return each, each if bits >= target.permutes_from else min(128 // bits, each)
+    def picks_for(way: int) -> list[tuple[int, int]]:
+        """Element k of a segment's result is lane k // ways of that segment in plane k % ways."""
+        elements = range(way * segment, (way + 1) * segment)
+        return [(k % ways, start + k // ways) for start in segment_starts for k in elements]
 
-
-def woven(code: CpuCode, planes: Sequence[Value]) -> Value:
-    """Lane 0 of each plane, then lane 1 of each, and so on."""
-    ways, lanes, parts = len(planes), lanes_of(planes[0]), []
-    each, size = _sizes(code, planes[0], lanes)
-    for start in range(0, lanes, each):
-        registers = [_part(code, plane, start, each) for plane in planes]
+    segments = []
+    for first_lane in range(0, lanes, register_lanes):
+        registers = [code.slice_lanes(plane, first_lane, register_lanes) for plane in planes]
         if ways.bit_count() == 1:
-            mixed = _zipped(code, registers, size)
+            mixed = _zip_segments(code, registers, segment)
         else:
-            places = [[(way * size + n % size, n - n % size) for n in range(each)] for way in range(ways)]
-            mixed = [
-                _picked(code, registers, [(k % ways, at + k // ways) for k, at in own]) for own in places
-            ]
-        mixed = mixed if size == each else list(map(code.opaque, mixed))
-        parts += [_part(code, register, at, size) for at in range(0, each, size) for register in mixed]
-    return _whole(code, parts)
+            mixed = [_pick_lanes(code, registers, picks_for(way)) for way in range(ways)]
+        if segment < register_lanes:  # LLVM must not merge the two kinds of shuffle into one slow one.
+            mixed = list(map(code.opaque, mixed))
+        for start in segment_starts:
+            segments += [code.slice_lanes(register, start, segment) for register in mixed]
+    return code.slice_lanes(code.concatenate(segments), 0, ways * lanes)
 
 
-def unwoven(code: CpuCode, pixels: Value, ways: int) -> list[Value]:
-    """The reverse of `woven`, for one register of each plane."""
-    each, size = _sizes(code, pixels, lanes_of(pixels) // ways)
-    mixed = [
-        code.join([_part(code, pixels, at * ways + way * size, size) for at in range(0, each, size)])
-        for way in range(ways)
-    ]
-    mixed = mixed if size == each else list(map(code.opaque, mixed))
-    places = [[(n % size * ways + way, n - n % size) for n in range(each)] for way in range(ways)]
-    return [_picked(code, mixed, [(k // size, at + k % size) for k, at in own]) for own in places]
+def deinterleave(code: CpuCode, pixels: Value, ways: int) -> list[Value]:
+    """Undo `interleave`, for planes of at most one register each."""
+    register_lanes, segment = _register_and_segment_lanes(code, pixels.type, lanes_of(pixels) // ways)
+    segment_starts = range(0, register_lanes, segment)
+    # First whole segments move, so that each pixel is in the same segment as its lane of the planes.
+    mixed = []
+    for way in range(ways):
+        starts = [start * ways + way * segment for start in segment_starts]
+        mixed.append(code.concatenate([code.slice_lanes(pixels, start, segment) for start in starts]))
+    if segment < register_lanes:
+        mixed = list(map(code.opaque, mixed))
+    planes = []
+    for way in range(ways):
+        elements = range(way, segment * ways, ways)
+        picks = [(k // segment, start + k % segment) for start in segment_starts for k in elements]
+        planes.append(_pick_lanes(code, mixed, picks))
+    return planes

@@ -1,4 +1,7 @@
-"""Chooses the kernel, the batches and the tiles for the rows of a reduction, and when to split those."""
+"""Schedules the rows of a reduction: the fold step's key, its batches and tiles, and when to split rows.
+
+`kernels/folds/` explains batches, strips, groups, and lanes that lie along a row or across the rows.
+"""
 
 from __future__ import annotations
 
@@ -15,159 +18,249 @@ from ....primitives.planning.rows import (
 )
 from ....primitives.scalar.expression import Program
 from ....primitives.scalar.phases import phases_of
-from ..kernels.code import LINE
+from ..kernels.code import CACHE_LINE, STREAMING_STORE_BYTES
 from ..kernels.folds.across import Across
 from ..kernels.folds.along import Along
-from ..kernels.folds.key import Folds
-from ..runtime import driver
+from ..kernels.folds.key import FoldKey
+from ..kernels.folds.writer import LONG_RUN
+from ..runtime import job_format
 from ..target import Target
-from .jobs import TileStep, TileSteps, Tiling, addressing
+from .jobs import TileStep, TileSteps, Tiling, addressing_of
+from .steps import PREFETCH_DISTANCE
+from .tables import JobWords
 from .tiling import element_work
 
-# Tuned on two cores and on sixteen, with AVX-512.
-_LONGEST = 1 << 19  # elements of a row that one thread takes
-_PIECE = 1 << 15
-_FEW_TILES = 64  # under which long rows are split, to give every thread a share
+# These were tuned on two cores and on sixteen, with AVX-512.
+_MAX_UNSPLIT_LENGTH = 1 << 19  # the elements of a row that one thread takes
+_PIECE_LENGTH = 1 << 15  # along
+_MIN_PIECE_LENGTH = 256  # across
+_FEW_TILES = 64  # Under this, long rows are split, to give every thread a share.
 _TILE_WORK = 512 << 10
 _BATCH_ELEMENTS = 2048  # that stay in the first-level cache from one pass to the next
-_STRIP, _STRIP_ELEMENTS = 512, 1 << 17  # the widest, and what stays in the second-level cache
-_LIGHT = 40  # operations an element, up to which a strip takes four steps at once
-_NEAR = 4096  # how far ahead a single pass prefetches, in bytes
+_STRIP_ELEMENTS = 1 << 17  # that stay in the second-level cache
+_NARROW_STRIP, _MEDIUM_STRIP, _WIDE_STRIP = 64, 256, 512  # rows
+_ACROSS_LANES = 16
+_MAX_GROUP_ACROSS, _MAX_GROUP_ALONG = 8, 16  # vectors
+_MAX_LEAF_ELEMENTS = 4
+_LIGHT_WORK = 40  # operations for an element, up to which a strip takes a whole leaf in one sweep
+_NEVER_ALIGNED = -1  # a mask that no address passes
+
+_LaneStrides = tuple[int | None, ...]
 
 
-def _strip(program: Program, rows: Rows) -> int:
-    """The rows of a batch, across."""
-    if len(phases_of(program).usual) == 1 and rows.length > MAX_STEP:
-        return _STRIP
-    return 256 if rows.length <= _STRIP_ELEMENTS // 256 else 64
+def _has_several_passes(program: Program) -> bool:
+    return len(phases_of(program).usual) > 1
+
+
+def _max_strip_rows(program: Program, rows: Rows) -> int:
+    """Return the most rows that a batch may have, across."""
+    if len(phases_of(program).usual) == 1 and rows.length > MAX_STEP:  # No pass reads the strip again.
+        return _WIDE_STRIP
+    return _MEDIUM_STRIP if rows.length <= _STRIP_ELEMENTS // _MEDIUM_STRIP else _NARROW_STRIP
 
 
 def piece_length(program: Program, rows: Rows) -> int | None:
-    phases = phases_of(program)
-    several, stretch = len(phases.usual) > 1, GUARDED_STRETCH if phases.all_guarded else 1
+    """Return the length of the pieces that these rows should be split into, or None to leave them whole.
+
+    Rows are split if they are too few for the threads, too long for one, or, across, too long for the cache.
+    """
+    several_passes = _has_several_passes(program)
+    stretch = GUARDED_STRETCH if phases_of(program).all_guarded else 1
     if not rows.across:
-        piece = _PIECE * stretch
-        few = rows.length > piece * (8 if several else 4) and rows.box.size < _FEW_TILES // (
-            8 if several else 1
-        )
-        return piece if few or rows.length > _LONGEST else None
-    columns = rows.box.loops[0].extent
-    width = power_of_two_over(columns, 16, _strip(program, rows))
-    piece = max(_STRIP_ELEMENTS // power_of_two_over(columns, 16, _STRIP), 256) * stretch
+        piece = _PIECE_LENGTH * stretch
+        # Several passes over a split row read it from memory each time, so they are split less readily.
+        min_pieces, few_rows = (8, _FEW_TILES // 8) if several_passes else (4, _FEW_TILES)
+        starves_threads = rows.length > piece * min_pieces and rows.box.size < few_rows
+        return piece if starves_threads or rows.length > _MAX_UNSPLIT_LENGTH else None
+    row_count = rows.box.loops[0].extent
+    strip_rows = power_of_two_over(row_count, _ACROSS_LANES, _max_strip_rows(program, rows))
+    widest_strip = power_of_two_over(row_count, _ACROSS_LANES, _WIDE_STRIP)
+    piece = max(_STRIP_ELEMENTS // widest_strip, _MIN_PIECE_LENGTH) * stretch
     if rows.length <= 2 * piece:
         return None
-    if several:
-        return piece if rows.length * width > _STRIP_ELEMENTS else None
-    return piece if rows.length > _LONGEST or rows.box.size < _FEW_TILES * width else None
+    if several_passes:
+        return piece if rows.length * strip_rows > _STRIP_ELEMENTS else None
+    return piece if rows.length > _MAX_UNSPLIT_LENGTH or rows.box.size < _FEW_TILES * strip_rows else None
 
 
-def _step(program: Program, rows: Rows, n: int, general: bool) -> int | None:
+def _lane_stride(program: Program, rows: Rows, n: int, shuffles: bool) -> int | None:
+    """Return operand `n`'s stride from lane to lane, in elements, or None if it is left to run time."""
     operand = program.operands[n]
-    along = operand.varies and not rows.across
-    if not along and not rows.box.loops:
+    lanes_lie_along = operand.varies and not rows.across
+    if not lanes_lie_along and not rows.box.loops:  # There is only one row.
         return None if operand.dtype.is_packed else 1
-    stride, width = (rows.along if along else rows.box.loops)[0].strides[n], operand.dtype.width
+    lane_loop = rows.along[0] if lanes_lie_along else rows.box.loops[0]
+    stride, width = lane_loop.strides[n], operand.dtype.width
     if stride == 0 and n >= program.outputs:
         return 0
-    if general or operand.dtype.is_packed:
-        return 1 if not general and on_bytes(rows, n, not along) and operand.varies else None
+    if not shuffles:
+        return None
+    if operand.dtype.is_packed:
+        return 1 if on_bytes(rows, n, not lanes_lie_along) and operand.varies else None
     if stride == width:
         return 1
-    return (
-        operator.index(stride // width)
-        if -width <= stride <= MAX_STEP * width and stride % width == 0 and stride
-        else None
+    if -width <= stride <= MAX_STEP * width and stride % width == 0 and stride:
+        return operator.index(stride // width)
+    return None
+
+
+def _choose_key(program: Program, rows: Rows, large: bool, shuffles: bool, target: Target) -> Along | Across:
+    operands = program.operands
+    lane_strides = tuple(_lane_stride(program, rows, n, shuffles) for n in range(len(operands)))
+    strided = [n for n, operand in enumerate(operands) if operand.varies and lane_strides[n] not in (0, 1)]
+    equal_pieces = rows.length == rows.last
+    key: Along | Across
+    if rows.across:
+        key = _across_key(program, rows, lane_strides, bool(strided), equal_pieces)
+    else:
+        key = _along_key(program, rows, lane_strides, bool(strided), equal_pieces, target)
+    streaming_stores = large and target.streams_quickly
+    prefetched = [
+        n for n in unshared(program, rows) if large and (n >= program.outputs or not streaming_stores)
+    ]
+    return key._replace(
+        kept=tuple(phases_of(program).worth_keeping(strided).items()),
+        prefetched=tuple(prefetched),
+        streaming_stores=streaming_stores,
     )
 
 
-def _key(program: Program, rows: Rows, large: bool, general: bool, target: Target) -> Folds:
-    phases, operands = phases_of(program), program.operands
-    steps = tuple(_step(program, rows, n, general) for n in range(len(operands)))
-    slow = [n for n, operand in enumerate(operands) if operand.varies and steps[n] not in (0, 1)]
-    register, whole = max(target.vector_bytes // 4, 4), rows.length == rows.last
-    if rows.across:
-        lanes = register = 16
-        aligned = len(rows.along) == 1 or rows.along[0].extent % 4 == 0
-        light = not slow and not any(phase.outputs for phase in phases.passes) and phases.usual_work <= _LIGHT
-        merged, dealt = 4 if light and rows.length > 32 and aligned else 1, False
-        group, narrow = power_of_two_over(rows.length, 2, 8), rows.box.loops[0].extent <= lanes
-        deep = rows.length > group
-        length = operator.index(rows.length) if whole and not deep else 0
-    else:
-        run = rows.along[0].extent
-        lanes = register if slow else power_of_two_over(run // 2 + 1, register, 4 * register)
-        while lanes > register and len(rows.along) > 1 and run % lanes:  # it would straddle two subtrees
-            lanes //= 2
-        widths = [operand.dtype.width for operand in operands if operand.varies]
-        merged = lanes // register
-        dealt = merged > 1 and 2 * sum(width <= 2 for width in widths) >= max(len(widths), 1)
-        group, narrow = power_of_two_over(rows.length, lanes, 16 * lanes) // lanes, False
-        deep = rows.length > group * lanes
-        length = group * lanes * (whole and not deep and rows.length == group * lanes)
-    streams = large and target.streams_quickly
-    fetched = tuple(n for n in unshared(program, rows) if large and (n >= program.outputs or not streams))
-    kept = tuple(phases.worth_keeping(slow).items())
-    return (Across if rows.across else Along)(
+def _across_key(
+    program: Program, rows: Rows, lane_strides: _LaneStrides, any_strided: bool, equal_pieces: bool
+) -> Across:
+    phases = phases_of(program)
+    runs_hold_whole_leaves = len(rows.along) == 1 or rows.along[0].extent % _MAX_LEAF_ELEMENTS == 0
+    only_folds = not any(phase.outputs for phase in phases.passes)
+    is_light = not any_strided and only_folds and phases.usual_work <= _LIGHT_WORK
+    merges_leaves = (
+        is_light and rows.length > _MAX_GROUP_ACROSS * _MAX_LEAF_ELEMENTS and runs_hold_whole_leaves
+    )
+    group_vectors = power_of_two_over(rows.length, 2, _MAX_GROUP_ACROSS)
+    one_vector = rows.box.loops[0].extent <= _ACROSS_LANES
+    many_groups = rows.length > group_vectors
+    return Across(
         program,
-        steps,
-        len(rows.along),
-        lanes,
-        register,
-        merged,
-        dealt,
-        group,
-        deep,
-        length,
-        narrow,
-        kept,
-        fetched,
-        streams,
+        lane_strides,
+        row_loops=len(rows.along),
+        lanes=_ACROSS_LANES,
+        tree_lanes=_ACROSS_LANES,
+        leaf_elements=_MAX_LEAF_ELEMENTS if merges_leaves else 1,
+        group_vectors=group_vectors,
+        many_groups=many_groups,
+        fixed_length=operator.index(rows.length) if equal_pieces and not many_groups else 0,
+        one_vector=one_vector,
     )
 
 
-def _grain(program: Program, rows: Rows) -> int:
-    """The bits that must be 0 in the address of a run that bypasses the cache, and so must fill its lines."""
-    spread = [n for n in range(program.outputs) if program.operands[n].varies]
-    run, *others = (*rows.box.loops[:1], *rows.along) if rows.across else (*rows.along, *rows.box.loops)
-    if not spread or run.extent >= 16 * LINE:
-        return 15
-    if run.extent % LINE:
-        return -1
-    follows = others and all(others[0].strides[n] == run.strides[n] * run.extent for n in spread)
-    return 15 if follows else LINE - 1
+def _along_key(
+    program: Program,
+    rows: Rows,
+    lane_strides: _LaneStrides,
+    any_strided: bool,
+    equal_pieces: bool,
+    target: Target,
+) -> Along:
+    run_length = rows.along[0].extent
+    lanes = tree_lanes = max(target.vector_bytes // 4, 4)  # one register of f32
+    if not any_strided:  # Take several registers at once, as far as a run fills them.
+        lanes = power_of_two_over(run_length // 2 + 1, tree_lanes, _MAX_LEAF_ELEMENTS * tree_lanes)
+    while lanes > tree_lanes and len(rows.along) > 1 and run_length % lanes:
+        lanes //= 2  # A vector would straddle two subtrees.
+    widths = [operand.dtype.width for operand in program.operands if operand.varies]
+    mostly_narrow = 2 * sum(width <= 2 for width in widths) >= max(len(widths), 1)
+    group_size = power_of_two_over(rows.length, lanes, _MAX_GROUP_ALONG * lanes)
+    many_groups = rows.length > group_size
+    is_one_full_group = equal_pieces and not many_groups and rows.length == group_size
+    return Along(
+        program,
+        lane_strides,
+        row_loops=len(rows.along),
+        lanes=lanes,
+        tree_lanes=tree_lanes,
+        leaf_elements=lanes // tree_lanes,
+        group_vectors=group_size // lanes,
+        many_groups=many_groups,
+        fixed_length=group_size if is_one_full_group else 0,
+        evens_first=lanes > tree_lanes and mostly_narrow,
+    )
 
 
-def fold_tiling(program: Program, rows: Rows, large: bool, general: bool, target: Target) -> Tiling:
-    key, count = _key(program, rows, large, general, target), len(program.operands)
-    first, *others = rows.box.loops or [Loop(1, (0,) * count)]
-    several, length = len(phases_of(program).usual) > 1, power_of_two_over(rows.length, 1 << 4, 1 << 16)
-    each_element = element_work(program) - phases_of(program).skipped_work
-    fitting = max(_TILE_WORK // (length * each_element), 1)
-    if rows.across:
-        batch = key.lanes if key.narrow else power_of_two_over(first.extent, 64, _strip(program, rows))
+def _alignment_mask(program: Program, rows: Rows) -> int:
+    """Return the bits that must be 0 in the address of an output's run for it to take streaming stores.
+
+    Such stores must fill their lines. So a short run must be whole lines, and must start on a line unless
+    the next run follows it directly.
+    """
+    outputs = [n for n in range(program.outputs) if program.operands[n].varies]
+    run, *outer = (*rows.box.loops[:1], *rows.along) if rows.across else (*rows.along, *rows.box.loops)
+    if not outputs or run.extent >= LONG_RUN:
+        return STREAMING_STORE_BYTES - 1
+    if run.extent % CACHE_LINE:
+        return _NEVER_ALIGNED
+    if outer and all(outer[0].strides[n] == run.strides[n] * run.extent for n in outputs):
+        return STREAMING_STORE_BYTES - 1
+    return CACHE_LINE - 1
+
+
+def _prefetch_distance(key: FoldKey, rows: Rows, n: int, row_stride: int, batch: int, length: int) -> int:
+    """Return how far ahead operand `n` is prefetched, for batches of so many rows of about this length."""
+    program = key.program
+    if n < program.outputs:
+        return 0
+    if _has_several_passes(program) or (len(rows.along) > 1 and not rows.across):  # into a later batch
+        return row_stride * max(batch, _BATCH_ELEMENTS // length)
+    if rows.across and rows.length > MAX_STEP:  # some sweeps further along the same strip
+        sweep_bytes = batch * program.operands[n].dtype.width
+        return rows.along[0].strides[n] * max(PREFETCH_DISTANCE // sweep_bytes, key.leaf_elements)
+    return PREFETCH_DISTANCE
+
+
+def fold_tiling(program: Program, rows: Rows, large: bool, shuffles: bool, target: Target) -> Tiling:
+    """Return the tiling of some rows. A tile is a number of batches along the innermost loop over rows."""
+    key, operand_count = _choose_key(program, rows, large, shuffles, target), len(program.operands)
+    row_loop, *outer_loops = rows.box.loops or [Loop(1, (0,) * operand_count)]
+    # A rounded length lets one recipe serve many lengths.
+    rounded_length = power_of_two_over(rows.length, 1 << 4, 1 << 16)
+    work = element_work(program) - phases_of(program).skipped_work
+    wanted_rows = max(_TILE_WORK // (rounded_length * work), 1)
+    if key.one_vector:
+        batch = key.lanes
+    elif rows.across:
+        batch = power_of_two_over(row_loop.extent, _NARROW_STRIP, _max_strip_rows(program, rows))
+    elif _has_several_passes(program):
+        batch = min(max(_BATCH_ELEMENTS // rounded_length, 1), key.tree_lanes)
     else:
-        batch = min(max(_BATCH_ELEMENTS // length, 1) if several else fitting, key.register)
-    tile = max(fitting // batch, 1) * batch
+        batch = min(wanted_rows, key.tree_lanes)
+    tile_rows = max(wanted_rows // batch, 1) * batch
 
-    words = [first.extent, tile, batch, rows.length, rows.last, rows.pieces.extent, rows.elements, rows.span]
-    words += _grain(program, rows) if large else -1, *(loop.extent for loop in rows.along)
-    for n, operand in enumerate(program.operands):
-        if n < program.outputs:
-            ahead = 0
-        elif several or (len(rows.along) > 1 and not rows.across):
-            ahead = first.strides[n] * max(batch, _BATCH_ELEMENTS // length)
-        elif rows.across and rows.length > MAX_STEP:
-            ahead = rows.along[0].strides[n] * max(_NEAR // (batch * operand.dtype.width), key.merged)
-        else:
-            ahead = _NEAR
-        words += first.strides[n], ahead, *(loop.strides[n] for loop in rows.along)
+    # The layout of these words is in `kernels/folds/key.py`.
+    words: JobWords = [row_loop.extent, tile_rows, batch, rows.length, rows.last, rows.pieces.extent]
+    words += rows.elements, rows.span, _alignment_mask(program, rows) if large else _NEVER_ALIGNED
+    words += [loop.extent for loop in rows.along]
+    for n, row_stride in enumerate(row_loop.strides):
+        distance = _prefetch_distance(key, rows, n, row_stride, batch, rounded_length)
+        words += row_stride, distance, *(loop.strides[n] for loop in rows.along)
 
-    tiles = Loop(-(-first.extent // tile), (*(stride * tile for stride in first.strides), tile, 0))
+    outer, tile_count = _loops_over_tiles(rows, row_loop, outer_loops, tile_rows)
+    # A tile also costs about a cache line's work to start.
+    tile_work = rows.length * row_loop.extent // tile_count * work + CACHE_LINE
+    buffer_bytes = sum(key.area_sizes(batch, rows.length).values()) + CACHE_LINE
+    addressing = [*map(addressing_of, program.operands), job_format.COUNTER, job_format.COUNTER]
+    steps = TileSteps([TileStep(key, words)], [buffer_bytes])
+    return Tiling((0,) * operand_count, addressing, outer, tile_work, steps)
+
+
+def _loops_over_tiles(
+    rows: Rows, row_loop: Loop, outer_loops: list[Loop], tile_rows: int
+) -> tuple[list[Loop], int]:
+    """Return the loops over tiles, and the number of tiles that `row_loop` is cut into.
+
+    After the operands, the loops move two counters: the number of a tile's first row, and that of its piece.
+    """
+    tile_count = -(-row_loop.extent // tile_rows)
+    tiles = Loop(tile_count, (*(stride * tile_rows for stride in row_loop.strides), tile_rows, 0))
     pieces = Loop(rows.pieces.extent, (*rows.pieces.strides, 0, 1))
-    rest = [Loop(extent, (*strides, 0, 0)) for extent, strides in others]
-    outer = [pieces, tiles, *rest] if first.extent > tile and not rows.across else [tiles, pieces, *rest]
-    work = rows.length * first.extent // tiles.extent * each_element + LINE
-    steps = TileSteps([TileStep(key, list(words))], [sum(key.areas(batch, rows.length).values()) + LINE])
-    return Tiling(
-        (0,) * count, [*map(addressing, program.operands), *[driver.COUNTER] * 2], outer, work, steps
-    )
+    others = [Loop(extent, (*strides, 0, 0)) for extent, strides in outer_loops]
+    if row_loop.extent > tile_rows and not rows.across:
+        return [pieces, tiles, *others], tile_count
+    return [tiles, pieces, *others], tile_count

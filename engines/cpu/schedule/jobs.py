@@ -1,94 +1,118 @@
-"""Lays boxes and their tilings out as the tables that the native driver runs."""
+"""Packs boxes and their tilings into jobs, in the layout that `runtime/job_format.py` describes."""
 
 from __future__ import annotations
 
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ....memory.symbolic import is_symbolic
 from ....primitives.planning.boxes import Box, Loop
 from ....primitives.scalar.expression import Operand, Role
 from .. import compiler
-from ..runtime import driver
-from .tables import JobWords, joined, length
+from ..kernels.code import WORD
+from ..runtime import job_format
+from .tables import JobWords, count_words, pack_words
 
 
 class TileStep(NamedTuple):
-    kernel: Any  # a `compiler.Routine`
+    """A native function that is run on each tile, and the words that it is given."""
+
+    kernel: compiler.Routine
     parameters: JobWords
-    once: bool = False  # it fills its buffer the same way for every tile
+    once: bool = False  # whether it fills its buffer alike for every tile, and so need not run again
 
 
 class TileSteps(NamedTuple):
+    """All the steps of a tile in order, and the buffers through which they pass data."""
+
     steps: list[TileStep]
-    buffers: list[int]  # their sizes; their slots follow the operands'
+    buffer_sizes: list[int]  # in bytes; the buffers' slots follow those of the operands
 
 
 class Tiling(NamedTuple):
-    offsets: tuple[int, ...]  # from the start of the box
-    addressing: Sequence[int]  # of each operand, and then of any counters
+    """A grid of equal tiles that covers a box or a piece of one, and what to run on each tile."""
+
+    offsets: tuple[int, ...]  # of each operand's first tile, from the start of the box
+    addressing: Sequence[int]  # of each operand, and then of any counters that the steps take
     outer: Sequence[Loop]  # the loops over tiles
-    work: int  # of one tile, in bytes
+    tile_work: int  # see `element_work`
     steps: TileSteps
-    serial: bool = False  # neighbouring tiles may write halves of one byte
+    is_serial: bool = False  # whether two tiles may write the halves of one byte, and so must not run at once
 
 
-def addressing(operand: Operand) -> int:
+def addressing_of(operand: Operand) -> int:
+    """Return the code that tells the driver what to put in an operand's slot."""
     if operand.is_scalar:
-        return driver.BY_VALUE
+        return job_format.BY_VALUE
     if operand.role is Role.COUNTER:
-        return driver.COUNTER
-    return driver.HALF_BYTES if operand.dtype.is_packed else driver.BYTES
+        return job_format.COUNTER
+    return job_format.HALF_BYTES if operand.dtype.is_packed else job_format.BYTES
 
 
 def _address(kernel: compiler.Routine) -> int:
+    """Return the address of a step's function."""
     return compiler.load_or_postpone(kernel, "step")
 
 
-def _job(entries: Sequence[tuple[Box, Tiling]], serial: bool) -> bytes:
-    """The boxes, the tilings, and last the steps' parameters. Of those, any whose length varies come last."""
-    tilings = {id(tiling): tiling for _, tiling in entries}
-    box_sizes = [1 + 2 * len(tiling.addressing) for _, tiling in entries]
-    *box_places, start = itertools.accumulate(box_sizes, initial=driver.JOB_HEADER + len(entries))
-    fronts = {key: _tiling_words(tiling) for key, tiling in tilings.items()}
-    sizes = (len(fronts[key]) + 3 * len(tiling.steps.steps) for key, tiling in tilings.items())
-    *tiling_places, start = itertools.accumulate(sizes, initial=start)
-    steps = [step for tiling in tilings.values() for step in tiling.steps.steps]
-    steps.sort(key=lambda step: is_symbolic(length(step.parameters)))
-    step_places = itertools.accumulate((length(step.parameters) for step in steps), initial=start)
-    places = dict(zip([*tilings, *map(id, steps)], [*tiling_places, *step_places], strict=False))
-
-    words: JobWords = [len(entries), int(serial), *(8 * place for place in box_places)]
-    for box, tiling in entries:
-        words.append(8 * places[id(tiling)])
-        for arg, offset, moved in zip(box.args, box.offsets, tiling.offsets, strict=True):
-            words += arg, offset + moved
-        words += [0, 0] * (len(tiling.addressing) - len(box.args))
-    for key, tiling in tilings.items():
-        words += fronts[key]
-        for step in tiling.steps.steps:
-            words += _address(step.kernel), 8 * places[id(step)], int(step.once)
-    return joined([*words, *(word for step in steps for word in step.parameters)])
+def pack_jobs(tiled_boxes: Sequence[tuple[Box, Tiling]]) -> tuple[bytes, ...]:
+    """Return a job for the tiles that may run at once, and one for those that may not, unless it is empty."""
+    jobs = []
+    for is_serial in (False, True):
+        selected = [(box, tiling) for box, tiling in tiled_boxes if tiling.is_serial == is_serial]
+        if selected:
+            jobs.append(_pack_job(selected, is_serial))
+    return tuple(jobs)
 
 
-def _tiling_words(tiling: Tiling) -> list[int]:
-    """All of a tiling but its steps."""
-    (steps, buffers), outer = tiling.steps, tiling.outer
-    *starts, scratch = itertools.accumulate(buffers, initial=0)
-    words = [
-        math.prod(loop.extent for loop in outer),
-        tiling.work,
-        scratch,
-        len(tiling.addressing),
-        len(buffers),
+def _pack_job(tiled_boxes: Sequence[tuple[Box, Tiling]], is_serial: bool) -> bytes:
+    """Return one job: its header, the boxes, the tilings, and last the parameters of the steps."""
+    tilings = list({id(tiling): tiling for _, tiling in tiled_boxes}.values())
+    tiling_heads = [_words_before_steps(tiling) for tiling in tilings]
+    steps = [step for tiling in tilings for step in tiling.steps.steps]
+    # Parameters whose length varies come last, so that a replay has few positions to compute.
+    steps.sort(key=lambda step: is_symbolic(count_words(step.parameters)))
+
+    box_sizes = [1 + 2 * len(tiling.addressing) for _, tiling in tiled_boxes]
+    box_positions, end = _lay_out(box_sizes, job_format.JOB_HEADER_WORDS + len(tiled_boxes))
+    tiling_sizes = [
+        len(head) + job_format.STEP_WORDS * len(tiling.steps.steps)
+        for tiling, head in zip(tilings, tiling_heads, strict=True)
     ]
-    words += len(outer), len(steps), *tiling.addressing, *starts
-    return words + [word for extent, strides in outer for word in (extent, *strides)]
+    tiling_positions, end = _lay_out(tiling_sizes, end)
+    step_positions, _ = _lay_out([count_words(step.parameters) for step in steps], end)
+    position_by_id = dict(zip(map(id, [*tilings, *steps]), tiling_positions + step_positions, strict=True))
+
+    words: JobWords = [len(tiled_boxes), int(is_serial), *box_positions]
+    for box, tiling in tiled_boxes:
+        words.append(position_by_id[id(tiling)])
+        for arg, box_offset, tiling_offset in zip(box.args, box.offsets, tiling.offsets, strict=True):
+            words += arg, box_offset + tiling_offset
+        words += [0, 0] * (len(tiling.addressing) - len(box.args))  # The steps' counters start at 0.
+    for tiling, head in zip(tilings, tiling_heads, strict=True):
+        words += head
+        for step in tiling.steps.steps:
+            words += _address(step.kernel), position_by_id[id(step)], int(step.once)
+    for step in steps:
+        words += step.parameters
+    return pack_words(words)
 
 
-def jobs(entries: Sequence[tuple[Box, Tiling]]) -> tuple[bytes, ...]:
-    """One for the tiles that may run at once, and one for those that may not."""
-    phases = {serial: [entry for entry in entries if entry[1].serial == serial] for serial in (False, True)}
-    return tuple(_job(phase, serial) for serial, phase in phases.items() if phase)
+def _lay_out(sizes: Sequence[int], first_word: int) -> tuple[list[int], int]:
+    """Place records of so many words end to end. Return the position of each, and the next free word."""
+    *starts, end = itertools.accumulate(sizes, initial=first_word)
+    return [WORD * start for start in starts], end
+
+
+def _words_before_steps(tiling: Tiling) -> list[int]:
+    """Return the words of a tiling, up to those of its steps."""
+    steps, buffer_sizes = tiling.steps
+    *buffer_offsets, scratch_bytes = itertools.accumulate(buffer_sizes, initial=0)
+    tile_count = math.prod(loop.extent for loop in tiling.outer)
+    words = [tile_count, tiling.tile_work, scratch_bytes]
+    words += len(tiling.addressing), len(buffer_sizes), len(tiling.outer), len(steps)
+    words += *tiling.addressing, *buffer_offsets
+    for extent, strides in tiling.outer:
+        words += extent, *strides
+    return words

@@ -1,158 +1,235 @@
-"""Chooses the mover for one copy within a tile, and lays out its parameters."""
+"""Chooses the mover for one copy within a tile, and lays out its parameters.
+
+A copy is a box with two operands, the destination and the source. `kernels/movers.py` describes the movers,
+their slices and their extra words.
+"""
 
 from __future__ import annotations
 
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 from ....primitives.planning.boxes import MAX_WAYS, Box, Loop, chain, simplified
 from ...codegen.patterns import share_loops
-from ..kernels.code import LINE
+from ..kernels.code import CACHE_LINE, WORD
 from ..kernels.lookahead import CacheLines, lookahead_words
 from ..kernels.movers import (
+    MIN_FILL_BYTES,
     ElementMover,
     InterleaveMover,
+    Mover,
     PlaceWriter,
     RowMover,
     ShuffleMover,
     TransposeMover,
 )
+from ..kernels.permutations import SEGMENT_BYTES
 from ..target import Target
 from .jobs import TileStep
-from .tables import JobWords, table
-from .tiling import Tile
+from .tables import JobWords, OffsetTable, offset_table
+from .tile import Tile
 
-# A mover's kernel, the box as it walks it, the loops that it covers itself, and its own words.
-_ChosenMover = tuple[Any, Box, Sequence[int], JobWords]
+_DST, _SRC = 0, 1  # the operands of a copy
+WIDENED_ROW_BYTES = (2, 4, 8)  # A contiguous row of such a size is moved as one element.
+_SHORT_LOOP = 16  # An `ElementMover` prefers the longest loop to an innermost one that is shorter than this.
+_MIN_PLANE_BYTES = 32  # that are worth interleaving, unless a vector is shorter
+_MAX_BLOCK_ROWS = 16  # that a transpose holds at once
 
 
-def choose_mover(tile: Tile, loops: Sequence[Loop], source: int, target: int, fetch: CacheLines) -> TileStep:
-    """The step that copies between two slots. Each loop's strides are (target, source)."""
-    count = len(tile.program.operands)
-    width = tile.program.operands[min(source, target)].dtype.width
-    bits = [tile.bits(slot) if slot < count else 8 * width for slot in (source, target)]
+class _MoverChoice(NamedTuple):
+    """A mover, and how it walks a copy."""
+
+    mover: Mover
+    box: Box  # the copy, in which some loops may have been reversed
+    covered: Sequence[int]  # the loops that the mover's code covers; the others make its slices
+    extra_words: JobWords
+
+
+def choose_mover(
+    tile: Tile, loops: Sequence[Loop], src_slot: int, dst_slot: int, prefetched: CacheLines
+) -> TileStep:
+    """Return the step that copies between two slots. Each loop's strides are (destination, source)."""
+    mover, box, covered, extra_words = _choose(tile, loops, src_slot, dst_slot)
+    slices = [(loop.extent, loop.strides[::-1]) for dim, loop in enumerate(box.loops) if dim not in covered]
+    slice_count = math.prod(extent for extent, _ in slices)
+    slice_table = offset_table(slices, box.offsets[::-1])
+    lookahead = lookahead_words(prefetched, box.size)
+    return TileStep(mover, [*lookahead, src_slot, dst_slot, slice_count, slice_table, *extra_words])
+
+
+def _choose(tile: Tile, loops: Sequence[Loop], src_slot: int, dst_slot: int) -> _MoverChoice:
+    """Return the first mover that accepts a copy, from the fastest to the most general."""
+    operand_count = len(tile.program.operands)  # Any later slot is a buffer, which has no half bytes.
+    width = tile.program.operands[min(src_slot, dst_slot)].dtype.width
+    src_bits = tile.bits(src_slot) if src_slot < operand_count else 8 * width
+    dst_bits = tile.bits(dst_slot) if dst_slot < operand_count else 8 * width
     box = simplified(Box(tuple(loops), (0, 0), (0, 0)))
-    if source < count and tile.is_placed(source):
-        return _step((PlaceWriter(), *_copy_elements(box, bits, 8)[1:]), source, target, fetch)
-    if len(box.loops) > 1 and _copy_rows(box, bits, width) and box.loops[0].extent * width in (2, 4, 8):
-        width *= operator.index(box.loops[0].extent)  # a row this short is one element, which can be shuffled
-        box, bits = box._replace(loops=box.loops[1:]), [8 * width] * 2
-    on_bytes = bits[0] != 4 or any(tile.on_bytes(source, dim) for dim in range(len(tile.box.loops)))
-    picks = tile.shuffles and bits[1] != 4 and (bits[0] != 4 or _in_whole_groups(tile, source))
-    chosen = _pick(box, bits[0], width, tile.target, True) if picks else None
-    chosen = chosen or _copy_rows(box, bits, width)
-    if chosen is None and tile.shuffles and bits[1] != 4 and on_bytes:
-        chosen = _turn(box, bits[0], width, tile)
-    if chosen is None and picks and bits[0] != 4:
-        chosen = _pick(box, bits[0], width, tile.target, False)
-    return _step(chosen or _copy_elements(box, bits, width), source, target, fetch)
+    if src_slot < operand_count and tile.is_address_only(src_slot):
+        return _copy_elements(box, src_bits, dst_bits, WORD)._replace(mover=PlaceWriter())
+    if (
+        len(box.loops) > 1
+        and _try_rows(box, src_bits, dst_bits, width)
+        and box.loops[0].extent * width in WIDENED_ROW_BYTES
+    ):
+        width *= operator.index(box.loops[0].extent)  # As one element, the row can be shuffled.
+        box = box._replace(loops=box.loops[1:])
+        src_bits = dst_bits = 8 * width
+
+    src_is_packed, in_registers = src_bits == 4, tile.shuffles and dst_bits != 4
+    dims = range(len(tile.box.loops))
+    has_whole_bytes = not src_is_packed or any(tile.has_whole_bytes(src_slot, dim) for dim in dims)
+    may_shuffle = in_registers and (not src_is_packed or _rows_start_on_bytes(tile, src_slot))
+    choice = None
+    if may_shuffle:
+        choice = _try_shuffle(box, src_bits, width, tile.target, in_groups=True)
+    if choice is None:
+        choice = _try_rows(box, src_bits, dst_bits, width)
+    if choice is None and in_registers and has_whole_bytes:
+        choice = _try_transpose(box, src_bits, width, tile)
+    if choice is None and may_shuffle and not src_is_packed:
+        choice = _try_shuffle(box, src_bits, width, tile.target, in_groups=False)
+    return choice or _copy_elements(box, src_bits, dst_bits, width)
 
 
-def _in_whole_groups(tile: Tile, operand: int) -> bool:
-    """Whether the half bytes along the innermost loop always start on a byte, in either direction."""
+def _rows_start_on_bytes(tile: Tile, operand: int) -> bool:
+    """Return whether the lowest half byte of each innermost run starts a byte, in either direction."""
     if not tile.box.loops:
         return False
     (extent, strides), *others = *tile.box.loops, *tile.outer
     lowest = tile.box.offsets[operand] + min(strides[operand], 0) * (extent - 1)
-    return not any(count % 2 for count in (lowest, *(loop.strides[operand] for loop in others)))
+    return not any(halves % 2 for halves in (lowest, *(loop.strides[operand] for loop in others)))
 
 
-def _step(choice: _ChosenMover, source: int, target: int, fetch: CacheLines) -> TileStep:
-    kernel, box, used, own = choice
-    rest = [(extent, strides[::-1]) for dim, (extent, strides) in enumerate(box.loops) if dim not in used]
-    planes: JobWords = [math.prod(extent for extent, _ in rest), table(rest, box.offsets[::-1])]
-    return TileStep(kernel, [*lookahead_words(fetch, box.size), source, target, *planes, *own])
-
-
-def _copy_rows(box: Box, bits: Sequence[int], width: int) -> _ChosenMover | None:
-    if 4 in bits or not box.loops:
+def _try_rows(box: Box, src_bits: int, dst_bits: int, width: int) -> _MoverChoice | None:
+    """Choose a `RowMover` if the innermost loop copies a contiguous row, or fills one with one element."""
+    if 4 in (src_bits, dst_bits) or not box.loops:
         return None
     extent, strides = box.loops[0]
-    fills = strides == (width, 0) and extent * width >= 16
+    fills = strides == (width, 0) and extent * width >= MIN_FILL_BYTES
     if not (fills or strides == (width, width)):
         return None
-    return RowMover(8 * width if fills else 0), box, [0], [extent * width, extent]
+    return _MoverChoice(RowMover(8 * width if fills else 0), box, [0], [extent * width, extent])
 
 
-def _copy_elements(box: Box, bits: Sequence[int], width: int) -> _ChosenMover:
+def _copy_elements(box: Box, src_bits: int, dst_bits: int, width: int) -> _MoverChoice:
+    """Choose an `ElementMover`, which accepts any copy."""
+    mover = ElementMover(src_bits, dst_bits)
     if not box.loops:
-        return ElementMover(*bits), box, [], [1, 0, 0]
+        return _MoverChoice(mover, box, [], [1, 0, 0])
     inner, dim = box.loops[0], 0
-    if inner.extent < 16 and not (inner.extent * width >= 16 and inner.strides[1] == -width):
+    # A short loop is still the best if the mover can reverse it in vectors.
+    if inner.extent < _SHORT_LOOP and not (
+        inner.extent * width >= SEGMENT_BYTES and inner.strides[_SRC] == -width
+    ):
         dim = max(range(len(box.loops)), key=lambda dim: box.loops[dim].extent)
-    extent, (target_stride, source_stride) = box.loops[dim]
-    return ElementMover(*bits), box, [dim], [extent, source_stride, target_stride]
+    extent, (dst_stride, src_stride) = box.loops[dim]
+    return _MoverChoice(mover, box, [dim], [extent, src_stride, dst_stride])
 
 
-def _pick(box: Box, bits: int, width: int, target: Target, grouped: bool) -> _ChosenMover | None:
-    """The choice for a long loop with a small stride, around any short ones that make a group."""
+def _try_shuffle(box: Box, bits: int, width: int, target: Target, in_groups: bool) -> _MoverChoice | None:
+    """Choose a `ShuffleMover` for a long loop with a small stride, around any short loops that make a group.
+
+    With `in_groups` a group must have several elements, and without it just one. Reversing the channels of
+    byte pixels has the loops 3:(1, -1) and n:(3, 3), and gives the picks (0, -1, -2) with a stride of 3.
+    """
     picks, loops = [0], list(box.loops)
-    while loops and loops[0].strides[0] == len(picks) * width and len(picks) * loops[0].extent <= MAX_WAYS:
+    while loops and loops[0].strides[_DST] == len(picks) * width and len(picks) * loops[0].extent <= MAX_WAYS:
         extent, (_, stride) = loops.pop(0)
         if abs(stride) * (extent - 1) >= MAX_WAYS * width or stride % width:
             return None
         picks = [pick + n * operator.index(stride // width) for n in range(extent) for pick in picks]
-    if not loops or grouped != (len(picks) > 1):
+    if not loops or in_groups != (len(picks) > 1):
         return None
-    count, (pitch, step) = loops[0]
-    if (
-        pitch != len(picks) * width
-        or not 0 < abs(step) <= MAX_WAYS * width
-        or step % (2 if bits == 4 else width)
-    ):
+    group_count, (dst_stride, src_stride) = loops[0]
+    if dst_stride != len(picks) * width or not 0 < abs(src_stride) <= MAX_WAYS * width:
         return None
-    shuffle = ShuffleMover(bits, tuple(picks), operator.index(step // width))
-    if count < shuffle.lanes(target) or 2 * abs(shuffle.step) > shuffle.reach(target) * len(picks):
+    if src_stride % (2 if bits == 4 else width):
         return None
-    return shuffle, box, range(len(box.loops) - len(loops) + 1), [count]
-
-
-def _turn(box: Box, bits: int, width: int, tile: Tile) -> _ChosenMover | None:
-    along_x, along_y = chain(box.loops, 0, width), chain(box.loops, 1, width)
-    if not along_x or not along_y or along_x[0] == along_y[0]:
+    mover = ShuffleMover(bits, tuple(picks), operator.index(src_stride // width))
+    if group_count < mover.lanes(target):
         return None
-    xs, ys = share_loops(box.loops, along_x, along_y)
+    if 2 * abs(mover.group_stride) > mover.segment_lanes(target) * len(picks):  # A load would give under two.
+        return None
+    return _MoverChoice(mover, box, range(len(box.loops) - len(loops) + 1), [group_count])
 
-    def length(dims: Sequence[int]) -> int:
-        return math.prod(box.loops[dim].extent for dim in dims)
 
-    for dim in ys:  # walk the source forwards; the target's table takes up the reversal
-        extent, strides = box.loops[dim]
-        if strides[1] < 0:
-            last = box.part(dim, extent - 1, extent)
-            backwards = Loop(extent, (-strides[0], -strides[1]))
-            box = last._replace(loops=(*box.loops[:dim], backwards, *box.loops[dim + 1 :]))
-    rows_x, rows_y = ([box.loops[dim] for dim in dims] for dims in (xs, ys))
+def _try_transpose(box: Box, bits: int, width: int, tile: Tile) -> _MoverChoice | None:
+    """Choose a mover for a copy whose destination is contiguous along some loops x, and its source along y.
 
-    for splits, (short, long) in enumerate(((xs, ys), (ys, xs))):
-        ways, run = length(short), box.loops[long[0]]
-        if (
-            bits != 4
-            and ways < MAX_WAYS
-            and run.strides[splits] == ways * width
-            and run.strides[1 - splits] == width
-            and run.extent * width >= min(tile.target.vector_bytes, 32)
-        ):
-            lanes = _power_of_two_in(run.extent, tile.target.vector_bytes // width)
-            weave = InterleaveMover(bits, operator.index(ways), bool(splits), lanes)
-            rows = _column(rows_y, 0) if splits else _column(rows_x, 1)
-            return weave, box, [*short, long[0]], [run.extent, *rows]
-    block_y = min(_power_of_two_in(length(xs), 16 // width), _power_of_two_in(length(ys), 16 // width))
+    That is an `InterleaveMover` if one of the two is short enough, and otherwise a `TransposeMover`.
+    """
+    dst_chain, src_chain = chain(box.loops, _DST, width), chain(box.loops, _SRC, width)
+    if not dst_chain or not src_chain or dst_chain[0] == src_chain[0]:
+        return None
+    x_dims, y_dims = share_loops(box.loops, dst_chain, src_chain)
+    for dim in y_dims:  # The source is read forwards, and the destination's table takes up any reversal.
+        if box.loops[dim].strides[_SRC] < 0:
+            box = _reverse_loop(box, dim)
+    choice = _try_interleave(box, x_dims, y_dims, bits, width, tile.target, splits=False)
+    if choice is None:
+        choice = _try_interleave(box, y_dims, x_dims, bits, width, tile.target, splits=True)
+    if choice is not None:
+        return choice
+
+    extent_x, extent_y = _extent(box, x_dims), _extent(box, y_dims)
+    segment = SEGMENT_BYTES // width
+    block_y = min(_power_of_two_under(extent_x, segment), _power_of_two_under(extent_y, segment))
     # From memory, more rows at once than the first-level cache has ways evict one another.
-    row_bytes = tile.target.vector_bytes if tile.large else LINE
-    block_x = _power_of_two_in(length(xs), min(max(row_bytes // width, block_y), 16))
+    dst_row_bytes = tile.target.vector_bytes if tile.large else CACHE_LINE
+    block_x = _power_of_two_under(extent_x, min(max(dst_row_bytes // width, block_y), _MAX_BLOCK_ROWS))
     if bits == 4 and block_y < 4:
         return None
-    own: JobWords = [length(xs), length(ys), *_column(rows_x, 1), *_column(rows_y, 0)]
-    return TransposeMover(bits, block_x, block_y, tile.large), box, [*xs, *ys], own
+    words: JobWords = [extent_x, extent_y, _row_offsets(box, x_dims, _SRC), _row_offsets(box, y_dims, _DST)]
+    return _MoverChoice(TransposeMover(bits, block_x, block_y, tile.large), box, [*x_dims, *y_dims], words)
 
 
-def _column(loops: Sequence[Loop], operand: int) -> JobWords:
-    return [table([(extent, (strides[operand],)) for extent, strides in loops], (0,))]
+def _try_interleave(
+    box: Box,
+    channel_dims: Sequence[int],
+    pixel_dims: Sequence[int],
+    bits: int,
+    width: int,
+    target: Target,
+    splits: bool,
+) -> _MoverChoice | None:
+    """Choose an `InterleaveMover` if a few channels are whole pixels on one side, and planes on the other."""
+    pixel_side, plane_side = (_SRC, _DST) if splits else (_DST, _SRC)
+    ways, pixels = _extent(box, channel_dims), box.loops[pixel_dims[0]]
+    if not (
+        bits != 4
+        and ways < MAX_WAYS
+        and pixels.strides[pixel_side] == ways * width
+        and pixels.strides[plane_side] == width
+        and pixels.extent * width >= min(target.vector_bytes, _MIN_PLANE_BYTES)
+    ):
+        return None
+    lanes = _power_of_two_under(pixels.extent, target.vector_bytes // width)
+    mover = InterleaveMover(bits, operator.index(ways), splits, lanes)
+    words: JobWords = [pixels.extent, _row_offsets(box, channel_dims, plane_side)]
+    return _MoverChoice(mover, box, [*channel_dims, pixel_dims[0]], words)
 
 
-def _power_of_two_in(count: int, most: int) -> int:
-    """The largest that `count` holds, up to `most`, which is one."""
-    return most if count >= most else _power_of_two_in(count, most // 2)
+def _reverse_loop(box: Box, dim: int) -> Box:
+    """Return the same copy with one loop running the other way."""
+    extent, strides = box.loops[dim]
+    backwards = Loop(extent, (-strides[_DST], -strides[_SRC]))
+    from_last = box.part(dim, extent - 1, extent)
+    return from_last._replace(loops=(*box.loops[:dim], backwards, *box.loops[dim + 1 :]))
+
+
+def _extent(box: Box, dims: Sequence[int]) -> int:
+    return math.prod(box.loops[dim].extent for dim in dims)
+
+
+def _row_offsets(box: Box, dims: Sequence[int], operand: int) -> OffsetTable:
+    """Return a table of one operand's offset at each point of some loops."""
+    return offset_table([(box.loops[dim].extent, (box.loops[dim].strides[operand],)) for dim in dims], (0,))
+
+
+def _power_of_two_under(count: int, limit: int) -> int:
+    """Return the largest power of two that is at most `count`, and at most `limit`, which must be one."""
+    while count < limit:
+        limit //= 2
+    return limit

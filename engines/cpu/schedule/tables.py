@@ -1,4 +1,4 @@
-"""The words of a job: single ones, and tables of offsets whose length may be known only on replay."""
+"""The words of a job: single integers, and tables of offsets whose length may be known only on replay."""
 
 from __future__ import annotations
 
@@ -10,55 +10,70 @@ from typing import NamedTuple
 import numpy as np
 
 from ....memory.symbolic import is_symbolic, later, packed
+from ..kernels.code import WORD
 
 StridedLoops = Sequence[tuple[int, tuple[int, ...]]]  # (extent, a stride for each column), innermost first
 
 
 class OffsetTable(NamedTuple):
-    words: int
+    """A table of 64-bit offsets. While a recipe is recorded, both fields may be symbolic."""
+
+    word_count: int
     data: bytes
 
 
 JobWords = list[int | OffsetTable]
 
 
-def table(loops: StridedLoops, starts: tuple[int, ...]) -> OffsetTable:
-    """A row for each point of the loops, the innermost fastest, with an offset for each column."""
-    *inner, (extent, strides) = loops or [(1, starts)]
-    rows = math.prod(count for count, _ in inner) * extent
-    return OffsetTable(
-        rows * len(starts), later(_first_rows, tuple(inner), strides, starts, extent, 8 * rows * len(starts))
-    )
+def offset_table(loops: StridedLoops, starts: tuple[int, ...]) -> OffsetTable:
+    """Return a table that has an entry for each point of some loops, with an offset for each column.
+
+    >>> table = offset_table([(2, (4, 1)), (2, (100, 2))], starts=(0, 50))
+    >>> np.frombuffer(table.data, np.int64).reshape(-1, 2).tolist()
+    [[0, 50], [4, 51], [100, 52], [104, 53]]
+    """
+    *inner, (outer_extent, outer_strides) = loops or [(1, starts)]
+    words = math.prod(extent for extent, _ in inner) * outer_extent * len(starts)
+    data = later(_table_prefix, tuple(inner), outer_strides, starts, outer_extent, WORD * words)
+    return OffsetTable(words, data)
 
 
-def _first_rows(
+def _table_prefix(
     inner: StridedLoops, strides: tuple[int, ...], starts: tuple[int, ...], extent: int, nbytes: int
 ) -> bytes:
-    """A table is the start of any that has a longer outermost loop, so few are ever made."""
-    return _rows(inner, strides, starts, 1 << (extent - 1).bit_length())[:nbytes]
+    """Return a table whose outermost loop has this extent and these strides.
+
+    A table is the start of any that has a longer outermost loop. So the extent is rounded up to a power of
+    two, and few tables are ever made.
+    """
+    return _full_table(inner, strides, starts, 1 << (extent - 1).bit_length())[:nbytes]
 
 
 @functools.lru_cache(maxsize=128)
-def _rows(inner: StridedLoops, strides: tuple[int, ...], starts: tuple[int, ...], extent: int) -> bytes:
-    rows = np.array(starts, np.int64)
-    for count, steps in (*inner, (extent, strides)):
-        rows = np.arange(count).reshape(-1, *[1] * rows.ndim) * steps + rows
-    return rows.tobytes()
+def _full_table(inner: StridedLoops, strides: tuple[int, ...], starts: tuple[int, ...], extent: int) -> bytes:
+    offsets = np.array(starts, np.int64)
+    for loop_extent, loop_strides in (*inner, (extent, strides)):
+        indices = np.arange(loop_extent).reshape(-1, *[1] * offsets.ndim)  # along a new outermost axis
+        offsets = indices * loop_strides + offsets
+    return offsets.tobytes()
 
 
-def length(words: JobWords) -> int:
-    return sum(word.words if isinstance(word, OffsetTable) else 1 for word in words)
+def count_words(words: JobWords) -> int:
+    return sum(word.word_count if isinstance(word, OffsetTable) else 1 for word in words)
 
 
-def joined(words: JobWords) -> bytes:
-    """The bytes. A table that is the same on every replay is packed with the single words around it."""
-    pieces: list[bytes] = []
-    run: list[int | bytes] = []
+def pack_words(words: JobWords) -> bytes:
+    """Return the words as bytes. A table that no replay changes is packed with the single words around it."""
+    chunks: list[bytes] = []
+    pending: list[int | bytes] = []
     for word in words:
-        if isinstance(word, OffsetTable) and is_symbolic(word.data):
-            pieces += packed("q", run), word.data
-            run = []
+        if not isinstance(word, OffsetTable):
+            pending.append(word)
+        elif is_symbolic(word.data):
+            chunks += packed("q", pending), word.data
+            pending = []
         else:
-            run.append(word.data if isinstance(word, OffsetTable) else word)
-    pieces += [packed("q", run)] if run else []
-    return later(b"".join, tuple(pieces)) if len(pieces) > 1 else pieces[0]
+            pending.append(word.data)
+    if pending:
+        chunks.append(packed("q", pending))
+    return later(b"".join, tuple(chunks)) if len(chunks) > 1 else chunks[0]

@@ -1,4 +1,9 @@
-"""Cuts a box into tiles that use whole cache lines of every operand and stay close to the core."""
+"""Cuts a box into tiles that use whole cache lines of every operand and stay close to the core.
+
+A tile is first grown until each operand has contiguous runs of a useful length in it. It is then grown along
+the destination's loops, until it has enough work. What whole tiles leave of a loop is an "edge", which is
+tiled as a box of its own.
+"""
 
 from __future__ import annotations
 
@@ -7,243 +12,226 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ....memory.symbolic import is_symbolic
-from ....primitives.planning.boxes import Box, Loop, simplified, whole_bytes
-from ....primitives.scalar.expression import Operand, Program, Role
-from ..kernels.code import LINE
-from ..runtime.driver import THREAD_BYTES
-from ..target import Target
+from ....primitives.planning.boxes import Box, Loop
+from ....primitives.scalar.expression import Program, Role
+from ..kernels.code import CACHE_LINE, WORD
+from ..runtime.driver import MIN_THREAD_WORK
+from .tile import contiguous_stride, has_narrow_rows
 
 
-class _Aim(NamedTuple):
-    """Bytes to aim for in one tile: contiguous in the first output, contiguous in each input, in buffers."""
+class _TileGoals(NamedTuple):
+    """The numbers of bytes to aim for in one tile."""
 
-    write_run: int
-    read_run: int
-    staged: int
-    most_staged: int  # the runs are shortened to stay under this
+    write_run: int  # contiguous in the first output
+    read_run: int  # contiguous in each other operand
+    buffered: int  # in all the buffers
+    max_buffered: int  # The runs are shortened to stay under this.
 
 
-IN_CACHE = _Aim(256, 512, 16 << 10, 24 << 10)
-FROM_MEMORY = _Aim(512, 256, 16 << 10, 96 << 10)
+_IN_CACHE = _TileGoals(write_run=256, read_run=512, buffered=16 << 10, max_buffered=24 << 10)
+_FROM_MEMORY = _TileGoals(write_run=512, read_run=256, buffered=16 << 10, max_buffered=96 << 10)
 # Rows that lie a large power of two apart share their cache sets, so few of them can be prefetched at once.
-ALIASED = _Aim(128, 1024, 16 << 10, 96 << 10)
-ALIASING_STRIDE = 32 << 10
-DIRECT_BYTES = 64 << 10  # moved by a tile that needs no buffer
-MAX_ROWS = 128
-# Narrow boxes side by side fill a band of rows together. It stays in the cache while the next is fetched.
-_BAND, _BAND_ROWS = 128 << 10, 8
-_UNTILED_ROWS = 1024
-_SHORT_ROW = 64
-_WHOLE_ROW = 16  # tiles' worth of a row that is left uncut
+_ALIASED = _TileGoals(write_run=128, read_run=1024, buffered=16 << 10, max_buffered=96 << 10)
+_ALIASING_STRIDE = 32 << 10
 
-
-class Tile(NamedTuple):
-    """A tile, and its place among the others."""
-
-    program: Program
-    box: Box
-    outer: Sequence[Loop]  # the loops over tiles
-    large: bool  # the data comes from memory, not from a cache
-    shuffles: bool  # whether to transpose and interleave in registers
-    target: Target
-
-    def bits(self, operand: int) -> int:
-        return self.program.operands[operand].dtype.bits
-
-    def is_placed(self, operand: int) -> bool:
-        """Whether the program needs only where it lies."""
-        return self.program.operands[operand].role is not Role.ELEMENT
-
-    def is_invariant(self, operand: int) -> bool:
-        """Whether every tile has the same part of it."""
-        return not any(loop.strides[operand] for loop in self.outer)
-
-    def lines(self, operand: int) -> list[int]:
-        """An offset in each cache line that the tile may have of an operand, if it is worth prefetching."""
-        if not self.large or self.bits(operand) == 4 or self.is_placed(operand) or self.is_invariant(operand):
-            return []
-        own = tuple(
-            Loop(extent, (strides[operand],)) for extent, strides in self.box.loops if strides[operand]
-        )
-        box = simplified(Box(own, (0,), (0,)))
-        loops, span = list(box.loops), 0
-        narrow = _is_narrow(box.loops, LINE)
-        while loops and loops[0].strides[0] <= span + LINE:
-            extent, (stride,) = loops.pop(0)
-            span += (extent - 1) * stride
-        run = list(range(0, span + 1, LINE))
-        if operand < self.program.outputs and narrow:
-            # Other boxes write the rest of these lines, and ask for them too. Close rows need no help.
-            run = run if box.loops[1].strides[0] >= 4 * LINE else []
-        elif span % LINE >= self.bits(operand) // 8:
-            run.append(span)
-        return [box.offsets[0] + start + offset for start in _offsets(loops) for offset in run]
-
-    def on_bytes(self, operand: int, dim: int = 0) -> bool:
-        """Whether a packed operand's runs along a loop are whole bytes in every tile."""
-        loops = self.box.loops
-        turned = (*loops[dim : dim + 1], *loops[:dim], *loops[dim + 1 :], *self.outer)
-        return whole_bytes(self.box._replace(loops=turned), operand)
-
-
-def _is_narrow(loops: Sequence[Loop], nbytes: int) -> bool:
-    """Whether the first operand has rows of under so many bytes, with gaps between them."""
-    return len(loops) > 1 and loops[0].strides[0] * loops[0].extent < min(nbytes, loops[1].strides[0])
-
-
-def _offsets(loops: Sequence[Loop]) -> list[int]:
-    found = [0]
-    for extent, (stride,) in loops:
-        found = [offset + index * stride for index in range(extent) for offset in found]
-    return found
-
-
-def pitch(operand: Operand) -> int:
-    """From one element to the next where there are no gaps, but for those that are woven with it."""
-    return operand.dtype.width * operand.ways
-
-
-def _plain(program: Program, box: Box, operand: int) -> bool:
-    """Whether an operand is contiguous or constant along the innermost loop."""
-    return not box.loops or box.loops[0].strides[operand] in (0, pitch(program.operands[operand]))
+_UNBUFFERED_TILE_BYTES = 64 << 10  # moved by a tile that needs no buffer
+_MAX_TILE_ROWS = 128  # where the rows of the output have gaps between them
+# Narrow boxes side by side fill a band of rows together. It stays in the cache while the next is prefetched.
+_BAND_BYTES, _MIN_BAND_ROWS = 128 << 10, 8
+_MAX_UNTILED_ROWS = 1024
+_SHORT_ROW = 64  # elements; shorter rows are expected to need buffers
+_MAX_UNCUT_ROW = 16  # tiles' worth of a row that is left in one piece
+_MUCH_REUSE = 8  # An operand that is read so many times over stays in the cache, whatever the order.
 
 
 def element_work(program: Program) -> int:
-    """In bytes: in the cache, an operation on an element takes about as long as moving one."""
+    """Return the work of one element, in bytes. In the cache, an operation takes about as long as a byte."""
     return sum(operand.dtype.width for operand in program.operands if operand.in_memory) + len(program.code)
 
 
-def _is_small(program: Program, box: Box) -> bool:
-    """Whether tiles would gain nothing: neither threads, nor the reuse of a buffer that short rows need."""
+def _is_contiguous_or_constant(program: Program, box: Box, operand: int) -> bool:
+    """Return whether an operand is contiguous or constant along the innermost loop."""
+    return not box.loops or box.loops[0].strides[operand] in (0, contiguous_stride(program.operands[operand]))
+
+
+def _needs_no_tiles(program: Program, box: Box) -> bool:
+    """Return whether tiles would gain nothing: neither threads, nor the reuse of a buffer for short rows."""
     if not (program.is_move or len(box.loops) < 2 or box.loops[0].extent >= _SHORT_ROW):
         return False
     rows = math.prod(loop.extent for loop in box.loops[1:])
-    return box.size * element_work(program) < 2 * THREAD_BYTES and rows <= _UNTILED_ROWS
+    return box.size * element_work(program) < 2 * MIN_THREAD_WORK and rows <= _MAX_UNTILED_ROWS
 
 
-def tile_shape(program: Program, box: Box, large: bool) -> list[int]:
-    """The tile's extent along each loop."""
-    loops, widths = (
-        box.loops,
-        [
-            op.dtype.width if op.role is Role.ELEMENT or _plain(program, box, n) else 8
-            for n, op in enumerate(program.operands)
-        ],
-    )
-    tensors = [
-        n
-        for n, operand in enumerate(program.operands)
-        if not operand.is_scalar and (operand.role is Role.ELEMENT or any(loop.strides[n] for loop in loops))
-    ]
-    short = not loops or loops[0].extent < _SHORT_ROW
-    packed = [n for n in tensors if program.operands[n].dtype.is_packed]
-    staged = sum(widths[n] for n in tensors if short or n in packed or not _plain(program, box, n))
-    steps = [loop.strides[n] for loop in loops[:1] for n in tensors if loop.strides[n]]
-    aliased = large and any(step % ALIASING_STRIDE == 0 for step in steps)
-    aim = ALIASED if aliased else FROM_MEMORY if large else IN_CACHE
-    wanted = aim.staged // staged if staged else DIRECT_BYTES // sum(widths[n] for n in tensors)
-    if large and not staged and loops[1:] and loops[0].extent <= _WHOLE_ROW * wanted:
-        wanted = max(wanted, loops[0].extent)  # what a cut leaves of each row would be a second pass
-    # An operand that is repeated many times over stays in the cache, whatever the order.
-    reach = {n: math.prod(loop.extent for loop in loops if loop.strides[n]) for n in tensors}
-    streamed = [n for n in tensors if 8 * reach[n] > box.size]
-    shrink = 1
-    while True:
-        shape = [1] * len(loops)
-        for n in streamed:
-            count = max((aim.read_run if n else aim.write_run) // widths[n] // shrink, 1)
-            _grow_run(shape, loops, n, count, large)
-        if math.prod(shape) <= max(aim.most_staged // staged if staged else 4 * wanted, 1):
-            break
-        shrink *= 2
-    for dim, loop in enumerate(loops):
-        spare = wanted // math.prod(shape)
-        if dim and loops[0].strides[0] * loops[0].extent != loops[1].strides[0]:
-            narrow = large and _is_narrow(loops, aim.write_run)
-            rows = max(_BAND // loops[1].strides[0], _BAND_ROWS) if narrow else MAX_ROWS
-            spare = min(spare, min(rows, MAX_ROWS) // math.prod(shape[1:]))
-        if spare >= 2:
-            shape[dim] = _round_extent(loop.extent, shape[dim] * spare, large)
-        if shape[dim] < loop.extent:
-            break
+def _moved_widths(program: Program, box: Box) -> dict[int, int]:
+    """Return, by operand, the bytes that each point of the box moves. Those that move none are left out."""
+    widths = {}
+    for n, operand in enumerate(program.operands):
+        if operand.role is Role.ELEMENT:
+            if not operand.is_scalar:
+                widths[n] = operand.dtype.width
+            continue
+        # The buffer of a table or a counter holds addresses.
+        width = operand.dtype.width if _is_contiguous_or_constant(program, box, n) else WORD
+        if not operand.is_scalar and any(loop.strides[n] for loop in box.loops):
+            widths[n] = width
+    return widths
+
+
+def _tile_shape(program: Program, box: Box, large: bool) -> list[int]:
+    """Return the tile's extent along each loop of the box."""
+    loops, widths = box.loops, _moved_widths(program, box)
+    has_short_rows = not loops or loops[0].extent < _SHORT_ROW
+    buffered_width = 0
+    for n, width in widths.items():
+        is_packed = program.operands[n].dtype.is_packed
+        if has_short_rows or is_packed or not _is_contiguous_or_constant(program, box, n):
+            buffered_width += width
+
+    inner_strides = [loops[0].strides[n] for n in widths if loops and loops[0].strides[n]]
+    if not large:
+        goals = _IN_CACHE
+    elif any(stride % _ALIASING_STRIDE == 0 for stride in inner_strides):
+        goals = _ALIASED
+    else:
+        goals = _FROM_MEMORY
+
+    if buffered_width:
+        wanted_size, max_size = goals.buffered // buffered_width, goals.max_buffered // buffered_width
+    else:
+        wanted_size = _UNBUFFERED_TILE_BYTES // sum(widths.values())
+        if large and len(loops) > 1 and loops[0].extent <= _MAX_UNCUT_ROW * wanted_size:
+            wanted_size = max(wanted_size, loops[0].extent)  # An edge would sweep the rows a second time.
+        max_size = 4 * wanted_size
+    shape = _shape_of_runs(box, widths, goals, max_size, large)
+    _grow_to_size(shape, loops, wanted_size, goals, large)
     return shape
 
 
+def _shape_of_runs(
+    box: Box, widths: dict[int, int], goals: _TileGoals, max_size: int, large: bool
+) -> list[int]:
+    """Return a shape that gives each operand its runs, halving those until it has at most `max_size`."""
+    distinct = {n: math.prod(loop.extent for loop in box.loops if loop.strides[n]) for n in widths}
+    seldom_reused = [n for n in widths if _MUCH_REUSE * distinct[n] > box.size]
+    divisor = 1
+    while True:
+        shape = [1] * len(box.loops)
+        for n in seldom_reused:
+            run_bytes = goals.write_run if n == 0 else goals.read_run
+            _grow_run(shape, box.loops, n, max(run_bytes // widths[n] // divisor, 1), large)
+        if math.prod(shape) <= max(max_size, 1):
+            return shape
+        divisor *= 2
+
+
 def _grow_run(shape: list[int], loops: Sequence[Loop], operand: int, count: int, large: bool) -> None:
-    """Grow the tile until it holds `count` elements that are neighbours in one operand."""
-    span = 0
+    """Grow a shape until it holds `count` elements that are neighbours in one operand."""
+    span = 0  # the bytes that the loops so far cover
     for dim in sorted(range(len(loops)), key=lambda dim: abs(loops[dim].strides[operand])):
         extent, stride = loops[dim].extent, abs(loops[dim].strides[operand])
         if not stride:
             continue
-        if count <= 1 or stride > max(2 * span, LINE):
+        if count <= 1 or stride > max(2 * span, CACHE_LINE):
             return
         shape[dim] = max(shape[dim], _round_extent(extent, count, large))
-        count, span = -(-count // shape[dim]), stride * extent
+        count = -(-count // shape[dim])
+        span = stride * extent
 
 
-def _fitted(extent: int, large: bool) -> bool:
-    """Whether to fit tiles to this very extent. In the cache, not if it keeps changing."""
+def _grow_to_size(
+    shape: list[int], loops: Sequence[Loop], wanted_size: int, goals: _TileGoals, large: bool
+) -> None:
+    """Grow a shape towards `wanted_size` elements. Each loop is taken whole before the next one grows."""
+    for dim, loop in enumerate(loops):
+        factor = wanted_size // math.prod(shape)
+        if dim and loops[0].strides[0] * loops[0].extent != loops[1].strides[0]:
+            max_rows = _MAX_TILE_ROWS
+            if large and has_narrow_rows(loops, goals.write_run):
+                max_rows = min(max(_BAND_BYTES // loops[1].strides[0], _MIN_BAND_ROWS), _MAX_TILE_ROWS)
+            factor = min(factor, max_rows // math.prod(shape[1:]))
+        if factor >= 2:
+            shape[dim] = _round_extent(loop.extent, shape[dim] * factor, large)
+        if shape[dim] < loop.extent:
+            break
+
+
+def _fits_exactly(extent: int, large: bool) -> bool:
+    """Return whether to fit tiles to this very extent. In the cache, that does not pay if it changes."""
     return large or not is_symbolic(extent)
 
 
 def _round_extent(extent: int, wanted: int, large: bool) -> int:
-    """An extent near `wanted`: whole vectors if it is long enough, and leaving no remainder if one does."""
+    """Return a tile's extent near `wanted`: whole vectors if it is long enough, and a divisor if one is near.
+
+    >>> _round_extent(140, 100, True), _round_extent(800, 100, True), _round_extent(1001, 100, True)
+    (140, 80, 96)
+    """
     if extent <= wanted * 3 // 2:
         return extent
-    grain = 64 if wanted >= 256 else 16 if wanted >= 16 else 2 if wanted >= 2 else 1
-    nearest = max(wanted // grain, 1) * grain
-    choices = (nearest + step * grain for step in (0, -1, 1, -2, 2, -3, 3) if _fitted(extent, large))
-    return next(
-        (
-            size
-            for size in choices
-            if wanted * 3 // 4 <= size <= wanted * 3 // 2 and size and extent % size == 0
-        ),
-        nearest,
-    )
+    if wanted >= 256:
+        unit = 64
+    elif wanted >= 16:
+        unit = 16
+    else:
+        unit = 2 if wanted >= 2 else 1
+    nearest = max(wanted // unit, 1) * unit
+    if _fits_exactly(extent, large):
+        for units_away in (0, -1, 1, -2, 2, -3, 3):
+            size = nearest + units_away * unit
+            if wanted * 3 // 4 <= size <= wanted * 3 // 2 and size and extent % size == 0:
+                return size
+    return nearest
+
+
+def _unaligned_head(program: Program, box: Box, shape: Sequence[int], misalignment: int) -> int:
+    """Return how many elements to cut from each row so that the tiles of the rest start on a line, or 0."""
+    dtype = program.operands[0].dtype
+    if not box.loops or shape[0] >= box.loops[0].extent or dtype.is_packed:
+        return 0
+    inner, *outer = box.loops
+    head, spare_bytes = divmod(-(misalignment + box.offsets[0]) % CACHE_LINE, dtype.width)
+    is_contiguous = inner.strides[0] == dtype.width
+    rows_align_alike = is_contiguous and not any(loop.strides[0] % CACHE_LINE for loop in outer)
+    return head if head and not spare_bytes and rows_align_alike and inner.extent > 2 * head else 0
 
 
 def tiles(
     program: Program, box: Box, large: bool = False, misalignment: int | None = None
 ) -> Iterator[tuple[Box, list[Loop]]]:
-    """Pairs of a tile and the loops that repeat it, which together cover the box.
+    """Yield pairs of a tile and the loops that repeat it, which together cover the box.
 
-    `misalignment` is how far the first output's buffer starts past a cache line. Where it can, the first
+    `misalignment` is how far the first output's memory starts past a cache line. Where it can, the first
     tile is cut short so that the others start on a line.
     """
-    if not large and _is_small(program, box):
+    if not large and _needs_no_tiles(program, box):
         yield box, []
         return
-    shape, width = tile_shape(program, box, large), program.operands[0].dtype.width
-    if (
-        misalignment is not None
-        and box.loops
-        and shape[0] < box.loops[0].extent
-        and not program.operands[0].dtype.is_packed
-    ):
-        inner, *outer = box.loops
-        head, odd = divmod(-(misalignment + box.offsets[0]) % LINE, width)
-        in_step = inner.strides[0] == width and not any(loop.strides[0] % LINE for loop in outer)
-        if head and not odd and in_step and inner.extent > 2 * head:
-            yield from tiles(program, box.part(0, 0, head), large)
-            box = box.part(0, head, inner.extent - head)
-    outside = []
+    shape = _tile_shape(program, box, large)
+    head = 0 if misalignment is None else _unaligned_head(program, box, shape, misalignment)
+    if head:
+        yield from tiles(program, box.part(0, 0, head), large)
+        box = box.part(0, head, box.loops[0].extent - head)
+    outer = []
     for dim, size in enumerate(shape):
         extent, strides = box.loops[dim]
-        # One that is not fitted always has an edge, of at least half a tile, so one recipe serves them all.
-        fitted = _fitted(extent, large)
-        count = 0 if size >= extent else (extent if fitted else extent - max(size // 2, 1)) // size
+        is_exact = _fits_exactly(extent, large)
+        if size >= extent:
+            count = 0
+        elif is_exact:
+            count = extent // size
+        else:  # Always leave an edge, of at least half a tile, so that one recipe serves every extent.
+            count = (extent - max(size // 2, 1)) // size
         if count < 1:
             shape[dim] = extent
             continue
-        if not fitted or count * size < extent:
+        if not is_exact or count * size < extent:
             yield from tiles(program, box.part(dim, count * size, extent - count * size), large)
             box = box.part(dim, 0, count * size)
-        if not fitted or count > 1:
-            outside.append(Loop(count, tuple(stride * size for stride in strides)))
-    inside = tuple(Loop(size, loop.strides) for size, loop in zip(shape, box.loops, strict=True) if size > 1)
-    turned = [n for n in range(program.outputs, len(program.operands)) if not _plain(program, box, n)]
-    if large and turned:  # reads wait for memory and streaming stores do not, so follow the source
-        outside.sort(key=lambda loop: abs(loop.strides[turned[0]]) or loop.strides[0])
-    yield box._replace(loops=inside), outside
+        if not is_exact or count > 1:
+            outer.append(Loop(count, tuple(stride * size for stride in strides)))
+    inner = tuple(Loop(size, loop.strides) for size, loop in zip(shape, box.loops, strict=True) if size > 1)
+    inputs = range(program.outputs, len(program.operands))
+    strided = [n for n in inputs if not _is_contiguous_or_constant(program, box, n)]
+    if large and strided:  # Reads wait for memory and streaming stores do not, so follow the source.
+        outer.sort(key=lambda loop: abs(loop.strides[strided[0]]) or loop.strides[0])
+    yield box._replace(loops=inner), outer

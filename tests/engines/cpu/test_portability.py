@@ -102,7 +102,7 @@ def test_a_threads_floating_point_mode_changes_nothing():
         if target.is_arm:
             code.call("void", "llvm.aarch64.set.fpcr", on << 24)
         else:
-            code.store(place := code.scratch(4), (on * 0x8040 | 0x1F80).resized("i32"))
+            code.store(place := code.stack_buffer(4), (on * 0x8040 | 0x1F80).resized("i32"))
             code.declare("declare void @llvm.x86.sse.ldmxcsr(ptr)")
             code.line(f"call void @llvm.x86.sse.ldmxcsr({code.pointer(place)})")
     flush = ctypes.CFUNCTYPE(None, ctypes.c_int64)(compiler.load(Written(code.source()), "flush"))

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import tilewise as tw
-from tilewise.engines.cpu.tabulation import LEAST_SIZE
+from tilewise.engines.cpu.tabulation import MIN_TABULATED_ELEMENTS
 
 SHAPE = 1031, 2053
 FUNCTIONS = {
@@ -35,7 +35,7 @@ def is_table(function, *args, **options):
 def test_a_table_has_the_bits_of_its_function_for_any_number(name):
     function, source, dtype = FUNCTIONS[name]
     x, fused = codes(source), tw.fuse(function)
-    assert x.size // 2 < LEAST_SIZE <= x[1:, 1:].size
+    assert x.size // 2 < MIN_TABULATED_ELEMENTS <= x[1:, 1:].size
     assert is_table(fused, x, 2.2, dtype=dtype) and not is_table(fused, x[:9], 2.2, dtype=dtype)
     for view, number in ((x, 2.2), (x, 0.5), (x[1:], 3.0), (x[2:], 1.7), (x[::-1, :0:-1], 2.2), (x.T, 2.2)):
         found = fused(view, number, dtype=dtype, layout="ab")

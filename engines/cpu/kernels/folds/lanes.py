@@ -1,4 +1,8 @@
-"""Loads and stores a vector of an operand whose elements lie any distance apart, or just its first lanes."""
+"""Loads and stores vectors whose elements lie any distance apart, or just their first lanes.
+
+It also converts vectors to and from the "evens first" order, in which eight lanes hold the elements
+0 2 4 6 1 3 5 7.
+"""
 
 from __future__ import annotations
 
@@ -7,103 +11,80 @@ from typing import NamedTuple
 
 from .....primitives.scalar.expression import Value, bits_of, select
 from ....codegen.llvm import typed
-from ..code import CpuCode, lanes_of
+from ..code import CpuCode, address_units, byte_shift, lanes_of
 
 
-class Lanes(NamedTuple):
-    """A `count` of None is every lane. No byte between the elements or past the last is touched."""
+class LaneAccess(NamedTuple):
+    """How one operand lies in memory from one lane to the next.
+
+    A load or a store covers the first `count` lanes, or all if that is None. It touches no byte between the
+    elements, or past the last.
+    """
 
     bits: int
-    step: int | None  # in elements, if it is small and so a part of the code
-    stride: Value  # in address units
+    lane_stride: int | None  # in elements, if it is small enough to be a constant of the code
+    runtime_stride: Value  # in address units; it is used where `lane_stride` is None
 
-    def at(self, address: Value, index: Value) -> Value:
-        return address + index * (self.stride if self.step is None else self.step * max(self.bits // 8, 1))
+    def address(self, start: Value, index: Value) -> Value:
+        """Return the address of the element that lies `index` lanes from `start`."""
+        if self.lane_stride is None:
+            return start + index * self.runtime_stride
+        return start + index * (self.lane_stride * address_units(self.bits))
 
     def load(self, code: CpuCode, address: Value, count: Value | None) -> Value:
-        lanes, step, type = code.lanes, self.step, f"i{max(self.bits, 8)}"
-        if step == 0:
+        lanes, stride, type = code.lanes, self.lane_stride, f"i{max(self.bits, 8)}"
+        if stride == 0:
             return code.splat(code.load_element(address, self.bits))
-        if step == 1 and count is None:
+        if stride == 1 and count is None:
             return code.load_elements(address, self.bits)
-        if step == 1 and count is not None and self.bits == 4:
-            pairs = code.vectors(lanes // 2)
-            return code.unpacked(_masked_load(address >> 1, type, first_lanes(pairs, count >> 1)))
-        if step == -1 and count is None:
-            backwards = code.load(self.at(address, address.like(lanes - 1)), type)
-            return code.shuffle(backwards, backwards, range(lanes)[::-1])
-        if step is not None and step > 0:
-            spread = _masked_load(address, type, self._mask(code, step, count))
-            return code.shuffle(spread, spread, range(0, lanes * step, step))
-        vector = Value(code, type, "poison")
+        if stride == 1 and count is not None and self.bits == 4:
+            stored = _masked_load(address >> 1, type, first_lanes_mask(code.vectors(lanes // 2), count >> 1))
+            return code.unpack_half_bytes(stored)
+        if stride == -1 and count is None:
+            return code.reverse_lanes(code.load(self.address(address, address.like(lanes - 1)), type))
+        if stride is not None and stride > 0:
+            spread = _masked_load(address, type, _strided_mask(code, stride, count))
+            return code.shuffle(spread, spread, range(0, lanes * stride, stride))
+        vector = code.undefined_vector(type)
         for lane in range(lanes):
-            index = address.like(lane) if count is None else select(count > lane, address.like(lane), 0)
-            element = code.load_element(self.at(address, index), self.bits)
-            vector = code.assign(type, f"insertelement {typed(vector)}, {typed(element)}, i32 {lane}")
+            index = address.like(lane)
+            if count is not None:  # A lane that is not in use reads the first element again.
+                index = select(count > lane, index, 0)
+            element = code.load_element(self.address(address, index), self.bits)
+            vector = code.insert_lane(vector, lane, element)
         return vector
 
     def store(self, code: CpuCode, address: Value, count: Value | None, value: Value) -> None:
-        lanes, step = code.lanes, self.step
-        if step == 1:
-            stored, shift = code.packed(value, self.bits), int(self.bits == 4)
+        lanes, stride = code.lanes, self.lane_stride
+        if stride == 1:
+            stored, shift = code.pack(value, self.bits), byte_shift(self.bits)
+            address >>= shift
             if count is None:
-                code.store(address >> shift, stored)
+                code.store(address, stored)
             else:
-                _masked_store(
-                    address >> shift, stored, first_lanes(code.vectors(lanes >> shift), count >> shift)
-                )
-        elif step is not None and step > 1:
-            spread = code.shuffle(value, value, [lane // step for lane in range(lanes * step)])
-            _masked_store(address, spread, self._mask(code, step, count))
+                _masked_store(address, stored, first_lanes_mask(code.vectors(lanes >> shift), count >> shift))
+        elif stride is not None and stride > 1:
+            spread = code.shuffle(value, value, [lane // stride for lane in range(lanes * stride)])
+            _masked_store(address, spread, _strided_mask(code, stride, count))
         else:
-            scalars, width = code.scalars, max(self.bits // 8, 1)
-            code.store(buffer := code.scratch(lanes * width), value)
-            with scalars.loop(0, address.like(lanes) if count is None else count) as lane:
-                element = scalars.load(buffer + lane * width, value.type)
-                code.store_element(self.at(address, lane), self.bits, element)
-
-    @staticmethod
-    def _mask(code: CpuCode, step: int, count: Value | None) -> Value:
-        wide = code.vectors(code.lanes * step)
-        own = wide.numbers([int(lane % step == 0) for lane in range(wide.lanes)], "i1")
-        return own if count is None else own & first_lanes(wide, count * step)
+            width = address_units(self.bits)
+            buffer = code.stack_buffer(lanes * width)
+            code.store(buffer, value)
+            with code.scalars.loop(0, address.like(lanes) if count is None else count) as lane:
+                element = code.scalars.load(buffer + lane * width, value.type)
+                code.store_element(self.address(address, lane), self.bits, element)
 
 
-def halves(code: CpuCode, value: Value) -> list[Value]:
-    half = lanes_of(value) // 2
-    return [code.shuffle(value, value, range(at, at + half)) for at in (0, half)]
+def first_lanes_mask(code: CpuCode, count: Value, positions: Sequence[int] = ()) -> Value:
+    """Return a mask of the first `count` lanes, or of the lanes whose `positions` are under `count`."""
+    return code.vector_literal(positions or range(code.lanes), "i32") < code.splat(count.resized("i32"))
 
 
-def dealt(code: CpuCode, value: Value) -> Value:
-    """The even lanes and then the odd ones.
-
-    For 16 bits or fewer that is the two halves of each pair, so widening them takes no shuffle. Nor then does
-    the first level of a tree, nor narrowing the results.
-    """
-    bits, pairs = bits_of(value.type), code.vectors(code.lanes // 2)
-    if bits > 16:
-        return code.shuffle(value, value, dealt_order(code.lanes))
-    both = pairs.assign(f"i{2 * bits}", f"bitcast {typed(value)} to {pairs.spell(f'i{2 * bits}')}").resized(
-        "i32"
-    )
-    return code.join([both, both >> bits]).resized(value.type)
-
-
-def dealt_order(lanes: int) -> list[int]:
-    return [*range(0, lanes, 2), *range(1, lanes, 2)]
-
-
-def undealt(code: CpuCode, value: Value) -> Value:
-    bits = bits_of(value.type)
-    if bits > 16:
-        return code.shuffle(value, value, list(map(dealt_order(code.lanes).index, range(code.lanes))))
-    even, odd = halves(code, value.resized("i32"))
-    both = (even | odd << bits).resized(f"i{2 * bits}")
-    return code.assign(value.type, f"bitcast {typed(both)} to {code.spell(value.type)}")
-
-
-def first_lanes(code: CpuCode, count: Value, order: Sequence[int] = ()) -> Value:
-    return code.numbers(order or range(code.lanes), "i32") < code.splat(count.resized("i32"))
+def _strided_mask(code: CpuCode, stride: int, count: Value | None) -> Value:
+    """Return a mask that is `stride` vectors long, and picks an element for each lane that is in use."""
+    wide = code.vectors(code.lanes * stride)
+    mask = wide.vector_literal([int(lane % stride == 0) for lane in range(wide.lanes)], "i1")
+    return mask if count is None else mask & first_lanes_mask(wide, count * stride)
 
 
 def _masked_load(address: Value, type: str, mask: Value) -> Value:
@@ -123,3 +104,37 @@ def _masked_store(address: Value, value: Value, mask: Value) -> None:
     name = f"llvm.masked.store.v{lanes_of(value)}{value.type}.p0"
     code.declare(f"declare void @{name}({code.spell(value.type)}, ptr, i32, {code.spell('i1')})")
     code.line(f"call void @{name}({typed(value)}, {code.pointer(address)}, i32 1, {typed(mask)})")
+
+
+def split_in_half(code: CpuCode, vector: Value) -> tuple[Value, Value]:
+    half = lanes_of(vector) // 2
+    return code.slice_lanes(vector, 0, half), code.slice_lanes(vector, half, half)
+
+
+def evens_first_order(lanes: int) -> list[int]:
+    """Return the element that each lane holds in the "evens first" order."""
+    return [*range(0, lanes, 2), *range(1, lanes, 2)]
+
+
+def to_evens_first(code: CpuCode, vector: Value) -> Value:
+    """Return a vector's even lanes and then its odd ones.
+
+    For 16 bits or fewer those are the low and high halves of each pair, so widening them takes no shuffle.
+    Nor then does the first level of a tree, nor narrowing the results.
+    """
+    bits = bits_of(vector.type)
+    if bits > 16:
+        return code.shuffle(vector, vector, evens_first_order(code.lanes))
+    pairs = code.vectors(code.lanes // 2).bitcast_from(vector, f"i{2 * bits}").resized("i32")
+    return code.concatenate([pairs, pairs >> bits]).resized(vector.type)
+
+
+def from_evens_first(code: CpuCode, vector: Value) -> Value:
+    """Undo `to_evens_first`."""
+    bits = bits_of(vector.type)
+    if bits > 16:
+        order = evens_first_order(code.lanes)
+        return code.shuffle(vector, vector, [order.index(element) for element in range(code.lanes)])
+    evens, odds = split_in_half(code, vector.resized("i32"))
+    pairs = (evens | odds << bits).resized(f"i{2 * bits}")
+    return code.bitcast_from(pairs, vector.type)

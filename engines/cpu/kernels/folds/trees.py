@@ -1,7 +1,8 @@
-"""The tree of adjacent pairs, on vectors.
+"""Merges vectors of partials in the fixed tree of adjacent pairs.
 
-Each lane is either a row of its own, or a run of the one row. In the second case, merging two vectors merges
-their even lanes with their odd ones, which gives a vector of runs twice as long.
+Across, each lane is a row of its own, and two vectors are merged lane by lane. Along, each lane is a subtree
+of the one row, and merging two vectors merges their even lanes with their odd ones. So `a b c d` and
+`e f g h` give `ab cd ef gh`, a vector of subtrees that are twice as long.
 """
 
 from __future__ import annotations
@@ -14,17 +15,27 @@ from .....primitives.scalar.expression import Value, bits_of
 from .....primitives.scalar.phases import Fold
 from ....codegen.llvm import Variable
 from ..code import CpuCode
+from ..permutations import SEGMENT_BYTES
 
-LEVELS = 24  # of a stack, which so takes 2**24 groups
+STACK_LEVELS = 24  # enough for a row of 2**24 groups
+
+# Returns the address of each item of the partial at one level of a stack.
+StackAddresses = Callable[[Value], Sequence[Value]]
 
 
-class _Runs(NamedTuple):
+class _Subtrees(NamedTuple):
+    """A vector of consecutive subtrees of one row, which need not be in order."""
+
     partial: Partial
-    order: Sequence[int]  # which run each lane holds
+    order: Sequence[int]  # the number of the subtree that each lane holds
 
 
-class Tree:
-    """Its stack holds a subtree for each bit of the groups so far. `slots(level)` says where."""
+class FoldTree:
+    """Writes the merges of one fold, and keeps its stack in the buffer.
+
+    Level n of the stack holds the partial of 2**n groups, if bit n is set in the number of groups so far.
+    After 6 groups, level 2 has groups 0 to 3, level 1 has groups 4 and 5, and level 0 is empty.
+    """
 
     def __init__(self, code: CpuCode, fold: Fold, across: bool) -> None:
         self._code, self._fold, self._across = code, fold, across
@@ -37,67 +48,74 @@ class Tree:
         for address, value in zip(addresses, partial, strict=True):
             self._code.store(address, value)
 
-    def merged(self, partials: Sequence[Partial]) -> Partial:
-        """Of neighbours: along a row, a power of two of them."""
+    def merge(self, partials: Sequence[Partial]) -> Partial:
+        """Merge consecutive vectors of partials into one. Along a row, there must be a power of two."""
         if self._across:
             return tree(self._fold.combiner.merge, partials)
-        runs = [_Runs(partial, range(self._code.lanes)) for partial in partials]
-        while len(runs) > 1:
-            runs = [self._pair(a, b, len(runs) == 2) for a, b in zip(runs[::2], runs[1::2], strict=True)]
-        return runs[0].partial
+        level = [_Subtrees(partial, range(self._code.lanes)) for partial in partials]
+        while len(level) > 1:
+            is_last = len(level) == 2
+            level = [self._merge_pair(a, b, is_last) for a, b in zip(level[::2], level[1::2], strict=True)]
+        return level[0].partial
 
-    def _pair(self, a: _Runs, b: _Runs, in_order: bool) -> _Runs:
-        """Until the last, the lanes take whatever order keeps the shuffles within 16 bytes, which is quicker.
+    def _merge_pair(self, a: _Subtrees, b: _Subtrees, in_order: bool) -> _Subtrees:
+        """Merge two vectors that have the same order, along a row.
 
-        Of eight f32 that is 0 1 4 5 2 3 6 7 and then 0 2 4 6 1 3 5 7.
+        Unless the result must be `in_order`, its lanes take whatever order keeps the shuffles within 16
+        bytes, which is quicker. For eight f32 that is 0 1 4 5 2 3 6 7, and a level later 0 2 4 6 1 3 5 7.
         """
-        lanes, near = self._code.lanes, 128 // bits_of(self._fold.types[0])
-        places = {
-            run + side * lanes: lane + side * lanes for side in (0, 1) for lane, run in enumerate(a.order)
-        }
+        code, lanes = self._code, self._code.lanes
+        segment = 8 * SEGMENT_BYTES // bits_of(self._fold.types[0])
+        # The lane of each input subtree, counting through both vectors.
+        lane_of = {subtree: lane for lane, subtree in enumerate(a.order)}
+        lane_of |= {subtree + lanes: lane + lanes for lane, subtree in enumerate(b.order)}
+        # Subtree n of the result is merged from the input subtrees 2 * n and 2 * n + 1.
         order = list(range(lanes))
-        if not in_order and all(places[2 * run] // near == places[2 * run + 1] // near for run in order):
-            order.sort(key=lambda run: (places[2 * run] % lanes // near, places[2 * run]))
-        even, odd = (
-            [
-                Value(
-                    self._code,
-                    x.type,
-                    self._code.shuffle(x, y, [places[2 * run + side] for run in order]).ref,
-                )
-                for x, y in zip(a.partial, b.partial, strict=True)
-            ]
-            for side in (0, 1)
-        )
-        return _Runs(self._fold.combiner.merge(even, odd), order)
+        if not in_order and all(lane_of[2 * n] // segment == lane_of[2 * n + 1] // segment for n in order):
+            order.sort(key=lambda n: (lane_of[2 * n] % lanes // segment, lane_of[2 * n]))
 
-    def push(self, partial: Partial, pushed: Value, slots: Callable[[Value], Sequence[Value]]) -> None:
-        """Add the partial of a whole group to the stack, which carries as a binary counter does."""
-        code, scalars = self._code, self._code.scalars
-        held, level = [Variable(code, value) for value in partial], Variable(scalars, pushed.like(0))
+        def children(side: int) -> Partial:
+            picks = [lane_of[2 * n + side] for n in order]
+            pairs = zip(a.partial, b.partial, strict=True)
+            return [Value(code, x.type, code.shuffle(x, y, picks).ref) for x, y in pairs]
+
+        return _Subtrees(self._fold.combiner.merge(children(0), children(1)), order)
+
+    def push(self, group: Partial, groups_before: Value, stack: StackAddresses) -> None:
+        """Add the partial of a full group to the stack, which carries as a binary counter does."""
+        scalars = self._code.scalars
+        carry = [Variable(self._code, value) for value in group]
+        level = Variable(scalars, groups_before.like(0))
         with scalars.repeat() as proceed_if:
-            proceed_if((pushed >> level.get() & 1).eq(1))
-            assign(held, self.merged([self.load(slots(level.get())), read(held)]))
+            proceed_if(((groups_before >> level.get()) & 1).eq(1))
+            set_partial(carry, self.merge([self.load(stack(level.get())), get_partial(carry)]))
             level.set(level.get() + 1)
-        self.store(slots(level.get()), read(held))
+        self.store(stack(level.get()), get_partial(carry))
 
-    def collapse(self, rest: Partial, pushed: Value, slots: Callable[[Value], Sequence[Value]]) -> Partial:
-        """Merge the stack and the last, short group."""
-        code, scalars = self._code, self._code.scalars
-        held, level = [Variable(code, value) for value in rest], Variable(scalars, pushed.like(0))
+    def collapse(self, last_group: Partial, groups_before: Value, stack: StackAddresses) -> Partial:
+        """Return the partial of a whole row, from the stack and from the last group, which is short.
+
+        At an empty level the partial so far is merged with the identity, so that its lanes stay subtrees of
+        the same length as those of the next level.
+        """
+        scalars = self._code.scalars
+        carry = [Variable(self._code, value) for value in last_group]
+        level = Variable(scalars, groups_before.like(0))
         with scalars.repeat() as proceed_if:
-            proceed_if(pushed >> level.get() > 0)
-            full, later = code.splat((pushed >> level.get() & 1).eq(1)), read(held)
-            earlier = either(full, self.load(slots(level.get())), later)
-            assign(held, self.merged([earlier, either(full, later, self.identity)]))
+            proceed_if((groups_before >> level.get()) > 0)
+            is_occupied = self._code.splat(((groups_before >> level.get()) & 1).eq(1))
+            so_far = get_partial(carry)
+            earlier = either(is_occupied, self.load(stack(level.get())), so_far)
+            later = either(is_occupied, so_far, self.identity)
+            set_partial(carry, self.merge([earlier, later]))
             level.set(level.get() + 1)
-        return read(held)
+        return get_partial(carry)
 
 
-def read(variables: Sequence[Variable]) -> list[Value]:
+def get_partial(variables: Sequence[Variable]) -> list[Value]:
     return [variable.get() for variable in variables]
 
 
-def assign(variables: Sequence[Variable], values: Partial) -> None:
-    for variable, value in zip(variables, values, strict=True):
+def set_partial(variables: Sequence[Variable], partial: Partial) -> None:
+    for variable, value in zip(variables, partial, strict=True):
         variable.set(value)

@@ -1,0 +1,74 @@
+"""Three ways to read a vector of entries from a table: a gather, scalar loads, and a permutation."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ....primitives.scalar.expression import Value, select
+from ...codegen.llvm import typed
+from .code import CpuCode, half_byte_shift, lanes_of
+
+# The instruction that permutes the 32-bit lanes of a register, by the number of those lanes.
+_PERMUTE_INTRINSICS = {8: "llvm.x86.avx2.permd", 16: "llvm.x86.avx512.permvar.si.512"}
+_MAX_TABLE_REGISTERS = 4
+
+
+def gather(code: CpuCode, base: Value, distances: Value, bits: int) -> Value:
+    """Return the element that lies at each lane's distance from the address `base`."""
+    if bits == 4:
+        addresses = code.splat(base) + distances
+        whole_bytes = gather(code, base.like(0), addresses >> 1, 8)
+        return whole_bytes >> half_byte_shift(addresses) & 0xF
+    spelled = code.spell(f"i{bits}")
+    name = f"llvm.masked.gather.v{code.lanes}i{bits}.v{code.lanes}p0"
+    code.declare(f"declare {spelled} @{name}({code.spell('ptr')}, i32, {code.spell('i1')}, {spelled})")
+    pointers = code.assign("ptr", f"getelementptr i8, {code.pointer(base)}, {typed(distances)}")
+    all_lanes = code.number(1, "i1")
+    return code.assign(
+        f"i{bits}", f"call {spelled} @{name}({typed(pointers)}, i32 1, {typed(all_lanes)}, {spelled} poison)"
+    )
+
+
+def load_entries(code: CpuCode, table: Value, indices: Value, index_bits: int, bits: int) -> Value:
+    """Return a table's entry for each of the unsigned indices that lie at the address `indices`.
+
+    With the indices in memory, scalar loads are quicker than a gather.
+    """
+    vector = code.undefined_vector(f"i{bits}")
+    for lane in range(code.lanes):
+        index = code.scalars.load(indices + lane * index_bits // 8, f"i{index_bits}")
+        entry = code.scalars.load(table + index.resized("i64") * (bits // 8), vector.type)
+        vector = code.insert_lane(vector, lane, entry)
+    return vector
+
+
+def load_register_table(code: CpuCode, address: Value, entries: int, bits: int) -> list[Value]:
+    """Load a short table into the 32-bit lanes of a few registers, for `look_up_in_registers`.
+
+    Return an empty list if the table does not suit that, or the target lacks the instruction.
+    """
+    lanes = code.target.vector_bytes // 4
+    if lanes not in _PERMUTE_INTRINSICS or code.lanes % lanes:
+        return []
+    if entries > _MAX_TABLE_REGISTERS * lanes or bits not in (8, 16, 32):
+        return []
+    table = code.vectors(entries).load(address, f"i{bits}").resized("i32")
+    registers = []
+    for start in range(0, entries, lanes):
+        picks = [min(start + lane, entries - 1) for lane in range(lanes)]
+        registers.append(code.shuffle(table, table, picks))
+    return registers
+
+
+def look_up_in_registers(code: CpuCode, registers: Sequence[Value], indices: Value) -> Value:
+    """Return the i32 entry for each lane's index: permute every register, and keep the right one's result."""
+    lanes = lanes_of(registers[0])
+    one_register, permute = code.vectors(lanes), _PERMUTE_INTRINSICS[lanes]
+    results = []
+    for start in range(0, code.lanes, lanes):
+        index = code.slice_lanes(indices, start, lanes)
+        entry = one_register.call("i32", permute, registers[0], index)
+        for n, register in enumerate(registers[1:], 1):
+            entry = select(index < n * lanes, entry, one_register.call("i32", permute, register, index))
+        results.append(entry)
+    return Value(code, "i32", code.concatenate(results).ref)
