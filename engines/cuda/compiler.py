@@ -1,11 +1,16 @@
-"""From NVVM IR or CUDA C to machine code. It needs no GPU."""
+"""Compiles NVVM IR or CUDA C to machine code, which needs no GPU.
+
+A generated kernel goes from NVVM IR through NVVM to PTX, and from that through nvJitLink to a *cubin*, which
+the driver can load. A user's CUDA C goes to a cubin through NVRTC. A `capability` is a compute capability
+times ten: 90 for 9.0.
+"""
 
 from __future__ import annotations
 
 import functools
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 from cuda.bindings import nvjitlink, nvrtc, nvvm
 
@@ -17,7 +22,9 @@ _DATA_LAYOUT = (  # the one that the NVVM IR specification gives for 64 bits
     "e-p:64:64:64-i1:8:8-i8:8:8-i16:16:16-i32:32:32-i64:64:64-i128:128:128-f32:32:32-f64:64:64"
     "-v16:16:16-v32:32:32-v64:64:64-v128:128:128-n16:32:64"
 )
-# Names a kernel's parameter types by their `struct` formats and sizes, which then show in a mangled name.
+# NVRTC does not tell the types of a kernel's parameters, but it does give mangled names. So this is appended
+# to a user's source, to put each parameter's kind and size into the name of an instance of `tilewise_probe`.
+# For `(float*, int)` that name contains Lc80E and Lc105E, for 'P' and 'i', and then Li8E and Li4E.
 _PROBE = """
 template <class T> struct tilewise_kind { static const char code = 'X'; };
 template <class T> struct tilewise_kind<T*> { static const char code = 'P'; };
@@ -37,8 +44,24 @@ template <class T> __global__ void tilewise_probe() {}
 """
 
 
+class CompiledC(NamedTuple):
+    """A `CompiledC` is a user's kernel, compiled from CUDA C."""
+
+    image: bytes  # the cubin
+    symbol: bytes  # the kernel's name there
+    parameter_kinds: list[str]  # see `gpu.user_kernels`
+    parameter_sizes: list[int]  # in bytes
+
+
+class _NvrtcResult(NamedTuple):
+    image: bytes | None  # None if the source failed to compile
+    mangled_names: list[bytes]
+    log: str
+
+
 @functools.cache
-def _versions() -> tuple[Any, ...]:
+def _versions() -> tuple[tuple[int, ...], tuple[int, int]]:
+    """Return the version of NVVM's IR, and the release of the toolkit that nvJitLink is from."""
     try:
         return nvvm.ir_version(), nvjitlink.version()
     except RuntimeError as error:
@@ -48,7 +71,9 @@ def _versions() -> tuple[Any, ...]:
 
 
 def to_ptx(source: str, capability: int) -> bytes:
-    version = ", ".join(f"i32 {number}" for number in _versions()[0])
+    """Compile NVVM IR, which lacks only the module's header, to PTX that ends in a zero byte."""
+    ir_version, toolkit = _versions()
+    version = ", ".join(f"i32 {number}" for number in ir_version)
     head = f'target triple = "nvptx64-nvidia-cuda"\ntarget datalayout = "{_DATA_LAYOUT}"\n'
     module = f"{head}{source}!nvvmir.version = !{{!3}}\n!3 = !{{{version}}}\n".encode()
     program = nvvm.create_program()
@@ -62,11 +87,12 @@ def to_ptx(source: str, capability: int) -> bytes:
     except nvvm.nvvmError as error:
         log = bytearray(nvvm.get_program_log_size(program))
         nvvm.get_program_log(program, log)
-        saved, reason = cache.save_source(cache.digest(source), source), log.decode().rstrip("\0")
+        saved = cache.save_source(cache.digest(source), source)
+        reason = log.decode().rstrip("\0")
         if error.status == nvvm.Result.ERROR_INVALID_OPTION:
-            toolkit = ".".join(map(str, _versions()[1]))
+            release = ".".join(map(str, toolkit))
             raise DeviceError(
-                f"CUDA {toolkit} cannot compile for compute capability {capability / 10}; "
+                f"CUDA {release} cannot compile for compute capability {capability / 10}; "
                 "tilewise[cuda] starts at 7.5, and tilewise[cuda12] at 5.0"
             ) from None
         raise DeviceError(f"a CUDA kernel failed to build; {saved}\n{error}\n{reason}") from None
@@ -81,7 +107,10 @@ def _nvvm_release(capability: int) -> bytes:
 
 
 def _newest_ptx(toolkit: tuple[int, int]) -> tuple[int, int]:
-    """Return the newest version of PTX that a toolkit reads. CUDA 12.6 brought none of its own."""
+    """Return the newest version of PTX that a toolkit reads.
+
+    CUDA 12.4 reads PTX 8.4, and 13.0 reads 9.0. CUDA 12.6 brought no version of its own, so 12.8 reads 8.7.
+    """
     major, minor = toolkit
     if major == 12 and minor >= 6:
         minor -= 1
@@ -96,16 +125,17 @@ def _readable_by(ptx: bytes, toolkit: tuple[int, int]) -> bytes:
     instruction that the lower version lacks.
     """
 
-    def lowered(found: re.Match[bytes]) -> bytes:
-        declared = int(found[1]), int(found[2])
+    def lowered(match: re.Match[bytes]) -> bytes:
+        declared = int(match[1]), int(match[2])
         return b".version %d.%d" % min(declared, _newest_ptx(toolkit))
 
     return re.sub(rb"^\.version (\d+)\.(\d+)", lowered, ptx, count=1, flags=re.MULTILINE)
 
 
 def _assemble(ptx: bytes, capability: int) -> bytes:
-    """The driver could do this itself, but not for PTX from a newer toolkit than its own."""
-    ptx = _readable_by(ptx, _versions()[1])
+    """Assemble PTX to a cubin. The driver could too, but not PTX from a newer toolkit than its own."""
+    _, toolkit = _versions()
+    ptx = _readable_by(ptx, toolkit)
     linker = nvjitlink.create(1, [f"-arch=sm_{capability}"])
     try:
         nvjitlink.add_data(linker, nvjitlink.InputType.PTX, ptx, len(ptx), "kernel")
@@ -122,42 +152,50 @@ def _assemble(ptx: bytes, capability: int) -> bytes:
 
 
 def to_cubin(source: str, capability: int) -> bytes:
+    """Compile NVVM IR to a cubin, or fetch that from the cache on disk."""
     with compiling():
         key = cache.digest(source, capability, _versions(), _nvvm_release(capability))
         return cache.fetch(key, lambda: _assemble(to_ptx(source, capability), capability))
 
 
-def compile_c(source: str, name: str, kernel: str, options: Sequence[str], capability: int) -> Any:
-    """Return a kernel's machine code, its symbol, and its parameters' kinds and sizes; or None if absent."""
-    probe = f"tilewise_probe<decltype(tilewise_kinds({kernel}))>"
-    built, _ = _run_nvrtc(source + _PROBE, name, [kernel, probe], options, capability)
-    if built is not None:
-        image, symbol, mangled = built
-        kinds = [chr(int(code)) for code in re.findall(rb"Lc(\d+)E", mangled)]
-        sizes = [int(size) for size in re.findall(rb"Li(\d+)E", mangled)]
-        return image, symbol, kinds, sizes
-    built, log = _run_nvrtc(source, name, [], options, capability)
-    if built is None:
-        raise DeviceError(f"the source {name!r} failed to build:\n{log}")
+def compile_c(
+    source: str, source_name: str, kernel_name: str, options: Sequence[str], capability: int
+) -> CompiledC | None:
+    """Compile one kernel of a source in CUDA C, or return None if the source has no kernel of that name."""
+    probe = f"tilewise_probe<decltype(tilewise_kinds({kernel_name}))>"
+    probed = _run_nvrtc(source + _PROBE, source_name, [kernel_name, probe], options, capability)
+    if probed.image is not None:
+        symbol, probe_name = probed.mangled_names
+        kinds = [chr(int(code)) for code in re.findall(rb"Lc(\d+)E", probe_name)]
+        sizes = [int(size) for size in re.findall(rb"Li(\d+)E", probe_name)]
+        return CompiledC(probed.image, symbol, kinds, sizes)
+    # Either the source has an error or it has no such kernel. Compiling it alone tells which.
+    alone = _run_nvrtc(source, source_name, [], options, capability)
+    if alone.image is None:
+        raise DeviceError(f"the source {source_name!r} failed to build:\n{alone.log}")
     return None
 
 
-def _run_nvrtc(source: str, name: str, symbols: list[str], options: Sequence[str], capability: int) -> Any:
+def _run_nvrtc(
+    source: str, source_name: str, expressions: list[str], options: Sequence[str], capability: int
+) -> _NvrtcResult:
+    """Compile CUDA C, and find the mangled name of the function that each of `expressions` denotes."""
     from cuda.pathfinder import find_nvidia_header_directory
 
     flags = [f"-arch=sm_{capability}", *options]
-    flags += [f"-I{found}" for found in map(find_nvidia_header_directory, ("cudart", "cccl")) if found]
-    _, program = nvrtc.nvrtcCreateProgram(source.encode(), name.encode(), 0, [], [])
+    flags += [f"-I{folder}" for folder in map(find_nvidia_header_directory, ("cudart", "cccl")) if folder]
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), source_name.encode(), 0, [], [])
     try:
-        for symbol in symbols:
-            nvrtc.nvrtcAddNameExpression(program, symbol.encode())
+        for expression in expressions:
+            nvrtc.nvrtcAddNameExpression(program, expression.encode())
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])
         log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
         nvrtc.nvrtcGetProgramLog(program, log)
         if status:
-            return None, log.decode(errors="replace").rstrip("\0")
+            return _NvrtcResult(None, [], log.decode(errors="replace").rstrip("\0"))
         image = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
         nvrtc.nvrtcGetCUBIN(program, image)
-        return (bytes(image), *(nvrtc.nvrtcGetLoweredName(program, s.encode())[1] for s in symbols)), ""
+        names = [nvrtc.nvrtcGetLoweredName(program, expression.encode())[1] for expression in expressions]
+        return _NvrtcResult(bytes(image), names, "")
     finally:
         nvrtc.nvrtcDestroyProgram(program)

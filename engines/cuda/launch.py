@@ -1,97 +1,125 @@
-"""Launches a generated kernel over one box, or over a table of them."""
+"""Launches a generated kernel over one box, or over a table of them.
+
+A kernel has a single argument, which is 64-bit positions followed by 32-bit parameters; see `CudaCode`.
+"""
 
 from __future__ import annotations
 
 import functools
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from ctypes import byref, c_char_p
 from typing import Any
 
 from ...memory.symbolic import later, packed
-from ..gpu.kernels.elementwise import KernelKey
-from ..gpu.kernels.teams import Teams
-from ..gpu.launcher import KernelLaunch, call_each
-from ..gpu.schedule.geometry import Work, position_scales
+from ..gpu.kernels.code import GpuKernel
+from ..gpu.kernels.teams import ReductionKernel
+from ..gpu.launcher import BoundLaunch, KernelLaunch, call_each
+from ..gpu.schedule.alignment import position_scales
+from ..gpu.schedule.geometry import BoxWork
 from . import compiler
-from .code import ENTRY, CudaCode
-from .driver import grid_of
-from .tables import BoxFinder, needs_table, table_for
+from .code import KERNEL_NAME, CudaCode
+from .driver import CudaStream, pack_grid
+from .tables import BoxFinder, BoxTable, needs_table, table_for
 
 
-class _Loaded:
-    """A kernel on a device."""
+class _LoadedKernel:
+    """A loaded kernel has been compiled, and is ready to launch on an engine's device."""
 
-    def __init__(self, engine: Any, kernel: KernelKey, lookup: BoxFinder) -> None:
-        code = CudaCode(engine.capability, lookup)
-        self.engine, self._source, self.shared = engine, code.kernel(kernel), code.dynamic_shared
-        image = compiler.to_cubin(self._source, engine.capability)
-        self.launch = engine.context.launcher(engine.context.load(image, ENTRY.encode(), self.shared))
-        self.pack = struct.Struct(f"{len(kernel.access)}Q").pack
+    def __init__(self, engine: Any, kernel: GpuKernel, finder: BoxFinder) -> None:
+        self.engine = engine
+        code = CudaCode(engine.capability, finder)
+        self._nvvm_ir = code.kernel_source(kernel)
+        self.dynamic_shared_bytes = code.dynamic_shared_bytes
+        image = compiler.to_cubin(self._nvvm_ir, engine.capability)
+        function = engine.context.load_function(image, KERNEL_NAME.encode(), self.dynamic_shared_bytes)
+        self.launch = engine.context.launcher(function)
+        self.pack_positions = struct.Struct(f"{len(kernel.access)}Q").pack
 
-    def source(self) -> str:
-        return compiler.to_ptx(self._source, self.engine.capability).decode().rstrip("\0")
-
-
-_loaded = functools.cache(_Loaded)
-
-
-def _passes(kernel: KernelKey, words: Sequence[int]) -> list[bytes]:
-    """The geometry of each pass, padded to whole positions."""
-    return [packed("I", [turn, *words[1:], *[0] * (len(words) % 2)]) for turn in range(kernel.passes)]
+    def ptx(self) -> str:
+        return compiler.to_ptx(self._nvvm_ir, self.engine.capability).decode().rstrip("\0")
 
 
-class _LoadedLaunch:
-    def __init__(self, kernel: _Loaded, grid: bytes, passes: Sequence[bytes], where: Any) -> None:
-        self._kernel, self._grid, self._passes, self._where = kernel, grid, passes, where
+_load_kernel = functools.cache(_LoadedKernel)
 
-    def _bind(self, positions: bytes) -> Callable[[Any], None]:
-        arguments = (byref(c_char_p(positions + geometry)) for geometry in self._passes)
+
+def _pack_parameters(kernel: GpuKernel, parameters: Sequence[int]) -> list[bytes]:
+    """Return the parameters for each launch of a kernel, padded to a multiple of 8 bytes."""
+    padding = [0] if len(parameters) % 2 else []
+    return [packed("I", [number, *parameters[1:], *padding]) for number in range(kernel.launch_count)]
+
+
+class _CudaLaunch:
+    """This class is the base of the two kinds of `KernelLaunch` on CUDA."""
+
+    _kernel: _LoadedKernel
+    _grid: bytes  # from `pack_grid`
+    _parameters_by_launch: Sequence[bytes]
+
+    def _bind_positions(self, positions: bytes) -> BoundLaunch:
+        arguments = (byref(c_char_p(positions + parameters)) for parameters in self._parameters_by_launch)
         calls = [functools.partial(self._kernel.launch, self._grid, argument) for argument in arguments]
         return calls[0] if len(calls) == 1 else functools.partial(call_each, calls)
 
     def source(self) -> str:
-        return self._kernel.source()
+        return self._kernel.ptx()
 
 
-class _BoxLaunch(_LoadedLaunch):
-    """`where` has the argument, the scale and the offset of each operand's position."""
+class _BoxLaunch(_CudaLaunch):
+    """A box launch runs over one box, whose positions and parameters travel in the kernel's argument.
 
-    def run(self, words: Sequence[int], stream: Any) -> None:
-        positions = self._kernel.pack(*[words[arg] * scale + offset for arg, scale, offset in self._where])
-        for geometry in self._passes:
-            self._kernel.launch(self._grid, byref(c_char_p(positions + geometry)), stream)
+    `operands` has (arg, scale, offset) for each operand, whose position is `words[arg] * scale + offset`.
+    """
 
-    def bind(self, words: Sequence[int]) -> Callable[[Any], None]:
-        return self._bind(
-            self._kernel.pack(*[words[arg] * scale + offset for arg, scale, offset in self._where])
-        )
+    def __init__(
+        self,
+        kernel: _LoadedKernel,
+        grid: bytes,
+        parameters_by_launch: Sequence[bytes],
+        operands: Sequence[tuple[int, int, int]],
+    ) -> None:
+        self._kernel = kernel
+        self._grid = grid
+        self._parameters_by_launch = parameters_by_launch
+        self._operands = operands
+
+    def run(self, words: Sequence[int], stream: CudaStream) -> None:
+        positions = [words[arg] * scale + offset for arg, scale, offset in self._operands]
+        packed_positions = self._kernel.pack_positions(*positions)
+        for parameters in self._parameters_by_launch:
+            self._kernel.launch(self._grid, byref(c_char_p(packed_positions + parameters)), stream)
+
+    def bind(self, words: Sequence[int]) -> BoundLaunch:
+        positions = [words[arg] * scale + offset for arg, scale, offset in self._operands]
+        return self._bind_positions(self._kernel.pack_positions(*positions))
 
 
-class _TableLaunch(_LoadedLaunch):
-    """`where` is the table."""
+class _TableLaunch(_CudaLaunch):
+    """A table launch runs over many boxes. The one position in its argument is the table's address."""
 
-    def run(self, words: Sequence[int], stream: Any) -> None:
-        table = self._kernel.engine.stage(self._where.filled(words), stream)
-        self._bind(struct.pack("Q", table.address))(stream)
+    def __init__(self, engine: Any, kernel: GpuKernel, work: Sequence[BoxWork]) -> None:
+        self._table: BoxTable = table_for(kernel, work)
+        self._kernel = _load_kernel(engine, self._table.kernel, self._table.finder)
+        self._grid = pack_grid(self._table.blocks)
+        self._parameters_by_launch = _pack_parameters(self._table.kernel, self._table.header)
 
-    def bind(self, words: Sequence[int]) -> Callable[[Any], None]:
-        table = self._kernel.engine.stage(self._where.filled(words), None)
-        call = self._bind(struct.pack("Q", table.address))
+    def run(self, words: Sequence[int], stream: CudaStream) -> None:
+        table = self._kernel.engine.upload_table(self._table.filled(words), stream)
+        self._bind_positions(struct.pack("Q", table.address))(stream)
+
+    def bind(self, words: Sequence[int]) -> BoundLaunch:
+        table = self._kernel.engine.upload_table(self._table.filled(words), None)
+        call = self._bind_positions(struct.pack("Q", table.address))
         vars(call)["table"] = table  # it lives as long as the call, which is kept until its work has ended
         return call
 
 
-def _table_launch(engine: Any, kernel: KernelKey, work: Sequence[Work]) -> _TableLaunch:
-    table = table_for(kernel, work)
-    loaded = _loaded(engine, table.kernel, table.lookup)
-    return _TableLaunch(loaded, grid_of(table.blocks), _passes(table.kernel, table.header), table)
-
-
-def launch_of(engine: Any, kernel: KernelKey, work: Sequence[Work]) -> KernelLaunch:
-    if not isinstance(kernel, Teams) and needs_table(kernel, work):
-        return later(_table_launch, engine, kernel, work)
-    ((box, blocks, words, threads),) = work
-    where = tuple(zip(box.args, position_scales(kernel.program), box.offsets, strict=True))
-    loaded = _loaded(engine, kernel, BoxFinder.NOBODY)
-    return later(_BoxLaunch, loaded, grid_of(blocks, threads, loaded.shared), _passes(kernel, words), where)
+def prepare_launch(engine: Any, kernel: GpuKernel, work: Sequence[BoxWork]) -> KernelLaunch:
+    """Compile and load a kernel on a `CudaEngine`, and return its launch over these boxes."""
+    if not isinstance(kernel, ReductionKernel) and needs_table(kernel, work):
+        return later(_TableLaunch, engine, kernel, work)
+    ((box, blocks, parameters, threads),) = work
+    operands = tuple(zip(box.args, position_scales(kernel.program), box.offsets, strict=True))
+    loaded = _load_kernel(engine, kernel, BoxFinder.NOBODY)
+    grid = pack_grid(blocks, threads, loaded.dynamic_shared_bytes)
+    return later(_BoxLaunch, loaded, grid, _pack_parameters(kernel, parameters), operands)

@@ -1,4 +1,4 @@
-"""CUDA kernels report straight into pinned memory of the host's."""
+"""Reports on CUDA, which a kernel stores straight into pinned memory on the host."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from ..gpu.reports import REPORT_BYTES, Reports
 
 
 class CudaReports(Reports):
+    """A `CudaEngine` keeps its report where the host can read it without any call of the driver."""
+
     def __init__(self, engine: Any) -> None:
         pinned = engine.context.call(cu.cuMemHostAlloc, REPORT_BYTES, cu.CU_MEMHOSTALLOC_DEVICEMAP)
         self.address = int(engine.context.call(cu.cuMemHostGetDevicePointer, pinned, 0))
@@ -21,12 +23,13 @@ class CudaReports(Reports):
         self.flag = memoryview(words).cast("B").cast("q")  # the report itself, as its tag comes first
         super().__init__(engine)
 
-    def _take(self) -> tuple[int, int]:
-        """Waiting for the device would spoil a capture, so within one the report is taken as it is."""
+    def _read_and_clear(self) -> tuple[int, int]:
         engine = self._engine
-        with contextlib.suppress(DeviceError):  # after a fatal report, which names the cause better
+        # The wait fails after a fatal report, but the report names the cause better than the driver does.
+        with contextlib.suppress(DeviceError):
+            # Waiting for the device would spoil a capture, so during one the report is taken as it is.
             if not (engine.stream.capture() or engine.current_streams(())[0].capture()):
                 engine.context.call(cu.cuCtxSynchronize)
-        tag, found = self.flag
+        tag, value = self.flag
         self.flag[0] = 0
-        return tag, found
+        return tag, value

@@ -1,4 +1,4 @@
-"""Users' kernels in CUDA C."""
+"""The runtime for a user's own kernels in CUDA C."""
 
 from __future__ import annotations
 
@@ -12,11 +12,14 @@ from cuda.bindings import driver as cu
 from ...memory.errors import InvalidArguments
 from ...memory.storage import Buffer
 from ..gpu.kernels.code import THREADS
-from ..gpu.user_kernels import OPAQUE, KernelRuntime, UserKernel
+from ..gpu.user_kernels import OPAQUE, BuiltKernel, KernelRuntime, PointerArgument, UserKernel, WorkRange
 from . import compiler
+from .driver import CudaStream
 
 
 class CudaRuntime(KernelRuntime):
+    """The runtime of a CUDA engine compiles CUDA C with NVRTC. A work group is a block of threads."""
+
     def __init__(self, engine: Any) -> None:
         super().__init__(engine)
         self._context = context = engine.context
@@ -25,30 +28,37 @@ class CudaRuntime(KernelRuntime):
 
     @property
     def pool_bytes(self) -> int:
-        """What the pool has taken from the device, in use or not."""
+        """The bytes that the engine's pool has taken from the device, whether they are in use or not."""
         return self.engine.pool.nbytes
 
-    def _build(self, source: str, source_name: str, kernel_name: str, options: tuple[str, ...]) -> Any:
-        built = compiler.compile_c(source, source_name, kernel_name, options, self.engine.capability)
-        if built is None:
+    def _build(
+        self, source: str, source_name: str, kernel_name: str, options: tuple[str, ...]
+    ) -> BuiltKernel | None:
+        compiled = compiler.compile_c(source, source_name, kernel_name, options, self.engine.capability)
+        if compiled is None:
             return None
-        image, symbol, kinds, sizes = built
-        function, most = (
-            self._context.load(image, symbol),
-            cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK,
-        )
-        return (function, sizes), kinds, self._context.call(cu.cuFuncGetAttribute, most, function)
+        function = self._context.load_function(compiled.image, compiled.symbol)
+        limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
+        max_threads = self._context.call(cu.cuFuncGetAttribute, limit, function)
+        return BuiltKernel((function, compiled.parameter_sizes), compiled.parameter_kinds, max_threads)
 
-    def _launch(self, kernel: UserKernel, args: list[Any], whole: Any, group: Any, stream: Any) -> None:
-        if group is None:
-            most = min(THREADS, kernel.max_work_group_size)
-            group = (next(size for size in range(most, 0, -1) if whole[0] % size == 0),)
-        block = (*group, 1, 1)[:3]
-        grid = [extent // size for extent, size in zip((*whole, 1, 1), block, strict=False)]
-        values = [struct.pack("Q", arg[1]) if isinstance(arg, tuple) else arg for arg in args]
+    def _launch(
+        self,
+        kernel: UserKernel,
+        args: list[Any],
+        global_range: WorkRange,
+        local_range: WorkRange | None,
+        stream: CudaStream,
+    ) -> None:
+        if local_range is None:  # take the largest block, up to the usual size, that divides the first axis
+            largest = min(THREADS, kernel.max_work_group_size)
+            local_range = (next(size for size in range(largest, 0, -1) if global_range[0] % size == 0),)
+        block = (*local_range, 1, 1)[:3]
+        grid = [extent // size for extent, size in zip((*global_range, 1, 1), block, strict=False)]
+        values = [struct.pack("Q", arg.address) if isinstance(arg, PointerArgument) else arg for arg in args]
         pointers = (ctypes.c_char_p * len(values))(*values)
-        function, sizes = kernel.native
-        for index, (kind, size) in enumerate(zip(kernel.kinds, sizes, strict=True)):
+        function, parameter_sizes = kernel.native
+        for index, (kind, size) in enumerate(zip(kernel.kinds, parameter_sizes, strict=True)):
             if kind == OPAQUE and size != len(values[index]):
                 raise InvalidArguments(f"argument {index} of {kernel.name} takes {size} bytes")
         self._context.call(

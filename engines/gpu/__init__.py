@@ -1,1 +1,1 @@
-"""What the CUDA and OpenCL engines share: kernels, launch geometry and the custom-kernel runtime."""
+"""What the CUDA and OpenCL engines share: kernels, their schedule, and the runtime for users' own kernels."""

@@ -1,4 +1,8 @@
-"""An engine whose work ends later than its calls return: the order of that work, and what must outlast it."""
+"""The base of the GPU engines, whose work ends later than their calls return.
+
+Such an engine must order the work on a buffer across streams, and keep the buffer's owner alive until that
+work has ended. An owner that is kept for this reason alone is *retired*.
+"""
 
 from __future__ import annotations
 
@@ -15,51 +19,56 @@ from ...primitives.planning.rows import Rows
 from ...primitives.scalar.expression import Program
 from ..engine import Engine
 from ..streams import Stream, WorkMarker
-from .kernels.elementwise import KernelKey
-from .launcher import KernelLaunch, implementations, reductions
+from .kernels.code import GpuKernel
+from .launcher import KernelLaunch, implementations, reduction_implementations
 from .reports import Reports
-from .schedule.geometry import Work
+from .schedule.geometry import BoxWork
 from .schedule.team_geometry import Hardware, piece_length
 
-_LOOKS = 2  # at work that has not ended, in one collection
+_MAX_BUSY_OWNERS = 2  # one collection stops once it has met so many owners whose work has not ended
 
 
 class DeviceBuffer(Buffer):
-    """When it is dropped, its engine holds on to the owner until the work that used it has ended."""
+    """A device buffer retires its owner when it is dropped, so that work in flight keeps its bytes."""
 
     def __init__(
-        self, engine: DeviceEngine, address: int, nbytes: int, owner: Any, readonly: bool = False
+        self, engine: DeviceEngine, address: int, nbytes: int, owner: object, readonly: bool = False
     ) -> None:
         super().__init__(address, nbytes, owner, readonly)
         self.engine = engine
 
-    def __del__(self, finalizing: Any = sys.is_finalizing) -> None:
-        if not finalizing():
+    # The default argument keeps the function within reach while the interpreter shuts down.
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():
             with contextlib.suppress(Error):  # the device is lost, or this is a forked child
                 self.release()
 
     def release(self) -> None:
-        """It runs in a finaliser, so it must neither block nor touch a stream that is being captured."""
+        """Give up the bytes. This runs in a finaliser: it must neither block nor touch a captured stream."""
         if self.usage.marks and self.owner is not None:
             self.engine.retire(self.owner, self.usage.last_marks())
 
 
 class DeviceEngine(Engine):
+    """A device engine runs generated kernels on a GPU. A subclass supplies memory, streams and launches."""
+
     asynchronous = True
     machine = GPU
     hardware = Hardware()
     reports: Reports
-    # If an address alone does not tell how it is aligned: the alignment that each is sure to have, or None.
-    grains: Callable[[Sequence[int]], tuple[int, ...] | None] | None = None
+    # Set only once an address alone does not tell how a buffer is aligned. From a launcher's words it gives
+    # the base alignment of each argument, or None if they are all 16 bytes; see `schedule.alignment`.
+    find_base_alignments: Callable[[Sequence[int]], tuple[int, ...] | None] | None = None
 
     def __init__(self, index: int) -> None:
         super().__init__(index, implementations(self.kind))
-        self._lists["reduction"] = (*reductions(self.kind), None)
-        self._retired: collections.deque[tuple[list[Any], Any]] = collections.deque()
-        self._postponed: collections.deque[tuple[Any, list[WorkMarker]]] = collections.deque()
+        self._lists["reduction"] = (*reduction_implementations(self.kind), None)
+        # A retired owner waits first for events to be recorded at its marks, and then for those to pass.
+        self._awaiting_events: collections.deque[tuple[object, list[WorkMarker]]] = collections.deque()
+        self._awaiting_work: collections.deque[tuple[list[Any], object]] = collections.deque()
 
-    def prepare(self, kernel: KernelKey, work: list[Work]) -> KernelLaunch:
-        """Compile `kernel`, to be launched over these boxes."""
+    def prepare_launch(self, kernel: GpuKernel, work: list[BoxWork]) -> KernelLaunch:
+        """Compile `kernel`, and return its launch over these boxes."""
         raise NotImplementedError
 
     def raise_reported(self) -> None:
@@ -68,12 +77,12 @@ class DeviceEngine(Engine):
     def piece_length(self, program: Program, rows: Rows) -> int | None:
         return piece_length(self.hardware, program, rows)
 
-    def lacks(self, program: Program) -> str | None:
-        """What the device would need to run `program`, if anything."""
+    def decline_program(self, program: Program) -> str | None:
+        """Return why the device cannot run `program`, or None if it can."""
         return None
 
-    def take(self, nbytes: int, stream: Any, temporary: bool) -> Buffer:
-        """Bytes from the pool, or OutOfMemory."""
+    def allocate_from_pool(self, nbytes: int, stream: Any, temporary: bool) -> Buffer:
+        """Try once to allocate bytes, and raise OutOfMemory if there are none."""
         raise NotImplementedError
 
     def release_unused(self) -> None:
@@ -81,12 +90,12 @@ class DeviceEngine(Engine):
         raise NotImplementedError
 
     def allocate(self, nbytes: int, stream: Stream | None = None, temporary: bool = False) -> Buffer:
-        self.collect()
+        self.collect_retired()
         try:
-            return self.take(nbytes, stream, temporary)
+            return self.allocate_from_pool(nbytes, stream, temporary)
         except OutOfMemory:
             self.release_unused()
-            return self.take(nbytes, stream, temporary)
+            return self.allocate_from_pool(nbytes, stream, temporary)
 
     def temporary(self, nbytes: int, stream: Stream) -> Buffer:
         return self.allocate(nbytes, stream, True)
@@ -95,9 +104,12 @@ class DeviceEngine(Engine):
         return DeviceBuffer(self, address, nbytes, None)
 
     def settled_stream(self, buffers: Sequence[Buffer]) -> Stream | None:
-        """The stream for work on these, if all their pending work is there, so that it needs no `submit`."""
+        """Return the stream for work on these buffers if all their pending work is there, and else None.
+
+        Work on that stream is in order as it is, and so needs no `submit`.
+        """
         stream, *others = self.current_streams(
-            [(each.adapter, each.owner) for each in buffers if each.adapter]
+            [(buffer.adapter, buffer.owner) for buffer in buffers if buffer.adapter]
         )
         for buffer in buffers:
             if others or buffer.usage.sole != stream.handle:
@@ -112,16 +124,19 @@ class DeviceEngine(Engine):
         writes: Sequence[Any],
         others: Sequence[Stream] = (),
     ) -> None:
-        handle, arrays, stale = stream.handle, [], []
-        for written, holders in enumerate((reads, writes)):
+        handle = stream.handle
+        kept_alive = []  # whatever is not a Buffer, such as another library's array
+        unsettled = []  # the usage of each buffer whose pending work may not all be on this stream
+        for is_write, holders in ((False, reads), (True, writes)):
             for holder in holders:
-                if not isinstance(holder, Buffer):
-                    arrays += [holder] * (holder is not None)
-                elif holder.usage.sole != handle:
-                    stale.append((holder.usage, written))
-        for usage, written in stale:
-            # A read that comes after another on its stream need only follow that one.
-            earlier = list(usage.marks.values()) if written else [usage.marks.get(handle, usage.written)]
+                if isinstance(holder, Buffer):
+                    if holder.usage.sole != handle:
+                        unsettled.append((holder.usage, is_write))
+                elif holder is not None:
+                    kept_alive.append(holder)
+        for usage, is_write in unsettled:
+            # A write follows every use. A read follows the last write, or any later use on its own stream.
+            earlier = list(usage.marks.values()) if is_write else [usage.marks.get(handle, usage.written)]
             for mark in filter(None, earlier):
                 stream.follow(mark)
         for other in others:
@@ -130,29 +145,33 @@ class DeviceEngine(Engine):
         mark = stream.mark()
         for other in others:
             other.follow(mark)
-        for usage, written in stale:
-            usage.note(mark, written)
-        if arrays:
-            self.retire(arrays, [mark])
+        for usage, is_write in unsettled:
+            usage.note(mark, is_write)
+        if kept_alive:
+            self.retire(kept_alive, [mark])
 
-    def retire(self, owner: Any, marks: Iterable[WorkMarker]) -> None:
+    def retire(self, owner: object, marks: Iterable[WorkMarker]) -> None:
         """Keep a reference to `owner` until the work at these marks has ended."""
-        self._postponed.append((owner, list(marks)))
-        self.collect()
+        self._awaiting_events.append((owner, list(marks)))
+        self.collect_retired()
 
-    def collect(self) -> None:
-        """Let go of what no work needs any more. Finalisers call this at any time, so it takes no lock."""
+    def collect_retired(self) -> None:
+        """Drop the retired owners whose work has ended.
+
+        Finalisers call this at any time, so it takes no lock. Each entry is popped before it is looked at,
+        and an IndexError only means that a queue has run empty.
+        """
         with contextlib.suppress(IndexError):
-            for _ in range(len(self._postponed)):
-                owner, marks = self._postponed.popleft()
+            for _ in range(len(self._awaiting_events)):
+                owner, marks = self._awaiting_events.popleft()
                 if any(mark.event is None and mark.stream.capture() for mark in marks):
-                    self._postponed.append((owner, marks))  # an event would now become part of a graph
+                    self._awaiting_events.append((owner, marks))  # an event would become part of a graph
                 else:
                     events = [mark.event or mark.stream.record() for mark in marks if not mark.capture]
-                    self._retired.append((events, owner))
+                    self._awaiting_work.append((events, owner))
         with contextlib.suppress(IndexError):
-            for _ in range(min(len(self._retired), _LOOKS)):  # round and round, past a stream that is slow
-                entry = self._retired.popleft()
+            for _ in range(min(len(self._awaiting_work), _MAX_BUSY_OWNERS)):
+                entry = self._awaiting_work.popleft()
                 while all(event.has_passed() for event in entry[0]):
-                    entry = self._retired.popleft()
-                self._retired.append(entry)
+                    entry = self._awaiting_work.popleft()
+                self._awaiting_work.append(entry)  # at the back, so that a slow stream holds up no other

@@ -1,4 +1,7 @@
-"""The implementation lists of a GPU engine, and the launcher that picks kernels by alignment."""
+"""The implementation lists of a GPU engine, and the launcher that picks kernels by alignment.
+
+As everywhere, a launcher's `words` are one for each argument of its stage: an address, or a scalar's bits.
+"""
 
 from __future__ import annotations
 
@@ -18,111 +21,147 @@ from .kernels.code import VECTOR_BYTES
 from .schedule.geometry import launches
 from .schedule.team_geometry import team_launches
 
-_ALIGNMENTS_KEPT = 16
+_MAX_CACHED_ALIGNMENTS = 16  # in one launcher
+
+BoundLaunch = Callable[[Any], None]  # queues its work on the stream that it is given
 
 
 class KernelLaunch(Protocol):
-    """One kernel over its boxes, as an engine's `prepare(kernel, work)` gives it."""
+    """A kernel launch is one compiled kernel with its boxes. An engine's `prepare_launch` returns it."""
 
-    def run(self, words: Sequence[int], stream: Any) -> None: ...
-    def bind(self, words: Sequence[int]) -> Callable[[Any], None]: ...
-    def source(self) -> str: ...
+    def run(self, words: Sequence[int], stream: Any) -> None:
+        """Queue the kernel on `stream`."""
+
+    def bind(self, words: Sequence[int]) -> BoundLaunch:
+        """Return `run` as a function of the stream, with all that depends on the words done beforehand."""
+
+    def source(self) -> str:
+        """Return the kernel's code, as PTX or as OpenCL C."""
 
 
 class _GpuStage(NamedTuple):
-    """What the launchers of one stage have in common, whatever its extents."""
+    """A GPU stage holds what the launchers of one stage have in common, whatever its extents."""
 
-    name: str
-    engine: Any
-    general: bool
-    masks: tuple[int, ...]  # for the low bits of each argument that is an address
+    name: str  # of the implementation
+    engine: Any  # a DeviceEngine
+    strided_only: bool
+    residue_masks: tuple[int, ...]  # each argument's word, masked with this, is its residue
 
 
-def _prepared(
-    engine: Any, stage: Stage, residues: Sequence[int], general: bool, grains: Sequence[int] | None = None
+def _prepare_launches(
+    engine: Any,
+    stage: Stage,
+    residues: Sequence[int],
+    strided_only: bool,
+    base_alignments: Sequence[int] | None = None,
 ) -> list[KernelLaunch]:
-    groups = (
-        *team_launches(stage, engine.hardware, residues, general, grains),
-        *launches(stage, residues, general, grains).items(),
+    """Choose and compile the kernels of a stage, for arguments that are aligned in this way."""
+    scheduled = (
+        *team_launches(stage, engine.hardware, residues, strided_only, base_alignments),
+        *launches(stage, residues, strided_only, base_alignments).items(),
     )
-    return [engine.prepare(*group) for group in groups]
+    return [engine.prepare_launch(kernel, work) for kernel, work in scheduled]
 
 
 class GpuLauncher(Launcher):
-    def __init__(
-        self, shared: _GpuStage, aligned: Sequence[KernelLaunch], stage: Callable[[], Stage]
-    ) -> None:
-        self.name, self._engine, self._general, self._masks = shared
-        self._aligned, self._stage = aligned, stage
-        self._others: dict[Any, list[KernelLaunch]] = {}
+    """A GPU launcher runs a stage with the kernels that suit the alignment of its arguments.
 
-    def _launches(self, words: Sequence[int]) -> Sequence[KernelLaunch]:
-        grains = self._engine.grains and self._engine.grains(words)
-        if not grains and not any(map(operator.and_, words, self._masks)):
-            return self._aligned
-        alignment = tuple(map(operator.and_, words, self._masks)), grains
-        found = self._others.get(alignment)
-        if found is None:
-            found = _prepared(self._engine, self._stage(), alignment[0], self._general, grains)
-            if len(self._others) >= _ALIGNMENTS_KEPT:
-                self._others = {}
-            self._others[alignment] = found
-        return found
+    The kernels for arguments that are all aligned to 16 bytes are compiled at once. Those for any other
+    alignment are compiled when it is first met.
+    """
+
+    def __init__(
+        self, common: _GpuStage, aligned_launches: Sequence[KernelLaunch], get_stage: Callable[[], Stage]
+    ) -> None:
+        self.name, self._engine, self._strided_only, self._residue_masks = common
+        self._aligned_launches = aligned_launches
+        self._get_stage = get_stage
+        self._misaligned_launches: dict[object, list[KernelLaunch]] = {}
+
+    def _launches_for(self, words: Sequence[int]) -> Sequence[KernelLaunch]:
+        find_base_alignments = self._engine.find_base_alignments
+        base_alignments = find_base_alignments(words) if find_base_alignments else None
+        if not base_alignments and not any(map(operator.and_, words, self._residue_masks)):
+            return self._aligned_launches
+        residues = tuple(map(operator.and_, words, self._residue_masks))
+        key = residues, base_alignments
+        prepared = self._misaligned_launches.get(key)
+        if prepared is None:
+            stage = self._get_stage()
+            prepared = _prepare_launches(self._engine, stage, residues, self._strided_only, base_alignments)
+            if len(self._misaligned_launches) >= _MAX_CACHED_ALIGNMENTS:
+                self._misaligned_launches = {}
+            self._misaligned_launches[key] = prepared
+        return prepared
 
     def launch(self, words: Sequence[int], stream: Stream) -> None:
-        for launch in self._launches(words):
+        for launch in self._launches_for(words):
             launch.run(words, stream)
 
     def bind(self, words: Sequence[int]) -> Callable[[Stream], None]:
-        calls = [launch.bind(words) for launch in self._launches(words)]
+        calls = [launch.bind(words) for launch in self._launches_for(words)]
         return calls[0] if len(calls) == 1 else functools.partial(call_each, calls)
 
     def source(self, stage: Stage) -> str:
-        return "\n".join(launch.source() for launch in self._aligned)
+        return "\n".join(launch.source() for launch in self._aligned_launches)
 
 
-def call_each(calls: Sequence[Callable[[Any], None]], stream: Any) -> None:
+def call_each(calls: Sequence[BoundLaunch], stream: Stream) -> None:
     for call in calls:
         call(stream)
 
 
+def _residue_masks(stage: Stage) -> tuple[int, ...]:
+    """Return a mask for each argument of a stage: the low bits of an address, or 0 for a scalar."""
+    masks = [0] * len(stage.args)
+    reduced = [(program, [rows.box for rows in all_rows]) for program, all_rows in stage.reduce_tasks]
+    for program, boxes in (*stage.map_tasks, *reduced):
+        for box in boxes:
+            for operand, arg in zip(program.operands, box.args, strict=True):
+                masks[arg] = 0 if operand.is_scalar else VECTOR_BYTES - 1
+    return tuple(masks)
+
+
 @dataclass(frozen=True, repr=False)
-class _Gpu(GeneratedImplementation):
+class _GpuImplementation(GeneratedImplementation):
+    """A GPU implementation is an entry of an engine's lists. It accepts the stages that have its pattern.
+
+    One without a pattern accepts every stage, and runs it with strided kernels of one lane.
+    """
+
     name: str
-    pattern: Pattern | None  # what it is for; None takes everything
+    pattern: Pattern | None
 
     def decline_stage(self, stage: Stage, engine: Any) -> str | None:
         if any(program.has("call") for program, _ in stage.map_tasks):
             return "numba.vectorize compiles for the CPU alone; write the function with np.where"
-        lacks = (engine.lacks(program) for program, _ in (*stage.map_tasks, *stage.reduce_tasks))
-        return next(filter(None, lacks), None) or decline_unless(self.pattern, stage)
+        for program, _ in (*stage.map_tasks, *stage.reduce_tasks):
+            reason = engine.decline_program(program)
+            if reason:
+                return reason
+        return decline_unless(self.pattern, stage)
 
     def compile(self, stage: Stage, engine: Any) -> Launcher:
-        masks = [0] * len(stage.args)
-        folded = ((program, [rows.box for rows in every]) for program, every in stage.reduce_tasks)
-        for program, boxes in (*stage.map_tasks, *folded):
-            for box in boxes:
-                for operand, arg in zip(program.operands, box.args, strict=True):
-                    masks[arg] = 0 if operand.is_scalar else VECTOR_BYTES - 1
-        shared = _GpuStage(self.name, engine, self.pattern is None, tuple(masks))
-        aligned = _prepared(engine, stage, [0] * len(masks), shared.general)
-        return later(GpuLauncher, shared, aligned, lazily(stage))
+        common = _GpuStage(self.name, engine, self.pattern is None, _residue_masks(stage))
+        aligned_launches = _prepare_launches(engine, stage, [0] * len(stage.args), common.strided_only)
+        return later(GpuLauncher, common, aligned_launches, lazily(stage))
 
 
 def implementations(kind: str) -> tuple[GeneratedImplementation, ...]:
-    """Fastest first. Nothing here computes on the host."""
+    """Return an engine's implementations of all but reductions, fastest first. None computes on the host."""
     return (
-        _Gpu(f"{kind}:vector", Pattern.CONTIGUOUS),
-        _Gpu(f"{kind}:interleave", Pattern.INTERLEAVED),
-        _Gpu(f"{kind}:transpose", Pattern.TRANSPOSED),
-        _Gpu(f"{kind}:shuffle", Pattern.STRIDED),
-        _Gpu(f"{kind}:strided", None),
+        _GpuImplementation(f"{kind}:vector", Pattern.CONTIGUOUS),
+        _GpuImplementation(f"{kind}:interleave", Pattern.INTERLEAVED),
+        _GpuImplementation(f"{kind}:transpose", Pattern.TRANSPOSED),
+        _GpuImplementation(f"{kind}:shuffle", Pattern.STRIDED),
+        _GpuImplementation(f"{kind}:strided", None),
     )
 
 
-def reductions(kind: str) -> tuple[GeneratedImplementation, ...]:
+def reduction_implementations(kind: str) -> tuple[GeneratedImplementation, ...]:
+    """Return an engine's implementations of reductions, fastest first."""
     return (
-        _Gpu(f"{kind}:rows", Pattern.ROWS),
-        _Gpu(f"{kind}:columns", Pattern.COLUMNS),
-        _Gpu(f"{kind}:strided", None),
+        _GpuImplementation(f"{kind}:rows", Pattern.ROWS),
+        _GpuImplementation(f"{kind}:columns", Pattern.COLUMNS),
+        _GpuImplementation(f"{kind}:strided", None),
     )

@@ -1,19 +1,18 @@
-"""OpenCL's basic operations, as OpenCL C."""
+"""OpenCL's implementation of `GpuCode`, which prints a kernel as OpenCL C."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from ...primitives.scalar import composites
-from ...primitives.scalar.expression import ScalarBuilder, Subroutine, Value
-from ..gpu.kernels.code import THREADS, consecutive_items
-from ..gpu.kernels.elementwise import KernelKey
+from ...primitives.scalar.expression import Program, ScalarBuilder, Subroutine, Value
+from ..gpu.kernels.code import SHARED_MEMORY, THREADS, GpuKernel, consecutive_item_indices
 
-ENTRY = "tilewise"
-_TYPES = {
+KERNEL_NAME = "tilewise"
+_C_TYPES = {
     "i1": "uint",
     "i8": "uchar",
     "i16": "ushort",
@@ -34,166 +33,196 @@ _OPERATIONS = {
     "sitofp": "convert_{t}_rte({s0})", "uitofp": "convert_{t}_rte({0})", "fpext": "{0}",
     "fptrunc": "convert_{t}_rte({0})", "fptoui": "convert_{t}({0})", "fptosi": "(long){0}",
 }  # fmt: skip
+_TOP_LEVEL = 1  # the depth of a statement that is in no branch or loop
 
 
-class _CVariable(NamedTuple):
-    get: Callable[[], Value]
-    set: Callable[[Value], None]
+def _c_type(type: str, count: int = 1) -> str:
+    """Return the C type of a register, or of a vector of `count` such: `uint4` for four i32."""
+    return _C_TYPES[type] + (str(count) if count > 1 else "")
+
+
+def _kernel_parameters(program: Program) -> list[str]:
+    """Return the parameters of a kernel's C function. `OpenClLaunch.bind` passes the arguments for them."""
+    declarations = ["global const uint* restrict geometry"]
+    for n, operand in enumerate(program.operands):
+        if operand.in_memory:
+            declarations.append(f"global uchar* buffer{n}")
+        declarations.append(f"ulong position{n}")
+    if program.has("report"):
+        declarations.append("volatile global ulong2* report")
+    return declarations
+
+
+class _CVariable:
+    """A C variable is the `KernelVariable` of OpenCL, a plain local."""
+
+    def __init__(self, code: OpenClCode, initial: Value) -> None:
+        self._code, self._type = code, initial.type
+        self._name = code.assign(initial.type, initial.ref).ref
+
+    def get(self) -> Value:
+        return self._code.assign(self._type, self._name)
+
+    def set(self, value: Value) -> None:
+        self._code.line(f"{self._name} = {value.ref};")
 
 
 class OpenClCode(ScalarBuilder):
-    """The kernel takes its geometry in a buffer, and a position for each operand, after its buffer if any.
-    One that can report an error takes the buffer for that last.
+    """An `OpenClCode` prints one kernel, for work groups of `group_size` work items.
 
-    If a work group is smaller than a block, each work item runs the whole kernel for several threads in turn.
-    A barrier cannot be met that way, so the code is run once up to it and once from it, with values computed
-    afresh. Nothing is written before the last barrier but shared memory, each place of it once.
+    The kernel takes a buffer with its parameters. Then it takes for each operand its buffer, if it has one,
+    and its position within that. A kernel that can report an error takes the buffer for the report last.
+
+    A device may allow fewer work items in a group than the kernel's block has threads. Each work item then
+    runs the code of several threads in a loop. No barrier can be met inside that loop, so each *section* of
+    the code between barriers gets a loop of its own, and starts by computing the earlier sections' values
+    again. That is safe because nothing but shared memory is written before the last barrier, and each address
+    of that only once.
     """
 
-    def __init__(self, group: int = THREADS) -> None:
-        self._lines: list[str] = []
-        self._names, self._words = itertools.count(), itertools.count()
-        self._depth, self._group = 1, group
-        self._shared: list[str] = []
-        self._routines: dict[str, str] = {}
-        self._phases: list[list[str]] = []
-        self._pure: list[str] = []  # the assignments so far, of which the compiler keeps those that are used
+    def __init__(self, group_size: int = THREADS) -> None:
+        self._group_size = group_size
+        self._earlier_sections: list[list[str]] = []
+        self._lines: list[str] = []  # of the current section
+        self._depth = _TOP_LEVEL
+        # The lines that compute the top level's values so far. The compiler drops those that go unused.
+        self._value_lines: list[str] = []
+        self._shared_declarations: list[str] = []
+        self._routines: dict[str, str] = {}  # the definition of each, by its name
+        self._name_numbers = itertools.count()
+        self._parameter_numbers = itertools.count()
 
-    def kernel(self, kernel: KernelKey) -> str:
+    def kernel_source(self, kernel: GpuKernel) -> str:
+        """Return the OpenCL C of a kernel."""
         self._threads = kernel.threads
+        self._loops_over_threads = self._group_size < kernel.threads
         kernel.emit(self)
-        phases = [*self._phases, self._lines]
-        if self._group < self._threads:
-            loop = (
-                f"  for (uint thread = get_local_id(0); thread < {self._threads}; thread += {self._group}) {{"
-            )
-            phases = [[loop, *phase, "  }"] for phase in phases]
-        body = "\n  barrier(CLK_LOCAL_MEM_FENCE);\n".join("\n".join(phase) for phase in phases)
-        parameters = ["global const uint* restrict geometry"]
-        for n, operand in enumerate(kernel.program.operands):
-            parameters += [f"global uchar* buffer{n}"] * operand.in_memory + [f"ulong position{n}"]
-        if kernel.program.has("report"):
-            parameters.append("volatile global ulong2* report")
-        head = [
-            "#pragma OPENCL FP_CONTRACT OFF",
-            *["#pragma OPENCL EXTENSION cl_khr_fp64 : enable"] * kernel.program.uses("f64"),
-            *self._routines.values(),
-            f"kernel __attribute__((reqd_work_group_size({self._group}, 1, 1)))",
-            f"void {ENTRY}({', '.join(parameters)}) {{",
+        sections = [*self._earlier_sections, self._lines]
+        if self._loops_over_threads:
+            loop = f"uint thread = get_local_id(0); thread < {self._threads}; thread += {self._group_size}"
+            sections = [[f"  for ({loop}) {{", *section, "  }"] for section in sections]
+        body = "\n  barrier(CLK_LOCAL_MEM_FENCE);\n".join("\n".join(section) for section in sections)
+        pragmas = ["#pragma OPENCL FP_CONTRACT OFF"]
+        if kernel.program.uses("f64"):
+            pragmas.append("#pragma OPENCL EXTENSION cl_khr_fp64 : enable")
+        header = [
+            f"kernel __attribute__((reqd_work_group_size({self._group_size}, 1, 1)))",
+            f"void {KERNEL_NAME}({', '.join(_kernel_parameters(kernel.program))}) {{",
         ]
-        return "\n".join([*head, *self._shared, body, "}\n"])
+        return "\n".join(
+            [*pragmas, *self._routines.values(), *header, *self._shared_declarations, body, "}\n"]
+        )
 
-    def _line(self, text: str) -> None:
+    def line(self, text: str) -> None:
         self._lines.append("  " * self._depth + text)
 
-    def _assign(self, type: str, text: str, count: int = 1) -> Value:
-        """It is not `const`, as Clang would retrace every path through a chain of those."""
-        name = f"v{next(self._names)}"
-        self._line(f"{_spell(type, count)} {name} = {text};")
-        if self._depth == 1:
-            self._pure.append(self._lines[-1])
+    def assign(self, type: str, expression: str, count: int = 1) -> Value:
+        """Declare a new variable with the value of a C expression, which is a vector if `count` is over 1.
+
+        The variable is not `const`, as Clang would retrace every path through a chain of those.
+        """
+        name = f"v{next(self._name_numbers)}"
+        self.line(f"{_c_type(type, count)} {name} = {expression};")
+        if self._depth == _TOP_LEVEL:
+            self._value_lines.append(self._lines[-1])
         return Value(self, type, name)
 
     def apply(self, op: str, type: str, args: Sequence[Value], literal: Any = None) -> Value:
-        spelled = _TYPES[type]
+        c_type = _C_TYPES[type]
         if op == "const":
             bits = f"{literal:#x}{'ul' if type.endswith('64') else 'u'}"
-            return Value(self, type, f"as_{spelled}({bits})" if type[0] == "f" else f"({spelled}){bits}")
+            return Value(self, type, f"as_{c_type}({bits})" if type[0] == "f" else f"({c_type}){bits}")
         if op == "rare":
-            condition, usual, *given = (arg.ref for arg in args)
-            self._define(literal, type, [arg.type for arg in args[2:]])
-            return self._assign(type, f"{condition} ? {literal.name}({', '.join(given)}) : {usual}")
+            condition, usual, *routine_args = args
+            self._define_routine(literal, type, [arg.type for arg in routine_args])
+            call = f"{literal.name}({', '.join(arg.ref for arg in routine_args)})"
+            return self.assign(type, f"{condition.ref} ? {call} : {usual.ref}")
         if op == "report":
-            value, condition, _, tag, found = args
-            self._line(f"if ({condition.ref}) *report = (ulong2)({tag.ref}, {found.ref});")
-            return value
+            result, condition, _address, tag, value = args
+            self.line(f"if ({condition.ref}) *report = (ulong2)({tag.ref}, {value.ref});")
+            return result
         if op not in _OPERATIONS:
             return composites.expand(op, args, literal)
-        signed = {f"s{n}": f"({_TYPES[arg.type].removeprefix('u')}){arg.ref}" for n, arg in enumerate(args)}
-        return self._assign(type, _OPERATIONS[op].format(*(arg.ref for arg in args), **signed, t=spelled))
+        signed = {f"s{n}": f"({_C_TYPES[arg.type].removeprefix('u')}){arg.ref}" for n, arg in enumerate(args)}
+        return self.assign(type, _OPERATIONS[op].format(*(arg.ref for arg in args), **signed, t=c_type))
 
     def only_if(self, condition: Value, then: Callable[[], Value], otherwise: Value) -> Value:
-        first, result = len(self._lines), self.variable(otherwise)
+        result = self.variable(otherwise)
+        branch_start = len(self._lines)
         with self.when(condition):
             result.set(then())
-        if self._depth == 1:
-            self._pure += self._lines[first + 1 :]
+        if self._depth == _TOP_LEVEL:  # a later section needs the whole branch to compute the result again
+            self._value_lines += self._lines[branch_start:]
         return result.get()
 
-    def _define(self, routine: Subroutine, type: str, types: Sequence[str]) -> None:
-        if routine.name not in self._routines:
-            own = OpenClCode()
-            result = routine(*(Value(own, each, f"a{n}") for n, each in enumerate(types)))
-            parameters = ", ".join(f"{_TYPES[each]} a{n}" for n, each in enumerate(types))
-            head = f"__attribute__((noinline)) {_TYPES[type]} {routine.name}({parameters}) {{"
-            self._routines[routine.name] = "\n".join([head, *own._lines, f"  return {result.ref};", "}"])
+    def _define_routine(self, routine: Subroutine, result_type: str, arg_types: Sequence[str]) -> None:
+        """Add the C function for a subroutine, unless the kernel has it already."""
+        if routine.name in self._routines:
+            return
+        body = OpenClCode()
+        result = routine(*(Value(body, type, f"a{n}") for n, type in enumerate(arg_types)))
+        parameters = ", ".join(f"{_C_TYPES[type]} a{n}" for n, type in enumerate(arg_types))
+        header = f"__attribute__((noinline)) {_C_TYPES[result_type]} {routine.name}({parameters}) {{"
+        self._routines[routine.name] = "\n".join([header, *body._lines, f"  return {result.ref};", "}"])
 
     def thread(self) -> Value:
-        return self._assign(
-            "i32", "thread" if self._group < self._threads else f"get_local_id(0) & {self._threads - 1}"
-        )
+        if self._loops_over_threads:
+            return self.assign("i32", "thread")
+        return self.assign("i32", f"get_local_id(0) & {self._threads - 1}")
 
     def block(self) -> Value:
-        return self._assign("i32", "get_group_id(0)")
+        return self.assign("i32", "get_group_id(0)")
 
-    def items(self, count: int) -> list[Value]:
-        return consecutive_items(self, count)
+    def item_indices(self, count: int) -> list[Value]:
+        return consecutive_item_indices(self, count)
 
     def position(self, operand: int) -> Value:
         return Value(self, "i64", f"position{operand}")
 
-    def parameter(self) -> Value:
-        return self._assign("i32", f"geometry[{next(self._words)}]")
+    def next_parameter(self) -> Value:
+        return self.assign("i32", f"geometry[{next(self._parameter_numbers)}]")
 
-    def _place(self, memory: int | None, address: Value, spelled: str) -> str:
-        space, base = ("local", "tile") if memory is None else ("global", f"buffer{memory}")
-        return f"*({space} {spelled}*)({base} + {address.ref})"
+    def _lvalue(self, memory: int | None, address: Value, c_type: str) -> str:
+        space, base = ("local", "tile") if memory is SHARED_MEMORY else ("global", f"buffer{memory}")
+        return f"*({space} {c_type}*)({base} + {address.ref})"
 
     def load(self, memory: int | None, address: Value, type: str, count: int) -> list[Value]:
-        loaded = self._assign(type, self._place(memory, address, _spell(type, count)), count)
+        loaded = self.assign(type, self._lvalue(memory, address, _c_type(type, count)), count)
         return [loaded] if count == 1 else [Value(self, type, f"{loaded.ref}.s{n}") for n in range(count)]
 
     def store(self, memory: int | None, address: Value, values: Sequence[Value]) -> None:
-        spelled = _spell(values[0].type, len(values))
-        self._line(
-            f"{self._place(memory, address, spelled)} = ({spelled})({', '.join(v.ref for v in values)});"
-        )
+        c_type = _c_type(values[0].type, len(values))
+        components = ", ".join(value.ref for value in values)
+        self.line(f"{self._lvalue(memory, address, c_type)} = ({c_type})({components});")
 
     def reserve_shared(self, nbytes: int) -> None:
-        self._shared.append(f"  local uchar tile[{nbytes}] __attribute__((aligned(16)));")
+        self._shared_declarations.append(f"  local uchar tile[{nbytes}] __attribute__((aligned(16)));")
 
     def barrier(self) -> None:
-        self._phases.append(self._lines)
-        self._lines = list(self._pure) if self._group < self._threads else []
+        self._earlier_sections.append(self._lines)
+        self._lines = list(self._value_lines) if self._loops_over_threads else []
 
     @contextlib.contextmanager
-    def _block(self, head: str) -> Iterator[None]:
-        self._line(f"{head} {{")
+    def _braces(self, header: str) -> Iterator[None]:
+        self.line(f"{header} {{")
         self._depth += 1
         yield
         self._depth -= 1
-        self._line("}")
+        self.line("}")
 
     def when(self, condition: Value) -> contextlib.AbstractContextManager[None]:
-        return self._block(f"if ({condition.ref})")
+        return self._braces(f"if ({condition.ref})")
 
     @contextlib.contextmanager
     def loop(self, start: Value, stop: Value, step: int, *, rolled: bool = False) -> Iterator[Value]:
-        name = f"v{next(self._names)}"
+        name = f"v{next(self._name_numbers)}"
         if rolled:
-            self._line("#pragma unroll 1")
-        with self._block(f"for (uint {name} = {start.ref}; {name} < {stop.ref}; {name} += {step})"):
+            self.line("#pragma unroll 1")
+        with self._braces(f"for (uint {name} = {start.ref}; {name} < {stop.ref}; {name} += {step})"):
             yield Value(self, "i32", name)
 
     def variable(self, initial: Value) -> _CVariable:
-        name = self._assign(initial.type, initial.ref).ref
-        return _CVariable(
-            lambda: self._assign(initial.type, name), lambda value: self._line(f"{name} = {value.ref};")
-        )
+        return _CVariable(self, initial)
 
     def exchange(self, value: Value, bit: int) -> Value:
         raise NotImplementedError("OpenCL has no warps")
-
-
-def _spell(type: str, count: int) -> str:
-    return _TYPES[type] + (str(count) if count > 1 else "")

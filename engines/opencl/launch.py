@@ -1,11 +1,14 @@
-"""Builds a generated kernel and queues it. OpenCL has no pointers in memory, so each box is one launch."""
+"""Builds a generated kernel, and queues it.
+
+OpenCL cannot keep pointers in memory, and so has no table of boxes: each box is one launch.
+"""
 
 from __future__ import annotations
 
 import functools
 import struct
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,108 +17,128 @@ import pyopencl as cl
 from ...memory.errors import DeviceError
 from ..codegen import cache
 from ..codegen.compile_lock import compiling
-from ..gpu.kernels.elementwise import KernelKey
-from ..gpu.launcher import call_each
-from ..gpu.schedule.geometry import Work
-from .code import ENTRY, OpenClCode
-from .driver import translated
+from ..gpu.kernels.code import GpuKernel
+from ..gpu.kernels.indexing import floor_power_of_two
+from ..gpu.launcher import BoundLaunch, call_each
+from ..gpu.schedule.geometry import BoxWork
+from ..gpu.user_kernels import WorkRange
+from ..streams import Stream
+from .code import KERNEL_NAME, OpenClCode
+from .driver import translating_errors
 
 _OPTIONS = ["-cl-std=CL1.2", "-w"]  # a later language and unread warnings would only lengthen a build
 
+KernelCall = tuple[
+    WorkRange, WorkRange | None, Sequence[object]
+]  # the global and local ranges, and arguments
 
-def build(engine: Any, source: str, options: Sequence[str], what: str) -> Any:
+
+def build_program(engine: Any, source: str, options: Sequence[str], description: str) -> Any:
+    """Return the pyopencl Program of a source. If it fails to build, the error calls it `description`."""
     program = cl.Program(engine.context, source)
     try:
         with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
             return program.build(list(options), cache_dir=False)
     except cl.Error as error:  # pyopencl puts the compiler's log in the message
-        raise DeviceError(
-            f"{what} failed to build; {cache.save_source(cache.digest(source), source)}\n{error}"
-        ) from None
+        saved = cache.save_source(cache.digest(source), source)
+        raise DeviceError(f"{description} failed to build; {saved}\n{error}") from None
 
 
-class Kernels:
-    """A kernel object holds its arguments, so each caller, a signal's handler included, borrows its own."""
+class KernelInstances:
+    """Kernel instances are the pyopencl Kernel objects for one kernel of a built program.
+
+    Such an object holds its arguments, so each caller borrows one of its own while it queues. A lock would
+    not do, as the second caller may be a signal's handler.
+    """
 
     def __init__(self, program: Any, name: str) -> None:
         self._create = functools.partial(cl.Kernel, program, name)
-        self.first = self._create()
+        self.first = self._create()  # for questions about the kernel
         self._idle = [self.first]
         (device,) = program.devices
-        self.max_group = self.first.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device)
+        self.max_group_size = self.first.get_work_group_info(
+            cl.kernel_work_group_info.WORK_GROUP_SIZE, device
+        )
 
-    @translated()
-    def queue(self, calls: Sequence[tuple[Any, Any, Sequence[Any]]], stream: Any) -> None:
-        """Each call is a global range, a local one and the arguments."""
+    @translating_errors()
+    def enqueue(self, calls: Sequence[KernelCall], stream: Stream) -> None:
         try:
-            native = self._idle.pop()
+            instance = self._idle.pop()
         except IndexError:
-            native = self._create()
-        for whole, group, args in calls:
+            instance = self._create()
+        for global_range, local_range, args in calls:
             for index, arg in enumerate(args):
-                native.set_arg(index, arg)
-            cl.enqueue_nd_range_kernel(stream.handle, native, whole, group)
-        self._idle.append(native)
+                instance.set_arg(index, arg)
+            cl.enqueue_nd_range_kernel(stream.handle, instance, global_range, local_range)
+        self._idle.append(instance)
 
 
 @functools.cache
-def _compiled(engine: Any, kernel: KernelKey, group: int) -> Kernels:
-    device, source = engine.device, OpenClCode(group).kernel(kernel)
-    exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
-    options = [*_OPTIONS, "-cl-fp32-correctly-rounded-divide-sqrt"] if exact else _OPTIONS
+def _compile_kernel(engine: Any, kernel: GpuKernel, group_size: int) -> KernelInstances:
+    """Compile a kernel for work groups of this size, or fetch its binary from the cache on disk."""
+    device = engine.device
+    source = OpenClCode(group_size).kernel_source(kernel)
+    can_round_correctly = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+    options = [*_OPTIONS, "-cl-fp32-correctly-rounded-divide-sqrt"] if can_round_correctly else _OPTIONS
     key = cache.digest(
         source, options, device.name, device.version, device.driver_version, device.platform.version
     )
-    with compiling(), translated(), warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
-        binary = cache.fetch(key, lambda: build(engine, source, options, "an OpenCL kernel").binaries[0])
-        return Kernels(cl.Program(engine.context, [device], [binary]).build(options), ENTRY)
+    ignoring_warnings = warnings.catch_warnings(action="ignore", category=cl.CompilerWarning)
+    with compiling(), translating_errors(), ignoring_warnings:
+        binary = cache.fetch(
+            key, lambda: build_program(engine, source, options, "an OpenCL kernel").binaries[0]
+        )
+        return KernelInstances(cl.Program(engine.context, [device], [binary]).build(options), KERNEL_NAME)
 
 
 class OpenClLaunch:
-    @translated()
-    def __init__(self, engine: Any, kernel: KernelKey, work: Sequence[Work]) -> None:
-        self._engine, self._kernel, self._group = (
-            engine,
-            kernel,
-            min(kernel.threads, 1 << engine.device.max_work_group_size.bit_length() - 1),
-        )
-        # A kernel that needs many registers may not get a whole block in one work group.
-        while (native := _compiled(engine, kernel, self._group)).max_group < self._group:
-            self._group = 1 << native.max_group.bit_length() - 1
-        self._native, self._reports = native, kernel.program.has("report")
+    """An OpenCL launch is the `KernelLaunch` of this engine. Each block of the kernel is one work group."""
+
+    @translating_errors()
+    def __init__(self, engine: Any, kernel: GpuKernel, work: Sequence[BoxWork]) -> None:
+        self._engine, self._kernel = engine, kernel
+        self._can_report = kernel.program.has("report")
+        self._group_size = min(kernel.threads, floor_power_of_two(engine.device.max_work_group_size))
+        self._instances = _compile_kernel(engine, kernel, self._group_size)
+        # A kernel that needs many registers may be allowed only a smaller work group than the device's limit.
+        while self._instances.max_group_size < self._group_size:
+            self._group_size = floor_power_of_two(self._instances.max_group_size)
+            self._instances = _compile_kernel(engine, kernel, self._group_size)
         flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
 
-        @functools.cache
-        def on_device(*words: int) -> Any:
-            return cl.Buffer(engine.context, flags, hostbuf=np.array(words, np.uint32))
+        @functools.cache  # boxes with equal parameters share a buffer
+        def parameter_buffer(*parameters: int) -> Any:
+            return cl.Buffer(engine.context, flags, hostbuf=np.array(parameters, np.uint32))
 
-        self._boxes = [
-            (box, (blocks * self._group,), on_device(turn, *words[1:]))
-            for turn in range(kernel.passes)
-            for box, blocks, words, _ in work
+        self._box_launches = [
+            (box, (blocks * self._group_size,), parameter_buffer(launch_number, *parameters[1:]))
+            for launch_number in range(kernel.launch_count)
+            for box, blocks, parameters, _ in work
         ]
 
-    def run(self, words: Sequence[int], stream: Any) -> None:
+    def run(self, words: Sequence[int], stream: Stream) -> None:
         self.bind(words)(stream)
 
-    def bind(self, words: Sequence[int]) -> Callable[[Any], None]:
+    def bind(self, words: Sequence[int]) -> BoundLaunch:
+        operands = self._kernel.program.operands
         calls = []
-        for box, size, geometry in self._boxes:
-            args = [geometry]
-            for operand, arg, offset in zip(
-                self._kernel.program.operands, box.args, box.offsets, strict=True
-            ):
-                position = words[arg] if operand.is_scalar else offset
+        for box, global_range, parameter_buffer in self._box_launches:
+            args = [parameter_buffer]
+            for operand, arg, offset in zip(operands, box.args, box.offsets, strict=True):
                 if operand.in_memory:
                     buffer, start = self._engine.locate(words[arg])
-                    position = start * (2 if operand.dtype.is_packed else 1) + offset
                     args.append(buffer)
+                    position = start * (2 if operand.dtype.is_packed else 1) + offset
+                else:  # a scalar's position is its bits, and a counter's is only its offset
+                    position = words[arg] if operand.is_scalar else offset
                 args.append(struct.pack("q" if position < 0 else "Q", position))
-            if self._reports:
+            if self._can_report:
                 args.append(self._engine.reports.buffer)
-            calls.append((size, (self._group,), args))
-        queue = functools.partial(self._native.queue, calls)
-        return functools.partial(call_each, [queue, self._engine.reports.fetch]) if self._reports else queue
+            calls.append((global_range, (self._group_size,), args))
+        enqueue = functools.partial(self._instances.enqueue, calls)
+        if self._can_report:
+            return functools.partial(call_each, [enqueue, self._engine.reports.enqueue_copy])
+        return enqueue
 
     def source(self) -> str:
-        return OpenClCode(self._group).kernel(self._kernel)
+        return OpenClCode(self._group_size).kernel_source(self._kernel)

@@ -1,4 +1,8 @@
-"""OpenCL 1.2 shares no memory with the host. So a stream copies the report after a kernel that may set it."""
+"""Reports on OpenCL.
+
+In OpenCL 1.2 a device shares no memory with the host. So the report lies in a buffer, and after each kernel
+that may set it, the kernel's stream copies it to the host.
+"""
 
 from __future__ import annotations
 
@@ -9,22 +13,24 @@ import numpy as np
 import pyopencl as cl
 
 from ..gpu.reports import Reports
-from .driver import OpenClStream, translated
+from .driver import OpenClStream, translating_errors
 
-_CLEAR = np.zeros(2, np.int64)
+_NO_REPORT = np.zeros(2, np.int64)
 
 
 class OpenClReports(Reports):
+    """An `OpenClEngine` keeps its report in `buffer`, and watches the copies of it that are under way."""
+
     def __init__(self, engine: Any) -> None:
         flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
-        self.buffer = cl.Buffer(engine.context, flags, hostbuf=_CLEAR)
+        self.buffer = cl.Buffer(engine.context, flags, hostbuf=_NO_REPORT)
         # The events of each stream's copies. They are kept until they pass, as dropping one waits for it.
         self._copies: dict[OpenClStream, collections.deque[Any]] = {}
-        self.flag = [False]  # whether there are any
+        self.flag = [False]  # true while some stream's copy may hold a report
         super().__init__(engine)
 
-    @translated()
-    def fetch(self, stream: OpenClStream) -> None:
+    @translating_errors()
+    def enqueue_copy(self, stream: OpenClStream) -> None:
         """Queue a copy of the report into the stream's own. Any later wait on the stream then finds it."""
         with self._lock:
             event = cl.enqueue_copy(stream.handle, stream.report, self.buffer, is_blocking=False)
@@ -32,7 +38,7 @@ class OpenClReports(Reports):
             self.flag[0] = True
         stream.handle.flush()
 
-    @translated()
+    @translating_errors()
     def _has_arrived(self) -> bool:
         """Look at each stream's copy, and stop watching a stream whose copies have all come back clear."""
         with self._lock:
@@ -46,13 +52,13 @@ class OpenClReports(Reports):
             self.flag[0] = bool(self._copies)
         return False
 
-    @translated()
-    def _take(self) -> tuple[int, int]:
-        streams, report, queue = list(self._copies), _CLEAR.copy(), self._engine.stream.handle
-        for stream in streams:
+    @translating_errors()
+    def _read_and_clear(self) -> tuple[int, int]:
+        for stream in list(self._copies):
             stream.handle.finish()
             stream.report[:] = 0
         self._copies.clear()
+        report, queue = _NO_REPORT.copy(), self._engine.stream.handle
         cl.enqueue_copy(queue, report, self.buffer)
-        cl.enqueue_copy(queue, self.buffer, _CLEAR)
+        cl.enqueue_copy(queue, self.buffer, _NO_REPORT)
         return int(report[0]), int(report[1])

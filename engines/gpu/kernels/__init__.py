@@ -1,1 +1,6 @@
-"""The GPU's kernels are written here, against the interface that CUDA and OpenCL implement."""
+"""The GPU's kernels, written once against the interface in `code` that CUDA and OpenCL implement.
+
+There are three kinds. `VectorKernel` (in `vectors`) and `TransposeKernel` (in `transposes`) run elementwise
+programs, and `ReductionKernel` (in `teams`) runs programs with folds. Blocks, threads, warps and shared
+memory have CUDA's names, on OpenCL too.
+"""

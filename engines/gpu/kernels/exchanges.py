@@ -1,4 +1,7 @@
-"""How the threads of a team merge their partials: within a warp, and then in rounds through shared memory."""
+"""How the threads of a team merge their partials: within a warp, and then in rounds through shared memory.
+
+`teams` defines the terms member, column, slot and entry.
+"""
 
 from __future__ import annotations
 
@@ -10,136 +13,175 @@ from typing import NamedTuple
 from ....primitives.scalar.combiners import Partial, either, tree
 from ....primitives.scalar.expression import Value, at_most, bits_of
 from ....primitives.scalar.phases import Fold
-from .code import GpuCode
+from .code import SHARED_MEMORY, VECTOR_BYTES, GpuCode
+from .indexing import log2, round_up
 
-_RADIX = 8  # values that one thread folds in a round
+_RADIX = 8  # the entries that one thread folds in a round
 
 
 class ThreadPlace(NamedTuple):
-    """A thread in its block."""
+    """A thread place says where a thread is in its block, and how that block is divided into teams."""
 
-    x: Value  # which of the `side` teams
-    y: Value  # which of the `team` threads
-    side: int
-    team: int
-    warp: int
-    columns: int  # the rows that one team takes
+    team: Value  # the number of the thread's team within the block
+    thread: Value  # the number of the thread within that team
+    teams_per_block: int
+    team_size: int  # in threads
+    member_size: int  # in threads
+    columns: int  # the rows that one team takes side by side
 
 
 def entry_bytes(fold: Fold) -> int:
+    """Return the size of one partial of a fold."""
     return sum(bits_of(type) // 8 for type in fold.types)
 
 
-def log2(power: int) -> int:
-    return power.bit_length() - 1
-
-
-def over_the_warp(
-    code: GpuCode, place: ThreadPlace, fold: Fold, partials: list[Partial], alike: bool = False
+def fold_over_member(
+    code: GpuCode, place: ThreadPlace, fold: Fold, partials: list[Partial], literal_count: bool = False
 ) -> Partial:
-    """Fold each slot over the threads, and then the slots. Every thread ends with the whole.
+    """Merge a partial for each slot over the threads of a member, and then merge the slots.
 
-    While there are several slots, two neighbours share the work: one merges the even slots of both, and the
-    other the odd ones. The bits of a thread's number that were so used then say which slot it has. With
-    `alike`, the first value is the same in every thread, and so stays a literal.
+    Every thread ends with the member's total. The threads merge in a butterfly, with one exchange for each
+    bit of their numbers. While there are several slots, each pair of threads shares the work: one merges the
+    even slots of both, and the other the odd ones. So 4 slots in 32 threads take 2 + 1 exchanges to become
+    one, and 3 more to be merged over all the threads. The low two bits of a thread's number then say which
+    slot it has, and 2 last exchanges merge the slots.
+
+    With `literal_count`, the first value of each partial is the same literal in every thread. It is not
+    exchanged, so that it stays a literal.
     """
+    unexchanged = 1 if literal_count else 0
 
-    def meet(even: Partial, odd: Partial, bit: int) -> Partial:
-        upper = ~(place.y & bit).eq(0)
-        sent = even if even is odd else either(upper, even, odd)
-        theirs = [*sent[:alike], *(code.exchange(value, bit) for value in sent[alike:])]
+    def merge_with_partner(even: Partial, odd: Partial, bit: int) -> Partial:
+        """Merge `even` over both threads in the lower of a pair, and `odd` in the upper. They may be one."""
+        is_upper = ~(place.thread & bit).eq(0)
+        sent = even if even is odd else either(is_upper, even, odd)
+        received = [*sent[:unexchanged], *(code.exchange(value, bit) for value in sent[unexchanged:])]
         if fold.combiner.commutes:
-            return fold.combiner.merge(even if even is odd else either(upper, odd, even), theirs)
-        return fold.combiner.merge(either(upper, theirs, even), either(upper, odd, theirs))
+            kept = even if even is odd else either(is_upper, odd, even)
+            return fold.combiner.merge(kept, received)
+        return fold.combiner.merge(either(is_upper, received, even), either(is_upper, odd, received))
 
-    dealt = []
-    for bit in (1 << n for n in range(log2(place.warp))):
-        dealt += [bit] * (len(partials) > 1)
-        partials = [
-            meet(even, odd, bit) for even, odd in zip(partials[::2], partials[1::2] or partials, strict=True)
-        ]
-    for bit in dealt:
-        partials = [meet(partial, partial, bit) for partial in partials]
+    slot_bits = []  # the bits of a thread's number that say which slots it has
+    for level in range(log2(place.member_size)):
+        bit = 1 << level
+        if len(partials) > 1:
+            slot_bits.append(bit)
+            pairs = zip(partials[::2], partials[1::2], strict=True)
+            partials = [merge_with_partner(even, odd, bit) for even, odd in pairs]
+        else:
+            partials = [merge_with_partner(partials[0], partials[0], bit)]
+    for bit in slot_bits:
+        partials = [merge_with_partner(partial, partial, bit) for partial in partials]
     return tree(fold.combiner.merge, partials)
 
 
-class Entries:
-    """The partials of a team's members, in shared memory. Each place there is written once."""
+class SharedEntries:
+    """Shared entries are the partials that a block's teams keep in shared memory, and fold in rounds.
 
-    def __init__(self, code: GpuCode, place: ThreadPlace, counts: dict[Fold, int]) -> None:
+    The members put their entries in level 0. In each round, some threads each fold a run of one level's
+    entries into one entry of the next, and every thread folds the last level for itself. The sum of a team
+    of 256 threads with 256 entries has levels of 256, 32 and 4.
+
+    Each level has memory of its own, so that no address is written twice. `OpenClCode` relies on that.
+    """
+
+    def __init__(self, code: GpuCode, place: ThreadPlace, entry_counts: dict[Fold, int]) -> None:
         self._code, self._place = code, place
-        self._rounds = {fold: self._counts(fold, count) for fold, count in counts.items()}
-        self._homes, self.nbytes = {}, 0
-        for fold, rounds in self._rounds.items():
-            for (turn, count), (item, type) in itertools.product(enumerate(rounds), enumerate(fold.types)):
-                self._homes[fold, turn, item] = self.nbytes
-                self.nbytes += -(-count * place.side * place.columns * bits_of(type) // 128) * 16
+        self._level_sizes = {fold: self._plan_levels(fold, count) for fold, count in entry_counts.items()}
+        # Each value of a partial has an array of its own, whose start is kept by (fold, level, value).
+        self._array_starts: dict[tuple[Fold, int, int], int] = {}
+        self.nbytes = 0
+        for fold, sizes in self._level_sizes.items():
+            for (level, size), (n, type) in itertools.product(enumerate(sizes), enumerate(fold.types)):
+                self._array_starts[fold, level, n] = self.nbytes
+                length = size * place.teams_per_block * place.columns
+                self.nbytes += round_up(length * bits_of(type) // 8, VECTOR_BYTES)
 
-    def _counts(self, fold: Fold, count: int) -> list[int]:
-        """The entries at first, and after each round. Every thread folds the last few itself."""
-        counts, (_, _, _, team, _, columns) = [count], self._place
-        while counts[-1] > max(_RADIX // (columns * len(fold.types)), 1) and team >= columns:
-            counts.append(min(max(counts[-1] // _RADIX, 1), team // columns))
-        return counts
+    def _plan_levels(self, fold: Fold, entry_count: int) -> list[int]:
+        """Return the number of entries that each column has at each level."""
+        threads_per_column = self._place.team_size // self._place.columns
+        largest_last_level = max(_RADIX // (self._place.columns * len(fold.types)), 1)
+        sizes = [entry_count]
+        while sizes[-1] > largest_last_level and threads_per_column:
+            sizes.append(min(max(sizes[-1] // _RADIX, 1), threads_per_column))
+        return sizes
 
     def _addresses(
-        self, fold: Fold, turn: int, entry: Value, column: Value | int
+        self, fold: Fold, level: int, entry: Value, column: Value | int
     ) -> Iterator[tuple[Value, str]]:
-        index = (entry * self._place.columns + column) * self._place.side + self._place.x
-        for item, type in enumerate(fold.types):
-            yield index * (bits_of(type) // 8) + self._homes[fold, turn, item], type
+        """Yield the address and the type of each value of an entry of this thread's team."""
+        place = self._place
+        index = (entry * place.columns + column) * place.teams_per_block + place.team
+        for n, type in enumerate(fold.types):
+            yield index * (bits_of(type) // 8) + self._array_starts[fold, level, n], type
 
-    def _store(self, fold: Fold, turn: int, entry: Value, column: Value | int, partial: Partial) -> None:
-        for (address, type), value in zip(self._addresses(fold, turn, entry, column), partial, strict=True):
-            self._code.store(None, address, [value.recast() if type[0] == "f" else value])
+    def _store(self, fold: Fold, level: int, entry: Value, column: Value | int, partial: Partial) -> None:
+        for (address, type), value in zip(self._addresses(fold, level, entry, column), partial, strict=True):
+            self._code.store(SHARED_MEMORY, address, [value.recast() if type[0] == "f" else value])
 
     def _load(
-        self, fold: Fold, turn: int, entry: Value, column: Value | int, filled: Value | None
+        self, fold: Fold, level: int, entry: Value, column: Value | int, filled: Value | None
     ) -> Partial:
+        """Load an entry. If only the first `filled` have been written, a later one is the identity."""
+        loaded_entry = entry if filled is None else at_most(entry, filled - 1)
         partial = []
-        for address, type in self._addresses(
-            fold, turn, entry if filled is None else at_most(entry, filled - 1), column
-        ):
-            (bits,) = self._code.load(None, address, f"i{bits_of(type)}", 1)
+        for address, type in self._addresses(fold, level, loaded_entry, column):
+            (bits,) = self._code.load(SHARED_MEMORY, address, f"i{bits_of(type)}", 1)
             partial.append(bits.recast() if type[0] == "f" else bits)
-        return (
-            partial
-            if filled is None
-            else either(entry < filled, partial, fold.combiner.identity(self._code, fold.types))
-        )
+        if filled is None:
+            return partial
+        return either(entry < filled, partial, fold.combiner.identity(self._code, fold.types))
+
+    def _fold_run(
+        self, fold: Fold, level: int, first: Value, length: int, column: Value | int, filled: Value | None
+    ) -> Partial:
+        entries = [self._load(fold, level, first + n, column, filled) for n in range(length)]
+        return tree(fold.combiner.merge, entries)
 
     def put(self, fold: Fold, entry: Value, partials: Sequence[Partial]) -> None:
-        """A member's partial for each column."""
-        y, warp = self._place.y, self._place.warp
-        with self._code.when((y & warp - 1).eq(0)) if warp > 1 else contextlib.nullcontext():
+        """Store a member's partial for each column as an entry. The member's first thread does so."""
+        thread, member_size = self._place.thread, self._place.member_size
+        in_first_thread: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+        if member_size > 1:
+            in_first_thread = self._code.when((thread & (member_size - 1)).eq(0))
+        with in_first_thread:
             for column, partial in enumerate(partials):
                 self._store(fold, 0, entry, column, partial)
 
     def totals(
         self, folds: Sequence[Fold], filled: Value | None, needed: Value | None
     ) -> dict[Fold, list[Partial]]:
-        """Return the totals of each column. Only the first `filled` entries count, or all with None.
+        """Fold the entries, and return each fold's total for each column.
 
-        A team of which `needed` is false has put no entries. It meets the barriers, and its totals are junk.
+        Only the first `filled` entries count, or all of them with None. A team for which `needed` is false
+        has put no entries. It meets the barriers all the same, and its totals are junk.
         """
-        y, columns, found = self._place.y, self._place.columns, {}
-
-        def folded(fold: Fold, turn: int, first: Value, count: int, column: Value | int) -> Partial:
-            entries = [
-                self._load(fold, turn, first + n, column, None if turn else filled) for n in range(count)
-            ]
-            return tree(fold.combiner.merge, entries)
-
-        for turn in range(max(len(self._rounds[fold]) for fold in folds)):
+        totals = {}
+        for level in range(max(len(self._level_sizes[fold]) for fold in folds)):
             self._code.barrier()
+            level_filled = filled if level == 0 else None
             for fold in folds:
-                count, left, *_ = [*self._rounds[fold][turn:], 0, 0]
-                if left:
-                    entry, column, run = y >> log2(columns), y & columns - 1, count // left
-                    with self._code.when(entry < left if needed is None else needed & (entry < left)):
-                        self._store(
-                            fold, turn + 1, entry, column, folded(fold, turn, entry * run, run, column)
-                        )
-                elif count:
-                    found[fold] = [folded(fold, turn, y.like(0), count, column) for column in range(columns)]
-        return found
+                sizes = self._level_sizes[fold]
+                if level < len(sizes) - 1:
+                    self._fold_into_next_level(fold, level, level_filled, needed)
+                elif level == len(sizes) - 1:
+                    first = self._place.thread.like(0)
+                    totals[fold] = [
+                        self._fold_run(fold, level, first, sizes[level], column, level_filled)
+                        for column in range(self._place.columns)
+                    ]
+        return totals
+
+    def _fold_into_next_level(
+        self, fold: Fold, level: int, filled: Value | None, needed: Value | None
+    ) -> None:
+        """Emit one round, in which a thread computes one entry of the next level for one column."""
+        thread, columns = self._place.thread, self._place.columns
+        size, next_size = self._level_sizes[fold][level : level + 2]
+        run_length = size // next_size
+        entry = thread >> log2(columns)
+        column = thread & (columns - 1)
+        has_work = entry < next_size
+        with self._code.when(has_work if needed is None else needed & has_work):
+            partial = self._fold_run(fold, level, entry * run_length, run_length, column, filled)
+            self._store(fold, level + 1, entry, column, partial)

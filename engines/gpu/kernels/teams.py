@@ -1,9 +1,17 @@
-"""The GPU kernel of a program with folds. A team of threads takes each row, or each few rows side by side.
+"""The reduction kernel, which runs a program with folds.
 
-A member of the team is a warp, or a thread where threads exchange nothing in registers. It folds a span of
-the row, which is a subtree, and leaves the result in shared memory as an entry. The team then folds the
-entries. A row that the team can hold stays in registers from pass to pass. A longer one is read again: from
-shared memory as far as it fits there, and then from the cache.
+A *team* is the threads that reduce one row. The lanes of a vector lie either along that row, or *across*
+several neighbouring rows; the team then reduces those side by side, as its *columns*.
+
+A *member* of a team is a group of threads that exchange values in registers: a warp, a part of one, or a
+single thread. Each thread has a few *slots* of one vector each, and the slots of a member together cover a
+*span* of the row, which is a subtree of the row's fixed order of merging. A member folds its span and leaves
+the partial in shared memory as an *entry*. The team then folds the entries; see `exchanges`. For instance, a
+row of 4096 f32 elements has a team of 4 warps. With 8 slots of 4 lanes, each warp folds a span of 1024.
+
+A row with at most one span for each member is *held*: it stays in registers from pass to pass. A longer row
+is *walked*: in each pass the members loop over its spans and read them again, from a stash in shared memory
+as far as the row fits there, and then from the cache.
 
 A team skips the work of a guarded pass unless one of its rows needs it. The other teams of its block may
 decide otherwise, so it still meets the barriers. Such a pass reads the row again, a vector at a time, so that
@@ -21,339 +29,356 @@ from typing import NamedTuple
 
 from ....primitives.planning.boxes import Loop
 from ....primitives.planning.rows import Rows
-from ....primitives.scalar.combiners import Partial, either, tree
+from ....primitives.scalar.combiners import Partial
 from ....primitives.scalar.expression import Program, Value, at_most, select
 from ....primitives.scalar.phases import Fold, Phase, phases_of
-from .code import (
-    Access,
-    GlobalTensor,
-    GpuCode,
-    Nest,
-    fields,
-    load_pieces,
-    piece_bytes,
-    read_strides,
-    stride_words,
-)
-from .exchanges import Entries, ThreadPlace, log2, over_the_warp
+from .code import Access, GpuCode
+from .exchanges import SharedEntries, ThreadPlace, fold_over_member
+from .indexing import Nest, ceil_div, log2, read_strides, stride_parameters
+from .slots import ProgramValues, RowStash, RunningPartials, Slot, SlotFolder
+from .tensors import GlobalTensor
+
+_ColumnPartials = dict[Fold, list[Partial]]  # each fold's partial for each column
+_NO_LIMIT = 1 << 30  # more spans than any row has
 
 
-class Teams(NamedTuple):
+class ReductionKernel(NamedTuple):
+    """A reduction kernel gives each team of threads one row, or a few rows side by side."""
+
     program: Program
     access: tuple[Access, ...]
-    across: bool
-    lanes: int  # of a vector, which is a run of one row or, across, an element of several
+    across: bool  # whether each lane of a vector is in a row of its own
+    lanes: int
     slots: int  # the vectors that a thread holds at once
-    warp: int  # the threads of a member
-    team: int
-    threads: int  # of a block
-    entries: int  # the most spans of a row that the members walk along, or 0 if they hold it
-    wide: bool
-    exact: bool = False  # every row just fills its team's slots
-    ranks: tuple[int, int] = (1, 1)  # of the loops over rows, and of those along one
-    stashed: tuple[int, ...] = ()  # the inputs that later passes read from shared memory
-    stash: int = 0  # and for how many spans
-    device_warp: int = 1  # the threads that must all take part in an exchange; they may be several teams
+    member_size: int  # in threads
+    team_size: int  # in threads
+    threads: int  # in a block
+    walked_spans: int  # the most spans in a row that is walked, or 0 if the row is held
+    wide: bool  # whether offsets take 64 bits
+    exact_fit: bool = False  # whether every row just fills its team's slots, so that nothing is masked
+    ranks: tuple[int, int] = (1, 1)  # of the loops over the rows, and of the loops along one row
+    stashed_inputs: tuple[int, ...] = ()  # the operands that later passes read from shared memory
+    stashed_spans: int = 0  # how many spans of each are kept there
+    warp_size: int = 1  # the threads that must all take part in an exchange; they may be several teams
 
     @property
-    def passes(self) -> int:
+    def launch_count(self) -> int:
         return 1
 
     @property
-    def span(self) -> int:
-        return self.slots * self.warp * (1 if self.across else self.lanes)
+    def span_length(self) -> int:
+        """The elements of a row that one member holds at once."""
+        return self.slots * self.member_size * (1 if self.across else self.lanes)
 
-    def geometry(self, rows: Rows) -> tuple[int, list[int]]:
-        """The number of blocks, and the words that `emit` reads. The last column of strides counts pieces."""
-        count = len(self.access)
+    @property
+    def members(self) -> int:
+        """The number of members in a team."""
+        return self.team_size // self.member_size
+
+    def launch_geometry(self, rows: Rows) -> tuple[int, list[int]]:
+        """Return the number of blocks for these rows, and the parameters that `emit` reads.
+
+        Where the rows are cut into pieces, each piece gets a team. The nest over the teams has an extra last
+        operand, whose offset is the number of the piece.
+        """
+        operand_count = len(self.access)
         loops = [Loop(extent, (*strides, 0)) for extent, strides in rows.box.loops]
         if self.across:
-            loops[0] = Loop(loops[0].extent // self.lanes, tuple(s * self.lanes for s in loops[0].strides))
-        if rows.pieces.extent > 1:  # after the first, whose rows may share their cache lines
+            extent, strides = loops[0]
+            loops[0] = Loop(extent // self.lanes, tuple(stride * self.lanes for stride in strides))
+        if rows.pieces.extent > 1:  # it goes after the first loop, whose rows may share their cache lines
             loops.insert(1, Loop(rows.pieces.extent, (*rows.pieces.strides, 1)))
-        items = math.prod(loop.extent for loop in loops)
-        words = [0, items, rows.length, rows.last, rows.pieces.extent - 1]
-        words += stride_words([rows.elements, rows.span], True) + stride_words(
-            rows.lanewise.strides, self.wide
-        )
-        words += Nest.words(loops, self.ranks[0], count + 1, self.wide)
-        words += Nest.words(rows.along, self.ranks[1], count, self.wide)
-        return -(-items // (self.threads // self.team)), words
+        team_count = math.prod(loop.extent for loop in loops)
+        parameters = [0, team_count, rows.length, rows.last, rows.pieces.extent - 1]
+        parameters += stride_parameters([rows.elements, rows.span], True)
+        parameters += stride_parameters(rows.lanewise.strides, self.wide)
+        parameters += Nest.parameters(loops, self.ranks[0], operand_count + 1, self.wide)
+        parameters += Nest.parameters(rows.along, self.ranks[1], operand_count, self.wide)
+        return ceil_div(team_count, self.threads // self.team_size), parameters
 
     def emit(self, code: GpuCode) -> None:
-        _Thread(self, code).emit()
+        _TeamWriter(self, code).emit()
 
 
-class _Slot(NamedTuple):
-    """One vector of a row."""
+class _TeamRow:
+    """A team row is the row, or the piece of one, that this thread's team reduces.
 
-    place: Value
-    present: Value | None  # None if it always is
-    offsets: list[Value]
-    lanes: list[dict[int, Value]]  # the values of the program so far
+    Creating it reads the kernel's parameters.
+    """
 
-
-class _Running:
-    """A fold's partial for each column, which a loop or a branch may change. It starts as the identity."""
-
-    def __init__(self, code: GpuCode, fold: Fold, columns: int) -> None:
-        identity = fold.combiner.identity(code, fold.types)
-        self._columns = [list(map(code.variable, identity)) for _ in range(columns)]
-
-    def get(self) -> list[Partial]:
-        return [[variable.get() for variable in column] for column in self._columns]
-
-    def set(self, partials: Sequence[Partial]) -> None:
-        for column, partial in zip(self._columns, partials, strict=True):
-            for variable, value in zip(column, partial, strict=True):
-                variable.set(value)
-
-
-class _Thread:
-    def __init__(self, key: Teams, code: GpuCode) -> None:
-        self.key, self.code, self.phases = key, code, phases_of(key.program)
-        count, self.side = len(key.access), key.threads // key.team  # the teams of a block
-        _, items, whole, last, final = (code.parameter() for _ in range(5))
-        self.numbers = dict(zip(("count", "span"), read_strides(code, 2, True), strict=True))
-        self.lanewise = read_strides(code, count, key.wide)
-        rows, self.along = (
-            Nest(code, key.ranks[0], count + 1, key.wide),
-            Nest(code, key.ranks[1], count, key.wide),
-        )
+    def __init__(self, kernel: ReductionKernel, code: GpuCode) -> None:
+        self._kernel = kernel
+        operand_count = len(kernel.access)
+        _, team_count, piece_length, last_length, last_piece = (code.next_parameter() for _ in range(5))
+        # The values of the program's operations of these names.
+        self.sizes = dict(zip(("count", "span"), read_strides(code, 2, True), strict=True))
+        self.lane_strides = read_strides(code, operand_count, kernel.wide)
+        over_teams = Nest(code, kernel.ranks[0], operand_count + 1, kernel.wide)
+        self._along_row = Nest(code, kernel.ranks[1], operand_count, kernel.wide)
         self.tensors = [
-            GlobalTensor(code, n, operand, key.access[n]) for n, operand in enumerate(key.program.operands)
+            GlobalTensor(code, n, operand, kernel.access[n])
+            for n, operand in enumerate(kernel.program.operands)
         ]
-        thread = code.thread()
-        if key.across:
-            self.x, self.y = thread & self.side - 1, thread >> log2(self.side)
-        else:
-            self.x, self.y = thread >> log2(key.team), thread & key.team - 1
-        item = code.block() * self.side + self.x
-        self.works = item < items  # a spare team takes the last row again, and writes nothing
-        *self.bases, piece = rows.offsets(at_most(item, items - 1))
-        self.length = select(piece.resized("i32").eq(final), last, whole)
-        self.first = piece.resized("i32") * whole if key.ranks[1] > 1 else whole.like(0)
-        self.member, self.members = self.y >> log2(key.warp), key.team // key.warp
-        self.columns = key.lanes if key.across else 1
-        self.row_values: list[dict[int, Value]] = [{} for _ in range(self.columns)]
-        self.totals: dict[int, list[Partial]] = {}
-        self.place = ThreadPlace(self.x, self.y, self.side, key.team, key.warp, self.columns)
-        self.shares = self.members > 1 or key.entries > 0
-        counts = {fold: (fold.combiner.ordered and key.entries) or self.members for fold in self.phases.folds}
-        self.entries = Entries(code, self.place, counts if self.shares else {})
-        sizes = (key.stash * key.span * self.tensors[n].bits // 8 for n in key.stashed)
-        *homes, nbytes = itertools.accumulate(sizes, initial=self.entries.nbytes)
-        self.homes, self.unstashed = dict(zip(key.stashed, homes, strict=True)), set(key.stashed)
-        if nbytes:
-            code.reserve_shared(nbytes)
+        self.place = self._place_of(code.thread())
+        team = code.block() * self.place.teams_per_block + self.place.team
+        self.exists = team < team_count  # a spare team takes the last row again, and writes nothing
+        *self.offsets, piece = over_teams.offsets(at_most(team, team_count - 1))
+        self.length = select(piece.resized("i32").eq(last_piece), last_length, piece_length)
+        # With one loop along the row, the offsets already lead to the piece.
+        self._start = piece.resized("i32") * piece_length if kernel.ranks[1] > 1 else piece_length.like(0)
 
-    def _identity(self, fold: Fold) -> Partial:
-        return fold.combiner.identity(self.code, fold.types)
+    def _place_of(self, thread: Value) -> ThreadPlace:
+        """Arrange a block's threads in teams, so that neighbouring threads read neighbouring vectors."""
+        kernel = self._kernel
+        teams = kernel.threads // kernel.team_size
+        if kernel.across:
+            team, in_team = thread & (teams - 1), thread >> log2(teams)
+        else:
+            team, in_team = thread >> log2(kernel.team_size), thread & (kernel.team_size - 1)
+        columns = kernel.lanes if kernel.across else 1
+        return ThreadPlace(team, in_team, teams, kernel.team_size, kernel.member_size, columns)
+
+    def slot(self, span: Value, number: Value | int, masked: bool) -> Slot:
+        """Return one of this thread's slots in a span. Only a `masked` one may lie past the row's end."""
+        kernel = self._kernel
+        slot_length = 1 if kernel.across else kernel.lanes
+        span_start = span * kernel.span_length
+        in_member = self.place.thread & (kernel.member_size - 1)
+        index = span_start + (in_member + number * kernel.member_size) * slot_length
+        # A slot past the end reads the last vector again: with no branch, all loads are in flight at once.
+        loaded_index = at_most(index, self.length - slot_length) if masked else index
+        within_row = self._along_row.offsets(self._start + loaded_index)
+        offsets = [start + offset for start, offset in zip(self.offsets, within_row, strict=True)]
+        in_row = index < self.length if masked else None
+        return Slot(index, in_row, offsets, [{} for _ in range(kernel.lanes)])
+
+    def slots(self, span: Value, masked: bool) -> list[Slot]:
+        return [self.slot(span, number, masked) for number in range(self._kernel.slots)]
+
+
+class _TeamWriter:
+    """A team writer emits the passes of a reduction kernel.
+
+    A *row value* is a value of the program that is the same for all the elements of a row, such as a mean.
+    """
+
+    def __init__(self, kernel: ReductionKernel, code: GpuCode) -> None:
+        self._kernel, self._code = kernel, code
+        self._phases = phases_of(kernel.program)
+        self._row = row = _TeamRow(kernel, code)
+        self._columns = row.place.columns
+        self._member = row.place.thread >> log2(kernel.member_size)  # the one that this thread is in
+        self._folder = SlotFolder(code, kernel.program, row.place, kernel.across)
+        self._row_values: list[ProgramValues] = [{} for _ in range(self._columns)]
+        self._totals: dict[int, list[Partial]] = {}  # for each column, by the instruction of each fold
+        self._has_entries = kernel.members > 1 or kernel.walked_spans > 0
+        self._entries = SharedEntries(code, row.place, self._entry_counts() if self._has_entries else {})
+        stashed = {n: row.tensors[n] for n in kernel.stashed_inputs}
+        self._stash = RowStash(code, stashed, kernel.stashed_spans * kernel.span_length, self._entries.nbytes)
+        if self._stash.end:
+            code.reserve_shared(self._stash.end)
+
+    def _entry_counts(self) -> dict[Fold, int]:
+        """Return how many entries each fold has: one a member, or one a span if it must keep them apart."""
+        kernel = self._kernel
+        return {
+            fold: kernel.walked_spans if fold.combiner.ordered and kernel.walked_spans else kernel.members
+            for fold in self._phases.folds
+        }
 
     def emit(self) -> None:
-        key = self.key
-        held = [] if key.entries else self._slots(self.member, key.exact)
-        spans = (self.length + (key.span - 1)) // key.span
-        for phase in self.phases.passes:
+        kernel, row = self._kernel, self._row
+        held_slots = [] if kernel.walked_spans else row.slots(self._member, masked=not kernel.exact_fit)
+        span_count = (row.length + (kernel.span_length - 1)) // kernel.span_length
+        for phase in self._phases.passes:
             needed = self._is_needed(phase) if phase.guards else None
             if needed is None:
-                totals = self._usual_pass(phase, held, spans)
+                totals = self._usual_pass(phase, held_slots, span_count)
             else:
-                totals = self._guarded_pass(phase, needed, spans)
-            if self.shares and phase.folds:
-                totals = self.entries.totals(phase.folds, None if key.exact else spans, needed)
-            self.totals |= {fold.number: each for fold, each in totals.items()}
-        with self.code.when(self.works & self.y.eq(0)):
-            results = self._of_the_row([key.program.results[n] for n in self.phases.row_outputs])
-            for n, values in zip(self.phases.row_outputs, zip(*results, strict=True), strict=True):
-                self.tensors[n].store(self.bases[n], self.lanewise[n], values)
+                totals = self._guarded_pass(phase, needed, span_count)
+            if self._has_entries and phase.folds:
+                totals = self._entries.totals(phase.folds, None if kernel.exact_fit else span_count, needed)
+            self._totals |= {fold.number: partials for fold, partials in totals.items()}
+        self._store_row_outputs()
 
-    def _known(self, phase: Phase) -> list[dict[int, Value]]:
-        """Return, for each column, the values that are one for its row and that a pass reads."""
-        shared = self.phases.row_values(phase.roots)
-        return [dict(zip(shared, each, strict=True)) for each in self._of_the_row(shared)]
+    def _store_row_outputs(self) -> None:
+        """Store the outputs that have one element for each row. The team's first thread does so."""
+        row, outputs = self._row, self._phases.row_outputs
+        with self._code.when(row.exists & row.place.thread.eq(0)):
+            by_column = self._compute_row_values([self._kernel.program.results[n] for n in outputs])
+            for n, values in zip(outputs, zip(*by_column, strict=True), strict=True):
+                row.tensors[n].store(row.offsets[n], row.lane_strides[n], values)
 
-    def _usual_pass(self, phase: Phase, held: Sequence[_Slot], spans: Value) -> dict[Fold, list[Partial]]:
-        """Run a pass. Its partials become entries if the team shares any, and else they are the totals."""
-        known = self._known(phase)
-        if self.key.entries:
-            partials = self._walk(phase, known, spans)
+    def _compute_row_values(self, roots: Sequence[int]) -> list[list[Value]]:
+        """Return, for each column, the row values of the instructions `roots`."""
+        row = self._row
+        for instruction in self._phases.needed(roots, self._row_values[0]):
+            n = self._phases.operand(instruction)
+            if n is not None and instruction not in self._row_values[0]:
+                loaded = row.tensors[n].load(row.offsets[n], row.lane_strides[n], self._columns)
+                for values, value in zip(self._row_values, loaded, strict=True):
+                    values[instruction] = value
+        return [
+            self._phases.evaluate(self._code, roots, values, functools.partial(self._row_source, column))
+            for column, values in enumerate(self._row_values)
+        ]
+
+    def _row_source(self, column: int, instruction: int) -> Value:
+        """Return the value of an `item`, a `count` or a `span`, which the kernel supplies to the program."""
+        op, _, args, literal = self._kernel.program.code[instruction]
+        return self._totals[args[0]][column][literal] if op == "item" else self._row.sizes[op]
+
+    def _row_values_read_by(self, phase: Phase) -> list[ProgramValues]:
+        """Return, for each column, the row values that a pass reads."""
+        instructions = self._phases.row_values(phase.roots)
+        return [
+            dict(zip(instructions, values, strict=True)) for values in self._compute_row_values(instructions)
+        ]
+
+    def _usual_pass(self, phase: Phase, held_slots: Sequence[Slot], span_count: Value) -> _ColumnPartials:
+        """Emit a pass with no guard, and return this member's partials.
+
+        If the kernel has entries, the partials are put there. Otherwise they are the totals.
+        """
+        row_values = self._row_values_read_by(phase)
+        if self._kernel.walked_spans:
+            partials = self._walk(phase, row_values, span_count)
         else:
-            self._evaluate(phase, held, known)
-            partials = {fold: self._of_a_member(fold, held) for fold in phase.folds}
-        if self.shares:
-            for fold, each in partials.items():
-                self.entries.put(fold, self.member, each)
+            self._evaluate(phase, held_slots, row_values)
+            partials = {fold: self._folder.fold_member(fold, held_slots) for fold in phase.folds}
+        if self._has_entries:
+            for fold, by_column in partials.items():
+                self._entries.put(fold, self._member, by_column)
         return partials
+
+    def _walk(self, phase: Phase, row_values: Sequence[ProgramValues], span_count: Value) -> _ColumnPartials:
+        """Emit a pass over a row that is not held, and return the partials of the folds that are not ordered.
+
+        Those accumulate in each thread. An ordered fold instead leaves an entry for each span as it goes.
+        """
+        kernel, code, folder = self._kernel, self._code, self._folder
+        accumulators = {
+            fold: RunningPartials(code, fold, self._columns)
+            for fold in phase.folds
+            if not fold.combiner.ordered
+        }
+
+        def loop_over_spans(start: Value, stop: Value, masked: bool) -> None:
+            with code.loop(start, stop, kernel.members) as span:
+                slots = self._row.slots(span, masked)
+                self._evaluate(phase, slots, row_values)
+                for fold in phase.folds:
+                    if fold.combiner.ordered:
+                        self._entries.put(fold, span, folder.fold_member(fold, slots))
+                    else:
+                        before = enumerate(accumulators[fold].get())
+                        after = [folder.accumulate(fold, old, slots, column) for column, old in before]
+                        accumulators[fold].set(after)
+
+        first_span = self._member
+        if kernel.member_size > 1 or kernel.across:
+            # Whole spans need no masks, and get a loop of their own. It ends with the stash, if there is one.
+            unmasked = at_most(self._row.length // kernel.span_length, kernel.stashed_spans or _NO_LIMIT)
+            loop_over_spans(first_span, unmasked, masked=False)
+            first_span = unmasked + ((first_span - unmasked) & (kernel.members - 1))  # this member's next
+        loop_over_spans(first_span, span_count, masked=True)
+        self._stash.mark_filled(self._phases.reads(phase))
+        return {
+            fold: [fold_over_member(code, self._row.place, fold, [partial]) for partial in accumulator.get()]
+            for fold, accumulator in accumulators.items()
+        }
 
     def _is_needed(self, phase: Phase) -> Value:
         """Return whether any row of this team needs a guarded pass, or any of a team in the same warp."""
-        needed = functools.reduce(operator.or_, itertools.chain(*self._of_the_row(phase.guards)))
-        if not 1 < self.key.warp < self.key.device_warp:
+        kernel = self._kernel
+        needed = functools.reduce(operator.or_, itertools.chain(*self._compute_row_values(phase.guards)))
+        if not 1 < kernel.member_size < kernel.warp_size:
             return needed
         votes = needed.resized("i32")
-        for bit in range(log2(self.key.warp), log2(self.key.device_warp)):
-            votes |= self.code.exchange(votes, 1 << bit)
+        for level in range(log2(kernel.member_size), log2(kernel.warp_size)):
+            votes |= self._code.exchange(votes, 1 << level)
         return ~votes.eq(0)
 
-    def _guarded_pass(self, phase: Phase, needed: Value, spans: Value) -> dict[Fold, list[Partial]]:
-        """Run a pass if it is `needed`. It leaves entries or returns totals, as a usual one does."""
-        totals = {fold: _Running(self.code, fold, self.columns) for fold in phase.folds}
-        # The row's values that the branch computes are not known after it.
-        row_values, self.row_values = self.row_values, [values.copy() for values in self.row_values]
-        with self.code.when(needed):
-            known = self._known(phase)
-            with self.code.loop(self.member, spans, self.members, rolled=True) as entry:
-                self._fold_span(phase, known, entry, totals)
-                if self.shares:
-                    for fold, total in totals.items():
-                        self.entries.put(fold, entry, total.get())
-        self.row_values = row_values
-        return {fold: total.get() for fold, total in totals.items()}
+    def _guarded_pass(self, phase: Phase, needed: Value, span_count: Value) -> _ColumnPartials:
+        """Emit a pass that runs only if `needed`. It puts entries or returns totals, as a usual one does."""
+        code = self._code
+        partials = {fold: RunningPartials(code, fold, self._columns) for fold in phase.folds}
+        # The row values that the branch computes are not known after it.
+        values_before = self._row_values
+        self._row_values = [values.copy() for values in values_before]
+        with code.when(needed):
+            row_values = self._row_values_read_by(phase)
+            with code.loop(self._member, span_count, self._kernel.members, rolled=True) as span:
+                self._fold_span_in_a_loop(phase, row_values, span, partials)
+                if self._has_entries:
+                    for fold, partial in partials.items():
+                        self._entries.put(fold, span, partial.get())
+        self._row_values = values_before
+        return {fold: partial.get() for fold, partial in partials.items()}
 
-    def _fold_span(
-        self, phase: Phase, known: Sequence[dict[int, Value]], entry: Value, totals: dict[Fold, _Running]
+    def _fold_span_in_a_loop(
+        self,
+        phase: Phase,
+        row_values: Sequence[ProgramValues],
+        span: Value,
+        partials: dict[Fold, RunningPartials],
     ) -> None:
-        """Fold a span into `totals`, a slot at a time. A stack holds a subtree for each bit of the count."""
-        code, levels = self.code, (self.key.slots - 1).bit_length()
-        stacks = {fold: [_Running(code, fold, self.columns) for _ in range(levels)] for fold in totals}
-        with code.loop(entry.like(0), entry.like(1 << levels), 1, rolled=True) as number:
-            slot = self._slot(entry, number, False)
-            self._evaluate(phase, [slot], known)
-            for fold, total in totals.items():
-                total.set(self._of_a_member(fold, [slot]))
-            for level in range(levels):
-                ones = (2 << level) - 1
-                with code.when((number & ones).eq(ones)):  # it ends the second of two subtrees
-                    for fold, total in totals.items():
-                        total.set(list(map(fold.combiner.merge, stacks[fold][level].get(), total.get())))
-                with code.when((number & ones).eq(ones >> 1)):  # it ends the first
-                    for fold, total in totals.items():
-                        stacks[fold][level].set(total.get())
+        """Fold a span into `partials`, one slot at a time, in the same tree as if all were held.
 
-    def _of_the_row(self, roots: Sequence[int]) -> list[list[Value]]:
-        """For each column, some values that are one for its row."""
-        code = self.key.program.code
-        for number in self.phases.needed(roots, self.row_values[0]):
-            if (n := self.phases.operand(number)) is not None and number not in self.row_values[0]:
-                loaded = self.tensors[n].load(self.bases[n], self.lanewise[n], self.columns)
-                for values, value in zip(self.row_values, loaded, strict=True):
-                    values[number] = value
-
-        def of_column(column: int) -> list[Value]:
-            def supply(number: int) -> Value:
-                op, _, args, literal = code[number]
-                return self.totals[args[0]][column][literal] if op == "item" else self.numbers[op]
-
-            return self.phases.evaluate(self.code, roots, self.row_values[column], supply)
-
-        return list(map(of_column, range(self.columns)))
-
-    def _slot(self, entry: Value, number: Value | int, whole: bool) -> _Slot:
-        key = self.key
-        unit = 1 if key.across else key.lanes
-        place = entry * key.span + ((self.y & key.warp - 1) + number * key.warp) * unit
-        # A slot past the end reads the last vector again: with no branch, all loads fly at once.
-        along = self.along.offsets(self.first + (place if whole else at_most(place, self.length - unit)))
-        offsets = [base + offset for base, offset in zip(self.bases, along, strict=True)]
-        return _Slot(place, None if whole else place < self.length, offsets, [{} for _ in range(key.lanes)])
-
-    def _slots(self, entry: Value, whole: bool) -> list[_Slot]:
-        return [self._slot(entry, number, whole) for number in range(self.key.slots)]
-
-    def _load(self, n: int, slot: _Slot, stashes: list[tuple[Value, list[Value]]]) -> list[Value]:
-        """What is to go to the stash is noted in `stashes`, so that no store comes between two loads."""
-        tensor, lanes = self.tensors[n], self.key.lanes
-        if n not in self.homes or slot.present is not None:
-            return tensor.load(slot.offsets[n], self.lanewise[n], lanes)
-        home = (slot.place * tensor.bits >> 3) + self.homes[n]
-        if n not in self.unstashed:
-            return fields(load_pieces(self.code, None, home, tensor.bits, lanes), tensor.bits)
-        pieces = load_pieces(self.code, n, tensor.address(slot.offsets[n]), tensor.bits, lanes)
-        stashes += [(home + at * piece_bytes(tensor.bits, lanes), piece) for at, piece in enumerate(pieces)]
-        return fields(pieces, tensor.bits)
-
-    def _evaluate(self, phase: Phase, slots: Sequence[_Slot], known: Sequence[dict[int, Value]]) -> None:
-        """Add a pass's values to each lane, and write its outputs."""
-        key, code, stashes = self.key, self.code, list[tuple[Value, list[Value]]]()
-        for slot in slots:
-            for lane, values in enumerate(slot.lanes):
-                values |= known[lane % self.columns]
-            for number in self.phases.needed(phase.roots, slot.lanes[0]):
-                if (n := self.phases.operand(number)) is not None and number not in slot.lanes[0]:
-                    for values, value in zip(slot.lanes, self._load(n, slot, stashes), strict=True):
-                        values[number] = value
-        for home, piece in stashes:
-            code.store(None, home, piece)
-        for slot in slots:
-            for lane, values in enumerate(slot.lanes):
-                index = slot.place + lane * (not key.across)
-                self.phases.evaluate(code, phase.roots, values, lambda _, index=index: index.resized("i64"))  # type: ignore[misc]
-            for n in phase.outputs:
-                with code.when(self.works if slot.present is None else self.works & slot.present):
-                    results = [values[key.program.results[n]] for values in slot.lanes]
-                    self.tensors[n].store(slot.offsets[n], self.lanewise[n], results)
-
-    def _leaves(self, fold: Fold, slot: _Slot, column: int) -> list[Partial]:
-        lanes = slot.lanes[column : column + 1] if self.key.across else slot.lanes
-        return [[values[leaf] for leaf in fold.leaves] for values in lanes]
-
-    def _extended(self, fold: Fold, partial: Partial, slots: Sequence[_Slot], column: int) -> Partial:
-        for slot in slots:
-            further = partial
-            for leaf in self._leaves(fold, slot, column):
-                further = fold.combiner.extend(further, leaf)
-            partial = further if slot.present is None else either(slot.present, further, partial)
-        return partial
-
-    def _of_a_member(self, fold: Fold, slots: Sequence[_Slot]) -> list[Partial]:
-        found = []
-        for column in range(self.columns):
-            if fold.combiner.ordered:
-                own = [
-                    (slot.present, tree(fold.combiner.merge, self._leaves(fold, slot, column)))
-                    for slot in slots
-                ]
-                partials = [
-                    each if there is None else either(there, each, self._identity(fold))
-                    for there, each in own
-                ]
-            else:
-                partials = [self._extended(fold, self._identity(fold), slots, column)]
-            literal = fold.combiner.counted and self.key.program.code[fold.leaves[0]].op == "const"
-            found.append(
-                over_the_warp(self.code, self.place, fold, partials, literal and slots[0].present is None)
-            )
-        return found
-
-    def _walk(
-        self, phase: Phase, known: Sequence[dict[int, Value]], spans: Value
-    ) -> dict[Fold, list[Partial]]:
-        """One pass over a row that is not held. An ordered fold leaves an entry for each span as it goes."""
-        key, free = self.key, [fold for fold in phase.folds if not fold.combiner.ordered]
-        running = {fold: _Running(self.code, fold, self.columns) for fold in free}
-
-        def loop(start: Value, stop: Value, whole: bool) -> None:
-            with self.code.loop(start, stop, self.members) as entry:
-                slots = self._slots(entry, whole)
-                self._evaluate(phase, slots, known)
-                for fold in phase.folds:
-                    if fold in running:
-                        before = enumerate(running[fold].get())
-                        running[fold].set(
-                            [self._extended(fold, each, slots, column) for column, each in before]
-                        )
-                    else:
-                        self.entries.put(fold, entry, self._of_a_member(fold, slots))
-
-        start = self.member
-        if key.warp > 1 or key.across:  # whole spans need no masks
-            whole = at_most(self.length // key.span, key.stash or 1 << 30)
-            loop(start, whole, True)
-            start = whole + (start - whole & self.members - 1)
-        loop(start, spans, False)
-        self.unstashed -= self.phases.reads(phase)
-        return {
-            fold: [over_the_warp(self.code, self.place, fold, [partial]) for partial in held.get()]
-            for fold, held in running.items()
+        Level k of a stack holds a subtree of 2**k slots that awaits its sibling, so the merges are the
+        carries of a binary counter. Slot 3 is merged with slot 2 from level 0, and then with slots 0 and 1
+        from level 1. The result waits at level 2.
+        """
+        code = self._code
+        levels = (self._kernel.slots - 1).bit_length()
+        stacks = {
+            fold: [RunningPartials(code, fold, self._columns) for _ in range(levels)] for fold in partials
         }
+        with code.loop(span.like(0), span.like(1 << levels), 1, rolled=True) as number:
+            slot = self._row.slot(span, number, masked=True)
+            self._evaluate(phase, [slot], row_values)
+            for fold, partial in partials.items():
+                partial.set(self._folder.fold_member(fold, [slot]))
+            for level in range(levels):
+                low_bits = (2 << level) - 1
+                with code.when((number & low_bits).eq(low_bits)):  # the slot ends the second of two subtrees
+                    for fold, partial in partials.items():
+                        partial.set(list(map(fold.combiner.merge, stacks[fold][level].get(), partial.get())))
+                with code.when((number & low_bits).eq(low_bits >> 1)):  # the slot ends the first
+                    for fold, partial in partials.items():
+                        stacks[fold][level].set(partial.get())
+
+    def _evaluate(self, phase: Phase, slots: Sequence[Slot], row_values: Sequence[ProgramValues]) -> None:
+        """Compute the values of a pass in each lane of the slots, and store the pass's outputs."""
+        row = self._row
+        for slot in slots:
+            for lane, values in enumerate(slot.lanes):
+                values |= row_values[lane % self._columns]
+            self._load_inputs(phase, slot)
+        self._stash.store_loaded()
+        for slot in slots:
+            for lane in range(len(slot.lanes)):
+                self._evaluate_lane(phase, slot, lane)
+            for n in phase.outputs:
+                with self._code.when(row.exists if slot.in_row is None else row.exists & slot.in_row):
+                    results = [values[self._kernel.program.results[n]] for values in slot.lanes]
+                    row.tensors[n].store(slot.offsets[n], row.lane_strides[n], results)
+
+    def _load_inputs(self, phase: Phase, slot: Slot) -> None:
+        """Load the inputs that a pass reads and that the slot does not hold yet."""
+        for instruction in self._phases.needed(phase.roots, slot.lanes[0]):
+            n = self._phases.operand(instruction)
+            if n is None or instruction in slot.lanes[0]:
+                continue
+            if self._stash.serves(n, slot):
+                loaded = self._stash.load(n, slot)
+            else:
+                tensor = self._row.tensors[n]
+                loaded = tensor.load(slot.offsets[n], self._row.lane_strides[n], self._kernel.lanes)
+            for values, value in zip(slot.lanes, loaded, strict=True):
+                values[instruction] = value
+
+    def _evaluate_lane(self, phase: Phase, slot: Slot, lane: int) -> None:
+        # With the inputs and the row values known, all that is left to supply is the element's `index`.
+        index = slot.start + (0 if self._kernel.across else lane)
+        self._phases.evaluate(self._code, phase.roots, slot.lanes[lane], lambda _: index.resized("i64"))

@@ -1,4 +1,9 @@
-"""Elements that lie close together, which a thread moves in whole aligned pieces and sorts in registers."""
+"""Windows, through which a thread moves elements that lie close together but are not simply consecutive.
+
+A window is aligned memory that a thread loads or stores in whole chunks, and rearranges in registers. It
+serves the channels of pixels, small strides, and lines that start out of alignment. `vectors` defines the
+terms item, line and way.
+"""
 
 from __future__ import annotations
 
@@ -8,79 +13,121 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from ....primitives.scalar.expression import Value
-from .code import THREADS, VECTOR_BYTES, GlobalTensor, even_part, fields, load_pieces, load_shifted, pieces_of
+from .code import SHARED_MEMORY, THREADS, VECTOR_BYTES
+from .indexing import power_of_two_factor
+from .tensors import GlobalTensor, load_chunks, load_shifted_words, pack_chunks, unpack_elements
 
-Strand = tuple[int, int]  # an operand, and one of its ways
+OperandWay = tuple[int, int]  # the number of an operand, and one of its ways
 
 
 class Window(NamedTuple):
-    """Strands of one tensor. Lane n of each lies its distance plus n steps from the first one's lane 0.
+    """A window holds an item's lanes of some operand ways that lie in one tensor, which are its members.
 
-    The three channels of BGR pixels, read as RGB, are at distances of 0, -1 and -2, with a step of 3. A piece
-    may hold bytes that belong to no strand, even past the tensor's ends. Being aligned, it is on their page.
+    Lane n of a member lies `distance + n * stride` elements after the origin, which is lane 0 of the first
+    member. The three channels of BGR pixels, read as RGB, have the distances 0, -1 and -2 and the stride 3:
+
+    >>> bgr = Window(((1, 0), (1, 1), (1, 2)), (0, -1, -2), 3, chunk_size=16, misalignment=2)
+    >>> bgr.element_offsets(lanes=2)
+    [0, -1, -2, 3, 2, 1]
+
+    A chunk may hold bytes that belong to no member, even past the ends of the tensor. Loading it is safe:
+    it is aligned, and so lies on the same page as the elements in it.
     """
 
-    strands: tuple[Strand, ...]
-    distances: tuple[int, ...]  # in elements, as is the step
-    step: int
-    piece: int  # in bytes
-    skew: int | None  # of that lane 0 within its piece, in address units. None if items differ
+    members: tuple[OperandWay, ...]
+    distances: tuple[int, ...]  # of each member, in elements
+    stride: int  # in elements
+    chunk_size: int  # in bytes
+    misalignment: int | None  # of the origin within its chunk, in address units; None if it differs by item
 
-    def _places(self, lanes: int) -> list[int]:
-        return [distance + lane * self.step for lane in range(lanes) for distance in self.distances]
+    @property
+    def operand(self) -> int:
+        """The number of the operand through which the window's memory is addressed."""
+        return self.members[0][0]
 
-    def load(self, tensor: GlobalTensor, offset: Value, lanes: int) -> list[Value]:
-        """Lane 0 of each strand, then lane 1 of each, and so on."""
-        code, number, bits, width = tensor.code, tensor.number, tensor.bits, tensor.operand.dtype.width
-        places = self._places(lanes)
-        if self.skew is None:
-            low, high = min(places), max(places)
-            words = load_shifted(code, number, tensor.address(offset) + low * width, (high + 1 - low) * width)
-            elements = fields([words], bits)
-            return [elements[place - low] for place in places]
-        each, start = 8 * self.piece // bits, tensor.address(offset - self.skew)
+    def element_offsets(self, lanes: int) -> list[int]:
+        """Return the offsets from the origin of lane 0 of each member, then of lane 1 of each, and so on."""
+        return [distance + lane * self.stride for lane in range(lanes) for distance in self.distances]
 
-        @functools.cache
-        def piece(index: int) -> list[Value]:
-            return fields(load_pieces(code, number, start + index * self.piece, bits, each), bits)
+    def load(self, tensor: GlobalTensor, origin: Value, lanes: int) -> list[Value]:
+        """Load the window's elements, and return them in the order of `element_offsets`."""
+        code, bits, width = tensor.code, tensor.bits, tensor.operand.dtype.width
+        offsets = self.element_offsets(lanes)
+        if self.misalignment is None:
+            low, high = min(offsets), max(offsets)
+            address = tensor.address(origin) + low * width
+            words = load_shifted_words(code, tensor.number, address, (high + 1 - low) * width)
+            elements = unpack_elements([words], bits)
+            return [elements[offset - low] for offset in offsets]
+        per_chunk = 8 * self.chunk_size // bits
+        origin_chunk = tensor.address(origin - self.misalignment)
 
-        return [piece(at // each)[at % each] for at in (place + self.skew // width for place in places)]
+        @functools.cache  # a chunk is loaded once, and only if some member has an element in it
+        def elements_of_chunk(index: int) -> list[Value]:
+            address = origin_chunk + index * self.chunk_size
+            return unpack_elements(load_chunks(code, tensor.number, address, bits, per_chunk), bits)
 
-    def sorted(self, results: Mapping[Strand, Sequence[Value]], lanes: int) -> list[Value]:
-        """What to store. The strands fill it, and the first lies lowest."""
-        values = [results[strand][lane] for lane in range(lanes) for strand in self.strands]
-        placed = dict(zip(self._places(lanes), values, strict=True))
-        return [placed[place] for place in range(len(values))]
+        elements = []
+        for offset in offsets:
+            index, within = divmod(offset + self.misalignment // width, per_chunk)
+            elements.append(elements_of_chunk(index)[within])
+        return elements
+
+    def in_memory_order(self, results: Mapping[OperandWay, Sequence[Value]], lanes: int) -> list[Value]:
+        """Return the values to store in an output's window, which has no gaps and starts at its origin."""
+        values = [results[member][lane] for lane in range(lanes) for member in self.members]
+        by_offset = dict(zip(self.element_offsets(lanes), values, strict=True))
+        return [by_offset[offset] for offset in range(len(values))]
 
 
-class Relay:
-    """Passes a block's items through shared memory, so that neighbouring threads store adjacent vectors.
+class CoalescingBuffer:
+    """A coalescing buffer passes a block's results through shared memory on their way to the destination.
 
-    A thread that stored its own `count` vectors would write half a sector at a time, at half the speed.
+    It serves items whose results are several consecutive vectors. If each thread stored its own, then one
+    store of a warp would write half of each 32-byte sector that it touched, at half the speed. With three
+    vectors in an item, thread t puts vectors 3t to 3t + 2 in the buffer, and stores t, t + 256 and t + 512.
+
+    A *sweep* is one item from each thread of the block. The buffer holds `sweeps` of them.
     """
 
-    def __init__(self, tensor: GlobalTensor, count: int, unroll: int) -> None:
-        self._code, self._tensor, self._count = tensor.code, tensor, count
-        self._code.reserve_shared(unroll * THREADS * count * VECTOR_BYTES)
+    def __init__(self, tensor: GlobalTensor, vectors_per_item: int, sweeps: int) -> None:
+        self._code = tensor.code
+        self._tensor = tensor
+        self._vectors_per_item = vectors_per_item
+        self._code.reserve_shared(sweeps * THREADS * vectors_per_item * VECTOR_BYTES)
 
-    def _place(self, sweep: int, vector: Value) -> Value:
-        """Swapped about within eights, so that the threads which are served together use all the banks."""
-        swapped = vector ^ vector >> 3 & even_part(self._count) - 1
-        return (swapped + sweep * THREADS * self._count) * VECTOR_BYTES
+    def _shared_address(self, sweep: int, vector: Value) -> Value:
+        """Return where a vector of a sweep is kept.
+
+        Vectors are swizzled within each run of eight, so that the threads which shared memory serves
+        together use all its banks.
+        """
+        swizzled = vector ^ ((vector >> 3) & (power_of_two_factor(self._vectors_per_item) - 1))
+        return (swizzled + sweep * THREADS * self._vectors_per_item) * VECTOR_BYTES
 
     def put(self, sweep: int, values: Sequence[Value]) -> None:
-        for n, words in enumerate(pieces_of(values, self._tensor.bits)):
-            self._code.store(None, self._place(sweep, self._code.thread() * self._count + n), words)
+        """Write the results of this thread's item, which are in memory order, to the buffer."""
+        for n, chunk in enumerate(pack_chunks(values, self._tensor.bits)):
+            vector = self._code.thread() * self._vectors_per_item + n
+            self._code.store(SHARED_MEMORY, self._shared_address(sweep, vector), chunk)
 
-    def flush(self, indices: Sequence[Value], items: Value, offset_of: Callable[[Value], Value]) -> None:
-        """`indices` are this thread's items, which in each sweep follow those of the thread before."""
-        code, tensor, thread = self._code, self._tensor, self._code.thread()
+    def flush(self, indices: Sequence[Value], item_count: Value, offset_of: Callable[[Value], Value]) -> None:
+        """Copy the buffer to the destination, in which `offset_of` gives the offset of an item by its index.
+
+        `indices` has this thread's item in each sweep. Consecutive threads must have consecutive items.
+        """
+        code, tensor, per_item = self._code, self._tensor, self._vectors_per_item
+        lanes = 8 * VECTOR_BYTES // tensor.bits
+        thread = code.thread()
         code.barrier()
-        for (sweep, own), turn in itertools.product(enumerate(indices), range(self._count)):
-            vector = thread + turn * THREADS
-            owner = vector // self._count
-            (words,) = load_pieces(code, None, self._place(sweep, vector), tensor.bits, 128 // tensor.bits)
-            index, within = own - thread + owner, (vector - owner * self._count) * VECTOR_BYTES
-            address = tensor.address(offset_of(index)) + within.resized("i64")
-            with code.when(index < items):
-                code.store(tensor.number, address, words)
+        for (sweep, own_index), n in itertools.product(enumerate(indices), range(per_item)):
+            vector = thread + n * THREADS
+            producer = vector // per_item  # the thread that put this vector
+            (chunk,) = load_chunks(
+                code, SHARED_MEMORY, self._shared_address(sweep, vector), tensor.bits, lanes
+            )
+            index = own_index - thread + producer
+            within_item = (vector - producer * per_item) * VECTOR_BYTES
+            address = tensor.address(offset_of(index)) + within_item.resized("i64")
+            with code.when(index < item_count):
+                code.store(tensor.number, address, chunk)

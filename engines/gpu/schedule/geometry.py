@@ -1,141 +1,202 @@
-"""Chooses the kernel and the launch geometry for each box. It needs no device."""
+"""Chooses the kernel and the launch geometry for each elementwise box of a stage.
+
+A box gets a transpose kernel if an input is contiguous along another loop than the destination. It gets a
+vector kernel with windows if it interleaves a short loop, or if it is large and cannot be read in whole
+vectors. Any other box gets a simple vector kernel, with one way and no windows.
+"""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ....primitives.planning.boxes import MAX_WAYS, Box, Loop, chain
 from ....primitives.planning.plan import Stage
 from ....primitives.scalar.expression import Program, Role
-from ...codegen.patterns import Pattern, box_pattern
-from ..kernels.code import THREADS, VECTOR_BYTES, Access
-from ..kernels.elementwise import KernelKey, Lines
-from .placed import LARGE, AlignedBox, ChosenKernel, bucket, leader, unrolling
-from .tile_geometry import tiled
-from .window_geometry import windowed
+from ...codegen.patterns import Pattern, box_pattern, operand_pattern
+from ..kernels.code import THREADS, VECTOR_BYTES, Access, GpuKernel
+from ..kernels.indexing import floor_power_of_two
+from ..kernels.vectors import VectorKernel
+from .alignment import AlignedBox, position_scales, start_residues
+from .choices import LARGE_BOX, ChosenKernel, rounded_rank, unroll_factor
+from .tile_geometry import choose_tiles
+from .window_geometry import choose_windows
 
-MAX_BOX = 1 << 30  # elements; indices are then 32-bit, with room for a last partial block
-_FEW_BOXES = 8  # that may each have launches of their own
+MAX_BOX = 1 << 30  # elements; indices then fit in 32 bits, with room for a last partial block
+_FEW_BOXES = 8  # so many boxes may each have launches of their own
 
 
-class Work(NamedTuple):
+class BoxWork(NamedTuple):
+    """A box's work is the box, and the launch geometry with which a kernel covers it."""
+
     box: Box
     blocks: int
-    words: list[int]
-    threads: int = THREADS
+    parameters: list[int]
+    threads: int = THREADS  # in each block
 
 
-def _lines(placed: AlignedBox, most_lanes: int = 16, least_rank: int = 1) -> ChosenKernel:
-    program, box, *_ = placed
-    operands = range(len(program.operands))
-    along, *others = box.loops or [Loop(1, tuple(map(placed.width, operands)))]
-    moving = [n for n in operands if along.strides[n]]
-    for lanes in placed.lane_choices(moving, along.extent):
-        access: Any = tuple(placed.access(n, lanes, [along], others) for n in operands)
-        if lanes <= most_lanes and None not in access:
-            break
-    rank = bucket(max(1 + len(others), least_rank))
-    kernel = Lines(program, access, lanes, 1, unrolling(program, access, lanes), rank, placed.wide)
-    return ChosenKernel(kernel, *kernel.geometry(along, Loop(1, (0,) * len(operands)), others))
-
-
-def pieces(box: Box) -> Iterator[Box]:
-    """The box, cut where it is too large for 32-bit indices."""
+def cut_for_32_bit_indices(box: Box) -> Iterator[Box]:
+    """Yield boxes of at most `MAX_BOX` elements that cover `box`, cutting its longest loop as needed."""
     if box.size > MAX_BOX:
         dim = max(range(len(box.loops)), key=lambda dim: box.loops[dim].extent)
         extent = box.loops[dim].extent
-        cut = 1 << (extent - 1).bit_length() - 1
-        yield from pieces(box.part(dim, 0, cut))
-        yield from pieces(box.part(dim, cut, extent - cut))
+        cut = floor_power_of_two(extent - 1)
+        yield from cut_for_32_bit_indices(box.part(dim, 0, cut))
+        yield from cut_for_32_bit_indices(box.part(dim, cut, extent - cut))
     else:
         yield box
 
 
-def _is_whole(placed: AlignedBox, kernel: Lines) -> bool:
-    """Whether a plain kernel has its longest vectors, and leaves nothing for a window to gather."""
-    strides = placed.box.loops[0].strides
+def _choose_simple(aligned: AlignedBox, max_lanes: int = VECTOR_BYTES, min_rank: int = 1) -> ChosenKernel:
+    """Choose a simple vector kernel, with the longest vectors along the innermost loop that are allowed."""
+    program = aligned.program
+    operands = range(len(program.operands))
+    lane_loop, *outer_loops = aligned.box.loops or [Loop(1, tuple(map(aligned.width, operands)))]
+    moving = [n for n in operands if lane_loop.strides[n]]
+    for lanes in aligned.lane_choices(moving, lane_loop.extent):  # the last is 1, which always serves
+        candidates = [aligned.vector_access(n, lanes, [lane_loop], outer_loops) for n in operands]
+        if lanes <= max_lanes and None not in candidates:
+            break
+    access = tuple(filter(None, candidates))
+    rank = rounded_rank(max(1 + len(outer_loops), min_rank))
+    kernel = VectorKernel(
+        program, access, lanes, 1, unroll_factor(program, access, lanes), rank, aligned.wide
+    )
+    no_ways = Loop(1, (0,) * len(operands))
+    return ChosenKernel(kernel, *kernel.launch_geometry(lane_loop, no_ways, outer_loops))
+
+
+def _windows_may_help(aligned: AlignedBox, simple: VectorKernel) -> bool:
+    """Return whether a simple kernel takes close elements singly, or lacks the longest possible vectors."""
+    strides = aligned.box.loops[0].strides
     moving = [n for n, stride in enumerate(strides) if stride]
-    close = (n for n in moving if abs(strides[n]) <= MAX_WAYS * placed.width(n))
-    gaps = any(
-        kernel.access[n] is Access.STRIDED and placed.program.operands[n].role is Role.ELEMENT for n in close
-    )
-    return not gaps and kernel.lanes == placed.lane_choices(moving, 0)[0]
+    for n in moving:
+        is_close = abs(strides[n]) <= MAX_WAYS * aligned.width(n)
+        if (
+            is_close
+            and simple.access[n] is Access.STRIDED
+            and aligned.program.operands[n].role is Role.ELEMENT
+        ):
+            return True
+    return simple.lanes != aligned.lane_choices(moving)[0]
 
 
-def _by_pixels(placed: AlignedBox) -> ChosenKernel | None:
-    """For a short innermost loop. An input that is contiguous along that and then another is a transpose."""
-    loops, program = placed.box.loops, placed.program
+def _choose_for_pixels(aligned: AlignedBox) -> ChosenKernel | None:
+    """Choose a kernel for a box whose innermost loop is short, as the channels of a pixel are.
+
+    An input that is contiguous along that loop, and next along another than the destination, is a transpose
+    of whole pixels. Otherwise the short loop becomes the ways of a kernel with windows.
+    """
+    program = aligned.program
     for n in range(program.outputs, len(program.operands)):
-        own = chain(loops, n, placed.width(n))
-        if own[1:] and own[0] == 0 and own[1] != 1 and (found := tiled(placed, n, 1)):
-            return found
-    return windowed(placed, 1, 0)
+        dims = chain(aligned.box.loops, n, aligned.width(n))
+        if len(dims) > 1 and dims[0] == 0 and dims[1] != 1:
+            chosen = choose_tiles(aligned, n, pixel_rank=1)
+            if chosen:
+                return chosen
+    return choose_windows(aligned, lane_dim=1, way_dim=0)
 
 
-def _choose(placed: AlignedBox, general: bool, alone: bool) -> ChosenKernel:
-    """A box that is not `alone` shares its launch with many."""
-    if general:
-        return _lines(placed, 1)
-    pattern, loops, found = box_pattern(placed.program, placed.box), placed.box.loops, None
+def _choose_for_transpose(aligned: AlignedBox, pattern: Pattern) -> ChosenKernel | None:
+    """Choose a kernel for a box that is interleaved or transposed, as its first such operand suggests."""
+    program, box = aligned.program, aligned.box
+    n = next(n for n in range(len(program.operands)) if operand_pattern(program, box, n) is pattern)
+    contiguous_dim = chain(box.loops, n, aligned.width(n))[0]
+    if pattern is Pattern.INTERLEAVED:
+        long_dim, short_dim = sorted((0, contiguous_dim), key=lambda dim: -box.loops[dim].extent)
+        chosen = choose_windows(aligned, lane_dim=long_dim, way_dim=short_dim)
+        if chosen:
+            return chosen
+    return choose_tiles(aligned, n)
+
+
+def _choose(aligned: AlignedBox, strided_only: bool, one_of_many: bool) -> ChosenKernel:
+    """Choose the kernel for a box. If it is `one_of_many`, it should share a launch with the others."""
+    if strided_only:
+        return _choose_simple(aligned, max_lanes=1)
+    pattern = box_pattern(aligned.program, aligned.box)
     if pattern in (Pattern.INTERLEAVED, Pattern.TRANSPOSED):
-        n, second, *_ = leader(placed, pattern)
-        if pattern is Pattern.INTERLEAVED:
-            found = windowed(placed, *sorted((0, second), key=lambda dim: -loops[dim].extent))
-        if found := found or tiled(placed, n):
-            return found
-    plain = _lines(placed)
-    assert isinstance(plain.kernel, Lines)
-    if not alone or placed.box.size < LARGE or _is_whole(placed, plain.kernel):
-        return plain
-    return (_by_pixels(placed) if loops[1:] and loops[0].extent <= MAX_WAYS else windowed(placed, 0)) or plain
+        chosen = _choose_for_transpose(aligned, pattern)
+        if chosen:
+            return chosen
+    simple = _choose_simple(aligned)
+    assert isinstance(simple.kernel, VectorKernel)
+    if one_of_many or aligned.box.size < LARGE_BOX or not _windows_may_help(aligned, simple.kernel):
+        return simple
+    loops = aligned.box.loops
+    if len(loops) > 1 and loops[0].extent <= MAX_WAYS:
+        return _choose_for_pixels(aligned) or simple
+    return choose_windows(aligned, lane_dim=0) or simple
 
 
-def position_scales(program: Program) -> list[int]:
-    """Each operand's address units in a byte. A counter is only its offset."""
-    return [
-        0 if operand.role is Role.COUNTER else 2 if operand.dtype.is_packed else 1
-        for operand in program.operands
-    ]
+def _share_one_simple_kernel(boxes: dict[object, AlignedBox], choices: dict[object, ChosenKernel]) -> None:
+    """Choose the simple kernels again with the fewest lanes and the highest rank that any of them has.
+
+    They then mostly come out equal, so that one launch serves all their boxes.
+    """
+    simple = {
+        key: chosen.kernel
+        for key, chosen in choices.items()
+        if isinstance(chosen.kernel, VectorKernel) and not chosen.kernel.windows
+    }
+    if len(set(simple.values())) > 1:
+        lanes = min(kernel.lanes for kernel in simple.values())
+        rank = max(kernel.rank for kernel in simple.values())
+        for key in simple:
+            choices[key] = _choose_simple(boxes[key], lanes, rank)
 
 
-def starts_of(box: Box, residues: Sequence[int], scales: Sequence[int]) -> tuple[int, ...]:
-    places = zip(box.args, box.offsets, scales, strict=True)
-    return tuple(
-        scale and (residues[arg] * scale + offset) % (VECTOR_BYTES * scale) for arg, offset, scale in places
-    )
+def _schedule_boxes(
+    program: Program,
+    boxes: Sequence[Box],
+    residues: Sequence[int],
+    base_alignments: Sequence[int],
+    strided_only: bool,
+) -> Iterator[tuple[GpuKernel, BoxWork]]:
+    """Yield a kernel and its work for each box of one program, and for each tail that is left of one."""
+    scales = position_scales(program)
+
+    def with_alignment(box: Box) -> AlignedBox:
+        alignments = tuple(base_alignments[arg] for arg in box.args)
+        return AlignedBox(program, box, start_residues(box, residues, scales), alignments)
+
+    args_differ = len({box.args for box in boxes}) > 1  # as they do between the inputs of a concat
+    boxes = [smaller for box in boxes for smaller in cut_for_32_bit_indices(box)]
+    one_of_many = args_differ and len(boxes) > _FEW_BOXES
+
+    # Boxes that differ only in where they lie have the same key, and share one choice.
+    aligned_boxes = [with_alignment(box) for box in boxes]
+    keys = [(a.box.loops, a.start_residues, a.base_alignments, a.box.sharing) for a in aligned_boxes]
+    representatives: dict[object, AlignedBox] = dict(zip(keys, aligned_boxes, strict=True))
+    choices = {key: _choose(aligned, strided_only, one_of_many) for key, aligned in representatives.items()}
+    if args_differ:
+        _share_one_simple_kernel(representatives, choices)
+
+    for key, box in zip(keys, boxes, strict=True):
+        chosen = choices[key]
+        yield chosen.kernel, BoxWork(box, chosen.blocks, chosen.parameters)
+        if chosen.tail is not None:  # that is the tail of the representative, so move it to this box
+            distances = map(operator.sub, chosen.tail.offsets, representatives[key].box.offsets)
+            tail = Box(chosen.tail.loops, box.args, tuple(map(operator.add, box.offsets, distances)))
+            chosen = _choose_simple(with_alignment(tail), max_lanes=1)
+            yield chosen.kernel, BoxWork(tail, chosen.blocks, chosen.parameters)
 
 
 def launches(
-    stage: Stage, residues: Sequence[int], general: bool = False, grains: Sequence[int] | None = None
-) -> dict[KernelKey, list[Work]]:
-    """The boxes that each kernel runs. `residues` are the arguments' addresses modulo 16."""
-    grains = grains or [VECTOR_BYTES] * len(residues)
-    groups: dict[KernelKey, list[Work]] = {}
+    stage: Stage,
+    residues: Sequence[int],
+    strided_only: bool = False,
+    base_alignments: Sequence[int] | None = None,
+) -> dict[GpuKernel, list[BoxWork]]:
+    """Return the kernels for the elementwise boxes of a stage, each with the boxes that it runs over.
+
+    `residues` and `base_alignments` have a number for each argument; see `alignment`. With `strided_only`,
+    every box gets the general kernel, which has one lane.
+    """
+    base_alignments = base_alignments or [VECTOR_BYTES] * len(residues)
+    work_by_kernel: dict[GpuKernel, list[BoxWork]] = {}
     for program, boxes in stage.map_tasks:
-        several = len({box.args for box in boxes}) > 1
-        parts, scales = [part for box in boxes for part in pieces(box)], position_scales(program)
-
-        def place(box: Box, program: Program = program, scales: Sequence[int] = scales) -> AlignedBox:
-            return AlignedBox(
-                program, box, starts_of(box, residues, scales), tuple(grains[arg] for arg in box.args)
-            )
-
-        every = list(map(place, parts))
-        keys = [(each.box.loops, each.starts, each.grains, each.box.sharing) for each in every]
-        distinct, alone = dict(zip(keys, every, strict=True)), not several or len(parts) <= _FEW_BOXES
-        chosen = {key: _choose(placed, general, alone) for key, placed in distinct.items()}
-        lines = {key: k for key, (k, *_) in chosen.items() if isinstance(k, Lines) and not k.windows}
-        if several and len(set(lines.values())) > 1:  # one launch for all, with what they have in common
-            lanes, rank = min(k.lanes for k in lines.values()), max(k.rank for k in lines.values())
-            chosen.update({key: _lines(distinct[key], lanes, rank) for key in lines})
-        for key, box in zip(keys, parts, strict=True):
-            kernel, blocks, words, rest = chosen[key]
-            groups.setdefault(kernel, []).append(Work(box, blocks, words))
-            if rest is not None:
-                moved = map(operator.sub, rest.offsets, distinct[key].box.offsets)
-                rest = Box(rest.loops, box.args, tuple(map(operator.add, box.offsets, moved)))
-                kernel, blocks, words, _ = _lines(place(rest), 1)
-                groups.setdefault(kernel, []).append(Work(rest, blocks, words))
-    return groups
+        for kernel, work in _schedule_boxes(program, boxes, residues, base_alignments, strided_only):
+            work_by_kernel.setdefault(kernel, []).append(work)
+    return work_by_kernel

@@ -1,4 +1,7 @@
-"""Chooses the teams for the rows of a reduction, and when to split those. It needs no device."""
+"""Chooses the teams for the rows of a reduction, and when to cut those rows into pieces.
+
+`kernels.teams` defines the terms. The numbers here were tuned on an H100.
+"""
 
 from __future__ import annotations
 
@@ -15,215 +18,337 @@ from ....primitives.scalar.expression import Program
 from ....primitives.scalar.phases import phases_of
 from ..kernels.code import SHARED_BYTES, THREADS, VECTOR_BYTES, Access
 from ..kernels.exchanges import entry_bytes
-from ..kernels.teams import Teams
-from .geometry import Work, pieces, position_scales, starts_of
-from .placed import AlignedBox, bucket
+from ..kernels.indexing import ceil_div, floor_power_of_two
+from ..kernels.teams import ReductionKernel
+from .alignment import AlignedBox, position_scales, start_residues
+from .choices import rounded_rank
+from .geometry import BoxWork, cut_for_32_bit_indices
 
-# Tuned on an H100.
-_SHARED_BYTES = 24 << 10  # for a block's first entries; later rounds take an eighth more
-_INSTRUCTIONS = 4000  # a thread
-_HOLDING_TEAM = 512
-_SLOTS = 8  # each holds an address too, so more short vectors than this leave room for few threads
-_FEW_ROWS = 512  # under which a row longer than `_LONG` is split, to fill the device
-_LONG = 1 << 17
+_ENTRY_BYTES = 24 << 10  # of shared memory for a block's first level of entries; the rest take an eighth more
+_MAX_INSTRUCTIONS = 4000  # in a thread
+_MAX_HOLDING_TEAM = 512  # threads; a row that needs more to hold it is walked
+_MAX_SLOTS = 8  # each holds an address too, so more short vectors than this leave room for few threads
+_MAX_LANES_ACROSS = 4
+_MAX_COLUMNS = 32  # that the teams of a block take side by side
+_FEW_SPANS, _MAX_SPANS = 256, 1024  # the two numbers of entries that a walking kernel is compiled for
+_MIN_STASHED_SPANS = 32
+_SECTOR_BYTES = 32  # the least that the device reads from memory
+_SMALL_BLOCK = THREADS // 2
+_UNBOUNDED = 1 << 20  # as an upper limit that is never reached
+# With fewer rows than `_FEW_ROWS`, one that is longer than `_LONG_ROW` is cut up, so as to fill the device.
+_FEW_ROWS, _LONG_ROW = 512, 1 << 17
 
 
 class Hardware(NamedTuple):
-    warp: int = 1  # threads that can exchange registers
-    threads: int = THREADS  # the most of a block
-    held: int = 8  # elements of a row in one thread's registers
-    shared: int = 0  # the bytes of shared memory that a block may have, where stashing rows there pays
+    """`Hardware` has the limits of a device that shape its teams. The defaults suit any OpenCL device."""
+
+    warp_size: int = 1  # the threads that can exchange values in registers
+    max_threads: int = THREADS  # in a block
+    held_elements: int = 8  # of a row, that fit in one thread's registers
+    shared_bytes: int = 0  # that a block may have, on a device where stashing rows pays
 
 
-def _counts(program: Program) -> bool:
-    """Whether it is one pass that merges counts, which takes a division except in a whole span."""
+def _is_one_counted_pass(program: Program) -> bool:
+    """Return whether a program is one pass that merges counts, as a variance is.
+
+    Such a merge takes a division, except in a whole span, where the counts are literals.
+    """
     phases = phases_of(program)
     return len(phases.usual) == 1 and any(
         fold.combiner.counted and fold.guard is None for fold in phases.folds
     )
 
 
-class _Limits(NamedTuple):
-    """What a program's teams can be, however its operands are aligned."""
+class _TeamLimits(NamedTuple):
+    """Team limits bound a program's teams, however its operands are aligned.
 
-    held: int  # elements in a thread
-    lanes: int  # the most, across
-    threads: int
-    entries: int
-    alone: int  # elements of a column that one thread takes by itself
+    Rows are cut into pieces before any address is known, so their length can depend on nothing else.
+    """
 
-    @staticmethod
-    def of(program: Program, across: bool, hardware: Hardware) -> _Limits:
-        phases, warp = phases_of(program), 1 if across else hardware.warp
-        guarded = sum(entry_bytes(fold) for fold in phases.folds if fold.guard is not None)
-        usual = sum(entry_bytes(fold) for fold in phases.folds if fold.guard is None)
+    held_elements: int  # in one thread
+    lanes_across: int  # of a vector that lies across rows
+    threads: int  # in a block
+    entries: int  # that fit in a block's shared memory
+    column_per_thread: int  # the elements of one column that a thread holds, where lanes lie across rows
+
+
+def _team_limits(program: Program, across: bool, hardware: Hardware) -> _TeamLimits:
+    phases = phases_of(program)
+    guarded_bytes = sum(entry_bytes(fold) for fold in phases.folds if fold.guard is not None)
+    usual_bytes = sum(entry_bytes(fold) for fold in phases.folds if fold.guard is None)
+    if hardware.shared_bytes >= 2 * SHARED_BYTES:
         # A device with room for twice the entries need not narrow its teams for folds that seldom run.
-        roomy = hardware.shared >= 2 * SHARED_BYTES
-        entry = max(usual, guarded, 4) if roomy else max(usual + guarded, 4)
-        held = hardware.held * (2 if across else 1)
-        held //= 2 if _counts(program) else 1  # the last span of a row is slow, so the shorter the better
-        while held > 8 and held * (phases.usual_work + entry) > _INSTRUCTIONS:
-            held //= 2
-        held *= GUARDED_STRETCH if phases.all_guarded else 1  # it loops over its slots, and holds just one
-        entries = 1 << (_SHARED_BYTES // entry).bit_length() - 1
-        lanes = 4 if across and entries >= 4 * THREADS and not phases.all_guarded else 1
-        return _Limits(
-            held, lanes, min(THREADS if across else hardware.threads, entries * warp), entries, hardware.held
-        )
+        entry_size = max(usual_bytes, guarded_bytes, 4)
+    else:
+        entry_size = max(usual_bytes + guarded_bytes, 4)
+    entries = floor_power_of_two(_ENTRY_BYTES // entry_size)
+
+    held = hardware.held_elements * (2 if across else 1)
+    if _is_one_counted_pass(program):  # the last span of a row is slow, so the shorter the better
+        held //= 2
+    while held > 8 and held * (phases.usual_work + entry_size) > _MAX_INSTRUCTIONS:
+        held //= 2
+    if phases.all_guarded:  # such a kernel loops over its slots, and really holds just one
+        held *= GUARDED_STRETCH
+
+    if across:
+        has_vectors = entries >= _MAX_LANES_ACROSS * THREADS and not phases.all_guarded
+        lanes_across = _MAX_LANES_ACROSS if has_vectors else 1
+        threads = min(THREADS, entries)
+    else:
+        lanes_across = 1
+        threads = min(hardware.max_threads, entries * hardware.warp_size)
+    return _TeamLimits(held, lanes_across, threads, entries, hardware.held_elements)
 
 
-def _largest_team(rows: Rows, limits: _Limits) -> int:
-    """Across: what is left of a block, once its threads lie side by side on up to 32 columns."""
-    return limits.threads * limits.lanes // power_of_two_over(rows.box.loops[0].extent, limits.lanes, 32) or 1
+def _largest_team_across(rows: Rows, limits: _TeamLimits) -> int:
+    """Return the threads that are left for each team, once a block covers up to 32 columns side by side."""
+    columns = power_of_two_over(rows.box.loops[0].extent, limits.lanes_across, _MAX_COLUMNS)
+    return max(limits.threads * limits.lanes_across // columns, 1)
 
 
 def piece_length(hardware: Hardware, program: Program, rows: Rows) -> int | None:
-    limits, several = _Limits.of(program, rows.across, hardware), len(phases_of(program).usual) > 1
-    if rows.across:
-        most = max(_largest_team(rows, limits) * min(limits.held // limits.lanes, limits.alone), limits.alone)
-        most *= GUARDED_STRETCH if phases_of(program).all_guarded else 1
-        return most if rows.length > most else None
-    too_long = rows.length > min(limits.entries, 1024) * hardware.warp * limits.held
-    few = rows.length > _LONG * (2 if several else 1) and rows.box.size < _FEW_ROWS // (16 if several else 1)
-    return min(limits.threads, THREADS) * limits.held if too_long or few else None
+    """Return the length of the pieces that these rows must be cut into, or None if they can stay whole."""
+    limits, phases = _team_limits(program, rows.across, hardware), phases_of(program)
+    if rows.across:  # a team must be able to hold its columns
+        per_thread = min(limits.held_elements // limits.lanes_across, limits.column_per_thread)
+        longest = max(_largest_team_across(rows, limits) * per_thread, limits.column_per_thread)
+        if phases.all_guarded:
+            longest *= GUARDED_STRETCH
+        return longest if rows.length > longest else None
+    too_long = rows.length > min(limits.entries, _MAX_SPANS) * hardware.warp_size * limits.held_elements
+    long_row, few_rows = _LONG_ROW, _FEW_ROWS
+    if len(phases.usual) > 1:  # each pass would become kernels of its own, so cutting pays less often
+        long_row, few_rows = _LONG_ROW * 2, _FEW_ROWS // 16
+    too_few = rows.length > long_row and rows.box.size < few_rows
+    return min(limits.threads, THREADS) * limits.held_elements if too_long or too_few else None
 
 
-def _large(program: Program, rows: Rows) -> list[int]:
-    """Those that also move with the lanes."""
+def _large_operands(program: Program, rows: Rows) -> list[int]:
+    """Return the operands that change along a row, from row to row, and from lane to lane."""
     return [n for n in unshared(program, rows) if rows.lanewise.strides[n]]
 
 
-def _accesses(placed: AlignedBox, rows: Rows, most: int, general: bool) -> tuple[int, tuple[Access, ...]]:
-    """The longest vectors that the large operands allow. Any other is read singly if it must be."""
-    program, (run, *others) = placed.program, placed.box.loops
-    operands = list(enumerate(program.operands))
-    large = _large(program, rows)
-    packed = [n for n, operand in operands[: program.outputs] if operand.dtype.is_packed]
-    most = 1 if general else min(most, VECTOR_BYTES // max(map(placed.width, large), default=4))
-    counts = [run.extent] if rows.across else [run.extent, rows.length, rows.last]
+def _choose_vectors(
+    aligned: AlignedBox, rows: Rows, max_lanes: int, strided_only: bool
+) -> tuple[int, tuple[Access, ...]]:
+    """Return the most lanes that the large operands allow, and the access to each operand.
+
+    Any other operand is read singly if it must be. A packed output takes two lanes at least, a whole byte.
+    """
+    program = aligned.program
+    lane_loop, *other_loops = aligned.box.loops
+    large = _large_operands(program, rows)
+    packed_outputs = [n for n in range(program.outputs) if program.operands[n].dtype.is_packed]
+    min_lanes = 2 if packed_outputs else 1
+    widest = max(map(aligned.width, large), default=4)
+    max_lanes = max(1 if strided_only else min(max_lanes, VECTOR_BYTES // widest), min_lanes)
+    extents = [lane_loop.extent] if rows.across else [lane_loop.extent, rows.length, rows.last]
     for lanes in (16, 8, 4, 2, 1):
-        if lanes <= max(most, 1 + bool(packed)) and not any(count % lanes for count in counts):
-            found = [
-                placed.access(n, lanes, [run], others) if op.varies or rows.across else None
-                for n, op in operands
-            ]
-            if all(found[n] for n in (*packed, *large)) or (packed and lanes == 2):
-                break
-    return lanes, tuple(access or placed.single(n) for n, access in enumerate(found))
+        if lanes > max_lanes or any(extent % lanes for extent in extents):
+            continue
+        accesses = [
+            aligned.vector_access(n, lanes, [lane_loop], other_loops)
+            if operand.varies or rows.across
+            else None
+            for n, operand in enumerate(program.operands)
+        ]
+        if lanes == min_lanes or all(accesses[n] for n in (*packed_outputs, *large)):
+            break
+    return lanes, tuple(access or aligned.element_access(n) for n, access in enumerate(accesses))
 
 
-def _across(placed: AlignedBox, rows: Rows, limits: _Limits, general: bool) -> Teams:
-    if rows.length <= limits.alone:
-        slots = (
-            operator.index(rows.length)
-            if rows.length <= 4
-            else next(n for n in range(8, 33, 4) if rows.length <= n)
-        )
-        most = max(min(limits.held // slots, 4), 1)
-        lanes, access = _accesses(placed, rows, most, general)
-        team = 1
+def _kernel_across(
+    aligned: AlignedBox, rows: Rows, limits: _TeamLimits, strided_only: bool
+) -> ReductionKernel:
+    """Return a kernel whose lanes lie across rows. Each member is one thread."""
+    if rows.length <= limits.column_per_thread:
+        team_size = 1
+        if rows.length <= 4:
+            slots = operator.index(rows.length)
+        else:  # round up to a multiple of 4, by comparisons, so that one recipe serves several lengths
+            slots = next(count for count in range(8, 33, 4) if rows.length <= count)
+        max_lanes = max(min(limits.held_elements // slots, _MAX_LANES_ACROSS), 1)
+        lanes, access = _choose_vectors(aligned, rows, max_lanes, strided_only)
     else:
-        lanes, access = _accesses(placed, rows, limits.lanes, general)
-        slots = min(limits.held // lanes, limits.alone)
-        team = power_of_two_over(-(-rows.length // slots), 1, _largest_team(rows, limits))
-        slots = power_of_two_over(-(-rows.length // team), slots, 1 << 20)
-    threads = THREADS // 2 if team == 1 else limits.threads
-    return Teams(placed.program, access, True, lanes, slots, 1, team, threads, 0, placed.wide)
-
-
-def _along(placed: AlignedBox, rows: Rows, limits: _Limits, general: bool, hardware: Hardware) -> Teams:
-    lanes, access = _accesses(placed, rows, limits.held, general)
-    slots, entries = limits.held // lanes, 0
-    if rows.length <= min(limits.threads, _HOLDING_TEAM) * limits.held:
-        vectors = power_of_two_over(rows.length, lanes, 1 << 20) // lanes
-        # Even a short row takes enough threads that one load of theirs fills its sectors.
-        least = min(hardware.warp, max(vectors // 2, 1), 2 * VECTOR_BYTES // min(lanes * 2, VECTOR_BYTES))
-        team = max(vectors // slots, least)
-        if not phases_of(placed.program).all_guarded:
-            team = max(team, min(vectors // _SLOTS, limits.threads, _HOLDING_TEAM))
-        slots, threads = vectors // team, min(max(team, THREADS // 2), limits.threads)
-    else:
-        several = len(phases_of(placed.program).usual) > 1
-        team = threads = limits.threads if several else min(limits.threads, THREADS)
-        slots *= 2 if hardware.warp > 1 and lanes > 4 and not (several or _counts(placed.program)) else 1
-        most, span = min(limits.entries, 1024), hardware.warp * slots * lanes
-        if slots > 2 * _SLOTS and rows.length <= most * span // 2:
-            slots, span = slots // 2, span // 2
-        entries = min(256, most) if rows.length <= 256 * span else most
-    warp = min(team, hardware.warp)
-    return Teams(placed.program, access, False, lanes, slots, warp, team, threads, entries, placed.wide)
-
-
-def _fitted(key: Teams, rows: Rows, hardware: Hardware) -> Teams:
-    phases, members = phases_of(key.program), key.team // key.warp
-    key = key._replace(
-        ranks=(bucket(len(rows.box.loops) + (rows.pieces.extent > 1)), bucket(len(rows.along))),
-        device_warp=hardware.warp,
+        lanes, access = _choose_vectors(aligned, rows, limits.lanes_across, strided_only)
+        slots = min(limits.held_elements // lanes, limits.column_per_thread)
+        team_size = power_of_two_over(ceil_div(rows.length, slots), 1, _largest_team_across(rows, limits))
+        slots = power_of_two_over(ceil_div(rows.length, team_size), slots, _UNBOUNDED)
+    return ReductionKernel(
+        aligned.program,
+        access,
+        across=True,
+        lanes=lanes,
+        slots=slots,
+        member_size=1,
+        team_size=team_size,
+        threads=_SMALL_BLOCK if team_size == 1 else limits.threads,
+        walked_spans=0,
+        wide=aligned.wide,
     )
-    if not key.entries and rows.length == rows.last == key.span * members:
-        return key._replace(exact=True)
-    if _counts(key.program) and not key.entries and members > 1 and (key.warp > 1 or key.across):
-        team = key.team if key.across else max(key.team // 8, key.warp)
-        return key._replace(entries=members, team=team, threads=key.threads if key.across else THREADS // 2)
-    if not key.entries:
-        return key
-    passes = collections.Counter(n for phase in phases.usual for n in phases.reads(phase))
-    stashed = [
+
+
+def _holding_team(
+    program: Program, rows: Rows, lanes: int, limits: _TeamLimits, hardware: Hardware
+) -> tuple[int, int]:
+    """Return the size of a team that holds a row in its registers, and the slots of each thread."""
+    vectors = power_of_two_over(rows.length, lanes, _UNBOUNDED) // lanes
+    # Even a short row takes enough threads that one load of theirs fills a sector, at 2 bytes an element.
+    threads_per_sector = _SECTOR_BYTES // min(lanes * 2, VECTOR_BYTES)
+    smallest = min(hardware.warp_size, max(vectors // 2, 1), threads_per_sector)
+    team_size = max(vectors // (limits.held_elements // lanes), smallest)
+    if not phases_of(program).all_guarded:
+        team_size = max(team_size, min(vectors // _MAX_SLOTS, limits.threads, _MAX_HOLDING_TEAM))
+    return team_size, vectors // team_size
+
+
+def _walking_team(
+    program: Program, rows: Rows, lanes: int, limits: _TeamLimits, hardware: Hardware
+) -> tuple[int, int, int]:
+    """Return the size of a team that walks a row, the slots of each thread, and the most spans in the row."""
+    several_passes = len(phases_of(program).usual) > 1
+    team_size = limits.threads if several_passes else min(limits.threads, THREADS)
+    slots = limits.held_elements // lanes
+    if hardware.warp_size > 1 and lanes > 4 and not (several_passes or _is_one_counted_pass(program)):
+        slots *= 2
+    max_spans = min(limits.entries, _MAX_SPANS)
+    span_length = hardware.warp_size * slots * lanes
+    if slots > 2 * _MAX_SLOTS and rows.length <= max_spans * span_length // 2:
+        slots //= 2
+        span_length //= 2
+    if rows.length <= _FEW_SPANS * span_length:
+        max_spans = min(_FEW_SPANS, max_spans)
+    return team_size, slots, max_spans
+
+
+def _kernel_along(
+    aligned: AlignedBox, rows: Rows, limits: _TeamLimits, strided_only: bool, hardware: Hardware
+) -> ReductionKernel:
+    """Return a kernel whose lanes lie along a row. It holds the row if a team can, and else walks it."""
+    program = aligned.program
+    lanes, access = _choose_vectors(aligned, rows, limits.held_elements, strided_only)
+    if rows.length <= min(limits.threads, _MAX_HOLDING_TEAM) * limits.held_elements:
+        team_size, slots = _holding_team(program, rows, lanes, limits, hardware)
+        walked_spans = 0
+        threads = min(max(team_size, _SMALL_BLOCK), limits.threads)
+    else:
+        team_size, slots, walked_spans = _walking_team(program, rows, lanes, limits, hardware)
+        threads = team_size
+    return ReductionKernel(
+        program,
+        access,
+        across=False,
+        lanes=lanes,
+        slots=slots,
+        member_size=min(team_size, hardware.warp_size),
+        team_size=team_size,
+        threads=threads,
+        walked_spans=walked_spans,
+        wide=aligned.wide,
+    )
+
+
+def _refine_held(kernel: ReductionKernel, rows: Rows) -> ReductionKernel:
+    """Spare a kernel that holds its rows the cost of masking, where that can be done."""
+    if rows.length == rows.last == kernel.span_length * kernel.members:
+        return kernel._replace(exact_fit=True)
+    has_unmasked_loop = kernel.member_size > 1 or kernel.across
+    if not (_is_one_counted_pass(kernel.program) and kernel.members > 1 and has_unmasked_loop):
+        return kernel
+    # Masked spans are slow to count. Walk the row instead, so that only its last span is masked.
+    if kernel.across:
+        return kernel._replace(walked_spans=kernel.members)
+    team_size = max(kernel.team_size // 8, kernel.member_size)
+    return kernel._replace(walked_spans=kernel.members, team_size=team_size, threads=_SMALL_BLOCK)
+
+
+def _with_stash(kernel: ReductionKernel, rows: Rows, hardware: Hardware) -> ReductionKernel:
+    """Give a kernel that walks its rows a stash, for the large inputs that several passes read."""
+    operands, phases = kernel.program.operands, phases_of(kernel.program)
+    reading_passes = collections.Counter(n for phase in phases.usual for n in phases.reads(phase))
+    in_one_chunk = Access.CONTIGUOUS if kernel.lanes > 1 else Access.STRIDED
+    inputs = tuple(
         n
-        for n in _large(key.program, rows)
-        if passes[n] > 1 and not key.program.operands[n].dtype.is_packed
-        if key.access[n] is (Access.CONTIGUOUS if key.lanes > 1 else Access.STRIDED)
-    ]
-    room = hardware.shared - key.entries * sum(map(entry_bytes, phases.folds)) * 5 // 4
-    if not stashed or room <= 0:
-        return key
-    fitting = room * 8 // (key.span * sum(key.program.operands[n].dtype.bits for n in stashed))
-    spans = min(power_of_two_over(rows.length // key.span, 32, 1024), fitting)
-    return key._replace(stashed=tuple(stashed), stash=spans)
+        for n in _large_operands(kernel.program, rows)
+        if reading_passes[n] > 1 and not operands[n].dtype.is_packed and kernel.access[n] is in_one_chunk
+    )
+    # A quarter more than the first level of entries is set aside, for the later levels.
+    entries_size = kernel.walked_spans * sum(map(entry_bytes, phases.folds)) * 5 // 4
+    free_bytes = hardware.shared_bytes - entries_size
+    if not inputs or free_bytes <= 0:
+        return kernel
+    span_bits = kernel.span_length * sum(operands[n].dtype.bits for n in inputs)
+    wanted = power_of_two_over(rows.length // kernel.span_length, _MIN_STASHED_SPANS, _MAX_SPANS)
+    return kernel._replace(stashed_inputs=inputs, stashed_spans=min(wanted, free_bytes * 8 // span_bits))
 
 
-def _launchable(rows: Rows) -> Iterator[Rows]:
-    """Cut to fit 32-bit indices, and so that an odd last piece does not cost the others their vectors."""
+def _choose_kernel(
+    aligned: AlignedBox, rows: Rows, hardware: Hardware, strided_only: bool
+) -> ReductionKernel:
+    limits = _team_limits(aligned.program, rows.across, hardware)
+    if rows.across:
+        kernel = _kernel_across(aligned, rows, limits, strided_only)
+    else:
+        kernel = _kernel_along(aligned, rows, limits, strided_only, hardware)
+    rank_over_rows = len(rows.box.loops) + (1 if rows.pieces.extent > 1 else 0)
+    ranks = rounded_rank(rank_over_rows), rounded_rank(len(rows.along))
+    kernel = kernel._replace(ranks=ranks, warp_size=hardware.warp_size)
+    return _with_stash(kernel, rows, hardware) if kernel.walked_spans else _refine_held(kernel, rows)
+
+
+def _threads_to_start(kernel: ReductionKernel, rows: Rows) -> int:
+    """Return the threads of each block. A team that is a whole block starts only the warps that it needs."""
+    if (
+        kernel.team_size == kernel.threads
+        and kernel.member_size > 1
+        and rows.length < kernel.span_length * kernel.members
+    ):
+        return ceil_div(rows.length, kernel.span_length) * kernel.member_size
+    return kernel.threads
+
+
+def _cut_into_launches(rows: Rows) -> Iterator[Rows]:
+    """Yield the rows for each launch.
+
+    A last piece of odd length gets a launch of its own, so that it does not cost the other pieces their
+    vectors. A box that is too large for 32-bit indices is cut up too.
+    """
     count, strides = rows.pieces
-    parts = [rows]
+    groups = [rows]
     if count > 1 and len(rows.along) == 1 and not rows.across and rows.last % VECTOR_BYTES:
-        moved = tuple(
+        offsets = tuple(
             offset + (count - 1) * stride for offset, stride in zip(rows.box.offsets, strides, strict=True)
         )
-        tail = rows._replace(box=rows.box._replace(offsets=moved), length=rows.last, pieces=Loop(1, strides))
-        parts = [rows._replace(last=rows.length, pieces=Loop(count - 1, strides)), tail]
-    for part in parts:
-        along = part.along if len(part.along) > 1 else (part.along[0]._replace(extent=part.length),)
-        yield from (part._replace(box=box, along=along) for box in pieces(part.box))
+        groups = [
+            rows._replace(last=rows.length, pieces=Loop(count - 1, strides)),
+            rows._replace(box=rows.box._replace(offsets=offsets), length=rows.last, pieces=Loop(1, strides)),
+        ]
+    for group in groups:
+        along = group.along if len(group.along) > 1 else (group.along[0]._replace(extent=group.length),)
+        for box in cut_for_32_bit_indices(group.box):
+            yield group._replace(box=box, along=along)
 
 
 def team_launches(
     stage: Stage,
     hardware: Hardware,
     residues: Sequence[int],
-    general: bool,
-    grains: Sequence[int] | None = None,
-) -> Iterator[tuple[Teams, list[Work]]]:
-    """A launch for each box of rows. `residues` are the arguments' addresses modulo 16."""
-    for program, every in stage.reduce_tasks:
-        for rows in itertools.chain.from_iterable(map(_launchable, every)):
-            kept, limits = rows.box.loops, _Limits.of(program, rows.across, hardware)
-            loops = (*kept, *rows.along) if rows.across else (*rows.along, *kept)
-            placed = AlignedBox(
+    strided_only: bool,
+    base_alignments: Sequence[int] | None = None,
+) -> Iterator[tuple[ReductionKernel, list[BoxWork]]]:
+    """Yield a kernel and its work for each box of rows in a stage. See `launches` for the arguments."""
+    for program, all_rows in stage.reduce_tasks:
+        for rows in itertools.chain.from_iterable(map(_cut_into_launches, all_rows)):
+            box = rows.box
+            # The aligned box has all the loops, and starts with the one along which the lanes lie.
+            loops = (*box.loops, *rows.along) if rows.across else (*rows.along, *box.loops)
+            aligned = AlignedBox(
                 program,
-                rows.box._replace(loops=(*loops, rows.pieces)),
-                starts_of(rows.box, residues, position_scales(program)),
-                tuple(grains[arg] if grains else VECTOR_BYTES for arg in rows.box.args),
+                box._replace(loops=(*loops, rows.pieces)),
+                start_residues(box, residues, position_scales(program)),
+                tuple(base_alignments[arg] if base_alignments else VECTOR_BYTES for arg in box.args),
             )
-            key = (
-                _across(placed, rows, limits, general)
-                if rows.across
-                else _along(placed, rows, limits, general, hardware)
-            )
-            key = _fitted(key, rows, hardware)
-            # A team that is a whole block starts only the warps that its row needs.
-            trimmed = (
-                key.team == key.threads and key.warp > 1 and rows.length < key.span * key.team // key.warp
-            )
-            threads = -(-rows.length // key.span) * key.warp if trimmed else key.threads
-            yield key, [Work(rows.box, *key.geometry(rows), threads)]
+            kernel = _choose_kernel(aligned, rows, hardware, strided_only)
+            threads = _threads_to_start(kernel, rows)
+            yield kernel, [BoxWork(box, *kernel.launch_geometry(rows), threads)]

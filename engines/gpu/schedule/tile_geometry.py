@@ -1,92 +1,174 @@
-"""Chooses the tiles of a transpose."""
+"""Chooses the axes, the vectors and the tile of a transpose kernel. `kernels.transposes` has the terms."""
 
 from __future__ import annotations
 
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
 
-from ....primitives.planning.boxes import chain
+from ....primitives.planning.boxes import Loop, chain
 from ....primitives.scalar.expression import Role
 from ...codegen.patterns import share_loops
-from ..kernels.code import SHARED_BYTES, THREADS, VECTOR_BYTES, Access, even_part
-from ..kernels.elementwise import Tiles
-from .placed import INSTRUCTIONS, LARGE, AlignedBox, ChosenKernel, bucket, contiguous_loops
+from ..kernels.code import SHARED_BYTES, THREADS, VECTOR_BYTES, Access
+from ..kernels.indexing import power_of_two_factor
+from ..kernels.tensors import WORD_BYTES
+from ..kernels.transposes import TransposeKernel
+from .alignment import AlignedBox, count_contiguous_loops
+from .choices import LARGE_BOX, MAX_INSTRUCTIONS, ChosenKernel, rounded_rank
 
-TILE_BYTES = 16 << 10
+_TILE_BYTES = 16 << 10  # the shared memory that a block should take
+_MIN_TILE_SIDE = 4
+_MIN_PLANE = THREADS // 2  # pixels; a smaller plane would leave most of a block idle
+_MIN_SHIFTED_RUN = 4 * VECTOR_BYTES  # elements along y, from which shifted loads pay
+_MAX_AXIS_RANK = 4  # the loops that are flattened into x, or into y
+_MAX_TRANSPOSED_INPUTS = 4  # any others are read directly
 
 
-def tiled(placed: AlignedBox, leader: int, shared: int = 0) -> ChosenKernel | None:
-    """`leader` is contiguous along another loop than the destination, after the `shared` innermost."""
-    program, box, *_ = placed
-    operands, pixel = range(len(program.operands)), box.loops[:shared]
-    ways = math.prod(operator.index(loop.extent) for loop in pixel)
+class _TransposePlane:
+    """A transpose plane divides a box's loops between the ways of a pixel, x, y, and the outside."""
 
-    def run(n: int) -> list[int]:
-        dims = chain(box.loops, n, placed.width(n))
-        return dims[shared : contiguous_loops([box.loops[dim] for dim in dims], n, placed.width(n))][:4]
+    def __init__(
+        self, loops: Sequence[Loop], pixel_rank: int, ways: int, x_dims: Sequence[int], y_dims: Sequence[int]
+    ) -> None:
+        self.ways = ways
+        self.pixel_loops = loops[:pixel_rank]
+        self.x_loops = [loops[dim] for dim in x_dims]
+        self.y_loops = [loops[dim] for dim in y_dims]
+        inner_dims = {*range(pixel_rank), *x_dims, *y_dims}
+        self.outer_loops = [loop for dim, loop in enumerate(loops) if dim not in inner_dims]
+        self.pixels_x = math.prod(loop.extent for loop in self.x_loops)
+        self.pixels_y = math.prod(loop.extent for loop in self.y_loops)
 
-    if not (run(0) and run(leader)) or run(0)[0] == run(leader)[0]:
+    def least_tile_bytes(self, lanes: int, widths: Sequence[int]) -> int:
+        """Return the shared memory of the smallest tile that gives every thread a vector of `lanes`."""
+        odd_ways = self.ways // power_of_two_factor(self.ways)
+        return THREADS * lanes * odd_ways * sum(widths)
+
+
+def _contiguous_dims(aligned: AlignedBox, operand: int, pixel_rank: int) -> list[int]:
+    """Return the loops, after those of a pixel, along which an operand is contiguous and runs forwards."""
+    loops, width = aligned.box.loops, aligned.width(operand)
+    dims = chain(loops, operand, width)
+    forwards = count_contiguous_loops([loops[dim] for dim in dims], operand, width)
+    return dims[pixel_rank:forwards][:_MAX_AXIS_RANK]
+
+
+def _find_plane(aligned: AlignedBox, leader: int, pixel_rank: int) -> _TransposePlane | None:
+    """Return the plane between the destination and the input `leader`, or None if they span none."""
+    loops = aligned.box.loops
+    ways = math.prod(operator.index(loop.extent) for loop in loops[:pixel_rank])
+    destination_dims = _contiguous_dims(aligned, 0, pixel_rank)
+    if not destination_dims:
         return None
-    groups = share_loops(box.loops, run(0), run(leader))
-    xs, ys = ([box.loops[dim] for dim in dims] for dims in groups)
-    others = [
-        loop for dim, loop in enumerate(box.loops) if dim not in (*range(shared), *groups[0], *groups[1])
-    ]
-    count_x, count_y = (math.prod(loop.extent for loop in loops) for loops in (xs, ys))
-    staged = [
+    leader_dims = _contiguous_dims(aligned, leader, pixel_rank)
+    if not leader_dims or destination_dims[0] == leader_dims[0]:
+        return None
+    return _TransposePlane(loops, pixel_rank, ways, *share_loops(loops, destination_dims, leader_dims))
+
+
+def _transposed_inputs(aligned: AlignedBox, plane: _TransposePlane) -> list[int]:
+    """Return the inputs that go through shared memory: aligned ones that are contiguous along all of y."""
+    operands = aligned.program.operands
+    loops = [*plane.pixel_loops, *plane.y_loops]
+    inputs = [
         n
-        for n in operands[program.outputs :]
-        if program.operands[n].role is Role.ELEMENT
-        and xs[0].strides[n]
-        and contiguous_loops([*pixel, *ys], n, placed.width(n)) == shared + len(ys)
-        and placed.single(n) is Access.STRIDED
-        and not program.operands[n].dtype.is_packed
-    ][:4]
-    if not staged or count_x * count_y < THREADS // 2:
-        return None
-    lanes_y = next(
-        lanes
-        for lanes in placed.lane_choices(staged, count_y * ways)
-        if all(placed.aligned(n, lanes, [*xs, *others]) for n in staged)
-    )
-    widths = list(map(placed.width, staged))
-    shifted = lanes_y * max(widths) < 4 and box.size >= LARGE and count_y * ways >= 4 * VECTOR_BYTES
-    if shifted := shifted and min(placed.grains[n] for n in staged) >= 4:
-        lanes_y = placed.lane_choices(staged, 0)[0]
-    xs, odd = [*pixel, *xs], ways // even_part(ways)
-    direct = [n for n in operands if n not in staged and any(loop.strides[n] for loop in xs)]
-    for lanes_x in placed.lane_choices(direct, count_x * ways):
-        access: Any = tuple(
-            Access.STAGED if n in staged else placed.access(n, lanes_x, xs, [*ys, *others]) for n in operands
-        )
-        if None not in access and THREADS * lanes_x * odd * sum(widths) <= TILE_BYTES:
+        for n in range(aligned.program.outputs, len(operands))
+        if operands[n].role is Role.ELEMENT
+        and plane.x_loops[0].strides[n]
+        and count_contiguous_loops(loops, n, aligned.width(n)) == len(loops)
+        and aligned.element_access(n) is Access.STRIDED
+        and not operands[n].dtype.is_packed
+    ]
+    return inputs[:_MAX_TRANSPOSED_INPUTS]
+
+
+def _choose_lanes_y(aligned: AlignedBox, plane: _TransposePlane, transposed: list[int]) -> tuple[int, bool]:
+    """Return the lanes of the loads along y, and whether they are shifted.
+
+    Where aligned loads would be narrower than a word, a large box takes full vectors by shifting.
+    """
+    run_length = plane.pixels_y * plane.ways
+    other_loops = [*plane.x_loops, *plane.outer_loops]
+    for lanes in aligned.lane_choices(transposed, run_length):  # the last is 1, which always serves
+        if all(aligned.is_aligned(n, lanes, other_loops) for n in transposed):
             break
-    if lanes_x == 1 and any(operand.dtype.is_packed for operand in program.operands[: program.outputs]):
-        return None
-    if THREADS * max(lanes_x, lanes_y) * odd * sum(widths) > SHARED_BYTES:
-        return None
-    sizes = _tile_size(placed, widths, ways, (count_x, count_y), (lanes_x, lanes_y), shifted)
-    ranks = (bucket(len(xs)), bucket(len(ys)), bucket(max(len(others), 2)))
-    kernel = Tiles(program, access, *sizes, lanes_x, lanes_y, ranks, placed.wide, ways, shifted)
-    return ChosenKernel(kernel, *kernel.geometry(xs, ys, others))
+    shifted = (
+        lanes * max(map(aligned.width, transposed)) < WORD_BYTES
+        and aligned.box.size >= LARGE_BOX
+        and run_length >= _MIN_SHIFTED_RUN
+        and min(aligned.base_alignments[n] for n in transposed) >= WORD_BYTES
+    )
+    return (aligned.lane_choices(transposed)[0] if shifted else lanes), shifted
 
 
-def _tile_size(
-    placed: AlignedBox,
-    staged: Sequence[int],
-    ways: int,
-    counts: tuple[int, int],
-    lanes: tuple[int, int],
-    shifted: bool,
+def _choose_lanes_x(
+    aligned: AlignedBox, plane: _TransposePlane, transposed: list[int]
+) -> tuple[int, tuple[Access, ...]]:
+    """Return the most lanes along x that the other operands and the tile allow, and each operand's access."""
+    operands = range(len(aligned.program.operands))
+    widths = [aligned.width(n) for n in transposed]
+    lane_loops, other_loops = [*plane.pixel_loops, *plane.x_loops], [*plane.y_loops, *plane.outer_loops]
+    moving = [n for n in operands if n not in transposed and any(loop.strides[n] for loop in lane_loops)]
+    for lanes in aligned.lane_choices(moving, plane.pixels_x * plane.ways):  # if none fits, 1 is left
+        access = [
+            Access.TRANSPOSED if n in transposed else aligned.vector_access(n, lanes, lane_loops, other_loops)
+            for n in operands
+        ]
+        if None not in access and plane.least_tile_bytes(lanes, widths) <= _TILE_BYTES:
+            break
+    return lanes, tuple(filter(None, access))
+
+
+def _choose_tile_size(
+    aligned: AlignedBox, plane: _TransposePlane, widths: Sequence[int], lanes: tuple[int, int], shifted: bool
 ) -> tuple[int, int]:
-    """Double whichever side's rows have fewer bytes, unless it is already covered."""
-    widths = placed.width(0), min(staged)
-    area = min(TILE_BYTES // sum(staged), 32 * THREADS if shifted or min(lanes) > 1 else 16 * THREADS)
-    area = min(area, THREADS * INSTRUCTIONS // len(placed.program.code)) // ways
-    sizes = [max(lanes[0], 4), max(lanes[1], 4)]
-    while 2 * sizes[0] * sizes[1] <= max(area, THREADS * max(lanes) // even_part(ways)):
-        side = min((0, 1), key=lambda s: (sizes[s] >= counts[s], sizes[s] * widths[s]))
+    """Return the size of a tile along x and y. `widths` are those of the transposed inputs.
+
+    The tile grows from one vector each way. Each time, the side that has fewer bytes is doubled, unless it
+    already covers the plane. An f32 transpose goes through 4 x 4, 8 x 4, 8 x 8 and so on to 64 x 64.
+    """
+    elements_per_thread = 32 if shifted or min(lanes) > 1 else 16
+    max_elements = min(
+        _TILE_BYTES // sum(widths),
+        THREADS * elements_per_thread,
+        THREADS * MAX_INSTRUCTIONS // len(aligned.program.code),
+    )
+    min_pixels = THREADS * max(lanes) // power_of_two_factor(plane.ways)  # so that every thread has a vector
+    pixels = max(max_elements // plane.ways, min_pixels)
+    extents = plane.pixels_x, plane.pixels_y
+    side_widths = aligned.width(0), min(widths)
+    sizes = [max(lanes[0], _MIN_TILE_SIDE), max(lanes[1], _MIN_TILE_SIDE)]
+    while 2 * sizes[0] * sizes[1] <= pixels:
+        side = min((0, 1), key=lambda side: (sizes[side] >= extents[side], sizes[side] * side_widths[side]))
         sizes[side] *= 2
     return sizes[0], sizes[1]
+
+
+def choose_tiles(aligned: AlignedBox, leader: int, pixel_rank: int = 0) -> ChosenKernel | None:
+    """Choose a transpose kernel for a box, or return None if none suits it.
+
+    The input `leader` decides the y axis. It and the destination are both contiguous along the `pixel_rank`
+    innermost loops, and after those along different ones.
+    """
+    program = aligned.program
+    plane = _find_plane(aligned, leader, pixel_rank)
+    if plane is None:
+        return None
+    transposed = _transposed_inputs(aligned, plane)
+    if not transposed or plane.pixels_x * plane.pixels_y < _MIN_PLANE:
+        return None
+    lanes_y, shifted = _choose_lanes_y(aligned, plane, transposed)
+    lanes_x, access = _choose_lanes_x(aligned, plane, transposed)
+    if lanes_x == 1 and any(operand.dtype.is_packed for operand in program.operands[: program.outputs]):
+        return None  # two threads would write one byte
+    widths = [aligned.width(n) for n in transposed]
+    if plane.least_tile_bytes(max(lanes_x, lanes_y), widths) > SHARED_BYTES:
+        return None
+    size_x, size_y = _choose_tile_size(aligned, plane, widths, (lanes_x, lanes_y), shifted)
+    x_loops = [*plane.pixel_loops, *plane.x_loops]
+    outer_rank = max(len(plane.outer_loops), 2)  # one kernel then serves up to two outer loops
+    ranks = rounded_rank(len(x_loops)), rounded_rank(len(plane.y_loops)), rounded_rank(outer_rank)
+    kernel = TransposeKernel(
+        program, access, size_x, size_y, lanes_x, lanes_y, ranks, aligned.wide, plane.ways, shifted
+    )
+    return ChosenKernel(kernel, *kernel.launch_geometry(x_loops, plane.y_loops, plane.outer_loops))

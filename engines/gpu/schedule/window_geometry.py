@@ -1,164 +1,240 @@
-"""Chooses windows, for short axes, small strides, and rows that are odd or out of line."""
+"""Chooses a vector kernel with windows, for short loops, small strides, and lines that are odd or misaligned.
+
+`kernels.vectors` and `kernels.windows` define the terms.
+"""
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from ....primitives.planning.boxes import MAX_WAYS, Box, Loop
 from ....primitives.scalar.expression import Program, Role
-from ..kernels.code import SHARED_BYTES, THREADS, VECTOR_BYTES, Access, piece_bytes
-from ..kernels.elementwise import Lines
-from ..kernels.windows import Strand, Window
-from .placed import INSTRUCTIONS, LARGE, AlignedBox, ChosenKernel, bucket, unrolling
+from ..kernels.code import SHARED_BYTES, THREADS, VECTOR_BYTES, Access
+from ..kernels.indexing import floor_power_of_two
+from ..kernels.tensors import WORD_BYTES, chunk_bytes
+from ..kernels.vectors import VectorKernel
+from ..kernels.windows import OperandWay, Window
+from .alignment import AlignedBox
+from .choices import LARGE_BOX, MAX_INSTRUCTIONS, ChosenKernel, rounded_rank, unroll_factor
 
-_LONG_ROW = 8  # items, from which few of them cross a seam
-_LONG_ITEM = 64  # bytes, that a thread takes of pixels which are whole vectors
+_LONG_LINE = 8  # items in a line, from which on few items span two lines
+_ITEM_BYTES = 64  # what an item should write, where each pixel is a whole number of vectors
+
+_WindowMembers = dict[OperandWay, int]  # each member's distance from the first, in elements
 
 
-class _Walk:
-    """A box as items of `lanes` along one loop, for each way across another, if there is one."""
+class _ItemLayout:
+    """An item layout is a box cut into items with a given number of lanes. It finds the items' windows.
 
-    def __init__(self, placed: AlignedBox, along: int, across: int | None, lanes: int) -> None:
-        self.placed, self.lanes, self._dims = placed, lanes, (along, across)
-        loops, self.operands = placed.box.loops, placed.program.operands
-        self.along = loops[along]
-        self.across = Loop(1, (0,) * len(self.operands)) if across is None else loops[across]
-        self.others = [loop for dim, loop in enumerate(loops) if dim not in (along, across)]
-        self.ways, ragged = operator.index(self.across.extent), self.along.extent % lanes != 0
-        self.torn = tuple(n for n in range(len(self.operands)) if ragged and not self._runs_on(n))
-        self.rest = (
-            self.along.extent * math.prod(loop.extent for loop in self.others) % lanes if ragged else 0
-        )
+    The lanes lie along the loop `lane_dim`, and the ways along `way_dim` if there is one. `n` is the number
+    of an operand.
+    """
 
-    def _runs_on(self, n: int) -> bool:
-        """Whether each row of an operand starts one step after the last."""
-        inner = [self.along, *self.others]
-        return all(b.strides[n] == a.extent * a.strides[n] for a, b in zip(inner, self.others, strict=False))
+    def __init__(self, aligned: AlignedBox, lane_dim: int, way_dim: int | None, lanes: int) -> None:
+        self._aligned, self._lanes = aligned, lanes
+        self._lane_dim, self._way_dim = lane_dim, way_dim
+        self._operands, self._outputs = aligned.program.operands, aligned.program.outputs
+        loops = aligned.box.loops
+        self.lane_loop = loops[lane_dim]
+        self.way_loop = Loop(1, (0,) * len(self._operands)) if way_dim is None else loops[way_dim]
+        self.outer_loops = [loop for dim, loop in enumerate(loops) if dim not in (lane_dim, way_dim)]
+        self.ways = operator.index(self.way_loop.extent)
+        self._items_span_lines = self.lane_loop.extent % lanes != 0
+        self.torn: tuple[int, ...] = ()
+        self._tail_lanes = 0  # what is left of the last line after the last whole item
+        if self._items_span_lines:
+            self.torn = tuple(n for n in range(len(self._operands)) if not self._lines_run_on(n))
+            lines = math.prod(loop.extent for loop in self.outer_loops)
+            self._tail_lanes = self.lane_loop.extent * lines % lanes
 
-    def _is_close(self, n: int) -> bool:
-        width, step = self.placed.width(n), self.along.strides[n]
-        if n in self.torn and (
-            self.lanes < 4
-            or self.operands[n].dtype.bits not in (8, 16)
-            or self.along.extent < _LONG_ROW * self.lanes
-        ):
+    def _lines_run_on(self, n: int) -> bool:
+        """Return whether each line of an operand starts one stride after the end of the line before."""
+        pairs = itertools.pairwise([self.lane_loop, *self.outer_loops])
+        return all(outer.strides[n] == inner.extent * inner.strides[n] for inner, outer in pairs)
+
+    def _suits_a_window(self, n: int) -> bool:
+        """Return whether an operand's lanes are aligned elements that lie close together."""
+        operand, width, stride = self._operands[n], self._aligned.width(n), self.lane_loop.strides[n]
+        if n in self.torn:
+            # An item that spans two lines is loaded twice, which pays only for long lines of small elements.
+            if self._lanes < 4 or operand.dtype.bits not in (8, 16):
+                return False
+            if self.lane_loop.extent < _LONG_LINE * self._lanes:
+                return False
+        if operand.role is not Role.ELEMENT or self._aligned.element_access(n) is not Access.STRIDED:
             return False
-        whole = self.operands[n].role is Role.ELEMENT and self.placed.single(n) is Access.STRIDED
-        return whole and 0 < abs(step) <= max(MAX_WAYS, self.operands[n].ways) * width and not step % width
+        return 0 < abs(stride) <= max(MAX_WAYS, operand.ways) * width and not stride % width
 
-    def _distance(self, first: Strand, other: Strand) -> int | None:
-        """In elements, if two strands may share a window."""
-        box, outputs, (m, n) = self.placed.box, self.placed.program.outputs, (first[0], other[0])
-        kinds = [(box.args[k], self.operands[k].dtype, k < outputs) for k in (m, n)]
-        if kinds[0] != kinds[1] or any(
-            loop.strides[m] != loop.strides[n] for loop in (self.along, *self.others)
+    def _distance(self, first: OperandWay, other: OperandWay) -> int | None:
+        """Return how many elements `other` lies after `first`, or None if they cannot share a window."""
+        box = self._aligned.box
+        (m, first_way), (n, other_way) = first, other
+        is_output = n < self._outputs
+        if box.args[m] != box.args[n] or self._operands[m].dtype != self._operands[n].dtype:
+            return None
+        if (m < self._outputs) != is_output:
+            return None
+        if any(loop.strides[m] != loop.strides[n] for loop in (self.lane_loop, *self.outer_loops)):
+            return None
+        first_offset = box.offsets[m] + first_way * self.way_loop.strides[m]
+        other_offset = box.offsets[n] + other_way * self.way_loop.strides[n]
+        distance, width = other_offset - first_offset, self._aligned.width(n)
+        # The members of an output's window must all lie before its next lane.
+        limit = self.lane_loop.strides[n] - width if is_output else MAX_WAYS * width
+        if abs(distance) <= limit and not distance % width:
+            return operator.index(distance // width)
+        return None
+
+    def window_groups(self) -> Iterator[_WindowMembers]:
+        """Yield the groups of operand ways that lie close enough together to share a window."""
+        operands = [n for n in range(len(self._operands)) if self._suits_a_window(n)]
+        pending = list(itertools.product(operands, range(self.ways)))
+        while pending:
+            first, *others = pending
+            members, pending = {first: 0}, []
+            for other in others:
+                distance = self._distance(first, other)
+                if distance is None:
+                    pending.append(other)
+                else:
+                    members[other] = distance
+            yield members
+
+    def _common_chunk_size(self, n: int, largest: int) -> int:
+        """Return the largest chunk, up to `largest` bytes, in which all items are misaligned alike, or 0."""
+        jumps = []  # the distances between items, other than whole items along a line
+        if n in self.torn or not self._items_span_lines:
+            jumps += [loop.strides[n] for loop in self.outer_loops]
+        if n in self.torn:
+            jumps.append(self.lane_loop.strides[n])
+        size = min(largest, self._aligned.base_alignments[n])
+        while size and any(jump % (size * self._aligned.units_per_byte(n)) for jump in jumps):
+            size //= 2
+        return size
+
+    def window(self, members: _WindowMembers) -> Window | None:
+        """Return the window for a group, or None if it can have none.
+
+        A window of outputs must be whole aligned chunks without gaps. One of inputs in a small box must be
+        aligned too, as other windows need a kernel that is compiled for their misalignment.
+        """
+        aligned = self._aligned
+        n, way = next(iter(members))
+        bits, width, units = self._operands[n].dtype.bits, aligned.width(n), aligned.units_per_byte(n)
+        stride = operator.index(self.lane_loop.strides[n] // width)
+        if self._lanes * stride * bits % 8:  # every other item would start in the middle of a byte
+            return None
+        full_size = chunk_bytes(bits, self._lanes * abs(stride))
+        chunk_size = self._common_chunk_size(n, full_size)
+        origin = aligned.start_residues[n] + way * self.way_loop.strides[n]
+        distances = tuple(members.values())
+        is_output = n < self._outputs
+        if is_output and sorted(distances) != list(range(stride)):
+            return None
+        must_be_aligned = is_output or aligned.box.size < LARGE_BOX
+        if must_be_aligned and (
+            chunk_size < full_size or (origin + min(distances) * width) % (chunk_size * units)
         ):
             return None
-        start, own = (box.offsets[k] + way * self.across.strides[k] for k, way in (first, other))
-        width = self.placed.width(n)
-        most = self.along.strides[n] - width if n < outputs else MAX_WAYS * width
-        return (
-            operator.index((own - start) // width)
-            if abs(own - start) <= most and not (own - start) % width
-            else None
-        )
+        if chunk_size >= min(full_size, WORD_BYTES):
+            misalignment = operator.index(origin % (chunk_size * units))
+            return Window(tuple(members), distances, stride, chunk_size, misalignment)
+        if bits != 4 and aligned.base_alignments[n] >= WORD_BYTES:  # the kernel shifts words into place
+            return Window(tuple(members), distances, stride, WORD_BYTES, None)
+        return None
 
-    def groups(self) -> Iterator[dict[Strand, int]]:
-        """Strands that lie close together, with their distances from the first."""
-        pending = [
-            (n, way) for n in range(len(self.operands)) if self._is_close(n) for way in range(self.ways)
-        ]
-        while pending:
-            distances = {strand: self._distance(pending[0], strand) for strand in pending[1:]}
-            yield {pending[0]: 0} | {strand: at for strand, at in distances.items() if at is not None}
-            pending = [strand for strand, at in distances.items() if at is None]
-
-    def window(self, group: dict[Strand, int]) -> Window | None:
-        placed, (n, way) = self.placed, next(iter(group))
-        bits, step = self.operands[n].dtype.bits, operator.index(self.along.strides[n] // placed.width(n))
-        if self.lanes * step * bits % 8:  # every other item would start in the middle of a byte
+    def direct_access(self, n: int) -> Access | None:
+        """Return the access to an operand that is in no window, or None if it cannot do without one."""
+        access = self._aligned.element_access(n)
+        if n < self._outputs or access is Access.UNALIGNED:
             return None
-        units, full = placed.units(n), piece_bytes(bits, self.lanes * abs(step))
-        rows = (
-            [loop.strides[n] for loop in self.others]
-            if n in self.torn or not self.along.extent % self.lanes
-            else []
-        )
-        jumps, piece = [*rows, *[self.along.strides[n]] * (n in self.torn)], min(full, placed.grains[n])
-        while piece and any(jump % (piece * units) for jump in jumps):
-            piece //= 2
-        start = placed.starts[n] + way * self.across.strides[n]
-        if n < placed.program.outputs or placed.box.size < LARGE:
-            fills = sorted(group.values()) == list(range(step)) or n >= placed.program.outputs
-            if piece < full or not fills or (start + min(group.values()) * placed.width(n)) % (piece * units):
-                return None
-        if piece >= min(full, 4):
-            return Window(
-                tuple(group), tuple(group.values()), step, piece, operator.index(start % (piece * units))
-            )
-        shifts = bits != 4 and placed.grains[n] >= 4
-        return Window(tuple(group), tuple(group.values()), step, 4, None) if shifts else None
+        return Access.CONSTANT if access is Access.STRIDED and not self.lane_loop.strides[n] else access
 
-    def access(self, n: int) -> Access | None:
-        """Of an operand that is in no window."""
-        single = self.placed.single(n)
-        if n < self.placed.program.outputs or single is Access.UNALIGNED:
-            return None
-        return Access.CONSTANT if single is Access.STRIDED and not self.along.strides[n] else single
-
-    def left(self) -> Box | None:
-        """The end of the last row, which is less than an item."""
-        box = self.placed.box
+    def tail(self) -> Box | None:
+        """Return the end of the last line, which is less than an item, or None if nothing is left."""
+        box = self._aligned.box
         for dim, (extent, _) in enumerate(box.loops):
-            count = self.rest if dim == self._dims[0] else extent if dim == self._dims[1] else 1
+            if dim == self._lane_dim:
+                count = self._tail_lanes
+            elif dim == self._way_dim:
+                count = extent
+            else:
+                count = 1
             box = box.part(dim, extent - count, count)
-        return box._replace(loops=tuple(loop for loop in box.loops if loop.extent > 1)) if self.rest else None
+        if not self._tail_lanes:
+            return None
+        return box._replace(loops=tuple(loop for loop in box.loops if loop.extent > 1))
 
 
-def _is_heavy(program: Program, elements: int) -> bool:
-    """Whether an item takes so many registers that few blocks run at once."""
-    return elements * len(program.code) > INSTRUCTIONS
+def _is_heavy(program: Program, item_size: int) -> bool:
+    """Return whether an item of so many elements takes so many registers that few blocks run at once."""
+    return item_size * len(program.code) > MAX_INSTRUCTIONS
 
 
-def _relayed(kernel: Lines) -> Lines:
-    """With a relay, if one window has all that an item writes, and that is several vectors."""
-    outputs, first = kernel.program.outputs, kernel.windows[:1]
-    if [len(window.strands) for window in first] != [outputs * kernel.ways] or first[0].strands[0][0]:
+def _with_coalescing(kernel: VectorKernel) -> VectorKernel:
+    """Give a kernel a coalescing buffer if one window has all that an item writes, in several vectors."""
+    program = kernel.program
+    window = kernel.windows[0] if kernel.windows else None
+    if window is None or window.operand != 0 or len(window.members) != program.outputs * kernel.ways:
         return kernel
-    pieces, odd = divmod(
-        kernel.lanes * first[0].step * kernel.program.operands[0].dtype.bits, 8 * VECTOR_BYTES
-    )
-    most = SHARED_BYTES // (THREADS * VECTOR_BYTES * max(pieces, 1))
-    if odd or pieces < 2 or not most or _is_heavy(kernel.program, kernel.lanes * kernel.ways):
+    item_bits = kernel.lanes * window.stride * program.operands[0].dtype.bits
+    vectors, spare_bits = divmod(item_bits, 8 * VECTOR_BYTES)
+    if spare_bits or vectors < 2 or _is_heavy(program, kernel.lanes * kernel.ways):
         return kernel
-    return kernel._replace(relayed=pieces, unroll=min(kernel.unroll, 1 << most.bit_length() - 1))
+    max_sweeps = SHARED_BYTES // (THREADS * VECTOR_BYTES * vectors)
+    if not max_sweeps:
+        return kernel
+    unroll = min(kernel.unroll, floor_power_of_two(max_sweeps))
+    return kernel._replace(coalesced_vectors=vectors, unroll=unroll)
 
 
-def windowed(placed: AlignedBox, along: int, across: int | None = None) -> ChosenKernel | None:
-    program, (extent, strides) = placed.program, placed.box.loops[along]
-    operands = range(len(program.operands))
-    moving = [n for n in operands if strides[n]]
-    choices = placed.lane_choices(moving, extent if placed.box.size < LARGE else 0)[:-1]
-    if (pixel := program.operands[0].ways * placed.width(0)) % VECTOR_BYTES == 0:
-        choices = [max(_LONG_ITEM // pixel, 1)]
-    ways = 1 if across is None else placed.box.loops[across].extent
-    while (
-        choices[1:] and _is_heavy(program, choices[0] * ways) and not choices[1] * ways * pixel % VECTOR_BYTES
-    ):
+def _window_lane_choices(aligned: AlignedBox, lane_dim: int, way_dim: int | None) -> list[int]:
+    """Return the numbers of lanes to try, the best first."""
+    program, loops = aligned.program, aligned.box.loops
+    extent, strides = loops[lane_dim]
+    moving = [n for n in range(len(program.operands)) if strides[n]]
+    # In a large box the lanes need not divide the extent, as items may span lines.
+    *choices, _one_lane = aligned.lane_choices(moving, extent if aligned.box.size < LARGE_BOX else 0)
+    pixel_bytes = program.operands[0].ways * aligned.width(0)
+    if pixel_bytes % VECTOR_BYTES == 0:
+        return [max(_ITEM_BYTES // pixel_bytes, 1)]
+    ways = 1 if way_dim is None else loops[way_dim].extent
+    # Pass over a heavy item if the next shorter one still writes whole vectors.
+    while len(choices) > 1 and _is_heavy(program, choices[0] * ways):
+        if choices[1] * ways * pixel_bytes % VECTOR_BYTES:
+            break
         del choices[0]
-    for lanes in choices:
-        walk = _Walk(placed, along, across, lanes)
-        if extent < lanes or any(n < program.outputs for n in walk.torn):
+    return choices
+
+
+def choose_windows(aligned: AlignedBox, lane_dim: int, way_dim: int | None = None) -> ChosenKernel | None:
+    """Choose a vector kernel with windows for a box, or return None if none suits it.
+
+    The lanes are to lie along the loop `lane_dim`, and the ways along `way_dim` if that is given.
+    """
+    program = aligned.program
+    operands = range(len(program.operands))
+    for lanes in _window_lane_choices(aligned, lane_dim, way_dim):
+        layout = _ItemLayout(aligned, lane_dim, way_dim, lanes)
+        if layout.lane_loop.extent < lanes or any(n < program.outputs for n in layout.torn):
             continue
-        windows: Sequence[Window | None] = [walk.window(group) for group in walk.groups()]
-        found = tuple(filter(None, windows))
-        inside = {n for window in found for n, _ in window.strands}
-        access = tuple(filter(None, (Access.WINDOW if n in inside else walk.access(n) for n in operands)))
-        if len(found) == len(windows) and len(access) == len(operands):
-            unroll, rank = unrolling(program, access, lanes * walk.ways), bucket(1 + len(walk.others))
-            kernel = Lines(program, access, lanes, walk.ways, unroll, rank, placed.wide, found, walk.torn)
-            kernel = _relayed(kernel) if placed.box.size >= LARGE else kernel
-            return ChosenKernel(kernel, *kernel.geometry(walk.along, walk.across, walk.others), walk.left())
+        candidates = [layout.window(members) for members in layout.window_groups()]
+        windows = tuple(filter(None, candidates))
+        in_windows = {n for window in windows for n, _ in window.members}
+        accesses = [Access.WINDOW if n in in_windows else layout.direct_access(n) for n in operands]
+        if None in candidates or None in accesses:
+            continue
+        access = tuple(filter(None, accesses))
+        unroll = unroll_factor(program, access, lanes * layout.ways)
+        rank = rounded_rank(1 + len(layout.outer_loops))
+        kernel = VectorKernel(
+            program, access, lanes, layout.ways, unroll, rank, aligned.wide, windows, layout.torn
+        )
+        if aligned.box.size >= LARGE_BOX:
+            kernel = _with_coalescing(kernel)
+        blocks, parameters = kernel.launch_geometry(layout.lane_loop, layout.way_loop, layout.outer_loops)
+        return ChosenKernel(kernel, blocks, parameters, layout.tail())
     return None

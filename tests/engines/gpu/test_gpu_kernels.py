@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 
 import tilewise as tw
 from tilewise.engines.cuda.tables import BoxFinder, needs_table, table_for
-from tilewise.engines.gpu.kernels.code import THREADS, Divisor
+from tilewise.engines.gpu.kernels.code import THREADS
+from tilewise.engines.gpu.kernels.indexing import Divisor
 from tilewise.engines.gpu.launcher import implementations
 from tilewise.engines.gpu.schedule.geometry import MAX_BOX, launches
 from tilewise.engines.opencl.code import OpenClCode
@@ -32,8 +33,8 @@ def ptx_of(op, capability=90):
 
     kernel, work = next(iter(groups_of(op).items()))
     table = table_for(kernel, work) if needs_table(kernel, work) else None
-    kernel, lookup = (table.kernel, table.lookup) if table else (kernel, BoxFinder.NOBODY)
-    source = code.CudaCode(capability, lookup).kernel(kernel)
+    kernel, finder = (table.kernel, table.finder) if table else (kernel, BoxFinder.NOBODY)
+    source = code.CudaCode(capability, finder).kernel_source(kernel)
     assert compiler.to_cubin(source, capability).startswith(b"\x7fELF")
     return compiler.to_ptx(source, capability).decode()
 
@@ -45,7 +46,7 @@ def test_family_is_chosen_and_compiles(name):
     assert type(kernel).__name__ == family
     assert access in {how.name for how in kernel.access}
     ptx = ptx_of(op)
-    assert ("bar.sync" in ptx) == (family == "Tiles" or "relay" in name)
+    assert ("bar.sync" in ptx) == (family == "TransposeKernel" or "coalesced" in name)
     assert ".local" not in ptx
 
 
@@ -92,7 +93,7 @@ def test_tiles_fit_the_local_memory_that_every_device_has():
     shapes, types = [(64, 4096), (4096, 8), (8, 4096), (63, 65), (4095, 8)], ["u8", "f16", "f32", "f64"]
     for shape, src, dst, count in itertools.product(shapes, types, [*types, "s4"], (1, 2, 5)):
         for kernel in groups_of(tw.Sum([D(shape, src, "ba")] * count, None, D(shape, dst))):
-            reserved = re.findall(r"local uchar tile\[(\d+)\]", OpenClCode().kernel(kernel))
+            reserved = re.findall(r"local uchar tile\[(\d+)\]", OpenClCode().kernel_source(kernel))
             assert sum(map(int, reserved)) <= 32 << 10, (shape, src, dst, count)
 
 
@@ -109,7 +110,7 @@ def test_multiply_and_add_round_separately():
 
 @given(st.integers(1, 2**31 - 1), st.integers(0, 2**31 - 1))
 def test_division_by_multiplication(divisor, number):
-    _, magic, shift = Divisor.words(divisor)
+    _, magic, shift = Divisor.parameters(divisor)
     assert magic < 2**32
     for n in (number, number // divisor * divisor, max(number // divisor * divisor - 1, 0), 2**31 - 1):
         assert ((n * magic >> 32) + n) % 2**32 >> shift == n // divisor
@@ -137,11 +138,11 @@ def test_offsets_are_wide_only_when_they_must_be():
     assert all(kernel.wide for kernel in groups_of(far_inside))
 
 
-def entries_of(op, lookup):
+def entries_of(op, finder):
     ((kernel, work),) = groups_of(op).items()
     assert needs_table(kernel, work)
     table = table_for(kernel, work)
-    assert table.lookup is lookup
+    assert table.finder is finder
     words = table.filled(range(len(op.inputs) + 1)).view(np.uint32)
     return table, work, words[: 4 * table.header[1]].reshape(-1, 4).tolist()
 
@@ -176,7 +177,7 @@ def test_narrow_inputs_are_one_launch_that_covers_each_item_once(count):
 )
 def test_dispatch(family, first):
     class Device:
-        def lacks(self, program):
+        def decline_program(self, program):
             return None
 
     accepted = [
@@ -215,22 +216,22 @@ def test_parameter_types_of_a_cuda_c_kernel_are_found():
         compile_c("__global__ void k() { nonsense; }", "s", "k", [], 90)
 
 
-@pytest.mark.parametrize("name", ["vector", "tiles", "relay", "half bytes"])
+@pytest.mark.parametrize("name", ["vector", "tiles", "coalesced", "half bytes"])
 def test_opencl_kernels_keep_within_their_own_work_group_limit(name, monkeypatch):
     engine = need_engine("opencl")
     from tilewise.engines.opencl import launch
 
-    class Limited(launch.Kernels):
+    class Limited(launch.KernelInstances):
         def __init__(self, *args):
             super().__init__(*args)
-            self.max_group = 96
+            self.max_group_size = 96
 
-        def queue(self, calls, stream):
+        def enqueue(self, calls, stream):
             groups.update(group for _, group, _ in calls)
-            super().queue(calls, stream)
+            super().enqueue(calls, stream)
 
     groups = set()
-    monkeypatch.setattr(launch, "Kernels", Limited)
-    monkeypatch.setattr(launch, "_compiled", launch._compiled.__wrapped__)
+    monkeypatch.setattr(launch, "KernelInstances", Limited)
+    monkeypatch.setattr(launch, "_compile_kernel", launch._compile_kernel.__wrapped__)
     test_family_agrees_with_the_reference(engine, name)
     assert groups == {(64,)}

@@ -33,7 +33,7 @@ def test_family_is_chosen_and_compiles(name):
     op, traits = TEAMS[name]
     kernel, _ = next(kernels_of(op.plan))
     assert {trait: getattr(kernel, trait) for trait in traits} == traits
-    source = code.CudaCode(90, tables.BoxFinder.NOBODY).kernel(kernel)
+    source = code.CudaCode(90, tables.BoxFinder.NOBODY).kernel_source(kernel)
     assert compiler.to_cubin(source, 90).startswith(b"\x7fELF")
     assert not re.search(r"\.local|atom\.|red\.", compiler.to_ptx(source, 90).decode().replace("shared.", ""))
 
@@ -73,10 +73,10 @@ def test_a_team_takes_its_whole_row_in_the_memory_that_every_device_has():
         plans.append(planner.plan(flow, [(node, flow.infos[node].desc) for node, _ in graph._trace.outputs]))
         for plan, hardware, residue in itertools.product(plans, (H100, Hardware()), (0, 8)):
             for kernel, (work,) in kernels_of(plan, hardware, residue):
-                assert work.words[2] <= kernel.span * (kernel.entries or kernel.team // kernel.warp)
-                assert kernel.team <= kernel.threads <= hardware.threads
+                assert work.parameters[2] <= kernel.span_length * (kernel.walked_spans or kernel.members)
+                assert kernel.team_size <= kernel.threads <= hardware.max_threads
                 if hardware is not H100 and not residue and count == 20:
-                    reserved = re.findall(r"local uchar tile\[(\d+)\]", OpenClCode().kernel(kernel))
+                    reserved = re.findall(r"local uchar tile\[(\d+)\]", OpenClCode().kernel_source(kernel))
                     assert sum(map(int, reserved)) <= 32 << 10
 
 

@@ -184,7 +184,7 @@ def test_a_report_compiles_for_cuda(fatal):
     reporting, _ = with_reports(graph, checks_of(flow), fatal)
     (stage,) = planner.plan(reporting.flow, reporting.outputs).stages
     (kernel,) = launches(stage, [0] * len(stage.args))
-    source = code.CudaCode(90, tables.BoxFinder.NOBODY).kernel(kernel)
+    source = code.CudaCode(90, tables.BoxFinder.NOBODY).kernel_source(kernel)
     assert compiler.to_cubin(source, 90).startswith(b"\x7fELF")
     ptx = compiler.to_ptx(source, 90).decode()
     assert re.search(r"@p st\.volatile", ptx) and ("__assertfail" in ptx) == fatal

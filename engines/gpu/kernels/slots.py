@@ -1,0 +1,133 @@
+"""What a thread of a reduction holds of its row, and how that is loaded and folded.
+
+`teams` defines the terms member, column, slot and span.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from ....primitives.scalar.combiners import Partial, either, tree
+from ....primitives.scalar.expression import Program, Value
+from ....primitives.scalar.phases import Fold
+from .code import SHARED_MEMORY, GpuCode
+from .exchanges import ThreadPlace, fold_over_member
+from .tensors import Chunk, GlobalTensor, chunk_bytes, load_chunks, unpack_elements
+
+ProgramValues = dict[int, Value]  # the values computed so far, by the numbers of their instructions
+
+
+class Slot(NamedTuple):
+    """A slot is one vector of a row in a thread's registers."""
+
+    start: Value  # the index of its first element in the row
+    in_row: Value | None  # whether it lies before the end of the row; None if it is sure to
+    offsets: list[Value]  # of each operand
+    lanes: list[ProgramValues]
+
+
+class RunningPartials:
+    """Running partials hold a fold's partial for each column in variables, which start as the identity."""
+
+    def __init__(self, code: GpuCode, fold: Fold, columns: int) -> None:
+        identity = fold.combiner.identity(code, fold.types)
+        self._columns = [list(map(code.variable, identity)) for _ in range(columns)]
+
+    def get(self) -> list[Partial]:
+        return [[variable.get() for variable in column] for column in self._columns]
+
+    def set(self, partials: Sequence[Partial]) -> None:
+        for column, partial in zip(self._columns, partials, strict=True):
+            for variable, value in zip(column, partial, strict=True):
+                variable.set(value)
+
+
+class SlotFolder:
+    """A slot folder merges the elements in a thread's slots, once a pass has computed their values."""
+
+    def __init__(self, code: GpuCode, program: Program, place: ThreadPlace, across: bool) -> None:
+        self._code, self._program, self._place, self._across = code, program, place, across
+
+    def _element_partials(self, fold: Fold, slot: Slot, column: int) -> list[Partial]:
+        """Return a partial for each element that a slot has of one column."""
+        lanes = [slot.lanes[column]] if self._across else slot.lanes
+        return [[values[leaf] for leaf in fold.leaves] for values in lanes]
+
+    def accumulate(self, fold: Fold, partial: Partial, slots: Sequence[Slot], column: int) -> Partial:
+        """Merge the slots' elements into `partial`, one by one. The fold's combiner must not be ordered."""
+        for slot in slots:
+            extended = partial
+            for element in self._element_partials(fold, slot, column):
+                extended = fold.combiner.extend(extended, element)
+            partial = extended if slot.in_row is None else either(slot.in_row, extended, partial)
+        return partial
+
+    def _subtrees(self, fold: Fold, slots: Sequence[Slot], column: int) -> list[Partial]:
+        """Return a partial for each slot, merged in the fixed tree that an ordered combiner needs."""
+        partials = [tree(fold.combiner.merge, self._element_partials(fold, slot, column)) for slot in slots]
+        for n, slot in enumerate(slots):
+            if slot.in_row is not None:
+                partials[n] = either(slot.in_row, partials[n], fold.combiner.identity(self._code, fold.types))
+        return partials
+
+    def fold_member(self, fold: Fold, slots: Sequence[Slot]) -> list[Partial]:
+        """Return, for each column, the partial of these slots in all the threads of this member."""
+        combiner = fold.combiner
+        literal_count = (
+            combiner.counted and self._program.code[fold.leaves[0]].op == "const" and slots[0].in_row is None
+        )
+        totals = []
+        for column in range(self._place.columns):
+            if combiner.ordered:
+                partials = self._subtrees(fold, slots, column)
+            else:
+                partials = [self.accumulate(fold, combiner.identity(self._code, fold.types), slots, column)]
+            totals.append(fold_over_member(self._code, self._place, fold, partials, literal_count))
+        return totals
+
+
+class RowStash:
+    """A stash keeps the start of a long row in shared memory, for the inputs that several passes read.
+
+    The first pass that reads such an input fills its stash, and later passes read from there. A thread reads
+    back only what it wrote itself, so no barrier is needed.
+    """
+
+    def __init__(self, code: GpuCode, tensors: Mapping[int, GlobalTensor], length: int, start: int) -> None:
+        """Lay out `length` elements of each of `tensors` in shared memory, from the byte `start` on."""
+        self._code, self._tensors = code, tensors
+        self._starts: dict[int, int] = {}
+        self.end = start
+        for operand, tensor in tensors.items():
+            self._starts[operand] = self.end
+            self.end += length * tensor.bits // 8
+        self._filled: set[int] = set()
+        self._pending_stores: list[tuple[Value, Chunk]] = []
+
+    def serves(self, operand: int, slot: Slot) -> bool:
+        """Return whether a slot is stashed. Only the spans that a pass walks without masks are."""
+        return operand in self._starts and slot.in_row is None
+
+    def load(self, operand: int, slot: Slot) -> list[Value]:
+        """Load a slot from the stash. If that is still to be filled, load it from global memory instead."""
+        tensor, lanes = self._tensors[operand], len(slot.lanes)
+        shared_address = ((slot.start * tensor.bits) >> 3) + self._starts[operand]
+        if operand in self._filled:
+            chunks = load_chunks(self._code, SHARED_MEMORY, shared_address, tensor.bits, lanes)
+        else:
+            address = tensor.address(slot.offsets[operand])
+            chunks = load_chunks(self._code, operand, address, tensor.bits, lanes)
+            for n, chunk in enumerate(chunks):
+                self._pending_stores.append((shared_address + n * chunk_bytes(tensor.bits, lanes), chunk))
+        return unpack_elements(chunks, tensor.bits)
+
+    def store_loaded(self) -> None:
+        """Stash what `load` took from global memory. This is a separate step to keep the loads together."""
+        for shared_address, chunk in self._pending_stores:
+            self._code.store(SHARED_MEMORY, shared_address, chunk)
+        self._pending_stores.clear()
+
+    def mark_filled(self, operands: set[int]) -> None:
+        """Record that a pass has read these operands from end to end."""
+        self._filled |= operands
