@@ -1,4 +1,4 @@
-"""`explain`, which tells by source line what a call has run as kernels, what in NumPy, and why."""
+"""Records, for `explain`, what each source line of a call has run as kernels, what in NumPy, and why."""
 
 from __future__ import annotations
 
@@ -6,88 +6,107 @@ import collections
 import linecache
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from .frames import ForcedFrame, JitCall, TwinFrame
-from .programs import PreparedFunction
+from .prepared import PreparedFunction
+from .python.attributes import UserObject
 from .python.callees import unwrapped
 from .regions.builder import Variant
+from .regions.prologue import RegionInputs
 
-_FunctionPlace = tuple[str, int, str]  # a file, and the first line and the name of a function
-
-
-class ExplainedCall(JitCall):
-    """A call that notes what happens at each line."""
-
-    def __init__(self) -> None:
-        self._numbers: dict[int, int] = {}  # of the regions, in the order of their first run
-        self._kernels = collections.defaultdict[_FunctionPlace, dict[int, set[int]]](dict)
-        self._reasons = collections.defaultdict[_FunctionPlace, dict[int, dict[str, None]]](dict)
-
-    def twin(
-        self, function: types.FunctionType, program: PreparedFunction, caller: TwinFrame | None
-    ) -> Callable[..., Any]:
-        if program.obstacle:
-            self.note_reason(program.code, program.code.co_firstlineno, program.obstacle)
-        return super().twin(function, program, caller)
-
-    def new_frame(
-        self, function: types.FunctionType, program: PreparedFunction, caller: TwinFrame | None
-    ) -> TwinFrame:
-        return _ExplainedFrame(self, function, program, caller)
-
-    def note_region(self, variant: Variant) -> None:
-        number = self._numbers.setdefault(variant.serial, len(self._numbers) + 1)
-        for code, line in variant.lines:
-            self._kernels[_place(code)].setdefault(line, set()).add(number)
-
-    def note_reason(self, code: types.CodeType, line: int, reason: str) -> None:
-        self._reasons[_place(code)].setdefault(line, {})[reason] = None
-
-    def text(self) -> str:
-        lines = [f"{len(self._numbers)} regions ran as kernels, {self.regions} times in all."]
-        for place in sorted(self._kernels.keys() | self._reasons.keys()):
-            (filename, _, name), kernels, reasons = place, self._kernels[place], self._reasons[place]
-            lines += "", f"{name}, in {filename}"
-            for line in sorted(kernels.keys() | reasons.keys()):
-                lines.append(f"{line:5}  {linecache.getline(filename, line).strip()}")
-                if line in kernels:
-                    lines.append(f"{'':9}kernels: region {', '.join(map(str, sorted(kernels[line])))}")
-                lines += (f"{'':9}NumPy: {reason}" for reason in reasons.get(line, ()))
-        return "\n".join(lines)
+_FunctionKey = tuple[str, int, str]  # a function's file, first line and name
+_INDENT = " " * 9
 
 
-def _place(code: types.CodeType) -> _FunctionPlace:
+def _function_key(code: types.CodeType) -> _FunctionKey:
     return code.co_filename, code.co_firstlineno, code.co_qualname
 
 
+class ExplainedCall(JitCall):
+    """An explained call records what happens at each line."""
+
+    def __init__(self) -> None:
+        self._region_numbers: dict[
+            int, int
+        ] = {}  # by the variant's serial, from 1 in the order of first runs
+        # For each function and line: the regions that covered it, and an ordered set of reasons for NumPy.
+        self._regions = collections.defaultdict[_FunctionKey, dict[int, set[int]]](dict)
+        self._reasons = collections.defaultdict[_FunctionKey, dict[int, dict[str, None]]](dict)
+
+    def bind_twin(
+        self, function: types.FunctionType, prepared: PreparedFunction, caller: TwinFrame | None
+    ) -> Callable[..., Any]:
+        if prepared.obstacle:
+            self.record_reason(prepared.code, prepared.code.co_firstlineno, prepared.obstacle)
+        return super().bind_twin(function, prepared, caller)
+
+    def new_frame(
+        self, function: types.FunctionType, prepared: PreparedFunction, caller: TwinFrame | None
+    ) -> TwinFrame:
+        return _ExplainedFrame(self, function, prepared, caller)
+
+    def record_region(self, variant: Variant) -> None:
+        """Record that a variant's region has run as kernels."""
+        number = self._region_numbers.setdefault(variant.serial, len(self._region_numbers) + 1)
+        for code, line in variant.lines:
+            self._regions[_function_key(code)].setdefault(line, set()).add(number)
+
+    def record_reason(self, code: types.CodeType, line: int, reason: str) -> None:
+        """Record why NumPy has run some of a line."""
+        self._reasons[_function_key(code)].setdefault(line, {})[reason] = None
+
+    def report(self) -> str:
+        """Return the text that `explain` gives."""
+        lines = [f"{len(self._region_numbers)} regions ran as kernels, {self.regions_run} times in all."]
+        for function in sorted(self._regions.keys() | self._reasons.keys()):
+            lines += "", *self._report_function(function)
+        return "\n".join(lines)
+
+    def _report_function(self, function: _FunctionKey) -> Iterator[str]:
+        filename, _, name = function
+        regions, reasons = self._regions[function], self._reasons[function]
+        yield f"{name}, in {filename}"
+        for line in sorted(regions.keys() | reasons.keys()):
+            yield f"{line:5}  {linecache.getline(filename, line).strip()}"
+            if line in regions:
+                yield f"{_INDENT}kernels: region {', '.join(map(str, sorted(regions[line])))}"
+            for reason in reasons.get(line, ()):
+                yield f"{_INDENT}NumPy: {reason}"
+
+
 class _ExplainedFrame(ForcedFrame):
-    """A frame in which each statement has its own gate asked, whatever that of its section says."""
+    """An explained frame passes the gate of every section, so that each statement's gate gives its reason."""
 
     call: ExplainedCall
 
     def __init__(
-        self, call: JitCall, function: types.FunctionType, program: PreparedFunction, caller: TwinFrame | None
+        self,
+        call: JitCall,
+        function: types.FunctionType,
+        prepared: PreparedFunction,
+        caller: TwinFrame | None,
     ) -> None:
-        super().__init__(call, function, program, caller)
+        super().__init__(call, function, prepared, caller)
         self.IS_FORCED = call.is_forced
 
-    def passes(self, elements: int, spreads: bool, *values: Any) -> bool:
-        if super().passes(elements, spreads, *values):
+    def gate_passes(self, threshold: int, may_broadcast: bool, *values: object) -> bool:
+        if super().gate_passes(threshold, may_broadcast, *values):
             return True
-        self.call.note_reason(self.program.code, sys._getframe(1).f_lineno, "its arrays are small")
+        self.call.record_reason(self.prepared.code, sys._getframe(1).f_lineno, "its arrays are small")
         return False
 
-    def follow(self, callee: Any, is_warm: bool) -> Any:
-        return super().follow(unwrapped(callee) or callee, is_warm)  # a jitted helper is explained too
+    def follow(self, callee: UserObject, is_stepwise: bool) -> UserObject:
+        return super().follow(unwrapped(callee) or callee, is_stepwise)  # A jitted helper is explained too.
 
-    def enter(self, variant: Variant, found: list[Any] | None) -> str:
-        reason = super().enter(variant, found)
-        if not reason:
-            self.call.note_region(variant)
-        for code, line in variant.lines if reason else ():
-            self.call.note_reason(code, line, reason)
-        if variant.stop[1]:
-            self.call.note_reason(self.program.code, *variant.stop)
+    def run_region(self, variant: Variant, inputs: RegionInputs | None) -> str:
+        reason = super().run_region(variant, inputs)
+        if reason:
+            for code, line in variant.lines:
+                self.call.record_reason(code, line, reason)
+        else:
+            self.call.record_region(variant)
+        if variant.stop_reason:
+            self.call.record_reason(self.prepared.code, variant.stop_line, variant.stop_reason)
         return reason

@@ -1,6 +1,7 @@
-"""What a twin calls as it runs: the state of one call of a jitted function, and of each frame within that.
+"""Holds the state of one call of a jitted function, and of each run of a twin within that call.
 
-Nothing here outlives the call, so what runs as a kernel does not depend on earlier calls.
+`python/twin.py` shows the code that uses it. Nothing here outlives the call, so what runs as a kernel does
+not depend on earlier calls.
 """
 
 from __future__ import annotations
@@ -16,170 +17,196 @@ from typing import Any
 import numpy as np
 
 from ..memory.lazy import cached_property
-from .programs import PreparedFunction, program_of
-from .python.attributes import class_attribute
-from .python.callees import Wrapper, is_followed, is_users
-from .python.gates import FEWEST, WORK
-from .python.looks import large_size, part, peek
+from .prepared import PreparedFunction, prepare
+from .python.attributes import UserObject, class_attribute
+from .python.callees import Wrapper, is_helper, is_user_function
+from .python.gates import ENTRY_WORK, MIN_THRESHOLD
+from .python.probes import large_size, peek, subarray
 from .regions.builder import Variant
+from .regions.prologue import RegionInputs
+from .regions.region import NOT_QUICKER
 
-_FIRST_PAUSE, _GROWTH = 8, 8  # of the rounds that a loop runs cold, after one in which no kernel ran
+# Some items of a loop, and whether they are for its gated body. It is a list so that the twin can pop both,
+# and so keep no item alive.
+LoopBatch = list[Iterable[object] | bool]
+
+_FIRST_UNGATED_BATCH = 8  # iterations that a loop runs with no gates, after one in which no kernel ran
+_BATCH_GROWTH = 8
 _ELEMENTS_PER_HELPER = 1 << 17  # over which a pass takes about twice as long as to follow an idle helper
-_MOST_VARIANTS = 8  # at one step within one call, beyond which NumPy is quicker than building more
+_MAX_VARIANTS_PER_CALL = 8  # at one step, beyond which NumPy is quicker than building more
 
 
 class JitCall:
-    """One call of a jitted function."""
+    """A jit call is the state that all the frames within one call of a jitted function share."""
 
-    is_forced = os.environ.get("TILEWISE_FORCE_KERNELS") == "1"
-    regions = 0  # that have run
-    is_borrowed = False  # the jitted function is a library's, and someone else has wrapped it
-    idle_helpers = 0  # of that library, which have been followed since a region last ran
+    is_forced = os.environ.get("TILEWISE_FORCE_KERNELS") == "1"  # whether to ignore the sizes of arrays
+    regions_run = 0
+    is_third_party = False  # The jitted function is a library's, and someone else has wrapped it.
+    idle_helpers = 0  # of that library, which have been met since a region last ran
 
     @cached_property
-    def variants(self) -> dict[tuple[PreparedFunction, int], set[int]]:
-        """The serial numbers of the variants that have been met at each step."""
+    def variants_met(self) -> dict[tuple[PreparedFunction, int], set[int]]:
+        """The serial numbers of the variants that this call has met at each step."""
         return {}
 
     def new_frame(
-        self, function: types.FunctionType, program: PreparedFunction, caller: TwinFrame | None
+        self, function: types.FunctionType, prepared: PreparedFunction, caller: TwinFrame | None
     ) -> TwinFrame:
-        return (ForcedFrame if self.is_forced else TwinFrame)(self, function, program, caller)
+        return (ForcedFrame if self.is_forced else TwinFrame)(self, function, prepared, caller)
 
-    def twin(
-        self, function: types.FunctionType, program: PreparedFunction, caller: TwinFrame | None
+    def bind_twin(
+        self, function: types.FunctionType, prepared: PreparedFunction, caller: TwinFrame | None
     ) -> Callable[..., Any]:
-        """Return a function's twin, for one call."""
-        if program.twin is None:
+        """Return a function's twin with a new frame, for one run, or the function if it has no twin."""
+        if prepared.twin is None:
             return function
-        closure: tuple[types.CellType, ...] = (types.CellType(self.new_frame(function, program, caller)),)
+        closure: tuple[types.CellType, ...] = (types.CellType(self.new_frame(function, prepared, caller)),)
         if cells := function.__closure__:
-            closure = cells[: program.place_of_frame] + closure + cells[program.place_of_frame :]
-        twin = types.FunctionType(program.twin, function.__globals__, None, function.__defaults__, closure)
+            closure = cells[: prepared.frame_cell_index] + closure + cells[prepared.frame_cell_index :]
+        twin = types.FunctionType(prepared.twin, function.__globals__, None, function.__defaults__, closure)
         twin.__kwdefaults__ = function.__kwdefaults__
         return twin
 
 
 class TwinFrame:
-    """One run of a twin. A region has done the steps before `at`, and none starts before `quiet`."""
+    """A frame is the state of one run of a twin."""
 
-    FOREVER, KEYS, MISSING, IS_FORCED = itertools.repeat(None), np.s_, (NameError, IndexError), False
-    large_size, peek, part = staticmethod(large_size), staticmethod(peek), staticmethod(part)
-    variables: Callable[[], Any]
-    _size = sys.maxsize  # of the array with which the latest gate has passed
-    _least = 0  # the size that is worth another try, which doubles with each that fails
+    # The twin has the user's globals, so it reaches all else that it needs through its frame.
+    FOREVER = itertools.repeat(None)  # what a `while` loop runs over
+    KEYS = np.s_
+    PROBE_ERRORS = (NameError, IndexError)  # of a gate that reads an unbound name, or a key out of range
+    IS_FORCED = False
+    large_size = staticmethod(large_size)
+    peek = staticmethod(peek)
+    subarray = staticmethod(subarray)
+
+    variables: types.FunctionType  # set by the twin: a lambda whose closure has a cell for each variable
+    _gate_size = sys.maxsize  # of the array with which the latest gate has passed
+    _backoff_size = 0  # An array must be larger to be worth another try. It doubles with each that fails.
 
     def __init__(
-        self, call: JitCall, function: types.FunctionType, program: PreparedFunction, caller: TwinFrame | None
+        self,
+        call: JitCall,
+        function: types.FunctionType,
+        prepared: PreparedFunction,
+        caller: TwinFrame | None,
     ) -> None:
         self.call = call
         self.function = function
-        self.program = program
+        self.prepared = prepared
         self.caller = caller
-        self.at = self.quiet = 0
-        self.earlier = call.regions
-        self.temporaries: dict[str, Any] = {}
+        self.next_step = 0  # The twin skips the steps before this one, since a region has done them.
+        self.retry_step = 0  # No region is tried before this step.
+        self.regions_at_start = call.regions_run
+        self.temporaries: dict[str, object] = {}
 
-    def passes(self, elements: int, spreads: bool, *values: Any) -> bool:
-        """Return whether the gate of a statement passes."""
-        size = sys.maxsize if self.IS_FORCED else large_size(elements, spreads, *values)
-        if size <= self._least:
+    def gate_passes(self, threshold: int, may_broadcast: bool, *values: object) -> bool:
+        """Return whether the gate of a statement passes, given the values at its paths."""
+        size = sys.maxsize if self.IS_FORCED else large_size(threshold, may_broadcast, *values)
+        if size <= self._backoff_size:
             return False
-        self._size = size
+        self._gate_size = size
         return True
 
-    def leaves(self, number: int) -> bool:
-        """Run any region that starts at a step, and return whether the step is left to Python."""
-        if self._size > self._least:
-            met = self.call.variants.setdefault((self.program, number), set())
-            if len(met) < _MOST_VARIANTS or self.IS_FORCED:
-                variant, found = self.program.variant(self, number)
-                met.add(variant.serial)
-                self.quiet = variant.retry
-                has_failed = self.enter(variant, found)
-                self._least = min(2 * self._least or FEWEST, WORK) if has_failed else 0
-        return self.at <= number
+    def leaves_to_python(self, step_number: int) -> bool:
+        """Run any region that starts at a step, and return whether Python must still run the step."""
+        if self._gate_size > self._backoff_size:
+            serials = self.call.variants_met.setdefault((self.prepared, step_number), set())
+            if len(serials) < _MAX_VARIANTS_PER_CALL or self.IS_FORCED:
+                variant, inputs = self.prepared.variant_for(self, step_number)
+                serials.add(variant.serial)
+                self.retry_step = variant.retry_step
+                failure = self.run_region(variant, inputs)
+                self._backoff_size = (
+                    min(2 * self._backoff_size or MIN_THRESHOLD, ENTRY_WORK) if failure else 0
+                )
+        return self.next_step <= step_number
 
-    def enter(self, variant: Variant, found: list[Any] | None) -> str:
-        """Run a variant's region. If that does not run, return why."""
-        if variant.region is None or found is None:
-            return "a kernel would not be quicker"
-        reason = variant.region.run(self, found)
+    def run_region(self, variant: Variant, inputs: RegionInputs | None) -> str:
+        """Run a variant's region and return "", or else return why it did not run."""
+        if variant.region is None or inputs is None:
+            return NOT_QUICKER
+        reason = variant.region.run(self, inputs)
         if not reason:
-            self.at = variant.end
-            self.call.regions += 1
+            self.next_step = variant.next_step
+            self.call.regions_run += 1
             self.call.idle_helpers = 0
         return reason
 
-    def runs(self, iterable: Iterable[Any]) -> Iterator[list[Any]]:
-        """Yield a loop's items in runs, each with whether it is for the warm body.
+    def batches(self, iterable: Iterable[object]) -> Iterator[LoopBatch]:
+        """Yield a loop's items in batches, each for its gated body or for its body as written.
 
-        After a round in which no kernel ran, ever longer runs are cold, so a scalar loop pays almost nothing.
-        """
-        call, items, pause = self.call, itertools.chain(iterable), _FIRST_PAUSE
-        for item in items:
-            earlier = call.regions
-            self.at = self.quiet = self._least = 0
-            yield [(item,), True]
-            if call.regions > earlier or call.is_forced:
-                pause = _FIRST_PAUSE
-            else:
-                yield [itertools.islice(items, pause), False]
-                pause *= _GROWTH
-
-    @staticmethod
-    def cold_run(iterable: Iterable[Any]) -> list[list[Any]]:
-        """Return all of a loop's items as one run for the cold body."""
-        return [[iterable, False]]
-
-    def follow(self, callee: Any, is_warm: bool) -> Any:
-        """Return what to call in place of a callee: its twin, if it has one."""
-        kind = type(callee)
-        if kind is types.FunctionType:
-            if not self._is_worth_following(callee, is_warm) or self._is_idle_in(callee):
-                return callee
-            return self.call.twin(callee, program_of(callee, self.program.package, self.call.is_forced), self)
-        if kind is types.BuiltinFunctionType:
-            return callee
-        return through(callee, lambda each: self.follow(each, is_warm))
-
-    def _is_worth_following(self, function: types.FunctionType, is_warm: bool) -> bool:
-        """Return whether to run a function's twin, in which a region may start.
-
-        Most helpers of a library only check their input. So the larger the array, the more are tried.
+        After a gated iteration in which no kernel ran, the next 8 run as written. After another such, the
+        next 64 do, and so on. So a scalar loop pays almost nothing.
         """
         call = self.call
-        if not call.is_borrowed:
-            return is_followed(function, self.program.package)
-        if is_users(function) or function is vars(self.function).get("__wrapped__"):
+        items = itertools.chain(iterable)  # which calls the user's `__iter__` only once
+        ungated_count = _FIRST_UNGATED_BATCH
+        for item in items:
+            regions_before = call.regions_run
+            self.next_step = self.retry_step = self._backoff_size = 0
+            yield [(item,), True]
+            if call.regions_run > regions_before or call.is_forced:
+                ungated_count = _FIRST_UNGATED_BATCH
+            else:
+                yield [itertools.islice(items, ungated_count), False]
+                ungated_count *= _BATCH_GROWTH
+
+    @staticmethod
+    def one_batch(iterable: Iterable[object]) -> list[LoopBatch]:
+        """Return all of a loop's items as one batch for its body as written."""
+        return [[iterable, False]]
+
+    def follow(self, callee: UserObject, is_stepwise: bool) -> UserObject:
+        """Return what to call in place of a callee: its twin if that is worth running, or else itself."""
+        kind = type(callee)
+        if kind is types.FunctionType:
+            if not self._is_worth_following(callee, is_stepwise) or self._is_idle_recursion(callee):
+                return callee
+            prepared = prepare(callee, self.prepared.package, self.call.is_forced)
+            return self.call.bind_twin(callee, prepared, self)
+        if kind is types.BuiltinFunctionType:
+            return callee
+        return with_inner_function(callee, lambda function: self.follow(function, is_stepwise))
+
+    def _is_worth_following(self, function: types.FunctionType, is_stepwise: bool) -> bool:
+        """Return whether to run a function's twin, in which a region may start.
+
+        Most helpers of a third party's function only check their input. So the larger the array, the more of
+        them are tried.
+        """
+        call = self.call
+        if not call.is_third_party:
+            return is_helper(function, self.prepared.package)
+        if is_user_function(function) or function is vars(self.function).get("__wrapped__"):
             return True
-        if not is_warm or not is_followed(function, self.program.package):
+        if not is_stepwise or not is_helper(function, self.prepared.package):
             return False
         call.idle_helpers += 1
-        return call.is_forced or self._size >= (call.idle_helpers - 1) * _ELEMENTS_PER_HELPER
+        return call.is_forced or self._gate_size >= (call.idle_helpers - 1) * _ELEMENTS_PER_HELPER
 
-    def _is_idle_in(self, function: types.FunctionType) -> bool:
-        """Return whether a call would be recursive, and no kernel has run since the last of that function."""
+    def _is_idle_recursion(self, function: types.FunctionType) -> bool:
+        """Return whether a function is already running, and no region has run since it was called."""
         frame: TwinFrame | None = self
         is_wrapper = "__wrapped__" in vars(function)  # whose code serves all that one decorator has wrapped
-        while frame and frame.earlier == self.call.regions:
-            if frame.function is function or (frame.program.code is function.__code__ and not is_wrapper):
+        while frame and frame.regions_at_start == self.call.regions_run:
+            if frame.function is function or (frame.prepared.code is function.__code__ and not is_wrapper):
                 return True
             frame = frame.caller
         return False
 
 
 class ForcedFrame(TwinFrame):
-    """A frame whose gates all pass."""
+    """A forced frame passes all its gates."""
 
     IS_FORCED = True
 
     @staticmethod
-    def large_size(elements: int, spreads: bool, *values: Any) -> int:
+    def large_size(threshold: int, may_broadcast: bool, *values: object) -> int:
         return sys.maxsize
 
 
-def through(callee: Any, replace: Callable[[Any], Any]) -> Any:
+def with_inner_function(callee: UserObject, replace: Callable[[UserObject], UserObject]) -> UserObject:
     """Return a method, a partial or a callable object, with the function inside it replaced."""
     kind = type(callee)
     if kind is types.MethodType:

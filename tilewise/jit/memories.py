@@ -1,8 +1,11 @@
-"""Calls with a `Memory`. That has no operators, so the function is given its values as a NumPy array."""
+"""Runs a jitted call that has a `Memory` among its arguments.
+
+A `Memory` has no operators, so the function is given a copy of its values as a NumPy array.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,31 +13,38 @@ import numpy as np
 from ..functions.elementwise import reorder
 from ..memory.desc import MemoryDesc
 from ..memory.storage import Memory
-from .regions.trees import leaves, mapped
+from .python.attributes import UserObject
+from .regions.trees import leaves, map_leaves
 
 
-def call_on_host(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Call a function on copies, store those that it has written, and return its arrays as `Memory`."""
-    given = (*args, *kwargs.values())
-    memories = {id(value): value for value in given if type(value) is Memory}
-    arrays = {
+def call_on_host(
+    function: Callable[..., Any], args: Sequence[object], kwargs: Mapping[str, object]
+) -> UserObject:
+    """Call a function on host copies, store back those that it has changed, and return arrays as `Memory`.
+
+    New arrays go to the engine of the first `Memory`.
+    """
+    # These three are keyed by the id of the `Memory`, so that one that is passed twice is one array.
+    memories = {id(value): value for value in (*args, *kwargs.values()) if type(value) is Memory}
+    copies = {
         key: reorder(memory, out=np.empty(memory.shape, memory.desc.dtype.numpy))
         for key, memory in memories.items()
     }
-    originals = {key: array.tobytes() for key, array in arrays.items()}
+    original_bytes = {key: array.tobytes() for key, array in copies.items()}
     try:
         result = function(
-            *(arrays.get(id(value), value) for value in args),
-            **{name: arrays.get(id(value), value) for name, value in kwargs.items()},
+            *(copies.get(id(value), value) for value in args),
+            **{name: copies.get(id(value), value) for name, value in kwargs.items()},
         )
     finally:
-        for key, array in arrays.items():
-            if array.tobytes() != originals[key]:
+        for key, array in copies.items():
+            if array.tobytes() != original_bytes[key]:
                 reorder(array, out=memories[key])
+
     engine = next(iter(memories.values())).engine
-    stored = {id(array): memories[key] for key, array in arrays.items()}
+    memory_of_array = {id(array): memories[key] for key, array in copies.items()}
     for leaf in leaves(result):
-        if isinstance(leaf, np.ndarray | np.generic) and id(leaf) not in stored:
+        if isinstance(leaf, np.ndarray | np.generic) and id(leaf) not in memory_of_array:
             memory = engine.create_memory(MemoryDesc(leaf.shape, leaf.dtype))
-            stored[id(leaf)] = reorder(np.asarray(leaf), out=memory)
-    return mapped(lambda leaf: stored.get(id(leaf), leaf), result)
+            memory_of_array[id(leaf)] = reorder(np.asarray(leaf), out=memory)
+    return map_leaves(lambda leaf: memory_of_array.get(id(leaf), leaf), result)

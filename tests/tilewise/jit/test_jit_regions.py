@@ -11,14 +11,14 @@ from same import assert_alike, assert_as_numpy
 from support import peak_bytes, sample
 
 import tilewise as tw
-from tilewise.jit import programs
+from tilewise.jit import prepared
 
 
 @pytest.fixture
 def builds(monkeypatch):
     """Grows by one each time that a region is built."""
-    noted, build = [], programs.build
-    monkeypatch.setattr(programs, "build", lambda *args: noted.append(0) or build(*args))
+    noted, build = [], prepared.build_variant
+    monkeypatch.setattr(prepared, "build_variant", lambda *args: noted.append(0) or build(*args))
     return noted
 
 

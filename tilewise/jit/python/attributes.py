@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import collections
 import types
-from typing import Any
+from typing import Any, TypeAlias
 
-MISSING: Any = object()
-_FIELD = type(collections.namedtuple("_Pair", "first second").first)  # type: ignore[attr-defined]
-_STORAGE = (types.MemberDescriptorType, _FIELD)  # slots, and the fields of a named tuple
-_PLAIN_LOOKUPS: set[Any] = {
+UserObject: TypeAlias = Any  # any object of the user's program
+MISSING = object()  # stands for an attribute that is absent, or that only the user's code could give
+
+_TUPLE_FIELD = type(collections.namedtuple("_Pair", "first second").first)  # type: ignore[attr-defined]
+_FIELD_DESCRIPTORS = (types.MemberDescriptorType, _TUPLE_FIELD)  # of `__slots__`, and of a named tuple
+_STANDARD_LOOKUPS: set[object] = {
     kind.__getattribute__ for kind in (object, tuple, list, dict, types.ModuleType, types.SimpleNamespace)
 }
 
 
-def class_attribute(kind: type, name: str) -> Any:
+def class_attribute(kind: type, name: str) -> UserObject:
     """Return what a class or one of its bases holds under a name, or MISSING."""
     for base in kind.__mro__:
         if name in base.__dict__:
@@ -22,48 +24,50 @@ def class_attribute(kind: type, name: str) -> Any:
     return MISSING
 
 
-def _bound(found: Any, instance: Any, kind: type, default: Any) -> Any:
-    if type(found) in (types.FunctionType, staticmethod, types.MethodDescriptorType):
-        return found.__get__(instance, kind)
-    if type(found) is classmethod and type(found.__func__) is types.FunctionType:
-        return found.__get__(instance, kind)
-    return default if found is MISSING or hasattr(type(found), "__get__") else found
+def _bind(member: UserObject, instance: object, kind: type, default: object) -> UserObject:
+    """Return a class's member as an instance sees it, or `default` if it is absent or a custom descriptor."""
+    if type(member) in (types.FunctionType, staticmethod, types.MethodDescriptorType):
+        return member.__get__(instance, kind)
+    if type(member) is classmethod and type(member.__func__) is types.FunctionType:
+        return member.__get__(instance, kind)
+    return default if member is MISSING or hasattr(type(member), "__get__") else member
 
 
-def own_attributes(owner: Any) -> dict[str, Any]:
-    """Return the `__dict__` of an instance of a plain class, and an empty one for anything else."""
+def instance_attributes(owner: object) -> dict[str, UserObject]:
+    """Return an object's `__dict__`, or an empty dict if it has none or its class overrides the lookup."""
     kind: Any = type(owner)
     return owner.__dict__ if kind.__dictoffset__ and kind.__getattribute__ is object.__getattribute__ else {}
 
 
-def is_own_attribute(owner: Any, name: str) -> bool:
+def is_instance_attribute(owner: object, name: str) -> bool:
     """Return whether assigning an attribute only replaces an item that the instance's `__dict__` has."""
     kind: Any = type(owner)
-    is_plain = kind.__setattr__ is object.__setattr__ and not hasattr(
-        type(class_attribute(kind, name)), "__set__"
-    )
-    return is_plain and name in own_attributes(owner)
+    if kind.__setattr__ is not object.__setattr__ or hasattr(type(class_attribute(kind, name)), "__set__"):
+        return False
+    return name in instance_attributes(owner)
 
 
-def stored_attribute(owner: Any, name: str, default: Any = MISSING) -> Any:
+def stored_attribute(owner: UserObject, name: str, default: object = MISSING) -> UserObject:
     """Return an attribute, or `default` if it is absent or if a property or another hook computes it."""
     kind = type(owner)
     if kind is types.ModuleType:
         return owner.__dict__.get(name, default)
-    if issubclass(kind, type):
-        is_plain = kind.__getattribute__ is type.__getattribute__ and class_attribute(kind, name) is MISSING
-        return _bound(class_attribute(owner, name), None, owner, default) if is_plain else default
-    if kind.__getattribute__ not in _PLAIN_LOOKUPS:
+    if issubclass(kind, type):  # The owner is a class, whose metaclass could intervene.
+        if kind.__getattribute__ is not type.__getattribute__ or class_attribute(kind, name) is not MISSING:
+            return default
+        return _bind(class_attribute(owner, name), None, owner, default)
+    if kind.__getattribute__ not in _STANDARD_LOOKUPS:
         return default
-    inherited = class_attribute(kind, name)
-    if inherited is not MISSING:
-        if type(inherited) in _STORAGE:
+    # Python tries a data descriptor of the class, then the instance's dict, and then the rest of the class.
+    member = class_attribute(kind, name)
+    if member is not MISSING:
+        if type(member) in _FIELD_DESCRIPTORS:
             try:
-                return inherited.__get__(owner, kind)
+                return member.__get__(owner, kind)
             except AttributeError:
                 return default
-        if hasattr(type(inherited), "__set__"):
+        if hasattr(type(member), "__set__"):
             return default
-    if kind.__dictoffset__ and name in (own := owner.__dict__):
-        return own[name]
-    return _bound(inherited, owner, kind, default)
+    if kind.__dictoffset__ and name in owner.__dict__:
+        return owner.__dict__[name]
+    return _bind(member, owner, kind, default)

@@ -1,4 +1,4 @@
-"""Finds the names that are live at each step. A region stores only those."""
+"""Finds the names that are live at each step, by a backward pass. A region stores only those."""
 
 from __future__ import annotations
 
@@ -7,97 +7,109 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .source import SCOPES, FunctionNode, own_nodes
-from .steps import Block, Statement, bodies
+from .source import SCOPES, FunctionNode, nodes_in_scope
+from .steps import Block, NameSet, Statement, body_fields
 
-NameSet = frozenset[str]
+_DEFERRED_READERS = (*SCOPES, ast.GeneratorExp, ast.Nonlocal)  # may read a variable at any later time
 
 
-class _Exits(NamedTuple):
-    """What is live where control may go, other than to the next statement."""
+class _LiveAtJumps(NamedTuple):
+    """These names are live where control may go, other than to the next statement."""
 
-    anywhere: NameSet  # for a closure, a handler or a `finally`
+    everywhere: NameSet  # because a closure, a handler or a `finally` may read them
     at_break: NameSet = frozenset()
     at_continue: NameSet = frozenset()
 
 
-def _reads(node: ast.AST) -> Iterator[str]:
-    """Yield the names that a node may read. Those in a string count, as numexpr and pandas look them up."""
-    for each in ast.walk(node):
-        if isinstance(each, ast.Name) and not isinstance(each.ctx, ast.Store):
-            yield each.id
-        elif isinstance(each, ast.AugAssign) and isinstance(each.target, ast.Name):
-            yield each.target.id
-        elif isinstance(each, ast.Call) and not isinstance(node, ast.Raise):
-            for argument in each.args:
-                yield from _words(argument)
-        elif isinstance(each, ast.Nonlocal):
-            yield from each.names
+def _names_read(tree: ast.AST) -> Iterator[str]:
+    """Yield the names that some code may read.
+
+    The words in a call's string arguments count, since numexpr and pandas look those up in the frame.
+    """
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Store):
+            yield node.id
+        elif isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
+            yield node.target.id
+        elif isinstance(node, ast.Call) and not isinstance(tree, ast.Raise):
+            for argument in node.args:
+                yield from _words_in_strings(argument)
+        elif isinstance(node, ast.Nonlocal):
+            yield from node.names
 
 
-def _words(node: ast.expr) -> Iterator[str]:
-    for each in ast.walk(node):
-        if isinstance(each, ast.Constant) and isinstance(each.value, str):
-            yield from re.findall(r"\w+", each.value)
+def _words_in_strings(tree: ast.expr) -> Iterator[str]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Constant) and isinstance(node.value, str):
+            yield from re.findall(r"\w+", node.value)
 
 
-def _assigned(target: ast.expr) -> NameSet:
+def _names_assigned(target: ast.expr) -> NameSet:
     if isinstance(target, ast.Tuple | ast.List):
-        return frozenset().union(*map(_assigned, target.elts))
+        return frozenset().union(*map(_names_assigned, target.elts))
     return frozenset([target.id] if isinstance(target, ast.Name) else [])
 
 
-def _header_reads(node: ast.stmt) -> NameSet:
-    inside = {id(each) for owner, field in bodies(node) for each in getattr(owner, field)}
-    parts = (each for each in ast.iter_child_nodes(node) if id(each) not in inside)
-    return frozenset(name for part in parts for name in _reads(part))
+def _names_read_by_header(compound: ast.stmt) -> NameSet:
+    """Return the names that a compound statement reads, other than in its child statements."""
+    nested = {id(statement) for owner, field in body_fields(compound) for statement in getattr(owner, field)}
+    names: set[str] = set()
+    for child in ast.iter_child_nodes(compound):
+        if id(child) not in nested:
+            names.update(_names_read(child))
+    return frozenset(names)
 
 
-def _before_simple(node: ast.stmt, after: NameSet, exits: _Exits) -> NameSet:
+def _live_before_simple(node: ast.stmt, live_after: NameSet, jumps: _LiveAtJumps) -> NameSet:
     if isinstance(node, ast.Break):
-        return exits.at_break
+        return jumps.at_break
     if isinstance(node, ast.Continue):
-        return exits.at_continue
+        return jumps.at_continue
     if isinstance(node, ast.Return | ast.Raise):
-        after = frozenset()
+        live_after = frozenset()
     elif isinstance(node, ast.Assign):
-        after = after.difference(*map(_assigned, node.targets))
-    return after.union(_reads(node))
+        live_after = live_after.difference(*map(_names_assigned, node.targets))
+    return live_after.union(_names_read(node))
 
 
-def _before_compound(statement: Statement, after: NameSet, exits: _Exits) -> NameSet:
+def _live_before_compound(statement: Statement, live_after: NameSet, jumps: _LiveAtJumps) -> NameSet:
+    """Mark the blocks of a compound statement, and return the names that are live before its last step."""
     node, blocks = statement.steps[-1].node, statement.blocks
-    header = _header_reads(node)
+    header = _names_read_by_header(node)
     if isinstance(node, ast.For | ast.AsyncFor):
-        body, otherwise = blocks
-        top = _before(otherwise, after, exits) | header
-        for _ in range(2):  # what one round reads is live at the end of the round before
-            top |= _before(body, top, _Exits(exits.anywhere, after, top)) - _assigned(node.target)
-        return top
+        body, else_clause = blocks
+        live_at_top = _mark_block(else_clause, live_after, jumps) | header
+        for _ in range(2):  # What one iteration reads is live at the end of the one before.
+            body_jumps = _LiveAtJumps(jumps.everywhere, at_break=live_after, at_continue=live_at_top)
+            live_at_top |= _mark_block(body, live_at_top, body_jumps) - _names_assigned(node.target)
+        return live_at_top
     if isinstance(node, ast.If):
-        return header.union(*(_before(block, after, exits) for block in blocks))
+        return header.union(*(_mark_block(block, live_after, jumps) for block in blocks))
     # From any point of a `try` or a `with`, control may go to another clause or to what follows.
-    clauses = (each.node for block in blocks[1:] for each in block.statements)
-    anywhere = after.union(header, *exits, *map(_reads, clauses))
-    return anywhere.union(*(_before(block, anywhere, exits._replace(anywhere=anywhere)) for block in blocks))
+    in_later_clauses = (nested.node for block in blocks[1:] for nested in block.statements)
+    everywhere = live_after.union(header, *jumps, *map(_names_read, in_later_clauses))
+    clause_jumps = jumps._replace(everywhere=everywhere)
+    return everywhere.union(*(_mark_block(block, everywhere, clause_jumps) for block in blocks))
 
 
-def _before(block: Block, after: NameSet, exits: _Exits) -> NameSet:
-    """Fill in the live names of a block's steps, and return those at its start."""
-    live = block.live_at_end = after | exits.anywhere
-    block.live_at_return = exits.anywhere
+def _mark_block(block: Block, live_after: NameSet, jumps: _LiveAtJumps) -> NameSet:
+    """Fill in the live names of a block and its steps, and return those at its start."""
+    live = block.live_at_end = live_after | jumps.everywhere
+    block.live_at_return = jumps.everywhere
     for statement in reversed(block.statements):
         for step in reversed(statement.steps):
             if statement.blocks and step is statement.steps[-1]:
-                live = _before_compound(statement, live, exits)
+                live = _live_before_compound(statement, live, jumps)
             else:
-                live = _before_simple(step.node, live, exits)
-            live = step.live = live | exits.anywhere
+                live = _live_before_simple(step.node, live, jumps)
+            live = step.live = live | jumps.everywhere
     return live
 
 
 def mark_live_names(function: FunctionNode, body: Block) -> None:
     """Fill in the live names of every step and block of a function."""
-    deferred = (*SCOPES, ast.GeneratorExp, ast.Nonlocal)  # what may read a variable at any later time
-    captured = (name for node in own_nodes(function) if isinstance(node, deferred) for name in _reads(node))
-    _before(body, frozenset(), _Exits(frozenset(captured)))
+    captured: set[str] = set()
+    for node in nodes_in_scope(function):
+        if isinstance(node, _DEFERRED_READERS):
+            captured.update(_names_read(node))
+    _mark_block(body, frozenset(), _LiveAtJumps(everywhere=frozenset(captured)))

@@ -12,132 +12,163 @@ import linecache
 import types
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
+AstNode = TypeVar("AstNode", bound=ast.AST)
 
 
 class NoSource(Exception):
     """The source of a function cannot be found, or is not what the function was compiled from."""
 
 
-def own_nodes(node: ast.AST) -> Iterator[ast.AST]:
-    """Yield the nodes under one, but not those inside a nested function or class."""
+def nodes_in_scope(node: ast.AST) -> Iterator[ast.AST]:
+    """Yield the descendants of a node, but not those inside a nested function or class."""
     for child in ast.iter_child_nodes(node):
         yield child
         if not isinstance(child, SCOPES):
-            yield from own_nodes(child)
+            yield from nodes_in_scope(child)
+
+
+def with_fields(node: AstNode, **fields: object) -> AstNode:
+    """Return a shallow copy of a node with some fields replaced."""
+    duplicate = copy.copy(node)
+    for name, value in fields.items():
+        setattr(duplicate, name, value)
+    return duplicate
 
 
 def body_of(function: FunctionNode) -> list[ast.stmt]:
     """Return the statements of a function, without its docstring."""
     if isinstance(function, ast.Lambda):
         return [ast.copy_location(ast.Return(function.body), function.body)]
-    return function.body[ast.get_docstring(function) is not None :]
+    first = 0 if ast.get_docstring(function) is None else 1
+    return function.body[first:]
 
 
-class _File:
-    """A parsed file, with its functions by their first line."""
+class _ParsedFile:
+    """A parsed file knows the functions that start on each line, and the names that it imports."""
 
     def __init__(self, text: str) -> None:
-        with warnings.catch_warnings(action="ignore"):  # Python gave them when it compiled the file
+        with warnings.catch_warnings(action="ignore"):  # Python gave them when it compiled the file.
             tree = ast.parse(text)
-        self.functions: dict[int, list[FunctionNode]] = {}
+        self.functions_by_line: dict[int, list[FunctionNode]] = {}
         for node in ast.walk(tree):
             if isinstance(node, FunctionNode):
-                first = [*getattr(node, "decorator_list", ()), node][0]
-                self.functions.setdefault(first.lineno, []).append(node)
-        aliases = (node for node in own_nodes(tree) if isinstance(node, ast.alias))
+                decorators = getattr(node, "decorator_list", ())
+                line = decorators[0].lineno if decorators else node.lineno
+                self.functions_by_line.setdefault(line, []).append(node)
+        aliases = (node for node in nodes_in_scope(tree) if isinstance(node, ast.alias))
         self.imported = [alias.asname or alias.name.partition(".")[0] for alias in aliases]
 
 
-_parsed = functools.lru_cache(maxsize=16)(_File)
+_parse_file = functools.lru_cache(maxsize=16)(_ParsedFile)
 
 
 def definition_of(function: types.FunctionType) -> FunctionNode:
-    """Return the tree that compiles to just the function's code. Its file may have been edited since."""
+    """Return the tree that compiles to exactly the function's code, or raise `NoSource`.
+
+    The tree is compiled and compared, since the file may have been edited after the function was defined.
+    """
     code = function.__code__
     linecache.lazycache(code.co_filename, function.__globals__)
-    found = _definition(code, code.co_filename)
-    if isinstance(found, str):
-        raise NoSource(found)
-    return found
+    definition = _definition_or_reason(code, code.co_filename)
+    if isinstance(definition, str):
+        raise NoSource(definition)
+    return definition
 
 
 @functools.lru_cache(maxsize=1024)
-def _definition(code: types.CodeType, filename: str) -> FunctionNode | str:
+def _definition_or_reason(code: types.CodeType, filename: str) -> FunctionNode | str:
+    """Return the definition of some code, or why it has none. Equal code may come from two files."""
     for _ in range(2):
         lines = linecache.getlines(filename)
         with contextlib.suppress(SyntaxError):
-            file = _parsed("".join(lines))
-            for node in file.functions.get(code.co_firstlineno, ()):
-                # A call through an imported name compiles differently, and a notebook compiles imports apart.
-                if any(
-                    _matches(compile_like(code, node, imported=each), code) for each in (file.imported, ())
-                ):
-                    return node
-        linecache.checkcache(filename)  # the module may have been edited and loaded again
+            definition = _find_definition(code, _parse_file("".join(lines)))
+            if definition is not None:
+                return definition
+        linecache.checkcache(filename)  # The module may have been edited and loaded again.
     return "its source has changed since it was defined" if lines else "its source cannot be found"
 
 
-def _matches(compiled: types.CodeType, code: types.CodeType) -> bool:
-    if "@pytest_ar" in code.co_names:  # pytest has expanded its asserts
-        return compiled.co_name == code.co_name and set(compiled.co_names) <= set(code.co_names)
-    flags = compiled.co_flags & ~inspect.CO_NESTED | code.co_flags & inspect.CO_NESTED
-    return compiled.replace(co_flags=flags) == code
+def _find_definition(code: types.CodeType, file: _ParsedFile) -> FunctionNode | None:
+    for candidate in file.functions_by_line.get(code.co_firstlineno, ()):
+        # A call through an imported name compiles differently, and a notebook compiles imports apart.
+        for imported in (file.imported, ()):
+            if _is_same_code(compile_like(code, candidate, imported=imported), code):
+                return candidate
+    return None
 
 
-def _template(text: str, **fields: Any) -> Any:
+def _is_same_code(compiled: types.CodeType, original: types.CodeType) -> bool:
+    if "@pytest_ar" in original.co_names:  # pytest has expanded its asserts.
+        return compiled.co_name == original.co_name and set(compiled.co_names) <= set(original.co_names)
+    # `compile_like` always nests the function, so that flag is taken from the original.
+    flags = (compiled.co_flags & ~inspect.CO_NESTED) | (original.co_flags & inspect.CO_NESTED)
+    return compiled.replace(co_flags=flags) == original
+
+
+def _parse_statement(text: str, **fields: object) -> Any:
     """Return a parsed statement with some fields replaced, so that the rest are as this Python wants them."""
     (node,) = ast.parse(text).body
-    for name, value in fields.items():
-        setattr(node, name, value)
-    return node
+    return with_fields(node, **fields)
 
 
 def with_body(function: FunctionNode, name: str, body: list[ast.stmt]) -> FunctionNode:
-    """Return a function that takes the same parameters."""
+    """Return a function that takes the same parameters, but has another name and body."""
     text = "async def f(): pass" if isinstance(function, ast.AsyncFunctionDef) else "def f(): pass"
-    return ast.copy_location(_template(text, name=name, args=function.args, body=body), function)
+    return ast.copy_location(_parse_statement(text, name=name, args=function.args, body=body), function)
 
 
-def _bare(function: FunctionNode) -> ast.stmt:
-    """Return a definition without the expressions that are evaluated outside it, and may hold other code."""
-    bare: Any = copy.copy(function)
-    bare.args = copy.deepcopy(function.args)
-    bare.args.defaults, bare.args.kw_defaults = [], [None] * len(bare.args.kwonlyargs)
-    for parameter in ast.walk(bare.args):
+def _without_outer_expressions(function: FunctionNode) -> ast.stmt:
+    """Return a definition with no defaults, annotations or decorators, which could hold other code."""
+    parameters = copy.deepcopy(function.args)
+    parameters.defaults = []
+    parameters.kw_defaults = [None] * len(parameters.kwonlyargs)
+    for parameter in ast.walk(parameters):
         if isinstance(parameter, ast.arg):
             parameter.annotation = None
-    if isinstance(bare, ast.Lambda):
-        return ast.copy_location(ast.Expr(bare), bare)
-    bare.decorator_list = [ast.copy_location(ast.Constant(None), each) for each in bare.decorator_list]
-    bare.returns, bare.type_params = None, []
-    return bare
+    if isinstance(function, ast.Lambda):
+        return ast.copy_location(ast.Expr(with_fields(function, args=parameters)), function)
+    # Each decorator leaves a placeholder, since the code's first line is that of its first decorator.
+    placeholders = [ast.copy_location(ast.Constant(None), node) for node in function.decorator_list]
+    return with_fields(function, args=parameters, decorator_list=placeholders, returns=None, type_params=[])
 
 
 def compile_like(
-    code: types.CodeType, function: FunctionNode, free: Sequence[str] = (), imported: Sequence[str] = ()
+    code: types.CodeType,
+    function: FunctionNode,
+    extra_free_variables: Sequence[str] = (),
+    imported: Sequence[str] = (),
 ) -> types.CodeType:
-    """Compile a function inside scopes like those around `code`, which give it that one's free variables.
+    """Compile a function inside scopes like those around `code`, and return the function's code.
 
-    The scopes also give it the same qualified name, and the same class to mangle private names with.
+    The scopes give it the free variables and the qualified name of `code`, and the same class to mangle
+    private names with. For `make.<locals>.Model.run`, with the free variable `rate`, this compiles:
+
+        def scaffold(rate):
+            global make  # which keeps `scaffold` out of the qualified name
+            def make():
+                class Model:
+                    def run(self): ...
     """
-    *outer, _ = names = code.co_qualname.replace(".<locals>", "()").split(".")
-    statement = _bare(function)
-    for name in reversed(outer):
+    path = code.co_qualname.replace(".<locals>", "()").split(".")  # ["make()", "Model", "run"]
+    statement = _without_outer_expressions(function)
+    for name in reversed(path[:-1]):
         text = "def f(): pass" if name.endswith("()") else "class C: pass"
-        statement = _template(text, name=name.removesuffix("()"), body=[statement])
-    top = names[0].removesuffix("()")
-    declared = [] if top in code.co_freevars else [ast.Global([top])]
-    scaffold = _template("def scaffold(): pass", body=[*declared, statement])
-    scaffold.args.args = [ast.arg(name) for name in (*code.co_freevars, *free)]
+        statement = _parse_statement(text, name=name.removesuffix("()"), body=[statement])
+    outermost = path[0].removesuffix("()")
+    declarations = [] if outermost in code.co_freevars else [ast.Global([outermost])]
+    scaffold = _parse_statement("def scaffold(): pass", body=[*declarations, statement])
+    scaffold.args.args = [ast.arg(name) for name in (*code.co_freevars, *extra_free_variables)]
     imports = [ast.Import([ast.alias(name)]) for name in imported]
     module = ast.fix_missing_locations(ast.Module([*imports, scaffold], []))
+
     flags = code.co_flags & __future__.annotations.compiler_flag
     with warnings.catch_warnings(action="ignore"):
-        found = compile(module, code.co_filename, "exec", flags, dont_inherit=True)
-    for _ in range(len(names) + 1):
-        *_, found = (each for each in found.co_consts if isinstance(each, types.CodeType))
-    return found
+        compiled = compile(module, code.co_filename, "exec", flags, dont_inherit=True)
+    for _ in range(1 + len(path)):  # Descend through the scaffold and each scope.
+        nested = [constant for constant in compiled.co_consts if isinstance(constant, types.CodeType)]
+        compiled = nested[-1]
+    return compiled

@@ -1,64 +1,88 @@
-"""Writes to arrays. Each gives a storage a new value, which every view of it then reads."""
+"""Holds the rules of writes to arrays. A write gives a storage a new value, which all its views then read."""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
+from ...graphs.symbols import Symbol
 from ...numpy.subscripts import is_mask, parsed
 from ...primitives import ops
 from ...primitives.graph import views
 from . import selections, sharing, sizes
-from .sources import MaskedWrite
+from .operands import MaskedWrite
 from .tracer import Tracer
-from .values import Selection, TracedArray, decline, is_number, takes_all
+from .values import (
+    ARRAY_STAND_INS,
+    NumPyFunction,
+    RegionRule,
+    Selection,
+    Traced,
+    TracedArray,
+    decline,
+    is_number,
+    keeps_every_element,
+)
 
 
-def _check(target: Any) -> None:
+def _check_writable(target: object) -> None:
     if type(target) is not TracedArray or target.is_scalar:
         decline("it writes to something that is not an array")
-    if any(isinstance(step, views.Broadcast | views.SlidingWindows) for step in target.steps):
+    if any(isinstance(node, views.Broadcast | views.SlidingWindows) for node in target.view_chain):
         decline("the array is read-only")
-    if target.storage.partners:
+    if target.storage.possible_aliases:
         decline("it writes to an array that may share memory with another")
 
 
-def _overwrite(target: TracedArray, value: Any) -> None:
-    """Put a value into a view, and then each view into what it is a view of."""
-    tracer, storage = target.tracer, target.storage
-    patch = tracer.symbol(target.assignable(value))
-    if storage.source:
-        tracer.sources.add_write(storage)
-    *bases, view = target.symbols
-    steps = list(zip(target.steps, bases, strict=True))
-    if steps and isinstance(last := steps[-1][0], views.Slice):
-        _, base = steps.pop()
-        found = ops.overlay(base, last.key, patch)
+def _storage_after_write(target: TracedArray, patch: Symbol) -> Symbol:
+    """Return the value that a view's storage has once a patch is written over the whole view.
+
+    The views are undone from the last to the first. So `x[1:].T[0] = v` gives
+    `overlay(x, [1:], overlay(x[1:].T, [0], v).T)`.
+    """
+    *bases, view = target.symbols  # `bases[n]` is the operand of the nth view.
+    chain = list(target.view_chain)
+    last = chain[-1] if chain else None
+    if isinstance(last, views.Slice):
+        chain.pop()
+        value = ops.overlay(bases[-1], last.key, patch)
     else:
-        found = ops.overlay(view, (), patch)
-    for count, (node, base) in reversed(list(enumerate(steps))):
+        value = ops.overlay(view, (), patch)
+    for n, node in reversed(list(enumerate(chain))):
         if isinstance(node, views.Slice):
-            found = ops.overlay(base, node.key, found)
+            value = ops.overlay(bases[n], node.key, value)
         elif isinstance(node, views.Transpose):
-            found = found.transpose(np.argsort(node.order))
+            value = value.transpose(np.argsort(node.order))
         elif isinstance(node, views.Reshape):
-            found = found.reshape(TracedArray(tracer, storage, target.steps[:count]).shape)
+            value = value.reshape(target.after_views(n).shape)
         else:
-            found = ops.reinterpret(found, base.info.dtype)
-    storage.symbol, storage.is_written, storage.blank, storage.recipe = found, True, (), ()
-    storage.is_partly_written = storage.source is not None and not all(map(takes_all, target.steps))
+            value = ops.reinterpret(value, bases[n].info.dtype)
+    return value
 
 
-def _write(target: TracedArray, value: Any) -> None:
+def _overwrite(target: TracedArray, value: Traced) -> None:
+    """Write a value over all of a view, whether or not that pays."""
+    tracer, storage = target.tracer, target.storage
+    patch = tracer.node_operand(target.assignable(value))
+    if storage.source:
+        tracer.operands.add_write(storage)
+    storage.symbol = _storage_after_write(target, patch)
+    storage.is_written = True
+    storage.allocation = storage.producer = None
+    covers_storage = all(map(keeps_every_element, target.view_chain))
+    storage.is_partly_written = storage.source is not None and not covers_storage
+
+
+def _write(target: TracedArray, value: Traced) -> None:
+    """Write a value over all of a view, or decline if NumPy might raise or would be quicker."""
     tracer = target.tracer
-    if type(value) is TracedArray and value.storage is target.storage and value.steps == target.steps:
-        return  # as at the end of `x[1:] += y`
-    is_scalar = type(value) is TracedArray and value.is_scalar
-    if is_scalar and target.dtype.kind in "iu" and not np.can_cast(value.dtype, target.dtype):
-        decline("NumPy checks that a scalar fits an integer element")
+    if type(value) is TracedArray:
+        if value.storage is target.storage and value.view_chain == target.view_chain:
+            return  # as at the end of `x[1:] += y`
+        if value.is_scalar and target.dtype.kind in "iu" and not np.can_cast(value.dtype, target.dtype):
+            decline("NumPy checks that a scalar fits an integer element")
     if not tracer.is_on_gpu:
         if sizes.is_border(target):
             decline("it writes a thin part of an array")
@@ -67,75 +91,80 @@ def _write(target: TracedArray, value: Any) -> None:
     _overwrite(target, value)
 
 
-def _write_selected(target: TracedArray, items: list[Any], value: Any) -> None:
-    tracer = target.tracer
-    view, chosen = selections.through(target, items)
-    values = view.assignable(selections.spread(value, chosen))
-    if not target.storage.source or target.storage.is_written or tracer.is_on_gpu:
-        _overwrite(view, np.where(chosen.where, values, view))
+def _write_through_mask(target: TracedArray, items: Sequence[Traced], value: Traced) -> None:
+    """Do `target[key] = value`, where the items of the parsed key include a mask."""
+    tracer, storage = target.tracer, target.storage
+    view, selection = selections.select(target, items)
+    values = view.assignable(selections.for_every_element(value, selection))
+    if not target.is_real or tracer.is_on_gpu:
+        _overwrite(view, np.where(selection.aligned_mask, values, view))
     elif type(value) is Selection:
-        tracer.sources.add_write(target.storage)
-        tracer.sources.masked_writes.append(MaskedWrite(view, values.symbol, chosen.where.symbol))
-        target.storage.is_closed = True
+        tracer.operands.add_write(storage)
+        tracer.operands.masked_writes.append(MaskedWrite(view, values.symbol, selection.aligned_mask.symbol))
+        storage.has_masked_write = True
     else:
         decline("it fills through a mask")
 
 
-def assign(target: Any, key: Any, value: Any) -> None:
-    """Do `target[key] = value`."""
-    _check(target)
-    if sharing.is_plain(key):
-        count, view = len(key) if type(key) is tuple else 1, sharing.view(target, key)
-        if count == target.ndim and not view.ndim and np.ndim(value):
+def _setitem(target: TracedArray, key: Traced, value: Traced) -> None:
+    _check_writable(target)
+    if sharing.is_basic_key(key):
+        view = sharing.basic_view(target, key)
+        is_element = len(sharing.key_items(key)) == target.ndim and not view.ndim
+        if is_element and np.ndim(value):
             decline("it assigns an array to an element")
-        return _write(view, value)
+        _write(view, value)
+        return
     items = parsed(target, key)
     if not any(map(is_mask, items)):
         decline("it assigns through an array of indices")
-    return _write_selected(target, items, value)
+    _write_through_mask(target, items, value)
 
 
-def into(out: Any, value: Any, casting: Any = "same_kind", where: Any = True) -> Any:
-    """Do what `out=` does."""
-    if type(out) not in (TracedArray, Selection) or not np.can_cast(value.dtype, out.dtype, casting):
+def _write_out(out: Traced, value: Traced, casting: Traced, where: Traced) -> None:
+    """Write a result as `out=` does."""
+    if type(out) not in ARRAY_STAND_INS or not np.can_cast(value.dtype, out.dtype, casting):
         decline("the result cannot be cast to the type of out=")
     if value.ndim > out.ndim:
         decline("the result has more dimensions than out=")
-    if type(out) is Selection:
+    if type(out) is Selection:  # as in the middle of `x[mask] += 1`
         if where is not True or type(value) is not Selection:
             decline("it writes a selection in a way that has no rule")
-        out.values, out.work = selections.spread(value, out).astype(out.dtype), value.work
-        return out
-    _check(out)
+        out.values = selections.for_every_element(value, out).astype(out.dtype)
+        out.time_per_element = value.time_per_element
+        return
+    _check_writable(out)
     if where is not True:
         where = out.as_array(where)
-        if (out.storage.source and not out.tracer.is_on_gpu) or where.dtype != bool or where.ndim > out.ndim:
+        is_in_host_memory = out.storage.source and not out.tracer.is_on_gpu  # See `MaskedWrite`.
+        if is_in_host_memory or where.dtype != bool or where.ndim > out.ndim:
             decline("it writes through where=")
         value = np.where(where, value.astype(out.dtype), out)
     _write(out, value)
-    return out
 
 
-def call_into(tracer: Tracer, out: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Return the result of an elementwise call with `out=`."""
-    (out,) = out if type(out) is tuple else (out,)
-    if not ((getattr(function, "nout", 0) == 1 and function is not np.matmul) or function is np.clip):
+def call_with_out(
+    tracer: Tracer, out: Traced, function: NumPyFunction, args: Sequence[Traced], kwargs: dict[str, Traced]
+) -> Traced:
+    """Make an elementwise call that has `out=`, and return `out`."""
+    if type(out) is tuple:
+        (out,) = out
+    is_ufunc_with_one_output = getattr(function, "nout", 0) == 1 and function is not np.matmul
+    if not (is_ufunc_with_one_output or function is np.clip):
         decline("out= has a rule only for elementwise functions")
     if not tracer.is_large([out]) and type(out) is TracedArray:
         decline("it writes a small array")
     where = kwargs.pop("where", True)
-    found = tracer.call(function, *args, **kwargs)
-    return into(
-        out,
-        found if type(found) is Selection else tracer.array(found),
-        kwargs.get("casting", "same_kind"),
-        where,
-    )
+    result = tracer.call(function, *args, **kwargs)
+    if type(result) is not Selection:
+        result = tracer.as_array(result)
+    _write_out(out, result, kwargs.get("casting", "same_kind"), where)
+    return out
 
 
-def _copy_to(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
-    _check(dst)
-    into(dst, dst.as_array(src, np.result_type(dst, src) if is_number(src) else None), casting, where)
+def _copy_to(dst: TracedArray, src: Traced, casting: str = "same_kind", where: Traced = True) -> None:
+    _check_writable(dst)
+    _write_out(dst, dst.as_array(src, np.result_type(dst, src) if is_number(src) else None), casting, where)
 
 
-WRITES: dict[Any, Any] = {operator.setitem: assign, np.copyto: _copy_to}
+WRITES: dict[NumPyFunction, RegionRule] = {operator.setitem: _setitem, np.copyto: _copy_to}

@@ -1,16 +1,18 @@
-"""Builds the region that starts at a step, from the values that a frame holds there.
+"""Builds the variant for a step, from the values that a frame holds there.
 
-It goes on until a step is declined, and notes each point at which a region could end. Then it goes over the
-steps again, up to the best of those points.
+A *variant* is what to do at one step for all the frames that pass its guards: run a certain region, or none.
+A step gets another variant for each new type, rank or outcome of a branch.
+
+The builder traces the steps twice. The *survey* goes on until a step is declined, and records each point at
+which a region could end. The second tracing stops at the best of those points, and gives the region.
 """
 
 from __future__ import annotations
 
 import ast
 import itertools
-import types
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,175 +20,209 @@ from ...memory.errors import Error
 from ...primitives.graph.node import Input
 from ...primitives.graph.reporting import checks_of
 from ..python.source import NoSource
-from ..python.steps import Block, Step
+from ..python.steps import Block, NameSet, Step, is_temporary
 from ..python.twin import RESULT, RETURNED
 from .dispatch import Dispatcher
+from .epilogue import Epilogue, obstacle_to_ending
 from .gains import is_work
-from .host import Host
-from .region import Region
-from .results import Results, obstacle
+from .prologue import Prologue, PrologueFunction
+from .region import FrameState, Region
 from .scopes import UNBOUND, FrameScope
 from .statements import Interpreter, Return
-from .values import decline
+from .tracer import SourceLine, Tracer
+from .values import Traced, decline
 
-_MOST_NODES = 600  # which compile in about a second
+_MAX_NODES = 600  # which compile in about a second
 _serials = itertools.count()
-Line = tuple[types.CodeType, int]
 
 
 class Variant(NamedTuple):
-    """What happens at a step, for the frames that `replay` accepts."""
+    """A variant says what happens at a step, for the frames that its prologue accepts."""
 
     serial: int  # which tells it from every other
-    replay: Callable[[Any], list[Any] | None]
+    prologue: PrologueFunction
     region: Region | None
-    end: int  # the first step that the region leaves to Python
-    retry: int  # the first step at which another region may start
-    lines: Sequence[Line]  # that the region covers
-    stop: tuple[int, str]  # the line of the step that was declined, and why
+    next_step: int  # the first step that the region leaves to Python
+    retry_step: int  # the first step at which another region may start
+    lines: Sequence[SourceLine]  # that the region covers
+    stop_line: int  # of the step at which the survey stopped
+    stop_reason: str  # why that step was declined, or "" if none was
 
 
 class _RegionEnd(NamedTuple):
-    """A point at which a region could end. The greatest is the best."""
+    """A region could end at this point. Ends compare as tuples, and the greatest is the best."""
 
-    work: int  # nodes that spare NumPy a pass
-    fewer_scalars: int  # less the nodes after the last of those, which Python computes more cheaply
-    steps: int
+    work: int  # the nodes so far that spare NumPy a pass
+    negated_scalars: int  # minus the nodes of rank 0 so far, which Python computes more cheaply
+    step_count: int
 
 
-def _reason(error: Exception) -> str:
+def _reason_for(error: Exception) -> str:
+    """Return what `explain` says of an error. The advice after a `;` is for users of `fuse`."""
     if isinstance(error, Error | NoSource):
         return str(error).partition(";")[0].replace("is not traced", "has no rule")
     return f"the rules met {type(error).__name__}: {error}"
 
 
-class _Pass:
-    """One run of the builder over some steps."""
+class _StepTracing:
+    """A tracing runs steps of one block on stand-ins, one at a time, into a graph of its own."""
 
     def __init__(
-        self, host: Host, block: Block, steps: Sequence[Step], package: str, is_forced: bool
+        self, prologue: Prologue, block: Block, steps: Sequence[Step], package: str, is_forced: bool
     ) -> None:
-        host.rewind()
-        self.tracer, self._block, self._steps = Dispatcher(host, is_forced), block, steps
-        self.scope = FrameScope(self.tracer)
-        self._interpreter = Interpreter(self.scope, package)
-        self.done, self.has_returned = 0, False
+        prologue.rewind()
+        self.tracer = Dispatcher(prologue, is_forced)
+        self._block = block
+        self._steps = steps
+        self._scope = FrameScope(self.tracer)
+        self._interpreter = Interpreter(self._scope, package)
+        self.step_count = 0  # that have been traced
+        self.has_returned = False  # by a `return` inside a compound statement
 
     def advance(self) -> None:
+        """Trace the next step, or raise if it is declined."""
         try:
-            self._interpreter.execute(self._steps[self.done].node)
+            self._interpreter.execute(self._steps[self.step_count].node)
         except Return as returned:
-            self.scope.store(RESULT, returned.value)
+            self._scope.store(RESULT, returned.value)
             self.has_returned = True
-        self.done += 1
+        self.step_count += 1
 
     @property
     def is_over(self) -> bool:
-        return (
-            self.has_returned
-            or self.done == len(self._steps)
-            or isinstance(self._steps[self.done].node, ast.Return)
-        )
+        """Whether no step is left to trace. Python runs a `return` that is a step of its own."""
+        if self.has_returned or self.step_count == len(self._steps):
+            return True
+        return isinstance(self._steps[self.step_count].node, ast.Return)
 
-    @property
-    def live(self) -> frozenset[str]:
+    def step_number_after(self, count: int) -> int:
+        """Return the number of the step that follows the first `count`."""
+        return self._steps[count].number if count < len(self._steps) else self._block.end
+
+    def _live_names(self) -> NameSet:
         if self.has_returned:
             return self._block.live_at_return | {RESULT}
-        return self._steps[self.done].live if self.done < len(self._steps) else self._block.live_at_end
+        if self.step_count == len(self._steps):
+            return self._block.live_at_end
+        return self._steps[self.step_count].live
 
-    @property
-    def kept(self) -> dict[str, Any]:
-        """The names that the region has assigned and must store, with their values."""
-        live, assigned = self.live, self.scope.assigned
+    def _live_values(self) -> dict[str, Traced]:
+        """Return the names that the region has assigned and must store, with their values."""
+        live, assigned = self._live_names(), self._scope.assigned
         return {name: value for name, value in assigned.items() if name in live and value is not UNBOUND}
 
-    def region(self, temporaries: Sequence[str]) -> Region | None:
-        kept = self.kept
-        results = Results(self.tracer, list(kept.values()))
-        if not results.outputs:
+    def obstacle(self) -> str:
+        """Return why a region cannot end after the steps so far, or "" if it can."""
+        return obstacle_to_ending(list(self._live_values().values()))
+
+    def finish(self) -> Region | None:
+        """Return the region of the steps so far, or None if its graph would have no output."""
+        live_values, variables = self._live_values(), self._scope.variables
+        epilogue = Epilogue(self.tracer, list(live_values.values()))
+        if not epilogue.outputs:
             return None
-        dead = [name for name in self.scope.variables if name in self.scope.assigned and name not in kept]
-        dead += [name for name in temporaries if name not in self.live]
-        return Region(self.tracer, results, list(kept), dead, self.scope.variables)
+        dead = [name for name in variables if name in self._scope.assigned and name not in live_values]
+        temporaries_at_entry = self._steps[0].live & _temporaries_in(self._steps)
+        dead += temporaries_at_entry - self._live_names()
+        return Region(self.tracer, epilogue, list(live_values), dead, variables)
 
 
-def _cuts(survey: _Pass) -> Iterator[_RegionEnd]:
+def _temporaries_in(steps: Sequence[Step]) -> set[str]:
+    names = (node for step in steps for node in ast.walk(step.node) if isinstance(node, ast.Name))
+    return {node.id for node in names if is_temporary(node.id)}
+
+
+def _reason_to_stop(tracer: Tracer, work: int, has_new_nodes: bool) -> str:
+    """Return why the step that has just been traced must be left out after all, or "" if it may stay."""
+    flow = tracer.trace.flow
+    if tracer.has_small_operations and not work:
+        return "its operands are small"
+    if len(flow.nodes) > _MAX_NODES:
+        return "the region has grown too long"
+    if tracer.is_on_gpu and has_new_nodes and checks_of(flow):
+        return "it would have to check values on the GPU"
+    return ""
+
+
+def _possible_ends(survey: _StepTracing) -> Iterator[_RegionEnd]:
     """Yield the points at which a region could end, and raise at the step that is declined."""
-    tracer, flow = survey.tracer, survey.tracer.trace.flow
+    flow = survey.tracer.trace.flow
     work = scalars = 0
     while not survey.is_over:
-        start = len(flow.nodes)
+        first_new_node = len(flow.nodes)
         survey.advance()
-        added = range(start, len(flow.nodes))
-        work += sum(is_work(flow, number) for number in added)
-        scalars += sum(not flow.infos[n].shape and not isinstance(flow.nodes[n], Input) for n in added)
-        problem = ""
-        if tracer.small_operations and not work:
-            problem = "its operands are small"
-        elif len(flow.nodes) > _MOST_NODES:
-            problem = "the region has grown too long"
-        elif tracer.is_on_gpu and added and checks_of(flow):
-            problem = "it would have to check values on the GPU"
-        if problem:
-            survey.done -= 1
-            decline(problem)
-        if not obstacle(list(survey.kept.values())):
-            yield _RegionEnd(work, -scalars, survey.done)
+        new_nodes = range(first_new_node, len(flow.nodes))
+        work += sum(is_work(flow, n) for n in new_nodes)
+        scalars += sum(not flow.infos[n].shape and not isinstance(flow.nodes[n], Input) for n in new_nodes)
+        if reason := _reason_to_stop(survey.tracer, work, bool(new_nodes)):
+            survey.step_count -= 1
+            decline(reason)
+        if not survey.obstacle():
+            yield _RegionEnd(work, -scalars, survey.step_count)
 
 
-def build(frame: Any, block: Block, number: int, package: str, is_forced: bool) -> Variant:
-    """Return what to do at the step of a block that has this number."""
-    host = Host(frame)
+def _run_survey(survey: _StepTracing) -> tuple[list[_RegionEnd], str]:
+    """Return the possible ends, the first of which is before any step, and why there are no more, or ""."""
+    ends = [_RegionEnd(0, 0, 0)]
+    reason = ""
+    try:
+        for end in _possible_ends(survey):
+            ends.append(end)
+    except Exception as error:  # Python will run the step, and raise if it must.
+        reason = _reason_for(error)
+    if not reason and ends[-1].step_count < survey.step_count:
+        reason = survey.obstacle()
+    return ends, reason
+
+
+def _retry_step(survey: _StepTracing, ends: Sequence[_RegionEnd], stop_step: Step) -> int:
+    """Return the first step at which another region is worth a try, after a survey that was cut short."""
+    last_end = ends[-1].step_count
+    if 0 < last_end < survey.step_count:  # The steps since the last possible end may start a region.
+        retry_step = survey.step_number_after(last_end)
+    else:
+        retry_step = stop_step.number + 1
+    if max(ends).work and isinstance(stop_step.node, ast.For):  # The loop may be a region by itself.
+        retry_step = min(retry_step, stop_step.number)
+    return retry_step
+
+
+def build_variant(
+    frame: FrameState, block: Block, step_number: int, package: str, is_forced: bool
+) -> Variant:
+    """Return the variant for a frame at one of a block's steps. `package` is the jitted function's."""
+    prologue = Prologue(frame)
+    steps = [step for step in block.steps if step.number >= step_number]
     try:
         with np.errstate(all="ignore"):
-            return _build(
-                host, block, [step for step in block.steps if step.number >= number], package, is_forced
-            )
+            return _build(prologue, block, steps, package, is_forced)
     finally:
-        host.release()
+        prologue.release()
 
 
-def _build(host: Host, block: Block, steps: Sequence[Step], package: str, is_forced: bool) -> Variant:
-    def number_after(count: int) -> int:
-        return steps[count].number if count < len(steps) else block.end
+def _build(prologue: Prologue, block: Block, steps: Sequence[Step], package: str, is_forced: bool) -> Variant:
+    survey = _StepTracing(prologue, block, steps, package, is_forced)
+    ends, reason = _run_survey(survey)
+    stop_step = steps[min(survey.step_count, len(steps) - 1)]
+    retry_step = _retry_step(survey, ends, stop_step) if reason else block.end
 
-    survey, cuts, reason = _Pass(host, block, steps, package, is_forced), [_RegionEnd(0, 0, 0)], ""
-    try:
-        for cut in _cuts(survey):
-            cuts.append(cut)
-    except Exception as error:  # Python will run the step, and raise if it must
-        reason = _reason(error)
-    last = cuts[-1].steps
-    if last < survey.done and not reason:
-        reason = obstacle(list(survey.kept.values()))
-    stop = min(survey.done, len(steps) - 1)
-    retry = number_after(last) if 0 < last < survey.done else steps[stop].number + 1
-    if not reason:
-        retry = block.end
-    elif max(cuts).work and isinstance(steps[stop].node, ast.For):  # which may be a region by itself
-        retry = min(retry, steps[stop].number)
-    best, region, final = max(cuts), None, _Pass(host, block, steps, package, is_forced)
-    if best.work:
+    best_end = max(ends)
+    tracing = _StepTracing(prologue, block, steps, package, is_forced)
+    region = None
+    if best_end.work:
         try:
-            for _ in range(best.steps):
-                final.advance()
-            region = final.region([name for name in steps[0].live if name in _consumed(steps)])
+            for _ in range(best_end.step_count):
+                tracing.advance()
+            region = tracing.finish()
         except Error as error:
-            reason = _reason(error)
-    end = RETURNED if final.has_returned else number_after(best.steps)
-    replay = host.replay(region.wanted if region else [])
+            reason = _reason_for(error)
     return Variant(
-        next(_serials),
-        replay,
-        region,
-        end,
-        retry,
-        list(final.tracer.lines),
-        (steps[stop].node.lineno, reason),
+        serial=next(_serials),
+        prologue=prologue.compile(region.input_terms if region else []),
+        region=region,
+        next_step=RETURNED if tracing.has_returned else tracing.step_number_after(best_end.step_count),
+        retry_step=retry_step,
+        lines=list(tracing.tracer.lines),
+        stop_line=stop_step.node.lineno,
+        stop_reason=reason,
     )
-
-
-def _consumed(steps: Sequence[Step]) -> set[str]:
-    """Return the temporaries that some steps read."""
-    names = (node for step in steps for node in ast.walk(step.node) if isinstance(node, ast.Name))
-    return {node.id for node in names if node.id.startswith("~")}

@@ -1,75 +1,84 @@
-"""NumPy's functions that make an array from numbers alone."""
+"""Holds the rules of NumPy's functions that make an array from numbers alone. Each takes a tracer first."""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
+from .cupy import RealArray
 from .sizes import LARGE
 from .tracer import Tracer
-from .values import TracedArray, decline, is_number
+from .values import NumPyFunction, RegionRule, SavedCall, Traced, TracedArray, decline, is_number
 
 # While the result of one of these is untouched, NumPy makes it faster than a kernel would.
-BLANKS = {np.zeros_like, np.empty_like}
+ALLOCATORS = {np.zeros_like, np.empty_like}
+_LINSPACE_DEFAULT_LENGTH = 50
+_ShapeArgument = int | tuple[int, ...] | list[int]
 
 
-def _is_large(shape: Any) -> bool:
+def _is_large(shape: _ShapeArgument) -> bool:
     return math.prod(shape) >= LARGE if isinstance(shape, tuple | list) else shape >= LARGE
 
 
-def _repeated_byte(shape: Any) -> np.ndarray[Any, Any]:
+def _repeated_byte(shape: _ShapeArgument) -> RealArray:
     """Return an array that has a shape and takes no memory, through which the shape reaches the graph."""
     rank = len(shape) if isinstance(shape, tuple | list) else 1
     return np.ndarray(shape, np.uint8, b"\0", 0, (0,) * rank)
 
 
-def _filled(function: Any, tracer: Tracer, shape: Any, *args: Any, **kwargs: Any) -> Any:
-    given = [shape, *args, *kwargs.values()]
+def _filled(
+    function: NumPyFunction, tracer: Tracer, shape: Traced, *args: Traced, **kwargs: Traced
+) -> Traced:
+    """Return the result of `np.zeros`, `np.ones`, `np.empty` or `np.full`."""
+    arguments = [shape, *args, *kwargs.values()]
+    max_arguments = 3 if function is np.full else 2  # the shape, any fill value, and the type
     if (
         tracer.is_on_gpu
-        or not tracer.is_real(given)
-        or len(given) > 2 + (function is np.full)
+        or not tracer.is_real(arguments)
+        or len(arguments) > max_arguments
         or "order" in kwargs
     ):
         decline("it makes an array in a way that has no rule")
-    if not (tracer.is_forced or tracer.derived(_is_large, shape)):
-        return tracer.on_host(function, (shape, *args), kwargs)
+    if not (tracer.is_forced or tracer.call_on_numbers(_is_large, shape)):
+        return tracer.call_in_prologue(function, (shape, *args), kwargs)
     if function is np.full and not (args and is_number(args[0])):
         decline("it fills an array with another")
-    fill = tracer.on_host(np.zeros if function is np.empty else function, ((), *args), kwargs)
-    like = tracer.wrapped(tracer.host.derive(_repeated_byte, tracer.argument(shape)))
-    found: TracedArray = np.full_like(like, fill[()], fill.dtype, "C").detached()
+    # The same call for the shape () gives the element and its type.
+    element = tracer.call_in_prologue(np.zeros if function is np.empty else function, ((), *args), kwargs)
+    shaped = tracer.stand_in_for(tracer.prologue.derive(_repeated_byte, tracer.term_argument(shape)))
+    result: TracedArray = np.full_like(shaped, element[()], element.dtype, "C").detached()
     if function in (np.zeros, np.empty):
-        found.storage.blank = (function, shape, fill.dtype)
-    return found
+        result.storage.allocation = SavedCall(function, (shape, element.dtype))
+    return result
 
 
-def _count(function: Any, *args: Any) -> Any:
+def _length(function: NumPyFunction, args: Sequence[float]) -> float:
+    """Return about how many elements a call gives. A window's one argument counts as that of `np.arange`."""
     if function is np.linspace:
-        return args[2] if args[2:] else 50
-    start, stop, step = (0, *args, 1) if len(args) == 1 else (*args, 1)[:3]
+        return args[2] if len(args) > 2 else _LINSPACE_DEFAULT_LENGTH
+    start, stop = (0, args[0]) if len(args) == 1 else args[:2]
+    step = args[2] if len(args) > 2 else 1
     return (stop - start) / step
 
 
-def _is_short(function: Any, *args: Any) -> bool:
-    return bool(_count(function, *args) < LARGE)
+def _is_short(function: NumPyFunction, *args: float) -> bool:
+    return bool(_length(function, args) < LARGE)
 
 
-def _table(function: Any, tracer: Tracer, *args: Any, **kwargs: Any) -> Any:
-    is_plain = all(map(is_number, args)) and kwargs.keys() <= {"dtype", "endpoint"} and tracer.is_real(kwargs)
-    if not (is_plain and tracer.derived(_is_short, function, *args)):
+def _short_sequence(function: NumPyFunction, tracer: Tracer, *args: Traced, **kwargs: Traced) -> Traced:
+    """Return the result of `np.arange` or the like, which the prologue makes if it is small."""
+    has_rule = all(map(is_number, args)) and kwargs.keys() <= {"dtype", "endpoint"} and tracer.is_real(kwargs)
+    if not (has_rule and tracer.call_on_numbers(_is_short, function, *args)):
         decline("it makes a large array, which NumPy does as well")
-    return tracer.on_host(function, args, kwargs)
+    return tracer.call_in_prologue(function, args, kwargs)
 
 
-FUNCTIONS: dict[Any, Callable[..., Any]] = {
-    **{function: functools.partial(_filled, function) for function in (np.zeros, np.ones, np.empty, np.full)},
-    **{
-        function: functools.partial(_table, function)
-        for function in (np.arange, np.linspace, np.hanning, np.hamming)
-    },
+_FILLS = (np.zeros, np.ones, np.empty, np.full)
+_SEQUENCES = (np.arange, np.linspace, np.hanning, np.hamming)
+FUNCTIONS: dict[NumPyFunction, RegionRule] = {
+    **{function: functools.partial(_filled, function) for function in _FILLS},
+    **{function: functools.partial(_short_sequence, function) for function in _SEQUENCES},
 }

@@ -1,4 +1,4 @@
-"""NumPy's calls within a region. Each is worked out by NumPy as the region starts, or else becomes nodes."""
+"""Sends each NumPy call of a region either to the prologue, where NumPy makes it, or to its rule."""
 
 from __future__ import annotations
 
@@ -11,82 +11,110 @@ import numpy as np
 from ...numpy import vectorized
 from ...numpy.arraylike import called
 from . import assignment, creation, functions, layouts, selections, sharing, ufuncs
-from .tracer import Tracer, is_stand_in, with_keywords
-from .trees import leaves, mapped
-from .values import Selection, TracedArray, decline, is_number
+from .result_layouts import result_layouts
+from .tracer import Tracer, call_with_keywords
+from .trees import leaves, map_leaves
+from .values import (
+    ARRAY_STAND_INS,
+    NumPyFunction,
+    SavedCall,
+    Selection,
+    Traced,
+    TracedArray,
+    decline,
+    is_number,
+    is_stand_in,
+)
 
-_TAKE_SEQUENCES = {np.concatenate, np.stack, np.vstack, np.hstack, np.dstack, np.column_stack, np.select}
-_TAKE_NUMBERS = {np.where, np.isclose}
-_ENLARGING = {np.tile, np.repeat, np.meshgrid, np.outer, np.pad}
+# The first argument of a function is made an array, unless the function is in one of these two sets.
+_TAKES_SEQUENCE = {np.concatenate, np.stack, np.vstack, np.hstack, np.dstack, np.column_stack, np.select}
+_MAY_TAKE_NUMBER = {np.where, np.isclose}
+_ENLARGING = {
+    np.tile,
+    np.repeat,
+    np.meshgrid,
+    np.outer,
+    np.pad,
+}  # whose results may be too large for a prologue
 
 
-def _is_ufunc(function: Any) -> bool:
+def _is_elementwise_ufunc(function: object) -> bool:
     return (type(function) is np.ufunc and function.signature is None) or vectorized.is_vectorized(function)
 
 
 class Dispatcher(Tracer):
-    """Hands each call to NumPy or to its rule."""
+    """A dispatcher is a tracer that chooses between NumPy and a rule for each call."""
 
-    def operate(self, ufunc: Any, python: Callable[..., Any], operands: Sequence[Any]) -> Any:
-        if not any(type(x) in (TracedArray, Selection) for x in operands):
-            return self.derived(python, *operands)
+    def operate(self, ufunc: np.ufunc, python: Callable[..., Any], operands: Sequence[Traced]) -> Traced:
+        if not any(type(operand) in ARRAY_STAND_INS for operand in operands):
+            return self.call_on_numbers(python, *operands)
         if self.is_real(operands) and not self.is_large(operands):
-            return self.on_host(python, operands, {})
-        if any(type(x) in (list, tuple) for x in operands) and not any(
-            map(np.ndim, filter(is_stand_in, operands))
-        ):
+            return self.call_in_prologue(python, operands, {})
+        has_sequence = any(type(operand) in (list, tuple) for operand in operands)
+        if has_sequence and not any(np.ndim(operand) for operand in operands if is_stand_in(operand)):
             decline("a scalar may repeat a list")
         if ufunc is np.power:
             ufuncs.check_power_operator(self, *operands)
         return self.call(ufunc, *operands)
 
-    def call(self, function: Any, *args: Any, **kwargs: Any) -> Any:
-        self.depth += 1
+    def call(self, function: Any, *args: Traced, **kwargs: Traced) -> Traced:
+        self.call_depth += 1
         try:
-            if _is_ufunc(function) and len(args) > function.nin:
-                args, kwargs = args[: function.nin], {**kwargs, "out": args[function.nin :]}
+            if _is_elementwise_ufunc(function) and len(args) > function.nin:  # `out` is given by position.
+                kwargs["out"] = args[function.nin :]
+                args = args[: function.nin]
             out = kwargs.pop("out", None)
             if out is None:
-                return self._call(function, args, kwargs)
-            return assignment.call_into(self, out, function, args, kwargs)
+                return self._dispatch(function, args, kwargs)
+            return assignment.call_with_out(self, out, function, args, kwargs)
         finally:
-            self.depth -= 1
+            self.call_depth -= 1
 
-    def _call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        given = list(leaves((args, kwargs)))
+    def _dispatch(self, function: NumPyFunction, args: Sequence[Traced], kwargs: dict[str, Traced]) -> Traced:
+        """Return the result of a call that has no `out`."""
+        operands = list(leaves((args, kwargs)))
         if function in assignment.WRITES:
             return called(function, assignment.WRITES[function], args, kwargs)
-        if any(type(x) is Selection for x in given):
+        if any(type(operand) is Selection for operand in operands):
             return selections.call(function, args, kwargs)
         if args and type(args[0]) is TracedArray and sharing.may_share(function, args):
-            return sharing.call(self, function, args, kwargs)
+            return sharing.call(function, args, kwargs)
         if function in creation.FUNCTIONS:
             return called(function, functools.partial(creation.FUNCTIONS[function], self), args, kwargs)
-        sized = functions.sized_operands(function, args, given)
-        if self.is_real(given) and not self.is_large(sized):
+
+        sized_operands = functions.sized_operands(function, args, operands)
+        if self.is_real(operands) and not self.is_large(sized_operands):
             if function in _ENLARGING or not functions.is_pure(function, args, kwargs):
                 decline("its operands are small")
-            return self.on_host(function, args, kwargs)
-        if _is_ufunc(function):
-            found = ufuncs.apply(self, function, *args, **kwargs)
-        else:
-            is_lone = function in _TAKE_SEQUENCES or (function in _TAKE_NUMBERS and is_number(args[0]))
-            operands = args if is_lone else (self.array(args[0]), *args[1:])
-            found = called(function, functions.FUNCTIONS.get(function), operands, kwargs)
-        return found if self.depth > 1 else self.as_new(found, function, args, kwargs)
+            return self.call_in_prologue(function, args, kwargs)
 
-    def as_new(self, found: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        result = self._apply_rule(function, args, kwargs)
+        is_within_rule = self.call_depth > 1
+        return result if is_within_rule else self._as_new_arrays(result, function, args, kwargs)
+
+    def _apply_rule(
+        self, function: NumPyFunction, args: Sequence[Traced], kwargs: dict[str, Traced]
+    ) -> Traced:
+        if _is_elementwise_ufunc(function):
+            return ufuncs.apply(self, function, *args, **kwargs)
+        if not (function in _TAKES_SEQUENCE or (function in _MAY_TAKE_NUMBER and is_number(args[0]))):
+            args = (self.as_array(args[0]), *args[1:])
+        return called(function, functions.FUNCTIONS.get(function), args, kwargs)
+
+    def _as_new_arrays(
+        self, result: Traced, function: NumPyFunction, args: Sequence[Traced], kwargs: dict[str, Traced]
+    ) -> Traced:
         """Return a rule's results, each with a storage of its own in the layout that NumPy would give it."""
-        found = mapped(lambda x: x.detached(x.is_scalar) if type(x) is TracedArray else x, found)
-        results = [each for each in leaves(found) if type(each) is TracedArray]
-        if any(each.ndim > 1 for each in results):
-            for each, layout in zip(
-                results, functions.layouts_of(function, args, kwargs, results), strict=True
-            ):
-                each.storage.layout = layout if each.ndim > 1 else layouts.row_major(each.ndim)
-        if type(function) is np.ufunc or function is np.ndarray.astype:
-            for each in results if len(results) == 1 and not kwargs else ():
-                each.storage.recipe = function, *(x.frozen() if type(x) is TracedArray else x for x in args)
-        if function in creation.BLANKS and self.is_real((args, kwargs)):
-            found.storage.blank = (with_keywords, function, tuple(kwargs), *args, *kwargs.values())
-        return found
+        result = map_leaves(lambda x: x.detached(x.is_scalar) if type(x) is TracedArray else x, result)
+        arrays = [leaf for leaf in leaves(result) if type(leaf) is TracedArray]
+        if any(array.ndim > 1 for array in arrays):
+            for array, layout in zip(arrays, result_layouts(function, args, kwargs, arrays), strict=True):
+                array.storage.layout = layout if array.ndim > 1 else layouts.row_major(array.ndim)
+        is_elementwise = type(function) is np.ufunc or function is np.ndarray.astype
+        if is_elementwise and len(arrays) == 1 and not kwargs:
+            snapshots = tuple(arg.snapshot() if type(arg) is TracedArray else arg for arg in args)
+            arrays[0].storage.producer = SavedCall(function, snapshots)
+        if function in creation.ALLOCATORS and self.is_real((args, kwargs)):
+            arguments = (function, tuple(kwargs), *args, *kwargs.values())
+            result.storage.allocation = SavedCall(call_with_keywords, arguments)
+        return result

@@ -1,4 +1,4 @@
-"""Evaluates the expressions of a region on stand-ins."""
+"""Evaluates the expressions of a region on stand-ins, and inlines the helpers that they call."""
 
 from __future__ import annotations
 
@@ -11,17 +11,29 @@ from typing import Any
 
 import numpy as np
 
-from ..python.attributes import MISSING, class_attribute, is_own_attribute
-from ..python.callees import is_followed, unwrapped
+from ..python.attributes import MISSING, class_attribute, is_instance_attribute
+from ..python.callees import is_helper, unwrapped
 from ..python.source import FunctionNode, definition_of
 from . import calls, cupy, objects
-from .host import Register
-from .scopes import HelperScope, InnerScope, Scope, check_name
-from .trees import leaves
-from .values import Method, Opaque, RegionIterator, Selection, TracedArray, class_of, decline
+from .prologue import PythonTerm
+from .scopes import ComprehensionScope, HelperScope, Scope, check_not_private
+from .values import (
+    ARRAY_STAND_INS,
+    Method,
+    NumPyFunction,
+    Opaque,
+    RegionIterator,
+    Traced,
+    TracedArray,
+    class_of,
+    decline,
+    holds_array,
+)
 
-_DEEPEST = 8  # helpers within helpers
-_OPERATORS: dict[type, tuple[Callable[..., Any], np.ufunc]] = {
+PythonOperator = Callable[..., Any]  # a function of the module `operator`
+
+_MAX_INLINING_DEPTH = 8
+_OPERATORS: dict[type[ast.AST], tuple[PythonOperator, np.ufunc]] = {
     ast.Add: (operator.add, np.add),
     ast.Sub: (operator.sub, np.subtract),
     ast.Mult: (operator.mul, np.multiply),
@@ -45,41 +57,44 @@ _OPERATORS: dict[type, tuple[Callable[..., Any], np.ufunc]] = {
     ast.Eq: (operator.eq, np.equal),
     ast.NotEq: (operator.ne, np.not_equal),
 }
-OPERATORS = {node: python for node, (python, _) in _OPERATORS.items()}
-UFUNCS: dict[Any, np.ufunc] = {operator.abs: np.absolute, **dict(_OPERATORS.values())}
-_CODE = operator.attrgetter("__code__")
+OPERATOR_OF_NODE = {node: python for node, (python, _) in _OPERATORS.items()}
+UFUNC_OF_OPERATOR: dict[PythonOperator, np.ufunc] = {operator.abs: np.absolute, **dict(_OPERATORS.values())}
+_get_code = operator.attrgetter("__code__")
 
 
-def _is_known(callee: Any) -> bool:
+def _has_rule(callee: object) -> bool:
     return calls.known_function(callee) is not None
 
 
-def _is_method_of_an_array(callee: Any) -> bool:
+def _is_method_of_an_array(callee: object) -> bool:
     return type(callee) is types.BuiltinMethodType and cupy.is_array(callee.__self__)
 
 
-def _getter(owner: Any, name: str) -> Any:
-    """Return the function of a plain property, or None."""
-    found = class_attribute(type(owner), name)
-    is_plain = class_attribute(type(owner), "__getattribute__") is object.__getattribute__
-    return found.fget if is_plain and type(found) is property else None
+def _property_getter(owner: object, name: str) -> object:
+    """Return the function that computes an attribute, if that is an ordinary property, or else None."""
+    member = class_attribute(type(owner), name)
+    has_standard_lookup = class_attribute(type(owner), "__getattribute__") is object.__getattribute__
+    return member.fget if has_standard_lookup and type(member) is property else None
 
 
 class Evaluator:
-    """Evaluates expressions in one scope. `statements.Interpreter` adds the statements."""
+    """An evaluator traces expressions in one scope. `statements.Interpreter` adds the statements."""
 
     def __init__(self, scope: Scope, package: str, depth: int = 0) -> None:
-        self.scope, self.tracer = scope, scope.tracer
-        self.package, self.depth = package, depth  # the jitted function's, whose helpers are taken in too
+        self.scope = scope
+        self.tracer = scope.tracer
+        self.package = package  # of the jitted function; its other functions count as helpers
+        self.depth = depth  # of inlined helpers
 
-    def run_body(self, definition: FunctionNode) -> Any:
+    def run_body(self, definition: FunctionNode) -> Traced:
+        """Trace the statements of a helper, and return its result."""
         raise NotImplementedError
 
-    def _within(self, scope: Scope, depth: int) -> Any:
+    def _for_scope(self, scope: Scope, depth: int) -> Evaluator:
         return type(self)(scope, self.package, depth)
 
-    def evaluate(self, node: ast.expr | None) -> Any:
-        tracer = self.tracer
+    def evaluate(self, node: ast.expr | None) -> Traced:
+        """Return the value of an expression, or None for one that is absent, as a slice's bound may be."""
         match node:
             case None:
                 return None
@@ -88,36 +103,33 @@ class Evaluator:
             case ast.Name():
                 return self.scope.load(node.id)
             case ast.Attribute():
-                return self.attribute(self.evaluate(node.value), check_name(node.attr))
+                return self.attribute(self.evaluate(node.value), check_not_private(node.attr))
             case ast.Subscript():
-                return objects.item(tracer, self.evaluate(node.value), self.evaluate(node.slice))
+                return objects.item(self.tracer, self.evaluate(node.value), self.evaluate(node.slice))
             case ast.Slice():
                 return slice(*map(self.evaluate, (node.lower, node.upper, node.step)))
             case ast.Tuple():
-                return tuple(self._spread(node.elts))
+                return tuple(self._evaluate_items(node.elts))
             case ast.List():
-                return list(self._spread(node.elts))
+                return self._evaluate_items(node.elts)
             case ast.Dict() if all(isinstance(key, ast.Constant) for key in node.keys):
-                return {
-                    self.evaluate(key): self.evaluate(value)
-                    for key, value in zip(node.keys, node.values, strict=True)
-                }
+                return dict(zip(map(self.evaluate, node.keys), map(self.evaluate, node.values), strict=True))
             case ast.UnaryOp(op=ast.Not()):
                 return not self.truth(node.operand)
             case ast.UnaryOp():
-                return self.operate(OPERATORS[type(node.op)], self.evaluate(node.operand))
+                return self.operate(OPERATOR_OF_NODE[type(node.op)], self.evaluate(node.operand))
             case ast.BinOp():
-                return self.operate(
-                    OPERATORS[type(node.op)], self.evaluate(node.left), self.evaluate(node.right)
-                )
+                left, right = self.evaluate(node.left), self.evaluate(node.right)
+                return self.operate(OPERATOR_OF_NODE[type(node.op)], left, right)
             case ast.BoolOp():
-                return self._first_decisive(node.values, isinstance(node.op, ast.Or))
+                return self._short_circuit(node.values, stop_at=isinstance(node.op, ast.Or))
             case ast.Compare():
                 return self._compare(node)
             case ast.IfExp():
                 return self.evaluate(node.body if self.truth(node.test) else node.orelse)
             case ast.Call():
-                return self.call(self.evaluate(node.func), list(self._spread(node.args)), self.keywords(node))
+                callee = self.evaluate(node.func)
+                return self.call(callee, self._evaluate_items(node.args), self.evaluate_keywords(node))
             case ast.ListComp():
                 return list(self._comprehension(node))
             case ast.GeneratorExp():
@@ -125,197 +137,236 @@ class Evaluator:
         decline("Python evaluates this kind of expression")
 
     def truth(self, node: ast.expr) -> bool:
+        """Return the truth of an expression, and let the region hold only for that outcome."""
         return objects.truth(self.tracer, self.evaluate(node))
 
-    def bind(self, target: ast.expr, value: Any) -> None:
+    def assign(self, target: ast.expr, value: Traced) -> None:
         """Assign a value to a target."""
         match target:
             case ast.Name():
                 self.scope.store(target.id, value)
             case ast.Tuple() | ast.List():
                 items = list(objects.iterate(self.tracer, value))
-                for each, item in zip(target.elts, items, strict=True):
-                    self.bind(each, item)
+                for element, item in zip(target.elts, items, strict=True):
+                    self.assign(element, item)
             case ast.Subscript():
                 self.set_item(self.evaluate(target.value), self.evaluate(target.slice), value)
             case ast.Attribute():
-                self.set_attribute(self.evaluate(target.value), check_name(target.attr), value)
+                self.set_attribute(self.evaluate(target.value), check_not_private(target.attr), value)
             case _:
                 decline("it assigns to an object")
 
-    def set_attribute(self, owner: Any, name: str, value: Any) -> None:
+    def set_attribute(self, owner: Traced, name: str, value: Traced) -> None:
         """Decline any assignment but one that changes nothing, as at the end of `self.u += v`."""
-        is_plain = type(owner) is Opaque and self.tracer.host.check(is_own_attribute, owner.register, name)
-        if not (is_plain and type(value) is TracedArray and value is self.attribute(owner, name)):
+        changes_nothing = (
+            type(owner) is Opaque
+            and self.tracer.prologue.guard(is_instance_attribute, owner.term, name)
+            and type(value) is TracedArray
+            and value is self.attribute(owner, name)
+        )
+        if not changes_nothing:
             decline("it assigns to an object")
 
-    def set_item(self, owner: Any, key: Any, value: Any) -> None:
-        key = objects.plain(self.tracer, key)
+    def set_item(self, owner: Traced, key: Traced, value: Traced) -> None:
+        """Do `owner[key] = value` on an array, or on a list or a dict that the region has made."""
+        key = objects.resolve_opaque(self.tracer, key)
         if type(owner) is TracedArray:
-            owner[key] = objects.plain(self.tracer, value)
+            owner[key] = objects.resolve_opaque(self.tracer, value)
         elif type(owner) in (list, dict) and type(key) in (int, str):
             owner[key] = value
         else:
             decline("it assigns to an object")
 
-    def operate(self, python: Callable[..., Any], *operands: Any) -> Any:
+    def operate(self, python: PythonOperator, *operands: Traced) -> Traced:
         """Return the result of an operator."""
-        kinds = set(map(class_of, operands))
-        if python is operator.add and kinds in ({list}, {tuple}):
-            return kinds.pop()(item for each in operands for item in objects.iterate(self.tracer, each))
-        operands = objects.plain(self.tracer, operands)
-        has_array = any(type(each) in (TracedArray, Selection) for each in operands)
-        if has_array and any(each is None or type(each) in (str, bytes, type) for each in operands):
-            decline("an operand is neither a number nor an array")
-        if not has_array and (
-            list in kinds or any(type(leaf) in (TracedArray, Selection) for leaf in leaves(operands))
-        ):
+        classes = set(map(class_of, operands))
+        if python is operator.add and classes in ({list}, {tuple}):
+            (sequence_class,) = classes
+            return sequence_class(item for x in operands for item in objects.iterate(self.tracer, x))
+        operands = objects.resolve_opaque(self.tracer, operands)
+        if any(type(operand) in ARRAY_STAND_INS for operand in operands):
+            if any(operand is None or type(operand) in (str, bytes, type) for operand in operands):
+                decline("an operand is neither a number nor an array")
+        elif list in classes or holds_array(operands):
             decline("Python applies this operator to a sequence")
-        return self.tracer.operate(UFUNCS[python], python, operands)
+        return self.tracer.operate(UFUNC_OF_OPERATOR[python], python, operands)
 
-    def _spread(self, nodes: Sequence[ast.expr]) -> Iterator[Any]:
+    def _evaluate_items(self, nodes: Sequence[ast.expr]) -> list[Traced]:
+        """Return the values of some items or positional arguments, with each `*` unpacked."""
+        items: list[Traced] = []
         for node in nodes:
             if isinstance(node, ast.Starred):
-                yield from objects.iterate(self.tracer, self.evaluate(node.value))
+                items += objects.iterate(self.tracer, self.evaluate(node.value))
             else:
-                yield self.evaluate(node)
+                items.append(self.evaluate(node))
+        return items
 
-    def keywords(self, node: ast.Call) -> dict[str, Any]:
-        found: dict[str, Any] = {}
-        for keyword in node.keywords:
+    def evaluate_keywords(self, call: ast.Call) -> dict[str, Traced]:
+        """Return the keyword arguments of a call, with each `**` unpacked."""
+        kwargs: dict[str, Traced] = {}
+        for keyword in call.keywords:
             value = self.evaluate(keyword.value)
-            found = dict(
-                **found, **({keyword.arg: value} if keyword.arg else objects.as_dict(self.tracer, value))
-            )
-        return found
+            more = {keyword.arg: value} if keyword.arg else objects.as_dict(self.tracer, value)
+            kwargs = dict(**kwargs, **more)  # which raises for a repeated name, as the call would
+        return kwargs
 
-    def _first_decisive(self, nodes: Sequence[ast.expr], decisive: bool) -> Any:
+    def _short_circuit(self, nodes: Sequence[ast.expr], stop_at: bool) -> Traced:
+        """Return the first operand of an `and` or an `or` whose truth is `stop_at`, or else the last."""
         for node in nodes[:-1]:
             value = self.evaluate(node)
-            if objects.truth(self.tracer, value) == decisive:
+            if objects.truth(self.tracer, value) == stop_at:
                 return value
         return self.evaluate(nodes[-1])
 
-    def _compare(self, node: ast.Compare) -> Any:
-        left, found = self.evaluate(node.left), True
+    def _compare(self, node: ast.Compare) -> Traced:
+        """Return the value of a chain of comparisons, which ends at the first that is false."""
+        left = self.evaluate(node.left)
+        result: Traced = True
         for comparison, comparator in zip(node.ops, node.comparators, strict=True):
-            if not objects.truth(self.tracer, found):
+            if not objects.truth(self.tracer, result):
                 break
             right = self.evaluate(comparator)
             if isinstance(comparison, ast.Is | ast.IsNot):
-                found = objects.is_same(self.tracer, left, right) == isinstance(comparison, ast.Is)
+                result = objects.is_same_object(self.tracer, left, right) == isinstance(comparison, ast.Is)
             elif isinstance(comparison, ast.In | ast.NotIn):
-                found = self._contains(right, left) == isinstance(comparison, ast.In)
+                result = self._contains(right, left) == isinstance(comparison, ast.In)
             else:
-                found = self.operate(OPERATORS[type(comparison)], left, right)
+                result = self.operate(OPERATOR_OF_NODE[type(comparison)], left, right)
             left = right
-        return found
+        return result
 
-    def _contains(self, container: Any, value: Any) -> bool:
-        if (found := objects.is_among_names(self.tracer, container, value)) is not None:
-            return found
+    def _contains(self, container: Traced, value: Traced) -> bool:
+        has_name = objects.contains_name(self.tracer, container, value)
+        if has_name is not None:
+            return has_name
         if class_of(container) is dict:
             container = tuple(objects.as_dict(self.tracer, container))
-        operands = objects.plain(self.tracer, (container, value))
-        if any(type(leaf) in (TracedArray, Selection) for leaf in leaves(operands)):
+        operands = objects.resolve_opaque(self.tracer, (container, value))
+        if holds_array(operands):
             decline("`in` needs the values of an array")
-        return self.tracer.derived(operator.contains, *operands)
+        return self.tracer.call_on_numbers(operator.contains, *operands)
 
-    def _comprehension(self, node: ast.ListComp | ast.GeneratorExp) -> Iterator[Any]:
-        inner = self._within(InnerScope(self.scope), self.depth)
+    def _comprehension(self, node: ast.ListComp | ast.GeneratorExp) -> Iterator[Traced]:
+        """Return an iterator over a comprehension. As in Python, only its first iterable is evaluated now."""
+        inner = self._for_scope(ComprehensionScope(self.scope), self.depth)
 
-        def loop(items: Iterator[Any], clause: ast.comprehension, *rest: ast.comprehension) -> Iterator[Any]:
+        def run_clauses(items: Iterator[Traced], clauses: Sequence[ast.comprehension]) -> Iterator[Traced]:
+            clause, *nested = clauses
             for item in items:
-                inner.bind(clause.target, item)
+                inner.assign(clause.target, item)
                 if not all(map(inner.truth, clause.ifs)):
                     continue
-                if rest:
-                    yield from loop(objects.iterate(self.tracer, inner.evaluate(rest[0].iter)), *rest)
+                if nested:
+                    yield from run_clauses(
+                        objects.iterate(self.tracer, inner.evaluate(nested[0].iter)), nested
+                    )
                 else:
                     yield inner.evaluate(node.elt)
 
-        return loop(objects.iterate(self.tracer, self.evaluate(node.generators[0].iter)), *node.generators)
+        outermost = objects.iterate(self.tracer, self.evaluate(node.generators[0].iter))
+        return run_clauses(outermost, node.generators)
 
-    def attribute(self, owner: Any, name: str) -> Any:
-        found = objects.attribute(self.tracer, owner, name)
-        if found is not MISSING:
-            return found
-        getter = self.tracer.host.derive(_getter, owner.register, name)
+    def attribute(self, owner: Traced, name: str) -> Traced:
+        """Return `owner.name`. The getter of a property is inlined."""
+        value = objects.attribute(self.tracer, owner, name)
+        if value is not MISSING:
+            return value
+        getter = self.tracer.prologue.derive(_property_getter, owner.term, name)
         if type(getter.value) is not types.FunctionType:
             decline(f"its object computes .{name}")
-        return self._take_in(getter, [owner], {})
+        return self._inline(getter, [owner], {})
 
-    def call(self, callee: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def call(self, callee: Traced, args: Sequence[Traced], kwargs: dict[str, Traced]) -> Traced:
         """Return the result of a call. The callee is known by what it is, however it is spelled."""
         if type(callee) is Method:
-            return calls.call_method(self, callee, args, kwargs)
+            return calls.call_method(self.tracer, callee, args, kwargs)
         if type(callee) is not Opaque:
             decline("it calls something that is not a function")
-        host, register = self.tracer.host, callee.register
-        if (function := calls.known_function(register.value)) is not None:
-            is_cupys = cupy.namesake(register.value) is not None
-            if (
-                type(register.value) is types.BuiltinMethodType
-                and register.value is not function
-                and not is_cupys
-            ):
-                host.check(calls.known_function, register)  # each lookup of a method gives a new object
-            else:
-                register.pin()
-            return calls.call_known(self, function, is_cupys, args, kwargs)
-        host.check(_is_known, register)
-        if class_of(callee) is types.BuiltinMethodType and host.check(_is_method_of_an_array, register):
-            owner = self.tracer.wrapped(host.derive(getattr, register, "__self__"))
-            return calls.call_method(
-                self, Method(owner, host.check(getattr, register, "__name__")), args, kwargs
-            )
-        if class_of(callee) is types.MethodType:
-            args = [self.tracer.wrapped(host.derive(getattr, register, "__self__")), *args]
-            register = host.derive(getattr, register, "__func__")
-        if type(register.value) is not types.FunctionType:
-            register = host.derive(unwrapped, register)
-        if type(register.value) is not types.FunctionType:
-            decline("it calls a function that has no rule")
-        return self._take_in(register, args, kwargs)
+        tracer, prologue, term = self.tracer, self.tracer.prologue, callee.term
+        function = calls.known_function(term.value)
+        if function is not None:
+            return self._call_known(term, function, args, kwargs)
+        prologue.guard(_has_rule, term)  # A later callee that has one needs another variant.
 
-    def _take_in(self, function: Register, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Return the result of a helper, all of whose statements become part of the region."""
-        code = self.tracer.host.check(_CODE, function)
-        if not is_followed(function.value, self.package) or code.co_flags & (
-            inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-        ):
+        # Python has looked up an array's method in a step before the region.
+        if class_of(callee) is types.BuiltinMethodType and prologue.guard(_is_method_of_an_array, term):
+            owner = tracer.stand_in_for(prologue.derive(getattr, term, "__self__"))
+            return calls.call_method(
+                tracer, Method(owner, prologue.guard(getattr, term, "__name__")), args, kwargs
+            )
+
+        if class_of(callee) is types.MethodType:
+            args = [tracer.stand_in_for(prologue.derive(getattr, term, "__self__")), *args]
+            term = prologue.derive(getattr, term, "__func__")
+        if type(term.value) is not types.FunctionType:
+            term = prologue.derive(unwrapped, term)
+        if type(term.value) is not types.FunctionType:
             decline("it calls a function that has no rule")
-        if self.depth == _DEEPEST:
+        return self._inline(term, args, kwargs)
+
+    def _call_known(
+        self, callee: PythonTerm, function: NumPyFunction, args: Sequence[Traced], kwargs: dict[str, Traced]
+    ) -> Traced:
+        """Guard that a callee stays the same, and return the result of the rule of `function` for it."""
+        is_from_cupy = cupy.namesake(callee.value) is not None
+        if (
+            type(callee.value) is types.BuiltinMethodType
+            and callee.value is not function
+            and not is_from_cupy
+        ):
+            self.tracer.prologue.guard(
+                calls.known_function, callee
+            )  # Each lookup of a method is a new object.
+        else:
+            callee.pin()
+        return calls.call_known(self, function, is_from_cupy, args, kwargs)
+
+    def _inline(self, function: PythonTerm, args: Sequence[Traced], kwargs: dict[str, Traced]) -> Traced:
+        """Return the result of a helper, all of whose statements become part of the region."""
+        code = self.tracer.prologue.guard(_get_code, function)
+        is_async = code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR)
+        if not is_helper(function.value, self.package) or is_async:
+            decline("it calls a function that has no rule")
+        if self.depth == _MAX_INLINING_DEPTH:
             decline("helpers call one another too deeply")
         definition = definition_of(function.value)
         scope = HelperScope(self.scope, function, definition)
-        for name, value in self._parameters(function, definition.args, args, kwargs).items():
+        for name, value in self._bind_arguments(function, definition.args, args, kwargs).items():
             scope.store(name, value)
-        return self._within(scope, self.depth + 1).run_body(definition)
+        return self._for_scope(scope, self.depth + 1).run_body(definition)
 
-    def _parameters(
-        self, function: Register, spec: ast.arguments, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> dict[str, Any]:
-        host, kwargs = self.tracer.host, dict(kwargs)
-        positional = [each.arg for each in (*spec.posonlyargs, *spec.args)]
-        found = dict(zip(positional, args, strict=False))
-        for place, name in [*enumerate(positional), *((None, each.arg) for each in spec.kwonlyargs)]:
-            is_named = name in kwargs and (place is None or place >= len(spec.posonlyargs))
-            if name in found:
-                if is_named:
+    def _bind_arguments(
+        self,
+        function: PythonTerm,
+        parameters: ast.arguments,
+        args: Sequence[Traced],
+        kwargs: dict[str, Traced],
+    ) -> dict[str, Traced]:
+        """Return the value of each parameter of a helper, as Python binds them."""
+        positional = [parameter.arg for parameter in (*parameters.posonlyargs, *parameters.args)]
+        keyword_only = [parameter.arg for parameter in parameters.kwonlyargs]
+        nameable = {*positional[len(parameters.posonlyargs) :], *keyword_only}
+        bound = dict(zip(positional, args, strict=False))
+        extra_args, extra_kwargs = tuple(args[len(positional) :]), dict(kwargs)
+        for index, name in enumerate([*positional, *keyword_only]):
+            if name in extra_kwargs and name in nameable:
+                if name in bound:
                     decline(f"{name} is given twice")
-            elif is_named:
-                found[name] = kwargs.pop(name)
-            else:
-                field, key = (
-                    ("__kwdefaults__", name) if place is None else ("__defaults__", place - len(positional))
-                )
-                found[name] = self.tracer.wrapped(
-                    host.derive(operator.getitem, host.derive(getattr, function, field), key)
-                )
-        extra = tuple(args[len(positional) :])
-        if (extra and not spec.vararg) or (kwargs and not spec.kwarg):
+                bound[name] = extra_kwargs.pop(name)
+            elif name in keyword_only:
+                bound[name] = self._default(function, "__kwdefaults__", name)
+            elif name not in bound:  # The defaults belong to the last parameters, so they count from the end.
+                bound[name] = self._default(function, "__defaults__", index - len(positional))
+        if (extra_args and not parameters.vararg) or (extra_kwargs and not parameters.kwarg):
             decline("the arguments do not fit the helper")
-        return found | {
-            each.arg: value for each, value in ((spec.vararg, extra), (spec.kwarg, kwargs)) if each
-        }
+        if parameters.vararg:
+            bound[parameters.vararg.arg] = extra_args
+        if parameters.kwarg:
+            bound[parameters.kwarg.arg] = extra_kwargs
+        return bound
+
+    def _default(self, function: PythonTerm, attribute: str, key: int | str) -> Traced:
+        """Return an item of a function's `__defaults__` or `__kwdefaults__`."""
+        prologue = self.tracer.prologue
+        defaults = prologue.derive(getattr, function, attribute)
+        return self.tracer.stand_in_for(prologue.derive(operator.getitem, defaults, key))

@@ -1,12 +1,16 @@
-"""NumPy's functions whose types, or whose sharing of memory, `jit` must get just as NumPy does."""
+"""Holds the rules of the NumPy functions that give a new array, other than ufuncs and reductions.
+
+Most are shared with `fuse`. Those that are written here differ, since `jit` must give just NumPy's types, or
+decline. A rule's parameters have NumPy's names, because a call may use them as keywords.
+"""
 
 from __future__ import annotations
 
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,47 +18,64 @@ from ...memory.dtypes import data_type
 from ...numpy import compounds, rearranging, rules, subscripts
 from ...numpy.arraylike import arrays, leader
 from ...primitives import ops
-from . import layouts, reductions, selections
-from .trees import leaves, mapped
-from .ufuncs import converted, example, kind_of
-from .values import Number, Storage, TracedArray, cast, class_of, decline, is_number
+from . import reductions, selections
+from .cupy import RealArray
+from .operands import is_ordinary_type
+from .trees import leaves
+from .ufuncs import converted, promotion_kind, type_example
+from .values import (
+    Number,
+    NumPyFunction,
+    NumPyType,
+    RegionRule,
+    Storage,
+    Traced,
+    TracedArray,
+    cast,
+    class_of,
+    decline,
+    is_number,
+)
 
-NumPyRule = Callable[..., Any]
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
 
 
-def _result_type(*values: Any) -> np.dtype[Any]:
-    return np.result_type(*map(example, values))
+def _result_type(*values: Traced) -> NumPyType:
+    return np.result_type(*map(type_example, values))
 
 
-def _operands(*values: Any) -> list[Any]:
-    tracer = leader(*values).tracer
-    return [x if is_number(x) else tracer.array(x) for x in values]
+def _numbers_or_arrays(array: TracedArray, *values: Traced) -> list[Traced]:
+    """Return some values, with each that is not a number made an array of the same region as `array`."""
+    return [value if is_number(value) else array.as_array(value) for value in values]
 
 
-def _scalar(rule: NumPyRule) -> NumPyRule:
+def _giving_scalars(rule: RegionRule) -> RegionRule:
     """Return a rule that gives a scalar in place of an array of rank 0."""
 
     @functools.wraps(rule)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        found = rule(*args, **kwargs)
-        return found.detached(is_scalar=True) if type(found) is TracedArray and not found.ndim else found
+    def wrapper(*args: Traced, **kwargs: Traced) -> Traced:
+        result = rule(*args, **kwargs)
+        return result.detached(is_scalar=True) if type(result) is TracedArray and not result.ndim else result
 
     return wrapper
 
 
-def _getitem(a: TracedArray, key: Any) -> Any:
-    """Return what a key with arrays gives."""
-    if (joined := subscripts.channels(a, key)) is not None:
-        return joined
-    items = subscripts.parsed(a, _with_constant_integers(key))
+def _getitem(a: TracedArray, key: Traced) -> Traced:
+    """Return `a[key]` for a key that has lists, arrays or masks. `sharing.py` has the other keys."""
+    channels = subscripts.channels(a, key)
+    if channels is not None:
+        return channels
+    items = subscripts.parsed(a, _with_pinned_integers(key))
     if any(map(subscripts.is_mask, items)):
-        return selections.through(a, items)[1]
+        _, selection = selections.select(a, items)
+        return selection
     if not any(item.ndim for item in items if type(item) is TracedArray):
         decline("an index is a value that a kernel computes")
-    return subscripts.subscript(a, tuple(slice(*x) if isinstance(x, tuple) else x for x in items))
+    return subscripts.subscript(a, tuple(slice(*item) if isinstance(item, tuple) else item for item in items))
 
 
-def _with_constant_integers(key: Any) -> tuple[Any, ...]:
+def _with_pinned_integers(key: Traced) -> tuple[Traced, ...]:
     items = key if type(key) is tuple else (key,)
     return tuple(
         operator.index(item) if type(item) is Number and class_of(item) is not np.bool_ else item
@@ -62,133 +83,148 @@ def _with_constant_integers(key: Any) -> tuple[Any, ...]:
     )
 
 
-def _chosen(dtype: np.dtype[Any], number: Any) -> Any:
+def _as_where_converts(dtype: NumPyType, number: float) -> float:
+    """Convert a number as `np.where` does, which may wrap one that a ufunc would refuse."""
     return np.where(True, number, np.zeros((), dtype)).item()
 
 
-def _where(condition: Any, x: Any = None, y: Any = None) -> Any:
+def _where(condition: Traced, x: Traced = None, y: Traced = None) -> TracedArray:
     if x is None and y is None:
         decline("the length of the result depends on values")
-    lead = leader(condition, x, y)
-    _, *choices = _operands(lead, x, y)
-    dtype, tracer = _result_type(*choices), lead.tracer
-    symbols = [converted(tracer, each, dtype, _chosen) for each in choices]
-    return TracedArray(
-        tracer,
-        Storage(
-            ops.select(lead.as_array(condition).symbol, *symbols, wanted=ops.ResultOptions(data_type(dtype)))
-        ),
-    )
+    first_array = leader(condition, x, y)
+    tracer = first_array.tracer
+    choices = _numbers_or_arrays(first_array, x, y)
+    dtype = _result_type(*choices)
+    if_true, if_false = (converted(tracer, choice, dtype, _as_where_converts) for choice in choices)
+    mask = first_array.as_array(condition).symbol
+    chosen = ops.select(mask, if_true, if_false, wanted=ops.ResultOptions(data_type(dtype)))
+    return TracedArray(tracer, Storage(chosen))
 
 
-def _select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0) -> Any:
-    lead = leader(condlist, choicelist, default)
-    conditions, (_, *choices) = list(map(lead.as_array, condlist)), _operands(lead, *choicelist, default)
-    dtype = np.select(example(conditions), example(choices[:-1]), example(choices[-1])).dtype
-    *typed, default = (lead.as_array(lead.tracer.stored(each, dtype), dtype) for each in choices)
-    return compounds.FUNCTIONS[np.select](conditions, typed, default)
+def _select(condlist: Sequence[Traced], choicelist: Sequence[Traced], default: Traced = 0) -> Traced:
+    first_array = leader(condlist, choicelist, default)
+    tracer = first_array.tracer
+    conditions = list(map(tracer.as_array, condlist))
+    *choices, default = _numbers_or_arrays(first_array, *choicelist, default)
+    dtype = np.select(type_example(conditions), type_example(choices), type_example(default)).dtype
+    *choices, default = (tracer.as_array(tracer.as_assigned(x, dtype), dtype) for x in (*choices, default))
+    return compounds.FUNCTIONS[np.select](conditions, choices, default)
 
 
-def _concatenate(values: Any, axis: Any = 0, *, dtype: Any = None, casting: Any = "same_kind") -> Any:
-    parts = [a.reshape(-1) if axis is None else a for a in arrays(*values)]
-    dtype = np.concatenate(example(parts), axis or 0, dtype=dtype, casting=casting).dtype
-    joined = ops.concat([cast(a.symbol, dtype) for a in parts], operator.index(axis or 0))
-    return TracedArray(parts[0].tracer, Storage(joined))
+def _concatenate(
+    values: Traced, axis: Traced = 0, *, dtype: DTypeLike | None = None, casting: Traced = "same_kind"
+) -> TracedArray:
+    inputs = [a.reshape(-1) if axis is None else a for a in arrays(*values)]
+    result_type = np.concatenate(type_example(inputs), axis or 0, dtype=dtype, casting=casting).dtype
+    joined = ops.concat([cast(a.symbol, result_type) for a in inputs], operator.index(axis or 0))
+    return TracedArray(inputs[0].tracer, Storage(joined))
 
 
-def _within(dtype: np.dtype[Any], side: int, bound: int) -> int:
-    return (max, min)[side](bound, (np.iinfo(dtype).min, np.iinfo(dtype).max)[side])
+def _bound_within_type(dtype: NumPyType, is_upper: bool, bound: int) -> int:
+    limits = np.iinfo(dtype)
+    return min(bound, limits.max) if is_upper else max(bound, limits.min)
 
 
-def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
+def _clip(
+    a: TracedArray, a_min: Traced = None, a_max: Traced = None, *, min: Traced = None, max: Traced = None
+) -> TracedArray:
     tracer = a.tracer
-    given = min if a_min is None else a_min, max if a_max is None else a_max
-    bounds = [None if bound is None else _operands(a, bound)[1] for bound in given]
-    dtype = _result_type(a, *(bound for bound in bounds if bound is not None))
+    low, high = (
+        bound if bound is None or is_number(bound) else a.as_array(bound)
+        for bound in (min if a_min is None else a_min, max if a_max is None else a_max)
+    )
+    dtype = _result_type(a, *(bound for bound in (low, high) if bound is not None))
 
-    def in_the_type(side: int, bound: Any) -> Any:
+    def convert_bound(bound: Traced, is_upper: bool) -> Traced:
         if bound is None:
             return None
-        if a.dtype.kind in "iu" and kind_of(bound) is int:  # NumPy lets such a bound be out of range.
-            bound = tracer.derived(_within, a.dtype, side, bound)
+        if a.dtype.kind in "iu" and promotion_kind(bound) is int:  # NumPy lets such a bound be out of range.
+            bound = tracer.call_on_numbers(_bound_within_type, a.dtype, is_upper, bound)
         return converted(tracer, bound, dtype)
 
-    low, high = (in_the_type(side, bound) for side, bound in enumerate(bounds))
+    low = convert_bound(low, is_upper=False)
+    high = convert_bound(high, is_upper=True)
     clipped = ops.clip(a.astype(dtype).symbol, low, high, wanted=ops.ResultOptions(data_type(dtype)))
     return TracedArray(tracer, Storage(clipped))
 
 
-def _astype(a: TracedArray, dtype: Any) -> TracedArray:
+def _astype(a: TracedArray, dtype: DTypeLike) -> TracedArray:
     dtype = np.dtype(dtype)
-    if not dtype.isnative or dtype.kind not in "biuf" or dtype.isbuiltin == 2:
+    if not is_ordinary_type(dtype):
         decline(f"no kernel computes in {dtype}")
     return TracedArray(a.tracer, Storage(cast(a.symbol, dtype)), is_scalar=a.is_scalar)
 
 
-def _array(object: TracedArray, dtype: Any = None) -> Any:
+def _array(object: TracedArray, dtype: DTypeLike | None = None) -> TracedArray:
     return _astype(object, object.dtype if dtype is None else dtype).detached()
 
 
-def _round(a: TracedArray, decimals: int = 0) -> Any:
+def _round(a: TracedArray, decimals: int = 0) -> Traced:
     if not a.is_float or a.itemsize == 2:
         decline("NumPy rounds this type in a way of its own")
     return compounds.FUNCTIONS[np.round](a, decimals)
 
 
-def _nan_to_num(x: TracedArray, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
+def _nan_to_num(x: TracedArray, *, nan: Traced = 0.0, posinf: Traced = None, neginf: Traced = None) -> Traced:
     return compounds.FUNCTIONS[np.nan_to_num](x, True, nan, posinf, neginf)
 
 
-def _product(function: Any) -> NumPyRule:
-    """Return the rule of `np.matmul` or `np.dot`, for two vectors or for a few terms."""
+def _ptp(a: Traced, axis: Traced = None, *, keepdims: Traced = False) -> Traced:
+    return np.subtract(np.max(a, axis, keepdims=keepdims), np.min(a, axis, keepdims=keepdims))
 
-    def rule(a: Any, b: Any) -> Any:
+
+def _product_rule(function: NumPyFunction) -> RegionRule:
+    """Return the rule of `np.matmul` or `np.dot`. It takes two vectors, or a product with a few terms."""
+
+    def rule(a: Traced, b: Traced) -> Traced:
         a, b = arrays(a, b)
-        if not (a.ndim and b.ndim) or np.result_type(a.dtype, b.dtype).char in "?e":
+        if not (a.ndim and b.ndim) or np.result_type(a.dtype, b.dtype) in (np.bool_, np.float16):
             decline("NumPy has a way of its own for this product")
-        if a.ndim == b.ndim == 1 and min(*a.outline, *b.outline) > compounds.SHORT:
+        if a.ndim == b.ndim == 1 and min(*a.coarse_shape, *b.coarse_shape) > compounds.SHORT:
             products = a * b
-            a.tracer.uncounted.add(products.symbol.node)
+            a.tracer.fused_by_numpy.add(products.symbol.node)
             return np.sum(products, dtype=products.dtype)
-        if a.outline[-1] > compounds.SHORT:
+        if a.coarse_shape[-1] > compounds.SHORT:
             decline("BLAS does a matrix product")
         return compounds.FUNCTIONS[function](a, b)
 
-    return _scalar(rule)
+    return _giving_scalars(rule)
 
 
-def _outer(ufunc: Any) -> NumPyRule:
-    def rule(a: Any, b: Any) -> Any:
+def _outer_rule(ufunc: np.ufunc) -> RegionRule:
+    """Return the rule of `ufunc.outer`."""
+
+    def rule(a: Traced, b: Traced) -> Traced:
         a, b = arrays(a, b)
         return ufunc(a[(..., *[None] * b.ndim)], b)
 
     return rule
 
 
-def _outer_product(a: Any, b: Any) -> Any:
+def _outer_product(a: Traced, b: Traced) -> Traced:
     a, b = (x if x.ndim == 1 else x.reshape(-1) for x in arrays(a, b))
     return a[:, None] * b
 
 
-def _is_finite(table: Any) -> bool:
+def _is_finite(table: RealArray) -> bool:
     return bool(np.isfinite(table).all())
 
 
-def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any:
+def _interp(x: Traced, xp: Traced, fp: Traced, left: Traced = None, right: Traced = None) -> Traced:
     x, xp, fp = arrays(x, xp, fp)
-    if not xp.is_real or xp.tracer.is_on_gpu or not xp.tracer.on_host(_is_finite, [xp], {}):
+    if not xp.is_real or xp.tracer.is_on_gpu or not xp.tracer.call_in_prologue(_is_finite, [xp], {}):
         decline("an interval of the table may be endless")
     x, xp, fp = (a.astype(np.float64) for a in (x, xp, fp))
     return subscripts.interp(x, xp, fp, left, right)
 
 
-def _searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Any:
+def _searchsorted(a: Traced, v: Traced, side: str = "left", sorter: Traced = None) -> Traced:
     a, v = arrays(a, v)
     dtype = _result_type(a, v)
     return subscripts.LOOKUPS[np.searchsorted](a.astype(dtype, copy=False), v.astype(dtype), side, sorter)
 
 
-def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = False) -> Any:
+def _average(a: Traced, axis: Traced = None, weights: Traced = None, *, keepdims: bool = False) -> Traced:
     if weights is not None:
         a, weights = arrays(a, weights)
         dtype = np.average(np.ones(1, a.dtype), weights=np.ones(1, weights.dtype)).dtype
@@ -196,119 +232,92 @@ def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = 
     return compounds.FUNCTIONS[np.average](a, axis, weights, keepdims=keepdims)
 
 
-def _full_like(function: Any) -> NumPyRule:
-    rule = rearranging.COPIES[function]
+def _like_rule(function: NumPyFunction) -> RegionRule:
+    """Return the rule of `np.zeros_like` or one of its kin."""
+    shared_rule = rearranging.COPIES[function]
 
-    @functools.wraps(rule)
-    def wrapper(a: Any, *args: Any, **kwargs: Any) -> Any:
-        lead = leader(a, *args, *kwargs.values())
-        return rule(lead.as_array(a).detached(), *args, **kwargs)
+    @functools.wraps(shared_rule)
+    def rule(a: Traced, *args: Traced, **kwargs: Traced) -> Traced:
+        first_array = leader(a, *args, *kwargs.values())
+        return shared_rule(first_array.as_array(a).detached(), *args, **kwargs)
 
-    return wrapper
-
-
-def sized_operands(function: Any, args: Sequence[Any], given: Sequence[Any]) -> Sequence[Any]:
-    """Return the operands whose sizes tell how much work a call is."""
-    if (
-        function is operator.getitem
-        and type(args[0]) is TracedArray
-        and args[0].ndim == 1
-        and args[0].is_real
-    ):
-        return [args[0]] if args[0].tracer.is_on_gpu else list(leaves(args[1]))
-    if function in SPREADING and all(type(x) is TracedArray and x.ndim == 1 for x in args) and len(args) == 2:
-        return [args[0][:, None], args[1]]
-    return given
+    return rule
 
 
-def is_pure(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    """Return whether a call writes to none of its operands, as a positional `out` or `copy=False` may."""
-    if function is np.nan_to_num:
-        return len(args) == 1 and "copy" not in kwargs
-    return len(args) <= _BEFORE_OUT.get(function, len(args))
-
-
-def _position_of_out(function: Any) -> int | None:
-    try:
-        parameters = inspect.signature(function).parameters
-    except ValueError:  # it is written in C, where `out` comes after at least two others
-        return 2 if function in (np.dot, np.matmul, np.concatenate, *_OUTERS, *reductions.FUNCTIONS) else None
-    is_positional = "out" in parameters and parameters["out"].kind is not inspect.Parameter.KEYWORD_ONLY
-    return list(parameters).index("out") if is_positional else None
-
-
-def _in_miniature(value: Any) -> Any:
-    if type(value) is TracedArray:
-        return layouts.miniature(value.layout, value.dtype)  # type: ignore[arg-type]
-    return value.register.value if type(value) is Number else value
-
-
-def _key_in_miniature(item: Any) -> Any:
-    if type(item) is slice or type(item) is list:
-        return slice(None) if type(item) is slice else np.zeros_like(mapped(_in_miniature, item))
-    return 0 if is_number(item) else _in_miniature(item)
-
-
-def layouts_of(
-    function: Any, args: Sequence[Any], kwargs: dict[str, Any], results: Sequence[TracedArray]
-) -> list[Any]:
-    """Return the layout that NumPy would give each result of a call, or None where that is not known."""
-    given = list(leaves((args, kwargs)))
-    known = [each.layout for each in given if type(each) is TracedArray]
-    has_order = any(type(each) is str and each in ("F", "f", "A", "a") for each in given)
-    items = args[1] if function is operator.getitem and type(args[1]) is tuple else ()
-    is_indexed_late = (
-        bool(items) and type(items[0]) is not TracedArray
-    )  # NumPy then puts the indices outermost
-    is_on_gpu = results[0].tracer.is_on_gpu
-    is_plain = all(map(layouts.is_row_major, known)) and not has_order and not is_indexed_late
-    if is_plain or (is_on_gpu and hasattr(function, "nin")):
-        return [layouts.row_major(each.ndim) for each in results]
-    if None in known or is_on_gpu:
-        return [None] * len(results)
-    try:
-        if function is operator.getitem:
-            small = _in_miniature(args[0])[tuple(map(_key_in_miniature, items or [args[1]]))]
-        else:
-            small = function(*mapped(_in_miniature, args), **mapped(_in_miniature, kwargs))
-    except (ValueError, IndexError, ZeroDivisionError):
-        return [None] * len(results)
-    return [layouts.layout_of(np.asarray(each)) for each in leaves(small)]
-
-
-_OUTERS = {ufunc.outer: _outer(ufunc) for ufunc in (np.add, np.subtract, np.multiply, np.minimum, np.maximum)}
-SPREADING = {np.outer, np.meshgrid, *_OUTERS}
-FUNCTIONS: dict[Any, NumPyRule] = {
+_UFUNC_OUTERS = {
+    ufunc.outer: _outer_rule(ufunc) for ufunc in (np.add, np.subtract, np.multiply, np.minimum, np.maximum)
+}
+_ALL_PAIRS = {
+    np.outer,
+    np.meshgrid,
+    *_UFUNC_OUTERS,
+}  # which meet each element of one vector with each of another
+_LIKE_FUNCTIONS = (np.zeros_like, np.ones_like, np.empty_like, np.full_like)
+FUNCTIONS: dict[NumPyFunction, RegionRule] = {
     **rearranging.COPIES,
     **subscripts.LOOKUPS,
     **compounds.FUNCTIONS,
     **reductions.FUNCTIONS,
-    **_OUTERS,
-    **{function: _scalar(rules.SHARED[function]) for function in (np.take, np.digitize, np.polyval)},
-    **{
-        function: _full_like(function)
-        for function in (np.zeros_like, np.ones_like, np.empty_like, np.full_like)
-    },
+    **_UFUNC_OUTERS,
+    **{function: _giving_scalars(rules.SHARED[function]) for function in (np.take, np.digitize, np.polyval)},
+    **{function: _like_rule(function) for function in _LIKE_FUNCTIONS},
     **dict.fromkeys((np.array, np.asarray, np.asanyarray), _array),
     operator.getitem: _getitem,
     np.where: _where,
     np.select: _select,
     np.concatenate: _concatenate,
-    np.clip: _scalar(_clip),
+    np.clip: _giving_scalars(_clip),
     np.round: _round,
     np.around: _round,
     np.nan_to_num: _nan_to_num,
-    np.matmul: _product(np.matmul),
-    np.dot: _product(np.dot),
+    np.matmul: _product_rule(np.matmul),
+    np.dot: _product_rule(np.dot),
     np.outer: _outer_product,
-    np.ptp: lambda a, axis=None, *, keepdims=False: np.subtract(
-        *(f(a, axis, keepdims=keepdims) for f in (np.max, np.min))
-    ),
+    np.ptp: _ptp,
     np.average: _average,
-    np.interp: _scalar(_interp),
-    np.searchsorted: _scalar(_searchsorted),
+    np.interp: _giving_scalars(_interp),
+    np.searchsorted: _giving_scalars(_searchsorted),
     np.astype: _astype,
     np.ndarray.astype: _astype,
 }
-del FUNCTIONS[np.allclose], FUNCTIONS[np.ndarray.view]
-_BEFORE_OUT = {function: place for function in FUNCTIONS if (place := _position_of_out(function)) is not None}
+del FUNCTIONS[np.allclose]  # which gives a Python bool
+del FUNCTIONS[np.ndarray.view]  # which is in `sharing.py`
+
+
+def sized_operands(
+    function: NumPyFunction, args: Sequence[Traced], operands: Sequence[Traced]
+) -> Sequence[Traced]:
+    """Return the values whose sizes tell how much work a call is. Most often they are all its `operands`."""
+    if function is operator.getitem:
+        table, key = args
+        if type(table) is TracedArray and table.ndim == 1 and table.is_real:
+            return [table] if table.tracer.is_on_gpu else list(leaves(key))
+    if (
+        function in _ALL_PAIRS
+        and all(type(x) is TracedArray and x.ndim == 1 for x in args)
+        and len(args) == 2
+    ):
+        return [args[0][:, None], args[1]]
+    return operands
+
+
+def _position_of_out(function: NumPyFunction) -> int | None:
+    """Return the first position at which a call may pass `out`, or None if there is none."""
+    try:
+        parameters = inspect.signature(function).parameters
+    except ValueError:  # It is written in C, where `out` comes after at least two others.
+        takes_out = function in (np.dot, np.matmul, np.concatenate, *_UFUNC_OUTERS, *reductions.FUNCTIONS)
+        return 2 if takes_out else None
+    is_positional = "out" in parameters and parameters["out"].kind is not inspect.Parameter.KEYWORD_ONLY
+    return list(parameters).index("out") if is_positional else None
+
+
+_OUT_POSITIONS = {function: _position_of_out(function) for function in FUNCTIONS}
+
+
+def is_pure(function: NumPyFunction, args: Sequence[Traced], kwargs: Mapping[str, Traced]) -> bool:
+    """Return whether a call writes to none of its operands, as a positional `out` or `copy=False` may."""
+    if function is np.nan_to_num:
+        return len(args) == 1 and "copy" not in kwargs
+    position = _OUT_POSITIONS.get(function)
+    return position is None or len(args) <= position

@@ -1,7 +1,13 @@
-"""The order in which NumPy would lay out each result. Later code can see it, as through a reshape.
+"""Tracks the order in which NumPy would lay out each result. Later code can see it, as through a reshape.
 
-A layout has a number for each dimension: its place among the strides, from 1 for the smallest; or UNIT for an
+A layout here has a number for each dimension: the rank of its stride, from 1 for the smallest; or UNIT for an
 extent of one; or REPEATED for a stride of zero. None is a layout that is not known.
+
+>>> x = np.zeros((4, 5, 6))
+>>> layout_of(x), layout_of(x.transpose(2, 0, 1)), layout_of(x[0, :, :1]) == (2, UNIT)
+((3, 2, 1), (1, 3, 2), True)
+>>> tag_of((1, 3, 2))
+'bca'
 """
 
 from __future__ import annotations
@@ -9,84 +15,95 @@ from __future__ import annotations
 import functools
 import itertools
 import string
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from ...primitives.graph import views
 from ...primitives.graph.pointwise import Pointwise
+from .cupy import RealArray
 
-DimOrder = tuple[int, ...] | None
-UNIT, REPEATED = 0, -1
-_EXTENT = 3  # of a miniature, which leaves more than one element after a difference
+DimOrder = tuple[int, ...]
+UNIT = 0
+REPEATED = -1
+_MINIATURE_EXTENT = 3  # which leaves more than one element after `np.diff`
 
 
 @functools.cache
-def row_major(rank: int) -> tuple[int, ...]:
-    return tuple(range(rank, 0, -1))
+def row_major(ndim: int) -> DimOrder:
+    return tuple(range(ndim, 0, -1))
 
 
-def is_row_major(layout: DimOrder) -> bool:
+def is_row_major(layout: DimOrder | None) -> bool:
     if layout is None or REPEATED in layout:
         return False
-    return all(a > b for a, b in itertools.pairwise(place for place in layout if place != UNIT))
+    return all(a > b for a, b in itertools.pairwise(rank for rank in layout if rank != UNIT))
 
 
-def layout_of(array: Any) -> tuple[int, ...]:
+def layout_of(array: RealArray) -> DimOrder:
     """Return the layout of a real array."""
     if array.flags.c_contiguous and 1 not in array.shape:
         return row_major(array.ndim)
-    strides = sorted(map(abs, array.strides))
-    return tuple(
-        UNIT if extent == 1 else 1 + strides.index(abs(stride)) if stride else REPEATED
-        for extent, stride in zip(array.shape, array.strides, strict=True)
-    )
+    sorted_strides = sorted(map(abs, array.strides))
+    layout = []
+    for extent, stride in zip(array.shape, array.strides, strict=True):
+        if extent == 1:
+            layout.append(UNIT)
+        elif stride == 0:
+            layout.append(REPEATED)
+        else:
+            layout.append(1 + sorted_strides.index(abs(stride)))
+    return tuple(layout)
 
 
-def _sliced(layout: Sequence[int], key: views.Key) -> tuple[int, ...]:
-    found, remaining = [], iter(layout)
-    named = sum(item is not None and item is not ... for item in key)
+def _layout_of_slice(layout: DimOrder, key: views.Key) -> DimOrder:
+    sliced, remaining = [], iter(layout)
+    indexed_count = sum(item is not None and item is not ... for item in key)
     for item in key:
         if item is None:
-            found.append(UNIT)
+            sliced.append(UNIT)
         elif item is ...:
-            found += itertools.islice(remaining, len(layout) - named)
+            sliced += itertools.islice(remaining, len(layout) - indexed_count)
         elif isinstance(item, views.SliceItem):
-            found.append(next(remaining))
-        else:
+            sliced.append(next(remaining))
+        else:  # An integer drops its dimension.
             next(remaining)
-    return (*found, *remaining)
+    return (*sliced, *remaining)
 
 
-def viewed(layout: DimOrder, node: Pointwise, rank: int) -> DimOrder:
-    """Return the layout of a view, which has this rank."""
+def layout_of_view(layout: DimOrder | None, node: Pointwise, ndim: int) -> DimOrder | None:
+    """Return the layout of a view with `ndim` dimensions, given that of its operand."""
     if layout is None:
         return None
     if isinstance(node, views.Slice):
-        return _sliced(layout, node.key)
+        return _layout_of_slice(layout, node.key)
     if isinstance(node, views.Transpose):
         return tuple(layout[axis] for axis in node.order)
     if isinstance(node, views.Reshape):
-        if not node.shape:
+        if not node.shape:  # It only drops dimensions of extent one.
             return layout[: node.before] + layout[len(layout) - node.after :]
-        return row_major(rank) if is_row_major(layout) else None
+        return row_major(ndim) if is_row_major(layout) else None
     if isinstance(node, views.Broadcast):
-        return tuple(place or REPEATED for place in (*[UNIT] * (rank - len(layout)), *layout))
+        padded = (UNIT,) * (ndim - len(layout)) + layout
+        return tuple(REPEATED if rank == UNIT else rank for rank in padded)
     if isinstance(node, views.SlidingWindows):
         return *layout, layout[node.axis]
     return layout
 
 
-def miniature(layout: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
-    """Return a few zeros in a layout, on which NumPy shows how it lays out a result."""
-    places = sorted({place for place in layout if place > 0})
-    shape = [1 if place == UNIT else _EXTENT for place in layout]
-    strides = [dtype.itemsize * _EXTENT ** places.index(place) if place > 0 else 0 for place in layout]
-    return np.ndarray(shape, dtype, np.zeros(_EXTENT ** len(layout), dtype), 0, strides)
+def miniature(layout: DimOrder, dtype: np.dtype[Any]) -> RealArray:
+    """Return a tiny array of zeros in a layout. A call on miniatures shows how NumPy lays out its result.
+
+    >>> miniature((1, UNIT, 2), np.dtype("f4")).strides
+    (4, 0, 12)
+    """
+    ranks = sorted({rank for rank in layout if rank > 0})
+    shape = [1 if rank == UNIT else _MINIATURE_EXTENT for rank in layout]
+    strides = [dtype.itemsize * _MINIATURE_EXTENT ** ranks.index(rank) if rank > 0 else 0 for rank in layout]
+    return np.ndarray(shape, dtype, np.zeros(_MINIATURE_EXTENT ** len(layout), dtype), 0, strides)
 
 
-def tag_of(layout: tuple[int, ...]) -> str:
+def tag_of(layout: DimOrder) -> str:
     """Return the layout tag of a dense array with its dimensions in this order."""
     axes = range(len(layout))
     order = axes if is_row_major(layout) else sorted(axes, key=lambda axis: -layout[axis])

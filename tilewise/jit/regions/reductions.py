@@ -1,99 +1,140 @@
-"""Reductions under NumPy's rules: NumPy gives the type of each, and sums of integers wrap."""
+"""Holds the rules of reductions. NumPy itself gives the type of each result, and sums of integers wrap."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
 from ...numpy import compounds, rules
 from ...numpy.arraylike import called
 from ...primitives import ops
-from .ufuncs import example
-from .values import Storage, TracedArray, cast, decline
+from .ufuncs import type_example
+from .values import NumPyFunction, NumPyType, RegionRule, Storage, Traced, TracedArray, cast, decline
 
-ReductionRule = Callable[..., Any]
+_ARITHMETIC = (np.sum, np.prod, np.mean, np.var, np.std)  # which take `dtype`
+_NORMS = (np.linalg.norm, np.linalg.vector_norm)
+_UNCAST = (np.min, np.max, np.amin, np.amax, np.argmin, np.argmax, np.any, np.all, np.count_nonzero)
+_COMBINERS: dict[NumPyFunction, np.ufunc] = {
+    np.sum: np.add, np.prod: np.multiply, np.any: np.logical_or, np.all: np.logical_and,
+    np.amin: np.minimum, np.amax: np.maximum, np.min: np.minimum, np.max: np.maximum,
+}  # fmt: skip
 
 
-def _reduction(function: Any, name: str = "") -> ReductionRule:
-    """NumPy gives the result's type. `name` is the reduction if it is one whose source may need a cast."""
-
-    def rule(a: TracedArray, *args: Any, **kwargs: Any) -> Any:
+def _reduction_rule(function: NumPyFunction) -> RegionRule:
+    def rule(a: TracedArray, *args: Traced, **kwargs: Traced) -> Traced:
         if kwargs.keys() & {"where", "initial"}:
-            return _with_identity(function, a, *args, **kwargs)
-        args, kwargs = a.tracer.concrete(args), a.tracer.concrete(kwargs)
-        with np.errstate(all="ignore"):
-            like = function(
-                example(a), *args, **{k: 0 if k in ("ddof", "correction") else x for k, x in kwargs.items()}
-            )
-        if not a.ndim:  # NumPy lets that have an axis 0
-            args, kwargs = (
-                (None, *args[1:])[: len(args)],
-                {k: None if k == "axis" else x for k, x in kwargs.items()},
-            )
-        dtype, x = np.asarray(like).dtype, a.symbol
-        if name != "norm":  # Tilewise has other names for types than NumPy's codes
-            args = tuple(np.dtype(each) if isinstance(each, str) else each for each in args)
-            kwargs = {key: np.dtype(each) if isinstance(each, str) else each for key, each in kwargs.items()}
-        if function in compounds.REDUCTIONS:
-            found = called(function, compounds.REDUCTIONS[function], (a, *args), kwargs)
-        elif dtype.kind in "iub" and name in ("sum", "prod", "mean"):
-            found = called(function, functools.partial(_whole, name, dtype), (a, *args), kwargs)
-        else:
-            source = cast(x, dtype) if name and (not a.is_float or a.itemsize != dtype.itemsize) else x
-            found = TracedArray(
-                a.tracer, Storage(called(function, rules.FUNCTIONS[function], (source, *args), kwargs))
-            )
-        if not isinstance(like, np.ndarray | np.generic):
+            return _reduce_with_identity(function, a, *args, **kwargs)
+        args, kwargs = a.tracer.pinned(args), a.tracer.pinned(kwargs)
+        example = _example_result(function, a, args, kwargs)
+        dtype = np.asarray(example).dtype
+        result = _reduce(function, a, dtype, *_normalised_options(function, a, args, kwargs))
+        if not isinstance(example, np.ndarray | np.generic):
             decline("it gives a Python number")
-        return a.as_array(found).astype(dtype).detached(isinstance(like, np.generic))
+        return a.as_array(result).astype(dtype).detached(is_scalar=isinstance(example, np.generic))
 
     return rule
 
 
-def _with_identity(
-    function: Any, a: TracedArray, *args: Any, where: Any = True, initial: Any = None, **kwargs: Any
-) -> Any:
-    """`where=` and `initial=`. Without an initial value, a minimum or a maximum has no identity."""
-    ufunc = _FOLDS.get(function)
-    if ufunc is None or (ufunc.identity is None and (initial is None or 0 in a.shape)):
-        decline("it has no rule with this where= or initial=")
-    identity = a.assignable(initial if ufunc.identity is None else ufunc.identity)
-    found = function(np.where(np.broadcast_to(a.as_array(where), a.shape), a, identity), *args, **kwargs)
-    return found if initial is None else ufunc(found, found.assignable(initial))
+def _example_result(
+    function: NumPyFunction, a: TracedArray, args: Sequence[Traced], kwargs: dict[str, Traced]
+) -> object:
+    """Return NumPy's result for an array of one element, which has the class and the type of the true one."""
+    kwargs = {name: 0 if name in ("ddof", "correction") else value for name, value in kwargs.items()}
+    with np.errstate(all="ignore"):
+        return function(type_example(a), *args, **kwargs)
 
 
-def _whole(
-    name: str, result: Any, a: TracedArray, axis: Any = None, dtype: Any = None, *, keepdims: bool = False
-) -> Any:
-    """A sum or a product of integers, which wraps."""
-    if name == "mean":
-        decline("the mean is taken in an integer type")
-    own = {"sum": "any", "prod": "all"}[name] if result.kind == "b" else f"wrapping_{name}"
-    source = a.astype(result) if a.is_float or result.kind == "b" else a
-    return ops.accumulate(own, source, axis, keepdims=bool(keepdims))
+def _normalised_options(
+    function: NumPyFunction, a: TracedArray, args: Sequence[Traced], kwargs: dict[str, Traced]
+) -> tuple[Sequence[Traced], dict[str, Traced]]:
+    """Return a reduction's options in the form that the rules shared with `fuse` take."""
+    if not a.ndim:  # NumPy lets that have an axis 0.
+        args = (None, *args[1:]) if args else ()
+        kwargs = {name: None if name == "axis" else value for name, value in kwargs.items()}
+    if function not in _NORMS:  # A string is a type, and Tilewise has other names for types than NumPy.
+        args = tuple(np.dtype(value) if isinstance(value, str) else value for value in args)
+        kwargs = {
+            name: np.dtype(value) if isinstance(value, str) else value for name, value in kwargs.items()
+        }
+    return args, kwargs
 
 
-def _along_0(function: Any) -> ReductionRule:
-    return lambda array, axis=0, dtype=None, *, keepdims=False: function(
-        array if dtype is None or function in (np.sum, np.prod) else array.astype(dtype),
-        axis,
-        keepdims=keepdims,
-        **({"dtype": dtype} if function in (np.sum, np.prod) else {}),
+def _reduce(
+    function: NumPyFunction,
+    a: TracedArray,
+    dtype: NumPyType,
+    args: Sequence[Traced],
+    kwargs: dict[str, Traced],
+) -> Traced:
+    """Return a reduction whose result is to have this type, before it is cast to that."""
+    source = a.symbol
+    if function in compounds.REDUCTIONS:
+        return called(function, compounds.REDUCTIONS[function], (a, *args), kwargs)
+    if dtype.kind in "iub" and function in (np.sum, np.prod, np.mean):
+        return called(function, functools.partial(_reduce_integers, function, dtype), (a, *args), kwargs)
+    if function not in _UNCAST and (not a.is_float or a.itemsize != dtype.itemsize):
+        source = cast(source, dtype)
+    return TracedArray(
+        a.tracer, Storage(called(function, rules.FUNCTIONS[function], (source, *args), kwargs))
     )
 
 
-_CAST_FIRST = {getattr(np, name): name for name in ("sum", "prod", "mean", "var", "std")}
-_FOLDS: dict[Any, Any] = {
-    np.sum: np.add, np.prod: np.multiply, np.any: np.logical_or, np.all: np.logical_and,
-    np.amin: np.minimum, np.amax: np.maximum, np.min: np.minimum, np.max: np.maximum,
-}  # fmt: skip
-_PLAIN = (np.min, np.max, np.amin, np.amax, np.argmin, np.argmax, np.any, np.all, np.count_nonzero)
-FUNCTIONS: dict[Any, ReductionRule] = {
-    **{function: _reduction(function, name) for function, name in _CAST_FIRST.items()},
-    **{function: _reduction(function, "norm") for function in (np.linalg.norm, np.linalg.vector_norm)},
-    **{function: _reduction(function) for function in (*_PLAIN, *compounds.REDUCTIONS)},
-    **{ufunc.reduce: _along_0(function) for function, ufunc in _FOLDS.items()},
+def _reduce_with_identity(
+    function: NumPyFunction,
+    a: TracedArray,
+    *args: Traced,
+    where: Traced = True,
+    initial: Traced = None,
+    **kwargs: Traced,
+) -> Traced:
+    """Return a reduction with `where=` or `initial=`, by putting its identity wherever the mask is false.
+
+    A minimum or a maximum has no identity, so its initial value serves as one.
+    """
+    ufunc = _COMBINERS.get(function)
+    if ufunc is None or (ufunc.identity is None and (initial is None or 0 in a.shape)):
+        decline("it has no rule with this where= or initial=")
+    identity = a.assignable(initial if ufunc.identity is None else ufunc.identity)
+    mask = np.broadcast_to(a.as_array(where), a.shape)
+    result = function(np.where(mask, a, identity), *args, **kwargs)
+    return result if initial is None else ufunc(result, result.assignable(initial))
+
+
+def _reduce_integers(
+    function: NumPyFunction,
+    result: NumPyType,
+    a: TracedArray,
+    axis: Traced = None,
+    dtype: object = None,  # `result` follows it already.
+    *,
+    keepdims: bool = False,
+) -> Traced:
+    """Return a sum or a product whose `result` type is an integer, which wraps, or a bool."""
+    if function is np.mean:
+        decline("the mean is taken in an integer type")
+    if result.kind == "b":
+        name = "any" if function is np.sum else "all"
+    else:
+        name = "wrapping_sum" if function is np.sum else "wrapping_prod"
+    source = a.astype(result) if a.is_float or result.kind == "b" else a
+    return ops.accumulate(name, source, axis, keepdims=bool(keepdims))
+
+
+def _ufunc_reduce_rule(function: NumPyFunction) -> RegionRule:
+    """Return the rule of a method such as `np.add.reduce`, which is `function` with 0 as its default axis."""
+
+    def rule(array: Traced, axis: Traced = 0, dtype: Traced = None, *, keepdims: Traced = False) -> Traced:
+        if function in (np.sum, np.prod):
+            return function(array, axis, keepdims=keepdims, dtype=dtype)
+        return function(array if dtype is None else array.astype(dtype), axis, keepdims=keepdims)
+
+    return rule
+
+
+_REDUCTIONS = (*_ARITHMETIC, *_NORMS, *_UNCAST, *compounds.REDUCTIONS)
+FUNCTIONS: dict[NumPyFunction, RegionRule] = {
+    **{function: _reduction_rule(function) for function in _REDUCTIONS},
+    **{ufunc.reduce: _ufunc_reduce_rule(function) for function, ufunc in _COMBINERS.items()},
 }

@@ -1,10 +1,10 @@
-"""A finished region: its graph, whether that pays for a call's shapes, and where its results go."""
+"""Runs a finished region if its graph pays for the call's shapes, and assigns the results."""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -13,76 +13,95 @@ from ...graphs.trace import Trace
 from ...memory.desc import MemoryDesc
 from ...memory.errors import IntegerOverflow, InvalidArguments, Unimplemented
 from ..python.steps import is_temporary
+from .cupy import RealArray
+from .epilogue import Epilogue
 from .gains import kernels_pay
-from .results import Results
+from .prologue import RegionInputs
 from .tracer import Tracer
 
 Extents = tuple[int, ...]
-_QUIET = {"ignore", "warn"}
-_FRONTIER = 8  # shapes of each verdict, from which others follow
+NOT_QUICKER = "a kernel would not be quicker"
+_QUIET_MODES = {"ignore", "warn"}  # of `np.errstate`
+_VERDICTS_COMPARED = 8  # the latest of each verdict by the cost model, with which new shapes are compared
+
+
+class FrameState(Protocol):
+    """This is what a region reads and assigns of a `frames.TwinFrame`."""
+
+    variables: Any  # a function whose closure has a cell for each variable
+    temporaries: dict[str, object]
 
 
 class _RegionGraph(Entry):
-    """Regions that differ only in where they find their operands share one, and so its plans."""
+    """Regions that differ only in where they find their operands share one graph, and so its plans."""
 
     def __init__(self, trace: Trace, updates: dict[int, int]) -> None:
         self.runnable = trace.snapshot(None, updates)
         self.weight = self.runnable.site.size
 
-    def run(self, operands: Sequence[Any], outs: Sequence[Any]) -> Sequence[Any]:
-        graph = self.runnable
-        results = graph.run(operands, outs)
-        return results if graph.result_count > 1 else (results,)
+    def run(self, operands: Sequence[object], outs: Sequence[RealArray]) -> Sequence[RealArray]:
+        """Return all the outputs, of which the first are written into `outs`."""
+        runnable = self.runnable
+        results = runnable.run(operands, outs)
+        return results if runnable.result_count > 1 else (results,)
 
 
 _graphs = Cache[_RegionGraph]()
 
 
-def _graph_of(tracer: Tracer, results: Results) -> _RegionGraph:
+def _finish_graph(tracer: Tracer, epilogue: Epilogue) -> _RegionGraph:
+    """Mark the outputs of a tracer's graph, and return the shared graph that equals it."""
     trace, flow = tracer.trace, tracer.trace.flow
-    for symbol, layout in results.outputs:
+    for symbol, layout in epilogue.outputs:
         trace.output(symbol, None, layout)
-    inputs = [tracer.sources.symbols[each.source].node for each in results.written if each.source]
-    updates = {place: list(flow.inputs).index(node) for place, node in enumerate(inputs)}
-    kinds = [(flow.infos[node].dtype, flow.infos[node].is_scalar) for node in flow.inputs]
-    key = *flow.nodes, *flow.sources, *kinds, *trace.feeds.values(), *trace.outputs, *inputs
-    return _graphs.get(key) or _graphs.add(key, _RegionGraph(trace, updates))
+    written = [tracer.operands.symbols[storage.source].node for storage in epilogue.written if storage.source]
+    input_of_output = {output: list(flow.inputs).index(node) for output, node in enumerate(written)}
+    input_types = [(flow.infos[node].dtype, flow.infos[node].is_scalar) for node in flow.inputs]
+    key = *flow.nodes, *flow.sources, *input_types, *trace.feeds.values(), *trace.outputs, *written
+    return _graphs.get(key) or _graphs.add(key, _RegionGraph(trace, input_of_output))
 
 
 class _Verdicts:
-    """Whether a graph pays, by the shapes of its arrays. Most new shapes follow from those that were seen."""
+    """Remembers whether a graph pays, by the shapes of its arrays.
+
+    Most new shapes need no cost model. They pay if no extent is below that of shapes that paid, and lose if
+    none is above that of shapes that lost.
+    """
 
     def __init__(self, tracer: Tracer, graph: _RegionGraph) -> None:
-        self._runnable, self._uncounted, self._is_on_gpu = graph.runnable, tracer.uncounted, tracer.is_on_gpu
+        self._runnable = graph.runnable
+        self._fused_by_numpy = tracer.fused_by_numpy
+        self._is_on_gpu = tracer.is_on_gpu
         self.known: dict[tuple[Extents, ...], bool] = {}
-        self._paying: list[Extents] = []
+        self._paying: list[Extents] = []  # Each has the extents of all the arrays, one after another.
         self._losing: list[Extents] = []
 
     def judge(self, shapes: tuple[Extents, ...]) -> bool:
+        """Return whether the graph pays for shapes that are not yet `known`, and add them to that."""
         extents = tuple(extent for shape in shapes for extent in shape)
         if any(all(map(operator.ge, extents, other)) for other in self._paying):
             pays = True
         elif any(all(map(operator.le, extents, other)) for other in self._losing):
             pays = False
         else:
-            pays = self._by_the_model(shapes)
-            frontier = self._paying if pays else self._losing
-            frontier[:] = extents, *frontier[: _FRONTIER - 1]
+            pays = self._ask_cost_model(shapes)
+            latest = self._paying if pays else self._losing
+            latest[:] = extents, *latest[: _VERDICTS_COMPARED - 1]
         if len(self.known) >= KEPT:
             self.known.clear()
         self.known[shapes] = pays
         return pays
 
-    def _by_the_model(self, shapes: tuple[Extents, ...]) -> bool:
+    def _ask_cost_model(self, shapes: tuple[Extents, ...]) -> bool:
         flow, remaining = self._runnable.flow, iter(shapes)
         infos = [flow.infos[node] for node in flow.inputs]
-        specs = [each.dtype if each.is_scalar else MemoryDesc(next(remaining), each.dtype) for each in infos]
+        specs = [info.dtype if info.is_scalar else MemoryDesc(next(remaining), info.dtype) for info in infos]
         outputs = [node for node, _ in self._runnable.outputs]
-        return kernels_pay(flow.with_inputs(specs), outputs, self._uncounted, self._is_on_gpu)
+        return kernels_pay(flow.with_inputs(specs), outputs, self._fused_by_numpy, self._is_on_gpu)
 
 
-class _NamePlaces:
-    """Some names, each with its index. A variable is known by the place of its cell."""
+class _FrameLocations:
+    """Tells where a frame keeps each of some names. Every entry starts with the name's index among those."""
 
     def __init__(self, names: Sequence[str], variables: Sequence[str]) -> None:
         self.temporaries = [(index, name) for index, name in enumerate(names) if is_temporary(name)]
@@ -90,53 +109,63 @@ class _NamePlaces:
 
 
 class Region:
-    """It does the work of some steps. `wanted` are the registers whose values `run` takes."""
+    """A region does the work of some steps with kernels."""
 
     def __init__(
         self,
         tracer: Tracer,
-        results: Results,
+        epilogue: Epilogue,
         live: Sequence[str],
         dead: Sequence[str],
         variables: Sequence[str],
     ) -> None:
-        operands = list(tracer.sources.symbols)
-        if not tracer.sources.arrays:
-            raise Unimplemented("it reads no array")
-        self._graph, self._finish = _graph_of(tracer, results), results.finish
-        self._verdicts = None if tracer.is_forced else _Verdicts(tracer, self._graph)
-        self.wanted = [*operands, *results.registers]
-        self._count = len(operands)
-        self._arrays = [operands.index(each) for each in tracer.sources.arrays]
-        self._outs = [operands.index(each.source) for each in results.written if each.source]
-        self._copied = [operands.index(each) for each in tracer.sources.copied]
-        self._live = _NamePlaces(live, variables)
-        self._dead = _NamePlaces(dead, variables)
+        """Finish a traced region.
 
-    def run(self, frame: Any, found: list[Any]) -> str:
-        """Run the kernels and assign the results. Otherwise change nothing, and return the reason."""
-        operands = found[: self._count]
+        `live` are the names that get the epilogue's values, and `dead` are those to delete, so that their
+        arrays are freed. `variables` are the names of the frame's cells, in order.
+        """
+        operands = list(tracer.operands.symbols)
+        if not tracer.operands.arrays:
+            raise Unimplemented("it reads no array")
+        self._graph = _finish_graph(tracer, epilogue)
+        self._epilogue = epilogue.function
+        self._verdicts = None if tracer.is_forced else _Verdicts(tracer, self._graph)
+        self.input_terms = [*operands, *epilogue.inputs]  # whose values `run` takes from the prologue
+        self._operand_count = len(operands)
+        # These three are indices among the operands.
+        self._arrays = [operands.index(term) for term in tracer.operands.arrays]
+        self._written = [operands.index(storage.source) for storage in epilogue.written if storage.source]
+        self._copied = [operands.index(term) for term in tracer.operands.copied]
+        self._live = _FrameLocations(live, variables)
+        self._dead = _FrameLocations(dead, variables)
+
+    def run(self, frame: FrameState, inputs: RegionInputs) -> str:
+        """Run the kernels, assign the results and return "". Otherwise change nothing, and return why."""
+        operands = inputs[: self._operand_count]
         try:
             if self._verdicts:
-                shapes = tuple([operands[place].shape for place in self._arrays])
+                shapes = tuple([operands[index].shape for index in self._arrays])
                 pays = self._verdicts.known.get(shapes)
-                if not (self._verdicts.judge(shapes) if pays is None else pays):
-                    return "a kernel would not be quicker"
-            if not _QUIET.issuperset(np.geterr().values()):
+                if pays is None:
+                    pays = self._verdicts.judge(shapes)
+                if not pays:
+                    return NOT_QUICKER
+            if not _QUIET_MODES.issuperset(np.geterr().values()):
                 return "np.errstate asks for more than a warning"
-            for place in self._copied:
-                operands[place] = operands[place].copy()
-            outputs = self._graph.run(operands, [operands[place] for place in self._outs])
-        except (InvalidArguments, IntegerOverflow, Unimplemented) as error:  # NumPy may raise its own
+            for index in self._copied:
+                operands[index] = operands[index].copy()
+            outputs = self._graph.run(operands, [operands[index] for index in self._written])
+        except (InvalidArguments, IntegerOverflow, Unimplemented) as error:  # NumPy may raise its own.
             return str(error)
-        values = self._finish(outputs, found[self._count :])
+
+        values = self._epilogue(outputs, inputs[self._operand_count :])
         cells, temporaries = frame.variables.__closure__, frame.temporaries
-        for index, place in self._live.cells:
-            cells[place].cell_contents = values[index]
+        for index, cell in self._live.cells:
+            cells[cell].cell_contents = values[index]
         for index, name in self._live.temporaries:
             temporaries[name] = values[index]
-        for _, place in self._dead.cells:
-            del cells[place].cell_contents
+        for _, cell in self._dead.cells:
+            del cells[cell].cell_contents
         for _, name in self._dead.temporaries:
             del temporaries[name]
         return ""

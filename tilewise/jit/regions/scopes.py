@@ -1,119 +1,126 @@
-"""Where the builder finds and assigns names: in the frame that has entered a region, or in a helper."""
+"""Finds and assigns names for the builder: in the frame that enters a region, a helper or a comprehension."""
 
 from __future__ import annotations
 
 import ast
 import operator
 from collections.abc import Sequence
-from typing import Any
 
-from ..python.source import FunctionNode, own_nodes
+from ..python.source import FunctionNode, nodes_in_scope
 from ..python.steps import is_temporary
-from .host import Register
+from .prologue import PythonTerm
 from .tracer import Tracer
-from .values import decline
+from .values import Traced, decline
 
-_CELLS = operator.attrgetter("variables.__closure__")
-_TEMPORARIES = operator.attrgetter("temporaries")
-_FUNCTION = operator.attrgetter("function")
-_GLOBALS = operator.attrgetter("__globals__")
-_BUILTINS = operator.attrgetter("__builtins__")
-_CLOSURE = operator.attrgetter("__closure__")
-_CONTENTS = operator.attrgetter("cell_contents")
-UNBOUND: Any = object()  # what a name has after `del`
+UNBOUND = object()  # what a name has after `del`, or before it is first assigned
+
+# Each getter is made once, since terms are shared only if they have the same function.
+_get_variable_cells = operator.attrgetter("variables.__closure__")
+_get_temporaries = operator.attrgetter("temporaries")
+_get_function = operator.attrgetter("function")
+_get_globals = operator.attrgetter("__globals__")
+_get_builtins = operator.attrgetter("__builtins__")
+_get_closure = operator.attrgetter("__closure__")
+_get_cell_contents = operator.attrgetter("cell_contents")
 
 
-def check_name(name: str) -> str:
+def check_not_private(name: str) -> str:
+    """Return a name, or decline one such as `__x`, which Python mangles inside a class."""
     if name.startswith("__") and not name.endswith("__"):
         decline("a private name is spelled differently in a class")
     return name
 
 
 class Scope:
-    """The names of a function. `assigned` has those that the region has given a value."""
+    """A scope holds the names of one function while it is traced. It assigns nothing in the real frame."""
 
-    def __init__(self, tracer: Tracer, function: Register, frame: FrameScope) -> None:
-        self.tracer, self._function, self.frame = tracer, function, frame
+    def __init__(self, tracer: Tracer, function: PythonTerm, frame_scope: FrameScope) -> None:
+        self.tracer = tracer
         self.code = function.value.__code__
-        self.assigned: dict[str, Any] = {}
+        self.frame_scope = frame_scope  # the outermost scope of the region
+        self.assigned: dict[str, Traced] = {}  # the names that the region has given a value
+        self._function = function
 
-    def load(self, name: str) -> Any:
-        if check_name(name) not in self.assigned:
-            return self._found(name)
+    def load(self, name: str) -> Traced:
+        if check_not_private(name) not in self.assigned:
+            return self._load_unassigned(name)
         if self.assigned[name] is UNBOUND:
             decline(f"{name} has no value")
         return self.assigned[name]
 
-    def store(self, name: str, value: Any) -> None:
-        self.assigned[check_name(name)] = value
+    def store(self, name: str, value: Traced) -> None:
+        self.assigned[check_not_private(name)] = value
 
-    def _found(self, name: str) -> Any:
-        host = self.tracer.host
-        names = host.derive(_GLOBALS, self._function)
-        if name not in names.value and not host.check(operator.contains, names, name):
-            names = host.derive(_BUILTINS, self._function)
-        return self.tracer.wrapped(host.derive(operator.getitem, names, name))
+    def _load_unassigned(self, name: str) -> Traced:
+        """Return the value that a name had before the region. Here it is a global or a builtin."""
+        prologue = self.tracer.prologue
+        namespace = prologue.derive(_get_globals, self._function)
+        # A builtin needs a guard that no global has come to hide it.
+        if name not in namespace.value and not prologue.guard(operator.contains, namespace, name):
+            namespace = prologue.derive(_get_builtins, self._function)
+        return self.tracer.stand_in_for(prologue.derive(operator.getitem, namespace, name))
 
-    def _in_cell(self, cell: Register) -> Any:
-        return self.tracer.wrapped(self.tracer.host.derive(_CONTENTS, cell))
+    def _load_cell(self, cell: PythonTerm) -> Traced:
+        return self.tracer.stand_in_for(self.tracer.prologue.derive(_get_cell_contents, cell))
 
 
 class FrameScope(Scope):
-    """The variables and the temporaries of the running function."""
+    """A frame's scope has the variables and the temporaries of the running twin."""
 
     def __init__(self, tracer: Tracer) -> None:
-        frame = tracer.host.frame
-        super().__init__(tracer, tracer.host.derive(_FUNCTION, frame), self)
-        self.variables: Sequence[str] = frame.value.variables.__code__.co_freevars
+        frame = tracer.prologue.frame
+        super().__init__(tracer, tracer.prologue.derive(_get_function, frame), self)
+        self.variables: Sequence[str] = frame.value.variables.__code__.co_freevars  # in the order of cells
 
-    def _found(self, name: str) -> Any:
-        host = self.tracer.host
+    def _load_unassigned(self, name: str) -> Traced:
+        prologue = self.tracer.prologue
         if is_temporary(name):
-            return self.tracer.wrapped(
-                host.derive(operator.getitem, host.derive(_TEMPORARIES, host.frame), name)
-            )
+            temporaries = prologue.derive(_get_temporaries, prologue.frame)
+            return self.tracer.stand_in_for(prologue.derive(operator.getitem, temporaries, name))
         if name in self.variables:
-            return self._in_cell(self.cell(name))
-        return super()._found(name)
+            return self._load_cell(self.cell(name))
+        return super()._load_unassigned(name)
 
-    def cell(self, name: str) -> Register:
-        host = self.tracer.host
-        return host.derive(operator.getitem, host.derive(_CELLS, host.frame), self.variables.index(name))
+    def cell(self, name: str) -> PythonTerm:
+        """Return the term of the cell that holds a variable."""
+        prologue = self.tracer.prologue
+        cells = prologue.derive(_get_variable_cells, prologue.frame)
+        return prologue.derive(operator.getitem, cells, self.variables.index(name))
 
-    def store(self, name: str, value: Any) -> None:
+    def store(self, name: str, value: Traced) -> None:
         if not (is_temporary(name) or name in self.variables):
             decline("it assigns a global")
         super().store(name, value)
 
 
 class HelperScope(Scope):
-    """The names of a function that a region takes in whole."""
+    """A helper's scope has the names of a function that a region inlines."""
 
-    def __init__(self, caller: Scope, function: Register, definition: FunctionNode) -> None:
-        super().__init__(caller.tracer, function, caller.frame)
-        self._free = self.code.co_freevars
-        nodes = list(own_nodes(definition))
+    def __init__(self, caller: Scope, function: PythonTerm, definition: FunctionNode) -> None:
+        super().__init__(caller.tracer, function, caller.frame_scope)
+        nodes = nodes_in_scope(definition)
         if any(isinstance(node, ast.Global | ast.Nonlocal | ast.Yield | ast.YieldFrom) for node in nodes):
             decline("a helper is a generator, or assigns names that are not its own")
         # Reading a local that has no value must not find a global of the same name.
         self.assigned = dict.fromkeys((*self.code.co_varnames, *self.code.co_cellvars), UNBOUND)
 
-    def _found(self, name: str) -> Any:
-        if name not in self._free:
-            return super()._found(name)
-        host = self.tracer.host
-        cell = host.derive(operator.getitem, host.derive(_CLOSURE, self._function), self._free.index(name))
-        if name in self.frame.assigned and host.check(operator.is_, cell, self.frame.cell(name)):
-            return self.frame.load(name)  # the cell does not yet have what the region has assigned
-        return self._in_cell(cell)
+    def _load_unassigned(self, name: str) -> Traced:
+        if name not in self.code.co_freevars:
+            return super()._load_unassigned(name)
+        prologue, frame_scope = self.tracer.prologue, self.frame_scope
+        closure = prologue.derive(_get_closure, self._function)
+        cell = prologue.derive(operator.getitem, closure, self.code.co_freevars.index(name))
+        if name in frame_scope.assigned and prologue.guard(operator.is_, cell, frame_scope.cell(name)):
+            return frame_scope.load(name)  # The cell does not yet have what the region has assigned.
+        return self._load_cell(cell)
 
 
-class InnerScope(Scope):
-    """The names of a comprehension, which has its own targets and sees those of the scope around it."""
+class ComprehensionScope(Scope):
+    """A comprehension's scope has its own targets, and sees the names of the scope around it."""
 
     def __init__(self, outer: Scope) -> None:
-        super().__init__(outer.tracer, outer._function, outer.frame)
+        super().__init__(outer.tracer, outer._function, outer.frame_scope)
         self._outer = outer
 
-    def _found(self, name: str) -> Any:
+    def _load_unassigned(self, name: str) -> Traced:
         return self._outer.load(name)

@@ -1,11 +1,14 @@
-"""What can be done with `array[mask]` although its length is not known."""
+"""Holds the rules for a `Selection`: what can be done with `array[mask]` although its length is not known.
+
+`(x[mask] * 2).sum()` becomes `np.where(mask, x * 2, 0).sum()`. A selection can be used elementwise, reduced,
+or written back through the same mask. It cannot outlive its region.
+"""
 
 from __future__ import annotations
 
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -16,109 +19,149 @@ from ...primitives.graph.views import SliceItem
 from ...primitives.planning.cost import CPU, NANOSECOND
 from .gains import computing_time
 from .samples import may_be_rare
-from .values import Selection, TracedArray, decline
+from .values import UNKNOWN_LENGTH, NumPyFunction, SavedCall, Selection, Traced, TracedArray, decline
 
+_SCAN_TIME = NANOSECOND  # about what NumPy takes for each element to find and use a mask that selects nothing
 _ELEMENTWISE = {np.where, np.clip, np.round, np.around, np.isclose, np.nan_to_num, np.sinc, np.copy}
-_LOOKED_UP = {operator.getitem: 1, np.interp: 0, np.polyval: 1}  # the operand that the result follows
-_SCAN = NANOSECOND  # about what NumPy takes for each element to find and use a mask that selects nothing
-_UNKNOWN = "the number of elements that a mask selects is not known"
+# These are elementwise in just one argument, whose position is given. The others are tables.
+_LOOKUPS: dict[NumPyFunction, int] = {operator.getitem: 1, np.interp: 0, np.polyval: 1}
+_EXTREMES = (np.min, np.max, np.amin, np.amax)
+_SUMS_AND_PRODUCTS = (np.sum, np.any, np.all, np.count_nonzero, np.nansum, np.prod)
+_SKIPPING_NAN: dict[NumPyFunction, NumPyFunction] = {
+    np.nanmean: np.mean,
+    np.nanvar: np.var,
+    np.nanstd: np.std,
+}
+_REDUCTIONS = {*_EXTREMES, *_SUMS_AND_PRODUCTS, np.mean, np.var, np.std, *_SKIPPING_NAN}
 
 
-def through(array: TracedArray, items: Sequence[Any]) -> tuple[TracedArray, Selection]:
-    """The view that a key's other items give, and what its one mask selects from that."""
+def _position_of_mask(items: Sequence[Traced]) -> int:
+    """Return where a parsed key has its mask, or decline if NumPy would not leave its dimension in place."""
     advanced = [n for n, item in enumerate(items) if isinstance(item, ArrayLike) or type(item) is int]
-    (place, *others), taken = (
-        [n for n in advanced if type(items[n]) is not int],
-        dimensions(items, array.ndim),
-    )
-    mask = items[place]
-    if not mask.ndim:
+    position, *other_arrays = (n for n in advanced if type(items[n]) is not int)
+    if not items[position].ndim:
         decline("the mask has rank 0")
-    if others or advanced[-1] - advanced[0] >= len(advanced):
+    are_adjacent = advanced[-1] - advanced[0] < len(advanced)
+    if other_arrays or not are_adjacent:
         decline("the mask stands beside other arrays, or apart from integers")
+    return position
+
+
+def select(array: TracedArray, items: Sequence[Traced]) -> tuple[TracedArray, Selection]:
+    """Return the view that a parsed key's other items give, and what the key's one mask selects from that.
+
+    For `x[1:, mask]` these are `x[1:, :]`, and its selection along axis 1.
+    """
     tracer = array.tracer
-    view = ops.strided_slice(array, (*items[:place], *[SliceItem()] * mask.ndim, *items[place + 1 :]))
-    axis = sum(
-        1 if item is None else count
-        for item, count in zip(items[:place], taken, strict=False)
-        if type(item) is not int
-    )
+    dimensions_taken = dimensions(items, array.ndim)
+    position = _position_of_mask(items)
+    before, mask, after = items[:position], items[position], items[position + 1 :]
+    view = ops.strided_slice(array, (*before, *[SliceItem()] * mask.ndim, *after))
+    axis = 0
+    for item, count in zip(before, dimensions_taken, strict=False):
+        if type(item) is not int:
+            axis += 1 if item is None else count
     if mask.is_real and not tracer.is_on_gpu:
-        tracer.sources.check_read(mask.storage)
-        if may_be_rare(mask, axis + mask.ndim < view.ndim):
+        tracer.operands.check_read(mask.storage)
+        if may_be_rare(mask, selects_rows=axis + mask.ndim < view.ndim):
             decline("the mask selects few elements")
     ops.require_mask_fits(view, mask, axis)
-    kept = mask.detached()
-    kept.storage.recipe = np.asarray, mask.frozen()
-    return view, Selection(view.detached(), kept, axis)
+    mask_copy = mask.detached()
+    mask_copy.storage.producer = SavedCall(np.asarray, (mask.snapshot(),))  # so that it can be sampled
+    return view, Selection(view.detached(), mask_copy, axis)
 
 
-def spread(value: Any, like: Selection) -> Any:
-    """An operand that goes with a selection, for every element."""
-    if type(value) is Selection:
-        same = value.mask.symbol.node == like.mask.symbol.node and value.after == like.after
-        return value.values if same else decline("two selections have different masks")
-    # It must not reach the dimension whose length is unknown.
-    return value if value is None or np.ndim(value) <= like.after else decline(_UNKNOWN)
+def for_every_element(operand: Traced, selection: Selection) -> Traced:
+    """Return an operand that goes with a selection, in the form that goes with all its `values`."""
+    if type(operand) is Selection:
+        is_same_mask = operand.mask.symbol.node == selection.mask.symbol.node
+        if not is_same_mask or operand.trailing_rank != selection.trailing_rank:
+            decline("two selections have different masks")
+        return operand.values
+    if operand is not None and np.ndim(operand) > selection.trailing_rank:
+        decline(UNKNOWN_LENGTH)  # It reaches the dimension whose length is not known.
+    return operand
 
 
-def _reduced(function: Any, a: Selection, axis: Any = None, *, ddof: float = 0) -> Any:
+def _reduce(function: NumPyFunction, a: Selection, axis: Traced = None, *, ddof: float = 0) -> Traced:
+    """Return a reduction of all of a selection, or along its selected dimension."""
     if axis is not None and axis not in (a.axis, a.axis - a.ndim):
-        decline(_UNKNOWN)
-    axes, x = None if axis is None else tuple(range(a.axis, a.axis + a.mask.ndim)), a.values
-    chosen = np.zeros_like(x, bool) | a.where
-    if function in _WITHOUT_NAN:
+        decline(UNKNOWN_LENGTH)
+    axes = None if axis is None else tuple(range(a.axis, a.axis + a.mask.ndim))
+    x = a.values
+    mask = np.zeros_like(x, bool) | a.aligned_mask  # in the shape of `x`
+    if function in _SKIPPING_NAN:
         if ddof:
             decline("NumPy gives NaN where too few values are left")
-        function, chosen = _WITHOUT_NAN[function], chosen & (x == x)
-    if function in (np.min, np.max, np.amin, np.amax):
-        ends = (-math.inf, math.inf) if x.is_float else x.info.dtype.bounds
+        function = _SKIPPING_NAN[function]
+        mask = mask & (x == x)
+    if function in _EXTREMES:
+        lowest, highest = (-math.inf, math.inf) if x.is_float else x.info.dtype.bounds
         ops.require(x.as_array(np.any(a.mask)), "a mask selects nothing, so there is no minimum or maximum")
-        return function(np.where(chosen, x, x.assignable(ends[function in (np.min, np.amin)])), axes)
-    if function in (np.sum, np.any, np.all, np.count_nonzero, np.nansum, np.prod):
-        return function(np.where(chosen, x, x.assignable(function in (np.all, np.prod))), axes)
-    dtype = np.mean(np.ones(1, x.dtype)).dtype
-    x, count = x.astype(np.promote_types(dtype, np.float32)), np.sum(chosen, axes, keepdims=True)
-    found = (np.sum(np.where(chosen, x, 0), axes, keepdims=True) / count).astype(x.dtype)
-    if function is not np.mean:
-        found = np.sum(np.where(chosen, x - found, 0) ** 2, axes, keepdims=True) / np.maximum(count - ddof, 0)
-    return np.squeeze(np.sqrt(found) if function is np.std else found, axes or tuple(range(x.ndim))).astype(
-        dtype
-    )[()]
-
-
-_WITHOUT_NAN: dict[Any, Any] = {np.nanmean: np.mean, np.nanvar: np.var, np.nanstd: np.std}
-_REDUCTIONS = {
-    *(np.sum, np.nansum, np.prod, np.mean, np.var, np.std, np.min, np.max, np.amin, np.amax),
-    *(np.any, np.all, np.count_nonzero, *_WITHOUT_NAN),
-}
-
-
-def call(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """A call that has a selection among its arguments."""
-    given = [x for x in (*args, *kwargs.values()) if type(x) is Selection]
-    if not (given and args):
-        decline(_UNKNOWN)
-    like, (first, *rest) = given[0], args
-    tracer = like.tracer
-    if function in _REDUCTIONS and first is like and len(rest) < 2 and kwargs.keys() <= {"axis", "ddof"}:
-        return _reduced(function, like, *rest, **kwargs)
-    if function in _LOOKED_UP and args[place := _LOOKED_UP[function]] is like:
-        if function is operator.getitem and (is_mask(like.values) or first.ndim != 1):
-            decline(_UNKNOWN)
-        operands = [*args[:place], np.where(like.where, like.values, 0), *args[place + 1 :]]
-    elif function in _ELEMENTWISE or (isinstance(function, np.ufunc) and function.signature is None):
-        operands, kwargs = [spread(x, like) for x in args], {k: spread(x, like) for k, x in kwargs.items()}
-        if function is np.power and type(args[1]) is Selection:  # what is not selected must not be refused
-            operands[1] = np.where(like.where, args[1].values, args[1].values.assignable(0))
+        identity = highest if function in (np.min, np.amin) else lowest
+    elif function in _SUMS_AND_PRODUCTS:
+        identity = function in (np.all, np.prod)  # True is stored as 1, and False as 0.
     else:
-        decline(_UNKNOWN)
-    first_node = len(tracer.trace.flow.nodes)
-    found = tracer.call(function, *operands, **kwargs)
-    nodes = range(first_node, len(tracer.trace.flow.nodes))
-    work = max(each.work for each in given) + sum(computing_time(CPU, tracer.trace.flow, n, 1) for n in nodes)
-    if work > _SCAN and not (tracer.is_forced or tracer.is_on_gpu) and may_be_rare(like.mask, like.after > 0):
+        return _moment(function, x, mask, axes, ddof)
+    return function(np.where(mask, x, x.assignable(identity)), axes)
+
+
+def _moment(
+    function: NumPyFunction, x: Traced, mask: Traced, axes: tuple[int, ...] | None, ddof: float
+) -> Traced:
+    """Return the mean, the variance or the standard deviation of the elements at which a mask is true."""
+    result_type = np.mean(np.ones(1, x.dtype)).dtype
+    x = x.astype(np.promote_types(result_type, np.float32))
+    count = np.sum(mask, axes, keepdims=True)
+    result = mean = (np.sum(np.where(mask, x, 0), axes, keepdims=True) / count).astype(x.dtype)
+    if function is not np.mean:
+        squares = np.sum(np.where(mask, x - mean, 0) ** 2, axes, keepdims=True)
+        variance = squares / np.maximum(count - ddof, 0)
+        result = np.sqrt(variance) if function is np.std else variance
+    return np.squeeze(result, axes or tuple(range(x.ndim))).astype(result_type)[()]
+
+
+def _arguments_for_every_element(
+    function: NumPyFunction, args: Sequence[Traced], kwargs: dict[str, Traced], selection: Selection
+) -> tuple[list[Traced], dict[str, Traced]]:
+    """Return the arguments with which an elementwise call serves every element, or else decline it.
+
+    An index or an exponent that is not selected becomes 0, so that it cannot raise an error.
+    """
+    if function in _LOOKUPS and args[_LOOKUPS[function]] is selection:
+        if function is operator.getitem and (is_mask(selection.values) or args[0].ndim != 1):
+            decline(UNKNOWN_LENGTH)
+        operands = list(args)
+        operands[_LOOKUPS[function]] = np.where(selection.aligned_mask, selection.values, 0)
+        return operands, kwargs
+    if not (function in _ELEMENTWISE or (isinstance(function, np.ufunc) and function.signature is None)):
+        decline(UNKNOWN_LENGTH)
+    operands = [for_every_element(arg, selection) for arg in args]
+    kwargs = {name: for_every_element(value, selection) for name, value in kwargs.items()}
+    if function is np.power and type(args[1]) is Selection:
+        exponents = args[1].values
+        operands[1] = np.where(selection.aligned_mask, exponents, exponents.assignable(0))
+    return operands, kwargs
+
+
+def call(function: NumPyFunction, args: Sequence[Traced], kwargs: dict[str, Traced]) -> Traced:
+    """Return the result of a call that has a selection among its arguments."""
+    selections = [value for value in (*args, *kwargs.values()) if type(value) is Selection]
+    if not (selections and args):
+        decline(UNKNOWN_LENGTH)
+    first = selections[0]
+    if function in _REDUCTIONS and args[0] is first and len(args) <= 2 and kwargs.keys() <= {"axis", "ddof"}:
+        return _reduce(function, *args, **kwargs)
+
+    tracer, flow = first.tracer, first.tracer.trace.flow
+    operands, kwargs = _arguments_for_every_element(function, args, kwargs, first)
+    first_new_node = len(flow.nodes)
+    result = tracer.call(function, *operands, **kwargs)
+    time = max(selection.time_per_element for selection in selections)
+    time += sum(computing_time(CPU, flow, node, 1) for node in range(first_new_node, len(flow.nodes)))
+    could_lose = time > _SCAN_TIME and not (tracer.is_forced or tracer.is_on_gpu)
+    if could_lose and may_be_rare(first.mask, selects_rows=first.trailing_rank > 0):
         decline("it would take long for every element, and the mask may select few")
-    if isinstance(found, tuple):
-        decline(_UNKNOWN)
-    return Selection(found, like.mask, found.ndim - like.mask.ndim - like.after, work)
+    if isinstance(result, tuple):
+        decline(UNKNOWN_LENGTH)
+    return Selection(result, first.mask, result.ndim - first.mask.ndim - first.trailing_rank, time)

@@ -1,10 +1,14 @@
-"""NumPy's functions whose result may share memory with their operand, which later writes then show."""
+"""Holds the rules of NumPy's functions whose result may share memory with their operand.
+
+A later write shows whether the result is a view or a copy, so each rule gives what NumPy would, or declines.
+A *basic* key is one of only slices, integers, None and `...`, as in NumPy's basic indexing.
+"""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,148 +18,178 @@ from ...numpy.arraylike import called
 from ...primitives import ops
 from ...primitives.graph import views
 from . import layouts
-from .tracer import Tracer
-from .trees import leaves, mapped
-from .values import Number, TracedArray, class_of, decline, takes_all
+from .cupy import RealArray
+from .trees import leaves, map_leaves
+from .values import (
+    Number,
+    NumPyFunction,
+    NumPyType,
+    RegionRule,
+    Traced,
+    TracedArray,
+    class_of,
+    decline,
+    keeps_every_element,
+)
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
 
 
-def _is_plain(item: Any) -> bool:
-    if type(item) is slice:
-        return all(end is None or _is_integer(end) for end in leaves(item))
-    return item is None or item is ... or _is_integer(item)
-
-
-def _is_integer(item: Any) -> bool:
+def _is_integer(item: Traced) -> bool:
+    """Return whether a value is an integer that Python holds, rather than one that a kernel computes."""
     kind = class_of(item)
     return type(item) is not TracedArray and (kind is int or issubclass(kind, np.integer))
 
 
-def is_plain(key: Any) -> bool:
-    """Return whether a key gives a view or an element, as it has only slices and integers."""
-    return all(map(_is_plain, key if type(key) is tuple else [key]))
+def _is_basic_item(item: Traced) -> bool:
+    if type(item) is slice:
+        return all(bound is None or _is_integer(bound) for bound in leaves(item))
+    return item is None or item is ... or _is_integer(item)
 
 
-def _cut_by_numpy(a: TracedArray, function: Any, *args: Any) -> Any:
-    """Return a view of a real array that is a source of its own, so that its bounds can change freely."""
-    return a.tracer.unpacked(a.tracer.host.derive(function, a.register, *map(a.tracer.argument, args)))
+def key_items(key: Traced) -> tuple[Traced, ...]:
+    """Return a key as a tuple, even if it has one item."""
+    return key if type(key) is tuple else (key,)
 
 
-def _constant(item: Any) -> Any:
-    if type(item) is Number and not item.register.is_from_shapes:
+def is_basic_key(key: Traced) -> bool:
+    """Return whether a key gives a view or an element."""
+    return all(map(_is_basic_item, key_items(key)))
+
+
+def _has_varying_number(tree: Traced) -> bool:
+    return any(type(leaf) is Number for leaf in leaves(tree))
+
+
+def _view_in_prologue(a: TracedArray, function: NumPyFunction, *args: Traced) -> Traced:
+    """Return a view that NumPy takes at each entry. It is a separate real array, whose bounds may vary."""
+    tracer = a.tracer
+    term = tracer.prologue.derive(function, a.term, *map(tracer.term_argument, args))
+    return tracer.stand_ins_for_result(term)
+
+
+def _as_constant_item(item: Traced) -> Traced:
+    if type(item) is Number and not item.term.is_from_shapes:
         decline("an index that may change is taken of an array that is not yet stored")
     return operator.index(item) if _is_integer(item) else item
 
 
-def view(a: TracedArray, key: Any) -> TracedArray:
-    """Return the view that a plain key gives, even of one element."""
-    items = key if type(key) is tuple else (key,)
-    items += (...,) * all(item is not ... for item in items)
-    if a.storage.source and any(type(leaf) is Number for leaf in leaves(items)):
-        return _cut_by_numpy(a, operator.getitem, items)
-    return subscripts.subscript(a, mapped(_constant, items))
+def basic_view(a: TracedArray, key: Traced) -> TracedArray:
+    """Return the view that a basic key gives. That of one element is an array of rank 0, not a scalar."""
+    items = key_items(key)
+    if all(item is not ... for item in items):
+        items = (*items, ...)
+    if a.storage.source and _has_varying_number(items):
+        return _view_in_prologue(a, operator.getitem, items)
+    return subscripts.subscript(a, map_leaves(_as_constant_item, items))
 
 
-def _getitem(a: TracedArray, key: Any) -> Any:
-    items = key if type(key) is tuple else (key,)
+def _getitem(a: TracedArray, key: Traced) -> Traced:
+    items = key_items(key)
     is_element = len(items) == a.ndim and all(map(_is_integer, items))
-    if is_element and a.is_real and not a.tracer.is_on_gpu:
-        a.tracer.sources.check_read(a.storage)
-        return _cut_by_numpy(a, operator.getitem, key)
-    found = view(a, key)
-    return found.detached(is_scalar=True) if is_element and not a.tracer.is_on_gpu else found
+    if not is_element or a.tracer.is_on_gpu:  # CuPy gives a view even of one element.
+        return basic_view(a, key)
+    if a.is_real:
+        a.tracer.operands.check_read(a.storage)
+        return _view_in_prologue(a, operator.getitem, key)
+    return basic_view(a, key).detached(is_scalar=True)
 
 
-def _perhaps_shared(a: TracedArray, found: TracedArray) -> TracedArray:
-    """Return a copy of a result that NumPy might have given as a view. Only one of the two may live on."""
-    found = found.detached()
+def _possible_alias(a: TracedArray, result: TracedArray) -> TracedArray:
+    """Return a copy of a result that NumPy might have given as a view of `a`.
+
+    So that the difference cannot be seen, neither may be written, and only one may outlive the region.
+    """
+    result = result.detached()
     if a.storage.source:
         decline("it may give a view of an array that has just been written")
-    a.storage.partners.append(found.storage)
-    found.storage.partners.append(a.storage)
-    return found
+    a.storage.possible_aliases.append(result.storage)
+    result.storage.possible_aliases.append(a.storage)
+    return result
 
 
-def _is_dense(a: TracedArray) -> bool:
+def _is_surely_contiguous(a: TracedArray) -> bool:
     """Return whether a computed array surely has its elements side by side, in row-major order."""
-    keeps_order = all(takes_all(node) and not isinstance(node, views.Transpose) for node in a.steps)
+    keeps_order = all(
+        keeps_every_element(node) and not isinstance(node, views.Transpose) for node in a.view_chain
+    )
     return keeps_order and not a.storage.source and layouts.is_row_major(a.storage.layout)
 
 
-def _is_contiguous(array: Any) -> bool:
+def _is_contiguous(array: RealArray) -> bool:
     return array.flags.c_contiguous
 
 
-def _reshapes_to_a_view(array: Any, shape: Any) -> bool:
+def _reshapes_to_a_view(array: RealArray, shape: int | Sequence[int]) -> bool:
     try:
         return array.flags.c_contiguous or np.reshape(array, shape, copy=False) is not None
     except ValueError:
         return False
 
 
-def _reshape(a: TracedArray, shape: Any, *, is_ravel: bool = False) -> Any:
-    tracer = a.tracer
-    if a.is_real:
-        if is_ravel or tracer.is_on_gpu:
-            is_view = tracer.host.check(_is_contiguous, a.register)
-        else:
-            is_view = tracer.host.check(_reshapes_to_a_view, a.register, tracer.argument(shape))
-        if is_view:
-            return _cut_by_numpy(a, _reshaped, shape)
-        if tracer.is_on_gpu and not is_ravel:
-            decline("CuPy may give a view or a copy")
-    found = rearranging.VIEWS[np.reshape](a, shape)
-    if a.is_real or a.is_scalar:
-        return found.detached(found.is_scalar)
-    return found if _is_dense(a) else _perhaps_shared(a, found)
-
-
-def _reshaped(array: Any, shape: Any) -> Any:
+def _reshape_real_array(array: RealArray, shape: int | Sequence[int]) -> RealArray:
     return array.reshape(shape)
 
 
-def _as_array(a: TracedArray, dtype: Any = None) -> Any:
+def _reshape(a: TracedArray, shape: Traced, *, is_ravel: bool = False) -> Traced:
+    tracer = a.tracer
+    if a.is_real:
+        if is_ravel or tracer.is_on_gpu:
+            is_view = tracer.prologue.guard(_is_contiguous, a.term)
+        else:
+            is_view = tracer.prologue.guard(_reshapes_to_a_view, a.term, tracer.term_argument(shape))
+        if is_view:
+            return _view_in_prologue(a, _reshape_real_array, shape)
+        if tracer.is_on_gpu and not is_ravel:
+            decline("CuPy may give a view or a copy")
+    result = rearranging.VIEWS[np.reshape](a, shape)
+    if a.is_real or a.is_scalar:  # NumPy surely copies.
+        return result.detached(result.is_scalar)
+    return result if _is_surely_contiguous(a) else _possible_alias(a, result)
+
+
+def _ravel(a: TracedArray) -> Traced:
+    return _reshape(a, -1, is_ravel=True)
+
+
+def _as_array(a: TracedArray, dtype: DTypeLike | None = None) -> Traced:
     if a.is_scalar:
         return a.astype(dtype or a.dtype).detached()
-    return a if dtype is None or np.dtype(dtype) == a.dtype else _on_top(a, np.ndarray.astype, dtype)
-
-
-def _on_top(a: TracedArray, function: Any, *args: Any) -> Any:
-    """Return the result of another function as that of this one, rather than as a step of its rule."""
-    a.tracer.depth -= 1
+    if dtype is None or np.dtype(dtype) == a.dtype:
+        return a
+    # This counts as a call of the user's, not of a rule, so that the result gets NumPy's layout.
+    a.tracer.call_depth -= 1
     try:
-        return a.tracer.call(function, a, *args)
+        return a.tracer.call(np.ndarray.astype, a, dtype)
     finally:
-        a.tracer.depth += 1
+        a.tracer.call_depth += 1
 
 
-def _as_contiguous(a: TracedArray, dtype: Any = None) -> Any:
+def _as_contiguous(a: TracedArray, dtype: DTypeLike | None = None) -> Traced:
     if not a.ndim:
         decline("it raises the rank of a scalar")
     if dtype is not None and np.dtype(dtype) != a.dtype:
         return a.astype(dtype).copy().detached()
     if a.is_real:
-        return a if a.tracer.host.check(_is_contiguous, a.register) else a.copy().detached()
-    return a if _is_dense(a) else _perhaps_shared(a, a.copy())
+        return a if a.tracer.prologue.guard(_is_contiguous, a.term) else a.copy().detached()
+    return a if _is_surely_contiguous(a) else _possible_alias(a, a.copy())
 
 
-def _view(a: TracedArray, dtype: Any) -> Any:
+def _view_real_array_as(array: RealArray, dtype: NumPyType) -> RealArray:
+    return array.view(dtype)
+
+
+def _view_as(a: TracedArray, dtype: DTypeLike) -> Traced:
     dtype = np.dtype(dtype)
     if a.is_real:
-        return _cut_by_numpy(a, _viewed_as, dtype)
+        return _view_in_prologue(a, _view_real_array_as, dtype)
     if dtype.itemsize != a.itemsize or dtype.kind not in "iuf" or not dtype.isnative or a.is_scalar:
         decline("it views the bytes of an array that is not yet stored")
     return ops.reinterpret(a, data_type(dtype))
 
 
-def _viewed_as(array: Any, dtype: np.dtype[Any]) -> Any:
-    return array.view(dtype)
-
-
-def _ravel(a: TracedArray) -> Any:
-    return _reshape(a, -1, is_ravel=True)
-
-
-FUNCTIONS: dict[Any, Callable[..., Any]] = {
+FUNCTIONS: dict[NumPyFunction, RegionRule] = {
     **rearranging.VIEWS,
     operator.getitem: _getitem,
     np.reshape: _reshape,
@@ -163,21 +197,22 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.asarray: _as_array,
     np.asanyarray: _as_array,
     np.ascontiguousarray: _as_contiguous,
-    np.ndarray.view: _view,
+    np.ndarray.view: _view_as,
 }
 
 
-def may_share(function: Any, args: Sequence[Any]) -> bool:
-    return is_plain(args[1]) if function is operator.getitem else function in FUNCTIONS
+def may_share(function: NumPyFunction, args: Sequence[Traced]) -> bool:
+    """Return whether the result of a call may share memory with its first argument."""
+    return is_basic_key(args[1]) if function is operator.getitem else function in FUNCTIONS
 
 
-def call(tracer: Tracer, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def call(function: NumPyFunction, args: Sequence[Traced], kwargs: dict[str, Traced]) -> Traced:
     """Return the result of a function that may give a view. No values are read for it."""
-    a, *rest = args
+    a, *options = args
     rule = FUNCTIONS[function]
-    changes = any(type(leaf) is Number for leaf in leaves(rest))
-    if a.is_real and changes and not kwargs and rule is rearranging.VIEWS.get(function):
-        return _cut_by_numpy(a, function, *rest)
+    always_gives_view = rule is rearranging.VIEWS.get(function)
+    if always_gives_view and a.is_real and _has_varying_number(options) and not kwargs:
+        return _view_in_prologue(a, function, *options)
     if function is np.real and a.dtype.kind == "c":
-        return _cut_by_numpy(a, function)
+        return _view_in_prologue(a, function)
     return called(function, rule, args, kwargs)

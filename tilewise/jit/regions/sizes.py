@@ -1,67 +1,78 @@
-"""Tells large arrays from small ones. NumPy works out what has only small operands, as the region starts."""
+"""Tells large arrays from small ones. NumPy computes, in the prologue, whatever has only small operands."""
 
 from __future__ import annotations
 
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from ...primitives.graph import views
 from ...primitives.graph.pointwise import Pointwise
-from .host import NARROW, Host
+from .cupy import RealArray
+from .prologue import NARROW, Prologue
 from .values import TracedArray
 
 LARGE = 1 << 10  # elements
 
 
-def _has_at_least(count: int, array: Any) -> bool:
+def _has_at_least(count: int, array: RealArray) -> bool:
     return array.size >= count
 
 
-def _broadcast_to_at_least(count: int, *arrays: Any) -> bool:
+def _broadcast_to_at_least(count: int, *arrays: RealArray) -> bool:
     extents = itertools.zip_longest(*(array.shape[::-1] for array in arrays), fillvalue=1)
     return math.prod(map(max, extents)) >= count
 
 
-def _is_narrow(item: Any) -> bool:
-    """Return whether an item of a key takes just a few indices, however many there are."""
+def _takes_few_indices(item: object) -> bool:
+    """Return whether an item of a key takes few indices whatever the extent, as 0, `:2` and `-3:` do."""
     if not isinstance(item, views.SliceItem):
         return type(item) is int
     start, stop = item.start or 0, item.stop
     if item.step < 0:
         return False
-    return -NARROW <= start < 0 if stop is None else (start < 0) == (stop < 0) and stop - start <= NARROW
+    if stop is None:
+        return -NARROW <= start < 0
+    count_from_same_end = (start < 0) == (stop < 0)
+    return count_from_same_end and stop - start <= NARROW
 
 
-def _keeps_most(node: Pointwise) -> bool:
+def _keeps_most_elements(node: Pointwise) -> bool:
+    """Return whether a view is a transpose, or a slice whose bounds are near the ends, as in `[1:-1]`."""
     if not isinstance(node, views.Slice):
         return isinstance(node, views.Transpose)
-    ends = ((item.start or 0, item.stop or -1) for item in node.key if isinstance(item, views.SliceItem))
-    return not any(map(_is_narrow, node.key)) and all(0 <= a <= NARROW and -NARROW <= b < 0 for a, b in ends)
+    if any(map(_takes_few_indices, node.key)):
+        return False
+    bounds = ((item.start or 0, item.stop or -1) for item in node.key if isinstance(item, views.SliceItem))
+    return all(0 <= start <= NARROW and -NARROW <= stop < 0 for start, stop in bounds)
 
 
-def is_large(host: Host, arrays: Sequence[TracedArray], least: int) -> bool:
-    """Return whether an operation on some real arrays has at least so many elements."""
+def is_large(prologue: Prologue, arrays: Sequence[TracedArray], threshold: int) -> bool:
+    """Return whether an operation on some real arrays has at least `threshold` elements, and guard that."""
     for array in arrays:
-        register = array.storage.source if all(map(_keeps_most, array.steps)) else array.register
-        if array.ndim and host.check(_has_at_least, least, register):
+        # Judging a view by its base spares the prologue from taking the view.
+        term = array.storage.source if all(map(_keeps_most_elements, array.view_chain)) else array.term
+        if array.ndim and prologue.guard(_has_at_least, threshold, term):
             return True
-    spread = [array.register for array in arrays if array.ndim]
-    return len(spread) > 1 and host.check(_broadcast_to_at_least, least, *spread)
+    terms = [array.term for array in arrays if array.ndim]
+    return len(terms) > 1 and prologue.guard(_broadcast_to_at_least, threshold, *terms)
+
+
+def _item_for_each_dimension(key: views.Key, ndim: int) -> list[object]:
+    """Return a key's items without its new axes, and with any `...` spelled out."""
+    items: list[object] = [item for item in key if item is not None]
+    if ... in items:
+        index = items.index(...)
+        items[index : index + 1] = [views.SliceItem()] * (ndim - len(items) + 1)
+    return items
 
 
 def is_border(view: TracedArray) -> bool:
     """Return whether a view takes just a few indices of a wide dimension, as a grid's boundary does."""
-    for count, node in enumerate(view.steps):
-        if isinstance(node, views.Slice) and any(map(_is_narrow, node.key)):
-            extents = TracedArray(view.tracer, view.storage, view.steps[:count]).outline
-            items = [item for item in node.key if item is not None]
-            if ... in items:
-                place = items.index(...)
-                items[place : place + 1] = [views.SliceItem()] * (len(extents) - len(items) + 1)
-            if any(
-                _is_narrow(item) and extent > NARROW for item, extent in zip(items, extents, strict=False)
-            ):
-                return True
+    for count, node in enumerate(view.view_chain):
+        if isinstance(node, views.Slice) and any(map(_takes_few_indices, node.key)):
+            shape = view.after_views(count).coarse_shape
+            for item, extent in zip(_item_for_each_dimension(node.key, len(shape)), shape, strict=False):
+                if _takes_few_indices(item) and extent > NARROW:
+                    return True
     return False

@@ -1,12 +1,12 @@
-"""The state of a region that is being built: its graph, its registers, and the stand-ins between the two."""
+"""Holds the state of a region that is being built: its graph, its prologue and its stand-ins."""
 
 from __future__ import annotations
 
 import operator
 import sys
 import types
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,201 +15,225 @@ from ...graphs.trace import Trace
 from ...memory.dtypes import data_type
 from ...primitives import ops
 from ...primitives.graph.dataflow import live_nodes
-from . import sizes, ufuncs
+from . import sizes
 from .cupy import is_array, is_cupy_array
-from .host import Host, Register
-from .sources import Sources
-from .trees import leaves, mapped, rebuilt
+from .operands import RegionOperands
+from .prologue import Prologue, PythonTerm
+from .trees import CONTAINERS, leaves, map_leaves, record_construction
 from .values import (
     Method,
     Number,
+    NumPyFunction,
+    NumPyType,
     Opaque,
     RegionIterator,
     Selection,
     Storage,
+    Traced,
     TracedArray,
+    cast,
     class_of,
     decline,
     is_number,
+    is_stand_in,
 )
 
-_NUMBERS = {int, float, complex, *(np.dtype(code).type for code in "?bhilqBHILQefdFD")}
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+
+SourceLine = tuple[types.CodeType, int]
+NodeOperand = Symbol | float  # a value of the graph, or a Python number that never changes
+
+_NUMBER_CLASSES = {int, float, complex, *(np.dtype(code).type for code in "?bhilqBHILQefdFD")}
+_NEVER_REAL = (Selection, Method, RegionIterator)
 
 
-def with_keywords(function: Any, names: tuple[str, ...], *values: Any) -> Any:
-    count = len(values) - len(names)
-    return function(*values[:count], **dict(zip(names, values[count:], strict=True)))
+def call_with_keywords(function: NumPyFunction, keywords: tuple[str, ...], *values: object) -> object:
+    """Call a function with the last values as keyword arguments, which a term cannot have."""
+    positional_count = len(values) - len(keywords)
+    kwargs = dict(zip(keywords, values[positional_count:], strict=True))
+    return function(*values[:positional_count], **kwargs)
 
 
-def _stored(dtype: np.dtype[Any], number: Any) -> Any:
-    holder = np.empty((), dtype)
-    holder[...] = number
-    return holder[()]
+def _assigned_scalar(dtype: NumPyType, number: complex) -> object:
+    """Return what an element of a type holds after a number is assigned to it."""
+    element = np.empty((), dtype)
+    element[...] = number
+    return element[()]
 
 
-class Tracer:
-    """What the rules build on. `dispatch.Dispatcher` adds the choice of a rule for each call."""
-
-    def __init__(self, host: Host, is_forced: bool) -> None:
-        self.host, self.trace = host, Trace()
-        self.sources = Sources(host, self.trace)
-        self.is_forced = is_forced  # whatever can be a kernel is one
-        self.is_on_gpu = False
-        self.depth = 0  # of calls; those that a rule makes are deeper than 1
-        self.small_operations = 0  # on arrays, which NumPy works out
-        self.uncounted: set[int] = set()  # nodes that cost NumPy no pass of their own
-        self.lines: dict[tuple[types.CodeType, int], None] = {}  # of the source, in the order that they ran
-        self._wrapped: dict[Register, Any] = {}
-
-    @property
-    def array_class(self) -> type:
-        return sys.modules["cupy"].ndarray if self.is_on_gpu else np.ndarray
-
-    def wrapped(self, register: Register) -> Any:
-        """Return what the builder holds for something that the host has worked out."""
-        value = register.value
-        if value is None or value is ... or type(value) is bool:
-            return register.pin()
-        if register not in self._wrapped:
-            if is_array(value):
-                self._wrapped[register] = self._source(register)
-            else:
-                self._wrapped[register] = (
-                    Number(self, register) if type(value) in _NUMBERS else Opaque(register)
-                )
-        return self._wrapped[register]
-
-    def _source(self, register: Register) -> TracedArray:
-        """Return the one stand-in of a real array, which a variable and a temporary may both hold."""
-        for other, known in self._wrapped.items():
-            if other.value is register.value and self.host.check(operator.is_, other, register):
-                return known
-        self.is_on_gpu |= is_cupy_array(register.value)
-        return TracedArray(self, Storage(None, register))
-
-    def is_real(self, value: Any) -> bool:
-        """Return whether the host can work a value out, which may be a list, a slice and so on."""
-        unreal = (Selection, Method, RegionIterator)
-        return all(
-            leaf.is_real if type(leaf) is TracedArray else type(leaf) not in unreal for leaf in leaves(value)
-        )
-
-    def argument(self, value: Any) -> Any:
-        """Return a real value as the argument of a register: another register, or a constant."""
-        if type(value) in (TracedArray, Number, Opaque):
-            return value.register
-        if type(value) in (list, tuple, dict, slice) and any(map(is_stand_in, leaves(value))):
-            return rebuilt(value, self.host.derive, self.argument)
-        return value
-
-    def derived(self, function: Callable[..., Any], *args: Any) -> Any:
-        """Return the result of a function of numbers. It is a constant if they are."""
-        if not any(map(is_stand_in, leaves(args))):
-            return function(*args)
-        register = self.host.derive(function, *map(self.argument, args))
-        self.host.calls_numpy |= isinstance(register.value, np.generic) or any(
-            isinstance(x, np.dtype) for x in args
-        )
-        return self.wrapped(register)
-
-    def on_host(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Return NumPy's own result for real operands."""
-        arrays = [leaf for leaf in leaves((list(args), kwargs)) if type(leaf) is TracedArray]
-        for array in arrays:
-            self.sources.check_read(array.storage)
-            if array.dtype.hasobject:
-                decline("an array of objects runs their own code")
-        given = map(self.argument, (*args, *kwargs.values()))
-        call = (with_keywords, function, tuple(kwargs)) if kwargs else (function,)
-        self.host.calls_numpy = True
-        found = self.host.make(*call, *given)
-        self.small_operations += bool(arrays) or is_array(found.value)
-        return self.unpacked(found)
-
-    def unpacked(self, register: Register) -> Any:
-        """Return a result of NumPy's, which may be several arrays."""
-        if type(register.value) not in (tuple, list):
-            return self.wrapped(register)
-        items = (
-            self.host.derive(operator.getitem, register, n) for n in range(self.host.check(len, register))
-        )
-        return type(register.value)(map(self.wrapped, items))
-
-    def concrete(self, value: Any) -> Any:
-        """Return an option, such as an axis, with each of its numbers pinned."""
-        return mapped(lambda leaf: leaf.register.pin() if type(leaf) is Number else leaf, value)
-
-    def origins(self, array: TracedArray) -> list[Register]:
-        """Return the real arrays on whose shapes that of an array depends."""
-        if array.storage.source:
-            return [array.storage.source]
-        nodes = set(live_nodes(self.trace.flow, [array.symbol.node]))
-        return [register for register in self.sources.arrays if self.sources.symbols[register].node in nodes]
-
-    def contents(self, storage: Storage) -> Symbol:
-        if storage.source:
-            self.sources.check_read(storage)
-            storage.is_final |= storage.is_partly_written
-            if storage.symbol is None:
-                storage.symbol = self.sources.feed(storage.source)
-        assert storage.symbol is not None
-        return storage.symbol
-
-    def symbol(self, value: Any) -> Any:
-        """Return an operand of a node: a symbol, or a Python number that never changes."""
-        if not is_number(value):
-            return self.array(value).symbol
-        if type(value) is not Number:
-            return value.item() if isinstance(value, np.generic) else value
-        if isinstance(value.register.value, np.generic):
-            return self.symbol(self.derived(np.generic.item, value))
-        return self.sources.feed(value.register)
-
-    def tensor(self, operand: Any, dtype: Any) -> Symbol:
-        if not getattr(operand, "is_number", True):
-            return operand
-        return ops.convert(self.trace.value_of(operand), data_type(dtype))
-
-    def array(self, value: Any, dtype: Any = None) -> TracedArray:
-        """Return what NumPy would read something as. `dtype` applies if it is not an array already."""
-        if type(value) is TracedArray:
-            return value
-        if is_number(value):
-            number = self.derived(_as_scalar, value, dtype and np.dtype(dtype))
-            own = np.dtype(type(number.register.value if type(number) is Number else number))
-            return TracedArray(self, Storage(self.tensor(self.symbol(number), own)))
-        if type(value) not in (list, tuple, range) or self.is_on_gpu:
-            decline("an operand is not an array")
-        if self.is_real(value) and not self.is_large(list(leaves(value))):
-            return self.on_host(np.asarray, (value, dtype), {})
-        parts = [self.array(item, dtype) for item in value]
-        return np.stack(parts if dtype is None else [part.astype(dtype) for part in parts])  # type: ignore[return-value]
-
-    def stored(self, value: Any, dtype: np.dtype[Any]) -> Any:
-        """Return a value as an assignment converts it."""
-        if is_number(value):
-            return self.derived(_stored, dtype, value)
-        return TracedArray(self, Storage(ufuncs.converted(self, self.array(value, dtype), dtype)))
-
-    def is_large(self, values: Sequence[Any]) -> bool:
-        """Return whether an operation on some values is for a kernel."""
-        arrays = [value for value in values if type(value) is TracedArray]
-        if not all(array.is_real and class_of(array) is np.ndarray for array in arrays):
-            return True
-        return sizes.is_large(self.host, arrays, 0 if self.is_forced else sizes.LARGE)
-
-    def call(self, function: Any, *args: Any, **kwargs: Any) -> Any:
-        """Return the result of one of NumPy's functions."""
-        raise NotImplementedError
-
-    def operate(self, ufunc: Any, python: Callable[..., Any], operands: Sequence[Any]) -> Any:
-        """Return the result of an operator. Between numbers it keeps Python's meaning."""
-        raise NotImplementedError
-
-
-def _as_scalar(number: Any, dtype: Any) -> Any:
+def _as_scalar(number: complex, dtype: NumPyType | None) -> object:
     return np.asarray(number, dtype)[()]
 
 
-def is_stand_in(value: Any) -> bool:
-    return type(value) in (TracedArray, Number, Opaque, Selection)
+class Tracer:
+    """A tracer turns terms into stand-ins, and stand-ins into terms or values of the graph.
+
+    The rules are written on it. `dispatch.Dispatcher` adds the choice of a rule for each call.
+    """
+
+    def __init__(self, prologue: Prologue, is_forced: bool) -> None:
+        self.prologue = prologue
+        self.trace = Trace()
+        self.operands = RegionOperands(prologue, self.trace)
+        self.is_forced = is_forced  # Whatever can be a kernel is one.
+        self.is_on_gpu = False
+        self.call_depth = 0  # 1 within a NumPy call of the user's, and more within those that its rule makes
+        self.has_small_operations = False  # The prologue calls NumPy on arrays.
+        self.fused_by_numpy: set[int] = set()  # nodes that cost NumPy no pass of their own
+        self.lines: dict[SourceLine, None] = {}  # an ordered set of those that have been traced
+        self._stand_ins: dict[PythonTerm, Traced] = {}
+
+    @property
+    def array_class(self) -> type:
+        """The class that the region's computed arrays will have."""
+        return sys.modules["cupy"].ndarray if self.is_on_gpu else np.ndarray
+
+    def stand_in_for(self, term: PythonTerm) -> Traced:
+        """Return what the builder holds for a term. None, `...` and bools are pinned to constants."""
+        value = term.value
+        if value is None or value is ... or type(value) is bool:
+            return term.pin()
+        if term not in self._stand_ins:
+            if is_array(value):
+                self._stand_ins[term] = self._stand_in_for_array(term)
+            elif type(value) in _NUMBER_CLASSES:
+                self._stand_ins[term] = Number(self, term)
+            else:
+                self._stand_ins[term] = Opaque(term)
+        return self._stand_ins[term]
+
+    def _stand_in_for_array(self, term: PythonTerm) -> TracedArray:
+        """Return the one stand-in of a real array, which a variable and a temporary may both hold."""
+        for other, stand_in in self._stand_ins.items():
+            if other.value is term.value and self.prologue.guard(operator.is_, other, term):
+                return stand_in
+        self.is_on_gpu |= is_cupy_array(term.value)
+        return TracedArray(self, Storage(None, term))
+
+    def stand_ins_for_result(self, term: PythonTerm) -> Traced:
+        """Return the stand-in of a result of NumPy's, or a list or a tuple of them if it is several."""
+        kind = type(term.value)
+        if kind not in (tuple, list):
+            return self.stand_in_for(term)
+        count = self.prologue.guard(len, term)
+        return kind(self.stand_in_for(self.prologue.derive(operator.getitem, term, n)) for n in range(count))
+
+    def is_real(self, value: Traced) -> bool:
+        """Return whether the prologue can compute a value, which may be a list, a slice and so on."""
+        return all(
+            leaf.is_real if type(leaf) is TracedArray else type(leaf) not in _NEVER_REAL
+            for leaf in leaves(value)
+        )
+
+    def is_large(self, values: Sequence[Traced]) -> bool:
+        """Return whether an operation on some values is for a kernel, rather than for the prologue."""
+        arrays = [value for value in values if type(value) is TracedArray]
+        if not all(array.is_real and class_of(array) is np.ndarray for array in arrays):
+            return True
+        return sizes.is_large(self.prologue, arrays, 0 if self.is_forced else sizes.LARGE)
+
+    def term_argument(self, value: Traced) -> object:
+        """Return a real value as the argument of a term: another term, or a constant."""
+        if type(value) in (TracedArray, Number, Opaque):
+            return value.term
+        if type(value) in CONTAINERS and any(map(is_stand_in, leaves(value))):
+            return record_construction(value, self.prologue.derive, self.term_argument)
+        return value
+
+    def call_on_numbers(self, function: Callable[..., object], *args: Traced) -> Traced:
+        """Return the result of a pure function that reads no array. It is a constant if the arguments are."""
+        if not any(map(is_stand_in, leaves(args))):
+            return function(*args)
+        term = self.prologue.derive(function, *map(self.term_argument, args))
+        if isinstance(term.value, np.generic) or any(isinstance(arg, np.dtype) for arg in args):
+            self.prologue.calls_numpy = True
+        return self.stand_in_for(term)
+
+    def call_in_prologue(
+        self, function: NumPyFunction, args: Sequence[Traced], kwargs: Mapping[str, Traced]
+    ) -> Traced:
+        """Return the result of a call on real operands, which NumPy itself makes at each entry."""
+        arrays = [leaf for leaf in leaves((list(args), kwargs)) if type(leaf) is TracedArray]
+        for array in arrays:
+            self.operands.check_read(array.storage)
+            if array.dtype.hasobject:
+                decline("an array of objects runs their own code")
+        self.prologue.calls_numpy = True
+        arguments = map(self.term_argument, (*args, *kwargs.values()))
+        if kwargs:
+            term = self.prologue.derive_fresh(call_with_keywords, function, tuple(kwargs), *arguments)
+        else:
+            term = self.prologue.derive_fresh(function, *arguments)
+        if arrays or is_array(term.value):
+            self.has_small_operations = True
+        return self.stand_ins_for_result(term)
+
+    def pinned(self, option: Traced) -> Traced:
+        """Return an option, such as an axis, with each of its numbers pinned to a constant."""
+        return map_leaves(lambda leaf: leaf.term.pin() if type(leaf) is Number else leaf, option)
+
+    def shape_sources(self, array: TracedArray) -> list[PythonTerm]:
+        """Return the real arrays on whose shapes that of an array may depend."""
+        if array.storage.source:
+            return [array.storage.source]
+        ancestors = set(live_nodes(self.trace.flow, [array.symbol.node]))
+        return [term for term in self.operands.arrays if self.operands.symbols[term].node in ancestors]
+
+    def read(self, storage: Storage) -> Symbol:
+        """Return a storage's present value in the graph. A real array becomes an input at its first read."""
+        if storage.source:
+            self.operands.check_read(storage)
+            storage.is_read_after_partial_write |= storage.is_partly_written
+            if storage.symbol is None:
+                storage.symbol = self.operands.input_for(storage.source)
+        assert storage.symbol is not None
+        return storage.symbol
+
+    def node_operand(self, value: Traced) -> NodeOperand:
+        """Return a traced value as a value of the graph, or as a Python number if it is a constant."""
+        if not is_number(value):
+            return self.as_array(value).symbol
+        if type(value) is not Number:
+            return value.item() if isinstance(value, np.generic) else value
+        if isinstance(value.term.value, np.generic):
+            return self.node_operand(self.call_on_numbers(np.generic.item, value))
+        return self.operands.input_for(value.term)
+
+    def as_tensor(self, operand: NodeOperand, dtype: NumPyType) -> Symbol:
+        """Return a number as a tensor of rank 0 and of this type, and a tensor as it is."""
+        if isinstance(operand, Symbol) and not operand.is_number:
+            return operand
+        return ops.convert(self.trace.value_of(operand), data_type(dtype))
+
+    def as_array(self, value: Traced, dtype: DTypeLike | None = None) -> TracedArray:
+        """Return the array that NumPy would read a value as. `dtype` applies unless it is one already."""
+        if type(value) is TracedArray:
+            return value
+        if is_number(value):
+            scalar = self.call_on_numbers(_as_scalar, value, dtype and np.dtype(dtype))
+            scalar_dtype = np.dtype(type(scalar.term.value if type(scalar) is Number else scalar))
+            return TracedArray(self, Storage(self.as_tensor(self.node_operand(scalar), scalar_dtype)))
+        if type(value) not in (list, tuple, range) or self.is_on_gpu:
+            decline("an operand is not an array")
+        if self.is_real(value) and not self.is_large(list(leaves(value))):
+            return self.call_in_prologue(np.asarray, (value, dtype), {})
+        items = [self.as_array(item, dtype) for item in value]
+        if dtype is not None:
+            items = [item.astype(dtype) for item in items]
+        stacked: Traced = np.stack(items)
+        return stacked
+
+    def as_assigned(self, value: Traced, dtype: NumPyType) -> Traced:
+        """Return a value as assigning it to an array of this type converts it."""
+        if is_number(value):
+            return self.call_on_numbers(_assigned_scalar, dtype, value)
+        return TracedArray(self, Storage(cast(self.as_array(value, dtype).symbol, dtype)))
+
+    def call(self, function: NumPyFunction, *args: Traced, **kwargs: Traced) -> Traced:
+        """Return the result of one of NumPy's functions."""
+        raise NotImplementedError
+
+    def operate(self, ufunc: np.ufunc, python: Callable[..., Any], operands: Sequence[Traced]) -> Traced:
+        """Return the result of an operator, which is `ufunc` on arrays and `python` between numbers."""
+        raise NotImplementedError

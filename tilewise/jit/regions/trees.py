@@ -1,46 +1,64 @@
-"""Python's plain containers, as trees whose leaves may be stand-ins."""
+"""Treats lists, tuples, dicts and slices as trees. Anything else is a leaf, even a subclass of those."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, TypeAlias, TypeVar
+
+Tree: TypeAlias = Any  # a leaf, or one of the containers, whose items are trees
+CONTAINERS = (list, tuple, dict, slice)
+_Result = TypeVar("_Result")
 
 
-def leaves(value: Any) -> Iterator[Any]:
-    if type(value) in (list, tuple, dict, slice):
-        parts: Any = (value.start, value.stop, value.step) if type(value) is slice else value
-        for part in parts.values() if type(value) is dict else parts:
-            yield from leaves(part)
+def _children(container: Tree) -> Iterator[Tree]:
+    if type(container) is slice:
+        return iter((container.start, container.stop, container.step))
+    return iter(container.values() if type(container) is dict else container)
+
+
+def leaves(tree: Tree) -> Iterator[Any]:
+    """Yield the leaves of a tree, in order.
+
+    >>> list(leaves([1, {"key": (2, slice(3, 4))}]))
+    [1, 2, 3, 4, None]
+    """
+    if type(tree) in CONTAINERS:
+        for child in _children(tree):
+            yield from leaves(child)
     else:
-        yield value
+        yield tree
 
 
-def mapped(function: Callable[[Any], Any], value: Any) -> Any:
-    if type(value) is slice:
-        return slice(*map(function, (value.start, value.stop, value.step)))
-    if type(value) is dict:
-        return {key: mapped(function, item) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(mapped(function, item) for item in value)
-    return function(value)
+def map_leaves(function: Callable[[Any], object], tree: Tree) -> Tree:
+    """Return a tree of the same form, with a function applied to each leaf and to each bound of a slice."""
+    if type(tree) is slice:
+        return slice(*map(function, (tree.start, tree.stop, tree.step)))
+    if type(tree) is dict:
+        return {key: map_leaves(function, item) for key, item in tree.items()}
+    if type(tree) in (list, tuple):
+        return type(tree)(map_leaves(function, item) for item in tree)
+    return function(tree)
 
 
-def as_tuple(*items: Any) -> tuple[Any, ...]:
+def _make_tuple(*items: object) -> tuple[object, ...]:
     return items
 
 
-def as_list(*items: Any) -> list[Any]:
+def _make_list(*items: object) -> list[object]:
     return list(items)
 
 
-def as_dict(keys: tuple[Any, ...], *items: Any) -> dict[Any, Any]:
-    return dict(zip(keys, items, strict=True))
+def _make_dict(keys: tuple[Hashable, ...], *values: object) -> dict[Hashable, object]:
+    return dict(zip(keys, values, strict=True))
 
 
-def rebuilt(container: Any, call: Callable[..., Any], part: Callable[[Any], Any]) -> Any:
-    """Return `call(function, *args)`, where that function makes a container like this from `part` of each."""
+def record_construction(
+    container: Tree, record_call: Callable[..., _Result], convert_item: Callable[[Tree], object]
+) -> _Result:
+    """Return `record_call(function, *args)` for a call that makes a like container of converted items."""
+    items = map(convert_item, _children(container))
     if type(container) is slice:
-        return call(slice, *map(part, (container.start, container.stop, container.step)))
+        return record_call(slice, *items)
     if type(container) is dict:
-        return call(as_dict, tuple(container), *map(part, container.values()))
-    return call(as_tuple if type(container) is tuple else as_list, *map(part, container))
+        return record_call(_make_dict, tuple(container), *items)
+    return record_call(_make_tuple if type(container) is tuple else _make_list, *items)

@@ -1,158 +1,205 @@
-"""Ufuncs under NumPy's rules: NumPy picks the loop, the operands are cast to it, and integers wrap."""
+"""Applies ufuncs under NumPy's rules: NumPy picks the loop, the operands are cast to it, and integers wrap.
+
+A *loop* is NumPy's word for one typed version of a ufunc. Here it is the types of its inputs and outputs.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ...graphs.symbols import Symbol
 from ...memory.dtypes import data_type
 from ...numpy import compounds, rules, vectorized
 from ...numpy.arraylike import called, spelled
 from ...primitives import ops
-from ...primitives.ops import binary, select
 from ...primitives.scalar.functions.catalogue import BINARY
-from .values import Storage, TracedArray, cast, class_of, decline, is_number
+from ..python.attributes import UserObject
+from .tracer import NodeOperand, Tracer
+from .values import NumPyType, Storage, Traced, TracedArray, cast, class_of, decline, is_number
 
-_CHAINED = 8  # the highest power that is multiplied out, which is still within the bound of `pow`
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+
+_MAX_EXPANDED_POWER = 8  # the highest that is multiplied out, which is still within the error bound of `pow`
 _NEGATIVE_POWER = "Integers to negative integer powers are not allowed."
-COMPARISONS = {getattr(np, row.ufunc) for row in BINARY.values() if row.compares}
+_COMPARISONS = {getattr(np, row.ufunc) for row in BINARY.values() if row.compares}
 
 
-def _wrapping(name: str) -> Callable[..., Any]:
-    return lambda a, b: binary(name, a, b, overflow="wrap")
+def _wrapping(name: str) -> Callable[..., Symbol]:
+    """Return a binary function of the catalogue, in the form that wraps where integers overflow."""
+    return lambda a, b: ops.binary(name, a, b, overflow="wrap")
 
 
-_subtract, _multiply = _wrapping("sub"), _wrapping("mul")
-_ON_INTEGERS: dict[Any, Callable[..., Any] | None] = {
+_subtract = _wrapping("sub")
+_multiply = _wrapping("mul")
+_INTEGER_RULES: dict[np.ufunc, Callable[..., Symbol] | None] = {
     **{
         getattr(np, row.ufunc): _wrapping(name)
         for name, row in BINARY.items()
         if row.ufunc and not row.compares
     },
     np.negative: lambda a: _subtract(0, a),
-    np.absolute: lambda a: select(a < 0, _subtract(0, a), a),
+    np.absolute: lambda a: ops.select(a < 0, _subtract(0, a), a),
     np.square: lambda a: _multiply(a, a),
-    np.reciprocal: None,  # of zero, NumPy's depends on the processor
+    np.reciprocal: None,  # NumPy's reciprocal of zero depends on the processor.
 }
 
 
-def kind_of(value: Any) -> Any:
-    """What promotion goes by: a dtype, or `int` or `float` for a Python number, which widens nothing."""
+def promotion_kind(value: Traced) -> NumPyType | type:
+    """Return what NumPy promotes a value by: its dtype, or the class of a Python number, which is weak."""
     if type(value) is TracedArray:
         return value.dtype
     kind = class_of(value)
     return kind if kind in (int, float, complex) else np.dtype(kind)
 
 
-def example(value: Any) -> Any:
-    """Return something of the same type, from which NumPy itself can tell that of a result."""
+def type_example(value: Traced) -> UserObject:
+    """Return a tiny real value of the same type and rank, from which NumPy can tell the type of a result."""
     if type(value) in (list, tuple):
-        return type(value)(map(example, value))
+        return type(value)(map(type_example, value))
     if type(value) is TracedArray:
         return np.ones((1,) * value.ndim, value.dtype)
     return class_of(value)(1) if is_number(value) else value
 
 
-def _as(dtype: np.dtype[Any], number: Any) -> Any:
-    return (np.asarray(number).astype(dtype) if isinstance(number, np.generic) else dtype.type(number)).item()
+def _as_ufunc_converts(dtype: NumPyType, number: float | np.generic) -> float:
+    """Convert a number as a ufunc does: a NumPy scalar is cast, and a Python integer must fit."""
+    scalar = np.asarray(number).astype(dtype) if isinstance(number, np.generic) else dtype.type(number)
+    return scalar.item()
 
 
-def converted(tracer: Any, value: Any, dtype: np.dtype[Any], convert: Callable[..., Any] = _as) -> Any:
-    """A symbol of this type, or a number that the type holds exactly."""
-    if type(value) is not TracedArray:
-        same = dtype == np.float64 and class_of(value) is float
-        return tracer.symbol(value if same else tracer.derived(convert, dtype, value))
-    return cast(value.symbol, dtype)
+def converted(
+    tracer: Tracer,
+    value: Traced,
+    dtype: NumPyType,
+    convert_number: Callable[[NumPyType, float], float] = _as_ufunc_converts,
+) -> NodeOperand:
+    """Return a value as a tensor of this type, or as a number that the type holds exactly."""
+    if type(value) is TracedArray:
+        return cast(value.symbol, dtype)
+    if dtype == np.float64 and class_of(value) is float:
+        return tracer.node_operand(value)
+    return tracer.node_operand(tracer.call_on_numbers(convert_number, dtype, value))
 
 
-def _special_power(dtype: np.dtype[Any], exponent: Any) -> Any:
+def _expandable_exponent(dtype: NumPyType, exponent: float) -> float | None:
+    """Return an exponent if it is a small multiple of a half, so that products and a root give the power."""
     if dtype.kind in "iu" and exponent < 0:
         raise ValueError(_NEGATIVE_POWER)
-    exponent = _as(dtype, exponent)
-    return exponent if 0 < abs(exponent) <= _CHAINED and exponent % 0.5 == 0 else None
+    exponent = _as_ufunc_converts(dtype, exponent)
+    return exponent if 0 < abs(exponent) <= _MAX_EXPANDED_POWER and exponent % 0.5 == 0 else None
 
 
-def check_power_operator(tracer: Any, base: Any, exponent: Any) -> None:
-    """Decline a `**` that NumPy does not hand to `np.power`."""
-    if type(base) is not TracedArray:
-        return
-    if base.dtype == bool or (
-        base.is_scalar and is_number(exponent) and tracer.derived(_is_a_half, exponent)
-    ):
-        decline("NumPy has a shortcut of its own for this power")
-
-
-def _is_a_half(exponent: Any) -> bool:
+def _is_a_half(exponent: float) -> bool:
     return bool(exponent == 0.5)
 
 
-def _power(tracer: Any, ufunc: Any, operands: Sequence[Any], dtype: np.dtype[Any]) -> Any:
-    base, exponent = converted(tracer, operands[0], dtype), operands[1]
+def check_power_operator(tracer: Tracer, base: Traced, exponent: Traced) -> None:
+    """Decline a `**` that NumPy does not hand to `np.power`."""
+    if type(base) is not TracedArray:
+        return
+    is_power_of_scalar = base.is_scalar and is_number(exponent)
+    if base.dtype == bool or (is_power_of_scalar and tracer.call_on_numbers(_is_a_half, exponent)):
+        decline("NumPy has a shortcut of its own for this power")
+
+
+def _power(tracer: Tracer, ufunc: np.ufunc, base: Traced, exponent: Traced, dtype: NumPyType) -> Symbol:
+    """Return `np.power` or `np.float_power`, whose loop has this type."""
+    base = converted(tracer, base, dtype)
     is_integer = dtype.kind in "iu"
     if type(exponent) is TracedArray:
         if is_integer and exponent.dtype.kind == "i":
             ops.require(exponent.as_array(exponent >= 0), _NEGATIVE_POWER)
-    elif constant := tracer.concrete(tracer.derived(_special_power, dtype, exponent)):
+    elif constant := tracer.pinned(tracer.call_on_numbers(_expandable_exponent, dtype, exponent)):
         if constant == 0.5 and (ufunc is np.float_power or dtype == np.float16):
             decline("NumPy takes no square root for this power")
-        base = cast(base, np.float32) if dtype == np.float16 else base
+        if dtype == np.float16:
+            base = cast(base, np.float32)
         return ops.constant_power(base, constant, overflow="wrap" if is_integer else "saturate")
-    pair = _with_a_tensor(tracer, [base, converted(tracer, exponent, dtype)], [dtype, dtype])
-    base, exponent = map(tracer.trace.value_of, pair)
+    operands = _with_typed_numbers(tracer, [base, converted(tracer, exponent, dtype)], [dtype, dtype])
+    base, exponent = map(tracer.trace.value_of, operands)
     return ops.power(base, exponent, data_type(dtype))
 
 
-def _with_a_tensor(tracer: Any, operands: Sequence[Any], loop: Sequence[np.dtype[Any]]) -> list[Any]:
-    """A number takes its type from a tensor, so one whose type no tensor has becomes a tensor itself."""
-    pairs = list(zip(operands, loop, strict=False))
-    held = {dtype for x, dtype in pairs if not getattr(x, "is_number", True)}
-    return [x if dtype in held else tracer.tensor(x, dtype) for x, dtype in pairs]
+def _with_typed_numbers(
+    tracer: Tracer, operands: Sequence[NodeOperand], dtypes: Sequence[NumPyType]
+) -> list[NodeOperand]:
+    """Return operands in which a number has become a tensor, if no tensor among them has the type it needs.
+
+    In the graph, a number takes its type from the tensor beside it.
+    """
+    pairs = list(zip(operands, dtypes, strict=True))
+    tensor_types = {dtype for x, dtype in pairs if isinstance(x, Symbol) and not x.is_number}
+    return [x if dtype in tensor_types else tracer.as_tensor(x, dtype) for x, dtype in pairs]
 
 
-def apply(tracer: Any, ufunc: Any, *given: Any, dtype: Any = None, casting: Any = "same_kind") -> Any:
-    operands = [x if is_number(x) else tracer.array(x) for x in given]
-    kinds = list(map(kind_of, operands))
+def apply(
+    tracer: Tracer, ufunc: Any, *given: Traced, dtype: DTypeLike | None = None, casting: str = "same_kind"
+) -> Traced:
+    """Return the result of an elementwise ufunc, or of a vectorized function of the user's."""
+    operands = [x if is_number(x) else tracer.as_array(x) for x in given]
+    kinds = list(map(promotion_kind, operands))
     if vectorized.is_vectorized(ufunc):
         function = vectorized.loop_for(ufunc, kinds)
         pairs = zip(operands, function.parameters, strict=True)
-        values = [tracer.trace.value_of(converted(tracer, x, each.numpy)) for x, each in pairs]
-        return _results(tracer, [ops.call_function(function, values)], [function.result.numpy])
-    signature = {} if dtype is None else {"signature": (*[None] * ufunc.nin, *[np.dtype(dtype)] * ufunc.nout)}
-    loop = ufunc.resolve_dtypes((*kinds, *[None] * ufunc.nout), casting=casting, **signature)
-    if any(each.kind in "cmMOSU" or each.itemsize > 8 for each in loop):
+        values = [tracer.trace.value_of(converted(tracer, x, parameter.numpy)) for x, parameter in pairs]
+        return _as_results(tracer, [ops.call_function(function, values)], [function.result.numpy])
+
+    loop = _resolve_loop(ufunc, kinds, dtype, casting)
+    input_types, output_types = loop[: ufunc.nin], loop[ufunc.nin :]
+    if ufunc in (np.power, np.float_power):
+        base, exponent = operands
+        symbols: Sequence[Symbol] = [_power(tracer, ufunc, base, exponent, loop[0])]
+    else:
+        symbols = _apply_loop(tracer, ufunc, operands, input_types)
+    return _as_results(tracer, symbols, output_types)
+
+
+def _resolve_loop(
+    ufunc: Any, kinds: Sequence[NumPyType | type], dtype: DTypeLike | None, casting: str
+) -> tuple[NumPyType, ...]:
+    """Return the loop that NumPy picks for some operands, or decline if no kernel matches it."""
+    options: dict[str, object] = {"casting": casting}
+    if dtype is not None:
+        options["signature"] = (None,) * ufunc.nin + (np.dtype(dtype),) * ufunc.nout
+    loop = ufunc.resolve_dtypes((*kinds, *[None] * ufunc.nout), **options)
+    if any(loop_type.kind in "cmMOSU" or loop_type.itemsize > 8 for loop_type in loop):
         decline(f"{spelled(ufunc)} has no kernel for {loop[0]}")
     if ufunc is np.spacing and loop[0] == np.float16:
         decline("NumPy's spacing of halves is always the step upwards")
-    if ufunc in (np.power, np.float_power):
-        return _results(tracer, [_power(tracer, ufunc, operands, loop[0])], loop[2:])
-    exact = ufunc in COMPARISONS and loop[0].kind in "iu"  # as NumPy compares integers, whatever their range
-    inputs = [
-        tracer.symbol(x) if exact else converted(tracer, x, each)
-        for x, each in zip(operands, loop, strict=False)
-    ]
-    inputs = inputs if exact else _with_a_tensor(tracer, inputs, loop)
-    if ufunc in compounds.UFUNCS:
-        parts = [
-            TracedArray(tracer, Storage(tracer.tensor(x, each)))
-            for x, each in zip(inputs, loop, strict=False)
-        ]
-        found = compounds.UFUNCS[ufunc](*parts)
-        return _results(
-            tracer, [each.symbol for each in (found if ufunc.nout > 1 else [found])], loop[ufunc.nin :]
-        )
-    rule: Any = rules.CATALOGUED.get(ufunc) or rules.ufunc_rule(ufunc)
-    rule = _ON_INTEGERS.get(ufunc, rule) if loop[0].kind in "iu" else rule
-    found = rule(*inputs) if rule else called(ufunc, None, (), {})
-    return _results(tracer, found if ufunc.nout > 1 else [found], loop[ufunc.nin :])
+    return loop
 
 
-def _results(tracer: Any, symbols: Sequence[Any], dtypes: Sequence[Any]) -> Any:
-    found = [
-        TracedArray(tracer, Storage(cast(symbol, dtype)))
-        for symbol, dtype in zip(symbols, dtypes, strict=True)
-    ]
-    for array in found:
+def _apply_loop(
+    tracer: Tracer, ufunc: np.ufunc, operands: Sequence[Traced], input_types: Sequence[NumPyType]
+) -> Sequence[Symbol]:
+    """Convert the operands to a loop's types, and return the value of each output of the ufunc."""
+    is_integer = input_types[0].kind in "iu"
+    if ufunc in _COMPARISONS and is_integer:  # NumPy compares integers exactly, whatever their range.
+        inputs = list(map(tracer.node_operand, operands))
+    else:
+        inputs = [converted(tracer, x, dtype) for x, dtype in zip(operands, input_types, strict=True)]
+        inputs = _with_typed_numbers(tracer, inputs, input_types)
+
+    if ufunc in compounds.UFUNCS:  # Such a rule is written in NumPy, on stand-ins.
+        tensors = map(tracer.as_tensor, inputs, input_types)
+        result = compounds.UFUNCS[ufunc](*[TracedArray(tracer, Storage(tensor)) for tensor in tensors])
+        return [array.symbol for array in result] if ufunc.nout > 1 else [result.symbol]
+    rule: Callable[..., Any] | None = rules.CATALOGUED.get(ufunc) or rules.ufunc_rule(ufunc)
+    if is_integer:
+        rule = _INTEGER_RULES.get(ufunc, rule)
+    result = rule(*inputs) if rule else called(ufunc, None, (), {})  # which raises that there is no rule
+    return result if ufunc.nout > 1 else [result]
+
+
+def _as_results(tracer: Tracer, symbols: Sequence[Symbol], dtypes: Sequence[NumPyType]) -> Traced:
+    """Return a ufunc's outputs as arrays of their types. For rank 0 NumPy gives a scalar, unlike CuPy."""
+    arrays = []
+    for symbol, dtype in zip(symbols, dtypes, strict=True):
+        array = TracedArray(tracer, Storage(cast(symbol, dtype)))
         array.is_scalar = not (array.ndim or tracer.is_on_gpu)
-    return found[0] if len(found) == 1 else tuple(found)
+        arrays.append(array)
+    return arrays[0] if len(arrays) == 1 else tuple(arrays)

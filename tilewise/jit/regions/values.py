@@ -1,11 +1,21 @@
-"""The stand-ins: what the builder of a region holds in place of numbers, arrays and other objects."""
+"""Defines the stand-ins, which the builder of a region holds in place of numbers, arrays and other objects.
+
+A value is *real* if it exists before the kernels run, so that the prologue can find or compute it. An array
+that only the graph will give is *computed*. Constants, and the lists, tuples and dicts that the region makes,
+are held as they are.
+
+An array's stand-in is a *storage* and a chain of views. A storage is the contents that an array shares with
+all its views, as a buffer is in NumPy, and at any moment it is one value of the graph. After `b = a[1:].T`,
+`b` has the storage of `a` and the chain (Slice, Transpose). A write to either gives that storage a new value,
+which both then read.
+"""
 
 from __future__ import annotations
 
 import copy
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 
@@ -18,48 +28,63 @@ from ...primitives.graph import views
 from ...primitives.graph.node import Node, ValueInfo
 from ...primitives.graph.pointwise import Pointwise
 from . import layouts
-from .host import NARROW, Register
+from .cupy import RealArray
+from .prologue import NARROW, PythonTerm
+from .trees import leaves
 
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+
+# Whatever the builder holds for a value of the user's: a stand-in, a constant, or a container of those.
+Traced: TypeAlias = Any
+NumPyFunction = Callable[..., Any]  # a function, a ufunc or a method, of NumPy or Python
+RegionRule = Callable[..., Traced]  # takes the arguments of a NumPy function, as traced values
+NumPyType = np.dtype[Any]
 ViewChain = tuple[Pointwise, ...]  # the views that lead from a storage to an array
+_Tracer: TypeAlias = Any  # `tracer.Tracer`, whose module imports this one
+
+# Reasons that several modules give.
+TOO_MANY_ITEMS = f"a loop or a sequence has more than {NARROW} items"
+UNKNOWN_LENGTH = "the number of elements that a mask selects is not known"
 
 
 def decline(reason: str) -> NoReturn:
-    """End the region before the present step, which Python then runs."""
+    """End the region before the present step, which Python then runs. `explain` shows the reason."""
     raise Unimplemented(reason)
 
 
 class Opaque:
-    """An object that is neither a number nor an array."""
+    """An opaque value stands for a real object that is neither a number nor an array."""
 
-    def __init__(self, register: Register) -> None:
-        self.register = register
+    def __init__(self, term: PythonTerm) -> None:
+        self.term = term
 
 
 class Method(NamedTuple):
-    """A method of a stand-in, or of a list that the region has made."""
+    """A method is one that has been looked up on an array, a string, a list or a dict, but not yet called."""
 
-    owner: Any
+    owner: Traced
     name: str
 
 
 class RegionIterator(NamedTuple):
-    """A generator, a `zip` or the like, which the region has made and must use up."""
+    """A region's iterator is a generator, a `zip` or the like, which the region has made and must use up."""
 
-    items: Iterator[Any]
+    items: Iterator[Traced]
 
 
 class StandIn(Operators):
-    """A stand-in on which the rules can use NumPy's functions and Python's operators."""
+    """This is the base of the stand-ins on which rules can use NumPy's functions and Python's operators."""
 
-    tracer: Any  # the `Tracer` of its region, which is built on this module
+    tracer: _Tracer
 
-    def call(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+    def call(self, function: NumPyFunction, *args: Traced, **kwargs: Traced) -> Traced:
         return self.tracer.call(function, *args, **kwargs)
 
-    def operate(self, ufunc: Any, python: Callable[..., Any], *operands: Any) -> Any:
+    def operate(self, ufunc: np.ufunc, python: Callable[..., Any], *operands: Traced) -> Traced:
         return self.tracer.operate(ufunc, python, operands)
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
+    def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
         decline("this call needs the values of an array")
 
     def __bool__(self) -> bool:
@@ -74,111 +99,135 @@ def _is_narrow(count: int) -> bool:
 
 
 class Number(StandIn):
-    """A Python number or a NumPy scalar that may differ from call to call."""
+    """A number stands for a real Python number or NumPy scalar, which may differ from call to call."""
 
-    def __init__(self, tracer: Any, register: Register) -> None:
-        self.tracer, self.register = tracer, register
+    def __init__(self, tracer: _Tracer, term: PythonTerm) -> None:
+        self.tracer = tracer
+        self.term = term
 
     def __bool__(self) -> bool:
-        return self.tracer.host.check(bool, self.register)
+        return self.tracer.prologue.guard(bool, self.term)
 
     def __index__(self) -> int:
-        """Pin the number, unless it may have so many values that each would need a region of its own."""
-        count = self.tracer.host.derive(operator.index, self.register)
-        if not (count.is_from_shapes or self.tracer.host.check(_is_narrow, count)):
+        """Pin the number, or decline if it may take many values, each of which would need its own variant."""
+        count = self.tracer.prologue.derive(operator.index, self.term)
+        if not (count.is_from_shapes or self.tracer.prologue.guard(_is_narrow, count)):
             decline("a count or an offset may change from call to call")
         return count.pin()
 
     def __float__(self) -> float:
-        return float(self.register.pin())
+        return float(self.term.pin())
 
 
-def class_of(value: Any) -> type:
+def class_of(value: Traced) -> type:
     """Return the class of what a value stands for."""
     if type(value) in (Number, Opaque):
-        return type(value.register.value)
+        return type(value.term.value)
     if type(value) is TracedArray and value.is_scalar:
         return value.dtype.type
     if type(value) is TracedArray and value.storage.source:
         return type(value.storage.source.value)
-    return value.tracer.array_class if type(value) in (TracedArray, Selection) else type(value)
+    return value.tracer.array_class if type(value) in ARRAY_STAND_INS else type(value)
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: object) -> bool:
+    """Return whether a value is a number that Python holds: a constant or a `Number`."""
     return type(value) is Number or isinstance(value, int | float | complex | np.number | np.bool_)
 
 
-def _reshaped(array: Any, node: views.Reshape) -> Any:
+def _reshape_like(array: RealArray, node: views.Reshape) -> RealArray:
     return array.reshape((*array.shape[: node.before], *node.shape, *array.shape[array.ndim - node.after :]))
 
 
-def real_view(array: Any, steps: ViewChain, call: Callable[..., Any] = operator.call) -> Any:
-    """Return the view of a real array that some nodes stand for. `call(function, *args)` makes each call."""
-    for node in steps:
+def apply_views(array: Any, chain: ViewChain, call: Callable[..., Any] = operator.call) -> Any:
+    """Return the view of a real array that a chain stands for, with `call(function, *args)` for each call.
+
+    With a `call` that records terms, this takes the term of the array and returns that of the view.
+    """
+    for node in chain:
         if isinstance(node, views.Slice):
             key = tuple(slice(*item) if isinstance(item, views.SliceItem) else item for item in node.key)
             array = call(operator.getitem, array, key)
         elif isinstance(node, views.Transpose):
             array = call(np.transpose, array, node.order)
         elif isinstance(node, views.Reshape):
-            array = call(_reshaped, array, node)
+            array = call(_reshape_like, array, node)
         elif isinstance(node, views.Broadcast):
             array = call(np.broadcast_to, array, node.shape)
         elif isinstance(node, views.SlidingWindows):
             array = call(np.lib.stride_tricks.sliding_window_view, array, node.count, node.axis)
-        else:
+        else:  # The node reads the same bits as another type.
             array = call(operator.methodcaller("view", node.dtype and node.dtype.numpy), array)
     return array
 
 
-def cast(symbol: Symbol, dtype: Any) -> Symbol:
-    """Convert a value as NumPy does, to one of NumPy's types."""
+def cast(symbol: Symbol, dtype: DTypeLike) -> Symbol:
+    """Convert a value of the graph as NumPy does, to one of NumPy's types."""
     return ops.cast(symbol, data_type(np.dtype(dtype)))
 
 
-class Storage:
-    """The contents that an array shares with its views: a real array, a value of the graph, or both."""
+class SavedCall(NamedTuple):
+    """A saved call is one on traced values, which NumPy may make later in a prologue or an epilogue."""
 
-    def __init__(self, symbol: Symbol | None, source: Register | None = None) -> None:
-        self.symbol, self.source = symbol, source
-        self.layout: layouts.DimOrder = (
-            layouts.row_major(len(symbol.info.shape)) if symbol is not None else None
-        )
+    function: NumPyFunction
+    args: tuple[Traced, ...]
+
+
+class Storage:
+    """A storage is the contents that an array shares with its views: a real array, a graph value, or both."""
+
+    def __init__(self, symbol: Symbol | None, source: PythonTerm | None = None) -> None:
+        self.symbol = symbol  # its present value; None for a real array that the graph has not yet read
+        self.source = source  # the real array; None for a computed one
+        self.layout = None if symbol is None else layouts.row_major(len(symbol.info.shape))  # if computed
         self.is_written = False
-        self.is_partly_written = False  # of a real array
-        self.is_final = False  # it has then been read, so that a further write is for a later region
-        self.is_closed = False  # NumPy is to write a real array through a mask, after the kernels
-        self.recipe: tuple[Any, ...] = ()  # the elementwise call that has made it, if any
-        self.blank: tuple[Any, ...] = ()  # the call that makes it, while it is a mere `np.zeros` or the like
-        self.partners: list[Storage] = []  # those with which NumPy may have let it share memory
+
+        # These apply to a real array.
+        self.is_partly_written = False
+        self.is_read_after_partial_write = False  # A further write is then for a later region.
+        self.has_masked_write = False  # NumPy is to write it through a mask, after the kernels.
+
+        # These apply to a computed array.
+        self.producer: SavedCall | None = None  # the elementwise call that gave it, for `samples.py`
+        self.allocation: SavedCall | None = None  # while it is an untouched `np.zeros` or the like
+        self.possible_aliases: list[Storage] = []  # those with which NumPy may have let it share memory
 
 
 class TracedArray(StandIn, ArrayLike):
-    """An array, or with `is_scalar` a NumPy scalar that a kernel computes."""
+    """A traced array stands for an array, or with `is_scalar` for a NumPy scalar that a kernel computes.
 
-    def __init__(self, tracer: Any, storage: Storage, steps: ViewChain = (), is_scalar: bool = False) -> None:
-        self.tracer, self.storage, self.steps, self.is_scalar = tracer, storage, steps, is_scalar
+    Reading its `shape` ties the region to that shape. `coarse_shape` and `unguarded_shape` tie it less.
+    """
+
+    def __init__(
+        self, tracer: _Tracer, storage: Storage, view_chain: ViewChain = (), is_scalar: bool = False
+    ) -> None:
+        self.tracer = tracer
+        self.storage = storage
+        self.view_chain = view_chain
+        self.is_scalar = is_scalar
 
     @property
     def is_real(self) -> bool:
-        """Whether it is a real array, or a view of one, that the region has not written."""
+        """Whether this is a real array, or a view of one, that the region has not written."""
         return self.storage.source is not None and not self.storage.is_written
 
     @property
-    def register(self) -> Register:
-        """The real array. The kernels of the region will not have run when the host holds it."""
-        return real_view(self.storage.source, self.steps, self.tracer.host.derive)
+    def term(self) -> PythonTerm:
+        """The term of the real array or view. The prologue holds it before any kernel has written to it."""
+        return apply_views(self.storage.source, self.view_chain, self.tracer.prologue.derive)
 
     @property
     def symbols(self) -> list[Symbol]:
-        """The storage's value, and that after each step."""
-        found = [self.tracer.contents(self.storage)]
-        for node in self.steps:
-            found.append(found[-1].add_view(node))
-        return found
+        """The storage's value in the graph, and then the value after each view."""
+        symbols = [self.tracer.read(self.storage)]
+        for node in self.view_chain:
+            symbols.append(symbols[-1].add_view(node))
+        return symbols
 
     @property
     def symbol(self) -> Symbol:
+        """The array's present value in the graph."""
         return self.symbols[-1]
 
     @property
@@ -186,113 +235,116 @@ class TracedArray(StandIn, ArrayLike):
         return self.symbol.info
 
     @property
-    def _sample(self) -> Any:
-        """The real array of this call, for what a guard fixes already: its type and its rank."""
+    def _real_array(self) -> RealArray:
+        """The real array or view of this call. Guards fix only its type and its rank."""
         assert self.storage.source is not None
-        return real_view(self.storage.source.value, self.steps)
+        return apply_views(self.storage.source.value, self.view_chain)
 
     @property
-    def extents(self) -> tuple[int, ...]:
-        """The shape in this call, for what does not make the region depend on it."""
-        return self._sample.shape if self.storage.source else self.info.shape
+    def unguarded_shape(self) -> tuple[int, ...]:
+        """The shape in this call. The region must not depend on it, since no guard checks it."""
+        return self._real_array.shape if self.storage.source else self.info.shape
 
     @property
     def shape(self) -> tuple[int, ...]:
-        for register in self.tracer.origins(self):
-            register.is_shape_pinned = True
-        return self.extents
+        for term in self.tracer.shape_sources(self):
+            term.is_shape_pinned = True
+        return self.unguarded_shape
 
     @property
-    def outline(self) -> tuple[int, ...]:
-        """The shape, where the region is to depend only on the extents that are narrow."""
-        for register in self.tracer.origins(self):
-            register.is_outline_pinned = True
-        return self.extents
+    def coarse_shape(self) -> tuple[int, ...]:
+        """The shape, for a use that depends on its narrow extents, and on the others only in being wide."""
+        for term in self.tracer.shape_sources(self):
+            term.are_narrow_extents_pinned = True
+        return self.unguarded_shape
 
     @property
     def ndim(self) -> int:
-        return len(self.extents)
+        return len(self.unguarded_shape)
 
     @property
-    def dtype(self) -> np.dtype[Any]:
-        return self._sample.dtype if self.storage.source else self.info.dtype.numpy
+    def dtype(self) -> NumPyType:
+        return self._real_array.dtype if self.storage.source else self.info.dtype.numpy
 
     @property
     def itemsize(self) -> int:
         return self.dtype.itemsize
 
     @property
-    def layout(self) -> layouts.DimOrder:
+    def layout(self) -> layouts.DimOrder | None:
+        """The order in which NumPy would lay the array out, or None if that is not known."""
         layout, source = self.storage.layout, self.storage.source
-        if source:
-            rank = source.value.ndim
-            layout = (
-                self.tracer.host.check(layouts.layout_of, source) if rank > 1 else layouts.row_major(rank)
-            )
-        for count, node in enumerate(self.steps, 1):
-            layout = layouts.viewed(
-                layout, node, TracedArray(self.tracer, self.storage, self.steps[:count]).ndim
-            )
+        if source and source.value.ndim > 1:
+            layout = self.tracer.prologue.guard(layouts.layout_of, source)
+        elif source:
+            layout = layouts.row_major(source.value.ndim)
+        for count, node in enumerate(self.view_chain, 1):
+            layout = layouts.layout_of_view(layout, node, self.after_views(count).ndim)
         return layouts.row_major(self.ndim) if layout is None and self.ndim < 2 else layout
 
-    def add_view(self, node: Pointwise) -> Any:
-        if isinstance(node, views.Reshape) and node.shape and self.storage.source:  # NumPy might copy it
+    def after_views(self, count: int) -> TracedArray:
+        """Return the array that the first `count` views of the chain give."""
+        return TracedArray(self.tracer, self.storage, self.view_chain[:count])
+
+    def add_view(self, node: Pointwise) -> Traced:
+        if isinstance(node, views.Reshape) and node.shape and self.storage.source:  # NumPy might copy it.
             return self.detached().add_view(node)
-        view = TracedArray(
-            self.tracer, (self.detached() if self.is_scalar else self).storage, (*self.steps, node)
-        )
-        if self.storage.source and not _always_fits(node):
-            _ = view.register
-        stays = self.is_scalar and not isinstance(node, views.Slice)
-        return view.detached(is_scalar=True) if not view.ndim and stays else view
+        base = self.detached() if self.is_scalar else self
+        view = TracedArray(self.tracer, base.storage, (*self.view_chain, node))
+        if self.storage.source and not _fits_any_shape(node):
+            _ = view.term  # The prologue takes the view too, and so fails for a shape that it does not fit.
+        stays_scalar = self.is_scalar and not isinstance(node, views.Slice)
+        return view.detached(is_scalar=True) if not view.ndim and stays_scalar else view
 
     def detached(self, is_scalar: bool = False) -> TracedArray:
-        """Return its present values, which no later write changes."""
+        """Return the array's present values in a new storage, which no later write to this one changes."""
         return TracedArray(self.tracer, Storage(self.symbol), (), is_scalar and not self.tracer.is_on_gpu)
 
-    def frozen(self) -> TracedArray:
-        """Return it as the operand of a recipe, which later writes do not change."""
-        return TracedArray(self.tracer, copy.copy(self.storage), self.steps)
+    def snapshot(self) -> TracedArray:
+        """Return the array as it is now, for a `producer`. Unlike `detached`, it keeps a real array real."""
+        return TracedArray(self.tracer, copy.copy(self.storage), self.view_chain)
 
-    def add_node(self, node: Node, *operands: Any) -> Any:
-        symbol = self.tracer.trace.add(node, *map(self.tracer.symbol, operands))
+    def add_node(self, node: Node, *operands: Traced) -> Traced:
+        symbol = self.tracer.trace.add(node, *map(self.tracer.node_operand, operands))
         return TracedArray(self.tracer, Storage(symbol))
 
-    def as_array(self, value: Any, dtype: Any = None) -> Any:
-        return self.tracer.array(value, dtype)
+    def as_array(self, value: Traced, dtype: DTypeLike | None = None) -> Traced:
+        return self.tracer.as_array(value, dtype)
 
-    def assignable(self, value: Any) -> Any:
-        return self.tracer.stored(value, self.dtype)
+    def assignable(self, value: Traced) -> Traced:
+        return self.tracer.as_assigned(value, self.dtype)
 
-    def astype(self, dtype: Any, *, copy: bool = True) -> Any:
+    def astype(self, dtype: DTypeLike, *, copy: bool = True) -> Traced:
         if not copy and not self.is_scalar and np.dtype(dtype) == self.dtype:
             return self
         return self.call(np.ndarray.astype, self, dtype)
 
-    def copy(self, order: str = "C") -> Any:
+    def copy(self, order: str = "C") -> Traced:
         return self if self.is_scalar else super().copy(order)
 
-    def __iter__(self) -> Iterator[Any]:
-        if self.outline[0] > NARROW:
-            decline(f"a loop or a sequence has more than {NARROW} items")
-        return map(self.__getitem__, range(self.outline[0]))
+    def __iter__(self) -> Iterator[Traced]:
+        count = self.coarse_shape[0]
+        if count > NARROW:
+            decline(TOO_MANY_ITEMS)
+        return map(self.__getitem__, range(count))
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: Traced, value: Traced) -> None:
         self.call(operator.setitem, self, key, value)
 
 
-def is_whole_key(key: Sequence[Any]) -> bool:
+def is_full_key(key: Sequence[object]) -> bool:
+    """Return whether a parsed key keeps every element, as `[:, None, ...]` does."""
     return all(item in (None, ..., views.SliceItem()) for item in key)
 
 
-def takes_all(node: Pointwise) -> bool:
+def keeps_every_element(node: Pointwise) -> bool:
     """Return whether a view has each element of its operand, once."""
     if isinstance(node, views.Slice):
-        return is_whole_key(node.key)
+        return is_full_key(node.key)
     return not isinstance(node, views.Broadcast | views.SlidingWindows)
 
 
-def _always_fits(node: Pointwise) -> bool:
+def _fits_any_shape(node: Pointwise) -> bool:
     """Return whether a view is valid for any shape of the rank that it was made for."""
     if isinstance(node, views.Slice):
         return not any(type(item) is int for item in node.key)
@@ -300,28 +352,48 @@ def _always_fits(node: Pointwise) -> bool:
 
 
 class Selection(StandIn):
-    """`array[mask]`, whose length is not known. It is computed for every element, and keeps its mask."""
+    """A selection stands for `array[mask]`, whose length is not known.
 
-    def __init__(self, values: TracedArray, mask: TracedArray, axis: int, work: int = 0) -> None:
-        self.tracer, self.values, self.mask, self.axis = values.tracer, values, mask, axis
-        self.work = work  # the time that an element has taken since it was selected
+    It is computed for every element, selected or not, and keeps its mask. For `x[:, mask]`, where `x` has the
+    shape (2, 5, 7, 3) and the mask (5, 7), `axis` is 1, `trailing_rank` is 1, and `ndim` is 3.
+    """
+
+    def __init__(self, values: TracedArray, mask: TracedArray, axis: int, time_per_element: int = 0) -> None:
+        self.tracer = values.tracer
+        self.values = values
+        self.mask = mask
+        self.axis = axis  # the first dimension that the mask covers
+        self.time_per_element = time_per_element  # of all that has been computed on it since it was selected
 
     @property
-    def after(self) -> int:
+    def trailing_rank(self) -> int:
         """The number of dimensions that follow the mask's."""
         return self.values.ndim - self.axis - self.mask.ndim
 
     @property
-    def where(self) -> Any:
-        return self.mask[(..., *[None] * self.after)]
+    def aligned_mask(self) -> Traced:
+        """The mask, with new axes so that it broadcasts against `values`."""
+        return self.mask[(..., *[None] * self.trailing_rank)]
 
     @property
-    def dtype(self) -> np.dtype[Any]:
+    def dtype(self) -> NumPyType:
         return self.values.dtype
 
     @property
     def ndim(self) -> int:
-        return self.axis + 1 + self.after
+        return self.axis + 1 + self.trailing_rank
 
-    def astype(self, dtype: Any) -> Selection:
-        return Selection(self.values.astype(dtype), self.mask, self.axis, self.work)
+    def astype(self, dtype: DTypeLike) -> Selection:
+        return Selection(self.values.astype(dtype), self.mask, self.axis, self.time_per_element)
+
+
+ARRAY_STAND_INS = (TracedArray, Selection)
+
+
+def is_stand_in(value: object) -> bool:
+    return type(value) in (TracedArray, Number, Opaque, Selection)
+
+
+def holds_array(tree: Traced) -> bool:
+    """Return whether a value is the stand-in of an array, or a container that has one at any depth."""
+    return any(type(leaf) in ARRAY_STAND_INS for leaf in leaves(tree))
