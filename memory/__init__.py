@@ -1,1 +1,1 @@
-"""Data types, layouts, descriptors and storage. Knows no operation."""
+"""Data types, layouts, descriptors and storage, and adapters for array libraries. It knows no operation."""

@@ -1,4 +1,4 @@
-"""Finds the adapter for an array, and for the libraries that have a current stream."""
+"""Finds the adapter for an array, and the adapters of the libraries that have a current CUDA stream."""
 
 from __future__ import annotations
 
@@ -9,36 +9,41 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from .adapters.adapter import Adapter, Inspected
+from .adapters.adapter import Adapter, ArrayKind, ForeignArray, Holder, Inspected
 from .adapters.cupy import CuPyAdapter
 from .adapters.numpy import NumPyAdapter, NumPyScalarAdapter
 from .adapters.protocols import CudaArrayAdapter, DLPackAdapter, JaxAdapter
 from .adapters.torch import TorchAdapter
-from .desc import MemoryDesc, placed
+from .desc import MemoryDesc, desc_from_byte_strides
 from .errors import InvalidArguments
 from .storage import Memory, buffer_of
 
 
-class _Shares(Protocol):
+class _SupportsDLPack(Protocol):
     def __dlpack_device__(self) -> Any: ...
 
 
-class _Interfaced(Protocol):
+class _SupportsCudaArrayInterface(Protocol):
     @property
     def __cuda_array_interface__(self) -> Any: ...
 
 
-Array = _Shares | _Interfaced  # an array of any library that is supported, or a Memory
+Array = (
+    _SupportsDLPack | _SupportsCudaArrayInterface
+)  # an array of any library that is supported, or a Memory
 
 
-class _Tilewise(Adapter):
-    """A Memory's address is that of its buffer, and its offset comes before its strides."""
+class _MemoryAdapter(Adapter):
+    """The adapter for Tilewise's own `Memory`, whose holder is its `Buffer`.
+
+    The address is that of the buffer rather than of element 0, and the offset comes first among the strides.
+    """
 
     stream_ordered = False
     inline_before = "leases = []"
     inline = """
-        buffer#, (found, shape#, strides#) = v#._buffer, v#._desc._sizes
-        if buffer# is None or v#._engine is not engine# or found != form#: return None
+        buffer#, (found_form, shape#, strides#) = v#._buffer, v#._desc._form_and_geometry
+        if buffer# is None or v#._engine is not engine# or found_form != form#: return None
         w# = buffer#.address
         if buffer#.lease: leases.append(buffer#.lease); lender = buffer#.adapter"""
     inline_claim = """
@@ -46,18 +51,22 @@ class _Tilewise(Adapter):
         if buffer#.lease: buffer#.adapter.claim(buffer#.owner)"""
     inline_after = "if leases: leases = lender.verify(leases)"
 
-    def inline_names(self, kind: Any) -> dict[str, Any]:
-        return {"engine#": kind[0], "form#": kind[1]}
+    def inline_names(self, kind: ArrayKind) -> dict[str, object]:
+        engine, form = kind
+        return {"engine#": engine, "form#": form}
 
-    def inspect(self, array: Any) -> Inspected:
-        buffer, (form, shape, strides) = buffer_of(array), array._desc._sizes
+    def inspect(self, array: ForeignArray) -> Inspected:
+        buffer = buffer_of(array)
+        form, shape, strides = array._desc._form_and_geometry
         return (array._engine, form), shape, strides, buffer.address, buffer
 
-    def describe(self, kind: Any, shape: Sequence[int], strides: Sequence[int]) -> tuple[MemoryDesc, Any]:
-        engine, (dtype, *blocks) = kind
-        return placed(shape, dtype, strides[1:], strides[0], *blocks), engine
+    def describe(
+        self, kind: ArrayKind, shape: Sequence[int], strides: Sequence[int]
+    ) -> tuple[MemoryDesc, Any]:
+        engine, (dtype, blocks, shares_last_byte) = kind
+        return desc_from_byte_strides(shape, dtype, strides[1:], strides[0], blocks, shares_last_byte), engine
 
-    def claim(self, holder: Any) -> None:
+    def claim(self, holder: Holder) -> None:
         if holder.readonly:
             raise InvalidArguments("its buffer is read-only, or belongs to an immutable array")
         if holder.lease is not None:  # its lender keeps track of the bytes, and so must hear of a write
@@ -65,56 +74,63 @@ class _Tilewise(Adapter):
 
 
 NUMPY: Adapter = NumPyAdapter()
-MEMORY: Adapter = _Tilewise()
-_instance = functools.cache(lambda adapter: adapter())
+MEMORY: Adapter = _MemoryAdapter()
 
 
-def _is(kind: type, module: str, name: str) -> bool:
+@functools.cache
+def _shared_adapter(adapter_class: type[Adapter]) -> Adapter:
+    """Return the one instance of an adapter. It is made on first use, when its library has been imported."""
+    return adapter_class()
+
+
+def _derives_from(array_class: type, module: str, name: str) -> bool:
+    """Return whether a class derives from `module.name`, without importing the module."""
     base = getattr(sys.modules.get(module), name, None)
-    return base is not None and issubclass(kind, base)
+    return base is not None and issubclass(array_class, base)
 
 
-def _adapter_of(kind: type) -> Adapter:
-    """The adapter for arrays of the class `kind`."""
-    if _is(kind, "numpy.ma", "MaskedArray"):
+@functools.lru_cache(maxsize=256)
+def _adapter_for_class(array_class: type) -> Adapter:
+    if _derives_from(array_class, "numpy.ma", "MaskedArray"):
         raise InvalidArguments("a masked array's mask would be ignored; pass array.filled(...) or array.data")
-    if issubclass(kind, np.ndarray):
+    if issubclass(array_class, np.ndarray):
         return NUMPY
-    if issubclass(kind, Memory):
+    if issubclass(array_class, Memory):
         return MEMORY
-    for applies, adapter in (
-        (issubclass(kind, np.generic), NumPyScalarAdapter),
-        (_is(kind, "torch", "Tensor"), TorchAdapter),
-        (_is(kind, "cupy", "ndarray"), CuPyAdapter),
-        (_is(kind, "jax", "Array") or kind.__module__.startswith(("jax.", "jaxlib.")), JaxAdapter),
-        (hasattr(kind, "__dlpack__"), DLPackAdapter),
-        (hasattr(kind, "__cuda_array_interface__"), CudaArrayAdapter),
+    is_of_jax = array_class.__module__.startswith(("jax.", "jaxlib."))  # as a tracer is
+    for applies, adapter_class in (
+        (issubclass(array_class, np.generic), NumPyScalarAdapter),
+        (_derives_from(array_class, "torch", "Tensor"), TorchAdapter),
+        (_derives_from(array_class, "cupy", "ndarray"), CuPyAdapter),
+        (_derives_from(array_class, "jax", "Array") or is_of_jax, JaxAdapter),
+        (hasattr(array_class, "__dlpack__"), DLPackAdapter),
+        (hasattr(array_class, "__cuda_array_interface__"), CudaArrayAdapter),
     ):
         if applies:
-            return _instance(adapter)
-    raise InvalidArguments(f"a {kind.__name__} is not an array, a Memory or a number")
+            return _shared_adapter(adapter_class)
+    raise InvalidArguments(f"a {array_class.__name__} is not an array, a Memory or a number")
 
 
-_by_kind = functools.lru_cache(maxsize=256)(_adapter_of)
-
-
-def adapter_of(array: Any) -> Adapter:
+def adapter_of(array: object) -> Adapter:
+    """Return the adapter for an array, or raise `InvalidArguments` if it is no array that is supported."""
     try:
-        return _by_kind(type(array))  # type: ignore[arg-type]
+        return _adapter_for_class(type(array))  # type: ignore[arg-type]
     except InvalidArguments:
         if not hasattr(array, "__cuda_array_interface__"):  # which may belong to the object, not its class
             raise
-        return _instance(CudaArrayAdapter)
+        return _shared_adapter(CudaArrayAdapter)
 
 
-_on_cuda: dict[str, Adapter] = {}
+_cuda_adapters: dict[str, Adapter] = {}  # replaced rather than changed, as another thread may be iterating
 
 
 def cuda_adapters() -> Iterable[Adapter]:
-    """Those that the program is using on CUDA, and that have a current stream."""
-    global _on_cuda
-    if "torch" not in _on_cuda and getattr(sys.modules.get("torch.cuda"), "is_initialized", bool)():
-        _on_cuda = _on_cuda | {"torch": _instance(TorchAdapter)}
-    if "cupy" not in _on_cuda and "cupy" in sys.modules and hasattr(sys.modules["cupy"], "cuda"):
-        _on_cuda = _on_cuda | {"cupy": _instance(CuPyAdapter)}
-    return _on_cuda.values()
+    """Return the adapters of the libraries that the program uses on CUDA, and that have a current stream."""
+    global _cuda_adapters
+    if "torch" not in _cuda_adapters:
+        is_initialized = getattr(sys.modules.get("torch.cuda"), "is_initialized", None)
+        if is_initialized and is_initialized():
+            _cuda_adapters = _cuda_adapters | {"torch": _shared_adapter(TorchAdapter)}
+    if "cupy" not in _cuda_adapters and "cupy" in sys.modules and hasattr(sys.modules["cupy"], "cuda"):
+        _cuda_adapters = _cuda_adapters | {"cupy": _shared_adapter(CuPyAdapter)}
+    return _cuda_adapters.values()

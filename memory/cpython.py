@@ -15,7 +15,7 @@ import numpy as np
 TESTED = "CPython 3.11 to 3.14, and NumPy 2.1 to 2.5"
 
 HEADER_BYTES = object.__basicsize__
-# The places of some fields, in words: the class of any object, and what follows the header of an array.
+# The positions of some fields, in 8-byte words: the class of any object, and what follows an array's header.
 TYPE = HEADER_BYTES // 8 - 1
 DATA, RANK, SHAPE, STRIDES, _BASE, DTYPE, FLAGS = range(TYPE + 1, TYPE + 8)
 WRITEABLE = 0x400  # among an array's flags
@@ -28,16 +28,17 @@ DATA_POINTERS = memoryview((ctypes.c_char * (1 << 62)).from_address(HEADER_BYTES
 NUMPY_ASKS_FOR_HUGE_PAGES: bool = np._core.multiarray._get_madvise_hugepage()  # type: ignore[attr-defined]
 
 _FASTCALL = 0x80  # the convention in which a function gets its arguments as an array and a count
-_SET_HANDLER = 304  # the place of `PyDataMem_SetHandler` in NumPy's table of functions
+_SET_HANDLER = 304  # the position of `PyDataMem_SetHandler` in NumPy's table of functions
 _Object, _Pointer = ctypes.py_object, ctypes.c_void_p
 
 
 def function(name: str, result: Any, *parameters: Any) -> Any:
-    """Return a function of CPython's, which is called with the GIL held."""
+    """Return a function of CPython's C interface, with these ctypes. It is called with the GIL held."""
     return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
 
 
 def address_of_function(name: str) -> int | None:
+    """Return the address of a function of CPython's C interface, for native code to call."""
     return ctypes.cast(getattr(ctypes.pythonapi, name), _Pointer).value
 
 
@@ -66,7 +67,7 @@ class _PyMethodDef(ctypes.Structure):
 
 
 def new_builtin(name: str, address: int, owner: object) -> Callable[..., Any]:
-    """Return a built-in function that runs native code. That gets `owner`, the arguments and their count."""
+    """Return a built-in function that calls `address` with `owner`, its arguments and their count."""
     method = _PyMethodDef(name.encode(), address, _FASTCALL)
     keep_forever(method)
     new = function("PyCFunction_NewEx", _Object, _Pointer, _Object, _Pointer)
@@ -80,13 +81,19 @@ def numpy_handler_setter() -> Callable[[Any], Any]:
 
 
 def address_of(array: np.ndarray[Any, Any]) -> int:
+    """Return the address of a NumPy array's element 0."""
     return DATA_POINTERS[id(array) >> 3]
 
 
 def _has_the_known_layout(array: np.ndarray[Any, Any]) -> bool:
     words = (ctypes.c_uint64 * (FLAGS + 1)).from_address(id(array))
-    found = words[TYPE], words[DATA], words[RANK] & 0xFFFFFFFF, words[DTYPE], words[FLAGS] & WRITEABLE
-    return found == (id(type(array)), array.ctypes.data, array.ndim, id(array.dtype), WRITEABLE)
+    return (
+        words[TYPE] == id(type(array))
+        and words[DATA] == array.ctypes.data
+        and words[RANK] & 0xFFFFFFFF == array.ndim  # a C int, in the low half of its word
+        and words[DTYPE] == id(array.dtype)
+        and words[FLAGS] & WRITEABLE != 0
+    )
 
 
 if not _has_the_known_layout(np.empty((1, 1))):

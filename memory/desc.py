@@ -1,4 +1,8 @@
-"""MemoryDesc: a shape, a type, and a function from index to offset."""
+"""`MemoryDesc`: a shape, a type, and a function from index to offset.
+
+Users count strides and offsets in elements. Inside Tilewise they are in *address units*: bytes, or half bytes
+for a *packed* type, which has two elements in each byte. The functions here give what is not public.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,7 @@ import contextlib
 import functools
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,13 +22,25 @@ from .symbolic import Size, fixed
 from .tags import MAX_RANK, Layout, parse_layout, row_major
 
 Blocks = tuple[tuple[int, int], ...]  # (dimension, size), outermost first
+Form = tuple[DataType, Blocks, bool]  # a descriptor's type, its blocks and `_shares_last_byte`
 MAX_SIZE = (1 << 63) - 1
-_FIELDS = ("shape", "dtype", "padded_shape", "nbytes", "_steps", "_start", "_blocks", "_shares_last_byte")
-_fields = operator.attrgetter(*_FIELDS)
-_ENUMERABLE = 1 << 22  # the most elements whose offsets are listed to decide self-overlap
+_FIELDS = (
+    "shape",
+    "dtype",
+    "padded_shape",
+    "nbytes",
+    "_byte_strides",
+    "_origin",
+    "_blocks",
+    "_shares_last_byte",
+)
+_get_fields = operator.attrgetter(*_FIELDS)
+_MAX_ENUMERATED = 1 << 22  # the most elements whose offsets are listed to decide self-overlap
+_MAX_FLOAT_STRIDE = 2**49  # a float that is much greater may have lost its fraction of an element
 
 
 def integer(value: Any, name: str) -> int:
+    """Return a user's value as an integer, or raise an error that calls it `name`."""
     try:
         return operator.index(value)
     except TypeError:
@@ -32,14 +48,16 @@ def integer(value: Any, name: str) -> int:
 
 
 def integers(values: Any, name: str) -> tuple[int, ...]:
+    """Return a user's ordered sequence as a tuple of integers, in which a `Size` stays symbolic."""
     if not isinstance(values, set | frozenset | dict | bytes):
         with contextlib.suppress(TypeError):
-            found: Any = [value if type(value) is Size else operator.index(value) for value in values]
-            return tuple(found)
+            items: Any = [value if type(value) is Size else operator.index(value) for value in values]
+            return tuple(items)
     raise InvalidArguments(f"{name} must be a sequence of integers, not {values!r}")
 
 
-def checked_shape(shape: Any) -> tuple[int, ...]:
+def checked_shape(shape: object) -> tuple[int, ...]:
+    """Return a user's shape as a tuple, or raise if its rank, an extent or its size is out of range."""
     extents = integers(shape, "shape")
     if len(extents) > MAX_RANK:
         raise InvalidArguments(f"rank {len(extents)} is over the limit of {MAX_RANK}")
@@ -51,10 +69,12 @@ def checked_shape(shape: Any) -> tuple[int, ...]:
 
 
 class MemoryDesc:
-    """Describes a tensor: its logical shape, its element type and where each element lies.
+    """A descriptor of a tensor: its logical shape, its element type and where each element lies.
 
-    `layout` is a tag such as "nhwc" or "aBcd16b", or "any" to let an operation choose. `strides` and
-    `offset` count elements; beside a blocked tag, strides step from one whole block to the next.
+    `layout` is a tag such as "nhwc" or "aBcd16b", or "any" to let an operation choose; the default is
+    row-major. `strides` and `offset` count elements. With a blocked tag, the strides step from one whole
+    block to the next. `padded_shape` is the shape rounded up to whole blocks, and `nbytes` is the size of the
+    buffer that the tensor needs. A descriptor is immutable and hashable.
 
     >>> MemoryDesc((2, 17, 5, 5), "bf16", "nChw16c").padded_shape
     (2, 32, 5, 5)
@@ -64,8 +84,8 @@ class MemoryDesc:
     dtype: DataType
     padded_shape: tuple[int, ...]
     nbytes: int  # from the start of the buffer to the end of the last element
-    _steps: tuple[int, ...] | None  # the strides in address units: bytes, or half bytes of a packed type
-    _start: int  # the offset, likewise
+    _byte_strides: tuple[int, ...] | None  # in address units; None for the layout "any"
+    _origin: int  # the offset of index 0, in address units
     _blocks: Blocks
     _shares_last_byte: bool  # a packed view, whose last byte may also hold an element of its parent
 
@@ -79,115 +99,136 @@ class MemoryDesc:
         offset: int | None = None,
     ) -> None:
         shape, dtype = checked_shape(shape), data_type(dtype)
-        undecided = isinstance(layout, str) and layout == "any"
-        if undecided and (strides is not None or offset is not None):
+        is_any = isinstance(layout, str) and layout == "any"
+        if is_any and (strides is not None or offset is not None):
             raise InvalidArguments("the layout 'any' takes no strides and no offset")
         order, blocks = (
-            row_major(len(shape)) if layout is None or undecided else parse_layout(layout, len(shape))
+            row_major(len(shape)) if layout is None or is_any else parse_layout(layout, len(shape))
         )
         if strides is None:
-            steps, step = [0] * len(shape), math.prod(size for _, size in blocks) * dtype.width
+            unit_strides = [0] * len(shape)
+            stride = math.prod(size for _, size in blocks) * dtype.width
             for dim in reversed(order):
-                steps[dim], step = step, step * max(-(-shape[dim] // _block(blocks, dim)), 1)
+                unit_strides[dim] = stride
+                block_count = -(-shape[dim] // _block_size(blocks, dim))
+                stride *= max(block_count, 1)
         else:
-            steps = _checked_strides(strides, len(shape), dtype)
-        start = None if offset is None else _units(offset, dtype, "offset")
-        self._place(shape, dtype, blocks, tuple(steps), start)
-        if undecided:
-            vars(self).update(_steps=None, nbytes=0)
+            unit_strides = _checked_strides(strides, len(shape), dtype)
+        start = None if offset is None else _to_units(offset, dtype, "offset")
+        self._set_fields(shape, dtype, blocks, tuple(unit_strides), start)
+        if is_any:
+            vars(self).update(_byte_strides=None, nbytes=0)
 
-    def _place(
+    def _set_fields(
         self,
         shape: tuple[int, ...],
         dtype: DataType,
         blocks: Blocks,
-        steps: tuple[int, ...],
+        strides: tuple[int, ...],
         start: int | None,
     ) -> None:
-        padded, empty = [], 0 in shape
-        below, above = 0, math.prod(size for _, size in blocks) * dtype.width
-        for dim, (extent, step) in enumerate(zip(shape, steps, strict=True)):
-            block = _block(blocks, dim) if blocks else 1
-            count = -(-extent // block)
-            padded.append(count * block)
-            if step < 0:
-                below -= 0 if empty else step * (count - 1)
+        """Check that the tensor lies in a buffer, and set every field. Sizes are in address units here."""
+        padded_shape = []
+        is_empty = 0 in shape
+        # How far the tensor reaches before index 0, by its negative strides, and after it.
+        before = 0
+        after = math.prod(size for _, size in blocks) * dtype.width
+        for dim, (extent, stride) in enumerate(zip(shape, strides, strict=True)):
+            block_size = _block_size(blocks, dim) if blocks else 1
+            block_count = -(-extent // block_size)
+            padded_shape.append(block_count * block_size)
+            reach = 0 if is_empty else stride * (block_count - 1)
+            if stride < 0:
+                before -= reach
             else:
-                above += 0 if empty else step * (count - 1)
-        start = below if start is None else start
-        if start < below:
-            where = (
-                f"offset {_elements(start, dtype)} and strides {tuple(_elements(s, dtype) for s in steps)}"
+                after += reach
+        if start is None:
+            start = before
+        if start < before:
+            element_strides = tuple(_to_elements(stride, dtype) for stride in strides)
+            raise InvalidArguments(
+                f"offset {_to_elements(start, dtype)} and strides {element_strides} reach before the buffer"
             )
-            raise InvalidArguments(f"{where} reach before the buffer")
-        end = 0 if empty else start + above
-        if any(abs(size) > MAX_SIZE for size in (end, start, above, *steps)):
+        end = 0 if is_empty else start + after
+        if any(abs(size) > MAX_SIZE for size in (end, start, after, *strides)):
             raise InvalidArguments(f"a {dtype} tensor of shape {shape} in this layout does not fit 63 bits")
         vars(self).update(
             shape=shape,
             dtype=dtype,
-            padded_shape=tuple(padded),
+            padded_shape=tuple(padded_shape),
             nbytes=(end + 1) // 2 if dtype.is_packed else end,
-            _steps=steps,
-            _start=start,
+            _byte_strides=strides,
+            _origin=start,
             _blocks=blocks,
             _shares_last_byte=False,
         )
 
-    def _parts(self) -> tuple[Any, tuple[Any, ...]]:
-        return _assembled, _fields(self)
+    def _parts(self) -> tuple[Callable[..., MemoryDesc], tuple[object, ...]]:
+        """Return how a recipe makes this descriptor again; see `symbolic.parts_of`."""
+        return _from_fields, _get_fields(self)
 
     @cached_property
-    def _sizes(self) -> tuple[Any, ...]:
-        """All that is not a size; the shape; and the offset and the strides."""
+    def _form_and_geometry(self) -> tuple[Form, tuple[int, ...], tuple[int, ...]]:
+        """What a call site reads: all that is not a size; the shape; and the offset before the strides."""
         form = self.dtype, self._blocks, self._shares_last_byte
-        return form, self.shape, (self._start, *byte_strides(self))
+        return form, self.shape, (self._origin, *byte_strides(self))
 
     @cached_property
-    def _identity(self) -> tuple[Any, ...]:
-        if self._steps is None or 0 in self.shape:
-            return self.shape, self.dtype, self._steps is None
-        # The stride of an extent of 1 is never used, so it takes no part in equality.
-        pairs = enumerate(zip(self._steps, self.shape, strict=True))
-        used = tuple(step if extent > _block(self._blocks, dim) else 0 for dim, (step, extent) in pairs)
-        return self.shape, self.dtype, (used, self._blocks, self._start)
+    def _equality_key(self) -> tuple[object, ...]:
+        if self._byte_strides is None or 0 in self.shape:
+            return self.shape, self.dtype, self._byte_strides is None
+        # The stride of a dimension with one element or one block is never used, so it takes no part.
+        used_strides = tuple(
+            stride if self.shape[dim] > _block_size(self._blocks, dim) else 0
+            for dim, stride in enumerate(self._byte_strides)
+        )
+        return self.shape, self.dtype, (used_strides, self._blocks, self._origin)
 
     @cached_property
     def strides(self) -> tuple[int, ...]:
-        return tuple(_elements(step, self.dtype) for step in byte_strides(self))
+        """The stride of each dimension, in elements. That of a blocked dimension leads to its next block."""
+        return tuple(_to_elements(stride, self.dtype) for stride in byte_strides(self))
 
     @cached_property
     def offset(self) -> int:
-        return _elements(self._start, self.dtype)
+        """How many elements into the buffer the element at index 0 lies."""
+        return _to_elements(self._origin, self.dtype)
 
     @cached_property
     def layout(self) -> str:
         """The tag of the dense layout that orders and blocks its dimensions as this one does."""
-        if self._steps is None:
+        if self._byte_strides is None:
             return "any"
-        rank, steps = len(self.shape), [abs(step) for step in self._steps]
-        stepping = [dim for dim in range(rank) if steps[dim]]
+        rank = len(self.shape)
+        strides = [abs(stride) for stride in self._byte_strides]
         blocked = {dim for dim, _ in self._blocks}
+        order = [dim for dim in range(rank) if strides[dim]]
         # An extent of 1 has the stride of the dimension just outside it, so on a tie it goes inside.
-        order = sorted(stepping, key=lambda dim: (-steps[dim], self.shape[dim] == 1 or dim in blocked))
+        order.sort(key=lambda dim: (-strides[dim], self.shape[dim] == 1 or dim in blocked))
         for dim in range(rank):
-            if not steps[dim]:
+            if not strides[dim]:  # a broadcast dimension goes just inside the one before it
                 order.insert(order.index(dim - 1) + 1 if dim else 0, dim)
         return Layout(tuple(order), self._blocks).tag
 
     def view(self, shape: Iterable[int], offsets: Iterable[int]) -> MemoryDesc:
-        """The part of this tensor that starts at index `offsets` and has `shape`, in the same buffer."""
+        """Describe the part of this tensor that starts at index `offsets` and has `shape`, in its buffer.
+
+        In a blocked layout, the part must consist of whole blocks, except at the end of a dimension.
+
+        >>> MemoryDesc((4, 6), "f32").view((2, 3), (1, 2))
+        MemoryDesc((2, 3), 'f32', strides=(6, 1), offset=8)
+        """
         shape, offsets = checked_shape(shape), integers(offsets, "offsets")
         if not len(shape) == len(offsets) == len(self.shape):
             raise InvalidArguments(
                 f"a view of shape {self.shape} needs {len(self.shape)} extents and offsets"
             )
         offset = self.offset
-        for dim, (extent, start, whole) in enumerate(zip(shape, offsets, self.shape, strict=True)):
-            block = _block(self._blocks, dim)
-            if start < 0 or start + extent > whole:
+        for dim, (extent, start, full_extent) in enumerate(zip(shape, offsets, self.shape, strict=True)):
+            block = _block_size(self._blocks, dim)
+            if start < 0 or start + extent > full_extent:
                 raise InvalidArguments(f"a view of shape {shape} at {offsets} is outside {self.shape}")
-            if start % block or (extent % block and start + extent != whole):
+            if start % block or (extent % block and start + extent != full_extent):
                 raise InvalidArguments(f"a view must not cut the blocks of {block} in dimension {dim}")
             offset += start // block * self.strides[dim]
         offset = 0 if 0 in shape else offset
@@ -195,7 +236,7 @@ class MemoryDesc:
         vars(view)["_shares_last_byte"] = has_spare_half(view)
         return view
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError("a MemoryDesc is immutable")
 
     def __delattr__(self, name: str) -> None:
@@ -204,26 +245,28 @@ class MemoryDesc:
     def __eq__(self, other: object) -> bool:
         return (
             isinstance(other, MemoryDesc)
-            and self._identity == other._identity
+            and self._equality_key == other._equality_key
             and self._shares_last_byte == other._shares_last_byte
         )
 
     def __hash__(self) -> int:
-        return hash(self._identity)
+        return hash(self._equality_key)
 
     def __repr__(self) -> str:
         head = f"MemoryDesc({self.shape}, {self.dtype!r}"
         if self._shares_last_byte:
             return f"{head}, {self.layout!r}).view({self.shape}, {(0,) * len(self.shape)})"
-        if self._steps is None or (
-            (is_dense(self) or not self.nbytes) and self == MemoryDesc(self.shape, self.dtype, self.layout)
-        ):
+        if self._byte_strides is None or self._is_given_by_its_tag():
             return f"{head}, {self.layout!r})"
         tag = f", {self.layout!r}" if self._blocks else ""
-        return f"{head}{tag}, strides={self.strides}" + (f", offset={self.offset})" if self.offset else ")")
+        offset = f", offset={self.offset}" if self.offset else ""
+        return f"{head}{tag}, strides={self.strides}{offset})"
+
+    def _is_given_by_its_tag(self) -> bool:
+        return (is_dense(self) or not self.nbytes) and self == MemoryDesc(self.shape, self.dtype, self.layout)
 
     def __getstate__(self) -> tuple[Any, ...]:
-        strides = None if self._steps is None else self.strides
+        strides = None if self._byte_strides is None else self.strides
         return self.shape, str(self.dtype), self.layout, strides, self.offset, self._shares_last_byte
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
@@ -232,74 +275,86 @@ class MemoryDesc:
         vars(self)["_shares_last_byte"] = shares_last_byte
 
 
-def _units(elements: Any, dtype: DataType, name: str) -> int:
-    """`elements` in address units. A field of a NumPy record array has strides such as 1.25 elements."""
-    if isinstance(elements, float) and abs(elements) < 2**49 and (elements * dtype.width).is_integer():
-        return int(elements * dtype.width)
+def _to_units(elements: Any, dtype: DataType, name: str) -> int:
+    """Convert a user's count of elements to address units.
+
+    The count may be a fraction: a field of a NumPy record array has strides such as 1.25 elements.
+    """
+    if isinstance(elements, float) and abs(elements) < _MAX_FLOAT_STRIDE:
+        units = elements * dtype.width
+        if units.is_integer():
+            return int(units)
     return (elements if type(elements) is Size else integer(elements, name)) * dtype.width
 
 
-def _elements(units: int, dtype: DataType) -> Any:
+def _to_elements(units: int, dtype: DataType) -> Any:
+    """Convert address units to elements, which gives a float if they are not a whole number."""
     return units / dtype.width if units % dtype.width else units // dtype.width
 
 
-def _checked_strides(strides: Any, rank: int, dtype: DataType) -> list[Any]:
+def _checked_strides(strides: Iterable[float], rank: int, dtype: DataType) -> list[int]:
     try:
-        steps = list(strides)
+        element_strides = list(strides)
     except TypeError:
         raise InvalidArguments(f"strides must be a sequence of integers, not {strides!r}") from None
-    if len(steps) != rank:
-        raise InvalidArguments(f"{len(steps)} strides were given for {rank} dimensions")
-    return [_units(step, dtype, "each of strides") for step in steps]
+    if len(element_strides) != rank:
+        raise InvalidArguments(f"{len(element_strides)} strides were given for {rank} dimensions")
+    return [_to_units(stride, dtype, "each of strides") for stride in element_strides]
 
 
-def _block(blocks: Blocks, dim: int) -> int:
+def _block_size(blocks: Blocks, dim: int) -> int:
+    """Return how many indices of a dimension lie in one of its outermost blocks, or 1 if it has none."""
     return math.prod(size for blocked, size in blocks if blocked == dim)
 
 
-def _assembled(*fields: Any) -> MemoryDesc:
+def _from_fields(*fields: object) -> MemoryDesc:
     desc = MemoryDesc.__new__(MemoryDesc)
     vars(desc).update(zip(_FIELDS, fields, strict=True))
     return desc
 
 
-def placed(
+def desc_from_byte_strides(
     shape: Sequence[int],
     dtype: DataType,
-    steps: Sequence[int],
+    strides: Sequence[int],
     start: int | None = None,
     blocks: Blocks = (),
     shares_last_byte: bool = False,
 ) -> MemoryDesc:
-    """A descriptor from strides and an offset in address units. With no offset, it starts its buffer."""
+    """Return a descriptor from strides and an offset in address units.
+
+    With no offset, the tensor's lowest element is at the start of its buffer.
+    """
     desc = MemoryDesc.__new__(MemoryDesc)
-    desc._place(checked_shape(shape), dtype, blocks, tuple(steps), start)
+    desc._set_fields(checked_shape(shape), dtype, blocks, tuple(strides), start)
     vars(desc)["_shares_last_byte"] = shares_last_byte
     return desc
 
 
 def is_definite(desc: MemoryDesc) -> bool:
-    """Whether its layout is other than "any"."""
-    return desc._steps is not None
+    """Return whether a descriptor's layout is other than "any"."""
+    return desc._byte_strides is not None
 
 
 def byte_strides(desc: MemoryDesc) -> tuple[int, ...]:
-    """The strides in address units."""
-    if desc._steps is None:
+    """Return the strides in address units."""
+    if desc._byte_strides is None:
         raise InvalidArguments("a descriptor with the layout 'any' has no strides until it is resolved")
-    return desc._steps
+    return desc._byte_strides
 
 
 def origin(desc: MemoryDesc) -> int:
-    """Where the element at index 0 lies, in address units."""
-    return desc._start
+    """Return where in the buffer the element at index 0 lies, in address units."""
+    return desc._origin
 
 
-def factors(desc: MemoryDesc, dim: int) -> tuple[tuple[int, int], ...]:
-    """The (size, stride) digits of an index along `dim`, innermost first, with strides in address units.
+def dimension_digits(desc: MemoryDesc, dim: int) -> tuple[tuple[int, int], ...]:
+    """Return the (size, stride) digits of an index along `dim`, innermost first, in address units.
 
-    The last has size 0, as it never wraps. For channels of a 2x32x5x5 u8 nChw16c tensor they are
-    ((16, 1), (0, 400)): channel 19 lies at 3 * 1 + 1 * 400.
+    The last has size 0, as it never wraps. Here channel 19 lies at 3 * 1 + 1 * 400:
+
+    >>> dimension_digits(MemoryDesc((2, 32, 5, 5), "u8", "nChw16c"), 1)
+    ((16, 1), (0, 400))
     """
     digits, stride = [], desc.dtype.width
     for blocked, size in reversed(desc._blocks):
@@ -310,73 +365,93 @@ def factors(desc: MemoryDesc, dim: int) -> tuple[tuple[int, int], ...]:
 
 
 def _loops(desc: MemoryDesc) -> list[tuple[int, int]]:
-    """Every (|stride|, extent) loop that walks the padded tensor, the shortest stride first."""
+    """Return the (|stride|, extent) of each loop that walks the padded tensor, the shortest stride first."""
     loops = []
     for dim, extent in enumerate(desc.padded_shape):
-        for size, stride in factors(desc, dim):
+        for size, stride in dimension_digits(desc, dim):
             loops.append((abs(stride), size or extent))
             extent //= size or 1
     return sorted(loop for loop in loops if loop[1] > 1)
 
 
 def is_strided(desc: MemoryDesc) -> bool:
-    """Whether an array with strides can express the tensor."""
+    """Return whether an array with strides can express a tensor: it has no blocks and no packed type."""
     return not desc._blocks and not desc.dtype.is_packed
 
 
 def retyped(desc: MemoryDesc, dtype: DataType) -> MemoryDesc | None:
-    """The same bytes as another type, with the last extent changed to suit. None unless they are in rows."""
-    if desc._blocks or not desc.shape or desc.shape[-1] * desc.dtype.bits % max(dtype.bits, 8):
+    """Describe a tensor's bytes as another type, with the last extent changed to suit.
+
+    Return None unless the last axis is contiguous, starts on a byte, and holds whole bytes and new elements.
+
+    >>> retyped(MemoryDesc((3, 4), "f32"), data_type("u16"))
+    MemoryDesc((3, 8), 'u16', 'ab')
+    """
+    if desc._blocks or not desc.shape:
         return None
-    *outer, last = (step * (extent > 1) for step, extent in zip(byte_strides(desc), desc.shape, strict=True))
-    old, new = (2 if each.is_packed else 1 for each in (desc.dtype, dtype))  # address units in a byte
-    if (desc.shape[-1] > 1 and last != desc.dtype.width) or any(size % old for size in (desc._start, *outer)):
+    row_bits = desc.shape[-1] * desc.dtype.bits
+    if row_bits % max(dtype.bits, 8):
         return None
-    shape = *desc.shape[:-1], desc.shape[-1] * desc.dtype.bits // dtype.bits
-    return placed(
-        shape, dtype, [*(step // old * new for step in outer), dtype.width], desc._start // old * new
-    )
+    pairs = zip(byte_strides(desc), desc.shape, strict=True)
+    *outer_strides, last_stride = (stride if extent > 1 else 0 for stride, extent in pairs)
+    if desc.shape[-1] > 1 and last_stride != desc.dtype.width:
+        return None
+    old_units_per_byte = 2 if desc.dtype.is_packed else 1
+    new_units_per_byte = 2 if dtype.is_packed else 1
+    old_sizes = desc._origin, *outer_strides
+    if any(size % old_units_per_byte for size in old_sizes):
+        return None
+    start, *strides = (size // old_units_per_byte * new_units_per_byte for size in old_sizes)
+    shape = *desc.shape[:-1], row_bits // dtype.bits
+    return desc_from_byte_strides(shape, dtype, [*strides, dtype.width], start)
 
 
 def is_dense(desc: MemoryDesc) -> bool:
-    """Whether the tensor and its padding fill the buffer from its first byte to its last."""
-    if desc._start or desc._shares_last_byte:
+    """Return whether a tensor and its padding fill the buffer from its first byte to its last."""
+    if desc._origin or desc._shares_last_byte:
         return False
-    step = desc.dtype.width
+    covered = desc.dtype.width
     for stride, extent in _loops(desc):
-        if stride != step:
+        if stride != covered:
             return False
-        step *= extent
+        covered *= extent
     return True
 
 
 def has_spare_half(desc: MemoryDesc) -> bool:
-    """Whether the last byte has an unused upper half, which counts as padding."""
+    """Return whether a tensor's last byte has an unused upper half, which counts as padding."""
     return desc.dtype.is_packed and math.prod(desc.padded_shape) % 2 == 1 and is_dense(desc)
 
 
 def first_byte(desc: MemoryDesc) -> int:
-    """The offset of the lowest byte that holds an element."""
+    """Return the offset of the lowest byte that holds an element."""
     if not desc.nbytes:
         return 0
     start = origin(desc)
     for dim, extent in enumerate(desc.padded_shape):
-        *inner, (_, stride) = factors(desc, dim)
-        start += min(stride, 0) * (extent // math.prod(size for size, _ in inner) - 1)
+        block_count = extent // _block_size(desc._blocks, dim)
+        start += min(byte_strides(desc)[dim], 0) * (block_count - 1)
     return start // 2 if desc.dtype.is_packed else start
 
 
 def overlaps_itself(desc: MemoryDesc) -> bool:
-    """Whether two indices share memory. Large tensors whose strides interleave are assumed to."""
-    loops, reach = _loops(desc), desc.dtype.width
-    for stride, extent in loops if desc.nbytes else ():
-        if stride < reach:
-            break
-        reach += stride * (extent - 1)
-    else:
+    """Return whether two indices share memory. A large tensor whose strides interleave is assumed to."""
+    loops = _loops(desc)
+    if not desc.nbytes or not _strides_interleave(loops, desc.dtype.width):
         return False
     loops = fixed(loops)
-    if loops[0][0] == 0 or math.prod(desc.padded_shape) > _ENUMERABLE:
+    shortest_stride, _ = loops[0]
+    if shortest_stride == 0 or math.prod(desc.padded_shape) > _MAX_ENUMERATED:
         return True
     offsets = functools.reduce(np.add.outer, (stride * np.arange(extent) for stride, extent in loops))
     return bool((np.diff(np.sort(offsets, axis=None)) < desc.dtype.width).any())
+
+
+def _strides_interleave(loops: Sequence[tuple[int, int]], width: int) -> bool:
+    """Return whether any of the sorted loops steps less far than the loops inside it reach."""
+    reach = width
+    for stride, extent in loops:
+        if stride < reach:
+            return True
+        reach += stride * (extent - 1)
+    return False

@@ -12,22 +12,23 @@ from .cpython import capsule_name, capsule_pointer
 from .desc import MemoryDesc, byte_strides, is_strided, origin, retyped
 from .errors import InvalidArguments
 
-Device = tuple[str, int]
+Device = tuple[str, int]  # the kind of engine, and its index
 HOST: Device = ("cpu", 0)
 
-_KINDS = {1: "cpu", 2: "cuda", 3: "cpu", 13: "cuda"}  # 3 is pinned host memory, 13 managed memory
-_ROCM = (10, 11)
+# In place of a consumer's stream: no ordering is wanted, as in DLPack; or order with our current stream.
+UNORDERED, CURRENT_STREAM = -1, -2
+_LEGACY_STREAM = 1  # CUDA's legacy default stream
+
+# The values of DLDeviceType. 3 is pinned host memory, and 13 is managed memory.
+_ENGINE_KINDS = {1: "cpu", 2: "cuda", 3: "cpu", 13: "cuda"}
+_ROCM_DEVICE_CODES = (10, 11)
 _DEVICE_CODES = {"cpu": 1, "cuda": 2}
-_READ_ONLY, _IS_COPY = 1, 2
-_LEGACY_STREAM = 1
-UNORDERED, CURRENT_STREAM = -1, -2  # in place of a consumer's stream; the second is our own
+_READ_ONLY, _IS_COPY = 1, 2  # the flags of a versioned tensor
+# The type for each DLDataTypeCode and number of bits.
 _TYPES = {
-    **{
-        (code, bits): dtypes.data_type(f"{kind}{bits}")
-        for code, kind in enumerate("su")
-        for bits in (8, 16, 32, 64)
-    },
-    **{(2, bits): dtypes.data_type(f"f{bits}") for bits in (16, 32, 64)},
+    **{(0, dtype.bits): dtype for dtype in (dtypes.S8, dtypes.S16, dtypes.S32, dtypes.S64)},
+    **{(1, dtype.bits): dtype for dtype in (dtypes.U8, dtypes.U16, dtypes.U32, dtypes.U64)},
+    **{(2, dtype.bits): dtype for dtype in (dtypes.F16, dtypes.F32, dtypes.F64)},
     (4, 16): dtypes.BF16,
     (6, 8): dtypes.BOOL,
     (10, 8): dtypes.F8_E4M3,
@@ -53,7 +54,7 @@ class _DLTensor(ctypes.Structure):
     )
 
 
-class _Versioned(ctypes.Structure):
+class _DLManagedTensorVersioned(ctypes.Structure):
     _fields_ = (
         ("version", ctypes.c_uint32 * 2),
         ("manager", ctypes.c_void_p),
@@ -63,14 +64,15 @@ class _Versioned(ctypes.Structure):
     )
 
 
-def _open(capsule: Any) -> tuple[_DLTensor, int]:
+def _read_capsule(capsule: object) -> tuple[_DLTensor, int]:
+    """Return the tensor in a capsule, which may be changed in place, and its flags."""
     name = capsule_name(capsule)
     pointer = capsule_pointer(capsule, name)
     if name == b"dltensor":
         return _DLTensor.from_address(pointer), 0
     if name != b"dltensor_versioned":
         raise BufferError(f"its capsule is named {name!r}")
-    managed = _Versioned.from_address(pointer)
+    managed = _DLManagedTensorVersioned.from_address(pointer)
     if managed.version[0] != 1:
         raise BufferError(f"its major version is {managed.version[0]}")
     return managed.tensor, managed.flags
@@ -81,7 +83,7 @@ class DLPackTensor(NamedTuple):
 
     shape: tuple[int, ...]
     dtype: dtypes.DataType
-    strides: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements; empty if the producer leaves them out, for row-major
     device: Device
     address: int
     readonly: bool
@@ -92,16 +94,16 @@ def import_tensor(array: Any) -> DLPackTensor:
     """Borrow `array`. On a GPU, its producer orders pending work before the default stream."""
     try:
         device_type, index = array.__dlpack_device__()
-        kind = _KINDS.get(int(device_type))
+        kind = _ENGINE_KINDS.get(int(device_type))
         if kind is None:
-            known = " (ROCm)" * (int(device_type) in _ROCM)
-            raise BufferError(f"device type {int(device_type)}{known} is neither the CPU nor CUDA")
+            name = " (ROCm)" if int(device_type) in _ROCM_DEVICE_CODES else ""
+            raise BufferError(f"device type {int(device_type)}{name} is neither the CPU nor CUDA")
         options = {"stream": _LEGACY_STREAM} if kind == "cuda" else {}
         try:
             capsule = array.__dlpack__(max_version=(1, 1), **options)
         except TypeError:  # a producer from before DLPack 1.0
             capsule = array.__dlpack__(**options)
-        tensor, flags = _open(capsule)
+        tensor, flags = _read_capsule(capsule)
     except (AttributeError, BufferError, RuntimeError, TypeError, ValueError) as error:
         raise InvalidArguments(f"it cannot be shared through DLPack: {error}") from error
     dtype = _TYPES.get((tensor.code, tensor.bits))
@@ -118,13 +120,15 @@ def import_tensor(array: Any) -> DLPackTensor:
     )
 
 
-class _Exposed:
-    def __init__(self, owner: Any, interface: dict[str, Any]) -> None:
+class _ArrayInterfaceHolder:
+    """An object from which NumPy makes an array over given memory. The array keeps it, and so `owner`."""
+
+    def __init__(self, owner: object, interface: dict[str, Any]) -> None:
         self.owner, self.__array_interface__ = owner, interface
 
 
-def unsigned_view(desc: MemoryDesc, address: int, readonly: bool, owner: Any) -> np.ndarray[Any, Any]:
-    """A NumPy array of unsigned integers over a strided tensor. It keeps `owner` alive."""
+def unsigned_view(desc: MemoryDesc, address: int, readonly: bool, owner: object) -> np.ndarray[Any, Any]:
+    """Return a NumPy array of unsigned integers over a strided tensor. It keeps `owner` alive."""
     width = desc.dtype.width
     if not desc.nbytes:
         return np.empty(desc.shape, f"u{width}")
@@ -135,47 +139,54 @@ def unsigned_view(desc: MemoryDesc, address: int, readonly: bool, owner: Any) ->
         "strides": byte_strides(desc),
         "data": (address + origin(desc), readonly),
     }
-    return np.asarray(_Exposed(owner, interface))
+    return np.asarray(_ArrayInterfaceHolder(owner, interface))
 
 
-def exported(desc: MemoryDesc) -> MemoryDesc | None:
-    """A capsule's elements, if one can express the tensor. Those of fp4 are pairs, as in PyTorch."""
+def exported_desc(desc: MemoryDesc) -> MemoryDesc | None:
+    """Return the descriptor of the elements that a capsule of a tensor has, or None if there can be none.
+
+    The elements of an fp4 capsule are pairs, as in PyTorch.
+    """
     if desc.dtype is dtypes.F4_E2M1:
         return retyped(desc, dtypes.U8)
     return desc if is_strided(desc) and desc.dtype in _TYPE_CODES else None
 
 
 def export_tensor(
-    desc: MemoryDesc, device: Device, address: int, readonly: bool, owner: Any, max_version: Any
+    desc: MemoryDesc, device: Device, address: int, readonly: bool, owner: object, max_version: Any
 ) -> Any:
-    """A capsule for the tensor.
+    """Return a capsule for a tensor, which keeps `owner` alive.
 
     NumPy makes it, over an array that is never read, and the type and device are then corrected.
     That way the deleter is C code, which a consumer may call from any thread and at any time.
     """
-    if (elements := exported(desc)) is None:
+    elements = exported_desc(desc)
+    if elements is None:
         raise BufferError(
             f"DLPack cannot express {desc}; reorder it to a plain layout of whole bytes, or take as_bytes()"
         )
     capsule = unsigned_view(elements, address, readonly, owner).__dlpack__(max_version=max_version)
-    tensor, _ = _open(capsule)
+    tensor, _ = _read_capsule(capsule)
     if desc.dtype.is_packed:
         tensor.code, tensor.bits, tensor.lanes = _FP4_PAIR
     else:
         tensor.code = _TYPE_CODES[desc.dtype]
     tensor.device_type, tensor.device_id = device_code(device)
-    tensor.data = tensor.data if desc.nbytes else 0
+    if not desc.nbytes:
+        tensor.data = 0
     return capsule
 
 
 def device_code(device: Device) -> tuple[int, int]:
-    if device[0] not in _DEVICE_CODES:
-        raise BufferError(f"memory of a {device[0]} engine cannot be shared through DLPack")
-    return _DEVICE_CODES[device[0]], device[1]
+    """Return DLPack's (device type, index) for a device."""
+    kind, index = device
+    if kind not in _DEVICE_CODES:
+        raise BufferError(f"memory of a {kind} engine cannot be shared through DLPack")
+    return _DEVICE_CODES[kind], index
 
 
 def mark_as_copy(capsule: Any) -> Any:
-    """Tell the consumer that the tensor is its own. A capsule from before version 1.0 cannot."""
+    """Flag a capsule as holding a copy, and return it. A capsule from before version 1.0 has no flags."""
     if (name := capsule_name(capsule)) == b"dltensor_versioned":
-        _Versioned.from_address(capsule_pointer(capsule, name)).flags |= _IS_COPY
+        _DLManagedTensorVersioned.from_address(capsule_pointer(capsule, name)).flags |= _IS_COPY
     return capsule

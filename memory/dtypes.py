@@ -1,4 +1,8 @@
-"""Element types, their spellings and their promotion."""
+"""Element types, their spellings and their promotion.
+
+A 4-bit type is *packed*: two elements share a byte. ml_dtypes keeps one such element in each byte, so each
+packed type has an unpacked twin, such as "s4_unpacked", which describes those arrays.
+"""
 
 from __future__ import annotations
 
@@ -13,15 +17,16 @@ from .errors import InvalidArguments
 
 
 class DataType(str):
-    """An element type. It is its short name, so `desc.dtype == "f32"` holds."""
+    """An element type. It is a string of its short name, so `desc.dtype == "f32"` holds."""
 
     kind: str  # "f" floating, "s" signed, "u" unsigned, "b" bool
     bits: int  # as stored
     long_name: str  # as NumPy, ml_dtypes and PyTorch spell it
-    canonical: DataType  # the packed type, for one of ml_dtypes' one-a-byte 4-bit types
+    canonical: DataType  # the packed type, for an unpacked twin; otherwise the type itself
 
     @property
     def numpy(self) -> np.dtype[Any]:
+        """The dtype of NumPy, or else of ml_dtypes."""
         if hasattr(np, self.long_name):
             return np.dtype(self.long_name)
         import ml_dtypes  # it can take a second to import, which most programs need not pay
@@ -52,23 +57,25 @@ class DataType(str):
 
 
 class _TorchType(Protocol):
+    """A `torch.dtype`, as the type checker knows it without importing PyTorch."""
+
     @property
     def is_floating_point(self) -> bool: ...
 
 
 TypeName = str | np.dtype[Any] | type | _TorchType  # whatever `data_type` takes
 _BY_NAME: dict[str, DataType] = {}
-_IN_ARRAYS: dict[str, DataType] = {}
+_BY_NUMPY_NAME: dict[str, DataType] = {}  # in which a 4-bit type is the unpacked twin
 
 
 def _define(name: str, kind: str, bits: int, long_name: str) -> DataType:
     dtype = DataType(name)
     dtype.kind, dtype.bits, dtype.long_name, dtype.canonical = kind, bits, long_name, dtype
-    _BY_NAME[name] = _BY_NAME[long_name] = _IN_ARRAYS[long_name] = dtype
+    _BY_NAME[name] = _BY_NAME[long_name] = _BY_NUMPY_NAME[long_name] = dtype
     if bits == 4:
-        loose = DataType(f"{name}_unpacked")
-        loose.kind, loose.bits, loose.long_name, loose.canonical = kind, 8, long_name, dtype
-        _BY_NAME[loose] = _IN_ARRAYS[long_name] = loose
+        unpacked = DataType(f"{name}_unpacked")
+        unpacked.kind, unpacked.bits, unpacked.long_name, unpacked.canonical = kind, 8, long_name, dtype
+        _BY_NAME[unpacked] = _BY_NUMPY_NAME[long_name] = unpacked
     return dtype
 
 
@@ -86,40 +93,46 @@ S4 = _define("s4", "s", 4, "int4")
 U4 = _define("u4", "u", 4, "uint4")
 BOOL = _define("bool", "b", 8, "bool")
 
-_KNOWN = " ".join(dict.fromkeys(dtype.canonical for dtype in _BY_NAME.values()))
+_TYPE_NAMES = " ".join(dict.fromkeys(dtype.canonical for dtype in _BY_NAME.values()))
 _BY_NAME.update(half=F16, double=F64, float4_e2m1fn_x2=F4_E2M1)
 
 
-def data_type(spec: Any) -> DataType:
-    """The type named by a short or long name, or by a NumPy, ml_dtypes, JAX or PyTorch dtype."""
+def data_type(spec: object) -> DataType:
+    """Return the type named by a short or long name, or by a NumPy, ml_dtypes, JAX or PyTorch dtype."""
     if isinstance(spec, str) or type(spec).__module__ == "torch":
-        found = _BY_NAME.get(str(spec).removeprefix("torch."))
-        if found is not None:
-            return found
+        dtype = _BY_NAME.get(str(spec).removeprefix("torch."))
+        if dtype is not None:
+            return dtype
     elif isinstance(spec, np.dtype | type):
         with contextlib.suppress(TypeError):  # an abstract type, such as np.floating
             return array_type(np.dtype(spec)).canonical
-    raise InvalidArguments(f"unknown or unsupported data type {spec!r}; the types are {_KNOWN}")
+    raise InvalidArguments(f"unknown or unsupported data type {spec!r}; the types are {_TYPE_NAMES}")
 
 
 def array_type(dtype: np.dtype[Any]) -> DataType:
-    """The type of a NumPy array's elements as they lie in memory."""
-    if isinstance(dtype, np.dtype) and dtype.isnative and dtype.name in _IN_ARRAYS:
-        return _IN_ARRAYS[dtype.name]
+    """Return the type of a NumPy array's elements as they lie in memory, so unpacked if it has 4 bits."""
+    if isinstance(dtype, np.dtype) and dtype.isnative and dtype.name in _BY_NUMPY_NAME:
+        return _BY_NUMPY_NAME[dtype.name]
     if isinstance(dtype, np.dtype) and not dtype.isnative:
         raise InvalidArguments(
             f"dtype {dtype.str!r} has another byte order; convert it with a.astype(a.dtype.newbyteorder('='))"
         )
-    raise InvalidArguments(f"dtype {dtype} is not supported; the types are {_KNOWN}")
+    raise InvalidArguments(f"dtype {dtype} is not supported; the types are {_TYPE_NAMES}")
 
 
 def category(dtype: DataType) -> int:
-    """PyTorch's order of kinds: bool, integer, floating."""
+    """Return the rank of a type's kind in PyTorch's promotion: 0 for bool, 1 for integers, 2 for floats."""
     return {"b": 0, "f": 2}.get(dtype.kind, 1)
 
 
 def promote(dtypes: Iterable[DataType]) -> DataType:
-    """PyTorch's promotion, extended to the pairs that it refuses by the narrowest type that holds both."""
+    """Return the common type of some types, as PyTorch promotes them.
+
+    A pair that PyTorch refuses gets the narrowest type that holds both, or s64 if no integer type does.
+
+    >>> promote([U8, S8]), promote([F16, BF16]), promote([S64, F16]), promote([U32, S8])
+    ('s16', 'f32', 'f16', 's64')
+    """
     return functools.reduce(_promote_pair, (dtype.canonical for dtype in dtypes))
 
 
@@ -129,6 +142,11 @@ def _promote_pair(a: DataType, b: DataType) -> DataType:
     if a.is_float:
         if E8M0 in (a, b):
             return F64 if F64 in (a, b) else F32
-        return max(a, b, key=lambda t: t.bits) if a.bits != b.bits else {8: F16, 16: F32}[a.bits]
+        if a.bits != b.bits:
+            return a if a.bits > b.bits else b
+        return F16 if a.bits == 8 else F32  # two formats of one size need the next size
     low, high = min(a.bounds[0], b.bounds[0]), max(a.bounds[1], b.bounds[1])
-    return next((t for t in (a, b, S8, S16, S32) if t.bounds[0] <= low and high <= t.bounds[1]), S64)
+    for dtype in (a, b, S8, S16, S32):
+        if dtype.bounds[0] <= low and high <= dtype.bounds[1]:
+            return dtype
+    return S64

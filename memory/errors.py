@@ -10,11 +10,11 @@ class InvalidArguments(Error, ValueError):
 
 
 class OutOfRange(InvalidArguments, IndexError):
-    """An index names no element."""
+    """An index is outside the axis that it indexes."""
 
 
 class IntegerOverflow(Error, OverflowError):
-    """An integer intermediate does not fit the 64 bits that carry it."""
+    """An integer intermediate does not fit the 64 bits in which it is computed."""
 
 
 class Unimplemented(Error, NotImplementedError):
@@ -22,7 +22,7 @@ class Unimplemented(Error, NotImplementedError):
 
 
 class TracerActive(Unimplemented):
-    """A tracer of PyTorch's is at work, and a call that it can take as a custom operation must become one."""
+    """PyTorch is tracing, and would miss a kernel. The call must be recorded as a custom operation."""
 
 
 class OutOfMemory(Error, MemoryError):
@@ -33,10 +33,10 @@ class DeviceError(Error, RuntimeError):
     """A device, its driver or its compiler is missing or has failed."""
 
 
-# What a GPU's kernel has found is raised by a later call, whose own arguments are sound. So none of these is
-# an InvalidArguments, which a caller may take as a reason to try that call in another way.
+# An error that a GPU's kernel finds is raised by a later call, whose own arguments are sound. So none of the
+# next three is an InvalidArguments, which a caller may take as a reason to try that call in another way.
 class ReportedOutOfRange(DeviceError, IndexError):
-    """An earlier kernel met an index that names no element."""
+    """An earlier kernel met an index that is outside its axis."""
 
 
 class ReportedOverflow(DeviceError, OverflowError):
@@ -44,8 +44,9 @@ class ReportedOverflow(DeviceError, OverflowError):
 
 
 class ReportedValue(DeviceError, ValueError):
-    """An earlier kernel met another value that it must not be given."""
+    """An earlier kernel met some other value that is invalid for its operation."""
 
 
 def add_context(error: Error, caller: str) -> None:
+    """Put the call that failed in front of an error's message."""
     error.args = (f"{caller}: {error}",)

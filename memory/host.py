@@ -1,4 +1,4 @@
-"""Memory on the host."""
+"""Allocation of memory on the host."""
 
 from __future__ import annotations
 
@@ -9,12 +9,14 @@ import numpy as np
 from .cpython import address_of
 from .errors import OutOfMemory
 
+_CACHE_LINE = 64  # bytes
+
 
 def host_bytes(nbytes: int) -> np.ndarray[Any, Any]:
-    """Uninitialised host memory that starts on a cache line."""
+    """Return uninitialised host memory that starts on a cache line."""
     try:
-        raw = np.empty(nbytes + 63, np.uint8)
+        raw = np.empty(nbytes + _CACHE_LINE - 1, np.uint8)
     except (MemoryError, ValueError):
         raise OutOfMemory(f"cannot allocate {nbytes} bytes on the host") from None
-    start = -address_of(raw) % 64
+    start = -address_of(raw) % _CACHE_LINE
     return raw[start : start + nbytes]

@@ -1,4 +1,4 @@
-"""A cached property without a lock."""
+"""A cached property that takes no lock. That of Python 3.11 holds one lock for all instances."""
 
 import functools
 import sys
@@ -9,7 +9,9 @@ if TYPE_CHECKING or sys.version_info >= (3, 12):
 else:
 
     class cached_property(functools.cached_property):
-        """Python 3.11 holds one lock for all instances, which a forked child can inherit held for good."""
+        """A version without Python 3.11's lock, which a forked child can inherit held for good."""
 
         def __get__(self, instance, owner=None):
-            return self if instance is None else vars(instance).setdefault(self.attrname, self.func(instance))
+            if instance is None:
+                return self
+            return vars(instance).setdefault(self.attrname, self.func(instance))

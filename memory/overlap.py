@@ -1,4 +1,4 @@
-"""Whether tensors at given addresses share memory."""
+"""Tests of whether tensors at given addresses share memory: a quick one on ranges, and an exact one."""
 
 from __future__ import annotations
 
@@ -11,7 +11,9 @@ import numpy as np
 from .desc import MemoryDesc, is_strided
 from .dlpack import unsigned_view
 
-_EFFORT: Any = 10_000  # the candidates that NumPy may try before an overlap is assumed
+# The candidates that NumPy may try before an overlap is assumed. Its type stubs allow only -1 and 0.
+_MAX_WORK: Any = 10_000
+_LOWEST_ADDRESS = 4096  # of the imaginary arrays that NumPy compares, so that neither has a null pointer
 
 
 def meeting(
@@ -20,46 +22,62 @@ def meeting(
     inputs: int,
     in_place: Container[tuple[int, int]],
 ) -> Iterator[tuple[int, int]]:
-    """The numbers of each span that meets an output's, and of that output, unless they are a pair `in_place`.
+    """Yield (tensor, output) for each tensor whose range of bytes intersects that of an output.
 
-    The outputs are numbered from `inputs`. With more than one, it sweeps up the addresses.
+    Tensor n covers [low, high) from `addresses[n]`, where that pair is `spans[n]`. A `high` of 0 marks an
+    empty tensor or a number. The outputs are numbered from `inputs`. A pair that is in `in_place` and has one
+    address is left out.
+
+    >>> list(meeting([1000, 2000, 1040], [(0, 64), (0, 64), (0, 64)], 2, ()))
+    [(0, 2)]
     """
-    if len(spans) == inputs + 1:
-        at, (low, high) = addresses[inputs], spans[inputs]
-        for n in range(inputs if high else 0):
-            other, (first, end) = addresses[n], spans[n]
+    if len(spans) == inputs + 1:  # one output, as is usual: compare it with each input
+        output_address = addresses[inputs]
+        output_low, output_high = spans[inputs]
+        if not output_high:
+            return
+        for n in range(inputs):
+            address = addresses[n]
+            low, high = spans[n]
             if (
-                end
-                and other + first < at + high
-                and at + low < other + end
-                and (other != at or (n, inputs) not in in_place)
+                high
+                and address + low < output_address + output_high
+                and output_address + output_low < address + high
+                and (address != output_address or (n, inputs) not in in_place)
             ):
                 yield n, inputs
         return
-    reads: list[tuple[int, int]] = []
-    writes: list[tuple[int, int]] = []
+    # Sweep up the addresses, and keep the (end, number) of each range that has begun and may not have ended.
+    open_inputs: list[tuple[int, int]] = []
+    open_outputs: list[tuple[int, int]] = []
     ranges = (
-        (at + low, at + high, n)
-        for n, (at, (low, high)) in enumerate(zip(addresses, spans, strict=False))
+        (address + low, address + high, n)
+        for n, (address, (low, high)) in enumerate(zip(addresses, spans, strict=False))
         if high
     )
     for start, end, number in sorted(ranges):
-        writes = [write for write in writes if write[0] > start]
-        pairs = [(number, output) for _, output in writes]
-        if number >= inputs:
-            reads = [read for read in reads if read[0] > start]
-            pairs += [(read, number) for _, read in reads]
-        (reads if number < inputs else writes).append((end, number))
-        yield from (
-            pair for pair in pairs if addresses[pair[0]] != addresses[pair[1]] or pair not in in_place
-        )
+        open_outputs = [entry for entry in open_outputs if entry[0] > start]
+        pairs = [(number, output) for _, output in open_outputs]
+        if number < inputs:
+            open_inputs.append((end, number))
+        else:
+            open_inputs = [entry for entry in open_inputs if entry[0] > start]
+            pairs += [(source, number) for _, source in open_inputs]
+            open_outputs.append((end, number))
+        for pair in pairs:
+            if addresses[pair[0]] != addresses[pair[1]] or pair not in in_place:
+                yield pair
 
 
 def share_memory(a: MemoryDesc, a_address: int, b: MemoryDesc, b_address: int) -> bool:
-    """Whether two tensors whose spans meet really overlap: columns of one matrix do not. Nothing is read."""
+    """Return whether two tensors whose ranges of bytes intersect may have a byte in common.
+
+    Two columns of one matrix do not. No memory is read, so the addresses may be a device's.
+    """
     gapless = all(desc.nbytes == math.prod(desc.shape) * desc.dtype.width for desc in (a, b))
     if gapless or not (is_strided(a) and is_strided(b)):
         return True
-    base = min(a_address, b_address) - 4096
-    first = unsigned_view(a, a_address - base, True, None)
-    return np.may_share_memory(first, unsigned_view(b, b_address - base, True, None), _EFFORT)
+    base = min(a_address, b_address) - _LOWEST_ADDRESS
+    first = unsigned_view(a, a_address - base, readonly=True, owner=None)
+    second = unsigned_view(b, b_address - base, readonly=True, owner=None)
+    return np.may_share_memory(first, second, _MAX_WORK)

@@ -1,4 +1,4 @@
-"""Memory: a descriptor and the bytes that it describes."""
+"""`Memory`, which is a descriptor with the bytes that it describes, and `Buffer`, which is the bytes."""
 
 from __future__ import annotations
 
@@ -12,52 +12,61 @@ from .desc import MemoryDesc, byte_strides, is_definite, is_strided, origin, ret
 from .dtypes import U8
 from .errors import InvalidArguments
 
+WorkMark = Any  # an `engines.streams.WorkMarker`, a point in a stream's work; this layer cannot import it
+
 
 class BufferUsage:
-    """The work on some bytes that may still be in flight. An engine with queues keeps it up to date."""
+    """A record of the work on some bytes that may still be in flight. An asynchronous engine keeps it."""
 
     def __init__(self) -> None:
-        self.written: Any = None  # the mark of the last write
-        self.marks: dict[Any, Any] = {}  # by stream handle: the last use on each stream since that write
-        self.sole: Any = None  # the stream that all of it is on, if further work there needs no new mark
-        self.lent: Any = None  # a mark on the stream where another library may use the bytes at any time
-        self.exported = False  # another library uses them on streams that are not known
+        self.written: WorkMark = None  # the mark of the last write
+        self.marks: dict[Any, WorkMark] = {}  # by stream handle: the last use on each stream since that write
+        # The handle of the one stream that all the work is on, if further work there needs no new mark.
+        self.sole: Any = None
+        self.lent: WorkMark = None  # a mark on the stream where another library may use the bytes at any time
+        self.exported = False  # whether another library uses the bytes on streams that are not known
 
-    def last_marks(self) -> list[Any]:
-        """What has to end before the bytes are freed."""
-        return [*self.marks.values(), *filter(None, [self.lent])]
+    def last_marks(self) -> list[WorkMark]:
+        """Return the marks of the work that has to end before the bytes are freed."""
+        marks = list(self.marks.values())
+        if self.lent:
+            marks.append(self.lent)
+        return marks
 
-    def note(self, mark: Any, writes: int) -> None:
-        """Work that has followed the last write, and if it writes, all other work too."""
+    def note(self, mark: WorkMark, writes: int) -> None:
+        """Record new work. It must be ordered after the last write, and if it `writes`, after every use."""
         handle = mark.stream.handle
         if writes:
-            self.written, self.marks = mark, {handle: mark}
+            self.written = mark
+            self.marks = {handle: mark}
         else:
             self.marks[handle] = mark
         self.sole = handle if mark.event is None and len(self.marks) == 1 else None
-        if self.sole is not None:  # the next work there goes unnoted, and may write
+        if self.sole is not None:  # further work on that stream is not recorded, and may write
             self.written = mark
 
 
 class Buffer:
-    """A range of an engine's addresses, and the object that keeps it valid."""
+    """A buffer is a range of an engine's addresses, and the object that keeps it valid."""
 
     def __init__(self, address: int, nbytes: int, owner: Any, readonly: bool = False) -> None:
         self.address, self.nbytes, self.owner, self.readonly = address, nbytes, owner, readonly
-        self.adapter: Any = None  # the array library that it was borrowed from
-        self.lease: Any = None  # by which that library tells that it has not moved the bytes since
+        self.adapter: Any = None  # that of the array library that it was borrowed from, if any
+        self.lease: Any = None  # for `Adapter.verify` to check that the library has not moved the bytes
         self.usage = BufferUsage()
-        self.parent: Buffer | None = None
+        self.parent: Buffer | None = None  # the buffer that this is the tail of, which it keeps alive
 
     def skipping(self, nbytes: int) -> Buffer:
-        """The same bytes, less the first `nbytes`."""
+        """Return a buffer of the same bytes without the first `nbytes`."""
         rest = Buffer(self.address + nbytes, self.nbytes - nbytes, self.owner, self.readonly)
-        rest.adapter, rest.lease, rest.usage, rest.parent = self.adapter, self.lease, self.usage, self
+        rest.adapter, rest.lease = self.adapter, self.lease
+        rest.usage = self.usage
+        rest.parent = self
         return rest
 
 
 class MemoryOwner(Protocol):
-    """What a Memory needs of its engine."""
+    """The interface that a Memory needs of its engine."""
 
     kind: str
     index: int
@@ -71,7 +80,11 @@ class MemoryOwner(Protocol):
 
 
 class Memory:
-    """A tensor on an engine. `Engine.create_memory` makes one."""
+    """A tensor on an engine: a descriptor, and the bytes that it describes. `Engine.create_memory` makes one.
+
+    Other libraries can share its bytes through DLPack, NumPy's `asarray` or the CUDA array interface, if
+    strides can express its layout.
+    """
 
     def __init__(self, desc: MemoryDesc, engine: MemoryOwner, buffer: Buffer | None) -> None:
         if not isinstance(desc, MemoryDesc) or not is_definite(desc):
@@ -83,18 +96,22 @@ class Memory:
 
     @property
     def desc(self) -> MemoryDesc:
+        """The descriptor of the tensor."""
         return self._desc
 
     @property
     def engine(self) -> Any:
+        """The engine that the bytes are on."""
         return self._engine
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The logical shape, without any padding."""
         return self._desc.shape
 
     @property
     def dtype(self) -> str:
+        """The short name of the element type, such as "f32"."""
         return self._desc.dtype
 
     @property
@@ -103,7 +120,7 @@ class Memory:
         return self._handle
 
     def attach(self, handle: Any) -> None:
-        """Borrow `handle` as the storage. Primitives that are already bound keep the earlier one."""
+        """Use the bytes of `handle` as the storage. Primitives that are already bound keep the old one."""
         buffer = self._engine.borrow(handle)
         if buffer.nbytes < self._desc.nbytes:
             raise InvalidArguments(
@@ -113,19 +130,20 @@ class Memory:
         self._buffer, self._handle = buffer, handle
 
     def view(self, shape: Iterable[int], offsets: Iterable[int]) -> Memory:
-        """The part of this tensor that starts at index `offsets` and has `shape`. Nothing is copied."""
+        """Return the part of this tensor that starts at index `offsets` and has `shape`, without a copy."""
         return Memory(self._desc.view(shape, offsets), self._engine, buffer_of(self))
 
     def as_bytes(self) -> Memory:
-        """The stored bytes as a u8 tensor, which any library can take. Nothing is copied.
+        """Return the stored bytes as a u8 tensor, which any library can take. Nothing is copied.
 
-        It has a row for each row here if those are runs of whole bytes, and otherwise is the flat buffer.
+        If the last axis is a contiguous run of whole bytes, only its extent changes. Otherwise the result is
+        the whole buffer as a vector.
         """
         desc = retyped(self._desc, U8) or MemoryDesc((self._desc.nbytes,), U8)
         return Memory(desc, self._engine, buffer_of(self))
 
     def numpy(self) -> np.ndarray[Any, Any]:
-        """A NumPy array over the same bytes, for host memory whose layout strides can express."""
+        """Return a NumPy array over the same bytes. They must be on the host, in a layout without blocks."""
         buffer = buffer_of(self)
         if not self._engine.reaches(dlpack.HOST):
             raise InvalidArguments(
@@ -140,7 +158,7 @@ class Memory:
         return bits.view(self._desc.dtype.numpy)
 
     def tobytes(self) -> bytes:
-        """A copy of the `desc.nbytes` stored bytes, once pending work on them has ended."""
+        """Return a copy of the `desc.nbytes` stored bytes, once pending work on them has ended."""
         return self._engine.download(buffer_of(self), self._desc.nbytes).tobytes()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
@@ -152,11 +170,11 @@ class Memory:
     def __dlpack__(
         self, *, stream: int | None = None, max_version: Any = None, dl_device: Any = None, copy: Any = None
     ) -> Any:
-        moves = dl_device is not None and tuple(dl_device) != self.__dlpack_device__()
-        if moves and (copy is False or tuple(dl_device) != dlpack.device_code(dlpack.HOST)):
+        changes_device = dl_device is not None and tuple(dl_device) != self.__dlpack_device__()
+        if changes_device and (copy is False or tuple(dl_device) != dlpack.device_code(dlpack.HOST)):
             raise BufferError("a Memory is shared where it lies, or copied to the host; use tw.reorder")
-        if (copy or moves) and dlpack.exported(self._desc):
-            duplicate = self._engine.copy_of(self, moves)
+        if (copy or changes_device) and dlpack.exported_desc(self._desc):
+            duplicate = self._engine.copy_of(self, changes_device)
             return dlpack.mark_as_copy(duplicate.__dlpack__(stream=stream, max_version=max_version))
         buffer, device = buffer_of(self), (self._engine.kind, self._engine.index)
         capsule = dlpack.export_tensor(
@@ -185,7 +203,8 @@ class Memory:
             raise InvalidArguments(
                 f"memory on {self._engine!r} cannot be pickled; reorder it to the host first"
             )
-        return Memory, (self._desc, self._engine, None), None if self._buffer is None else (self.tobytes(),)
+        state = None if self._buffer is None else (self.tobytes(),)
+        return Memory, (self._desc, self._engine, None), state
 
     def __setstate__(self, state: tuple[bytes]) -> None:
         self._buffer = self._engine.allocate(len(state[0]))
@@ -197,6 +216,7 @@ class Memory:
 
 
 def buffer_of(memory: Memory) -> Buffer:
+    """Return a memory's buffer, or raise if it has none or its lender has moved the bytes."""
     buffer = memory._buffer
     if buffer is None:
         raise InvalidArguments("the memory has no storage yet; give it some with attach()")

@@ -1,12 +1,18 @@
-"""Integers that note what is computed from them and asked of them, so that planning can be replayed.
+"""Symbolic integers, by which one run of the planner is recorded so that it can be replayed for other shapes.
 
 Planning is ordinary Python on integers. Given a `Size` in place of an extent or a stride, it runs as usual,
-and its result holds polynomials in those. Each comparison that it made is a guard: for any other extents that
-pass them all, it would have gone the same way. `engines.calls.recipes` turns both into a function.
+and its result holds polynomials in those inputs. Each comparison that it makes is recorded on a `Tape` as a
+*guard*: for any other inputs that pass all the guards, it would have gone the same way.
+`engines.calls.recipes` turns the guards and the result into a function.
+
+The variables of a polynomial are *atoms*: the inputs, and integers that no polynomial expresses, such as
+quotients. A *tree* is any value that may hold sizes, inside tuples, lists and descriptors.
 
 Whatever needs a real integer, such as `range`, gets one, and guards that very value. A hash does not, so a
 dictionary may fail to find a key that is equal only on replay. Code that plans must stay right if it does,
 and must not leave a Size in a cache that outlasts it.
+
+Here `nbytes` is 256 times atom 0, and the comparison holds as it came out for up to 128 rows:
 
 >>> with Tape() as tape:
 ...     rows = tape.input(100)
@@ -26,20 +32,23 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 _T = TypeVar("_T")
-Terms = dict[tuple[int, ...], int]  # the coefficient of each product of atoms, which are numbered
-Polynomial = tuple[tuple[tuple[int, ...], int], ...]  # the same, in order
-_open: set[Tape] = set()
+# A polynomial: the coefficient of each product of atoms, by their numbers. {(0, 1): 4, (): 3} is 4*a*b + 3.
+Terms = dict[tuple[int, ...], int]
+Polynomial = tuple[tuple[tuple[int, ...], int], ...]  # the same as sorted pairs, which can be hashed
+_open_tapes: set[Tape] = set()
 
 
 class Atom(NamedTuple):
-    """An integer that is no polynomial: an input, or a call on other sizes, or one of that call's results."""
+    """An atom is a variable of the polynomials: an input, or the result of a call on other sizes."""
 
-    value: int
-    call: DeferredCall | None = None
-    item: int | None = None
+    value: int  # in the call that is being recorded
+    call: DeferredCall | None = None  # None for an input
+    item: int | None = None  # which result it is, if the call gives a tuple
 
 
 class Guard(NamedTuple):
+    """The values that a polynomial may have on replay: from `low` to `high` inclusive, but for some."""
+
     low: float = -math.inf
     high: float = math.inf
     excluded: frozenset[int] = frozenset()
@@ -49,99 +58,129 @@ class DeferredCall:
     """A call that is made on replay, once its arguments are known."""
 
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
-        self.function, self.args = function, args
+        self.function = function
+        self.args = args
 
 
 class Lazy(DeferredCall):
-    """A function that makes its one argument when it is called, rather than on replay."""
+    """The stand-in for `lazily(tree)`. On replay it is a function that builds the tree when it is called."""
 
 
 class Tape:
+    """A tape is the record of one planning: its atoms and its guards. Plan inside `with tape:`."""
+
     def __init__(self) -> None:
         self.atoms: list[Atom] = []
-        self.guards: dict[Polynomial, Guard] = {}  # in the order in which they came
-        self._quotients: dict[Any, Size] = {}
+        self.guards: dict[Polynomial, Guard] = {}  # in the order in which they were first needed
+        self._quotients: dict[tuple[Polynomial, ...], Size] = {}  # by dividend and divisor
 
     def __enter__(self) -> Tape:
-        _open.add(self)
+        _open_tapes.add(self)
         return self
 
     def __exit__(self, *_: object) -> None:
-        _open.discard(self)
+        _open_tapes.discard(self)
 
     def input(self, value: int, call: DeferredCall | None = None, item: int | None = None) -> Any:
+        """Add an atom, and return it as a `Size`. That is typed as `Any`, so as to pass for an `int`."""
         self.atoms.append(Atom(value, call, item))
         return Size(self, {(len(self.atoms) - 1,): 1}, value)
 
-    def quotient(self, a: Size | int, b: Size | int) -> Size:
-        key = tuple(tuple(sorted(_terms(x).items())) for x in (a, b))
+    def quotient(self, dividend: Size | int, divisor: Size | int) -> Size:
+        """Return the atom for `dividend // divisor`, which is the same one each time that it is asked for."""
+        key = tuple(sorted(_terms(dividend).items())), tuple(sorted(_terms(divisor).items()))
         if key not in self._quotients:
-            self._quotients[key] = self.input(_value(a) // _value(b), DeferredCall(operator.floordiv, (a, b)))
+            call = DeferredCall(operator.floordiv, (dividend, divisor))
+            self._quotients[key] = self.input(_value(dividend) // _value(divisor), call)
         return self._quotients[key]
 
     def require(
-        self, size: Size, number: int, low: int | None, high: int | None, excluded: bool = False
+        self, size: Size, number: int, low: int | None, high: int | None, nonzero: bool = False
     ) -> None:
-        """Guard that size - number is in [low, high], or is not 0. 64 * n <= 8192 is kept as n <= 128."""
-        key, factor, constant = size.factored()
+        """Guard that `size - number` is from `low` to `high`, where None is no limit, or that it is not 0.
+
+        The guard is put on the factored polynomial, so 64 * n <= 8192 is kept as n <= 128.
+        """
+        polynomial, factor, constant = size.factored()
         constant -= number
-        least, greatest, holes = self.guards.get(key) or Guard()
-        low, high = (low, high) if factor > 0 else (high, low)
+        least, greatest, excluded = self.guards.get(polynomial) or Guard()
+        if factor < 0:
+            low, high = high, low
         if low is not None:
             least = max(least, -((constant - low) // factor))
         if high is not None:
             greatest = min(greatest, (high - constant) // factor)
-        if excluded and constant % factor == 0:
-            holes = holes | {-constant // factor}
-        self.guards[key] = Guard(least, greatest, holes)
+        if nonzero and constant % factor == 0:
+            excluded = excluded | {-constant // factor}
+        self.guards[polynomial] = Guard(least, greatest, excluded)
 
 
-def _terms(x: Size | int) -> Terms:
-    return x.terms if isinstance(x, Size) else {(): x} if x else {}
+def _terms(number: Size | int) -> Terms:
+    if isinstance(number, Size):
+        return number.terms
+    return {(): number} if number else {}
 
 
-def _value(x: Size | int) -> int:
-    return x.value if isinstance(x, Size) else x
+def _value(number: Size | int) -> int:
+    return number.value if isinstance(number, Size) else number
 
 
-def _comparison(test: Any, if_true: tuple[Any, ...], if_false: tuple[Any, ...]) -> Any:
-    def method(self: Size, other: Any) -> Any:
-        if type(other) is Size:
-            if self.terms == other.terms:
+# What a comparison shows of the difference of its sides, as the last three arguments of `Tape.require`.
+_Requirement = tuple[int | None, int | None, bool]
+_NEGATIVE: _Requirement = None, -1, False
+_NOT_POSITIVE: _Requirement = None, 0, False
+_ZERO: _Requirement = 0, 0, False
+_NOT_ZERO: _Requirement = None, None, True
+_NOT_NEGATIVE: _Requirement = 0, None, False
+_POSITIVE: _Requirement = 1, None, False
+
+
+def _comparison(test: Callable[[Any, Any], bool], if_true: _Requirement, if_false: _Requirement) -> Any:
+    """Return a method of `Size` that compares by `test`, and guards the outcome."""
+
+    def method(left: Size, right: Any) -> Any:
+        if type(right) is Size:
+            if left.terms == right.terms:
                 return test(0, 0)
-            self, other = self - other, 0
-        if not isinstance(other, int):
-            return test(operator.index(self), other) if isinstance(other, float) else NotImplemented
-        outcome = test(_value(self), other)
-        if type(self) is Size:
-            self.tape.require(self, other, *(if_true if outcome else if_false))
+            left, right = left - right, 0  # which is a plain integer if only their constants differ
+        if not isinstance(right, int):
+            return test(operator.index(left), right) if isinstance(right, float) else NotImplemented
+        outcome = test(_value(left), right)
+        if type(left) is Size:
+            left.tape.require(left, right, *(if_true if outcome else if_false))
         return outcome
 
     return method
 
 
 class Size:
-    """A polynomial in a tape's atoms, and its value in the call that is being recorded."""
+    """A size is a polynomial in a tape's atoms, together with its value in the call that is being recorded.
+
+    It acts as an integer. Arithmetic gives a plain `int` whenever all the atoms cancel.
+    """
 
     __slots__ = ("_factored", "tape", "terms", "value")
 
     def __init__(self, tape: Tape, terms: Terms, value: int) -> None:
         self.tape, self.terms, self.value = tape, terms, value
-        self._factored: Any = None
+        self._factored: tuple[Polynomial, int, int] | None = None
 
     def factored(self) -> tuple[Polynomial, int, int]:
-        """(p, a, b) such that this is a * p + b, where p has no constant and no common factor."""
+        """Return (p, a, b) such that this is a * p + b.
+
+        The polynomial p has no constant and no common factor, and its first coefficient is positive. So
+        6 - 4 * n and 2 * n share the polynomial n, and a guard on either narrows the same range.
+        """
         if self._factored is None:
-            terms = sorted(item for item in self.terms.items() if item[0])
-            factor = math.gcd(*[coefficient for _, coefficient in terms]) * (1 if terms[0][1] > 0 else -1)
-            self._factored = (
-                tuple([(atoms, c // factor) for atoms, c in terms]),
-                factor,
-                self.terms.get((), 0),
-            )
+            terms = sorted((atoms, coefficient) for atoms, coefficient in self.terms.items() if atoms)
+            coefficients = [coefficient for _, coefficient in terms]
+            factor = math.gcd(*coefficients) if coefficients[0] > 0 else -math.gcd(*coefficients)
+            polynomial = tuple([(atoms, coefficient // factor) for atoms, coefficient in terms])
+            self._factored = polynomial, factor, self.terms.get((), 0)
         return self._factored
 
-    def _with(self, terms: Terms, value: int) -> Any:
+    def _result(self, terms: Terms, value: int) -> Any:
+        """Return a `Size` on the same tape without the terms that are zero, or `value` if no atom is left."""
         if 0 in terms.values():
             terms = {atoms: coefficient for atoms, coefficient in terms.items() if coefficient}
         return Size(self.tape, terms, value) if any(terms) else value
@@ -152,39 +191,41 @@ class Size:
         terms = self.terms.copy()
         for atoms, coefficient in _terms(other).items():
             terms[atoms] = terms.get(atoms, 0) + sign * coefficient
-        return self._with(terms, self.value + sign * _value(other))
+        return self._result(terms, self.value + sign * _value(other))
 
     def __mul__(self, other: Any) -> Any:
         if isinstance(other, int):
-            return (
-                self
-                if other == 1
-                else self._with({a: c * other for a, c in self.terms.items()}, self.value * other)
-            )
+            if other == 1:
+                return self
+            scaled = {atoms: coefficient * other for atoms, coefficient in self.terms.items()}
+            return self._result(scaled, self.value * other)
         if type(other) is not Size:
             return operator.index(self) * other
         terms: Terms = {}
-        for (mine, a), (theirs, b) in itertools.product(self.terms.items(), other.terms.items()):
-            atoms = tuple(sorted(mine + theirs))
+        for (left_atoms, a), (right_atoms, b) in itertools.product(self.terms.items(), other.terms.items()):
+            atoms = tuple(sorted(left_atoms + right_atoms))
             terms[atoms] = terms.get(atoms, 0) + a * b
-        return self._with(terms, self.value * other.value)
+        return self._result(terms, self.value * other.value)
 
     def __floordiv__(self, other: Any) -> Any:
         if isinstance(other, Size):
-            return 1 if self.terms == other.terms and other else self.tape.quotient(self, other)
+            if self.terms == other.terms and other != 0:
+                return 1
+            return self.tape.quotient(self, other)
         if other < 2:
             return self if other == 1 else -self // -other
+        # The terms that the divisor divides stay a polynomial. The rest, in lowest terms, become a new atom:
         # (64 * n + 8192 * m + 100) // 8192 is m + (n + 1) // 128.
         rest = {atoms: c for atoms, c in self.terms.items() if atoms and c % other}
+        divided = {atoms: c // other for atoms, c in self.terms.items() if atoms not in rest}
+        if not rest:
+            return self._result(divided, self.value // other)
         common = math.gcd(other, *rest.values())
         rest = {atoms: c // common for atoms, c in rest.items()}
-        whole = {atoms: c // other for atoms, c in self.terms.items() if atoms not in rest}
-        if not rest:
-            return self._with(whole, self.value // other)
         rest[()] = self.terms.get((), 0) % other // common
         values = (c * math.prod(self.tape.atoms[atom].value for atom in atoms) for atoms, c in rest.items())
-        quotient = self.tape.quotient(self._with(rest, sum(values)), other // common)
-        return quotient + self._with(whole, self.value // other - quotient.value)
+        quotient = self.tape.quotient(self._result(rest, sum(values)), other // common)
+        return quotient + self._result(divided, self.value // other - quotient.value)
 
     def __rfloordiv__(self, other: int) -> Any:
         return self.tape.quotient(other, self) if other else 0
@@ -230,25 +271,31 @@ class Size:
         return repr(self.value)
 
     __radd__, __rmul__ = __add__, __mul__
-    __lt__ = _comparison(operator.lt, (None, -1), (0, None))
-    __le__ = _comparison(operator.le, (None, 0), (1, None))
-    __gt__ = _comparison(operator.gt, (1, None), (None, 0))
-    __ge__ = _comparison(operator.ge, (0, None), (None, -1))
-    __eq__ = _comparison(operator.eq, (0, 0), (None, None, True))
-    __ne__ = _comparison(operator.ne, (None, None, True), (0, 0))
+    __lt__ = _comparison(operator.lt, _NEGATIVE, _NOT_NEGATIVE)
+    __le__ = _comparison(operator.le, _NOT_POSITIVE, _POSITIVE)
+    __gt__ = _comparison(operator.gt, _POSITIVE, _NOT_POSITIVE)
+    __ge__ = _comparison(operator.ge, _NOT_NEGATIVE, _NEGATIVE)
+    __eq__ = _comparison(operator.eq, _ZERO, _NOT_ZERO)
+    __ne__ = _comparison(operator.ne, _NOT_ZERO, _ZERO)
 
 
-def _pinning(name: str) -> Any:
+def _on_fixed_values(name: str) -> Callable[..., Any]:
+    """Return a method of `Size` that guards its operands' very values, and then calls that of `int`."""
     return lambda self, *others: getattr(operator.index(self), name)(*map(operator.index, others))
 
 
-for _name in ("and", "or", "xor", "lshift", "rshift", "pow"):  # no polynomial expresses these
-    for _method in (f"__{_name}__", f"__r{_name}__", "bit_length"):
-        setattr(Size, _method, _pinning(_method))
+# No polynomial expresses these.
+for _name in ("and", "or", "xor", "lshift", "rshift", "pow"):
+    for _method in (f"__{_name}__", f"__r{_name}__"):
+        setattr(Size, _method, _on_fixed_values(_method))
+Size.bit_length = _on_fixed_values("bit_length")  # type: ignore[attr-defined]
 
 
 def parts_of(tree: Any) -> tuple[Callable[..., Any], Sequence[Any]] | None:
-    """How to make again something that may hold sizes: a tuple, a list, or an object with `_parts`."""
+    """Return (make, parts) such that `make(*parts)` builds a tree again, or None if it is a leaf.
+
+    Tuples, named tuples and lists have parts, and so does any object with a `_parts` method that gives them.
+    """
     kind = type(tree)
     if kind is tuple or kind is list:
         return (lambda *items: kind(items)), tree
@@ -257,57 +304,85 @@ def parts_of(tree: Any) -> tuple[Callable[..., Any], Sequence[Any]] | None:
     return tree._parts() if hasattr(kind, "_parts") else None
 
 
-def is_symbolic(tree: Any) -> bool:
-    if not _open or type(tree) is int:
+def is_symbolic(tree: object) -> bool:
+    """Return whether a tree holds a `Size` or a deferred call. That is never so while no tape is open."""
+    if not _open_tapes or type(tree) is int:
         return False
-    return isinstance(tree, Size | DeferredCall) or any(map(is_symbolic, (parts_of(tree) or (0, ()))[1]))
+    if isinstance(tree, Size | DeferredCall):
+        return True
+    make_and_parts = parts_of(tree)
+    return make_and_parts is not None and any(map(is_symbolic, make_and_parts[1]))
 
 
-def _evaluated(tree: Any, leaf: Callable[[Size], int]) -> Any:
+def _evaluate(tree: Any, value_of: Callable[[Size], int]) -> Any:
+    """Return a tree with `value_of(size)` in place of each size, and with its deferred calls made."""
     if isinstance(tree, Size):
-        return leaf(tree)
+        return value_of(tree)
     if not is_symbolic(tree):
         return tree
     make, parts = parts_of(tree) or (tree.function, tree.args)
-    return make(*(_evaluated(part, leaf) for part in parts))
+    return make(*(_evaluate(part, value_of) for part in parts))
 
 
 def fixed(tree: _T) -> _T:
-    """`tree` with real integers, for code that is not ours. The recording then holds for just these."""
-    return _evaluated(tree, operator.index)
+    """Return a tree with real integers, for code that is not ours. The recording holds for just those."""
+    return _evaluate(tree, operator.index)
 
 
 def later(function: Callable[..., _T], *args: Any) -> _T:
-    """`function(*args)`, or if they hold sizes a stand-in for it, which can only be passed on."""
-    return DeferredCall(function, args) if is_symbolic(args) else function(*args)  # type: ignore[return-value]
+    """Return `function(*args)`, or if those hold sizes a `DeferredCall`, which can only be passed on."""
+    if is_symbolic(args):
+        return DeferredCall(function, args)  # type: ignore[return-value]
+    return function(*args)
 
 
 def lazily(tree: _T) -> Callable[[], _T]:
-    """A function that gives `tree`. A replay then does not pay for making it."""
-    return Lazy(lazily, (tree,)) if is_symbolic(tree) else lambda: tree  # type: ignore[return-value]
+    """Return a function that gives `tree`. A replay then builds the tree only if that function is called."""
+    if is_symbolic(tree):
+        return Lazy(lazily, (tree,))  # type: ignore[return-value]
+    return lambda: tree
 
 
 def computed(function: Callable[..., tuple[int, ...]], *args: Any) -> tuple[int, ...]:
-    """`function(*args)`, called again on replay. Its branches then guard nothing."""
-    sizes: list[Size] = []
-    values = function(*_evaluated(args, lambda size: (sizes.append(size), size.value)[1]))  # type: ignore[func-returns-value]
+    """Return `function(*args)`, with its results as new atoms if the arguments hold sizes.
+
+    The function runs on real integers, and is called again on replay, so its branches need no guards.
+    """
+    tapes: list[Tape] = []
+
+    def unguarded_value(size: Size) -> int:
+        tapes.append(size.tape)
+        return size.value
+
+    results = function(*_evaluate(args, unguarded_value))
+    if not tapes:
+        return results
     call = DeferredCall(function, args)
-    return tuple(sizes[0].tape.input(value, call, n) for n, value in enumerate(values)) if sizes else values
+    return tuple(tapes[0].input(value, call, item) for item, value in enumerate(results))
 
 
 def packed(code: str, words: Sequence[int | bytes]) -> bytes:
-    """Bytes as they are, and integers as the `struct` type `code`. A replay packs only those that change."""
-    fields: list[Any] = []
+    """Join words into bytes: bytes as they are, and integers as the `struct` type `code`.
+
+    What is constant is packed at once, so that a replay packs only the sizes.
+    """
+    fields: list[Any] = []  # sizes, and the bytes of each whole run of constants between them
     for kind, run in itertools.groupby(words, type):
-        items = list[Any](run)
-        if kind is not Size:
-            items = [b"".join(items) if kind is bytes else struct.pack(f"{len(items)}{code}", *items)]
-        fields += items
-    runs = itertools.groupby(fields, type)
-    fields = [field for kind, run in runs for field in (run if kind is Size else [b"".join(run)])]
+        items: list[Any] = list(run)
+        if kind is Size:
+            fields += items
+            continue
+        data = b"".join(items) if kind is bytes else struct.pack(f"{len(items)}{code}", *items)
+        if fields and type(fields[-1]) is bytes:
+            fields[-1] += data
+        else:
+            fields.append(data)
     if not is_symbolic(fields):
         return b"".join(fields)
-    return later(_packer("=" + "".join(f"{len(f)}s" if type(f) is bytes else code for f in fields)), *fields)
+    layout = "".join(f"{len(field)}s" if type(field) is bytes else code for field in fields)
+    return later(_packer("=" + layout), *fields)
 
 
-_packer = functools.lru_cache(maxsize=256)(lambda layout: struct.Struct(layout).pack)
+@functools.lru_cache(maxsize=256)
+def _packer(layout: str) -> Callable[..., bytes]:
+    return struct.Struct(layout).pack

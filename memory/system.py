@@ -21,36 +21,54 @@ CUDA_DRIVER = "nvcuda.dll" if _WINDOWS else "libcuda.so.1"
 # The advice that asks for huge pages, or 0 where NumPy would not ask, as under NUMPY_MADVISE_HUGEPAGE=0.
 HUGE_PAGES = getattr(mmap, "MADV_HUGEPAGE", 0) if NUMPY_ASKS_FOR_HUGE_PAGES else 0
 _FORKED_WITHOUT_EXEC = 0x40  # among the flags of a Linux process
-_libc = functools.cache(lambda: ctypes.CDLL(None))
+_FLAGS_FIELD = 6  # their position in /proc/self/stat, counted from the field after the command's name
+_WRITABLE_BY_OTHERS = 0o022
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
 
 
 def ask_for_huge_pages(address: int, nbytes: int) -> None:
-    """NumPy does this for its own large arrays. New pages of 4 KiB are mapped at a sixth of the speed."""
+    """Advise the system to back new memory with huge pages, as NumPy does for its own large arrays.
+
+    New pages of 4 KiB are mapped at a sixth of the speed.
+    """
     if HUGE_PAGES:
         skipped = -address % mmap.PAGESIZE
         _libc().madvise(ctypes.c_void_p(address + skipped), ctypes.c_size_t(nbytes - skipped), HUGE_PAGES)
 
 
 def at_fork(**handlers: Callable[[], object]) -> None:
+    """Do as `os.register_at_fork` does, on the systems that can fork."""
     if not _WINDOWS:
         os.register_at_fork(**handlers)
 
 
 def is_forked() -> bool:
+    """Return whether this process was forked from another, and has not started a new program since."""
     with contextlib.suppress(OSError):
-        if int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]) & _FORKED_WITHOUT_EXEC:
+        _, _, fields = Path("/proc/self/stat").read_bytes().rpartition(b")")
+        if int(fields.split()[_FLAGS_FIELD]) & _FORKED_WITHOUT_EXEC:
             return True
     import multiprocessing
 
-    return bool(multiprocessing.parent_process()) and multiprocessing.get_start_method(True) != "spawn"
+    return (
+        bool(multiprocessing.parent_process())
+        and multiprocessing.get_start_method(allow_none=True) != "spawn"
+    )
 
 
 def is_private(folder: Path) -> bool:
-    """Whether no other user can write to it. On Windows, that is so by default inside the user's profile."""
+    """Return whether no other user can write to a folder.
+
+    On Windows, that is so by default inside the user's profile.
+    """
     status = folder.stat()
     if _WINDOWS:
         return folder.resolve().is_relative_to(Path.home().resolve())
-    return status.st_uid == os.getuid() and not status.st_mode & 0o022
+    return status.st_uid == os.getuid() and not status.st_mode & _WRITABLE_BY_OTHERS
 
 
 def global_symbols() -> ctypes.CDLL | None:
@@ -59,7 +77,7 @@ def global_symbols() -> ctypes.CDLL | None:
 
 
 def usable_cpus(pinned_cpus: int = 0) -> int:
-    """Count the CPUs of the calling thread, within the container's quota.
+    """Count the CPUs that the calling thread may run on, within the container's quota.
 
     If a team of threads is pinned over `pinned_cpus`, those count, as the caller has only one member's share.
     """
@@ -68,7 +86,7 @@ def usable_cpus(pinned_cpus: int = 0) -> int:
 
 
 def cpu_quotas(root: Path) -> Iterator[int]:
-    """The CPUs' worth of time that each control group around this process allows, rounded up.
+    """Yield the CPUs' worth of time that each control group around this process allows, rounded up.
 
     A container sees its own group at the top of the mount, whatever path it is told, so each level is tried.
     """
@@ -77,11 +95,16 @@ def cpu_quotas(root: Path) -> Iterator[int]:
             _, controllers, path = line.split(":", 2)
             if controllers and "cpu" not in controllers.split(","):
                 continue
-            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+            if controllers:  # version 1 of control groups
+                mount = root / "sys/fs/cgroup/cpu"
+                files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+            else:
+                mount = root / "sys/fs/cgroup"
+                files = ["cpu.max"]
             group = Path(path.lstrip("/"))
             for level in (group, *group.parents):
-                folder = root / "sys/fs/cgroup" / ("cpu" if controllers else "") / level
                 with contextlib.suppress(OSError, ValueError):  # with no quota, version 2 has "max"
-                    quota, period = map(int, " ".join((folder / f).read_text() for f in files).split())
+                    text = " ".join((mount / level / name).read_text() for name in files)
+                    quota, period = map(int, text.split())
                     if quota > 0:
                         yield math.ceil(quota / period)

@@ -1,1 +1,1 @@
-"""Arrays in and out: one adapter for each array library. None of them is imported before the user has."""
+"""One adapter for each array library. No library but NumPy is imported unless the user has imported it."""

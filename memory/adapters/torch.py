@@ -1,4 +1,8 @@
-"""PyTorch's tensors and streams."""
+"""The adapter for PyTorch's tensors and streams.
+
+A kernel works on raw addresses, where PyTorch cannot see it. So this adapter refuses a tensor if a gradient
+or a trace would silently miss the call, or if its storage does not hold its values.
+"""
 
 from __future__ import annotations
 
@@ -8,20 +12,22 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..desc import MemoryDesc, placed, retyped
+from ..desc import MemoryDesc, desc_from_byte_strides, retyped
 from ..dlpack import HOST, Device
 from ..dtypes import U8, data_type
 from ..errors import InvalidArguments, OutOfMemory, TracerActive, Unimplemented
 from ..symbolic import later
 from ..system import ask_for_huge_pages
 from . import torch_internals
-from .adapter import Adapter, Allocator, CallerStream, Inspected
+from .adapter import Adapter, Allocator, ArrayKind, CallerStream, ForeignArray, Holder, Inspected
 from .torch_internals import IN_A_DUAL_LEVEL
 
-LARGE_BYTES = 4 << 20
+LARGE_BYTES = 4 << 20  # the smallest result on the host that asks for huge pages
 
 
 class TorchAdapter(Adapter):
+    """The adapter for PyTorch's tensors, whose kind is their dtype and their device."""
+
     inline_before = f"""
         recorded = dispatch_modes() or has_override(v#) or is_tracing() or {IN_A_DUAL_LEVEL}"""
     inline = """
@@ -37,17 +43,19 @@ class TorchAdapter(Adapter):
     def __init__(self) -> None:
         self.torch = torch = sys.modules["torch"]
         self._forward_ad = torch.autograd.forward_ad
-        # No public call tells of modes. Without any, as is usual, these spare a call the slower questions.
+        # These quickly tell that no mode or tracer is active, as is usual, which spares a call the slower
+        # checks of `_refuse_recording`. No public function tells of dispatch modes.
         self._dispatch_modes = torch_internals.count_dispatch_modes
         self._has_override = torch.overrides.has_torch_function_unary
         self._is_tracing = torch_internals.is_jit_tracing
-        self._queues: dict[int, CallerStream] = {}
+        self._streams: dict[int, CallerStream] = {}  # PyTorch's own streams, by handle
 
-    def inline_names(self, kind: Any) -> dict[str, Any]:
+    def inline_names(self, kind: ArrayKind) -> dict[str, object]:
+        dtype, device = kind
         return {
-            "dtype#": kind[0],
-            "device#": kind[1],
-            "on_cpu#": kind[1].type == "cpu",
+            "dtype#": dtype,
+            "device#": device,
+            "on_cpu#": device.type == "cpu",
             "dispatch_modes": self._dispatch_modes,
             "has_override": self._has_override,
             "is_tracing": self._is_tracing,
@@ -57,19 +65,18 @@ class TorchAdapter(Adapter):
             "increment_version": self.torch.autograd.graph.increment_version,
         }
 
-    def inspect(self, array: Any) -> Inspected:
+    def inspect(self, array: ForeignArray) -> Inspected:
         self._refuse_recording(array)
         return self._inspect(array)
 
-    def inspector(self, array: Any) -> Callable[[Any], Inspected]:
+    def inspector(self, array: ForeignArray) -> Callable[[Any], Inspected]:
         recorded = self._dispatch_modes() or self._has_override(array) or self._is_tracing()
-        return (
-            self.inspect
-            if recorded or torch_internals.is_in_a_dual_level(self._forward_ad)
-            else self._inspect
-        )
+        if recorded or torch_internals.is_in_a_dual_level(self._forward_ad):
+            return self.inspect
+        return self._inspect
 
-    def _inspect(self, array: Any) -> Inspected:
+    def _inspect(self, array: ForeignArray) -> Inspected:
+        """Do as `inspect` does, when it is known that nothing is recording the call."""
         if array.requires_grad and self.torch.is_grad_enabled():
             raise InvalidArguments(
                 "the tensor needs a gradient, which Tilewise would not record; "
@@ -82,14 +89,14 @@ class TorchAdapter(Adapter):
         except (RuntimeError, ValueError):
             start = 0
         if not start or array.is_neg():
-            return self._unusual(array)
-        reach = array.nbytes if array.is_contiguous() else _reach(shape, strides, dtype)
+            return self._inspect_unusual(array)
+        reach = array.nbytes if array.is_contiguous() else _byte_span(shape, strides, dtype)
         if address - start + reach > storage.nbytes():
             raise InvalidArguments(f"the tensor reaches past its storage, which has {storage.nbytes()} bytes")
         return (dtype, array.device), shape, strides, address, array
 
-    def _unusual(self, array: Any) -> Inspected:
-        """`inspect`, for a tensor whose stored bytes are missing or are not its values."""
+    def _inspect_unusual(self, array: ForeignArray) -> Inspected:
+        """Do as `inspect` does, for a tensor whose stored bytes are missing or are not its values."""
         if array.layout is not self.torch.strided or array.is_nested:
             raise InvalidArguments("sparse, nested and opaque tensors are not supported; make it dense first")
         if self.torch.nn.parameter.is_lazy(array):
@@ -97,12 +104,12 @@ class TorchAdapter(Adapter):
         if not array.numel():
             return (array.dtype, array.device), array.shape, array.stride(), 0, array
         if array.is_neg() or torch_internals.is_zero_tensor(array):
-            found = self.inspect(array.clone())
-            return (*found[:4], _Resolved(found[4]))
+            kind, shape, strides, address, clone = self.inspect(array.clone())
+            return kind, shape, strides, address, _MaterializedCopy(clone)
         raise InvalidArguments(f"the {type(array).__name__} has no storage of its own (on {array.device})")
 
-    def _refuse_recording(self, tensor: Any) -> None:
-        """A kernel on raw addresses would be missing from a trace, and would drop a tangent."""
+    def _refuse_recording(self, tensor: ForeignArray) -> None:
+        """Raise if a kernel would be missing from a trace, or would drop a forward-mode gradient."""
         if self._dispatch_modes() or self._has_override(tensor):
             keys = torch_internals.DispatchModeKey
             if torch_internals.dispatch_mode(keys.FAKE) or torch_internals.dispatch_mode(keys.FUNCTIONAL):
@@ -118,50 +125,56 @@ class TorchAdapter(Adapter):
         ):
             raise InvalidArguments("the tensor has a forward-mode gradient, which Tilewise would drop")
 
-    def describe(self, kind: Any, shape: Sequence[int], strides: Sequence[int]) -> tuple[MemoryDesc, Any]:
+    def describe(
+        self, kind: ArrayKind, shape: Sequence[int], strides: Sequence[int]
+    ) -> tuple[MemoryDesc, Any]:
         dtype, device = kind
         if device.type not in ("cpu", "cuda"):
             raise InvalidArguments(f"no engine runs on PyTorch's device {device}")
         if device.type == "cuda" and self.torch.version.hip:
             raise InvalidArguments("the tensor is on a ROCm device, for which there is no engine")
-        place, own = HOST if device.type == "cpu" else ("cuda", device.index), data_type(dtype)
-        desc = placed(shape, U8 if own.is_packed else own, [stride * dtype.itemsize for stride in strides])
-        if not own.is_packed:
-            return desc, place
-        if dtype is self.torch.float4_e2m1fn_x2 and (halves := retyped(desc, own)):
-            return halves, place
+        location = HOST if device.type == "cpu" else ("cuda", device.index)
+        element_type = data_type(dtype)
+        strides = [stride * dtype.itemsize for stride in strides]
+        if not element_type.is_packed:
+            return desc_from_byte_strides(shape, element_type, strides), location
+        pairs = desc_from_byte_strides(shape, U8, strides)  # each of PyTorch's elements is a byte
+        if dtype is self.torch.float4_e2m1fn_x2 and (desc := retyped(pairs, element_type)):
+            return desc, location
         raise InvalidArguments(
             f"a {dtype} tensor gives its logical shape only as pairs along a contiguous last axis; wrap "
             "tensor.view(torch.uint8) with engine.create_memory(desc, ...)"
         )
 
-    def claim(self, holder: Any) -> None:
-        if type(holder) is _Resolved:
+    def claim(self, holder: Holder) -> None:
+        if type(holder) is _MaterializedCopy:
             raise InvalidArguments(
                 "the tensor is a lazily negated view or a lazy zero, which cannot be written"
             )
         self.torch.autograd.graph.increment_version(holder)  # so that autograd notices a saved one changing
 
-    def retain(self, holder: Any) -> Any:
-        if type(holder) is _Resolved:
+    def retain(self, holder: Holder) -> Holder:
+        if type(holder) is _MaterializedCopy:
             raise InvalidArguments(
                 "a lazily negated view or a lazy zero has no bytes to share; clone() the tensor first"
             )
         return holder.detach()  # an alias, which keeps the storage even after `tensor.data = other`
 
-    def lease(self, holder: Any) -> Any:
+    def lease(self, holder: Holder) -> Any:
         if not holder.numel():
             return None
         storage = holder.untyped_storage()
-        start, reach = storage.data_ptr(), _reach(holder.shape, holder.stride(), holder.dtype)
-        return storage.data_ptr, start, storage.nbytes, holder.data_ptr() - start + reach, holder
+        start = storage.data_ptr()
+        needed = holder.data_ptr() - start + _byte_span(holder.shape, holder.stride(), holder.dtype)
+        # A flat tuple with bound methods, as `verify` runs on every call. It names the fields.
+        return storage.data_ptr, start, storage.nbytes, needed, holder
 
     def verify(self, leases: Sequence[Any]) -> None:
         tensor = leases[0][-1]
         if self._dispatch_modes() or self._has_override(tensor) or self._is_tracing():
             self._refuse_recording(tensor)
-        for address, start, nbytes, needed, _ in leases:
-            if address() != start or nbytes() < needed:
+        for current_start, start, current_nbytes, needed, _ in leases:
+            if current_start() != start or current_nbytes() < needed:
                 raise InvalidArguments(
                     "the storage of a borrowed PyTorch tensor has moved or shrunk; attach or bind it again"
                 )
@@ -171,7 +184,9 @@ class TorchAdapter(Adapter):
         dtype = getattr(self.torch, desc.dtype.long_name)
         return later(functools.partial, self._empty, desc.shape, desc.strides, dtype, where)
 
-    def _empty(self, shape: Any, strides: Any, dtype: Any, device: Any) -> tuple[Any, int]:
+    def _empty(
+        self, shape: Sequence[int], strides: Sequence[int], dtype: object, device: object
+    ) -> tuple[ForeignArray, int]:
         try:
             tensor = self.torch.empty_strided(shape, strides, dtype=dtype, device=device)
         except RuntimeError as error:
@@ -188,10 +203,10 @@ class TorchAdapter(Adapter):
             ask_for_huge_pages(address, tensor.nbytes)
         return tensor, address
 
-    def current_stream(self, index: int, holder: Any = None) -> CallerStream:
+    def current_stream(self, index: int, holder: Holder = None) -> CallerStream:
         # The public torch.cuda.current_stream() takes as long as a whole launch.
         handle = torch_internals.current_raw_stream(index)
-        return self._queues.get(handle) or self._queue(self.torch.cuda.current_stream(index))
+        return self._streams.get(handle) or self._caller_stream(self.torch.cuda.current_stream(index))
 
     def as_stream(self, stream: Any, index: int) -> CallerStream | None:
         if not isinstance(stream, self.torch.Stream):
@@ -199,24 +214,27 @@ class TorchAdapter(Adapter):
         if stream.device != self.torch.device("cuda", index):
             raise InvalidArguments(f"the stream is on {stream.device}, not on cuda:{index}")
         fields = {name: getattr(stream, name) for name in ("stream_id", "device_index", "device_type")}
-        return self._queue(self.torch.cuda.Stream(**fields))
+        return self._caller_stream(self.torch.cuda.Stream(**fields))
 
-    def _queue(self, stream: Any) -> CallerStream:
-        """PyTorch never destroys its own streams. The id of an external one is its handle."""
+    def _caller_stream(self, stream: Any) -> CallerStream:
+        # PyTorch never destroys its own streams, so those last. The id of an external one is its handle.
         handle = stream.cuda_stream
         if handle and stream.stream_id == handle:
             return CallerStream(handle, False)
-        return self._queues.setdefault(handle, CallerStream(handle))
+        return self._streams.setdefault(handle, CallerStream(handle))
 
 
 @functools.lru_cache(maxsize=256)
-def _reach(shape: Any, strides: Any, dtype: Any) -> int:
-    """The bytes from a tensor's first element to the end of its last."""
-    return 0 if 0 in shape else (sum(map(operator.mul, shape, strides)) - sum(strides) + 1) * dtype.itemsize
+def _byte_span(shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any) -> int:
+    """Return the bytes from a tensor's first element to the end of its last."""
+    if 0 in shape:
+        return 0
+    last_element = sum(map(operator.mul, shape, strides)) - sum(strides)
+    return (last_element + 1) * dtype.itemsize
 
 
-class _Resolved:
-    """Holds the copy of a tensor with a lazy flag."""
+class _MaterializedCopy:
+    """The holder of a lazily negated view or a lazy zero: a copy of it whose bytes are its values."""
 
-    def __init__(self, tensor: Any) -> None:
+    def __init__(self, tensor: ForeignArray) -> None:
         self.tensor = tensor

@@ -51,12 +51,13 @@ IN_A_DUAL_LEVEL = "forward_ad._current_level >= 0"
 
 
 def __getattr__(name: str) -> Any:
+    """Look one of `NAMES` up in PyTorch, and keep it as a global, so that this runs once for it."""
     if name not in NAMES:
         raise AttributeError(name)
     import pkgutil
 
     try:
-        found = globals()[name] = pkgutil.resolve_name(NAMES[name])
+        value = globals()[name] = pkgutil.resolve_name(NAMES[name])
     except (AttributeError, ImportError) as error:
         if "torch" not in sys.modules:
             raise
@@ -64,10 +65,11 @@ def __getattr__(name: str) -> Any:
         raise Unimplemented(
             f"Tilewise cannot use this PyTorch ({version}); it is tested with {TESTED}: {error}"
         ) from error
-    return found
+    return value
 
 
 def is_in_a_dual_level(forward_ad: Any) -> bool:
+    """Return whether forward-mode gradients may be in use."""
     return forward_ad._current_level >= 0
 
 

@@ -1,1 +1,15 @@
-"""From a dataflow to a plan: the partition, lowering, and placement into boxes."""
+"""The planner, which turns a dataflow graph into a plan. It knows no device.
+
+Start at `planner.plan`. The modules, in the order in which it uses them:
+
+    problem, aliases, padding    rewrite the graph and its outputs into the form that is planned
+    constraints, updates         say what must be kept in separate kernels
+    cuts, cones, anchors, cost   choose the values that are stored in memory
+    partition                    gathers those values and the outputs into fusion groups
+    stages                       builds the stage of each group, by means of the next three lines
+    placement, subdivision       cut a group's domain into parts, and find each part's operands
+    lowering                     records the program of a part
+    offsets, boxes, rows         cover a part with loop nests
+    splitting                    turns a reduction over very long rows into several stages
+    plan                         holds the result
+"""

@@ -1,11 +1,15 @@
-"""Chooses the values of a dataflow graph that are stored, so that what lies between them fits in kernels."""
+"""Chooses the values of a dataflow graph that are stored, so that what lies between them fits in kernels.
+
+To store a value is to cut the graph there: one kernel writes the value to memory, and later kernels read it.
+A value is stored if a constraint says so, if its reader could not be one kernel with it, or if the cost model
+finds that quicker than computing it again.
+"""
 
 from __future__ import annotations
 
 import collections
 import math
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Sequence
 
 from ...memory.desc import MemoryDesc, is_dense
 from ...memory.lazy import cached_property
@@ -16,185 +20,130 @@ from ..graph.joins import Join
 from ..graph.lookups import Lookup
 from ..graph.quantization import Scaling
 from ..graph.views import ViewNode
-from . import cost as prices
 from .anchors import Anchor, anchor_of
-from .cost import Machine
-from .placement import SPARE_PARTS
+from .cones import Cone, SeamCounts, add_seam_counts, merge_cones
+from .constraints import FusionConstraints
+from .cost import Machine, Reads, count_reads, instructions, is_movement, storing_pays
 
-# A kernel's budget, in units of about one load or one cheap operation. It bounds the time to compile,
-# the number of kernel arguments, and the depth to which placement recurses.
+# The most that a kernel's cone may cost, in units of about one load or one cheap operation. It bounds the
+# time to compile, the number of kernel arguments, and the depth to which placement recurses.
 BUDGET = 96
 # Each view that divides its indices can triple the terms of an index map, and the time that placement takes.
-_MOST_TERMS = 48
+_MAX_INDEX_TERMS = 48
 
 
-class Separations(NamedTuple):
-    """What placement has found that one kernel cannot do."""
-
-    plain: frozenset[int] = frozenset()  # nodes to store, row-major
-    loose: frozenset[int] = frozenset()  # nodes to compute in a kernel that has no reduction
-    held: frozenset[int] = frozenset()  # nodes to store, in their own layout
-    late: frozenset[int] = frozenset()  # outputs to write after all else has been read
-    early: frozenset[int] = frozenset()  # nodes to store over an input, just before they are first read
-
-
-class Cone(NamedTuple):
-    """What computing a value takes in any one part.
-
-    A node is computed again for each index map that it is reached by. So only nodes that are indexed as the
-    value itself is are listed, and shared. Whatever lies behind another map is charged to the node that has
-    it.
-    """
-
-    costs: dict[int, int]
-    seams: dict[int, dict[Any, int]]  # how many each node brings along each axis
-    joined: dict[int, int]  # the inputs of every concat, however it is reached
-    works: dict[int, int]  # the instructions that each node takes for an element
-
-    @staticmethod
-    def read(number: int, is_scalar: bool = False) -> Cone:
-        """Return the cone of a value that is in memory, or is a number."""
-        return Cone({number: 1 if is_scalar else 2}, {}, {}, {number: 0 if is_scalar else prices.LOAD})
-
-    @property
-    def work(self) -> int:
-        return sum(self.works.values())
-
-    @property
-    def weight(self) -> int:
-        return sum(self.costs.values())
-
-    @property
-    def multiplies(self) -> bool:
-        """Whether the parts outgrow the graph: seams along one axis add up, and across axes they multiply."""
-        parts = math.prod(count + 1 for count in _total(self.seams.values()).values())
-        return parts > sum(self.joined.values()) + SPARE_PARTS
-
-    @property
-    def fits(self) -> bool:
-        return self.weight <= BUDGET and not (self.seams and self.multiplies)
-
-
-def _total(counts: Iterable[dict[Any, int]]) -> dict[Any, int]:
-    total = collections.Counter[Any]()
-    for each in counts:
-        total.update(each)
-    return total
-
-
-def union(cones: Sequence[Cone]) -> Cone:
-    return Cone(
-        *({key: value for part in parts for key, value in part.items()} for parts in zip(*cones, strict=True))
-    )
+def fits_one_kernel(cone: Cone) -> bool:
+    return cone.total_cost <= BUDGET and not (cone.seams and cone.has_too_many_parts)
 
 
 class Cuts:
-    """The stored values of a graph, and the cone of each computed one. `add` takes the nodes in order."""
+    """The values of a graph that are stored, and the cone of each value that is computed."""
 
-    def __init__(self, flow: Dataflow, outputs: Sequence[int], apart: Separations, machine: Machine) -> None:
-        self.flow, self.apart, self._outputs, self._machine = flow, apart, outputs, machine
+    def __init__(
+        self, flow: Dataflow, outputs: Sequence[int], constraints: FusionConstraints, machine: Machine
+    ) -> None:
+        self.flow = flow
+        self.constraints = constraints
+        self._outputs = outputs
+        self._machine = machine
         self.live = live_nodes(flow, outputs)
-        self.stored = {*apart.plain, *apart.held, *apart.early}
-        self.cones: dict[int, Cone] = {}
+        self.stored = {*constraints.row_major, *constraints.stored, *constraints.early_updates}
+        self.cones: dict[int, Cone] = {}  # for every live value but the inputs and the custom kernels
         self._anchors: dict[int, Anchor] = {}
-        self._divided: dict[int, IndexMap] = {}  # a value's longest map to memory, if that has quotients
+        # For each value that reaches memory by index maps with quotients, the one with the most terms.
+        self._longest_maps: dict[int, IndexMap] = {}
+        for number in self.live:
+            if number not in flow.inputs:
+                self._add(number)
 
-    @cached_property
-    def _reads(self) -> dict[int, prices.Reads]:
-        return prices.reads_of(self.flow, self.live, self._outputs, self.apart.early)
-
-    def cone(self, number: int) -> Cone:
+    def cone_for_reader(self, number: int) -> Cone:
+        """Return what a value takes in a kernel that uses it, which is only a load if it is in memory."""
         if number in self.stored or number not in self.cones:
-            return Cone.read(number, self.flow.infos[number].is_scalar)
+            return Cone.of_read(number, self.flow.infos[number].is_scalar)
         return self.cones[number]
 
-    def _own_cone(self, number: int) -> Cone:
-        node, sources, info = self.flow.nodes[number], self.flow.sources[number], self.flow.infos[number]
-        cost = node.cost(info, [self.flow.infos[source] for source in sources])
-        work = prices.instructions(node, cost)
-        cones, rank = list(map(self.cone, sources)), len(info.shape)
-        if isinstance(node, Lookup):  # its table is in memory
-            cones[0] = Cone.read(sources[0])
-        if info.seams:  # each part reads just one input
-            joined, seams = union(cones).joined, {}
-            if isinstance(node, Join):
-                own = {node.axis % rank - rank: len(sources) - 1}
-                seams[number] = _total([own, *(s for c in cones for s in c.seams.values())])
-                joined[number] = len(sources)
-            cost += max(cone.weight for cone in cones)
-            return Cone({number: cost}, seams, joined, {number: max(cone.work for cone in cones)})
-        behind = dict[Any, int]()
-        for position, (cone, at) in enumerate(zip(cones, info.maps, strict=True)):
-            if at != aligned(len(at), rank) and not info.domain and sources[position] not in self._anchors:
-                cost += cone.weight
-                work += cone.work
-                if not isinstance(node, ViewNode):  # whose seams mostly coincide, and are left to placement
-                    behind |= {(number, position, axis): n for axis, n in _total(cone.seams.values()).items()}
-                cones[position] = Cone({}, {}, cone.joined, {})
-        return union([*cones, Cone({number: cost}, {number: behind} if behind else {}, {}, {number: work})])
+    def values_needed_for(self, number: int) -> set[int]:
+        """Return the values that a kernel computes or reads in order to compute this one, and this one."""
+        needed, pending = {number}, list(self.flow.sources[number])
+        while pending:
+            source = pending.pop()
+            if source not in needed:
+                needed.add(source)
+                if source not in self.stored:
+                    pending += self.flow.sources[source]
+        return needed
 
-    def _bound_index_maps(self, number: int) -> None:
-        """Store each input whose map to memory would have too many terms, once composed with this node's."""
-        info, composed = self.flow.infos[number], list[IndexMap]()
-        for source, at in zip(self.flow.sources[number], info.maps, strict=False):
-            inner = None if source in self.stored else self._divided.get(source)
-            through = at if inner is None else tuple(index.through(at) for index in inner)
-            if inner is not None and term_count(through) > max(_MOST_TERMS, term_count(inner)):
-                self.stored.add(source)
-                through = at
-            if any(index.quotients for index in through):
-                composed.append(through)
-        if composed and not info.domain:
-            self._divided[number] = max(composed, key=term_count)
-
-    def _is_worth_storing(self, number: int) -> bool:
-        """Return whether to store a value, rather than compute it for each way that it is read."""
-        node, info, cone = self.flow.nodes[number], self.flow.infos[number], self.cones[number]
-        if prices.is_movement(node) or number in self._anchors or number == self.live[-1]:
-            return False
-        reads = self._reads[number]
-        computed = self.computed_for(number) - self.stored if reads.ways > 1 else ()
-        seams = sum(len(self.flow.infos[each].seams) for each in computed)
-        return prices.storing_pays(self._machine, info, reads, cone.work, seams, number in self._outputs)
-
-    def worth_sharing(self, groups: Sequence[Sequence[int]]) -> set[int]:
+    def worth_sharing(self, kernel_roots: Sequence[Sequence[int]]) -> set[int]:
         """Return the values that several kernels compute, and that it would be quicker to store.
 
-        `groups` has the values that each kernel writes.
+        `kernel_roots` has the values that each kernel writes.
         """
-        kernels = collections.defaultdict[int, set[int]](set)  # that compute each value
-        for place, group in enumerate(groups):
-            for number in group:
-                kernels[number].add(place)
-        found = set()
-        for number in reversed([number for number in self.live if number in self.cones]):
-            info, count = self.flow.infos[number], len(kernels[number])
-            if count > 1 and number not in self.stored and not prices.is_movement(self.flow.nodes[number]):
-                reads = prices.Reads(count, count * math.prod(info.shape))
-                work, is_output = self.cones[number].work, number in self._outputs
-                if prices.storing_pays(self._machine, info, reads, work, 0, is_output):
-                    found.add(number)
-            is_own = number in found or number in self.stored
+        users = collections.defaultdict[int, set[int]](set)  # the kernels that need each value
+        for kernel, roots in enumerate(kernel_roots):
+            for number in roots:
+                users[number].add(kernel)
+        shared = set()
+        for number in reversed(self.live):
+            if number not in self.cones:
+                continue
+            info, count = self.flow.infos[number], len(users[number])
+            if count > 1 and number not in self.stored and not is_movement(self.flow.nodes[number]):
+                reads = Reads(count, count * math.prod(info.shape))
+                work = self.cones[number].total_instructions
+                if storing_pays(self._machine, info, reads, work, seams=0, is_output=number in self._outputs):
+                    shared.add(number)
+            if number in shared or number in self.stored:
+                computed_by = {len(kernel_roots) + number}  # a kernel of its own, under an unused number
+            else:
+                computed_by = users[number]
             for source in self.flow.sources[number]:
-                kernels[source] |= {len(groups) + number} if is_own else kernels[number]
-        return found
+                users[source] |= computed_by
+        return shared
 
-    def computed_for(self, number: int) -> set[int]:
-        """Return the values that a kernel computes or reads in order to compute this one."""
-        found, pending = {number}, list(self.flow.sources[number])
-        while pending:
-            if (source := pending.pop()) not in found:
-                found.add(source)
-                pending += () if source in self.stored else self.flow.sources[source]
-        return found
+    def _add(self, number: int) -> None:
+        """Store as few of a node's inputs as let one kernel compute it, and then itself if that pays."""
+        node, info = self.flow.nodes[number], self.flow.infos[number]
+        if isinstance(node, Custom):
+            self._store_around_custom_kernel(number)
+            return
+        if self._anchors:
+            _, conflicts = self._find_anchor(number)
+            for source in conflicts:
+                self._detach_from_reductions(source)
+        if isinstance(node, Scaling):
+            self._store_block_scales(number)
+        self._bound_index_maps(number)
+        if isinstance(node, Lookup):
+            self._store_table(self.flow.sources[number][0])
+        self.cones[number] = self._store_inputs_until_it_fits(number)
+        if self._anchors or info.domain:
+            anchor, _ = self._find_anchor(number)
+            if anchor:
+                self._anchors[number] = anchor
+        if self._is_worth_storing(number):
+            self.stored.add(number)
 
-    def _anchor(self, number: int) -> tuple[Anchor | None, list[int]]:
-        sources = (source for source in self.flow.sources[number] if source not in self.stored)
-        held = {source: self._anchors[source] for source in sources if source in self._anchors}
-        return (None, list(held)) if number in self.apart.loose else anchor_of(self.flow, number, held)
+    def _store_around_custom_kernel(self, number: int) -> None:
+        """Store the result and the inputs of a user's kernel, which takes only dense tensors in memory."""
+        self.stored.add(number)
+        for source in self.flow.sources[number]:
+            spec = self.flow.inputs.get(source)
+            if source in self.cones or (isinstance(spec, MemoryDesc) and not is_dense(spec)):
+                self.stored.add(source)
 
-    def _detach(self, number: int) -> None:
-        """Store what a value takes from whole rows, which is small, so that any kernel can compute it."""
+    def _find_anchor(self, number: int) -> tuple[Anchor | None, list[int]]:
+        """Do as `anchor_of` does, given the values that are stored so far and the constraints."""
+        source_anchors = {
+            source: self._anchors[source]
+            for source in self.flow.sources[number]
+            if source in self._anchors and source not in self.stored
+        }
+        if number in self.constraints.outside_reductions:
+            return None, list(source_anchors)
+        return anchor_of(self.flow, number, source_anchors)
+
+    def _detach_from_reductions(self, number: int) -> None:
+        """Let any kernel compute a value, by storing the per-row results that it needs, which are small."""
         anchor = self._anchors.pop(number, None)
         if anchor is None or number in self.stored:
             return
@@ -202,10 +151,35 @@ class Cuts:
             self.stored.add(number)
             return
         for source in self.flow.sources[number]:
-            self._detach(source)
+            self._detach_from_reductions(source)
+
+    def _store_block_scales(self, number: int) -> None:
+        """Store a scaling's per-block inputs, which would be computed again for each element of a block."""
+        for source, at in zip(self.flow.sources[number], self.flow.infos[number].maps, strict=True):
+            is_per_block = any(index.quotients for index in at)
+            if is_per_block and source in self.cones and source not in self._anchors:
+                self.stored.add(source)
+
+    def _bound_index_maps(self, number: int) -> None:
+        """Store each input whose map to memory would have too many terms, once composed with this node's."""
+        info = self.flow.infos[number]
+        with_quotients = []
+        for source, at in zip(self.flow.sources[number], info.maps, strict=False):
+            to_memory = at
+            if source in self._longest_maps and source not in self.stored:
+                inner = self._longest_maps[source]
+                composed = tuple(index.through(at) for index in inner)
+                if term_count(composed) > max(_MAX_INDEX_TERMS, term_count(inner)):
+                    self.stored.add(source)
+                else:
+                    to_memory = composed
+            if any(index.quotients for index in to_memory):
+                with_quotients.append(to_memory)
+        if with_quotients and not info.domain:
+            self._longest_maps[number] = max(with_quotients, key=term_count)
 
     def _store_table(self, number: int) -> None:
-        """A view that converts nothing can be looked through."""
+        """Make sure that a lookup's table is in memory, or is a view of that which converts nothing."""
         infos, sources = self.flow.infos, self.flow.sources
         while isinstance(self.flow.nodes[number], ViewNode) and number not in self.stored:
             source = infos[sources[number][0]]
@@ -215,37 +189,79 @@ class Cuts:
         if number in self.cones:
             self.stored.add(number)
 
-    def add(self, number: int) -> None:
-        """Store as few of a node's inputs as make it fit."""
-        node, sources, info = self.flow.nodes[number], self.flow.sources[number], self.flow.infos[number]
-        computed = [source for source in sources if source in self.cones]
-        if isinstance(node, Custom):
-            specs = {source: self.flow.inputs.get(source) for source in sources}
-            loose = [s for s, spec in specs.items() if isinstance(spec, MemoryDesc) and not is_dense(spec)]
-            self.stored.update([number], computed, loose)
-            return
-        for stray in self._anchor(number)[1] if self._anchors else ():
-            self._detach(stray)
-        for source, at in zip(sources, info.maps, strict=True):
-            in_blocks = isinstance(node, Scaling) and any(index.quotients for index in at)
-            if in_blocks and source in self.cones and source not in self._anchors:
-                self.stored.add(source)  # or it would be computed again for each element of a block
-        self._bound_index_maps(number)
-        if isinstance(node, Lookup):
-            self._store_table(sources[0])
-        computed.sort(key=lambda source: self.cone(source).weight)
-        while not (cone := self._own_cone(number)).fits and computed:
-            if cone.weight <= BUDGET:
-                chosen = {source for source in computed if self.cone(source).seams}
-            elif info.seams:  # all that are too heavy at once, as there may be thousands
-                spare = BUDGET - node.cost(info, ())
-                chosen = {source for source in computed if self.cone(source).weight > spare}
+    def _store_inputs_until_it_fits(self, number: int) -> Cone:
+        """Store a node's computed inputs until its cone fits one kernel or none is left; return the cone."""
+        node, info = self.flow.nodes[number], self.flow.infos[number]
+        candidates = [source for source in self.flow.sources[number] if source in self.cones]
+        candidates.sort(key=lambda source: self.cone_for_reader(source).total_cost)
+        cone = self._build_cone(number)
+        while not fits_one_kernel(cone) and candidates:
+            if cone.total_cost <= BUDGET:  # so it has too many parts
+                chosen = {source for source in candidates if self.cone_for_reader(source).seams}
+            elif info.seams:  # store all that are too costly at once, as a concat may have thousands
+                allowed = BUDGET - node.cost(info, ())
+                chosen = {
+                    source for source in candidates if self.cone_for_reader(source).total_cost > allowed
+                }
             else:
                 chosen = set()
-            self.stored.update(chosen or computed[-1:])
-            computed = [source for source in computed if source not in self.stored]
-        self.cones[number] = cone
-        if (self._anchors or info.domain) and (anchor := self._anchor(number)[0]):
-            self._anchors[number] = anchor
-        if self._is_worth_storing(number):
-            self.stored.add(number)
+            costliest = candidates[-1]
+            self.stored.update(chosen or [costliest])
+            candidates = [source for source in candidates if source not in self.stored]
+            cone = self._build_cone(number)
+        return cone
+
+    def _build_cone(self, number: int) -> Cone:
+        """Return the cone of a computed value, given the values that are stored so far."""
+        node, sources, info = self.flow.nodes[number], self.flow.sources[number], self.flow.infos[number]
+        cost = node.cost(info, [self.flow.infos[source] for source in sources])
+        work = instructions(node, cost)
+        cones = list(map(self.cone_for_reader, sources))
+        if isinstance(node, Lookup):  # its table is in memory
+            cones[0] = Cone.of_read(sources[0])
+        if info.seams:
+            return self._cone_with_seams(number, cost, cones)
+        hidden_seams: dict[Hashable, int] = {}
+        for position, (cone, at) in enumerate(zip(cones, info.maps, strict=True)):
+            if at == aligned(len(at), len(info.shape)) or info.domain or sources[position] in self._anchors:
+                continue
+            # An input behind another index map is shared with nothing, and is charged to this node.
+            cost += cone.total_cost
+            work += cone.total_instructions
+            if not isinstance(
+                node, ViewNode
+            ):  # the seams of views mostly coincide, and are left to placement
+                for axis, count in cone.total_seams.items():
+                    hidden_seams[number, position, axis] = count
+            cones[position] = Cone({}, {}, cone.concat_inputs, {})
+        seams: dict[int, SeamCounts] = {number: hidden_seams} if hidden_seams else {}
+        return merge_cones([*cones, Cone({number: cost}, seams, {}, {number: work})])
+
+    def _cone_with_seams(self, number: int, cost: int, input_cones: Sequence[Cone]) -> Cone:
+        """Return the cone of a concat, a pad or an overlay. Each of its parts reads just one input."""
+        node, rank = self.flow.nodes[number], len(self.flow.infos[number].shape)
+        concat_inputs = merge_cones(input_cones).concat_inputs
+        seams = {}
+        if isinstance(node, Join):
+            own_seams: SeamCounts = {node.axis % rank - rank: len(input_cones) - 1}
+            input_seams = [counts for cone in input_cones for counts in cone.seams.values()]
+            seams[number] = add_seam_counts([own_seams, *input_seams])
+            concat_inputs[number] = len(input_cones)
+        cost += max(cone.total_cost for cone in input_cones)
+        work = max(cone.total_instructions for cone in input_cones)
+        return Cone({number: cost}, seams, concat_inputs, {number: work})
+
+    @cached_property
+    def _reads(self) -> dict[int, Reads]:
+        return count_reads(self.flow, self.live, self._outputs, self.constraints.early_updates)
+
+    def _is_worth_storing(self, number: int) -> bool:
+        """Return whether to store a value, rather than compute it for each index map that it is read by."""
+        if is_movement(self.flow.nodes[number]) or number in self._anchors or number == self.live[-1]:
+            return False
+        reads, seams = self._reads[number], 0
+        if reads.index_maps > 1:
+            computed = self.values_needed_for(number) - self.stored
+            seams = sum(len(self.flow.infos[value].seams) for value in computed)
+        info, work = self.flow.infos[number], self.cones[number].total_instructions
+        return storing_pays(self._machine, info, reads, work, seams, is_output=number in self._outputs)

@@ -1,162 +1,206 @@
-"""Puts the stored values and the outputs of a dataflow graph into groups, which each become one kernel."""
+"""Gathers the stored values and the outputs of a dataflow graph into fusion groups, one for each kernel.
+
+The values that a group writes are its *roots*. It computes all that lies between those and what is in memory.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..graph.custom import Custom
 from ..graph.dataflow import Dataflow
 from ..graph.indexing import Domain, IndexMap
-from .anchors import anchored
+from ..graph.node import Shape
+from .anchors import kernel_anchors
+from .cones import Cone, merge_cones
+from .constraints import FusionConstraints
 from .cost import Machine
-from .cuts import Cone, Cuts, Separations, union
+from .cuts import Cuts, fits_one_kernel
 
-MAX_OUTPUTS = 8
+_MAX_ROOTS = 8
 
 
 class FusionGroup(NamedTuple):
-    """A kernel. Without a frame, it stores nodes of one shape for later kernels, or writes such outputs."""
+    """A fusion group is what one kernel writes.
 
-    stores: tuple[int, ...]
-    outputs: tuple[int, ...] = ()
-    domain: Domain | None = None  # of its reductions
-    places: Mapping[int, IndexMap] = {}  # of those nodes that the frame does not index as its own elements
+    A group that does not reduce has no `domain`. Its roots have one shape, and are either all stored for
+    later kernels or all outputs.
+    """
 
-
-class _Gathering:
-    """Puts stored nodes and outputs into groups, each of which comes at the last node that it computes."""
-
-    def __init__(self, cuts: Cuts, outputs: Sequence[int], reduces: bool) -> None:
-        self._cuts, self._outputs, self._reduces = cuts, outputs, reduces
-
-    def _roots(self, group: FusionGroup) -> list[int]:
-        return [*group.stores, *(self._outputs[index] for index in group.outputs)]
-
-    def _cone(self, group: FusionGroup) -> Cone:
-        cuts = self._cuts
-        own = (
-            cuts.cones[n] if n in group.stores and n in cuts.cones else cuts.cone(n)
-            for n in self._roots(group)
-        )
-        return union(list(own))
-
-    def framed(self, group: FusionGroup) -> FusionGroup | None:
-        """The group with the frame that it needs, if any. None if it cannot be one kernel."""
-        flow, roots = self._cuts.flow, self._roots(group)
-        if not self._reduces or any(isinstance(flow.nodes[n], Custom) for n in group.stores):
-            return group
-        anchors = anchored(flow, roots, self._cuts.stored.difference(group.stores))
-        if not anchors:
-            return None if anchors is None else group._replace(domain=None)
-        domain = next(iter(anchors.values())).domain
-        kept_out = self._cuts.apart.loose | self._cuts.apart.plain.intersection(roots[len(group.stores) :])
-        for root in roots:
-            if root in kept_out or (
-                anchors[root].domain != domain if root in anchors else flow.infos[root].shape != domain.shape
-            ):
-                return None
-        return group._replace(
-            domain=domain, places={root: anchors[root].at for root in roots if root in anchors}
-        )
-
-    def _joined(self, a: FusionGroup, b: FusionGroup) -> FusionGroup | None:
-        both = FusionGroup(a.stores + b.stores, a.outputs + b.outputs)
-        return self.framed(both) if len(self._roots(both)) <= MAX_OUTPUTS and self._cone(both).fits else None
-
-    def groups(self) -> list[FusionGroup]:
-        found = [self._alone(FusionGroup((number,))) for number in self._cuts.stored]
-        apart = self._cuts.apart
-        # An early output has been stored in its place by the end, which leaves its own group nothing to do.
-        late = apart.late.union(index for index, node in enumerate(self._outputs) if node in apart.early)
-        found += self._of_outputs([index for index in range(len(self._outputs)) if index not in late])
-        found.sort(key=self._turn)
-        found = self._around_reductions(found) if self._reduces else found
-        return self._with_stores_joined(found) + self._of_outputs(sorted(late))
-
-    def _turn(self, group: FusionGroup) -> tuple[int, int]:
-        """Return when a group runs. One that overwrites an input waits, as others may still read that."""
-        cuts, last = self._cuts, max(self._roots(group))
-        if group.stores and last in cuts.apart.early:
-            return next((number for number in cuts.live if last in cuts.flow.sources[number]), last), -1
-        return last, not group.stores
-
-    def _of_outputs(self, indices: Sequence[int]) -> list[FusionGroup]:
-        found: list[FusionGroup] = []
-        latest: dict[Any, int] = {}  # for each frame or shape, the last group that writes outputs of it
-        for index in sorted(indices, key=self._outputs.__getitem__):
-            group = self._alone(FusionGroup((), (index,)))
-            key = group.domain or self._cuts.flow.infos[self._outputs[index]].shape
-            if key in latest and (joined := self._joined(found[latest[key]], group)):
-                found[latest[key]] = joined
-            else:
-                latest[key] = len(found)
-                found.append(group)
-        return found
-
-    def _with_stores_joined(self, groups: Sequence[FusionGroup]) -> list[FusionGroup]:
-        """Join neighbours that store values of one shape from the same tensors, which are then read once."""
-        found: list[FusionGroup] = []
-        for group in groups:
-            joined = self._joined(found[-1], group) if found and self._are_alike(found[-1], group) else None
-            if joined and not joined.domain:
-                found[-1] = joined
-            else:
-                found.append(group)
-        return found
-
-    def _are_alike(self, earlier: FusionGroup, later: FusionGroup) -> bool:
-        cuts, stores = self._cuts, earlier.stores + later.stores
-        if earlier.domain or later.domain or earlier.outputs or later.outputs:
-            return False
-        first = cuts.flow.infos[stores[0]]
-        for number in stores:
-            info = cuts.flow.infos[number]
-            if number not in cuts.cones or (info.shape, info.layout) != (first.shape, first.layout):
-                return False
-        before, after = (set().union(*map(cuts.computed_for, each.stores)) for each in (earlier, later))
-        shared = [number for number in before & after if not cuts.flow.infos[number].is_scalar]
-        return bool(shared) and after.isdisjoint(earlier.stores) and cuts.apart.plain.isdisjoint(stores)
-
-    def _alone(self, group: FusionGroup) -> FusionGroup:
-        framed = self.framed(group)
-        assert framed is not None, "strays were stored as each node was added"
-        return framed
-
-    def _around_reductions(self, groups: Sequence[FusionGroup]) -> list[FusionGroup]:
-        """Join neighbours that walk one frame, and outputs that read what such a kernel reads anyway."""
-        found: list[FusionGroup] = []
-        for group in groups:
-            for place in reversed(range(max(len(found) - MAX_OUTPUTS, 0), len(found))):
-                earlier = found[place]
-                movable = not earlier.stores or place == len(found) - 1
-                able = all(each.domain or not each.stores for each in (earlier, group))
-                if not (movable and able and (earlier.domain or group.domain)):
-                    continue
-                related = self._cone(earlier).costs.keys() & self._cone(group).costs.keys()
-                if related and (joined := self._joined(earlier, group)) and joined.domain:
-                    group = joined
-                    del found[place]
-            found.append(group)
-        return found
-
-
-def _cut(
-    flow: Dataflow, outputs: Sequence[int], apart: Separations, machine: Machine
-) -> tuple[Cuts, list[FusionGroup]]:
-    cuts = Cuts(flow, outputs, apart, machine)
-    for number in cuts.live:
-        if number not in flow.inputs:
-            cuts.add(number)
-    return cuts, _Gathering(cuts, outputs, any(flow.infos[number].domain for number in cuts.live)).groups()
+    stores: tuple[int, ...]  # the nodes that it stores for later kernels
+    outputs: tuple[int, ...] = ()  # the positions of the outputs that it writes
+    domain: Domain | None = None  # that of its reductions
+    # From the domain's indices to those of each anchored root. Any other root has the domain's own indices.
+    index_maps: Mapping[int, IndexMap] = {}
 
 
 def partition(
-    flow: Dataflow, outputs: Sequence[int], apart: Separations, machine: Machine
+    flow: Dataflow, outputs: Sequence[int], constraints: FusionConstraints, machine: Machine
 ) -> list[FusionGroup]:
-    """Return groups in an order that runs. A value is stored only if it must be, or if that is quicker."""
-    cuts, groups = _cut(flow, outputs, apart, machine)
-    written = [[*group.stores, *(outputs[index] for index in group.outputs)] for group in groups]
-    if len(groups) > 1 and (shared := cuts.worth_sharing(written)):
-        _, groups = _cut(flow, outputs, apart._replace(held=apart.held | shared), machine)
-    return groups
+    """Return fusion groups in an order that runs. A value is stored only if it must be, or if that pays."""
+    cuts = Cuts(flow, outputs, constraints, machine)
+    grouper = _Grouper(cuts, outputs)
+    groups = grouper.groups()
+    if len(groups) == 1:
+        return groups
+    # Only once there are groups can it be seen that several of them compute the same value.
+    shared = cuts.worth_sharing([grouper.roots(group) for group in groups])
+    if not shared:
+        return groups
+    constraints = constraints._replace(stored=constraints.stored | shared)
+    return _Grouper(Cuts(flow, outputs, constraints, machine), outputs).groups()
+
+
+class _Grouper:
+    """Starts with a group for each stored value and each output, and merges those that gain by it."""
+
+    def __init__(self, cuts: Cuts, outputs: Sequence[int]) -> None:
+        self._cuts = cuts
+        self._flow = cuts.flow
+        self._constraints = cuts.constraints
+        self._outputs = outputs
+        self._has_reductions = any(cuts.flow.infos[number].domain for number in cuts.live)
+
+    def groups(self) -> list[FusionGroup]:
+        """Return the groups in the order in which they run."""
+        # An early update has been stored in its place by the end, which leaves its own group nothing to do.
+        early = [n for n, node in enumerate(self._outputs) if node in self._constraints.early_updates]
+        written_last = self._constraints.late_outputs.union(early)
+        groups = [self._single(FusionGroup((number,))) for number in self._cuts.stored]
+        groups += self._output_groups([n for n in range(len(self._outputs)) if n not in written_last])
+        groups.sort(key=self._run_order)
+        if self._has_reductions:
+            groups = self._merge_around_reductions(groups)
+        return self._merge_sibling_stores(groups) + self._output_groups(sorted(written_last))
+
+    def roots(self, group: FusionGroup) -> list[int]:
+        """Return the nodes that a group writes: those that it stores, and then its outputs."""
+        return [*group.stores, *(self._outputs[position] for position in group.outputs)]
+
+    def _cone(self, group: FusionGroup) -> Cone:
+        cuts, cones = self._cuts, []
+        for root in self.roots(group):
+            is_computed_here = root in group.stores and root in cuts.cones
+            cones.append(cuts.cones[root] if is_computed_here else cuts.cone_for_reader(root))
+        return merge_cones(cones)
+
+    def _run_order(self, group: FusionGroup) -> tuple[int, int]:
+        """Return a key that sorts a group to its last root, with stores before outputs.
+
+        An early update waits until just before its first reader, as others may still read what it overwrites.
+        """
+        last = max(self.roots(group))
+        if group.stores and last in self._constraints.early_updates:
+            readers = (number for number in self._cuts.live if last in self._flow.sources[number])
+            return next(readers, last), -1
+        return last, 0 if group.stores else 1
+
+    def _with_domain(self, group: FusionGroup) -> FusionGroup | None:
+        """Return the group with the domain of its reductions, if any, or None if it cannot be one kernel."""
+        flow = self._flow
+        if not self._has_reductions or any(isinstance(flow.nodes[node], Custom) for node in group.stores):
+            return group
+        roots = self.roots(group)
+        anchors = kernel_anchors(flow, roots, self._cuts.stored.difference(group.stores))
+        if anchors is None:
+            return None
+        if not anchors:
+            return group
+        domain = next(iter(anchors.values())).domain
+        # An output that is also stored row-major is copied from there, by a kernel that does not reduce.
+        copied_outputs = self._constraints.row_major.intersection(roots[len(group.stores) :])
+        for root in roots:
+            if root in self._constraints.outside_reductions or root in copied_outputs:
+                return None
+            if root in anchors and anchors[root].domain != domain:
+                return None
+            if root not in anchors and flow.infos[root].shape != domain.shape:
+                return None
+        index_maps = {root: anchors[root].at for root in roots if root in anchors}
+        return group._replace(domain=domain, index_maps=index_maps)
+
+    def _single(self, group: FusionGroup) -> FusionGroup:
+        """Do as `_with_domain` does for a group with one root, which can always be one kernel."""
+        with_domain = self._with_domain(group)
+        assert with_domain is not None, "conflicting sources were detached as each node was added"
+        return with_domain
+
+    def _merge(self, earlier: FusionGroup, later: FusionGroup) -> FusionGroup | None:
+        """Return the group that writes the roots of two others, or None if that cannot be one kernel."""
+        both = FusionGroup(earlier.stores + later.stores, earlier.outputs + later.outputs)
+        if len(self.roots(both)) > _MAX_ROOTS or not fits_one_kernel(self._cone(both)):
+            return None
+        return self._with_domain(both)
+
+    def _output_groups(self, positions: Sequence[int]) -> list[FusionGroup]:
+        """Return groups for some outputs, merging those of one domain or shape while they fit."""
+        groups: list[FusionGroup] = []
+        latest: dict[Domain | Shape, int] = {}  # the last of the groups for each domain or shape
+        for position in sorted(positions, key=self._outputs.__getitem__):
+            group = self._single(FusionGroup((), (position,)))
+            key = group.domain or self._flow.infos[self._outputs[position]].shape
+            merged = self._merge(groups[latest[key]], group) if key in latest else None
+            if merged:
+                groups[latest[key]] = merged
+            else:
+                latest[key] = len(groups)
+                groups.append(group)
+        return groups
+
+    def _merge_around_reductions(self, groups: Sequence[FusionGroup]) -> list[FusionGroup]:
+        """Merge nearby groups that reduce one domain, and outputs that read what those read anyway."""
+        result: list[FusionGroup] = []
+        for group in groups:
+            for position in reversed(range(max(len(result) - _MAX_ROOTS, 0), len(result))):
+                earlier = result[position]
+                # Merging delays the earlier group, which must not then pass one that may read what it stores.
+                can_be_delayed = not earlier.stores or position == len(result) - 1
+                if not (can_be_delayed and self._may_share_a_reduction(earlier, group)):
+                    continue
+                merged = self._merge(earlier, group)
+                if merged and merged.domain:
+                    group = merged
+                    del result[position]
+            result.append(group)
+        return result
+
+    def _may_share_a_reduction(self, earlier: FusionGroup, later: FusionGroup) -> bool:
+        """Return whether two groups' cones meet, one reduces, and the other reduces or stores nothing."""
+        if not (earlier.domain or later.domain):
+            return False
+        if any(group.stores and not group.domain for group in (earlier, later)):
+            return False
+        return not self._cone(earlier).costs.keys().isdisjoint(self._cone(later).costs)
+
+    def _merge_sibling_stores(self, groups: Sequence[FusionGroup]) -> list[FusionGroup]:
+        """Merge neighbours that store values of one shape from the same tensors, which are then read once."""
+        result: list[FusionGroup] = []
+        for group in groups:
+            merged = None
+            if result and self._are_siblings(result[-1], group):
+                merged = self._merge(result[-1], group)
+            if merged and not merged.domain:
+                result[-1] = merged
+            else:
+                result.append(group)
+        return result
+
+    def _are_siblings(self, earlier: FusionGroup, later: FusionGroup) -> bool:
+        """Return whether two groups only store, in one shape and layout, and share a tensor that they use."""
+        if earlier.domain or later.domain or earlier.outputs or later.outputs:
+            return False
+        cuts, infos = self._cuts, self._flow.infos
+        stores = earlier.stores + later.stores
+        first = infos[stores[0]]
+        for number in stores:
+            info = infos[number]
+            if number not in cuts.cones or (info.shape, info.layout) != (first.shape, first.layout):
+                return False
+        earlier_needs = set[int]().union(*map(cuts.values_needed_for, earlier.stores))
+        later_needs = set[int]().union(*map(cuts.values_needed_for, later.stores))
+        return (
+            any(not infos[number].is_scalar for number in earlier_needs & later_needs)
+            and later_needs.isdisjoint(earlier.stores)
+            and self._constraints.row_major.isdisjoint(stores)
+        )

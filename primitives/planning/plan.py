@@ -1,11 +1,14 @@
-"""The plan that every operation becomes, and that every engine runs."""
+"""The plan that every operation becomes, and that every engine runs.
+
+A plan is a list of stages over numbered arguments. A stage runs as one kernel, and consists of tasks: each is
+a program with the boxes or the rows to run it over. `print(plan)` shows all of that.
+"""
 
 from __future__ import annotations
 
-import itertools
 import textwrap
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ...memory.desc import MemoryDesc
 from ...memory.dtypes import DataType
@@ -15,99 +18,110 @@ from .rows import Rows
 
 
 class MapTask(NamedTuple):
-    """One program, and the boxes to run it over."""
+    """An elementwise program, and the boxes to run it over."""
 
     program: Program
     boxes: list[Box]
 
 
 class ReduceTask(NamedTuple):
-    """One program that reduces, and the rows to run it over."""
+    """A program that reduces, and the rows to run it over."""
 
     program: Program
     rows: list[Rows]
 
 
 class Stage(NamedTuple):
-    """One kernel. No two of its boxes write the same element, so they may run in any order."""
+    """A stage is one kernel. No two of its boxes write the same element, so they may run in any order."""
 
-    node: int  # the last that it computes
+    node: int  # the last node of the graph that it computes
     name: str
     map_tasks: tuple[MapTask, ...]
-    args: tuple[int, ...]  # the plan's argument behind each that the boxes number
-    nbytes: int  # each tensor that it reads or writes, once
-    custom: Callable[..., None] | None = (
-        None  # a user's kernel in place of sweeps; it writes the last argument
-    )
+    args: tuple[int, ...]  # the arguments of the plan that it uses; `Box.args` index this tuple
+    nbytes: int  # the memory traffic, counting each tensor that it reads or writes once
+    # A user's kernel, which runs in place of any tasks and writes the last argument.
+    custom: Callable[..., None] | None = None
     reduce_tasks: tuple[ReduceTask, ...] = ()
 
     def __str__(self) -> str:
         lines = [f"stage {self.name} on arguments {list(self.args)}"]
-        for program, boxes in list[Any]((*self.reduce_tasks, *self.map_tasks)):
-            lines += [textwrap.indent(str(program), "  "), *(f"  over {box}" for box in boxes)]
+        tasks: list[ReduceTask | MapTask] = [*self.reduce_tasks, *self.map_tasks]
+        for program, nests in tasks:
+            lines.append(textwrap.indent(str(program), "  "))
+            lines.extend(f"  over {nest}" for nest in nests)
         return "\n".join(lines)
 
 
 class ScalarArgument(NamedTuple):
-    """A scalar argument: which input it is, and the type that the host converts it to."""
+    """A number that a kernel takes by value: the input that it comes from, and the type to convert it to."""
 
     source: int
     dtype: DataType
 
 
-class Plan(NamedTuple):
-    """Stages over numbered arguments: the inputs, the outputs, and then scalars and temporaries."""
+PlanArgument = MemoryDesc | DataType | ScalarArgument  # a bare type stands for an input that is a number
 
-    args: tuple[MemoryDesc | DataType | ScalarArgument, ...]
-    inputs: int
-    outputs: int
+
+class Plan(NamedTuple):
+    """A plan is stages over numbered arguments: the inputs, the outputs, and then scalars and temporaries."""
+
+    args: tuple[PlanArgument, ...]
+    inputs: int  # how many there are
+    outputs: int  # likewise
     stages: tuple[Stage, ...]
     in_place: frozenset[tuple[int, int]]  # the (input, output) arguments that may have one address
 
     def __str__(self) -> str:
-        return "\n".join(
-            [*(f"argument {n}: {arg}" for n, arg in enumerate(self.args)), *map(str, self.stages)]
-        )
+        lines = [f"argument {number}: {arg}" for number, arg in enumerate(self.args)]
+        return "\n".join([*lines, *map(str, self.stages)])
 
 
 def accumulating(plan: Plan) -> Plan:
-    """Keep the partial results of a chain of elementwise stages in its output, if they are laid out alike."""
+    """Return a plan that keeps the intermediate results of a chain of elementwise stages in its one output.
+
+    A sum of many tensors then touches no temporary. The plan is returned as it is unless every temporary has
+    the output's descriptor.
+    """
     output = plan.inputs
-    partial = {n for n, arg in enumerate(plan.args) if n > output and isinstance(arg, MemoryDesc)}
-    if not partial or any(plan.args[n] != plan.args[output] for n in partial):
+    temporaries = {n for n, arg in enumerate(plan.args) if n > output and isinstance(arg, MemoryDesc)}
+    if not temporaries or any(plan.args[n] != plan.args[output] for n in temporaries):
         return plan
     stages = tuple(
-        stage._replace(args=tuple(output if arg in partial else arg for arg in stage.args))
+        stage._replace(args=tuple(output if arg in temporaries else arg for arg in stage.args))
         for stage in plan.stages
     )
+    # The first stage writes the output, so that must not lie on an input that a later stage reads.
     read_later = {arg for stage in stages[1:] for arg in stage.args}
-    in_place = frozenset(pair for pair in plan.in_place if pair[0] not in read_later)
+    in_place = frozenset((source, target) for source, target in plan.in_place if source not in read_later)
     return plan._replace(stages=stages, in_place=in_place)
 
 
 def side_by_side(plans: Sequence[Plan], whole: MemoryDesc) -> Plan:
-    """Join one-stage plans that each write a part of `whole` into a single stage.
+    """Join one-stage plans that each write a slice of the tensor `whole` into a plan with a single stage.
 
-    Each reads one tensor, and then the same numbers as the others. The joint plan takes the tensors in
-    order, and then those numbers.
+    Each plan's inputs are one tensor, and then the same numbers as the others take. The joint plan takes the
+    tensors in order, and then those numbers.
     """
-    count, shared = len(plans), plans[0].inputs - 1
-    args: list[Any] = [*(plan.args[0] for plan in plans), *plans[0].args[1 : 1 + shared], whole]
-    local: dict[int, int] = {}
-    map_tasks: dict[Program, list[Box]] = {}
+    tensors, numbers = len(plans), plans[0].inputs - 1
+    args = [*(plan.args[0] for plan in plans), *plans[0].args[1 : 1 + numbers], whole]
+    stage_args: dict[int, int] = {}  # the joint stage's own number for each argument that it uses
+    boxes_of: dict[Program, list[Box]] = {}
     for index, plan in enumerate(plans):
         (stage,) = plan.stages
-        joint = [index, *range(count, count + shared + 1)]
-        for scalar in plan.args[len(joint) :]:
+        # The joint plan's argument for each of this plan's: its tensor, the numbers, the output, its scalars.
+        joint_args = [index, *range(tensors, tensors + numbers + 1)]
+        for scalar in plan.args[len(joint_args) :]:
             assert isinstance(scalar, ScalarArgument)
-            passed = scalar._replace(source=joint[scalar.source])
-            if passed not in args[count:]:
-                args.append(passed)
-            joint.append(args.index(passed, count))
-        numbers = [local.setdefault(joint[arg], len(local)) for arg in stage.args]
+            joint_scalar = scalar._replace(source=joint_args[scalar.source])
+            if joint_scalar not in args[tensors:]:
+                args.append(joint_scalar)
+            joint_args.append(args.index(joint_scalar, tensors))
+        renumbered = [stage_args.setdefault(joint_args[arg], len(stage_args)) for arg in stage.args]
         for program, boxes in stage.map_tasks:
-            renumbered = (box._replace(args=tuple(numbers[arg] for arg in box.args)) for box in boxes)
-            map_tasks.setdefault(program, []).extend(renumbered)
+            joint_boxes = boxes_of.setdefault(program, [])
+            for box in boxes:
+                joint_boxes.append(box._replace(args=tuple(renumbered[arg] for arg in box.args)))
+    tasks = tuple(MapTask(program, boxes) for program, boxes in boxes_of.items())
     nbytes = sum(plan.stages[0].nbytes for plan in plans)
-    stage = Stage(0, "pack", tuple(itertools.starmap(MapTask, map_tasks.items())), tuple(local), nbytes)
-    return Plan(tuple(args), count + shared, 1, (stage,), frozenset())
+    joint_stage = Stage(0, "pack", tasks, tuple(stage_args), nbytes)
+    return Plan(tuple(args), tensors + numbers, 1, (joint_stage,), frozenset())

@@ -1,9 +1,18 @@
-"""Rows: a box of the loops that a reduction keeps, and at each of its points the loops that it folds."""
+"""The loop nests of a reduction: a box of the loops that it keeps, and at each point the loops that it folds.
+
+A row is the elements that one result is made from. They are visited in row-major order, whatever the layout,
+since that order fixes the bits of a sum. So unlike the loops of a box, those along a row are never reordered,
+and a row is never cut into several boxes: every operand must lie along it as one nest of loops.
+
+The sum over the last axis of a row-major 4 x 100 f32 matrix has a box with one loop, of extent 4 and strides
+(4, 400) in the output and the input, and along each row one loop, of extent 100 and strides (0, 4).
+"""
 
 from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -14,49 +23,63 @@ from .boxes import (
     Loop,
     OperandView,
     Track,
+    advanced,
+    block_sizes,
     carries,
-    linear_parts,
-    merged,
-    periods,
-    position,
+    digit_offset,
+    distances,
+    linear_segments,
+    merge_loops,
     simplified,
+    start_offsets,
     whole_bytes,
 )
 
-# These two fix the order of a sum, and so its bits. Over several axes and more than NESTED elements, the last
-# axes that hold INNER elements are folded first, and then their results. Any layout then has long runs.
-NESTED, INNER = 1 << 18, 256
-MAX_STEP = 8  # elements between lanes that are still loaded together
+# These two fix the order of a sum, and so its bits. A row over several axes with more than NESTED elements is
+# folded in two levels: first the fewest last axes that hold INNER elements, and then the results of those.
+# Any layout then has long runs.
+NESTED = 1 << 18
+INNER = 256
+MAX_STEP = 8  # the greatest distance, in elements, between lanes that are still loaded together
 # The pieces of a guarded pass are so many times longer than others, so that few workers have to skip them.
 GUARDED_STRETCH = 16
+_MAX_LOOP_NEST_LENGTH = 1 << 30  # a position in a row of several loops has 31 bits
+# What `_lane_penalty` charges for an operand whose lanes are near each other, or must be gathered one by one.
+_STRIDED_PENALTY, _GATHER_PENALTY = 2, 8
+# What it charges for a loop so short that lanes are idle: (least extent, penalty), and then for any shorter.
+_EXTENT_PENALTIES = ((12, 0), (6, 3))
+_TINY_LOOP_PENALTY = 12
 
 
 class Rows(NamedTuple):
-    """An element's place in its row counts through `along`, innermost first. The last loop may stop short.
+    """The rows of a reduction: one starts at each point of `box`, and runs through the loops `along`.
 
-    A row that is cut up is `pieces.extent` rows of `length`, but for the last. With one loop along it, each
-    piece lies where the strides of `pieces` say. With more, it starts so many lengths into them.
+    An element's position in its row counts through those loops, and the outermost of them may stop short.
+
+    `splitting.py` may cut each row into `pieces.extent` pieces, which are folded as rows of their own. With
+    one loop along the row, the strides of `pieces` lead from each piece to the next. With more, those strides
+    are zero for the original operands, and piece k starts at position `k * length` of the loops.
     """
 
     box: Box
-    along: tuple[Loop, ...]
-    length: int
-    last: int
-    pieces: Loop
-    elements: int  # in a row of the reduction itself
-    span: int = 1  # how many of those each of these stands for
+    along: tuple[Loop, ...]  # innermost first
+    length: int  # the elements in a row, or in each of its pieces but the last
+    last: int  # the elements in the last piece
+    pieces: Loop  # of extent 1 if the rows are whole
+    elements: int  # the elements in a row of the original reduction
+    span: int = 1  # how many of those each element here stands for, which is more than 1 for partials
     across: bool = False  # lanes lie along the box's first loop, each in a row of its own
-    outer: tuple[Loop, ...] = ()  # folded after `along`, by a stage of its own
+    outer: tuple[Loop, ...] = ()  # the second level of a nested row, which a stage of its own folds
 
     @property
     def lanewise(self) -> Loop:
         """The loop that the lanes of a vector lie along."""
-        return (self.box.loops if self.across else self.along)[0]
+        return self.box.loops[0] if self.across else self.along[0]
 
     def __str__(self) -> str:
         along = " ".join(f"{loop.extent}:{list(loop.strides)}" for loop in reversed(self.along))
-        cut = f" in each of {self.pieces.extent} pieces" * (self.pieces.extent > 1)
-        return f"{self.box}, folding {self.length}{cut} along {along}"
+        pieces = f" in each of {self.pieces.extent} pieces" if self.pieces.extent > 1 else ""
+        return f"{self.box}, folding {self.length}{pieces} along {along}"
 
 
 class IrregularRowsError(Exception):
@@ -66,57 +89,14 @@ class IrregularRowsError(Exception):
         self.operand = operand
 
 
-class _DimensionPart(NamedTuple):
-    """A part of one dimension."""
+class _RowSegment(NamedTuple):
+    """A segment of one dimension of a domain: loops from one row to the next, and loops along a row."""
 
-    offsets: Sequence[int]
+    offsets: Sequence[int]  # of each operand, at its start
     kept: Sequence[Loop] = ()
     folded: Sequence[Loop] = ()
-    extent: int = 1  # of what is folded
-    ragged: int | None = None  # an operand in whose last block that ends early
-
-
-def _folded(tracks: Sequence[Track], extent: int) -> _DimensionPart:
-    here = [position(digits, start) for digits, start, _ in tracks]
-    crossed: dict[int, int] = {}
-    for operand, track in enumerate(tracks):
-        for period in periods(track):
-            if any(itertools.islice(carries(track, period, extent), 1)):
-                if track.step != 1 or track.start % period:
-                    raise IrregularRowsError(operand)
-                crossed[period] = operand
-
-    def loop(count: int, unit: int) -> Loop:
-        ends = (position(digits, start + step * unit) for digits, start, step in tracks)
-        return Loop(count, tuple(end - start for end, start in zip(ends, here, strict=True)))
-
-    loops, unit = [], 1
-    for period in sorted(crossed):
-        if period % unit:
-            raise IrregularRowsError(crossed[period])
-        loops.append(loop(period // unit, unit))
-        unit = period
-    return _DimensionPart(
-        here, (), [*loops, loop(-(-extent // unit), unit)], extent, crossed[unit] if extent % unit else None
-    )
-
-
-def _cuts(tracks: Sequence[Track], extent: int, size: int) -> Iterator[_DimensionPart]:
-    if size == WHOLE:
-        yield _folded(tracks, extent)
-        return
-    for operand, track in enumerate(tracks if size > 1 else ()):  # every block must lie as the first does
-        for period in periods(track):
-            if track.step * size % period and (period % size or track.step != 1 or track.start % size):
-                raise IrregularRowsError(operand)
-    count, rest = divmod(extent, size)
-    block = _folded(tracks, size) if size > 1 else _DimensionPart(())
-    for offsets, loops in linear_parts([track._replace(step=track.step * size) for track in tracks], count):
-        yield block._replace(offsets=offsets, kept=loops)
-    if rest:
-        yield _folded(
-            [Track(digits, start + step * count * size, step) for digits, start, step in tracks], rest
-        )
+    folded_extent: int = 1  # how many indices of this dimension a row takes
+    ragged_operand: int | None = None  # one in whose last block the folded loops stop short
 
 
 def cover_rows(
@@ -126,86 +106,175 @@ def cover_rows(
     args: tuple[int, ...],
     views: Sequence[OperandView],
 ) -> Iterator[Rows]:
-    """Rows that visit each block of `shape` once, and its elements in row-major order."""
-    choices = [
-        list(_cuts([view.tracks[dim] for view in views], extent, size))
-        for dim, (extent, size) in enumerate(zip(shape, block, strict=True))
-    ]
-    for cuts in itertools.product(*choices):
-        offsets = map(sum, zip((view.offset for view in views), *(cut.offsets for cut in cuts), strict=True))
-        box = simplified(Box(tuple(loop for cut in cuts for loop in cut.kept), args, tuple(offsets)))
-        folded = [cut for cut in reversed(cuts) if cut.folded and cut.extent > 1]
-        lengths = [*itertools.accumulate((cut.extent for cut in folded), lambda a, b: a * b, initial=1)]
-        inner = len(folded)
-        if inner > 1 and lengths[-1] > NESTED:
-            inner = next(count for count, length in enumerate(lengths) if length >= INNER)
-        along, outer = (
-            merged([loop for cut in part for loop in cut.folded]) for part in (folded[:inner], folded[inner:])
+    """Yield rows that visit each block of `shape` once, and the elements of a block in row-major order."""
+    segments_by_dim = []
+    for dim, (extent, size) in enumerate(zip(shape, block, strict=True)):
+        segments_by_dim.append(list(_row_segments([view.tracks[dim] for view in views], extent, size)))
+    for segments in itertools.product(*segments_by_dim):
+        offsets = start_offsets(views, [segment.offsets for segment in segments])
+        kept = tuple(loop for segment in segments for loop in segment.kept)
+        rows = _rows_through(simplified(Box(kept, args, offsets)), segments)
+        _check_rows(program, rows)
+        yield choose_lanes(program, rows)
+
+
+def _row_segments(tracks: Sequence[Track], extent: int, size: int) -> Iterator[_RowSegment]:
+    """Cut one dimension into segments, given that each row takes `size` consecutive indices of it."""
+    if size == WHOLE:
+        yield _folded_segment(tracks, extent)
+        return
+    if size > 1:
+        _check_rows_lie_alike(tracks, size)
+    count, rest = divmod(extent, size)
+    first_row = _folded_segment(tracks, size) if size > 1 else _RowSegment(())
+    row_to_row = [track._replace(step=track.step * size) for track in tracks]
+    for offsets, loops in linear_segments(row_to_row, count):
+        yield first_row._replace(offsets=offsets, kept=loops)
+    if rest:
+        yield _folded_segment(advanced(tracks, count * size), rest)
+
+
+def _check_rows_lie_alike(tracks: Sequence[Track], size: int) -> None:
+    """Raise `IrregularRowsError` unless every run of `size` indices lies in memory as the first one does.
+
+    For each block size of a layout, a run must either step over whole blocks or lie inside one block.
+    """
+    for operand, track in enumerate(tracks):
+        for block_size in block_sizes(track):
+            if track.step * size % block_size and (
+                block_size % size or track.step != 1 or track.start % size
+            ):
+                raise IrregularRowsError(operand)
+
+
+def _folded_segment(tracks: Sequence[Track], extent: int) -> _RowSegment:
+    """Return the segment that folds the first `extent` iterations of some tracks, in order.
+
+    There is a loop for each size of block that an operand leaves, so each size must divide the next. Over 40
+    channels in blocks of 16, the loops have extents 16 and 3, and the second stops short.
+    """
+    starts = [digit_offset(digits, start) for digits, start, _ in tracks]
+    crossed: dict[int, int] = {}  # for each size of block that is left, an operand that has such blocks
+    for operand, track in enumerate(tracks):
+        for block_size in block_sizes(track):
+            if next(carries(track, block_size, extent), 0):
+                if track.step != 1 or track.start % block_size:
+                    raise IrregularRowsError(operand)
+                crossed[block_size] = operand
+    loops = []
+    inner_size = 1  # the iterations that the loops so far cover
+    for block_size in sorted(crossed):
+        if block_size % inner_size:
+            raise IrregularRowsError(crossed[block_size])
+        loops.append(Loop(block_size // inner_size, distances(tracks, starts, inner_size)))
+        inner_size = block_size
+    loops.append(Loop(-(-extent // inner_size), distances(tracks, starts, inner_size)))
+    ragged_operand = crossed[inner_size] if extent % inner_size else None
+    return _RowSegment(starts, (), loops, extent, ragged_operand)
+
+
+def _rows_through(box: Box, segments: Sequence[_RowSegment]) -> Rows:
+    """Return the rows that start at the points of a box, and run through one segment of each dimension."""
+    folded = [segment for segment in reversed(segments) if segment.folded and segment.folded_extent > 1]
+    # `lengths[n]` is the number of elements in the innermost n of those dimensions.
+    lengths = list(
+        itertools.accumulate((segment.folded_extent for segment in folded), operator.mul, initial=1)
+    )
+    inner_dims = len(folded)
+    if inner_dims > 1 and lengths[-1] > NESTED:
+        inner_dims = next(count for count, length in enumerate(lengths) if length >= INNER)
+    along = merge_loops([loop for segment in folded[:inner_dims] for loop in segment.folded])
+    outer = merge_loops([loop for segment in folded[inner_dims:] for loop in segment.folded])
+    for position, segment in enumerate(folded):
+        if segment.ragged_operand is not None and position != inner_dims - 1:
+            raise IrregularRowsError(segment.ragged_operand)  # only the last loop of `along` may stop short
+    return whole_rows(box, along, lengths[inner_dims], lengths[-1])._replace(outer=outer)
+
+
+def _check_rows(program: Program, rows: Rows) -> None:
+    """Raise `IrregularRowsError` if two threads could write one byte, or a row's loop nest is too long."""
+    for n, operand in enumerate(program.operands[: program.outputs]):
+        if operand.dtype.is_packed and not (operand.varies and on_bytes(rows, n, across=False)):
+            raise IrregularRowsError(n)
+    if len(rows.along) > 1 and rows.length >= _MAX_LOOP_NEST_LENGTH:
+        # Blame the first operand that keeps the two innermost loops from merging.
+        inner, outer = rows.along[:2]
+        operands = range(len(inner.strides))
+        raise IrregularRowsError(
+            next(n for n in operands if inner.strides[n] * inner.extent != outer.strides[n])
         )
-        for place, cut in enumerate(folded):
-            if cut.ragged is not None and place != inner - 1:
-                raise IrregularRowsError(cut.ragged)
-        rows = whole_rows(box, along, lengths[inner], lengths[-1])._replace(outer=outer)
-        _check(program, rows)
-        yield oriented(program, rows)
 
 
 def whole_rows(box: Box, along: Sequence[Loop], length: int, elements: int) -> Rows:
-    still = Loop(1, (0,) * len(box.args))
-    along = along if len(along) > 1 else [(along or [still])[0]._replace(extent=length)]
-    return Rows(box, tuple(along), length, length, still, elements)
+    """Return rows that are not cut into pieces. A single loop along them gets `length` as its extent."""
+    unit_loop = Loop(1, (0,) * len(box.args))
+    if len(along) <= 1:
+        strides = along[0].strides if along else unit_loop.strides
+        along = [Loop(length, strides)]
+    return Rows(box, tuple(along), length, last=length, pieces=unit_loop, elements=elements)
 
 
 def power_of_two_over(count: int, least: int, most: int) -> int:
-    """The least that holds `count`, within two others. Only comparisons find it, so `count` may be a size."""
+    """Round `count` up to a power of two, from `least` to `most`, which are powers of two themselves.
+
+    Only comparisons are used, so `count` may be a `Size`.
+
+    >>> [power_of_two_over(count, 4, 64) for count in (1, 17, 1000)]
+    [4, 32, 64]
+    """
     if count >= most:
         return most
-    while least < count:
-        least *= 2
-    return least
+    power = least
+    while power < count:
+        power *= 2
+    return power
 
 
 def on_bytes(rows: Rows, operand: int, across: bool) -> bool:
-    """Whether a packed operand is contiguous along the lanes, in runs that start and end on a byte."""
+    """Return whether a packed operand is contiguous along the lanes, in runs that start and end on a byte.
+
+    `across` says where the lanes would lie, as `Rows.across` does.
+    """
     loops = (*rows.box.loops, *rows.along) if across else (*rows.along, *rows.box.loops)
-    every = rows.box._replace(loops=(*loops, *rows.outer, rows.pieces))
-    return whole_bytes(every, operand) and (across or rows.last % 2 == 0)
-
-
-def _check(program: Program, rows: Rows) -> None:
-    """No two threads may write one byte, and a place in a nest has 31 bits."""
-    for n, operand in enumerate(program.operands[: program.outputs]):
-        if operand.dtype.is_packed and not (operand.varies and on_bytes(rows, n, False)):
-            raise IrregularRowsError(n)
-    if len(rows.along) > 1 and rows.length >= 1 << 30:
-        for inner, outer in itertools.pairwise(rows.along):
-            pairs = enumerate(zip(inner.strides, outer.strides, strict=True))
-            raise IrregularRowsError(next(n for n, (a, b) in pairs if a * inner.extent != b))
+    all_elements = rows.box._replace(loops=(*loops, *rows.outer, rows.pieces))
+    return whole_bytes(all_elements, operand) and (across or rows.last % 2 == 0)
 
 
 def unshared(program: Program, rows: Rows) -> list[int]:
-    """The operands that change along a row and from row to row. Those are the large ones."""
+    """Return the large operands: those that change both along a row and from row to row."""
     kept = rows.box.loops
     varying = (n for n, operand in enumerate(program.operands) if operand.varies)
     return [n for n in varying if not kept or any(loop.strides[n] for loop in kept)]
 
 
-def oriented(program: Program, rows: Rows) -> Rows:
-    """With its lanes along whichever loop is long enough, and keeps the large operands closest together."""
+def choose_lanes(program: Program, rows: Rows) -> Rows:
+    """Return the rows with their lanes on the loop that suits vectors best: along a row, or across rows."""
+    large_widths = {n: program.operands[n].dtype.width for n in unshared(program, rows)}
+    along_penalty = _lane_penalty(rows.along[0], large_widths)
+    if not along_penalty or any(operand.dtype.is_packed for operand in program.operands[: program.outputs]):
+        return rows._replace(across=False)
     loops = rows.box.loops
-    large = [(n, program.operands[n].dtype.width) for n in unshared(program, rows)]
-
-    def cost(loop: Loop) -> float:
-        steps = [(abs(loop.strides[n]), width) for n, width in large] or [(0, 0)]
-        gaps = sum(0 if step <= width else 2 if step <= MAX_STEP * width else 8 for step, width in steps)
-        return gaps / len(steps) + (0 if loop.extent >= 12 else 3 if loop.extent >= 6 else 12)
-
-    least = cost(rows.along[0])
-    if not least or any(operand.dtype.is_packed for operand in program.operands[: program.outputs]):
+    penalties = [_lane_penalty(loop, large_widths) for loop in loops]
+    across_penalty = min(penalties, default=math.inf)
+    if across_penalty >= along_penalty:
         return rows._replace(across=False)
-    best, dim = min(((cost(loop), dim) for dim, loop in enumerate(loops)), default=(math.inf, 0))
-    if best >= least:
-        return rows._replace(across=False)
-    return rows._replace(
-        box=rows.box._replace(loops=(loops[dim], *loops[:dim], *loops[dim + 1 :])), across=True
-    )
+    dim = penalties.index(across_penalty)
+    box = rows.box._replace(loops=(loops[dim], *loops[:dim], *loops[dim + 1 :]))
+    return rows._replace(box=box, across=True)
+
+
+def _lane_penalty(loop: Loop, large_widths: dict[int, int]) -> float:
+    """Return how badly a loop suits lanes, which is 0 if it is long and the large operands are contiguous.
+
+    `large_widths` has the width of each large operand's elements.
+    """
+    total = 0
+    for n, width in large_widths.items():
+        distance = abs(loop.strides[n])
+        if distance > width:
+            total += _STRIDED_PENALTY if distance <= MAX_STEP * width else _GATHER_PENALTY
+    mean = total / max(len(large_widths), 1)
+    for least_extent, penalty in _EXTENT_PENALTIES:
+        if loop.extent >= least_extent:
+            return mean + penalty
+    return mean + _TINY_LOOP_PENALTY

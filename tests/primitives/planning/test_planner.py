@@ -18,7 +18,7 @@ from tilewise.primitives.graph.indexing import Index, along
 from tilewise.primitives.graph.joins import Join
 from tilewise.primitives.graph.views import Slice, SliceItem
 from tilewise.primitives.planning.boxes import Box, Loop, OperandView, Track, cover, simplified
-from tilewise.primitives.planning.places import view_of
+from tilewise.primitives.planning.offsets import view_of
 from tilewise.primitives.planning.planner import plan
 
 STRIDES = st.integers(-40, 40)
