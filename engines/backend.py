@@ -110,7 +110,7 @@ class Backend:
         if adapter is MEMORY:
             if desc.dtype.is_packed and origin(desc) % 2:
                 raise InvalidArguments("the buffer starts in the middle of a byte")
-            buffer = buffer_of(source).skipping(first_byte(desc))
+            buffer = buffer_of(source).without_first(first_byte(desc))
             buffer.nbytes = desc.nbytes - first_byte(desc)
             return buffer
         buffer = Buffer(

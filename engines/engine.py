@@ -19,7 +19,7 @@ from ..primitives.descriptors.operations import Reorder
 from ..primitives.planning.plan import Plan, Stage
 from ..primitives.planning.rows import Rows
 from ..primitives.planning.splitting import split
-from ..primitives.scalar.expression import Program
+from ..primitives.scalar.program import Program
 from .backend import Backend
 from .executable import Executable
 from .launcher import Launcher
@@ -118,7 +118,7 @@ class PrimitiveDesc:
     def _launcher(self, implementation: GeneratedImplementation, stage: Stage) -> Launcher:
         """Compile one stage. A reduction's other stages, such as merging pieces, may go to other entries."""
         if self.op.list_name == "reduction" and implementation.decline_stage(stage, self.engine):
-            implementation = choose(stage, self.engine)
+            implementation = implementation_for_stage(stage, self.engine)
         return implementation.compile(stage, self.engine)
 
 
@@ -180,7 +180,7 @@ class Engine(Backend):
 
     def primitive_descs(self, op: Operation) -> Iterator[PrimitiveDesc]:
         """Yield a primitive descriptor for each implementation that accepts `op`, fastest first."""
-        return (PrimitiveDesc(op, self, entry) for entry, reason in answers(op, self) if reason is None)
+        return (PrimitiveDesc(op, self, entry) for entry, reason in verdicts(op, self) if reason is None)
 
     def primitive_desc(self, op: Operation) -> PrimitiveDesc:
         """Return the primitive descriptor of the first implementation that accepts `op`.
@@ -202,7 +202,7 @@ class Engine(Backend):
         def launcher_of(stage: Stage) -> Launcher:
             if stage.custom:
                 return custom_kernel_launcher(plan, stage, self)
-            return choose(stage, self).compile(stage, self)
+            return implementation_for_stage(stage, self).compile(stage, self)
 
         return Executable(plan, self, self.compile_stages(lambda: list(map(launcher_of, plan.stages))), label)
 
@@ -230,7 +230,7 @@ def _listed(engine: Engine, list_name: str) -> Iterator[Implementation]:
     return itertools.takewhile(lambda entry: entry is not None, entries)
 
 
-def answers(op: Operation, engine: Engine) -> Iterator[tuple[Implementation, str | None]]:
+def verdicts(op: Operation, engine: Engine) -> Iterator[tuple[Implementation, str | None]]:
     """Yield each implementation in an operation's list, with its reason for declining or None."""
     if not isinstance(op, Operation):
         raise InvalidArguments(f"expected an operation such as tw.Reorder(...), not {op!r}")
@@ -239,14 +239,14 @@ def answers(op: Operation, engine: Engine) -> Iterator[tuple[Implementation, str
 
 def explain(op: Operation, engine: Engine) -> str:
     """Return a text that says which implementations accept `op` on `engine`, and why the others decline."""
-    verdicts = [
+    lines = [
         f"  {entry.name}: " + ("accepts" if reason is None else f"declines, {reason}")
-        for entry, reason in answers(op, engine)
+        for entry, reason in verdicts(op, engine)
     ]
-    return "\n".join([f"{op!r:.400} on {engine!r}", *(verdicts or ["  no implementation is listed"])])
+    return "\n".join([f"{op!r:.400} on {engine!r}", *(lines or ["  no implementation is listed"])])
 
 
-def choose(stage: Stage, engine: Engine) -> GeneratedImplementation:
+def implementation_for_stage(stage: Stage, engine: Engine) -> GeneratedImplementation:
     """Return the first generated implementation that accepts a stage, or raise `Unimplemented`."""
     reasons: dict[str, list[str]] = {}  # the names of the implementations that gave each
     for entry in _listed(engine, "reduction" if stage.reduce_tasks else "elementwise"):

@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 
 from ..memory.desc import MemoryDesc, first_byte
 from ..memory.errors import InvalidArguments, Unimplemented
-from ..memory.overlap import meeting, share_memory
+from ..memory.overlap import intersecting_spans, share_memory
 from ..memory.storage import Buffer
-from ..memory.symbolic import later
+from ..memory.symbolic import call_on_replay
 from ..primitives.descriptors.operations import Reorder
 from ..primitives.planning.plan import Plan, ScalarArgument
 from .backend import Backend
@@ -70,13 +70,13 @@ class Chain(Launcher):
 
     def __init__(self, engine: Backend, steps: Sequence[_ChainLink]) -> None:
         self._engine = engine
-        self.steps = steps
+        self.links = steps
 
     def launch(self, words: Sequence[Any], stream: Stream, events: StageEvents | None = None) -> None:
         temporaries: dict[int, Buffer] = {}
         words = list(words)
         try:
-            for launcher, args, to_allocate, to_free in self.steps:
+            for launcher, args, to_allocate, to_free in self.links:
                 for arg, nbytes in to_allocate:
                     temporaries[arg] = self._engine.temporary(nbytes, stream)
                     words[arg] = temporaries[arg].address
@@ -143,9 +143,9 @@ class Executable(NamedTuple):
         """Return the quickest way to run on tensors that do not overlap: a launch, and its words' order."""
         links = self._links()
         if len(links) == 1 and not links[0].to_allocate:
-            return self._word_order(links[0].args), later(getattr, links[0].launcher, "launch")
-        chain = later(Chain, self.engine, links)
-        return self._word_order(range(len(self.plan.args))), later(getattr, chain, "launch")
+            return self._word_order(links[0].args), call_on_replay(getattr, links[0].launcher, "launch")
+        chain = call_on_replay(Chain, self.engine, links)
+        return self._word_order(range(len(self.plan.args))), call_on_replay(getattr, chain, "launch")
 
     def spans(self) -> tuple[Span, ...]:
         """Return the span of each input and output. That of a number is empty."""
@@ -156,7 +156,7 @@ class Executable(NamedTuple):
         """Return the span of each input that an output would overwrite before it is read, by its index."""
         args: Any = self.plan.args
         overwritten = {}
-        for source, target in meeting(words, spans, self.plan.inputs, self.plan.in_place):
+        for source, target in intersecting_spans(words, spans, self.plan.inputs, self.plan.in_place):
             if source in overwritten:
                 continue
             if share_memory(args[source], words[source], args[target], words[target]):
@@ -230,8 +230,8 @@ def _launch_verbosely(executable: Executable, words: Sequence[Any], stream: Stre
 def as_launch(executable: Executable) -> Launch:
     """Return a function that runs an executable on a call's words, whose tensors must not overlap."""
     if VERBOSE:
-        return later(functools.partial, _launch_verbosely, executable)
-    return later(functools.partial, _launch_directly, *executable.direct_launch())
+        return call_on_replay(functools.partial, _launch_verbosely, executable)
+    return call_on_replay(functools.partial, _launch_directly, *executable.direct_launch())
 
 
 @functools.lru_cache(maxsize=64)

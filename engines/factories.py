@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from types import ModuleType
 
-from ..memory.desc import integer
+from ..memory.checks import integer
 from ..memory.errors import DeviceError, InvalidArguments
 from .backend import Backend
 from .codegen.compile_lock import compiling

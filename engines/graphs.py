@@ -19,7 +19,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..memory.desc import MemoryDesc
-from ..memory.symbolic import later
+from ..memory.symbolic import call_on_replay
 from ..primitives.graph.dataflow import Dataflow, live_nodes
 from ..primitives.graph.exactness import with_exact_integers
 from ..primitives.graph.node import RangeLimit
@@ -160,7 +160,7 @@ def _with_extra_inputs(
     launchers = []
     for launcher, stage in zip(executable.launchers, executable.plan.stages, strict=True):
         words = _extra_words(stage, extra_args, values)
-        launchers.append(later(_ReportingLauncher, launcher, words) if words else launcher)
+        launchers.append(call_on_replay(_ReportingLauncher, launcher, words) if words else launcher)
     return executable._replace(launchers=launchers)
 
 
@@ -173,7 +173,9 @@ def _with_confirmation(
     for launcher, stage in zip(executable.launchers, plan.stages, strict=True):
         if words := _extra_words(stage, extra_args, values):
             address_place = [extra_args.get(arg) for arg in stage.args].index(_ADDRESS_INPUT)
-            launcher = later(_ConfirmingLauncher, launcher, words, address_place, len(stage.args), confirm)
+            launcher = call_on_replay(
+                _ConfirmingLauncher, launcher, words, address_place, len(stage.args), confirm
+            )
             stage = stage._replace(args=(*stage.args, *range(plan.inputs)))
         launchers.append(launcher)
         stages.append(stage)

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..memory.desc import MemoryDesc
 from ..memory.storage import Memory, buffer_of
-from ..memory.symbolic import later
+from ..memory.symbolic import call_on_replay
 from ..primitives.descriptors.operation import Operation
 from ..primitives.planning.plan import Plan, Stage
 from .backend import Backend
@@ -46,7 +46,7 @@ def user_launcher(
 
     The function gets a `Memory` for each of `args` that is a descriptor, and a number for each other.
     """
-    return later(_UserLauncher, name, args, engine, function)
+    return call_on_replay(_UserLauncher, name, args, engine, function)
 
 
 def custom_kernel_launcher(plan: Plan, stage: Stage, engine: Backend) -> Launcher:

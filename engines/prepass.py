@@ -14,9 +14,9 @@ import numpy as np
 
 from ..memory.desc import MemoryDesc
 from ..memory.dtypes import S64
-from ..memory.symbolic import later
+from ..memory.symbolic import call_on_replay
 from ..primitives.graph.dataflow import Dataflow
-from ..primitives.graph.node import RangeLimit, Spec
+from ..primitives.graph.node import InputSpec, RangeLimit
 from ..primitives.graph.pointwise import Convert
 from ..primitives.graph.reductions import Reduce
 from ..primitives.graph.reporting import RangeCheck, checks_of
@@ -58,11 +58,11 @@ def prepass(flow: Dataflow, checks: Sequence[RangeCheck], engine: Backend) -> La
         for reduction in ("min", "max"):
             outputs.append((flow.append(Reduce(reduction), tested), MemoryDesc((), S64)))
     find_extremes = engine.generate(planner.plan(flow, outputs), "")
-    return later(_Prepass, as_launch(find_extremes), [check.limit for check in checks])
+    return call_on_replay(_Prepass, as_launch(find_extremes), [check.limit for check in checks])
 
 
 class _DeferredPrepass(Launcher):
-    def __init__(self, bare_flow: Dataflow, specs: Sequence[Spec], engine: Backend) -> None:
+    def __init__(self, bare_flow: Dataflow, specs: Sequence[InputSpec], engine: Backend) -> None:
         self._bare_flow = bare_flow
         self._specs = specs
         self._engine = engine
@@ -80,4 +80,4 @@ def deferred_prepass(flow: Dataflow, engine: Backend) -> Launcher:
     """Return the prepass for all of a graph's checks, which is compiled only if it is ever launched."""
     bare_flow = Dataflow()  # It has no infos, whose sizes would keep a recording's tape alive.
     bare_flow.nodes, bare_flow.sources = flow.nodes, flow.sources
-    return later(_DeferredPrepass, bare_flow, tuple(flow.inputs.values()), engine)
+    return call_on_replay(_DeferredPrepass, bare_flow, tuple(flow.inputs.values()), engine)

@@ -12,7 +12,7 @@ from ..primitives.descriptors.operation import Operation
 from .calls.arguments import Arguments, ImplicitOperand
 from .calls.compiled import CompiledCall
 from .executable import Executable
-from .transfer import across_engines
+from .transfer import transfer_for
 
 _D = TypeVar("_D")
 
@@ -50,7 +50,7 @@ class _PrimitiveCall(CompiledCall):
                 raise InvalidArguments(
                     f"{arguments.name(index)} does not match its descriptor: it is {actual!r}, not {expected}"
                 )
-        transfer = across_engines(op, arguments, devices, engine)
+        transfer = transfer_for(op, arguments, devices, engine)
         if transfer is None:
             arguments.engine(devices, engine)  # This refuses an array that the engine cannot reach
         return transfer or self.executable
@@ -73,7 +73,7 @@ class Primitive(Generic[_D]):
         Each must match its descriptor in the operation. On a GPU this returns once the work is queued.
         """
         if stream is not None or self._call.op.reads_dst:
-            self._call.run_generally(None, inputs, (dst,), stream)
+            self._call.run_general_path(None, inputs, (dst,), stream)
         else:
             self._call.run(inputs, (dst,))
 

@@ -14,8 +14,8 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from ..memory.desc import MemoryDesc, has_spare_half, is_dense
-from ..memory.symbolic import later
+from ..memory.desc import MemoryDesc, has_spare_half_byte, is_dense
+from ..memory.symbolic import call_on_replay
 from ..primitives.descriptors.operation import Operation
 from ..primitives.descriptors.operations import Reorder
 from .backend import Backend, bytes_of
@@ -26,14 +26,14 @@ from .opaque import opaque_executable
 from .streams import Stream
 
 
-def across_engines(
+def transfer_for(
     op: Operation, arguments: Arguments, devices: Sequence[Any], engine: Backend | None = None
 ) -> Executable | None:
     """Return the transfer that does `op`, or None if `op` is not a reorder from one engine to another.
 
     `engine` is the one that a primitive was created for. It is the worker, unless it is the CPU.
     """
-    if not isinstance(op, Reorder) or op.dst is None or len(devices) == arguments.inputs:
+    if not isinstance(op, Reorder) or op.dst is None or len(devices) == arguments.operand_count:
         return None
     source, target = as_engine(devices[0]), as_engine(devices[-1])
     if source.reaches(devices[-1]) or target.reaches(devices[0]) or engine not in (None, source, target):
@@ -45,7 +45,7 @@ def across_engines(
     wire = op.dst if converts_first else op.src
     if not is_dense(wire):
         wire = MemoryDesc(wire.shape, wire.dtype, wire.layout)
-    wire_is_padded = wire.shape != wire.padded_shape or has_spare_half(wire)
+    wire_is_padded = wire.shape != wire.padded_shape or has_spare_half_byte(wire)
     if converts_first:
         to_wire, from_wire = dataclasses.replace(op, dst=wire), Reorder(wire, op.dst)
     else:
@@ -58,7 +58,7 @@ def across_engines(
 
     halves = implement(to_wire, source), implement(from_wire, target)
     before, after = (as_launch(half) if half else None for half in halves)
-    launcher = later(_Transfer, source, target, converts_first, wire, before, after)
+    launcher = call_on_replay(_Transfer, source, target, converts_first, wire, before, after)
     executable = opaque_executable(op, range(len(op.operands)), worker, launcher, "")
     return executable._replace(generalises=all(half.generalises for half in halves if half))
 

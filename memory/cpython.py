@@ -32,7 +32,7 @@ _SET_HANDLER = 304  # the position of `PyDataMem_SetHandler` in NumPy's table of
 _Object, _Pointer = ctypes.py_object, ctypes.c_void_p
 
 
-def function(name: str, result: Any, *parameters: Any) -> Any:
+def c_api_function(name: str, result: Any, *parameters: Any) -> Any:
     """Return a function of CPython's C interface, with these ctypes. It is called with the GIL held."""
     return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
 
@@ -42,14 +42,14 @@ def address_of_function(name: str) -> int | None:
     return ctypes.cast(getattr(ctypes.pythonapi, name), _Pointer).value
 
 
-new_capsule = function("PyCapsule_New", _Object, _Pointer, _Pointer, _Pointer)
-capsule_name = function("PyCapsule_GetName", ctypes.c_char_p, _Object)
-capsule_pointer = function("PyCapsule_GetPointer", _Pointer, _Object, ctypes.c_char_p)
+new_capsule = c_api_function("PyCapsule_New", _Object, _Pointer, _Pointer, _Pointer)
+capsule_name = c_api_function("PyCapsule_GetName", ctypes.c_char_p, _Object)
+capsule_pointer = c_api_function("PyCapsule_GetPointer", _Pointer, _Object, ctypes.c_char_p)
 
 
 def keep_forever(value: object) -> None:
     """Keep an object alive even while the interpreter ends, as native threads may still be using it."""
-    function("Py_IncRef", None, _Object)(_Object(value))
+    c_api_function("Py_IncRef", None, _Object)(_Object(value))
 
 
 def object_with_id(number: int) -> Any:
@@ -70,7 +70,7 @@ def new_builtin(name: str, address: int, owner: object) -> Callable[..., Any]:
     """Return a built-in function that calls `address` with `owner`, its arguments and their count."""
     method = _PyMethodDef(name.encode(), address, _FASTCALL)
     keep_forever(method)
-    new = function("PyCFunction_NewEx", _Object, _Pointer, _Object, _Pointer)
+    new = c_api_function("PyCFunction_NewEx", _Object, _Pointer, _Object, _Pointer)
     return new(ctypes.addressof(method), owner, None)
 
 

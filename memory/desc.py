@@ -6,24 +6,20 @@ for a *packed* type, which has two elements in each byte. The functions here giv
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import numpy as np
-
+from .checks import MAX_SIZE, checked_shape, integer, integers
 from .dtypes import DataType, TypeName, data_type
 from .errors import InvalidArguments
 from .lazy import cached_property
-from .symbolic import Size, fixed
-from .tags import MAX_RANK, Layout, parse_layout, row_major
+from .symbolic import Size
+from .tags import Layout, parse_layout, row_major
 
 Blocks = tuple[tuple[int, int], ...]  # (dimension, size), outermost first
 Form = tuple[DataType, Blocks, bool]  # a descriptor's type, its blocks and `_shares_last_byte`
-MAX_SIZE = (1 << 63) - 1
 _FIELDS = (
     "shape",
     "dtype",
@@ -35,37 +31,7 @@ _FIELDS = (
     "_shares_last_byte",
 )
 _get_fields = operator.attrgetter(*_FIELDS)
-_MAX_ENUMERATED = 1 << 22  # the most elements whose offsets are listed to decide self-overlap
 _MAX_FLOAT_STRIDE = 2**49  # a float that is much greater may have lost its fraction of an element
-
-
-def integer(value: Any, name: str) -> int:
-    """Return a user's value as an integer, or raise an error that calls it `name`."""
-    try:
-        return operator.index(value)
-    except TypeError:
-        raise InvalidArguments(f"{name} must be an integer, not {value!r}") from None
-
-
-def integers(values: Any, name: str) -> tuple[int, ...]:
-    """Return a user's ordered sequence as a tuple of integers, in which a `Size` stays symbolic."""
-    if not isinstance(values, set | frozenset | dict | bytes):
-        with contextlib.suppress(TypeError):
-            items: Any = [value if type(value) is Size else operator.index(value) for value in values]
-            return tuple(items)
-    raise InvalidArguments(f"{name} must be a sequence of integers, not {values!r}")
-
-
-def checked_shape(shape: object) -> tuple[int, ...]:
-    """Return a user's shape as a tuple, or raise if its rank, an extent or its size is out of range."""
-    extents = integers(shape, "shape")
-    if len(extents) > MAX_RANK:
-        raise InvalidArguments(f"rank {len(extents)} is over the limit of {MAX_RANK}")
-    if any(extent < 0 for extent in extents):
-        raise InvalidArguments(f"shape {extents} has a negative extent")
-    if math.prod(filter(None, extents)) > MAX_SIZE:
-        raise InvalidArguments(f"shape {extents} has more elements than fit 63 bits")
-    return extents
 
 
 class MemoryDesc:
@@ -233,7 +199,7 @@ class MemoryDesc:
             offset += start // block * self.strides[dim]
         offset = 0 if 0 in shape else offset
         view = MemoryDesc(shape, self.dtype, self.layout, strides=self.strides, offset=offset)
-        vars(view)["_shares_last_byte"] = has_spare_half(view)
+        vars(view)["_shares_last_byte"] = has_spare_half_byte(view)
         return view
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -364,7 +330,7 @@ def dimension_digits(desc: MemoryDesc, dim: int) -> tuple[tuple[int, int], ...]:
     return (*digits, (0, byte_strides(desc)[dim]))
 
 
-def _loops(desc: MemoryDesc) -> list[tuple[int, int]]:
+def sorted_loops(desc: MemoryDesc) -> list[tuple[int, int]]:
     """Return the (|stride|, extent) of each loop that walks the padded tensor, the shortest stride first."""
     loops = []
     for dim, extent in enumerate(desc.padded_shape):
@@ -411,14 +377,14 @@ def is_dense(desc: MemoryDesc) -> bool:
     if desc._origin or desc._shares_last_byte:
         return False
     covered = desc.dtype.width
-    for stride, extent in _loops(desc):
+    for stride, extent in sorted_loops(desc):
         if stride != covered:
             return False
         covered *= extent
     return True
 
 
-def has_spare_half(desc: MemoryDesc) -> bool:
+def has_spare_half_byte(desc: MemoryDesc) -> bool:
     """Return whether a tensor's last byte has an unused upper half, which counts as padding."""
     return desc.dtype.is_packed and math.prod(desc.padded_shape) % 2 == 1 and is_dense(desc)
 
@@ -432,26 +398,3 @@ def first_byte(desc: MemoryDesc) -> int:
         block_count = extent // _block_size(desc._blocks, dim)
         start += min(byte_strides(desc)[dim], 0) * (block_count - 1)
     return start // 2 if desc.dtype.is_packed else start
-
-
-def overlaps_itself(desc: MemoryDesc) -> bool:
-    """Return whether two indices share memory. A large tensor whose strides interleave is assumed to."""
-    loops = _loops(desc)
-    if not desc.nbytes or not _strides_interleave(loops, desc.dtype.width):
-        return False
-    loops = fixed(loops)
-    shortest_stride, _ = loops[0]
-    if shortest_stride == 0 or math.prod(desc.padded_shape) > _MAX_ENUMERATED:
-        return True
-    offsets = functools.reduce(np.add.outer, (stride * np.arange(extent) for stride, extent in loops))
-    return bool((np.diff(np.sort(offsets, axis=None)) < desc.dtype.width).any())
-
-
-def _strides_interleave(loops: Sequence[tuple[int, int]], width: int) -> bool:
-    """Return whether any of the sorted loops steps less far than the loops inside it reach."""
-    reach = width
-    for stride, extent in loops:
-        if stride < reach:
-            return True
-        reach += stride * (extent - 1)
-    return False

@@ -1,22 +1,25 @@
-"""Tests of whether tensors at given addresses share memory: a quick one on ranges, and an exact one."""
+"""Tests of whether tensors at given addresses share memory, and of whether one tensor overlaps itself."""
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from .desc import MemoryDesc, is_strided
+from .desc import MemoryDesc, is_strided, sorted_loops
 from .dlpack import unsigned_view
+from .symbolic import with_fixed_sizes
 
 # The candidates that NumPy may try before an overlap is assumed. Its type stubs allow only -1 and 0.
 _MAX_WORK: Any = 10_000
+_MAX_ENUMERATED = 1 << 22  # the most elements whose offsets are listed to decide self-overlap
 _LOWEST_ADDRESS = 4096  # of the imaginary arrays that NumPy compares, so that neither has a null pointer
 
 
-def meeting(
+def intersecting_spans(
     addresses: Sequence[Any],
     spans: Sequence[tuple[int, int]],
     inputs: int,
@@ -28,7 +31,7 @@ def meeting(
     empty tensor or a number. The outputs are numbered from `inputs`. A pair that is in `in_place` and has one
     address is left out.
 
-    >>> list(meeting([1000, 2000, 1040], [(0, 64), (0, 64), (0, 64)], 2, ()))
+    >>> list(intersecting_spans([1000, 2000, 1040], [(0, 64), (0, 64), (0, 64)], 2, ()))
     [(0, 2)]
     """
     if len(spans) == inputs + 1:  # one output, as is usual: compare it with each input
@@ -81,3 +84,26 @@ def share_memory(a: MemoryDesc, a_address: int, b: MemoryDesc, b_address: int) -
     first = unsigned_view(a, a_address - base, readonly=True, owner=None)
     second = unsigned_view(b, b_address - base, readonly=True, owner=None)
     return np.may_share_memory(first, second, _MAX_WORK)
+
+
+def overlaps_itself(desc: MemoryDesc) -> bool:
+    """Return whether two indices share memory. A large tensor whose strides interleave is assumed to."""
+    loops = sorted_loops(desc)
+    if not desc.nbytes or not _strides_interleave(loops, desc.dtype.width):
+        return False
+    loops = with_fixed_sizes(loops)
+    shortest_stride, _ = loops[0]
+    if shortest_stride == 0 or math.prod(desc.padded_shape) > _MAX_ENUMERATED:
+        return True
+    offsets = functools.reduce(np.add.outer, (stride * np.arange(extent) for stride, extent in loops))
+    return bool((np.diff(np.sort(offsets, axis=None)) < desc.dtype.width).any())
+
+
+def _strides_interleave(loops: Sequence[tuple[int, int]], width: int) -> bool:
+    """Return whether any of the sorted loops steps less far than the loops inside it reach."""
+    reach = width
+    for stride, extent in loops:
+        if stride < reach:
+            return True
+        reach += stride * (extent - 1)
+    return False

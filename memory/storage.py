@@ -19,10 +19,10 @@ class BufferUsage:
     """A record of the work on some bytes that may still be in flight. An asynchronous engine keeps it."""
 
     def __init__(self) -> None:
-        self.written: WorkMark = None  # the mark of the last write
+        self.last_write: WorkMark = None  # the mark of the last write
         self.marks: dict[Any, WorkMark] = {}  # by stream handle: the last use on each stream since that write
         # The handle of the one stream that all the work is on, if further work there needs no new mark.
-        self.sole: Any = None
+        self.sole_stream: Any = None
         self.lent: WorkMark = None  # a mark on the stream where another library may use the bytes at any time
         self.exported = False  # whether another library uses the bytes on streams that are not known
 
@@ -33,17 +33,17 @@ class BufferUsage:
             marks.append(self.lent)
         return marks
 
-    def note(self, mark: WorkMark, writes: int) -> None:
+    def record(self, mark: WorkMark, writes: int) -> None:
         """Record new work. It must be ordered after the last write, and if it `writes`, after every use."""
         handle = mark.stream.handle
         if writes:
-            self.written = mark
+            self.last_write = mark
             self.marks = {handle: mark}
         else:
             self.marks[handle] = mark
-        self.sole = handle if mark.event is None and len(self.marks) == 1 else None
-        if self.sole is not None:  # further work on that stream is not recorded, and may write
-            self.written = mark
+        self.sole_stream = handle if mark.event is None and len(self.marks) == 1 else None
+        if self.sole_stream is not None:  # further work on that stream is not recorded, and may write
+            self.last_write = mark
 
 
 class Buffer:
@@ -56,7 +56,7 @@ class Buffer:
         self.usage = BufferUsage()
         self.parent: Buffer | None = None  # the buffer that this is the tail of, which it keeps alive
 
-    def skipping(self, nbytes: int) -> Buffer:
+    def without_first(self, nbytes: int) -> Buffer:
         """Return a buffer of the same bytes without the first `nbytes`."""
         rest = Buffer(self.address + nbytes, self.nbytes - nbytes, self.owner, self.readonly)
         rest.adapter, rest.lease = self.adapter, self.lease

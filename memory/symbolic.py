@@ -324,12 +324,12 @@ def _evaluate(tree: Any, value_of: Callable[[Size], int]) -> Any:
     return make(*(_evaluate(part, value_of) for part in parts))
 
 
-def fixed(tree: _T) -> _T:
+def with_fixed_sizes(tree: _T) -> _T:
     """Return a tree with real integers, for code that is not ours. The recording holds for just those."""
     return _evaluate(tree, operator.index)
 
 
-def later(function: Callable[..., _T], *args: Any) -> _T:
+def call_on_replay(function: Callable[..., _T], *args: Any) -> _T:
     """Return `function(*args)`, or if those hold sizes a `DeferredCall`, which can only be passed on."""
     if is_symbolic(args):
         return DeferredCall(function, args)  # type: ignore[return-value]
@@ -343,7 +343,7 @@ def lazily(tree: _T) -> Callable[[], _T]:
     return lambda: tree
 
 
-def computed(function: Callable[..., tuple[int, ...]], *args: Any) -> tuple[int, ...]:
+def call_unguarded(function: Callable[..., tuple[int, ...]], *args: Any) -> tuple[int, ...]:
     """Return `function(*args)`, with its results as new atoms if the arguments hold sizes.
 
     The function runs on real integers, and is called again on replay, so its branches need no guards.
@@ -361,7 +361,7 @@ def computed(function: Callable[..., tuple[int, ...]], *args: Any) -> tuple[int,
     return tuple(tapes[0].input(value, call, item) for item, value in enumerate(results))
 
 
-def packed(code: str, words: Sequence[int | bytes]) -> bytes:
+def pack_integers(code: str, words: Sequence[int | bytes]) -> bytes:
     """Join words into bytes: bytes as they are, and integers as the `struct` type `code`.
 
     What is constant is packed at once, so that a replay packs only the sizes.
@@ -380,7 +380,7 @@ def packed(code: str, words: Sequence[int | bytes]) -> bytes:
     if not is_symbolic(fields):
         return b"".join(fields)
     layout = "".join(f"{len(field)}s" if type(field) is bytes else code for field in fields)
-    return later(_packer("=" + layout), *fields)
+    return call_on_replay(_packer("=" + layout), *fields)
 
 
 @functools.lru_cache(maxsize=256)

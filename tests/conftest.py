@@ -51,8 +51,8 @@ def engine(request):
 @pytest.fixture
 def plannings(monkeypatch):
     """Grows by one each time that a call is not served by a recipe."""
-    noted, planned = [], site.CallSite._planned
-    monkeypatch.setattr(site.CallSite, "_planned", lambda *args: noted.append(0) or planned(*args))
+    noted, planned = [], site.CallSite._plan_call
+    monkeypatch.setattr(site.CallSite, "_plan_call", lambda *args: noted.append(0) or planned(*args))
     return noted
 
 

@@ -22,10 +22,10 @@ OperandNames = Callable[[int], str]  # gives what errors call the operand at an 
 Geometry = Sequence[Sequence[int]]  # the shape and then the strides of each array, in one flat sequence
 
 
-def named(*names: str, count: int = 0) -> OperandNames:
+def operand_names_of(*names: str, count: int = 0) -> OperandNames:
     """Return the names of a call's operands. A name that ends in "[]" stands for a list of `count` of them.
 
-    >>> operand_name = named("srcs[]", "scale", count=2)
+    >>> operand_name = operand_names_of("srcs[]", "scale", count=2)
     >>> [operand_name(index) for index in range(3)]
     ['srcs[0]', 'srcs[1]', 'scale']
     """
@@ -103,8 +103,8 @@ class Arguments:
         "_output_name",
         "geometry",
         "holders",
-        "inputs",
         "kinds",
+        "operand_count",
         "values",
         "words",
     )
@@ -118,7 +118,7 @@ class Arguments:
         known_adapter: Adapter | None = None,
     ) -> None:
         self.values = values = (*operands, *outs)
-        self.inputs = inputs = len(operands)
+        self.operand_count = inputs = len(operands)
         self._operand_names = operand_names
         self._output_name = output_name
         kinds: list[Any] = []
@@ -158,7 +158,7 @@ class Arguments:
 
     def name(self, index: int) -> str:
         """Return what errors call the value at an index."""
-        return self._operand_names(index) if index < self.inputs else self._output_name
+        return self._operand_names(index) if index < self.operand_count else self._output_name
 
     def _naming_value(self, index: int, error: Error) -> Error:
         """Return the same kind of error, with the name of the value that caused it in front."""
@@ -200,7 +200,7 @@ class Arguments:
             desc, device = description
             terms.append(desc)
             devices.append(device)
-        if not any(devices[: self.inputs]):
+        if not any(devices[: self.operand_count]):
             raise InvalidArguments("at least one operand must be an array")
         return terms, devices
 

@@ -7,8 +7,8 @@ import itertools
 from collections.abc import Hashable
 from typing import Generic, TypeVar
 
-KEPT = 512  # the length of each of a cache's two queues, so a cache holds up to twice as many entries
-KEPT_WEIGHT = 1 << 18  # the greatest total weight of a cache's entries
+QUEUE_LENGTH = 512  # the length of each of a cache's two queues, so a cache holds up to twice as many entries
+MAX_WEIGHT = 1 << 18  # the greatest total weight of a cache's entries
 now = itertools.count(1).__next__  # a logical clock, which never gives 0
 
 
@@ -55,11 +55,11 @@ class Cache(Generic[_E]):
         self._weight += entry.weight
         # Entries go one at a time, as others come, so a stream of them never sets the garbage collector off.
         try:
-            if len(self._probation) > KEPT:
+            if len(self._probation) > QUEUE_LENGTH:
                 self._evict_or_protect(self._probation)
-            while len(self._protected) > KEPT:
+            while len(self._protected) > QUEUE_LENGTH:
                 self._evict_or_protect(self._protected)
-            while self._weight > KEPT_WEIGHT:
+            while self._weight > MAX_WEIGHT:
                 self._evict_or_protect(self._probation if len(self._probation) > 1 else self._protected)
         except IndexError:  # Only this entry is left, or another thread has emptied the queue.
             pass

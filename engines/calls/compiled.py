@@ -57,14 +57,14 @@ class CompiledCall:
         """Run a call that has no options. Return its result, or a tuple if it has several."""
         out = outs[0] if len(outs) == 1 else (outs or None)  # as a caller would spell `out=`
         result = self.shortcuts.run(None, operands, out)
-        return self.run_generally(None, operands, outs) if result is None else result
+        return self.run_general_path(None, operands, outs) if result is None else result
 
-    def run_generally(
+    def run_general_path(
         self, head: Hashable, operands: Sequence[Any], outs: Sequence[Any], stream: object = None
     ) -> Any:
         """Run a call by the general path, and leave a shortcut for the next call like it."""
         arguments = self.inspect(head, operands, outs)
-        return self.returned(self.prepare(head, arguments)(arguments, stream))
+        return self.as_return_value(self.prepare(head, arguments)(arguments, stream))
 
     def inspect(self, head: Hashable, operands: Sequence[Any], outs: Sequence[Any]) -> Arguments:
         """Return the arguments of a call, with its implicit operands added."""
@@ -89,7 +89,7 @@ class CompiledCall:
             results.insert(place, None)
         return results
 
-    def returned(self, results: Sequence[Any]) -> Any:
+    def as_return_value(self, results: Sequence[Any]) -> Any:
         """Return the results as a shortcut does: one by itself, and several as a tuple."""
         results = self.with_holes(results)
         return results[0] if len(results) == 1 else tuple(results)

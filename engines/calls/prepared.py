@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 from ...memory.adapters.adapter import Adapter, Allocator
 from ...memory.arrays import MEMORY
 from ...memory.desc import MemoryDesc, is_strided, origin
-from ...memory.overlap import meeting
+from ...memory.overlap import intersecting_spans
 from ...memory.storage import Buffer, Memory
-from ...memory.symbolic import later, lazily
+from ...memory.symbolic import call_on_replay, lazily
 from ..backend import Backend
 from ..executable import VERBOSE, Executable, Launch, Span, StageEvents, WordOrder
 from ..streams import Stream
@@ -106,7 +106,7 @@ class PreparedCall(Entry):
         form = self.form
         engine = form.engine
         adapter: Any = form.adapters[form.first_array]
-        inputs = arguments.inputs
+        inputs = arguments.operand_count
         if engine.asynchronous:
             engine.raise_reported()
 
@@ -145,7 +145,11 @@ class PreparedCall(Entry):
 
         # Launch. Only the executable can print, record events, and copy an input that an output overlaps.
         outs = arguments.values[inputs:]
-        if VERBOSE or events is not None or (outs and any(meeting(words, self.spans, inputs, form.in_place))):
+        if (
+            VERBOSE
+            or events is not None
+            or (outs and any(intersecting_spans(words, self.spans, inputs, form.in_place)))
+        ):
             work = self.executable().bind(words, self.spans if outs else (), events)
         else:
             work = functools.partial(self.launch, form.word_order.apply(words))
@@ -178,8 +182,8 @@ class PreparedCall(Entry):
         if not engine.asynchronous:
             host_stream = self.form.host_stream if given_stream is None else given_stream
             return _bind_on_host(run, host_stream, verify, keep_alive)
-        reads = _buffers_among([keep_alive, *arguments.holders[: arguments.inputs]])
-        writes = _buffers_among(arguments.holders[arguments.inputs :])
+        reads = _buffers_among([keep_alive, *arguments.holders[: arguments.operand_count]])
+        writes = _buffers_among(arguments.holders[arguments.operand_count :])
         return _bind_on_device(engine, run, given_stream, verify, lenders, reads, writes)
 
 
@@ -243,7 +247,7 @@ def _bind_on_device(
         # `submit` can be skipped if all the pending work on every buffer is on this stream.
         handle = stream.handle
         for usage in usages:
-            if other_streams or usage.sole != handle:
+            if other_streams or usage.sole_stream != handle:
                 return engine.submit(run, stream, reads, writes, other_streams)
         return run(stream)
 
@@ -261,7 +265,7 @@ def prepare_call(
 
     `forms` interns the forms of a family, so that a shortcut can compare them by identity.
     """
-    has_outs = len(terms) > arguments.inputs
+    has_outs = len(terms) > arguments.operand_count
     if executable.for_new_results and not has_outs:
         executable = executable.for_new_results
     plan, engine = executable.plan, executable.engine
@@ -291,7 +295,7 @@ def prepare_call(
         host_stream=engine.stream_for(adapters),
     )
     needs_spans = has_outs or any(adapter and adapter.inline_after for adapter in adapters)
-    return later(
+    return call_on_replay(
         PreparedCall,
         forms.setdefault(form, form),
         launch,

@@ -14,7 +14,7 @@ from typing import Any
 from ...memory.errors import Error, TracerActive, add_context
 from ..backend import Backend
 from .arguments import Arguments, Feeds
-from .cache import KEPT
+from .cache import QUEUE_LENGTH
 from .prepared import CallForm
 from .shortcut_source import BAD_INPUT_ERRORS, Shortcut, ShortcutSite, write_shortcut
 
@@ -82,7 +82,7 @@ class Shortcuts:
         try:
             return self._by_family[key]
         except KeyError:
-            if len(self._by_family) >= KEPT:
+            if len(self._by_family) >= QUEUE_LENGTH:
                 self._by_family.clear()
             return self._by_family.setdefault(key, write_shortcut(site, family, form, arguments, feeds))
 
@@ -91,6 +91,6 @@ class Shortcuts:
         key = head, out_is_none, getattr(first, "dtype", 0), getattr(first, "ndim", 0), Backend.registrations
         candidates = self._by_call_key.get(key, ())
         if shortcut not in candidates:
-            if len(self._by_call_key) >= KEPT:
+            if len(self._by_call_key) >= QUEUE_LENGTH:
                 self._by_call_key.clear()
             self._by_call_key[key] = (shortcut, *candidates[: _MAX_PER_KEY - 1])

@@ -30,7 +30,7 @@ In the text, value number 0 is `v0` and its word is `w0`. The operands are numbe
             if w0 + low0 < w2 + high2 and w2 + low2 < w0 + high0 and w0 != w2: return None
             # Remember the outline.
             if call.used and seen and all([v0.dtype is kind0, v2.dtype is kind2]):
-                if len(known) >= KEPT: known.clear()
+                if len(known) >= QUEUE_LENGTH: known.clear()
                 known[seen] = (direct := engine.on_arrays(call.launch)) and (call, direct)
         except REFUSALS: return None
         call.launch((w2, w0, encode3(v1), ), stream)
@@ -53,7 +53,7 @@ from ...primitives.graph.promotion import scalar_type
 from ..codegen.python import FunctionSource, indented
 from ..executable import VERBOSE
 from .arguments import Arguments, Feeds
-from .cache import KEPT, Cache, now
+from .cache import QUEUE_LENGTH, Cache, now
 from .prepared import CallForm, PreparedCall
 
 Shortcut = Callable[[Sequence[Any], Any], Any]  # takes the operands and `out`; returns None if it declines
@@ -135,7 +135,7 @@ class _ShortcutWriter:
         self._feeds = [*feeds, *[None] * (count - len(feeds))]  # of every value
         self._holes = holes
         self._arrays = {n: adapter for n, adapter in enumerate(form.adapters) if adapter}
-        self._outs = range(arguments.inputs, count)
+        self._outs = range(arguments.operand_count, count)
         self._results = range(count, count + form.result_count)
         self._outline = None if form.has_shifts else form.engine.outliner([*self._arrays.values()])
         self.source = FunctionSource("shortcut", "operands", "out")
@@ -157,7 +157,7 @@ class _ShortcutWriter:
 
     def unpack(self) -> Iterator[str]:
         """Name the operands that the caller passes, and the arrays of `out`."""
-        passed = [n for n in range(self._arguments.inputs) if self._feeds[n] is None]
+        passed = [n for n in range(self._arguments.operand_count) if self._feeds[n] is None]
         outs = self._with_holes(self._outs, "hole#") if self._outs else []
         if len(outs) > 1:
             yield "if type(out) not in (list, tuple): return None"
@@ -252,9 +252,9 @@ class _ShortcutWriter:
         An outline names a dtype by its address, which is sound only for those that the shortcut keeps alive.
         """
         if self._outline:
-            self._globals |= {"outline": self._outline, "known": {}, "KEPT": KEPT}
+            self._globals |= {"outline": self._outline, "known": {}, "QUEUE_LENGTH": QUEUE_LENGTH}
             yield f"if call.used and seen and all([{_for_each('v#.dtype is kind#', self._arrays)}]):"
-            yield "    if len(known) >= KEPT: known.clear()"
+            yield "    if len(known) >= QUEUE_LENGTH: known.clear()"
             yield "    known[seen] = (direct := engine.on_arrays(call.launch)) and (call, direct)"
 
     def launch(self) -> Iterator[str]:

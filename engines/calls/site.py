@@ -94,7 +94,9 @@ class CallSite:
     """A call site caches the families and the prepared calls of one `CompiledCall`."""
 
     def __init__(self, size: int = 0, holes: tuple[int, ...] = ()) -> None:
-        self.size = size  # the nodes in the graph that each of its calls holds, which count as their weight
+        self.node_count = (
+            size  # the nodes in the graph that each of its calls holds, which count as their weight
+        )
         self.holes = holes  # the places among the results where the call gives None
         self.serves_new_shapes = True  # whether a shortcut may replay a recipe for a geometry that is new
         self.calls = Cache[PreparedCall]()
@@ -128,22 +130,22 @@ class CallSite:
 
         If it can have a shortcut, leave that in `shortcuts` for later calls.
         """
-        family_key = (head, Backend.registrations, arguments.inputs, *arguments.kinds)
+        family_key = (head, Backend.registrations, arguments.operand_count, *arguments.kinds)
         try:
             family = self._families.get(family_key)
             if family is None:
-                family = self._families.add(family_key, _Family(len(family_key) + self.size))
+                family = self._families.add(family_key, _Family(len(family_key) + self.node_count))
         except TypeError:  # An option cannot be hashed. If it is invalid too, `build` will say so.
             family = _Family(len(family_key))
             shortcuts = None
         key = self._key(family, arguments)
-        call = self.calls.get(key) or self.replay(key, True) or self._planned(family, arguments, build)
+        call = self.calls.get(key) or self.replay(key, True) or self._plan_call(family, arguments, build)
         self.latest = call
         if shortcuts is None or not family.generalises:
             return call
         if shortcut := shortcuts.find_or_write(self, family, call.form, arguments, feeds):
             first_passed = arguments.values[feeds.index(None) if None in feeds else 0]
-            shortcuts.register(head, first_passed, len(arguments.values) == arguments.inputs, shortcut)
+            shortcuts.register(head, first_passed, len(arguments.values) == arguments.operand_count, shortcut)
         return call
 
     def _key(self, family: _Family, arguments: Arguments) -> CallKey:
@@ -154,7 +156,7 @@ class CallSite:
         pairs = zip(arguments.words, arguments.holders, strict=True)
         return (family, *arguments.geometry, *(repr(word) for word, holder in pairs if holder is None))
 
-    def _planned(self, family: _Family, arguments: Arguments, build: Build) -> PreparedCall:
+    def _plan_call(self, family: _Family, arguments: Arguments, build: Build) -> PreparedCall:
         """Plan a call that no recipe serves, and cache it. Record the planning if that is likely to pay."""
 
         def plan(geometry: Geometry) -> PreparedCall:

@@ -21,7 +21,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 from ...primitives.scalar import composites
-from ...primitives.scalar.expression import ScalarBuilder, Subroutine, Value, bits_of, constant, select
+from ...primitives.scalar.expression import ScalarBuilder, Value, bits_of, constant, select
+from ...primitives.scalar.program import Subroutine
 
 _FLOATS = {"f16": "half", "f32": "float", "f64": "double"}
 _CASTS = ("sext", "zext", "trunc", "bitcast", "sitofp", "uitofp", "fptosi", "fptoui", "fpext", "fptrunc")
@@ -38,26 +39,26 @@ class Variable:
 
     def __init__(self, code: LlvmBuilder, initial: Value) -> None:
         self._code, self._type = code, initial.type
-        self._slot = code.stack(code.spell(initial.type))
+        self._slot = code.stack(code.llvm_type(initial.type))
         self.set(initial)
 
     def get(self) -> Value:
-        llvm_type = self._code.spell(self._type)
+        llvm_type = self._code.llvm_type(self._type)
         return self._code.assign(self._type, f"load {llvm_type}, {llvm_type}* {self._slot}")
 
     def set(self, value: Value) -> None:
-        self._code.line(f"store {typed(value)}, {self._code.spell(self._type)}* {self._slot}")
+        self._code.line(f"store {typed(value)}, {self._code.llvm_type(self._type)}* {self._slot}")
 
 
 def typed(value: Value) -> str:
     """Return a value as an operand with its type, such as "<8 x float> %v3"."""
     assert isinstance(value.builder, LlvmBuilder)
-    return f"{value.builder.spell(value.type)} {value.ref}"
+    return f"{value.builder.llvm_type(value.type)} {value.ref}"
 
 
 def _llvm_type_of(value: Value) -> str:
     assert isinstance(value.builder, LlvmBuilder)
-    return value.builder.spell(value.type)
+    return value.builder.llvm_type(value.type)
 
 
 class LlvmBuilder(ScalarBuilder):
@@ -89,7 +90,7 @@ class LlvmBuilder(ScalarBuilder):
         """Return the text of the module."""
         return "\n".join(self._globals) + "\n"
 
-    def spell(self, type: str) -> str:
+    def llvm_type(self, type: str) -> str:
         """Return LLVM's name for a register type at this builder's width, such as "<8 x float>" for f32."""
         scalar = _FLOATS.get(type, type)
         return scalar if self.lanes == 1 else f"<{self.lanes} x {scalar}>"
@@ -120,7 +121,7 @@ class LlvmBuilder(ScalarBuilder):
         `function` is a name without its "@", or a pointer such as "%v3". It gets a declaration unless it is
         already `defined`, as a pointer always is.
         """
-        return_type = "void" if type == "void" else self.spell(type)
+        return_type = "void" if type == "void" else self.llvm_type(type)
         if not defined:
             self.declare(f"declare {return_type} @{function}({', '.join(map(_llvm_type_of, args))})")
         callee = function if function.startswith("%") else f"@{function}"
@@ -158,7 +159,7 @@ class LlvmBuilder(ScalarBuilder):
             suffix = type if self.lanes == 1 else f"v{self.lanes}{type}"
             return self.call(type, f"llvm.{_INTRINSICS[op]}.{suffix}", *args)
         if op in _CASTS:
-            return self.assign(type, f"{op} {first} to {self.spell(type)}")
+            return self.assign(type, f"{op} {first} to {self.llvm_type(type)}")
         if op == "select":
             return self.assign(type, f"select {', '.join(map(typed, args))}")
         if op == "neg":
@@ -184,7 +185,7 @@ class LlvmBuilder(ScalarBuilder):
         code.scalars = code.vectors(1)
         parameters = [Value(code, arg_type, f"%a{n}") for n, arg_type in enumerate(arg_types)]
         result = subroutine(*parameters)
-        signature = f"{code.spell(type)} @{name}({', '.join(map(typed, parameters))})"
+        signature = f"{code.llvm_type(type)} @{name}({', '.join(map(typed, parameters))})"
         code._end_function(f"internal {signature} cold {self.attributes}", f"ret {typed(result)}")
 
     def only_if(self, condition: Value, then: Callable[[], Value], otherwise: Value) -> Value:

@@ -10,9 +10,9 @@ import enum
 import math
 from collections.abc import Sequence
 
-from ...primitives.planning.boxes import MAX_WAYS, Box, Loop, chain
+from ...primitives.planning.boxes import MAX_WAYS, Box, Loop, contiguous_loops
 from ...primitives.planning.plan import Stage
-from ...primitives.scalar.expression import Program, Role
+from ...primitives.scalar.program import Program, Role
 
 _LONG_AXIS = 32  # the least extent of the long axis of an interleave
 
@@ -42,7 +42,7 @@ def operand_pattern(program: Program, box: Box, operand: int) -> Pattern:
         return Pattern.CONTIGUOUS
     if program.operands[operand].role is not Role.ELEMENT:
         return Pattern.STRIDED
-    contiguous_dims = chain(loops, operand, width)
+    contiguous_dims = contiguous_loops(loops, operand, width)
     if not contiguous_dims or contiguous_dims[0] == 0:  # it has gaps along every loop, or runs backwards
         return Pattern.STRIDED
     if loops[0].strides[0] != program.operands[0].dtype.width:  # the destination is not contiguous

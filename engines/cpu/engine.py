@@ -13,7 +13,7 @@ from ...memory.adapters.torch import TorchAdapter
 from ...memory.arrays import MEMORY, NUMPY
 from ...memory.desc import MemoryDesc, byte_strides
 from ...memory.storage import Buffer
-from ...memory.symbolic import later
+from ...memory.symbolic import call_on_replay
 from ..engine import Engine
 from ..executable import Chain
 from ..launcher import Launcher
@@ -56,7 +56,7 @@ class CpuEngine(Engine):
 
     def on_arrays(self, launch: Any) -> Callable[..., bool] | None:
         launcher = getattr(launch, "__self__", None)  # The native `run` takes arrays as well as addresses.
-        if isinstance(launcher, Chain) and all(type(step.launcher) is CpuLauncher for step in launcher.steps):
+        if isinstance(launcher, Chain) and all(type(step.launcher) is CpuLauncher for step in launcher.links):
             return lambda *words: launch(words, self.stream)
         return launcher.native_call(self.stream) if isinstance(launcher, CpuLauncher) else None
 
@@ -69,7 +69,9 @@ class CpuEngine(Engine):
     def allocator(self, adapter: Adapter, desc: MemoryDesc, device: Any) -> Allocator | None:
         if adapter is not NUMPY or desc.nbytes < recycling.MIN_RECYCLED_BYTES:
             return super().allocator(adapter, desc, device)
-        return later(functools.partial, recycling.allocate, desc.shape, desc.dtype.numpy, byte_strides(desc))
+        return call_on_replay(
+            functools.partial, recycling.allocate, desc.shape, desc.dtype.numpy, byte_strides(desc)
+        )
 
     def release_unused(self) -> None:
         """Give the memory that is kept for large results back to the system."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ...memory.symbolic import later
+from ...memory.symbolic import call_on_replay
 from ...primitives.planning.plan import Stage
 from ..codegen.patterns import Pattern, decline_unless
 from ..engine import Engine, GeneratedImplementation
@@ -42,7 +42,7 @@ class _Reference(GeneratedImplementation):
         return None
 
     def compile(self, stage: Stage, engine: Engine) -> Launcher:
-        return later(ReferenceLauncher, self.name, stage)
+        return call_on_replay(ReferenceLauncher, self.name, stage)
 
 
 _FALLBACKS = _Native("cpu:strided", None), _Reference()

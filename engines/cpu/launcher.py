@@ -7,10 +7,10 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, NoReturn
 
 from ...memory.errors import OutOfMemory
-from ...memory.symbolic import later
-from ...primitives.planning.boxes import Box, whole_bytes
+from ...memory.symbolic import call_on_replay
+from ...primitives.planning.boxes import Box, runs_on_whole_bytes
 from ...primitives.planning.plan import Stage
-from ...primitives.scalar.expression import Program
+from ...primitives.scalar.program import Program
 from ..launcher import Launcher
 from ..streams import Stream
 from . import compiler
@@ -38,7 +38,7 @@ def _tilings(program: Program, box: Box, large: bool, shuffles: bool, misalignme
     for tile, outer in tiles(program, box, large, misalignment if large else None):
         steps = choose_steps(Tile(program, tile, outer, large, shuffles, current_target()))
         is_serial = not all(
-            whole_bytes(tile._replace(loops=(*tile.loops, *outer)), n) for n in packed_outputs
+            runs_on_whole_bytes(tile._replace(loops=(*tile.loops, *outer)), n) for n in packed_outputs
         )
         offsets = tuple(start - origin for start, origin in zip(tile.offsets, box.offsets, strict=True))
         work = tile.size * element_work(program) + sum(steps.buffer_sizes)
@@ -50,7 +50,7 @@ def _tiling_key(program: Program, box: Box, large: bool) -> Hashable:
     """Return all that a box's tilings depend on. Its offsets matter only through their alignment."""
     is_aligned_to_lines = large and box.loops and box.loops[0].extent > CACHE_LINE
     offset_in_line = box.offsets[0] % CACHE_LINE if is_aligned_to_lines else 0
-    sharing = box.sharing
+    sharing = box.relative_offsets
     operands = zip(program.operands, box.offsets, strict=True)
     offsets_in_byte = [offset % 2 for operand, offset in operands if operand.dtype.is_packed]
     return program, box.loops, sharing, offset_in_line, *offsets_in_byte
@@ -117,7 +117,7 @@ class CpuLauncher(Launcher):
         return launch
 
     def source(self, stage: Stage) -> str:
-        steps = (step for _, tiling in schedule(stage, self._shuffles) for step in tiling.steps.steps)
+        steps = (step for _, tiling in schedule(stage, self._shuffles) for step in tiling.pipeline.steps)
         # Keys of two classes may be equal as tuples.
         kernels = dict.fromkeys((type(step.kernel), step.kernel) for step in steps)
         return "\n".join(f"; {kind.__name__}\n{kernel.source(current_target())}" for kind, kernel in kernels)
@@ -161,15 +161,15 @@ def launcher_for(name: str, stage: Stage, shuffles: bool) -> Launcher:
     if stages is None:
         return _compile_stage(name, stage, shuffles)
     fill, look_up = (_compile_stage(name, table_stage, shuffles) for table_stage in stages)
-    return later(TabulatedLauncher, fill, look_up, stage.map_tasks[0].program, current_target())
+    return call_on_replay(TabulatedLauncher, fill, look_up, stage.map_tasks[0].program, current_target())
 
 
 def _compile_stage(name: str, stage: Stage, shuffles: bool) -> Launcher:
     settings = _LauncherSettings(name, shuffles, builtins.run_function())
     if stage.reduce_tasks or stage.nbytes < LARGE_BYTES:
-        return later(CpuLauncher, settings, pack_jobs(schedule(stage, shuffles)))
+        return call_on_replay(CpuLauncher, settings, pack_jobs(schedule(stage, shuffles)))
     # A replay tiles a large stage afresh, which takes less time than running it.
-    launcher = later(_LargeStageLauncher, settings, stage)
+    launcher = call_on_replay(_LargeStageLauncher, settings, stage)
     if isinstance(launcher, _LargeStageLauncher):  # It is not deferred, so its kernels are compiled here.
         launcher.by_misalignment[0] = launcher.schedule_for(0)
     return launcher

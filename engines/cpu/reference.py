@@ -19,7 +19,8 @@ from ...primitives.planning.plan import Stage
 from ...primitives.planning.rows import Rows
 from ...primitives.scalar import composites
 from ...primitives.scalar.combiners import COMBINERS, Partial
-from ...primitives.scalar.expression import Operand, Program, Role, ScalarBuilder, Value, bits_of, select
+from ...primitives.scalar.expression import ScalarBuilder, Value, bits_of, select
+from ...primitives.scalar.program import Operand, Program, Role
 from ..launcher import Launcher
 from ..streams import Stream
 
@@ -239,7 +240,7 @@ def _interpret_box(program: Program, box: Box, words: Sequence[int], points: _Ar
 
 def _interpret_rows(program: Program, rows: Rows, words: Sequence[int], points: _Array, piece: int) -> None:
     """Run a program with folds on one piece of the rows that lie at some points of their box."""
-    length = rows.last if piece == rows.pieces.extent - 1 else rows.length
+    length = rows.last_length if piece == rows.pieces.extent - 1 else rows.length
     origins = np.array(rows.box.offsets) + piece * np.array(rows.pieces.strides)
     row_starts = _offsets_at(origins[:, None] + np.zeros_like(points), rows.box.loops, points)[..., None]
     # With one loop along a row, the strides of the pieces have already led to this one.

@@ -15,7 +15,8 @@ from ...memory.dtypes import BF16, F16, DataType
 from ...primitives.planning.boxes import Box, Loop
 from ...primitives.planning.plan import MapTask, Stage
 from ...primitives.scalar import composites
-from ...primitives.scalar.expression import Operand, Program, Recorder, Role, Value, bits_of
+from ...primitives.scalar.expression import Value, bits_of
+from ...primitives.scalar.program import Operand, Program, Recorder, Role
 from ..launcher import Launcher
 from ..streams import Stream
 from .target import Target

@@ -45,7 +45,7 @@ class Target(NamedTuple):
         return "f16c" in self.features or self.is_arm
 
     @property
-    def streams_quickly(self) -> bool:
+    def has_fast_streaming_stores(self) -> bool:
         """Whether streaming stores beat cached stores whose lines were prefetched during other work."""
         return self.cpu not in ("skylake-avx512", "cascadelake", "cooperlake")
 

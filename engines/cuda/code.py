@@ -129,7 +129,7 @@ class CudaCode(LlvmBuilder):
 
     def load(self, memory: int | None, address: Value, type: str, count: int) -> list[Value]:
         builder = self.vectors(count)
-        pointee = builder.spell(type)
+        pointee = builder.llvm_type(type)
         pointer = self._pointer(memory, address, pointee)
         loaded = builder.assign(type, f"load {pointee}, {pointer}, align {count * bits_of(type) // 8}")
         if count == 1:
@@ -144,7 +144,7 @@ class CudaCode(LlvmBuilder):
             stored = Value(builder, type, "undef")
             for n, value in enumerate(values):
                 stored = builder.assign(type, f"insertelement {typed(stored)}, {typed(value)}, i32 {n}")
-        pointer = self._pointer(memory, address, builder.spell(type))
+        pointer = self._pointer(memory, address, builder.llvm_type(type))
         self.line(f"store {typed(stored)}, {pointer}, align {len(values) * bits_of(type) // 8}")
 
     def reserve_shared(self, nbytes: int) -> None:
@@ -164,7 +164,7 @@ class CudaCode(LlvmBuilder):
 
     def exchange(self, value: Value, bit: int) -> Value:
         if value.type[0] == "f":
-            return self.exchange(value.recast(), bit).recast()
+            return self.exchange(value.bitcast(), bit).bitcast()
         if value.type == "i64":  # a shuffle moves 32 bits
             low, high = (
                 self.exchange((value >> shift).resized("i32"), bit).resized("i64") for shift in (0, 32)
@@ -178,7 +178,7 @@ class CudaCode(LlvmBuilder):
         constraints = ",".join([_ASM_CONSTRAINTS[type], *(_ASM_CONSTRAINTS[arg.type] for arg in args)])
         operands = ", ".join(map(typed, args))
         return self.assign(
-            type, f'call {self.spell(type)} asm "{instruction}", "={constraints}"({operands}) readnone'
+            type, f'call {self.llvm_type(type)} asm "{instruction}", "={constraints}"({operands}) readnone'
         )
 
     def _store_report(self, condition: Value, address: Value, tag: Value, value: Value) -> None:

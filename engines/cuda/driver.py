@@ -17,7 +17,7 @@ from cuda.bindings import driver as cu
 
 from ...memory.adapters.adapter import CallerStream
 from ...memory.errors import DeviceError, OutOfMemory
-from ...memory.symbolic import packed
+from ...memory.symbolic import pack_integers
 from ...memory.system import CUDA_DRIVER
 from ..gpu.kernels.code import THREADS
 from ..streams import Event, Stream, WorkMarker
@@ -31,7 +31,7 @@ _CUDA_12_5 = 12050
 
 def pack_grid(blocks: int, threads: int = THREADS, dynamic_shared_bytes: int = 0) -> bytes:
     """Return the start of a CUlaunchConfig: the sizes of the grid, the block and shared memory, padded."""
-    return packed("I", [blocks, 1, 1, threads, 1, 1, dynamic_shared_bytes, 0])
+    return pack_integers("I", [blocks, 1, 1, threads, 1, 1, dynamic_shared_bytes, 0])
 
 
 def check(result: tuple[Any, ...]) -> Any:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from ctypes import byref, c_char_p
 from typing import Any
 
-from ...memory.symbolic import later, packed
+from ...memory.symbolic import call_on_replay, pack_integers
 from ..gpu.kernels.code import GpuKernel
 from ..gpu.kernels.teams import ReductionKernel
 from ..gpu.launcher import BoundLaunch, KernelLaunch, call_each
@@ -46,7 +46,7 @@ _load_kernel = functools.cache(_LoadedKernel)
 def _pack_parameters(kernel: GpuKernel, parameters: Sequence[int]) -> list[bytes]:
     """Return the parameters for each launch of a kernel, padded to a multiple of 8 bytes."""
     padding = [0] if len(parameters) % 2 else []
-    return [packed("I", [number, *parameters[1:], *padding]) for number in range(kernel.launch_count)]
+    return [pack_integers("I", [number, *parameters[1:], *padding]) for number in range(kernel.launch_count)]
 
 
 class _CudaLaunch:
@@ -117,9 +117,9 @@ class _TableLaunch(_CudaLaunch):
 def prepare_launch(engine: Any, kernel: GpuKernel, work: Sequence[BoxWork]) -> KernelLaunch:
     """Compile and load a kernel on a `CudaEngine`, and return its launch over these boxes."""
     if not isinstance(kernel, ReductionKernel) and needs_table(kernel, work):
-        return later(_TableLaunch, engine, kernel, work)
+        return call_on_replay(_TableLaunch, engine, kernel, work)
     ((box, blocks, parameters, threads),) = work
     operands = tuple(zip(box.args, position_scales(kernel.program), box.offsets, strict=True))
     loaded = _load_kernel(engine, kernel, BoxFinder.NOBODY)
     grid = pack_grid(blocks, threads, loaded.dynamic_shared_bytes)
-    return later(_BoxLaunch, loaded, grid, _pack_parameters(kernel, parameters), operands)
+    return call_on_replay(_BoxLaunch, loaded, grid, _pack_parameters(kernel, parameters), operands)

@@ -35,9 +35,9 @@ _KEPT_FRACTION = 8  # the pool keeps up to an eighth of the device's memory for 
 _AddressRange = tuple[int, int]  # an address, and a size in bytes
 
 # CPython's own locks, which can be released by a C function on a thread that Python does not know.
-_new_lock = cpython.function("PyThread_allocate_lock", ctypes.c_void_p)
-_acquire_lock = cpython.function("PyThread_acquire_lock", ctypes.c_int, ctypes.c_void_p, ctypes.c_int)
-_free_lock = cpython.function("PyThread_free_lock", None, ctypes.c_void_p)
+_new_lock = cpython.c_api_function("PyThread_allocate_lock", ctypes.c_void_p)
+_acquire_lock = cpython.c_api_function("PyThread_acquire_lock", ctypes.c_int, ctypes.c_void_p, ctypes.c_int)
+_free_lock = cpython.c_api_function("PyThread_free_lock", None, ctypes.c_void_p)
 _RELEASE_LOCK_ADDRESS = cpython.address_of_function("PyThread_release_lock")
 _NO_WAIT = 0
 
@@ -52,7 +52,7 @@ class _Allocation(DeviceBuffer):
         pool, usage = self.engine.pool, self.usage
         marks = usage.last_marks()
         streams = [mark.stream for mark in marks]
-        on_one_stream = usage.sole is not None and streams[-1].handle == usage.sole
+        on_one_stream = usage.sole_stream is not None and streams[-1].handle == usage.sole_stream
         if usage.exported or pool.native is None:
             pool.deferred.append((self.address, self.nbytes))
         elif self.in_graph or (on_one_stream and not streams[0].capture()):
@@ -143,7 +143,7 @@ class Pool:
         if allocating is self.housekeeping:  # no caller's work is queued there, so this waits for none
             self._context.call(cu.cuStreamSynchronize, allocating.native)
         else:  # any stream outlasts a temporary, whose mark therefore needs no event
-            buffer.usage.note(WorkMarker(allocating) if temporary else allocating.mark(), True)
+            buffer.usage.record(WorkMarker(allocating) if temporary else allocating.mark(), True)
         if stream is not None and outlives_capture:
             self.keep_for_graph(buffer, stream)
         return buffer

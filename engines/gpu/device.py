@@ -16,7 +16,7 @@ from ...memory.errors import Error, OutOfMemory
 from ...memory.storage import Buffer
 from ...primitives.planning.cost import GPU
 from ...primitives.planning.rows import Rows
-from ...primitives.scalar.expression import Program
+from ...primitives.scalar.program import Program
 from ..engine import Engine
 from ..streams import Stream, WorkMarker
 from .kernels.code import GpuKernel
@@ -112,7 +112,7 @@ class DeviceEngine(Engine):
             [(buffer.adapter, buffer.owner) for buffer in buffers if buffer.adapter]
         )
         for buffer in buffers:
-            if others or buffer.usage.sole != stream.handle:
+            if others or buffer.usage.sole_stream != stream.handle:
                 return None
         return stream
 
@@ -130,13 +130,13 @@ class DeviceEngine(Engine):
         for is_write, holders in ((False, reads), (True, writes)):
             for holder in holders:
                 if isinstance(holder, Buffer):
-                    if holder.usage.sole != handle:
+                    if holder.usage.sole_stream != handle:
                         unsettled.append((holder.usage, is_write))
                 elif holder is not None:
                     kept_alive.append(holder)
         for usage, is_write in unsettled:
             # A write follows every use. A read follows the last write, or any later use on its own stream.
-            earlier = list(usage.marks.values()) if is_write else [usage.marks.get(handle, usage.written)]
+            earlier = list(usage.marks.values()) if is_write else [usage.marks.get(handle, usage.last_write)]
             for mark in filter(None, earlier):
                 stream.follow(mark)
         for other in others:
@@ -146,7 +146,7 @@ class DeviceEngine(Engine):
         for other in others:
             other.follow(mark)
         for usage, is_write in unsettled:
-            usage.note(mark, is_write)
+            usage.record(mark, is_write)
         if kept_alive:
             self.retire(kept_alive, [mark])
 

@@ -11,14 +11,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from ...memory.symbolic import later, lazily
+from ...memory.symbolic import call_on_replay, lazily
 from ...primitives.planning.plan import Stage
 from ..codegen.patterns import Pattern, decline_unless
 from ..engine import GeneratedImplementation
 from ..launcher import Launcher
 from ..streams import Stream
 from .kernels.code import VECTOR_BYTES
-from .schedule.geometry import launches
+from .schedule.geometry import elementwise_launches
 from .schedule.team_geometry import team_launches
 
 _MAX_CACHED_ALIGNMENTS = 16  # in one launcher
@@ -58,7 +58,7 @@ def _prepare_launches(
     """Choose and compile the kernels of a stage, for arguments that are aligned in this way."""
     scheduled = (
         *team_launches(stage, engine.hardware, residues, strided_only, base_alignments),
-        *launches(stage, residues, strided_only, base_alignments).items(),
+        *elementwise_launches(stage, residues, strided_only, base_alignments).items(),
     )
     return [engine.prepare_launch(kernel, work) for kernel, work in scheduled]
 
@@ -144,7 +144,7 @@ class _GpuImplementation(GeneratedImplementation):
     def compile(self, stage: Stage, engine: Any) -> Launcher:
         common = _GpuStage(self.name, engine, self.pattern is None, _residue_masks(stage))
         aligned_launches = _prepare_launches(engine, stage, [0] * len(stage.args), common.strided_only)
-        return later(GpuLauncher, common, aligned_launches, lazily(stage))
+        return call_on_replay(GpuLauncher, common, aligned_launches, lazily(stage))
 
 
 def implementations(kind: str) -> tuple[GeneratedImplementation, ...]:

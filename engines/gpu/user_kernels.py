@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...memory.desc import MemoryDesc, byte_strides, integers, is_strided, origin
+from ...memory.checks import integers
+from ...memory.desc import MemoryDesc, byte_strides, is_strided, origin
 from ...memory.errors import InvalidArguments
 from ...memory.storage import Buffer, Memory, buffer_of
 from ..codegen.compile_lock import compiling

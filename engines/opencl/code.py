@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ...primitives.scalar import composites
-from ...primitives.scalar.expression import Program, ScalarBuilder, Subroutine, Value
+from ...primitives.scalar.expression import ScalarBuilder, Value
+from ...primitives.scalar.program import Program, Subroutine
 from ..gpu.kernels.code import SHARED_MEMORY, THREADS, GpuKernel, consecutive_item_indices
 
 KERNEL_NAME = "tilewise"

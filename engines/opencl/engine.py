@@ -20,8 +20,8 @@ from ...memory.cpython import address_of
 from ...memory.errors import DeviceError, InvalidArguments, OutOfMemory
 from ...memory.host import host_bytes
 from ...memory.storage import Buffer, Memory
-from ...memory.symbolic import later
-from ...primitives.scalar.expression import Program
+from ...memory.symbolic import call_on_replay
+from ...primitives.scalar.program import Program
 from ..gpu.device import DeviceBuffer, DeviceEngine
 from ..gpu.kernels.code import VECTOR_BYTES, GpuKernel
 from ..gpu.launcher import KernelLaunch
@@ -69,7 +69,7 @@ class OpenClEngine(DeviceEngine):
         self._buffers_by_handle: weakref.WeakValueDictionary[int, _ClBuffer] = weakref.WeakValueDictionary()
 
     def prepare_launch(self, kernel: GpuKernel, work: list[BoxWork]) -> KernelLaunch:
-        return later(OpenClLaunch, self, kernel, work)
+        return call_on_replay(OpenClLaunch, self, kernel, work)
 
     def decline_program(self, program: Program) -> str | None:
         if program.uses("f64") and not self.device.double_fp_config:
@@ -125,7 +125,7 @@ class OpenClEngine(DeviceEngine):
             self.pool.free_held()
         buffer = self._register(native, nbytes)
         if stream is not None:
-            buffer.usage.note(stream.mark(), True)
+            buffer.usage.record(stream.mark(), True)
         return buffer
 
     def release_unused(self) -> None:
@@ -146,7 +146,7 @@ class OpenClEngine(DeviceEngine):
             self.find_base_alignments = self._find_base_alignments
             host_address = address_of(whole.get_host_array((1,), np.uint8))
             registered.base_alignment = math.gcd(host_address, VECTOR_BYTES)
-        buffer = registered.skipping(source.offset)
+        buffer = registered.without_first(source.offset)
         buffer.nbytes = source.size
         buffer.readonly = bool(source.flags & cl.mem_flags.READ_ONLY)
         return buffer

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from ...memory.desc import MemoryDesc, integers
+from ...memory.checks import integers
+from ...memory.desc import MemoryDesc
 from ...memory.dtypes import F16, F32, S8, S16, S32, U8, U16, U32, DataType, data_type
 from ...memory.errors import InvalidArguments, Unimplemented
 from ...memory.storage import Buffer, Memory
@@ -31,7 +32,7 @@ from ..gpu.user_kernels import (
     WorkRange,
 )
 from ..streams import Stream
-from ..transfer import across_engines
+from ..transfer import transfer_for
 from .driver import translating_errors
 from .launch import KernelInstances, build_program
 
@@ -79,7 +80,7 @@ class _StagingCall(CompiledCall):
 
     def build(self, head: Any, arguments: Arguments, terms: list[Any], devices: list[Any]) -> Executable:
         op = Reorder(*terms)
-        transfer = across_engines(op, arguments, devices, self._engine)
+        transfer = transfer_for(op, arguments, devices, self._engine)
         return transfer or arguments.engine(devices, self._engine).implement(op)
 
 
@@ -177,7 +178,7 @@ class OpenClRuntime(KernelRuntime):
         return stream, Memory(desc, self.engine, self.engine.allocate(desc.nbytes, stream))
 
     def _reorder(self, src: Any, dst: Any, stream: Any) -> None:
-        self._staging_call.run_generally(None, [src], [dst], stream)
+        self._staging_call.run_general_path(None, [src], [dst], stream)
 
     def convert(self, kind: str, value: Any) -> Any:
         return self._checked_image(value).handle if kind == IMAGE else super().convert(kind, value)

@@ -11,7 +11,7 @@ from ..desc import MemoryDesc, byte_strides, desc_from_byte_strides
 from ..dlpack import Device
 from ..dtypes import array_type
 from ..errors import InvalidArguments, OutOfMemory
-from ..symbolic import later
+from ..symbolic import call_on_replay
 from .adapter import (
     DEFAULT_STREAM,
     Adapter,
@@ -43,7 +43,7 @@ class CuPyAdapter(Adapter):
 
     def allocator(self, desc: MemoryDesc, device: Device) -> Allocator:
         sizes = desc.shape, byte_strides(desc), desc.nbytes
-        return later(functools.partial, self._empty, device[1], desc.dtype.numpy, *sizes)
+        return call_on_replay(functools.partial, self._empty, device[1], desc.dtype.numpy, *sizes)
 
     def _empty(
         self, index: int, dtype: object, shape: Sequence[int], strides: Sequence[int], nbytes: int

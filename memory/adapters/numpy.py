@@ -14,7 +14,7 @@ from ..dlpack import HOST, Device
 from ..dtypes import array_type
 from ..errors import InvalidArguments
 from ..host import host_bytes
-from ..symbolic import later
+from ..symbolic import call_on_replay
 from .adapter import Adapter, Allocator, ArrayKind, ForeignArray, Holder, Inspected
 
 _MIN_ALIGNED_BYTES = 4096  # the smallest result that is worth starting on a cache line
@@ -47,7 +47,9 @@ class NumPyAdapter(Adapter):
         return not holder.flags.writeable
 
     def allocator(self, desc: MemoryDesc, device: Device) -> Allocator:
-        return later(functools.partial, _empty, desc.shape, desc.dtype.numpy, byte_strides(desc), desc.nbytes)
+        return call_on_replay(
+            functools.partial, _empty, desc.shape, desc.dtype.numpy, byte_strides(desc), desc.nbytes
+        )
 
 
 def _empty(

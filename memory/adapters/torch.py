@@ -16,7 +16,7 @@ from ..desc import MemoryDesc, desc_from_byte_strides, retyped
 from ..dlpack import HOST, Device
 from ..dtypes import U8, data_type
 from ..errors import InvalidArguments, OutOfMemory, TracerActive, Unimplemented
-from ..symbolic import later
+from ..symbolic import call_on_replay
 from ..system import ask_for_huge_pages
 from . import torch_internals
 from .adapter import Adapter, Allocator, ArrayKind, CallerStream, ForeignArray, Holder, Inspected
@@ -182,7 +182,7 @@ class TorchAdapter(Adapter):
     def allocator(self, desc: MemoryDesc, device: Device) -> Allocator:
         where = self.torch.device("cpu") if device == HOST else self.torch.device(*device)
         dtype = getattr(self.torch, desc.dtype.long_name)
-        return later(functools.partial, self._empty, desc.shape, desc.strides, dtype, where)
+        return call_on_replay(functools.partial, self._empty, desc.shape, desc.strides, dtype, where)
 
     def _empty(
         self, shape: Sequence[int], strides: Sequence[int], dtype: object, device: object

@@ -59,7 +59,7 @@ def __getattr__(name: str) -> Any:
     try:
         value = globals()[name] = pkgutil.resolve_name(NAMES[name])
     except (AttributeError, ImportError) as error:
-        if "torch" not in sys.modules:
+        if not sys.modules.get("torch"):
             raise
         version = sys.modules["torch"].__version__
         raise Unimplemented(

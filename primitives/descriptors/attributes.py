@@ -8,16 +8,17 @@ from collections.abc import Hashable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
-from ...memory.desc import MemoryDesc, integer
+from ...memory.checks import integer
+from ...memory.desc import MemoryDesc
 from ...memory.errors import InvalidArguments
 from ..graph.indexing import as_block
 from ..graph.promotion import NUMBERS, as_number
-from ..scalar.functions.catalogue import binary_name, parameters, unary_name
+from ..scalar.functions.catalogue import binary_name, checked_parameters, unary_name
 
 DescOrNumber = MemoryDesc | float  # a tensor that is passed to execute, or a constant
 
 
-def tensor(value: object, name: str) -> MemoryDesc:
+def checked_tensor(value: object, name: str) -> MemoryDesc:
     """Return the argument `name`, having checked that it describes a tensor that can be read."""
     if not isinstance(value, MemoryDesc):
         raise InvalidArguments(f"{name} must be a tensor, given as a MemoryDesc or an array, not {value!r}")
@@ -30,7 +31,7 @@ def checked_operand(value: object, name: str) -> DescOrNumber:
     """Return the argument `name` as a plain Python number, or as the descriptor of a tensor to read."""
     if isinstance(value, NUMBERS):
         return as_number(value, name)
-    return tensor(value, name)
+    return checked_tensor(value, name)
 
 
 def set_frozen_fields(record: Record, /, **fields: object) -> None:
@@ -134,7 +135,7 @@ class PostOp(Record):
     @staticmethod
     def eltwise(name: str, alpha: float | None = None, beta: float | None = None) -> PostOp:
         """Apply the function `name` to the result, as `tw.eltwise` does."""
-        alpha_and_beta = parameters(name, as_number(alpha, "alpha"), as_number(beta, "beta"))
+        alpha_and_beta = checked_parameters(name, as_number(alpha, "alpha"), as_number(beta, "beta"))
         return PostOp("eltwise", unary_name(name), alpha_and_beta)
 
     @staticmethod

@@ -15,9 +15,9 @@ from ...memory.errors import InvalidArguments
 from ...memory.lazy import cached_property
 from ..graph.promotion import spec_of
 from ..ops import GraphBuilder, GraphValue
-from ..ops.results import NATURAL, ResultOptions, resolve, type_of
+from ..ops.results import DEFAULT_RESULT, ResultOptions, resolve_destination, type_option_of
 from ..planning import planner
-from ..planning.plan import Plan, accumulating
+from ..planning.plan import Plan, accumulate_in_output
 from .attributes import Attr, DescOrNumber, Record, set_frozen_fields
 from .post_ops import add_with_attr, operands_of, working_type
 
@@ -55,7 +55,7 @@ class Operation(Record):
         if not isinstance(self.attr, Attr | None):
             raise InvalidArguments(f"attr must be a tw.Attr, not {self.attr!r}")
         attr: Any = None if self.attr == Attr() else self.attr
-        set_frozen_fields(self, **fields, attr=attr, dst=NATURAL if self.dst is None else self.dst)
+        set_frozen_fields(self, **fields, attr=attr, dst=DEFAULT_RESULT if self.dst is None else self.dst)
         source_count = len(self._operands_in(self._source_fields))
         if attr and len(attr.src) > source_count:
             raise InvalidArguments(f"attr has {len(attr.src)} source scales for {source_count} sources")
@@ -65,7 +65,7 @@ class Operation(Record):
             others = [post_op for post_op in attr.post_ops if post_op.kind != "sum"]
             without_sums = dataclasses.replace(self, attr=dataclasses.replace(attr, post_ops=others))
             set_frozen_fields(self, dst=without_sums.dst)
-        set_frozen_fields(self, dst=resolve(self.dst or NATURAL, self._result.info))
+        set_frozen_fields(self, dst=resolve_destination(self.dst or DEFAULT_RESULT, self._result.info))
 
     @property
     def list_name(self) -> str:
@@ -101,14 +101,14 @@ class Operation(Record):
         """The stages that compute the operation, whatever the engine. Print it to see their loops."""
         result = self._result
         plan = planner.plan(result.builder.flow, [(result.node, self.dst)])
-        return accumulating(plan) if self.kind == "sum" and not self.attr else plan
+        return accumulate_in_output(plan) if self.kind == "sum" and not self.attr else plan
 
     @cached_property
     def _result(self) -> GraphValue:
         """The operation's result, in a graph of its own that has an input for each of the `operands`."""
-        wanted = type_of(self.dst)
-        carry = working_type(self.operands, wanted) if self.attr else None
-        builder = GraphBuilder[GraphValue](carry)
+        wanted = type_option_of(self.dst)
+        min_compute_type = working_type(self.operands, wanted) if self.attr else None
+        builder = GraphBuilder[GraphValue](min_compute_type)
         values = [builder.input(spec_of(operand)) for operand in self.operands]
         if self.attr is None:
             return self._add_to_graph(iter(values), wanted)

@@ -17,8 +17,8 @@ from ..graph.axes import as_axes, checked_axis
 from ..graph.indexing import as_block
 from ..graph.promotion import as_number
 from ..ops.reductions import DEFAULT_EPS, checked_eps, checked_flag
-from ..scalar.functions.catalogue import binary_name, check_backward, parameters, unary_name
-from .attributes import Attr, DescOrNumber, checked_operand, tensor
+from ..scalar.functions.catalogue import binary_name, check_backward, checked_parameters, unary_name
+from .attributes import Attr, DescOrNumber, checked_operand, checked_tensor
 from .operation import Operation
 
 MAX_INPUTS = 65_536  # the most tensors that one concat, sum or graph may read
@@ -34,7 +34,7 @@ def checked_sources(srcs: object, name: str = "srcs") -> Sequence[Any]:
 
 
 def _checked_tensors(descs: object) -> tuple[MemoryDesc, ...]:
-    return tuple(tensor(desc, f"srcs[{index}]") for index, desc in enumerate(checked_sources(descs)))
+    return tuple(checked_tensor(desc, f"srcs[{index}]") for index, desc in enumerate(checked_sources(descs)))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -52,7 +52,7 @@ class Reorder(Operation):
     attr: Attr | None = None
 
     def __post_init__(self) -> None:
-        self._finish_init(src=tensor(self.src, "src"))
+        self._finish_init(src=checked_tensor(self.src, "src"))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -128,14 +128,14 @@ class Eltwise(Operation):
     attr: Attr | None = None
 
     def __post_init__(self) -> None:
-        self._finish_init(src=tensor(self.src, "src"), **_checked_function(self))
+        self._finish_init(src=checked_tensor(self.src, "src"), **_checked_function(self))
 
 
 def _checked_function(op: Eltwise | EltwiseBackward) -> dict[str, Any]:
     """Return the validated forms of the fields `name`, `alpha` and `beta`."""
     alpha = None if op.alpha is None else checked_operand(op.alpha, "alpha")
     beta = None if op.beta is None else checked_operand(op.beta, "beta")
-    alpha, beta = parameters(op.name, alpha, beta)
+    alpha, beta = checked_parameters(op.name, alpha, beta)
     return {"name": unary_name(op.name), "alpha": alpha, "beta": beta}
 
 
@@ -168,7 +168,9 @@ class EltwiseBackward(Operation):
         function = _checked_function(self)
         check_backward(self.name, self.from_dst, function["alpha"])
         self._finish_init(
-            diff_dst=tensor(self.diff_dst, "diff_dst"), data=tensor(self.data, "data"), **function
+            diff_dst=checked_tensor(self.diff_dst, "diff_dst"),
+            data=checked_tensor(self.data, "data"),
+            **function,
         )
 
 
@@ -252,7 +254,7 @@ class Reduction(_ReducingOperation):
 
     def __post_init__(self) -> None:
         self._finish_init(
-            src=tensor(self.src, "src"),
+            src=checked_tensor(self.src, "src"),
             axis=as_axes(self.axis),
             keepdims=checked_flag(self.keepdims, "keepdims"),
             block=as_block(self.block),
@@ -276,7 +278,7 @@ class Softmax(_ReducingOperation):
 
     def __post_init__(self) -> None:
         self._finish_init(
-            src=tensor(self.src, "src"), axis=as_axes(self.axis), log=checked_flag(self.log, "log")
+            src=checked_tensor(self.src, "src"), axis=as_axes(self.axis), log=checked_flag(self.log, "log")
         )
 
 
@@ -311,5 +313,5 @@ class Normalization(_ReducingOperation):
         bias = None if self.bias is None else checked_operand(self.bias, "bias")
         eps = DEFAULT_EPS[self.name] if self.eps is None else checked_eps(checked_operand(self.eps, "eps"))
         self._finish_init(
-            src=tensor(self.src, "src"), axis=as_axes(self.axis), eps=eps, weight=weight, bias=bias
+            src=checked_tensor(self.src, "src"), axis=as_axes(self.axis), eps=eps, weight=weight, bias=bias
         )

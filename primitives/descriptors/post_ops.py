@@ -34,8 +34,10 @@ class _Unnarrowed(ResultOptions):
         first = first_tensor(*operands)
         if type(node) is Convert:  # A copy would only narrow the value or lay it out.
             return first
-        carry = None if node.wraps else first.carry
-        node = dataclasses.replace(node, dtype=self.step_type or node.dtype, carry=carry)
+        min_compute_type = None if node.wraps else first.min_compute_type
+        node = dataclasses.replace(
+            node, dtype=self.step_type or node.dtype, min_compute_type=min_compute_type
+        )
         return first.add_node(node, *operands)
 
 
@@ -100,7 +102,7 @@ def add_with_attr(
     # If the result is a float, or is quantised, every step is floating. Otherwise integers stay exact.
     dtype = wanted.dtype or (S8 if attr.dst else None)
     is_floating = attr.dst is not None or (dtype is not None and dtype.is_float)
-    floating_type = operands[0].carry if is_floating else None
+    floating_type = operands[0].min_compute_type if is_floating else None
     result = add_operation(iter(operands), _Unnarrowed(dtype, step_type=floating_type or dtype))
 
     shape, operation_type = result.shape, result.info.dtype

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ...memory.desc import integer, integers
+from ...memory.checks import integer, integers
 from ...memory.errors import InvalidArguments
 from .node import Shape
 

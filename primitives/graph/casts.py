@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 from ...memory.dtypes import BOOL, U32, U64, DataType
 from ..scalar.elements import Element, Source, stored
-from ..scalar.expression import Operand, Value, select
-from .indexing import Index, aligned
+from ..scalar.expression import Value, select
+from ..scalar.program import Operand
+from .indexing import Index, broadcast_map
 from .node import ComputeMode, ValueInfo
 from .pointwise import Convert, Pointwise, ShapeAndMaps
 
@@ -22,7 +23,7 @@ class Reinterpret(Pointwise):
         return True
 
     def lower(self, mode: ComputeMode, *inputs: Source) -> Element:
-        return stored(inputs[0].exact().bits, mode.result)
+        return stored(inputs[0].as_element().bits, mode.result)
 
 
 class Truncate(Pointwise):
@@ -31,7 +32,7 @@ class Truncate(Pointwise):
     kind = "cast"
 
     def lower(self, mode: ComputeMode, *inputs: Source) -> Element:
-        x, dtype = inputs[0].exact(), mode.result
+        x, dtype = inputs[0].as_element(), mode.result
         assert not dtype.is_float and dtype is not BOOL
         value = _truncated_float(x.value, dtype) if x.dtype.is_float else x.value
         value = value.resized(Operand(dtype).register, signed=True)
@@ -69,4 +70,4 @@ class Alias(Convert):
 
     def _shape_and_maps(self, inputs: Sequence[ValueInfo]) -> ShapeAndMaps:
         rank = len(inputs[0].shape)
-        return inputs[0].shape, [aligned(rank, rank), (Index(),) * rank]
+        return inputs[0].shape, [broadcast_map(rank, rank), (Index(),) * rank]

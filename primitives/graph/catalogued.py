@@ -31,14 +31,14 @@ class CatalogueNode(Pointwise):
 
     @property
     def always_narrows(self) -> bool:
-        return self.entry.own_type or self.entry.gives is not None
+        return self.entry.depends_on_width or self.entry.result_type is not None
 
     def infer(self, inputs: Sequence[ValueInfo]) -> ValueInfo:
         if self.entry.integers_only:
             self._refuse_floats(inputs, "integers and bool")
             if self.dtype and self.dtype.is_float:
                 raise InvalidArguments(f"{self.name} gives an integer or bool, not {self.dtype}")
-        elif self.entry.counts:
+        elif self.entry.second_is_integer:
             self._refuse_floats(inputs[1:], "an integer as its second operand")
         return super().infer(inputs)
 
@@ -50,8 +50,8 @@ class CatalogueNode(Pointwise):
                 raise InvalidArguments(f"{self.name} takes {expected}, not {actual}")
 
     def _default_type(self, data: Sequence[ValueInfo]) -> DataType:
-        if self.entry.gives:
-            return self.entry.gives
+        if self.entry.result_type:
+            return self.entry.result_type
         dtype = result_type(data)
         # A function that has no integer form gives f32 for integers.
         return dtype if dtype.is_float or self._computes_in_integers(dtype, [dtype]) else F32
@@ -73,26 +73,26 @@ class UnaryFunction(CatalogueNode):
 
     def _computes_in_integers(self, dtype: DataType, operand_types: Sequence[DataType]) -> bool:
         """The parameters do not count here, since an integer form copes with floating ones."""
-        return self.entry.whole is not None and not dtype.is_float and not operand_types[0].is_float
+        return self.entry.integer_form is not None and not dtype.is_float and not operand_types[0].is_float
 
     def _float_parameters(self, mode: ComputeMode, present: Sequence[Source]) -> list[Value | float]:
         """Return each parameter that the function takes, as a float. One that is absent has its default."""
         pairs = zip(self._all_parameters(present), self.entry.defaults, strict=False)
-        return [default if value is None else value.real(mode.float_register) for value, default in pairs]
+        return [default if value is None else value.as_float(mode.float_register) for value, default in pairs]
 
     def lower(self, mode: ComputeMode, *inputs: Source) -> Element:
         entry = self.entry
         x, *parameters = inputs
-        if entry.typed is not None:
-            return entry.typed(mode.result, mode.float_register, x)
+        if entry.element_form is not None:
+            return entry.element_form(mode.result, mode.float_register, x)
         float_result = None
-        if entry.real is not None:
-            arguments = x.real(mode.float_register), *self._float_parameters(mode, parameters)
-            float_result = _as_element(entry.real(*arguments))
-        if mode.in_integers and entry.whole is not None:
+        if entry.float_form is not None:
+            arguments = x.as_float(mode.float_register), *self._float_parameters(mode, parameters)
+            float_result = _as_element(entry.float_form(*arguments))
+        if mode.in_integers and entry.integer_form is not None:
             # The integer form may fall back on the floating result. If not, that is dropped as dead code.
             taken = self._all_parameters(parameters)[: len(entry.defaults)]
-            return entry.whole(x.exact(), mode.result, float_result, *taken)
+            return entry.integer_form(x.as_element(), mode.result, float_result, *taken)
         assert float_result is not None
         return float_result
 
@@ -116,8 +116,10 @@ class UnaryGradient(UnaryFunction):
         gradient, x, *parameters = inputs
         slope = self.entry.slope_from_dst if self.from_dst else self.entry.slope
         assert slope is not None
-        point = x.real(mode.float_register)
-        product = gradient.real(mode.float_register) * slope(point, *self._float_parameters(mode, parameters))
+        point = x.as_float(mode.float_register)
+        product = gradient.as_float(mode.float_register) * slope(
+            point, *self._float_parameters(mode, parameters)
+        )
         return floating(select(point.is_nan(), point, product))
 
 
@@ -139,21 +141,23 @@ class BinaryFunction(CatalogueNode):
     def _default_type(self, data: Sequence[ValueInfo]) -> DataType:
         dtype = super()._default_type(data)
         # A shift of bools is a number, as in NumPy.
-        return S8 if dtype is BOOL and self.entry.counts else dtype
+        return S8 if dtype is BOOL and self.entry.second_is_integer else dtype
 
     def _computes_in_integers(self, dtype: DataType, operand_types: Sequence[DataType]) -> bool:
-        if self.entry.whole is None:
+        if self.entry.integer_form is None:
             return False
-        return super()._computes_in_integers(self.entry.gives or dtype, operand_types)
+        return super()._computes_in_integers(self.entry.result_type or dtype, operand_types)
 
     def lower(self, mode: ComputeMode, *inputs: Source) -> Element:
         entry = self.entry
         a, b = inputs
-        if mode.in_integers and entry.whole is not None:
+        if mode.in_integers and entry.integer_form is not None:
             # Integers are compared exactly even if the truth value is asked for as a float.
             integer_type = S64 if mode.result.is_float else mode.result
-            return entry.whole(a.exact(), b.exact(), integer_type, self.wrap and integer_type is not BOOL)
-        if entry.typed is not None:
-            return entry.typed(mode.result, mode.float_register, a, b)
-        assert entry.real is not None
-        return _as_element(entry.real(a.real(mode.float_register), b.real(mode.float_register)))
+            return entry.integer_form(
+                a.as_element(), b.as_element(), integer_type, self.wrap and integer_type is not BOOL
+            )
+        if entry.element_form is not None:
+            return entry.element_form(mode.result, mode.float_register, a, b)
+        assert entry.float_form is not None
+        return _as_element(entry.float_form(a.as_float(mode.float_register), b.as_float(mode.float_register)))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from ...memory.desc import MemoryDesc
 from ...memory.errors import InvalidArguments
-from ...memory.symbolic import fixed
+from ...memory.symbolic import with_fixed_sizes
 from .node import Node, ValueInfo, input_info
 
 
@@ -27,7 +27,7 @@ class Custom(Node):
 
     def infer(self, inputs: Sequence[ValueInfo]) -> ValueInfo:
         # A user's function must see real integers, and not symbolic sizes.
-        desc = self.describe(*(fixed(info.desc) for info in inputs if not info.is_scalar))
+        desc = self.describe(*(with_fixed_sizes(info.desc) for info in inputs if not info.is_scalar))
         if not isinstance(desc, MemoryDesc):
             raise InvalidArguments(f"the shape inference of {self.name} gave {desc!r}, not a MemoryDesc")
         return input_info(desc)

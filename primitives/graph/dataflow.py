@@ -15,7 +15,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from .node import Input, Node, Spec, ValueInfo, input_info
+from .node import Input, InputSpec, Node, ValueInfo, input_info
 
 
 class Dataflow:
@@ -29,11 +29,11 @@ class Dataflow:
         self.nodes: list[Node] = []
         self.sources: list[tuple[int, ...]] = []
         self.infos: list[ValueInfo] = []
-        self.inputs: dict[int, Spec] = {}  # by value number, in the order in which a caller passes them
+        self.inputs: dict[int, InputSpec] = {}  # by value number, in the order in which a caller passes them
         # The values that `add` may return again, by node and sources. Their numbers ascend.
         self._reusable: dict[tuple[Node, tuple[int, ...]], int] = {}
 
-    def input(self, spec: Spec, name: str = "") -> int:
+    def input(self, spec: InputSpec, name: str = "") -> int:
         """Add an input, and return its value's number."""
         self.inputs[len(self.nodes)] = spec
         return self._append(Input(name), (), input_info(spec))
@@ -70,7 +70,7 @@ class Dataflow:
         vars(flow).update({name: container.copy() for name, container in vars(self).items()})
         return flow
 
-    def with_inputs(self, specs: Sequence[Spec]) -> Dataflow:
+    def with_inputs(self, specs: Sequence[InputSpec]) -> Dataflow:
         """Return a graph with the same nodes and numbers, inferred afresh from other inputs."""
         flow = Dataflow()
         remaining_specs = iter(specs)

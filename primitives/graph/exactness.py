@@ -249,7 +249,7 @@ class _ExactRewriter:
     def _add_in_other_signedness(self, node: Node, compute_type: DataType, inputs: Sequence[int]) -> int:
         assert isinstance(node, Pointwise)
         other_type = U64 if compute_type is S64 else S64
-        return self.flow.append(replace(node, dtype=other_type, carry=None), *inputs)
+        return self.flow.append(replace(node, dtype=other_type, min_compute_type=None), *inputs)
 
     def _add_wrapped(
         self, node: Node, must_fit: DataType | None, inputs: Sequence[int], input_flags: dict[int, int]

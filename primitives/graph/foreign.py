@@ -26,7 +26,7 @@ class ForeignFunction(NamedTuple):
 class ForeignCall(Pointwise):
     """Calls `function` for each element. There is an input for each parameter, and the inputs broadcast."""
 
-    folds_along = False
+    may_fuse_with_reduction = False
     is_pure = False
     function: ForeignFunction
     _shape_and_maps = broadcast_inputs
@@ -45,4 +45,4 @@ class ForeignCall(Pointwise):
         dtype = self.function.result
         register = f"f{dtype.bits}" if dtype.is_float else f"i{dtype.bits}"
         result = arguments[0].builder.apply("call", register, arguments, self.function)
-        return stored(result.recast() if dtype.is_float else result, dtype)
+        return stored(result.bitcast() if dtype.is_float else result, dtype)

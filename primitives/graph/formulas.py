@@ -9,7 +9,7 @@ from ...memory.errors import InvalidArguments
 from ..scalar.elements import Element, Source, floating
 from ..scalar.expression import Value, fma
 from .axes import Axes, checked_axes
-from .indexing import IndexMap, aligned, along
+from .indexing import IndexMap, broadcast_map, loop_index
 from .node import ComputeMode, Shape, ValueInfo
 from .pointwise import Pointwise, ShapeAndMaps, broadcast_inputs
 
@@ -42,7 +42,7 @@ class Formula(FloatingNode):
         return self.name
 
     def lower(self, mode: ComputeMode, *inputs: Source) -> Element:
-        return floating(self.function(*(x.real(mode.float_register) for x in inputs), *self.options))
+        return floating(self.function(*(x.as_float(mode.float_register) for x in inputs), *self.options))
 
 
 class Affine(FloatingNode):
@@ -65,15 +65,15 @@ class Affine(FloatingNode):
         axes = checked_axes(self.axis, len(shape))
         flags = zip(("weight", "bias"), self.has_parameter, strict=True)
         names = [name for name, is_present in flags if is_present]
-        maps = [aligned(len(shape), len(shape))]
+        maps = [broadcast_map(len(shape), len(shape))]
         for name, info in zip(names, inputs[1:], strict=True):
             maps.append(_map_to_parameter(name, info.shape, shape, axes))
         return shape, maps
 
     def lower(self, mode: ComputeMode, *inputs: Source) -> Element:
-        x = inputs[0].real(mode.float_register)
+        x = inputs[0].as_float(mode.float_register)
         weight, bias = (
-            None if parameter is None else parameter.real(mode.float_register)
+            None if parameter is None else parameter.as_float(mode.float_register)
             for parameter in self._all_parameters(inputs[1:])
         )
         if bias is None:
@@ -91,4 +91,4 @@ def _map_to_parameter(name: str, parameter_shape: Shape, shape: Shape, axes: Seq
             f"{name} has shape {parameter_shape}; expected {tuple(shape[dim] for dim in axes)}, "
             f"or one of another rank that broadcasts to {shape}"
         )
-    return tuple(map(along, dims))
+    return tuple(map(loop_index, dims))

@@ -12,7 +12,7 @@ Indices are closed under substitution, so maps compose, and a chain of views is 
 have the shape (3, 8). Then `x.reshape(6, 4)` reads it at `((4i + j) // 8, (4i + j) % 8)`, and a transpose
 reads that at `(j, i)`. So `x.reshape(6, 4).T` reads `x` at `((i + 4j) // 8, (i + 4j) % 8)`:
 
->>> i, j = along(0), along(1)
+>>> i, j = loop_index(0), loop_index(1)
 >>> flat = i * 4 + j
 >>> row, column = compose((flat // 8, flat % 8), (j, i), shape=(3, 8))
 >>> row == (i + j * 4) // 8, column == (i + j * 4) % 8
@@ -38,7 +38,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
-from ...memory.desc import integers
+from ...memory.checks import integers
 from ...memory.errors import InvalidArguments
 
 WHOLE = -1  # the size of a block that spans its whole dimension
@@ -85,7 +85,7 @@ class Index(NamedTuple):
 
         Terms whose weights are multiples of the divisor come out, and a quotient of a quotient becomes one:
 
-        >>> i, j = along(0), along(1)
+        >>> i, j = loop_index(0), loop_index(1)
         >>> (i * 8 + j) // 4 == i * 2 + j // 4, i // 2 // 3 == i // 6
         (True, True)
         """
@@ -127,11 +127,11 @@ class Index(NamedTuple):
                 loops.update(variable.dividend.loops)
         return loops
 
-    def through(self, outer: IndexMap) -> Index:
+    def substituted(self, outer: IndexMap) -> Index:
         """Return the index with `outer[n]` substituted for the counter of each loop `n`.
 
-        >>> i, j = along(0), along(1)
-        >>> (i * 4 + j).through((j + 1, i)) == i + j * 4 + 4
+        >>> i, j = loop_index(0), loop_index(1)
+        >>> (i * 4 + j).substituted((j + 1, i)) == i + j * 4 + 4
         True
         """
         total = Index(self.start)
@@ -139,18 +139,18 @@ class Index(NamedTuple):
             if isinstance(variable, int):
                 substitute = outer[variable]
             else:
-                substitute = variable.dividend.through(outer) // variable.divisor
+                substitute = variable.dividend.substituted(outer) // variable.divisor
             total += substitute if weight == 1 else substitute * weight
         return total
 
     def span(self, extents: Sequence[int]) -> tuple[int, int]:
         """Return the least and the greatest value on loops of these extents. The index has no quotient.
 
-        >>> (along(0) * 10 + along(1) * -1).span((3, 5))
+        >>> (loop_index(0) * 10 + loop_index(1) * -1).span((3, 5))
         (-4, 20)
         """
         low = high = self.start
-        for loop, weight in cast(Linear, self.terms):
+        for loop, weight in cast(LinearTerms, self.terms):
             change = weight * (extents[loop] - 1)
             if weight > 0:
                 high += change
@@ -158,13 +158,13 @@ class Index(NamedTuple):
                 low += change
         return low, high
 
-    def within(self, extents: Sequence[int]) -> Index:
+    def simplified_for(self, extents: Sequence[int]) -> Index:
         """Simplify the index for loops of these extents, by folding the terms that are constant there.
 
         Those are the counter of a loop that runs once, and a quotient whose dividend stays between two
         multiples of the divisor. Here `(i + 9) // 8` is always 1, and j is always 0:
 
-        >>> ((along(0) + 9) // 8 + along(1)).within((7, 1))
+        >>> ((loop_index(0) + 9) // 8 + loop_index(1)).simplified_for((7, 1))
         Index(start=1, terms=())
         """
         total = Index(self.start)
@@ -177,7 +177,7 @@ class Index(NamedTuple):
 
 
 IndexMap = tuple[Index, ...]
-Linear = tuple[tuple[int, int], ...]  # the (loop, weight) terms of an index that has no quotient
+LinearTerms = tuple[tuple[int, int], ...]  # the (loop, weight) terms of an index that has no quotient
 
 
 def _loops_first(term: tuple[int | Quotient, int]) -> float:
@@ -187,9 +187,9 @@ def _loops_first(term: tuple[int | Quotient, int]) -> float:
 
 def _quotient_within(quotient: Quotient, weight: int, extents: Sequence[int]) -> Index | int:
     """Return `weight * quotient`, simplified for loops of these extents."""
-    dividend, divisor = quotient.dividend.within(extents), quotient.divisor
+    dividend, divisor = quotient.dividend.simplified_for(extents), quotient.divisor
     if dividend != quotient.dividend:
-        return (dividend // divisor).within(extents) * weight
+        return (dividend // divisor).simplified_for(extents) * weight
     # A dividend with quotients of its own has no known span, so it is given one that is too wide to fold.
     low, high = (0, divisor) if dividend.quotients else dividend.span(extents)
     least = 0 if 0 <= low < divisor else low // divisor
@@ -197,24 +197,24 @@ def _quotient_within(quotient: Quotient, weight: int, extents: Sequence[int]) ->
     return least * weight if is_constant else Index(0, ((quotient, weight),))
 
 
-def along(loop: int) -> Index:
+def loop_index(loop: int) -> Index:
     """Return the index that is just the counter of one loop."""
     return Index(0, ((loop, 1),))
 
 
 @functools.cache
-def aligned(rank: int, outer_rank: int) -> IndexMap:
+def broadcast_map(rank: int, outer_rank: int) -> IndexMap:
     """Return the map by which `outer_rank` loops read a tensor of `rank` under NumPy's broadcasting.
 
-    The last dimensions go together, so `aligned(2, 3)` is `(j, k)`, and `aligned(n, n)` is the identity.
-    Extents of 1 are left to `compose`.
+    The last dimensions go together, so `broadcast_map(2, 3)` is `(j, k)`, and `broadcast_map(n, n)` is
+    the identity. Extents of 1 are left to `compose`.
     """
-    return tuple(map(along, range(outer_rank - rank, outer_rank)))
+    return tuple(map(loop_index, range(outer_rank - rank, outer_rank)))
 
 
-def identity(starts: Sequence[int]) -> IndexMap:
+def shifted_map(starts: Sequence[int]) -> IndexMap:
     """Return the identity map, shifted to begin at `starts`. For (0, 5), that is `(i, j + 5)`."""
-    return tuple(along(dim) + start for dim, start in enumerate(starts))
+    return tuple(loop_index(dim) + start for dim, start in enumerate(starts))
 
 
 def compose(inner: IndexMap, outer: IndexMap, shape: Sequence[int]) -> IndexMap:
@@ -223,7 +223,8 @@ def compose(inner: IndexMap, outer: IndexMap, shape: Sequence[int]) -> IndexMap:
     A dimension of extent 1 gets the index 0, whatever `inner` says. That is what makes it broadcast.
     """
     return tuple(
-        Index() if extent == 1 else index.through(outer) for index, extent in zip(inner, shape, strict=True)
+        Index() if extent == 1 else index.substituted(outer)
+        for index, extent in zip(inner, shape, strict=True)
     )
 
 
@@ -261,7 +262,7 @@ def block_counts(shape: Sequence[int], block: Sequence[int]) -> tuple[int, ...]:
 
 def block_map(block: Sequence[int]) -> IndexMap:
     """Return the map from an element's indices to its block's. For (1, 32, WHOLE) it is `(i, j // 32, 0)`."""
-    return tuple(Index() if size == WHOLE else along(dim) // size for dim, size in enumerate(block))
+    return tuple(Index() if size == WHOLE else loop_index(dim) // size for dim, size in enumerate(block))
 
 
 class Domain(NamedTuple):
@@ -290,19 +291,19 @@ class Domain(NamedTuple):
         return Domain(shape, tuple(sizes))
 
     @property
-    def is_empty(self) -> bool:
+    def has_empty_rows(self) -> bool:
         """Whether the rows have no elements."""
         return any(size == WHOLE and not extent for extent, size in zip(self.shape, self.block, strict=True))
 
     @property
-    def elements(self) -> IndexMap:
+    def element_map(self) -> IndexMap:
         """The map by which the domain reads a tensor of its own shape."""
-        return tuple(Index() if extent == 1 else along(dim) for dim, extent in enumerate(self.shape))
+        return tuple(Index() if extent == 1 else loop_index(dim) for dim, extent in enumerate(self.shape))
 
     @property
-    def rows(self) -> IndexMap:
+    def row_map(self) -> IndexMap:
         """The map by which the domain reads a tensor that has one element for each row."""
-        return compose(block_map(self.block), self.elements, block_counts(self.shape, self.block))
+        return compose(block_map(self.block), self.element_map, block_counts(self.shape, self.block))
 
     def varies(self, at: IndexMap) -> bool:
         """Return whether a tensor that is read at this map may change within a row.
@@ -310,7 +311,7 @@ class Domain(NamedTuple):
         A scale for each 64 elements is constant on rows of 32, and one for each 48 is not:
 
         >>> domain = Domain((192,), (32,))
-        >>> domain.varies((along(0) // 64,)), domain.varies((along(0) // 48,))
+        >>> domain.varies((loop_index(0) // 64,)), domain.varies((loop_index(0) // 48,))
         (False, True)
         """
         return any(self._changes_within_row(variable) for index in at for variable, _ in index.terms)

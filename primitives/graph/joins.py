@@ -1,8 +1,8 @@
 """The joins: nodes that copy each element from one of several inputs, chosen by the element's position.
 
 A join has an index map to every input, which holds only where that input is chosen. Its `Seams` say where
-the choice changes. Placement cuts a kernel's loops at those seams, and asks `pick` which input each part
-reads, so no kernel tests a position at run time.
+the choice changes. Placement cuts a kernel's loops at those seams, and asks `pick_input` which input each
+part reads, so no kernel tests a position at run time.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from ...memory.dtypes import DataType
 from ...memory.errors import InvalidArguments
 from ..scalar.elements import Element, Source, stored
 from .axes import broadcast, checked_axis
-from .indexing import Index, aligned, along
+from .indexing import Index, broadcast_map, loop_index
 from .node import ComputeMode, Node, Seams, Shape, ValueInfo
 from .pointwise import Convert, ShapeAndMaps
 from .views import Key, resolve_key
@@ -37,7 +37,7 @@ class Join(Convert):
         info = super().infer(inputs)
         axis = self.axis % len(info.shape)
         starts = tuple(-index_map[axis].start for index_map in info.maps[1:])
-        return info._replace(seams=(Seams(along(axis), starts),))
+        return info._replace(seams=(Seams(loop_index(axis), starts),))
 
     def _shape_and_maps(self, inputs: Sequence[ValueInfo]) -> ShapeAndMaps:
         first = inputs[0].shape
@@ -51,14 +51,14 @@ class Join(Convert):
                     f"they may differ only on axis {axis}"
                 )
         *starts, extent = itertools.accumulate((info.shape[axis] for info in inputs), initial=0)
-        indices = aligned(rank, rank)
+        indices = broadcast_map(rank, rank)
         maps = [(*indices[:axis], indices[axis] + -start, *indices[axis + 1 :]) for start in starts]
         return (*first[:axis], extent, *first[axis + 1 :]), maps
 
     def _default_layout(self, shape: Shape, data: Sequence[ValueInfo]) -> str | None:
         return data[0].layout
 
-    def pick(self, intervals: Iterator[int]) -> int:
+    def pick_input(self, intervals: Iterator[int]) -> int:
         return next(intervals)
 
     def cost(self, info: ValueInfo, inputs: Sequence[ValueInfo]) -> int:
@@ -109,14 +109,14 @@ class Pad(_Inset):
             raise InvalidArguments(f"cannot pad {source_shape} by {self.widths} with {fill_shape}")
         extents_and_widths = zip(source_shape, self.widths, strict=True)
         shape = tuple(before + extent + after for extent, (before, after) in extents_and_widths)
-        source_map = tuple(along(dim) + -before for dim, (before, _) in enumerate(self.widths))
+        source_map = tuple(loop_index(dim) + -before for dim, (before, _) in enumerate(self.widths))
         return shape, [source_map, ()]
 
     def _seams(self, first_shape: Shape) -> Iterator[Seams]:
         for dim, (before, _) in enumerate(self.widths):
-            yield Seams(along(dim), (before, before + first_shape[dim]))
+            yield Seams(loop_index(dim), (before, before + first_shape[dim]))
 
-    def pick(self, intervals: Iterator[int]) -> int:
+    def pick_input(self, intervals: Iterator[int]) -> int:
         return 0 if _is_inside(intervals) else 1
 
 
@@ -147,7 +147,7 @@ class Overlay(_Inset):
             )
         extended_map = (Index(),) * extra_rank + tuple(slice_map)
         patch_map = extended_map[len(extended_map) - len(patch_shape) :]
-        return shape, [aligned(len(shape), len(shape)), patch_map]
+        return shape, [broadcast_map(len(shape), len(shape)), patch_map]
 
     def _seams(self, first_shape: Shape) -> Iterator[Seams]:
         for dim, first, extent, step in resolve_key(self.key, first_shape):
@@ -160,31 +160,31 @@ class Overlay(_Inset):
             if abs(step) > 1:
                 yield Seams(distance % abs(step), (0, 1))
 
-    def pick(self, intervals: Iterator[int]) -> int:
+    def pick_input(self, intervals: Iterator[int]) -> int:
         return 1 if _is_inside(intervals) else 0
 
 
 def _distance_from(first: int, dim: int, step: int) -> Index:
     """Return how far the index of `dim` lies past `first`, in the direction of a slice's step."""
     direction = step // abs(step)
-    return (along(dim) + -first) * direction
+    return (loop_index(dim) + -first) * direction
 
 
-class Padding(Pad):
+class BlockPadding(Pad):
     """A `Pad` that the planner adds, to write the zeros of a blocked layout along with the elements."""
 
     kind = Convert.kind  # The user asked for no pad, so the kernel's name shows none.
 
 
 class Zero(Convert):
-    """Gives a zero of rank 0 in the type of its one input, to fill a `Padding` with."""
+    """Gives a zero of rank 0 in the type of its one input, to fill a `BlockPadding` with."""
 
     def _shape_and_maps(self, inputs: Sequence[ValueInfo]) -> ShapeAndMaps:
         return (), [(Index(),) * len(inputs[0].shape)]
 
     @property
-    def lowered(self) -> Node:
+    def without_extents(self) -> Node:
         return self
 
     def lower(self, mode: ComputeMode, *inputs: Source) -> Element:
-        return stored(inputs[0].exact().bits.like(0), mode.result)
+        return stored(inputs[0].as_element().bits.like(0), mode.result)

@@ -15,14 +15,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from ...memory.desc import checked_shape
+from ...memory.checks import checked_shape
 from ...memory.dtypes import BOOL, S64, DataType
 from ...memory.errors import InvalidArguments, OutOfRange
 from ..scalar import arithmetic
 from ..scalar.elements import Element, Source, choose, floating, integer, stored
 from ..scalar.expression import Value, at_least, at_most, constant, select
 from .axes import broadcast, checked_axis
-from .indexing import Index, IndexMap, aligned, along
+from .indexing import Index, IndexMap, broadcast_map, loop_index
 from .node import ComputeMode, Node, RangeLimit, Shape, ValueInfo
 from .pointwise import Pointwise, ShapeAndMaps
 
@@ -56,18 +56,18 @@ class Iota(Node):
     """Gives the s64 vector `0, 1, ..., count - 1`. It has no inputs, but `lower` is given the index."""
 
     kind = "arange"
-    folds_along = False
+    may_fuse_with_reduction = False
     count: int
 
     @property
-    def lowered(self) -> Node:
+    def without_extents(self) -> Node:
         return Iota(0)
 
     def infer(self, inputs: Sequence[ValueInfo]) -> ValueInfo:
         return ValueInfo(checked_shape((self.count,)), S64, ComputeMode(S64), "a")
 
     def lower(self, mode: ComputeMode, *inputs: Source) -> Element:
-        return inputs[0].exact()
+        return inputs[0].as_element()
 
     def cost(self, info: ValueInfo, inputs: Sequence[ValueInfo]) -> int:
         return 2
@@ -80,10 +80,10 @@ class Lookup(Pointwise):
     `axes`: its extent and its stride.
     """
 
-    folds_along = False
+    may_fuse_with_reduction = False
     axes: tuple[int, ...]  # the table's axes that are looked up, of which none is negative
 
-    def fitted(self, extents: Sequence[int]) -> Lookup:
+    def for_extents(self, extents: Sequence[int]) -> Lookup:
         """Return the node to lower, for a table that has these extents along `axes`."""
         raise NotImplementedError
 
@@ -115,9 +115,9 @@ class Take(Lookup):
     place: int
     clips: bool = False  # whether an index is clamped to the axis instead, so that a negative one means 0
     from_end: bool = True  # whether a negative index counts from the end, rather than being out of range
-    empty: bool = False  # whether the table has nothing to fetch; `fitted` sets this
+    empty: bool = False  # whether the table has nothing to fetch; `for_extents` sets this
 
-    def fitted(self, extents: Sequence[int]) -> Lookup:
+    def for_extents(self, extents: Sequence[int]) -> Lookup:
         return replace(self, empty=0 in extents)
 
     def _data_inputs(self, inputs: Sequence[ValueInfo]) -> Sequence[ValueInfo]:
@@ -137,8 +137,8 @@ class Take(Lookup):
 
         table_map = [Index()] * len(table_shape)
         for position, dim in enumerate(kept_dims):
-            table_map[dim] = along(position if position < self.place else position + len(index_shape))
-        index_maps = [aligned(len(info.shape), self.place + len(index_shape)) for info in indices]
+            table_map[dim] = loop_index(position if position < self.place else position + len(index_shape))
+        index_maps = [broadcast_map(len(info.shape), self.place + len(index_shape)) for info in indices]
         return shape, [tuple(table_map), *index_maps]
 
     def _default_layout(self, shape: Shape, data: Sequence[ValueInfo]) -> str | None:
@@ -169,7 +169,7 @@ class Take(Lookup):
         for source, extent_counter, stride_counter in zip(
             indices, counters[::2], counters[1::2], strict=True
         ):
-            given = source.exact().to(S64)
+            given = source.as_element().to(S64)
             extent, stride = table.extent_and_stride(extent_counter, stride_counter, given.value.type)
             index = given.value.resized(extent.type, signed=True)
             if self.clips:
@@ -205,13 +205,13 @@ class SearchSorted(Lookup):
 
     kind = "search"
     after_equals: bool  # whether entries that equal x come before it, as with NumPy's `side="right"`
-    steps: int = 0  # the number of bits in the vector's length; `fitted` sets this
+    steps: int = 0  # the number of bits in the vector's length; `for_extents` sets this
 
     @property
     def always_narrows(self) -> bool:
         return True
 
-    def fitted(self, extents: Sequence[int]) -> Lookup:
+    def for_extents(self, extents: Sequence[int]) -> Lookup:
         # Unlike `bit_length`, comparisons do not pin a symbolic extent to one value.
         return replace(self, steps=next(bits for bits in range(64) if extents[0] < 1 << bits))
 
@@ -222,7 +222,7 @@ class SearchSorted(Lookup):
         if len(inputs[0].shape) != 1:
             raise InvalidArguments(f"a sorted table is a vector, not of shape {inputs[0].shape}")
         rank = len(inputs[1].shape)
-        maps: list[IndexMap] = [(Index(),), aligned(rank, rank)]
+        maps: list[IndexMap] = [(Index(),), broadcast_map(rank, rank)]
         return inputs[1].shape, maps
 
     def _default_layout(self, shape: Shape, data: Sequence[ValueInfo]) -> str | None:
@@ -235,8 +235,8 @@ class SearchSorted(Lookup):
 
         def is_less(a: Source, b: Source) -> Value:
             if mode.in_integers:
-                return arithmetic.compare(operator.lt, a.exact(), b.exact(), BOOL).truth()
-            first, second = a.real(mode.float_register), b.real(mode.float_register)
+                return arithmetic.compare(operator.lt, a.as_element(), b.as_element(), BOOL).truth()
+            first, second = a.as_float(mode.float_register), b.as_float(mode.float_register)
             return ~(second <= first) & ~first.is_nan()
 
         count = extent.like(0)

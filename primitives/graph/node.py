@@ -22,12 +22,12 @@ from ...memory.desc import MemoryDesc, byte_strides
 from ...memory.dtypes import BOOL, DataType
 from ...memory.tags import row_major
 from ..scalar.elements import Element, Source, stored
-from ..scalar.expression import Operand, Program, Recorder
+from ..scalar.program import Operand, Program, Recorder
 from .indexing import Domain, Index, IndexMap
 
 Shape = tuple[int, ...]
 # What describes an input of a graph: a tensor's descriptor, or the type that stands for a Python number.
-Spec = MemoryDesc | DataType
+InputSpec = MemoryDesc | DataType
 
 FREE_OPERATIONS = ("input", "const", "bitcast")  # the basic operations that `Node.cost` does not count
 _OPERATIONS_PER_COST_UNIT = 4
@@ -48,8 +48,8 @@ class Seams(NamedTuple):
     2, interval 1 is 2 to 4, and interval 2 is 5 and above.
     """
 
-    of: Index  # in terms of the value's own indices
-    at: tuple[int, ...]  # in ascending order
+    along_index: Index  # in terms of the value's own indices
+    boundaries: tuple[int, ...]  # in ascending order
 
 
 class RangeLimit(NamedTuple):
@@ -78,7 +78,7 @@ class ValueInfo(NamedTuple):
     seams: tuple[Seams, ...] = ()  # if each element comes from just one input, these decide which
     # Only a reduction has the last two. Its `maps` start from the domain's indices, and not from its own.
     domain: Domain | None = None  # the input's shape, cut into rows
-    place: IndexMap = ()  # from the domain's indices to this value's: where each row's result goes
+    result_map: IndexMap = ()  # from the domain's indices to this value's: where each row's result goes
 
     @property
     def compute_type(self) -> DataType:
@@ -100,7 +100,7 @@ class ValueInfo(NamedTuple):
 NO_VALUE = ValueInfo((), BOOL, ComputeMode(BOOL), "")
 
 
-def input_info(spec: Spec) -> ValueInfo:
+def input_info(spec: InputSpec) -> ValueInfo:
     """Describe a value that is in memory, or a number that is passed at run time."""
     if isinstance(spec, DataType):
         return ValueInfo((), spec, ComputeMode(spec), None)
@@ -123,7 +123,7 @@ class Node:
     kind: ClassVar[str]  # the default `label`
     # Whether the node may share a kernel with a reduction. The spare lanes of such a kernel lie past the
     # end of a row, and compute on arbitrary values.
-    folds_along: ClassVar[bool] = True
+    may_fuse_with_reduction: ClassVar[bool] = True
     # Whether the value follows from the inputs alone. That of a user's own code need not.
     is_pure: ClassVar[bool] = True
 
@@ -146,7 +146,7 @@ class Node:
         return self.kind
 
     @property
-    def lowered(self) -> Node:
+    def without_extents(self) -> Node:
         """The node to lower in place of this one, which lacks the fields that only its index maps need.
 
         Lowering is cached by node, so one lowering then serves all extents.
@@ -160,12 +160,12 @@ class Node:
     def lower(self, mode: ComputeMode, *inputs: Source) -> Element:
         """Record the computation of one element, from the elements that the index maps pick of the inputs.
 
-        A node with seams gets only the input that `pick` chose. The caller converts the result to
+        A node with seams gets only the input that `pick_input` chose. The caller converts the result to
         `mode.result`.
         """
         raise NotImplementedError
 
-    def pick(self, intervals: Iterator[int]) -> int:
+    def pick_input(self, intervals: Iterator[int]) -> int:
         """Return the position of the input that an element comes from. Only a node with seams is asked.
 
         `intervals` gives the interval that the element lies in, for each of `ValueInfo.seams`. Take no more

@@ -41,9 +41,9 @@ def can_wrap(step: Node) -> bool:
 def _as_binary(step: Pointwise, inputs: Sequence[Source]) -> tuple[str, Element, Element]:
     """Return the name and the operands of a binary function that computes the same as a step."""
     assert isinstance(step, BinaryFunction | UnaryFunction)
-    x = inputs[0].exact()
+    x = inputs[0].as_element()
     if isinstance(step, BinaryFunction):
-        return step.name, x, inputs[1].exact()
+        return step.name, x, inputs[1].as_element()
     if step.name == "square":
         return "mul", x, x
     if step.name == "neg":
@@ -73,7 +73,7 @@ class WrappingStep(Pointwise):
                 total = arithmetic.add(total, product, mode.result, wrap)
             return total
         name, a, b = _as_binary(self.step, inputs)
-        integer_form = BINARY[name].whole
+        integer_form = BINARY[name].integer_form
         assert integer_form is not None
         return integer_form(a, b, mode.result, wrap)
 
@@ -126,7 +126,7 @@ class OverflowFlag(_PointwiseFlag):
         if not is_mask(self.step) or len(flags) == 2:
             return list(flags.values())
         ((position, flag),) = flags.items()
-        mask = operands[1 - position].exact()
+        mask = operands[1 - position].as_element()
         needs_high_bits = mask.value < 0 if mask.low < 0 else false
         if self.step.name == "remainder":
             is_power_of_two = (mask.value & (mask.value - 1)).eq(0)
@@ -140,7 +140,7 @@ class ConversionOverflowFlag(_PointwiseFlag):
     must_fit: DataType
 
     def lower(self, mode: ComputeMode, *inputs: Source) -> Element:
-        return boolean(overflow.is_lost(inputs[0].exact(), self.must_fit))
+        return boolean(overflow.does_not_fit(inputs[0].as_element(), self.must_fit))
 
 
 class ReductionOverflowFlag(Reduce):
@@ -159,7 +159,7 @@ class ReductionOverflowFlag(Reduce):
         return super().infer(inputs)._replace(dtype=BOOL, mode=ComputeMode(BOOL))
 
     def lower(self, mode: ComputeMode, *inputs: Source) -> Element:
-        x = inputs[0].exact()
+        x = inputs[0].as_element()
         row = Row(x.value.builder, mode.float_register, self.must_fit, 0, self.empty)
         return boolean(overflow.total_overflows(self.name, x, row, self.must_fit))
 

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY
 from typing import ClassVar
 
-from ...memory.desc import checked_shape
+from ...memory.checks import checked_shape
 from ...memory.dtypes import F32, F64, S64, U64, DataType
 from ...memory.errors import InvalidArguments
 from ...memory.tags import parse_layout, row_major
 from ..scalar import arithmetic
 from ..scalar.elements import Element, Source, choose, floating
 from .axes import broadcast
-from .indexing import IndexMap, aligned
+from .indexing import IndexMap, broadcast_map
 from .node import ComputeMode, Node, Shape, ValueInfo
 from .promotion import result_type
 
@@ -35,11 +35,11 @@ class Pointwise(Node):
     layout: str | None = None  # the layout that is asked for, if any
     # If this is None, the value is narrowed to its dtype. Otherwise it stays wide: a float is at least as
     # wide as this type, and an integer that is computed has 64 bits.
-    carry: DataType | None = None
+    min_compute_type: DataType | None = None
 
     @property
     def always_narrows(self) -> bool:
-        """Whether the compute type is the dtype even if `carry` is set."""
+        """Whether the compute type is the dtype even if `min_compute_type` is set."""
         return False
 
     @property
@@ -62,15 +62,15 @@ class Pointwise(Node):
         """Choose the types in which to compute a value of `dtype` from these inputs."""
         operand_types = [info.compute_type for info in operands]
         in_integers = self._computes_in_integers(dtype, operand_types)
-        if self.carry is None or self.always_narrows:
+        if self.min_compute_type is None or self.always_narrows:
             result = dtype
         elif self.only_moves and len(set(operand_types)) == 1 and not any(x.is_scalar for x in operands):
             result = operand_types[0]  # A move loses nothing in the type that its elements already have.
         elif in_integers:
             result = arithmetic.accumulator(dtype if U64 in operand_types else S64)
         else:
-            result = F64 if F64 in (self.carry, dtype, *operand_types) else F32
-        float_register = "f64" if F64 in (result, self.carry, *operand_types) else "f32"
+            result = F64 if F64 in (self.min_compute_type, dtype, *operand_types) else F32
+        float_register = "f64" if F64 in (result, self.min_compute_type, *operand_types) else "f32"
         return ComputeMode(result, float_register, in_integers)
 
     def _data_inputs(self, inputs: Sequence[ValueInfo]) -> Sequence[ValueInfo]:
@@ -89,7 +89,7 @@ class Pointwise(Node):
                 raise InvalidArguments(
                     f"alpha, beta and a sum's scales are numbers, not of shape {info.shape}"
                 )
-        return shape, [aligned(len(info.shape), len(shape)) for info in inputs]
+        return shape, [broadcast_map(len(info.shape), len(shape)) for info in inputs]
 
     def _default_type(self, data: Sequence[ValueInfo]) -> DataType:
         """Return the value's dtype if none is asked for."""
@@ -112,7 +112,7 @@ class Pointwise(Node):
 def broadcast_inputs(self: Pointwise, inputs: Sequence[ValueInfo]) -> ShapeAndMaps:
     """Broadcast all the inputs together. A subclass may take this as its `_shape_and_maps` method."""
     shape = broadcast([info.shape for info in inputs])
-    return shape, [aligned(len(info.shape), len(shape)) for info in inputs]
+    return shape, [broadcast_map(len(info.shape), len(shape)) for info in inputs]
 
 
 class Convert(Pointwise):
@@ -126,7 +126,7 @@ class Convert(Pointwise):
     only_moves = True
 
     @property
-    def lowered(self) -> Node:
+    def without_extents(self) -> Node:
         return _PLAIN_CONVERT
 
     def lower(self, mode: ComputeMode, *inputs: Source) -> Element:
@@ -166,13 +166,16 @@ class WeightedSum(Pointwise):
 
     def integer_terms(self, inputs: Sequence[Source]) -> list[tuple[Element, Element | None]]:
         """Pair each term of a sum of integers with its scale, or with None."""
-        return [(x.exact(), None if scale is None else scale.exact()) for x, scale in self._terms(inputs)]
+        return [
+            (x.as_element(), None if scale is None else scale.as_element())
+            for x, scale in self._terms(inputs)
+        ]
 
     def lower(self, mode: ComputeMode, *inputs: Source) -> Element:
         if mode.in_integers:
             return arithmetic.exact_sum(self.integer_terms(inputs), mode.result)
         products = []
         for term, scale in self._terms(inputs):
-            value = term.real(mode.float_register)
-            products.append(value if scale is None else value * scale.real(mode.float_register))
+            value = term.as_float(mode.float_register)
+            products.append(value if scale is None else value * scale.as_float(mode.float_register))
         return floating(sum(products[1:], products[0]))

@@ -10,7 +10,7 @@ import numpy as np
 from ...memory.desc import MemoryDesc
 from ...memory.dtypes import BOOL, F32, S16, S32, S64, U64, DataType, category, promote
 from ...memory.errors import InvalidArguments
-from .node import Spec, ValueInfo
+from .node import InputSpec, ValueInfo
 
 NUMBERS = (int, float, np.generic)  # the classes of the operands that count as numbers, and not as arrays
 # Both are indexed by the `category` of a data type.
@@ -52,7 +52,7 @@ def scalar_type(number: float) -> DataType:
     return U64
 
 
-def spec_of(operand: MemoryDesc | float) -> Spec:
+def spec_of(operand: MemoryDesc | float) -> InputSpec:
     """Return what a graph's input is made from: a tensor's descriptor, or the type of a number."""
     return operand if isinstance(operand, MemoryDesc) else scalar_type(operand)
 

@@ -13,7 +13,7 @@ from ..scalar.expression import at_least, at_most
 from ..scalar.functions import formulas
 from .axes import checked_axis
 from .formulas import FloatingNode
-from .indexing import Index, IndexMap, aligned, along, block_counts, block_map, full_block
+from .indexing import Index, IndexMap, block_counts, block_map, broadcast_map, full_block, loop_index
 from .node import ComputeMode, Shape, ValueInfo
 from .pointwise import Pointwise, ShapeAndMaps
 
@@ -47,7 +47,7 @@ class Scaling(Pointwise):
                 raise InvalidArguments(
                     f"zero_point has shape {zero_point.shape}; expected a scalar or the scale's {scale_shape}"
                 )
-        maps = [aligned(len(shape), len(shape))]
+        maps = [broadcast_map(len(shape), len(shape))]
         for info in inputs[1:]:
             is_single = math.prod(info.shape) == 1
             maps.append((Index(),) * len(info.shape) if is_single else scale_map)
@@ -61,7 +61,7 @@ class Scaling(Pointwise):
             grouping = f"blocks of {self.block}"
         elif self.axis is not None:
             axis = checked_axis(self.axis, len(shape))
-            expected, scale_map = (shape[axis],), (along(axis),)
+            expected, scale_map = (shape[axis],), (loop_index(axis),)
             grouping = f"axis {axis}"
         else:
             pairs = zip(reversed(scale_shape), reversed(shape), strict=False)
@@ -70,7 +70,7 @@ class Scaling(Pointwise):
                     f"scale has shape {scale_shape}; without axis or block, "
                     f"expected one that broadcasts to {shape}"
                 )
-            return aligned(len(scale_shape), len(shape))
+            return broadcast_map(len(scale_shape), len(shape))
         if scale_shape and scale_shape != expected:
             raise InvalidArguments(
                 f"scale has shape {scale_shape}; for {grouping} of {shape}, expected {expected}"
@@ -91,11 +91,11 @@ class Quantize(Scaling):
         x, scale = inputs[:2]
         zero_point = inputs[2] if len(inputs) > 2 else None
         register, code_type = mode.float_register, mode.result
-        value, divisor = x.real(register), scale.real(register)
+        value, divisor = x.as_float(register), scale.as_float(register)
         # An e8m0 scale is a power of two, so its reciprocal is exact.
         quotient = value * (1.0 / divisor) if scale.dtype is E8M0 else value / divisor
         if code_type.is_float:
-            shifted = quotient if zero_point is None else quotient + zero_point.real(register)
+            shifted = quotient if zero_point is None else quotient + zero_point.as_float(register)
             if code_type.canonical in (F8_E4M3, F4_E2M1):  # These have no infinity, so rounding saturates.
                 return floating(shifted)
             limit = largest_finite(code_type)
@@ -103,9 +103,9 @@ class Quantize(Scaling):
         if zero_point is None:
             return floating(quotient)
         if code_type.bits <= 16 or zero_point.dtype.is_float:
-            return floating(quotient.op("rint") + zero_point.real(register))
+            return floating(quotient.op("rint") + zero_point.as_float(register))
         # A float cannot hold every wider code, so the sum is made in integers. NaN gives 0, as it does above.
-        total = arithmetic.add(floating(quotient).to(S64), zero_point.exact(), code_type)
+        total = arithmetic.add(floating(quotient).to(S64), zero_point.as_element(), code_type)
         return choose(quotient.is_nan(), floating(quotient), total, code_type)
 
 
@@ -122,12 +122,12 @@ class Dequantize(Scaling):
         zero_point = inputs[2] if len(inputs) > 2 else None
         register = mode.float_register
         if zero_point is None:
-            centred = x.real(register)
+            centred = x.as_float(register)
         elif x.dtype.is_float or zero_point.dtype.is_float:
-            centred = x.real(register) - zero_point.real(register)
+            centred = x.as_float(register) - zero_point.as_float(register)
         else:
-            centred = arithmetic.subtract(x.exact(), zero_point.exact(), S64).real(register)
-        return floating(centred * scale.real(register))
+            centred = arithmetic.subtract(x.as_element(), zero_point.as_element(), S64).as_float(register)
+        return floating(centred * scale.as_float(register))
 
 
 class DynamicScale(FloatingNode):
@@ -142,5 +142,5 @@ class DynamicScale(FloatingNode):
     rounding: str  # how the scale is rounded to its own type: "nearest", "up" or "down"
 
     def lower(self, mode: ComputeMode, *inputs: Source) -> Element:
-        reaches = [x.real(mode.float_register) for x in inputs]
-        return formulas.scale(reaches, self.steps, mode.result, self.rounding)
+        reaches = [x.as_float(mode.float_register) for x in inputs]
+        return formulas.dynamic_scale(reaches, self.steps, mode.result, self.rounding)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from ..scalar.overflow import RANGES, IntegerRange, holds, reach, span, total_range
+from ..scalar.overflow import RANGE_RULES, IntegerRange, holds, max_magnitude, span, total_range
 from .catalogued import BinaryFunction, UnaryFunction
 from .dataflow import Dataflow
 from .lookups import Iota, Take
@@ -28,7 +28,7 @@ def must_be_exact(node: Node, info: ValueInfo) -> bool:
         return False
     if isinstance(node, Reduce):
         return node.name in ("sum", "prod", "min", "max", "absmax")
-    return isinstance(node, Pointwise) and node.carry is not None and not node.always_narrows
+    return isinstance(node, Pointwise) and node.min_compute_type is not None and not node.always_narrows
 
 
 def moved_positions(node: Node, input_count: int) -> Sequence[int]:
@@ -50,7 +50,7 @@ def _unary_range(node: UnaryFunction, input_ranges: Sequence[IntegerRange]) -> I
     low, high = input_ranges[0]
     if node.name == "relu" and len(input_ranges) == 1:  # It has no slope for negative numbers.
         return 0, high
-    magnitude = reach((low, high))
+    magnitude = max_magnitude((low, high))
     by_name = {
         "abs": (0, magnitude),
         "neg": (-high, -low),
@@ -64,8 +64,8 @@ def _weighted_sum_range(node: WeightedSum, input_ranges: Sequence[IntegerRange])
     scales = iter(input_ranges[len(node.has_parameter) :])
     total = (0, 0)
     for term, has_scale in zip(input_ranges, node.has_parameter, strict=False):
-        product = RANGES["mul"](term, next(scales)) if has_scale else term
-        total = RANGES["add"](total, product)
+        product = RANGE_RULES["mul"](term, next(scales)) if has_scale else term
+        total = RANGE_RULES["add"](total, product)
     return total
 
 
@@ -76,7 +76,7 @@ def _reduction_range(node: Reduce, source: ValueInfo, source_range: IntegerRange
         return 0, _size_bound(source.shape)
     if node.name in ("min", "max"):
         return source_range
-    return (0, reach(source_range)) if node.name == "absmax" else None
+    return (0, max_magnitude(source_range)) if node.name == "absmax" else None
 
 
 def _exact_range(
@@ -90,7 +90,7 @@ def _exact_range(
     if not info.mode.in_integers:
         return None
     if isinstance(node, BinaryFunction):
-        return RANGES[node.name](*input_ranges) if node.name in RANGES else None
+        return RANGE_RULES[node.name](*input_ranges) if node.name in RANGE_RULES else None
     if isinstance(node, UnaryFunction):
         has_float_parameter = any(source.compute_type.is_float for source in inputs)
         return None if has_float_parameter else _unary_range(node, input_ranges)

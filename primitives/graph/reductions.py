@@ -15,12 +15,12 @@ from ...memory.tags import Layout, parse_layout
 from ..scalar.arithmetic import accumulator
 from ..scalar.elements import Element, Source, floating
 from ..scalar.normalization import layer_statistics, rms_statistics
-from ..scalar.reductions import INGREDIENTS, REDUCTIONS, Row
+from ..scalar.reductions import INTERNAL_REDUCTIONS, REDUCTIONS, Row
 from .axes import Axes, checked_axes
-from .indexing import WHOLE, Domain, aligned, block_counts, full_block
+from .indexing import WHOLE, Domain, block_counts, broadcast_map, full_block
 from .node import FREE_OPERATIONS, ComputeMode, Node, Shape, ValueInfo, program_for_cost, type_for_cost
 
-_ENTRIES = REDUCTIONS | INGREDIENTS
+_ENTRIES = REDUCTIONS | INTERNAL_REDUCTIONS
 _ROW_COST = 4  # what walking a row adds to `Node.cost`
 # Most of a reduction's basic operations run only once a row, so each counts for less than a pointwise one.
 _OPERATIONS_PER_COST_UNIT = 8
@@ -40,7 +40,7 @@ class Reduce(Node):
     keepdims: bool = False  # whether the reduced axes stay, with an extent of 1
     block: tuple[int, ...] | None = None
     ddof: float = 0  # what a variance subtracts from the row's length
-    carry: DataType = F32  # floats are at least as wide as this type
+    min_compute_type: DataType = F32  # floats are at least as wide as this type
     empty: bool = False  # whether the rows have no elements; placement sets this
 
     @property
@@ -56,7 +56,7 @@ class Reduce(Node):
         block, kept_dims = self._block_and_kept_dims(source.shape)
         domain = Domain.of(source.shape, block)
         counts = block_counts(source.shape, block)
-        if entry.needs_elements and domain.is_empty:
+        if entry.needs_elements and domain.has_empty_rows:
             axis = next(dim for dim in range(rank) if block[dim] == WHOLE and not source.shape[dim])
             raise InvalidArguments(
                 f"an empty {self.name} has no value: axis {axis} of {source.shape} is empty"
@@ -65,12 +65,12 @@ class Reduce(Node):
         order = tuple(kept_dims.index(dim) for dim in source_order if dim in kept_dims)
         return ValueInfo(
             shape=tuple(counts[dim] for dim in kept_dims),
-            dtype=entry.type(source.dtype),
+            dtype=entry.result_type(source.dtype),
             mode=self._compute_mode(source),
             layout=Layout(order).tag,
-            maps=(aligned(rank, rank),),
+            maps=(broadcast_map(rank, rank),),
             domain=domain,
-            place=tuple(domain.rows[dim] for dim in kept_dims),
+            result_map=tuple(domain.row_map[dim] for dim in kept_dims),
         )
 
     def _block_and_kept_dims(self, shape: Shape) -> tuple[tuple[int, ...], list[int]]:
@@ -84,8 +84,8 @@ class Reduce(Node):
 
     def _compute_mode(self, source: ValueInfo) -> ComputeMode:
         entry = _ENTRIES[self.name]
-        needs_f64 = F64 in (self.carry, source.compute_type) or entry.doubles(source.dtype)
-        result = entry.type(source.compute_type)
+        needs_f64 = F64 in (self.min_compute_type, source.compute_type) or entry.needs_f64(source.dtype)
+        result = entry.result_type(source.compute_type)
         if result.is_float:
             result = F64 if needs_f64 else F32
         elif result is not BOOL:
@@ -93,9 +93,9 @@ class Reduce(Node):
         return ComputeMode(result, "f64" if needs_f64 else "f32")
 
     def lower(self, mode: ComputeMode, *inputs: Source) -> Element:
-        x = inputs[0].exact()
+        x = inputs[0].as_element()
         row = Row(x.value.builder, mode.float_register, mode.result, self.ddof, self.empty)
-        return _ENTRIES[self.name].form(x, row)
+        return _ENTRIES[self.name].compute(x, row)
 
     def cost(self, info: ValueInfo, inputs: Sequence[ValueInfo]) -> int:
         (source,) = inputs
@@ -128,17 +128,17 @@ class Statistic(Reduce):
 
     def infer(self, inputs: Sequence[ValueInfo]) -> ValueInfo:
         source, eps = inputs
-        carry = F64 if eps.compute_type is F64 else self.carry
-        info = Reduce("mean", self.axis, self.keepdims, carry=carry).infer([source])
+        min_compute_type = F64 if eps.compute_type is F64 else self.min_compute_type
+        info = Reduce("mean", self.axis, self.keepdims, min_compute_type=min_compute_type).infer([source])
         eps_map = ()
         return info._replace(maps=(*info.maps, eps_map))
 
     def lower(self, mode: ComputeMode, *inputs: Source) -> Element:
-        x = inputs[0].exact()
+        x = inputs[0].as_element()
         if self.empty:  # There is no element to normalise, so any value will do.
-            return floating(x.real(mode.float_register).like(0.0))
+            return floating(x.as_float(mode.float_register).like(0.0))
         row = Row(x.value.builder, mode.float_register, mode.result, 0, self.empty)
-        eps = inputs[1].real(mode.float_register)
+        eps = inputs[1].as_float(mode.float_register)
         if self.name == "layer_norm":
             statistics = layer_statistics(x, eps, row, self.is_short)
         else:

@@ -20,7 +20,7 @@ from ..scalar.elements import Element, Source
 from ..scalar.expression import Value, report
 from .casts import Alias
 from .dataflow import Dataflow
-from .indexing import aligned, along
+from .indexing import broadcast_map, loop_index
 from .joins import Join, Zero
 from .lookups import Iota, Lookup
 from .node import ComputeMode, Node, RangeLimit, Shape, ValueInfo
@@ -81,11 +81,11 @@ class ReportingNode(Node):
 
     def infer(self, inputs: Sequence[ValueInfo]) -> ValueInfo:
         passed = inputs[0]
-        maps = tuple(aligned(len(info.shape), len(passed.shape)) for info in inputs)
+        maps = tuple(broadcast_map(len(info.shape), len(passed.shape)) for info in inputs)
         return ValueInfo(passed.shape, passed.dtype, ComputeMode(passed.compute_type), passed.layout, maps)
 
     def lower(self, mode: ComputeMode, *inputs: Source) -> Element:
-        passed, tested, *numbers = (source.exact() for source in inputs)
+        passed, tested, *numbers = (source.as_element() for source in inputs)
         address, low, high, code = (number.value for number in numbers)
         element = tested.to(S64).value.resized("i64", signed=True)
         is_outside = (element < low) | (element > high)
@@ -126,7 +126,7 @@ def _dims_read_in_full(flow: Dataflow, number: int, full_dims: _Dims) -> Iterato
     elif isinstance(node, Pointwise) and not isinstance(node, Alias | Zero) and not info.seams:
         # An input's dimension is read in full if its index is just the counter of a full dimension of the
         # same extent. A lookup's table and the optional parameters are left out.
-        full_extents = {along(dim): info.shape[dim] for dim in full_dims}
+        full_extents = {loop_index(dim): info.shape[dim] for dim in full_dims}
         first = 1 if isinstance(node, Lookup) else 0
         for position in range(first, len(shapes) - sum(node.has_parameter)):
             dims = [

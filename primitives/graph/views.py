@@ -15,7 +15,7 @@ from typing import NamedTuple
 from ...memory.errors import InvalidArguments, OutOfRange
 from ...memory.tags import Layout, parse_layout
 from .axes import broadcast
-from .indexing import Index, IndexMap, aligned, along
+from .indexing import Index, IndexMap, broadcast_map, loop_index
 from .node import Shape, ValueInfo
 from .pointwise import Convert, ShapeAndMaps
 
@@ -134,7 +134,7 @@ class Slice(ViewNode):
         index_map = []
         for source_dim, first, extent, step in resolve_key(self.key, source_shape):
             if source_dim is not None:
-                index_map.append(Index(first) if extent is None else along(len(shape)) * step + first)
+                index_map.append(Index(first) if extent is None else loop_index(len(shape)) * step + first)
             if extent is not None:
                 shape.append(extent)
         return tuple(shape), tuple(index_map)
@@ -153,7 +153,7 @@ class Transpose(ViewNode):
         if len(source_shape) != len(self.order):
             raise InvalidArguments(f"the axes {self.order} are not those of the shape {source_shape}")
         shape = tuple(source_shape[dim] for dim in self.order)
-        return shape, tuple(along(self.order.index(dim)) for dim in range(len(source_shape)))
+        return shape, tuple(loop_index(self.order.index(dim)) for dim in range(len(source_shape)))
 
 
 class Reshape(ViewNode):
@@ -179,7 +179,7 @@ class Reshape(ViewNode):
             # Flatten the view's indices in this run, and then peel off the input's, innermost first.
             flat = Index()
             for dim in dims:
-                flat = flat * shape[dim] + along(dim)
+                flat = flat * shape[dim] + loop_index(dim)
             for source_dim in reversed(source_dims[1:]):
                 index_map[source_dim] = flat % source_shape[source_dim]
                 flat //= source_shape[source_dim]
@@ -236,7 +236,7 @@ class Broadcast(ViewNode):
     def _view_of(self, source_shape: Shape) -> tuple[Shape, IndexMap]:
         if broadcast([source_shape, self.shape]) != self.shape:
             raise InvalidArguments(f"the shape {source_shape} does not broadcast to {self.shape}")
-        return self.shape, aligned(len(source_shape), len(self.shape))
+        return self.shape, broadcast_map(len(source_shape), len(self.shape))
 
 
 class _SingleAxisView(ViewNode):
@@ -254,8 +254,8 @@ class _SingleAxisView(ViewNode):
 
     def _view_of(self, source_shape: Shape) -> tuple[Shape, IndexMap]:
         shape = list(source_shape)
-        index_map = list(aligned(len(shape), len(shape)))
-        shape[self.axis], index_map[self.axis] = self._view_of_axis(shape[self.axis], along(self.axis))
+        index_map = list(broadcast_map(len(shape), len(shape)))
+        shape[self.axis], index_map[self.axis] = self._view_of_axis(shape[self.axis], loop_index(self.axis))
         return tuple(shape), tuple(index_map)
 
 
@@ -304,6 +304,6 @@ class SlidingWindows(ViewNode):
         rank = len(source_shape)
         shape = [*source_shape, self.count]
         shape[self.axis] -= self.count - 1
-        index_map = list(aligned(rank, rank))
-        index_map[self.axis] += along(rank)
+        index_map = list(broadcast_map(rank, rank))
+        index_map[self.axis] += loop_index(rank)
         return tuple(shape), tuple(index_map)

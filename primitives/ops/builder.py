@@ -7,7 +7,7 @@ from typing import Any, Generic, Self, TypeVar
 from ...memory.dtypes import DataType
 from ...memory.errors import InvalidArguments
 from ..graph.dataflow import Dataflow
-from ..graph.node import Node, Spec, ValueInfo
+from ..graph.node import InputSpec, Node, ValueInfo
 from ..graph.promotion import as_number, scalar_type
 from .tensor import Tensor
 
@@ -24,8 +24,8 @@ class GraphValue(Tensor):
         return self.builder.flow.infos[self.node]
 
     @property
-    def carry(self) -> DataType | None:
-        return self.builder.carry
+    def min_compute_type(self) -> DataType | None:
+        return self.builder.min_compute_type
 
     def add_node(self, node: Node, *operands: Any) -> Self:
         return self.builder.add(node, *operands)
@@ -37,19 +37,20 @@ _V = TypeVar("_V", bound=GraphValue)
 class GraphBuilder(Generic[_V]):
     """A builder owns a dataflow, and makes an input of each constant that an operation uses.
 
-    Without `carry`, each operation rounds or saturates to its own type. With it, results stay in a wide
-    compute type until a type is asked for: integers have 64 bits, and floats are at least as wide as `carry`.
+    Without `min_compute_type`, each operation rounds or saturates to its own type. With it, results stay in
+    a wide compute type until a type is asked for: integers have 64 bits, and floats are at least as
+    wide as `min_compute_type`.
     """
 
     value_class: type[Any] = GraphValue  # the class of the values that it returns, which is `_V`
 
-    def __init__(self, carry: DataType | None = None) -> None:
-        self.carry = carry
+    def __init__(self, min_compute_type: DataType | None = None) -> None:
+        self.min_compute_type = min_compute_type
         self.flow = Dataflow()
         # The input for each constant, by the constant's `repr`, which tells 1 from 1.0 and 0.0 from -0.0.
         self._constants: dict[str, int] = {}
 
-    def input(self, spec: Spec, name: str = "") -> _V:
+    def input(self, spec: InputSpec, name: str = "") -> _V:
         """Add an input: a tensor with this descriptor, or a number of this type."""
         return self.value_class(self, self.flow.input(spec, name))
 
@@ -58,7 +59,7 @@ class GraphBuilder(Generic[_V]):
         sources = [self.value_of(operand).node for operand in operands]
         return self.value_class(self, self.flow.add(node, *sources))
 
-    def own(self, value: object) -> _V:
+    def checked_value(self, value: object) -> _V:
         """Return a value, having checked that it belongs to this graph."""
         if not isinstance(value, GraphValue) or value.builder is not self:
             raise InvalidArguments(f"{value!r:.80} is not a value of this graph")
@@ -67,7 +68,7 @@ class GraphBuilder(Generic[_V]):
     def value_of(self, operand: Any) -> _V:
         """Return a value of this graph as it is, or the input that stands for a number."""
         if isinstance(operand, GraphValue):
-            return self.own(operand)
+            return self.checked_value(operand)
         number = as_number(operand)
         key = repr(number)
         if key not in self._constants:

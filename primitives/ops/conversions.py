@@ -6,16 +6,16 @@ from ...memory.dtypes import BOOL, F64, DataType
 from ...memory.tags import row_major
 from ..graph.casts import Alias, Reinterpret, Truncate
 from ..graph.pointwise import Convert
-from .results import NATURAL, ResultOptions
+from .results import DEFAULT_RESULT, ResultOptions
 from .tensor import T
 
 
-def copy(src: T, *, wanted: ResultOptions = NATURAL) -> T:
+def copy(src: T, *, wanted: ResultOptions = DEFAULT_RESULT) -> T:
     """Return the same values, in the layout of `src` unless another is wanted."""
     return wanted.add(Convert(), src)
 
 
-def reorder(src: T, *, wanted: ResultOptions = NATURAL) -> T:
+def reorder(src: T, *, wanted: ResultOptions = DEFAULT_RESULT) -> T:
     """Return the same values, in the row-major layout unless another is wanted."""
     return wanted.add(Convert(layout=row_major(src.ndim).tag), src)
 

@@ -13,7 +13,7 @@ from ..graph.pointwise import WeightedSum, Where
 from ..graph.promotion import result_type
 from ..scalar.functions.catalogue import binary_name, unary_name
 from .conversions import convert, copy
-from .results import NATURAL, ResultOptions
+from .results import DEFAULT_RESULT, ResultOptions
 from .tensor import T, Tensor
 
 _Item = TypeVar("_Item")
@@ -48,14 +48,14 @@ def unary(
     alpha: T | float | None = None,
     beta: T | float | None = None,
     *,
-    wanted: ResultOptions = NATURAL,
+    wanted: ResultOptions = DEFAULT_RESULT,
 ) -> T:
     """Apply a function of the catalogue. `alpha` and `beta` are numbers, and None stands for a default."""
     node = UnaryFunction(unary_name(name), has_parameter=presence_flags((alpha, beta)))
     operands = without_none((src, alpha, beta))
     if node.entry.integers_only:
         operands = [_narrowed_if_bool(operand) for operand in operands]
-        if node.entry.own_type and wanted.dtype and not wanted.dtype.is_float:
+        if node.entry.depends_on_width and wanted.dtype and not wanted.dtype.is_float:
             # Bits are inverted within the operand's type, whichever type is asked for.
             return copy(src.add_node(node, *operands), wanted=wanted)
     return wanted.add(node, *operands)
@@ -69,7 +69,7 @@ def unary_backward(
     beta: T | float | None = None,
     *,
     from_dst: bool = False,
-    wanted: ResultOptions = NATURAL,
+    wanted: ResultOptions = DEFAULT_RESULT,
 ) -> T:
     """Return the gradient with respect to the source of `unary`, from `diff_dst`, that of its result.
 
@@ -80,7 +80,12 @@ def unary_backward(
 
 
 def binary(
-    name: str, a: T | float, b: T | float, *, overflow: str = "saturate", wanted: ResultOptions = NATURAL
+    name: str,
+    a: T | float,
+    b: T | float,
+    *,
+    overflow: str = "saturate",
+    wanted: ResultOptions = DEFAULT_RESULT,
 ) -> T:
     """Apply a function of the catalogue to two operands, which broadcast.
 
@@ -94,12 +99,14 @@ def binary(
     return wanted.add(node, a, b)
 
 
-def select(condition: T | float, a: T | float, b: T | float, *, wanted: ResultOptions = NATURAL) -> T:
+def select(condition: T | float, a: T | float, b: T | float, *, wanted: ResultOptions = DEFAULT_RESULT) -> T:
     """Take `a` where the condition is not zero, and `b` elsewhere. All three broadcast."""
     return wanted.add(Where(), condition, a, b)
 
 
-def clip(src: T, low: T | float | None, high: T | float | None, *, wanted: ResultOptions = NATURAL) -> T:
+def clip(
+    src: T, low: T | float | None, high: T | float | None, *, wanted: ResultOptions = DEFAULT_RESULT
+) -> T:
     """Raise each element to `low`, and then lower it to `high`. A bound that is None does not apply."""
     if low is not None:
         src = binary("max", src, low, wanted=wanted)
@@ -109,7 +116,10 @@ def clip(src: T, low: T | float | None, high: T | float | None, *, wanted: Resul
 
 
 def weighted_sum(
-    srcs: Sequence[T], scales: Sequence[T | float | None] | None = None, *, wanted: ResultOptions = NATURAL
+    srcs: Sequence[T],
+    scales: Sequence[T | float | None] | None = None,
+    *,
+    wanted: ResultOptions = DEFAULT_RESULT,
 ) -> T:
     """Add tensors of one shape from the first to the last, each times its scale if it has one."""
     terms = list(zip(srcs, scales or [None] * len(srcs), strict=True))
@@ -121,6 +131,8 @@ def weighted_sum(
         node = WeightedSum(has_parameter=presence_flags(factors), dtype=promoted_type)
         operands = without_none((*sources, *factors))
         if start + _TERMS_IN_A_NODE < len(terms):  # More terms follow, so this node is not narrowed.
-            partial = dataclasses.replace(node, dtype=wanted.dtype or promoted_type, carry=working_type)
+            partial = dataclasses.replace(
+                node, dtype=wanted.dtype or promoted_type, min_compute_type=working_type
+            )
             sum_so_far = [(srcs[0].add_node(partial, *operands), None)]
     return wanted.add(node, *operands)

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from ...memory.errors import InvalidArguments
 from ..graph.axes import checked_axis
 from ..graph.lookups import Iota, SearchSorted, Take
-from .results import NATURAL, ResultOptions
+from .results import DEFAULT_RESULT, ResultOptions
 from .tensor import T
 from .views import WHOLE_AXIS, strided_slice
 
@@ -24,7 +24,7 @@ def gather(
     *,
     clips: bool = False,
     from_end: bool = True,
-    wanted: ResultOptions = NATURAL,
+    wanted: ResultOptions = DEFAULT_RESULT,
 ) -> T:
     """Index several axes at once. `indices` maps each axis to an integer tensor, and those broadcast.
 
@@ -43,7 +43,7 @@ def take(
     *,
     clips: bool = False,
     from_end: bool = True,
-    wanted: ResultOptions = NATURAL,
+    wanted: ResultOptions = DEFAULT_RESULT,
 ) -> T:
     """Replace one axis by the dimensions of its indices. The options are those of `gather`."""
     axis = axis if src.info.is_scalar else checked_axis(axis, src.ndim)
@@ -70,4 +70,4 @@ def search_sorted(table: T, values: T, *, after_equals: bool = False) -> T:
 
     With `after_equals`, the entries that equal a value are counted too.
     """
-    return NATURAL.add(SearchSorted(axes=(0,), after_equals=after_equals), table, values)
+    return DEFAULT_RESULT.add(SearchSorted(axes=(0,), after_equals=after_equals), table, values)

@@ -8,19 +8,19 @@ from ...memory.errors import Unimplemented
 from ..graph.axes import checked_axis
 from ..graph.joins import Join, Overlay, Pad
 from ..graph.views import Key, Repeat, Roll, SliceItem, TileView
-from .results import NATURAL, ResultOptions
+from .results import DEFAULT_RESULT, ResultOptions
 from .tensor import T
 from .views import flip, key_on_axis, reshape, slice_axis, strided_slice
 
 
-def concat(srcs: Sequence[T], axis: int = 0, *, wanted: ResultOptions = NATURAL) -> T:
+def concat(srcs: Sequence[T], axis: int = 0, *, wanted: ResultOptions = DEFAULT_RESULT) -> T:
     """Join tensors along an axis. All their other extents must be equal."""
     return wanted.add(Join(checked_axis(axis, srcs[0].ndim)), *srcs)
 
 
 def overlay(src: T, key: Key, patch: T | float) -> T:
     """Return the value of `src` after `src[key] = patch`."""
-    return NATURAL.add(Overlay(key), src, patch)
+    return DEFAULT_RESULT.add(Overlay(key), src, patch)
 
 
 def roll(src: T, shifts: Sequence[int], axes: Sequence[int] | None = None) -> T:
@@ -34,13 +34,13 @@ def roll(src: T, shifts: Sequence[int], axes: Sequence[int] | None = None) -> T:
         totals[checked_axis(axis, src.ndim)] += shift
     for axis, total in enumerate(totals):
         if total:
-            src = NATURAL.add(Roll(axis, total), src)
+            src = DEFAULT_RESULT.add(Roll(axis, total), src)
     return src
 
 
 def repeat(src: T, count: int, axis: int) -> T:
     """Repeat each element along an axis, so that `[a, b]` becomes `[a, a, b, b]`."""
-    return NATURAL.add(Repeat(checked_axis(axis, src.ndim), count), src)
+    return DEFAULT_RESULT.add(Repeat(checked_axis(axis, src.ndim), count), src)
 
 
 def tile(src: T, counts: Sequence[int]) -> T:
@@ -52,14 +52,14 @@ def tile(src: T, counts: Sequence[int]) -> T:
         src = strided_slice(src, (None,) * (len(counts) - src.ndim))
     for axis, count in enumerate(counts, src.ndim - len(counts)):
         if count != 1:
-            src = NATURAL.add(TileView(axis, count), src)
+            src = DEFAULT_RESULT.add(TileView(axis, count), src)
     return src
 
 
 def pad(src: T, widths: Sequence[tuple[int, int]], value: T | float) -> T:
     """Pad with one value. `widths` has a count before and after each axis, and a negative one crops."""
     added = tuple((max(before, 0), max(after, 0)) for before, after in widths)
-    padded = NATURAL.add(Pad(added), src, value)
+    padded = DEFAULT_RESULT.add(Pad(added), src, value)
     if all(width >= 0 for pair in widths for width in pair):
         return padded
     kept = (SliceItem(max(-before, 0), after if after < 0 else None) for before, after in widths)
@@ -89,6 +89,6 @@ def extend(src: T, axis: int, before: int, after: int, mode: str) -> T:
         period = concat([src, backwards], axis)
     length = period.shape[axis]
     # The three extra periods cover the tensor itself, and a partial period at each end.
-    repeated = NATURAL.add(TileView(axis, (before + after) // length + 3), period)
+    repeated = DEFAULT_RESULT.add(TileView(axis, (before + after) // length + 3), period)
     start = -before % length
     return slice_axis(repeated, axis, SliceItem(start, start + before + extent + after))

@@ -8,7 +8,7 @@ import math
 from ...memory.dtypes import BOOL, DataType
 from .conversions import convert
 from .elementwise import binary, select, unary
-from .results import NATURAL, ResultOptions
+from .results import DEFAULT_RESULT, ResultOptions
 from .tensor import T, Tensor
 
 
@@ -50,7 +50,7 @@ def _half_integer_power(base: T, exponent: float, wanted: ResultOptions) -> T:
 
 
 def constant_power(
-    base: T, exponent: float, *, overflow: str = "saturate", wanted: ResultOptions = NATURAL
+    base: T, exponent: float, *, overflow: str = "saturate", wanted: ResultOptions = DEFAULT_RESULT
 ) -> T:
     """Compute a power by multiplying. The exponent is a multiple of 0.5 other than 0.
 

@@ -16,7 +16,7 @@ from ..scalar.functions import formulas
 from .conversions import copy
 from .elementwise import without_none
 from .reductions import accumulate, checked_flag
-from .results import NATURAL, ResultOptions
+from .results import DEFAULT_RESULT, ResultOptions
 from .tensor import T
 
 _ROUNDINGS = ("nearest", "up", "down")
@@ -37,7 +37,7 @@ def quantize(
     *,
     axis: int | None = None,
     block: Sequence[int] | None = None,
-    wanted: ResultOptions = NATURAL,
+    wanted: ResultOptions = DEFAULT_RESULT,
 ) -> T:
     """Return `saturate(round(src / scale) + zero_point)`, in s8 unless another type is wanted.
 
@@ -54,14 +54,14 @@ def dequantize(
     *,
     axis: int | None = None,
     block: Sequence[int] | None = None,
-    wanted: ResultOptions = NATURAL,
+    wanted: ResultOptions = DEFAULT_RESULT,
 ) -> T:
     """Return `(src - zero_point) * scale`, in f32 unless another type is wanted.
 
     The arithmetic is in the working type, and only the result is rounded. The scale is as for `quantize`.
     """
     operands = without_none((src, scale, zero_point))
-    node = Dequantize(axis, _checked_block(axis, block), carry=wanted.working_type(*operands))
+    node = Dequantize(axis, _checked_block(axis, block), min_compute_type=wanted.working_type(*operands))
     return copy(src.add_node(node, *operands), wanted=wanted)
 
 
@@ -102,7 +102,7 @@ def quantize_dynamic(
     symmetric: bool = True,
     scale_dtype: TypeName = "f32",
     scale_rounding: str | None = None,
-    wanted: ResultOptions = NATURAL,
+    wanted: ResultOptions = DEFAULT_RESULT,
 ) -> list[T]:
     """Quantise with scales that fit `src`. Return the codes, the scales and, unless symmetric, zero points.
 
@@ -119,9 +119,11 @@ def quantize_dynamic(
     reduced_axes = None
     if axis is not None:
         reduced_axes = [dim for dim in range(src.ndim) if dim != checked_axis(axis, src.ndim)]
-    carry = F64 if F64 in (code_type, scale_type) else F32
+    min_compute_type = F64 if F64 in (code_type, scale_type) else F32
     names = ["magnitude"] if symmetric else ["above", "below"]
-    reaches = [accumulate(name, src, reduced_axes, block=block, carry=carry) for name in names]
+    reaches = [
+        accumulate(name, src, reduced_axes, block=block, min_compute_type=min_compute_type) for name in names
+    ]
 
     low, high = (0, largest_finite(code_type)) if code_type.is_float else code_type.bounds
     steps = float(high if symmetric else high - low)

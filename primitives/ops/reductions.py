@@ -17,10 +17,10 @@ from ..graph.reductions import Reduce, Statistic
 from ..scalar import normalization
 from ..scalar.expression import Value
 from ..scalar.functions import formulas
-from ..scalar.reductions import REDUCTIONS, is_long, reduction_name
+from ..scalar.reductions import REDUCTIONS, is_long_integer, reduction_name
 from .conversions import copy
 from .elementwise import presence_flags, without_none
-from .results import NATURAL, ResultOptions
+from .results import DEFAULT_RESULT, ResultOptions
 from .tensor import T, Tensor
 
 AxisOption = int | Sequence[int] | None  # `axis` as a caller gives it, where None means all axes
@@ -49,14 +49,14 @@ def accumulate(
     keepdims: bool = False,
     block: Sequence[int] | None = None,
     ddof: float = 0,
-    carry: DataType = F32,
+    min_compute_type: DataType = F32,
 ) -> T:
-    """Reduce, and do not narrow the result. Floats are at least as wide as `carry`.
+    """Reduce, and do not narrow the result. Floats are at least as wide as `min_compute_type`.
 
     The name may also be that of a reduction that only serves other operations, such as "wrapping_sum" or
     "peak".
     """
-    return src.add_node(Reduce(name, as_axes(axis), keepdims, as_block(block), ddof, carry), src)
+    return src.add_node(Reduce(name, as_axes(axis), keepdims, as_block(block), ddof, min_compute_type), src)
 
 
 def reduce(
@@ -67,7 +67,7 @@ def reduce(
     keepdims: bool = False,
     block: Sequence[int] | None = None,
     ddof: float = 0,
-    wanted: ResultOptions = NATURAL,
+    wanted: ResultOptions = DEFAULT_RESULT,
 ) -> T:
     """Reduce along some axes, which are all of them by default, or within each block."""
     name = reduction_name(name)
@@ -79,35 +79,39 @@ def reduce(
     if ddof and not REDUCTIONS[name].takes_ddof:
         raise InvalidArguments(f"{name} takes no ddof")
     keepdims = checked_flag(keepdims, "keepdims")
-    carry = wanted.working_type(src)
-    total = accumulate(name, src, axis, keepdims=keepdims, block=block, ddof=ddof, carry=carry)
+    min_compute_type = wanted.working_type(src)
+    total = accumulate(
+        name, src, axis, keepdims=keepdims, block=block, ddof=ddof, min_compute_type=min_compute_type
+    )
     return copy(total, wanted=wanted)
 
 
 def _working_type(wanted: ResultOptions, src: Tensor, *others: Tensor | float | None) -> DataType:
     """Return the type of the steps of softmax or a norm. Integers of over 16 bits need f64 to stay apart."""
-    return F64 if is_long(src.info.dtype) else wanted.working_type(src, *others)
+    return F64 if is_long_integer(src.info.dtype) else wanted.working_type(src, *others)
 
 
-def softmax(src: T, axis: AxisOption = -1, *, log: bool = False, wanted: ResultOptions = NATURAL) -> T:
+def softmax(src: T, axis: AxisOption = -1, *, log: bool = False, wanted: ResultOptions = DEFAULT_RESULT) -> T:
     """Return `exp(src)` over its sum along some axes, or the logarithm of that."""
     log = checked_flag(log, "log")
-    carry = _working_type(wanted, src)
+    min_compute_type = _working_type(wanted, src)
 
     def reduce_rows(name: str, x: T) -> T:
-        return accumulate(name, x, axis, keepdims=True, carry=carry)
+        return accumulate(name, x, axis, keepdims=True, min_compute_type=min_compute_type)
 
     # Each row's maximum is subtracted before the exponential, so that it cannot overflow.
     peak = reduce_rows("peak", src)
     if log:
         log_of_sum = reduce_rows("log_mass", src)
-        return wanted.add(Formula("log_softmax", formulas.log_share), src, peak, log_of_sum)
+        return wanted.add(Formula("log_softmax", formulas.log_softmax), src, peak, log_of_sum)
     # A result of at most 16 bits can do with a quicker and less accurate exponential.
     is_short = (wanted.dtype or floating_type(src.info.dtype)).bits <= 16
-    exponential = formulas.quick_weight if is_short else formulas.weight
-    weights = src.add_node(Formula("softmax", exponential, carry=carry), src, peak)
+    exponential = formulas.quick_softmax_weight if is_short else formulas.softmax_weight
+    weights = src.add_node(Formula("softmax", exponential, min_compute_type=min_compute_type), src, peak)
     total = reduce_rows("sum", weights)
-    reciprocal = src.add_node(Formula("softmax", formulas.share, carry=carry), total)
+    reciprocal = src.add_node(
+        Formula("softmax", formulas.reciprocal_of_total, min_compute_type=min_compute_type), total
+    )
     return wanted.add(Formula("softmax", operator.mul), weights, reciprocal)
 
 
@@ -119,29 +123,33 @@ def normalize(
     *,
     axis: AxisOption = -1,
     eps: T | float,
-    wanted: ResultOptions = NATURAL,
+    wanted: ResultOptions = DEFAULT_RESULT,
 ) -> T:
     """Return a "layer_norm" or an "rms_norm" along some axes, times a weight and plus a bias."""
     if isinstance(eps, Tensor) and eps.ndim:
         raise InvalidArguments(f"eps is a number, not of shape {eps.shape}")
     axes = as_axes(axis)
-    carry = _working_type(wanted, src, eps, weight, bias)
+    min_compute_type = _working_type(wanted, src, eps, weight, bias)
     src_type = src.info.compute_type
     is_short = src_type.is_float and max(src_type.bits, (wanted.dtype or src_type).bits) <= 16
     # The formula takes an element, and then these fields of its row's `Statistics`.
     formula: Callable[..., Value]
     if name == "layer_norm":
-        fields = ["scale", "mean", "rest", "factor"]
+        fields = ["scale", "mean", "mean_error", "factor"]
         formula = normalization.short_layer_normalized if is_short else normalization.layer_normalized
     else:
         fields = ["scale", "factor"]
         formula = normalization.rms_normalized
     statistics = [
         src.add_node(
-            Statistic(name, axes, keepdims=True, carry=carry, field=field, is_short=is_short), src, eps
+            Statistic(
+                name, axes, keepdims=True, min_compute_type=min_compute_type, field=field, is_short=is_short
+            ),
+            src,
+            eps,
         )
         for field in fields
     ]
-    normalized = src.add_node(Formula(name, formula, carry=carry), src, *statistics)
+    normalized = src.add_node(Formula(name, formula, min_compute_type=min_compute_type), src, *statistics)
     affine = Affine(name, axes, has_parameter=presence_flags((weight, bias)))
     return wanted.add(affine, normalized, *without_none((weight, bias)))

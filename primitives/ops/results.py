@@ -6,9 +6,10 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Self
 
-from ...memory.desc import MemoryDesc, overlaps_itself
+from ...memory.desc import MemoryDesc
 from ...memory.dtypes import F32, F64, DataType
 from ...memory.errors import InvalidArguments
+from ...memory.overlap import overlaps_itself
 from ..graph.node import ValueInfo
 from ..graph.pointwise import Pointwise
 from .tensor import T, Tensor, first_tensor
@@ -31,7 +32,9 @@ class ResultOptions:
         That is f64 if the result, the graph or any tensor operand has it, and else f32.
         """
         tensors = [operand for operand in operands if isinstance(operand, Tensor)]
-        is_wide = F64 in (self.dtype, tensors[0].carry) or any(x.info.compute_type is F64 for x in tensors)
+        is_wide = F64 in (self.dtype, tensors[0].min_compute_type) or any(
+            x.info.compute_type is F64 for x in tensors
+        )
         return F64 if is_wide else F32
 
     def add(self, node: Pointwise, *operands: T | float) -> T:
@@ -45,15 +48,15 @@ class ResultOptions:
             node,
             dtype=self.dtype or node.dtype,
             layout=node.layout if self.layout in (None, "any") else self.layout,
-            carry=None if is_narrowed else first.carry,
+            min_compute_type=None if is_narrowed else first.min_compute_type,
         )
         return first.add_node(node, *operands)
 
 
-NATURAL = ResultOptions()  # asks for nothing, so the operation chooses both the type and the layout
+DEFAULT_RESULT = ResultOptions()  # asks for nothing, so the operation chooses both the type and the layout
 
 
-def resolve(dst: MemoryDesc | ResultOptions, info: ValueInfo) -> MemoryDesc:
+def resolve_destination(dst: MemoryDesc | ResultOptions, info: ValueInfo) -> MemoryDesc:
     """Return the complete descriptor of the memory that a value is written to, having validated it."""
     if isinstance(dst, ResultOptions):
         layout = info.layout if dst.layout in (None, "any") else dst.layout
@@ -67,6 +70,6 @@ def resolve(dst: MemoryDesc | ResultOptions, info: ValueInfo) -> MemoryDesc:
     return dst
 
 
-def type_of(dst: MemoryDesc | ResultOptions) -> ResultOptions:
+def type_option_of(dst: MemoryDesc | ResultOptions) -> ResultOptions:
     """Return options with only a destination's type. Its layout matters only when the result is stored."""
     return ResultOptions(dst.dtype.canonical if isinstance(dst, MemoryDesc) else dst.dtype)

@@ -22,7 +22,7 @@ class Tensor:
         raise NotImplementedError
 
     @property
-    def carry(self) -> DataType | None:
+    def min_compute_type(self) -> DataType | None:
         """The graph's least compute type for floats, or None if each operation narrows its result."""
         return None
 
@@ -44,8 +44,10 @@ class Tensor:
         raise NotImplementedError
 
     def add_view(self, node: Pointwise) -> Self:
-        """Add a node that is a view of this value. In a graph with `carry`, it keeps the compute type."""
-        return self.add_node(dataclasses.replace(node, carry=self.carry) if self.carry else node, self)
+        """Add a node that is a view of this value. If the graph does not narrow, neither does the view."""
+        if self.min_compute_type:
+            node = dataclasses.replace(node, min_compute_type=self.min_compute_type)
+        return self.add_node(node, self)
 
 
 T = TypeVar("T", bound=Tensor)

@@ -15,7 +15,7 @@ from ...memory.desc import MemoryDesc, desc_from_byte_strides, is_strided, retyp
 from ..graph.casts import Alias
 from ..graph.custom import Custom
 from ..graph.dataflow import Dataflow
-from ..graph.indexing import Linear, aligned, compose
+from ..graph.indexing import LinearTerms, broadcast_map, compose
 from ..graph.node import Input
 from ..graph.pointwise import Convert
 from ..graph.views import ViewNode
@@ -78,7 +78,7 @@ def _locate_in_input(flow: Dataflow, alias: int) -> tuple[int, MemoryDesc] | Non
     """
     _, node = flow.sources[alias]
     shape, dtype = flow.infos[node].shape, flow.infos[node].compute_type
-    at = aligned(len(shape), len(shape))
+    at = broadcast_map(len(shape), len(shape))
     while isinstance(flow.nodes[node], ViewNode) and flow.infos[flow.sources[node][0]].compute_type is dtype:
         (source,) = flow.sources[node]
         at = compose(flow.infos[node].maps[0], at, flow.infos[source].shape)
@@ -86,10 +86,10 @@ def _locate_in_input(flow: Dataflow, alias: int) -> tuple[int, MemoryDesc] | Non
     desc = flow.inputs.get(node)
     if not isinstance(desc, MemoryDesc) or not is_strided(desc) or desc.dtype is not dtype or 0 in shape:
         return None
-    offset = offset_in(desc, at).within(shape)
+    offset = offset_in(desc, at).simplified_for(shape)
     if offset.quotients:
         return None
-    weights = dict(cast(Linear, offset.terms))
+    weights = dict(cast(LinearTerms, offset.terms))
     strides = [weights.get(dim, 0) for dim in range(len(shape))]
     original_desc = desc_from_byte_strides(shape, dtype, strides, offset.start)
     alias_desc = retyped(original_desc, flow.infos[alias].compute_type)

@@ -33,14 +33,14 @@ def anchor_of(flow: Dataflow, number: int, anchors: Mapping[int, Anchor]) -> tup
     """
     info, sources = flow.infos[number], flow.sources[number]
     if info.domain is not None:  # a reduction, whose input must be indexed as the domain's elements
-        if info.domain.is_empty:
+        if info.domain.has_empty_rows:
             return None, []
-        elementwise = Anchor(info.domain, info.domain.elements)
+        elementwise = Anchor(info.domain, info.domain.element_map)
         conflicts = [source for source in sources if source in anchors and anchors[source] != elementwise]
-        return Anchor(info.domain, info.place), conflicts
+        return Anchor(info.domain, info.result_map), conflicts
 
     best, best_conflicts = None, [source for source in sources if source in anchors]
-    if info.seams or not flow.nodes[number].folds_along:
+    if info.seams or not flow.nodes[number].may_fuse_with_reduction:
         return best, best_conflicts
     anchored_reads = [
         (source, at) for source, at in zip(sources, info.maps, strict=False) if source in anchors
@@ -65,8 +65,8 @@ def _candidates(shape: Shape, source_anchor: Anchor, source_shape: Shape) -> Ite
     domain = source_anchor.domain
     options = (
         (source_anchor.at, source_shape),
-        (domain.elements, domain.shape),
-        (domain.rows, block_counts(*domain)),
+        (domain.element_map, domain.shape),
+        (domain.row_map, block_counts(*domain)),
     )
     for at, indexed_shape in options:
         leading = len(shape) - len(indexed_shape)
@@ -83,7 +83,7 @@ def kernel_anchors(flow: Dataflow, roots: Iterable[int], stored: Container[int])
         if number not in computed and number not in stored and number not in flow.inputs:
             computed.add(number)
             domain = flow.infos[number].domain
-            if not (domain and domain.is_empty):  # a reduction over empty rows reads nothing
+            if not (domain and domain.has_empty_rows):  # a reduction over empty rows reads nothing
                 pending += flow.sources[number]
     anchors: dict[int, Anchor] = {}
     for number in sorted(computed):

@@ -64,12 +64,12 @@ class Box(NamedTuple):
         return math.prod(loop.extent for loop in self.loops)
 
     @property
-    def sharing(self) -> tuple[tuple[int, int], ...]:
+    def relative_offsets(self) -> tuple[tuple[int, int], ...]:
         """For each operand: the first operand in the same argument, and how far from that one it starts."""
         pairs = zip(map(self.args.index, self.args), self.offsets, strict=True)
         return tuple((first, offset - self.offsets[first]) for first, offset in pairs)
 
-    def part(self, dim: int, start: int, extent: int) -> Box:
+    def sliced(self, dim: int, start: int, extent: int) -> Box:
         """Return the box with loop `dim` cut down to the iterations [start, start + extent)."""
         strides = self.loops[dim].strides
         offsets = tuple(offset + start * stride for offset, stride in zip(self.offsets, strides, strict=True))
@@ -239,12 +239,12 @@ def merge_loops(loops: Sequence[Loop]) -> tuple[Loop, ...]:
     return tuple(merged)
 
 
-def chain(loops: Sequence[Loop], operand: int, width: int) -> list[int]:
+def contiguous_loops(loops: Sequence[Loop], operand: int, width: int) -> list[int]:
     """Return the positions of the loops along which an operand is contiguous, innermost first.
 
     Its elements have `width` address units, and it may go forwards or backwards along each loop.
 
-    >>> chain([Loop(5, (4, 12)), Loop(3, (20, 4)), Loop(2, (60, 1000))], operand=1, width=4)
+    >>> contiguous_loops([Loop(5, (4, 12)), Loop(3, (20, 4)), Loop(2, (60, 1000))], operand=1, width=4)
     [1, 0]
     """
     by_stride = {abs(loop.strides[operand]): dim for dim, loop in enumerate(loops) if loop.extent > 1}
@@ -257,7 +257,7 @@ def chain(loops: Sequence[Loop], operand: int, width: int) -> list[int]:
     return dims
 
 
-def whole_bytes(box: Box, operand: int) -> bool:
+def runs_on_whole_bytes(box: Box, operand: int) -> bool:
     """Return whether a packed operand is contiguous along the innermost loop, in runs of whole bytes."""
     if not box.loops:
         return False

@@ -12,7 +12,7 @@ from collections.abc import Container, Hashable, Sequence
 from typing import NamedTuple
 
 from ..graph.dataflow import Dataflow
-from ..graph.indexing import aligned
+from ..graph.indexing import broadcast_map
 from ..graph.node import Node, ValueInfo
 from ..graph.pointwise import Convert
 
@@ -32,11 +32,11 @@ class Machine(NamedTuple):
     launch: int  # launching a kernel, with the allocation of its result
     program: int  # compiling a program, spread over the ten thousand calls that may follow
 
-    def computing(self, instructions: int, elements: int, width: int) -> int:
+    def compute_time(self, instructions: int, elements: int, width: int) -> int:
         """Return the time of so many instructions on each of some elements of `width` bytes."""
         return instructions * elements * width * self.instruction
 
-    def moving(self, nbytes: int) -> int:
+    def transfer_time(self, nbytes: int) -> int:
         """Return the time to read or to write a tensor."""
         return nbytes * (self.cached_byte if nbytes <= self.cache_bytes else self.memory_byte)
 
@@ -133,7 +133,7 @@ def _path_link(flow: Dataflow, number: int, position: int) -> tuple[Node, int] |
     if not is_movement(node) or position >= len(info.maps):
         return None
     at = info.maps[position]
-    return None if at == aligned(len(at), len(info.shape)) else (node, position)
+    return None if at == broadcast_map(len(at), len(info.shape)) else (node, position)
 
 
 def storing_pays(
@@ -149,7 +149,7 @@ def storing_pays(
     repeats = reads.elements - elements
     if work <= 2 * LOAD_INSTRUCTIONS or repeats <= 0:  # so little work hides behind its readers' loads
         return False
-    recomputing = machine.computing(work - LOAD_INSTRUCTIONS, repeats, width)
+    recomputing = machine.compute_time(work - LOAD_INSTRUCTIONS, repeats, width)
     recomputing += (reads.index_maps - 1) * seams * machine.program
     transfers = 1 if is_output else 2
-    return recomputing > transfers * machine.moving(elements * width) + machine.launch
+    return recomputing > transfers * machine.transfer_time(elements * width) + machine.launch

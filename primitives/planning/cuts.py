@@ -15,7 +15,7 @@ from ...memory.desc import MemoryDesc, is_dense
 from ...memory.lazy import cached_property
 from ..graph.custom import Custom
 from ..graph.dataflow import Dataflow, live_nodes
-from ..graph.indexing import IndexMap, aligned, term_count
+from ..graph.indexing import IndexMap, broadcast_map, term_count
 from ..graph.joins import Join
 from ..graph.lookups import Lookup
 from ..graph.quantization import Scaling
@@ -168,7 +168,7 @@ class Cuts:
             to_memory = at
             if source in self._longest_maps and source not in self.stored:
                 inner = self._longest_maps[source]
-                composed = tuple(index.through(at) for index in inner)
+                composed = tuple(index.substituted(at) for index in inner)
                 if term_count(composed) > max(_MAX_INDEX_TERMS, term_count(inner)):
                     self.stored.add(source)
                 else:
@@ -223,7 +223,11 @@ class Cuts:
             return self._cone_with_seams(number, cost, cones)
         hidden_seams: dict[Hashable, int] = {}
         for position, (cone, at) in enumerate(zip(cones, info.maps, strict=True)):
-            if at == aligned(len(at), len(info.shape)) or info.domain or sources[position] in self._anchors:
+            if (
+                at == broadcast_map(len(at), len(info.shape))
+                or info.domain
+                or sources[position] in self._anchors
+            ):
                 continue
             # An input behind another index map is shared with nothing, and is charged to this node.
             cost += cone.total_cost

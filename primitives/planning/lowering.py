@@ -13,7 +13,8 @@ from ...memory.dtypes import DataType
 from ..graph.lookups import LookupTable
 from ..graph.node import ComputeMode, Node
 from ..scalar.elements import Element, Scalar, stored
-from ..scalar.expression import Operand, Program, Recorder, Role, constant
+from ..scalar.expression import constant
+from ..scalar.program import Operand, Program, Recorder, Role
 
 
 class Apply(NamedTuple):

@@ -30,7 +30,7 @@ def view_of(offset: Index, shape: Shape) -> OperandView | Quotient:
     >>> view_of(i * 3 + i // 8 * 100, (20,)).tracks
     (Track(digits=((8, 3), (0, 124)), start=0, step=1),)
     """
-    start, terms = offset.within(shape) if offset.quotients else offset
+    start, terms = offset.simplified_for(shape) if offset.quotients else offset
     tracks = [Track(BROADCAST_DIGITS)] * len(shape)
     quotients_along: dict[int, list[tuple[Quotient, int]]] = {}  # for each loop, with their weights
     for atom, weight in terms:

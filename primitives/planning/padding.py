@@ -6,10 +6,10 @@ import copy
 import math
 from collections.abc import Iterator
 
-from ...memory.desc import MemoryDesc, dimension_digits, has_spare_half
+from ...memory.desc import MemoryDesc, dimension_digits, has_spare_half_byte
 from ..graph.dataflow import Dataflow
-from ..graph.indexing import identity
-from ..graph.joins import Padding, Zero
+from ..graph.indexing import shifted_map
+from ..graph.joins import BlockPadding, Zero
 from ..graph.node import Shape
 from ..graph.pointwise import Convert
 from .boxes import OperandView
@@ -32,10 +32,10 @@ def padding_ranges(desc: MemoryDesc) -> Iterator[tuple[Shape, OperandView]]:
         if padded[dim] > shape[dim]:
             extents = (*shape[:dim], padded[dim] - shape[dim], *padded[dim + 1 :])
             starts = [shape[dim] if other == dim else 0 for other in range(rank)]
-            view = view_of(offset_in(desc, identity(starts)), extents)
+            view = view_of(offset_in(desc, shifted_map(starts)), extents)
             assert isinstance(view, OperandView)
             yield extents, view
-    if has_spare_half(desc):
+    if has_spare_half_byte(desc):
         yield (), OperandView(math.prod(padded), ())
 
 
@@ -64,7 +64,7 @@ def with_explicit_padding(
     flow = copy.copy(flow)
     value = flow.append(Convert(dtype=desc.dtype), node)
     zero = flow.append(Zero(), value)
-    padded_value = flow.append(Padding(tuple((0, gap) for gap in gaps)), value, zero)
+    padded_value = flow.append(BlockPadding(tuple((0, gap) for gap in gaps)), value, zero)
     padded_desc = MemoryDesc(
         desc.padded_shape, desc.dtype, desc.layout, strides=desc.strides, offset=desc.offset
     )

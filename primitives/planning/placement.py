@@ -25,13 +25,13 @@ from ...memory.desc import MemoryDesc
 from ...memory.dtypes import S64
 from ...memory.symbolic import is_symbolic
 from ..graph.dataflow import Dataflow
-from ..graph.indexing import Domain, Index, IndexMap, aligned, along, compose
-from ..graph.joins import Padding
+from ..graph.indexing import Domain, Index, IndexMap, broadcast_map, compose, loop_index
+from ..graph.joins import BlockPadding
 from ..graph.lookups import STRIDE_BIAS, Iota, Lookup
-from ..graph.node import Shape, Spec
+from ..graph.node import InputSpec, Shape
 from ..graph.pointwise import Convert
 from ..graph.reductions import Reduce
-from ..scalar.expression import Operand, Role
+from ..scalar.program import Operand, Role
 from .boxes import MAX_WAYS, OperandView
 from .constraints import CannotFuseError
 from .lowering import Apply, Term
@@ -72,7 +72,9 @@ class Part:
     expression, as `terms`.
     """
 
-    def __init__(self, flow: Dataflow, stored: Mapping[int, Spec], loops: PartLoops, reduces: bool) -> None:
+    def __init__(
+        self, flow: Dataflow, stored: Mapping[int, InputSpec], loops: PartLoops, reduces: bool
+    ) -> None:
         self._flow = flow
         self._stored = stored
         self._loops = loops
@@ -108,14 +110,14 @@ class Part:
 
     def should_weave(self, loop: int, outputs: Sequence[StageOutput]) -> bool:
         """Return whether to unroll a loop rather than cut it, so that many short runs are written whole."""
-        writes_padding = isinstance(self._flow.nodes[outputs[0].node], Padding)
+        writes_padding = isinstance(self._flow.nodes[outputs[0].node], BlockPadding)
         max_ways = min(MAX_WOVEN_STORES if writes_padding else MAX_WAYS, MAX_WOVEN_STORES // len(outputs))
         if self._reduces or len(self.ways) > 1 or self.shape[loop] > max_ways:
             return False
         for output in outputs:  # each must be contiguous along the loop
             desc = output.desc
             (at,) = self.index_maps(output.at, desc.shape)
-            offset = offset_in(desc, at).within(self.shape)
+            offset = offset_in(desc, at).simplified_for(self.shape)
             if offset.quotients or desc.dtype.is_packed or (loop, desc.dtype.width) not in offset.terms:
                 return False
         return math.prod(self.shape) >= MIN_WOVEN_ELEMENTS
@@ -192,26 +194,26 @@ class Part:
     def _place_inputs(self, number: int, at: IndexMap) -> Apply:
         """Place what a computed value needs for its element at `at`, and return the term that computes it."""
         node, info, sources = self._flow.nodes[number], self._flow.infos[number], self._flow.sources[number]
-        if isinstance(node, Reduce) and info.domain and info.domain.is_empty:
+        if isinstance(node, Reduce) and info.domain and info.domain.has_empty_rows:
             # There is no element to read. The operand only gives the reduction its input's type.
             unread = self._add_term(number, None, Operand(self._flow.infos[sources[0]].compute_type))
             return Apply(replace(node, empty=True), info.mode, (unread,))
         if info.domain:  # the partition has made sure that this reduces the stage's own domain and row
             (at,) = self.ways
-        if self._reduces and not node.folds_along:
+        if self._reduces and not node.may_fuse_with_reduction:
             raise CannotFuseError(store=[number], outside_reductions=[number])
         if isinstance(node, Iota):
-            return Apply(node.lowered, info.mode, (self._add_counter(number, at[0]),))
+            return Apply(node.without_extents, info.mode, (self._add_counter(number, at[0]),))
         if isinstance(node, Lookup):
             return self._place_lookup(number, node, at)
         if info.seams:
             # The intervals are found lazily, so a seam that cannot change the choice does not cut the part.
-            intervals = (self._interval(index.through(at), seams) for index, seams in info.seams)
-            positions: Sequence[int] = [node.pick(intervals)]
+            intervals = (self._interval(index.substituted(at), seams) for index, seams in info.seams)
+            positions: Sequence[int] = [node.pick_input(intervals)]
         else:
             positions = range(len(sources))
         inputs = [self._place(sources[n], self._input_map(number, n, at)) for n in positions]
-        return Apply(node.lowered, info.mode, tuple(inputs))
+        return Apply(node.without_extents, info.mode, tuple(inputs))
 
     def _input_map(self, number: int, position: int, at: IndexMap) -> IndexMap:
         """Return how this part's loops index one input of a value that they index by `at`."""
@@ -221,7 +223,7 @@ class Part:
     def _interval(self, index: Index, seams: Sequence[int]) -> int:
         """Return which interval between `seams` an index lies in throughout this part, or subdivide it."""
         if index.quotients:
-            index = index.within(self.shape)
+            index = index.simplified_for(self.shape)
         if index.quotients:
             raise subdivide_for_quotient(self._loops, index.quotients[0], self._path[::-1])
         least, greatest = index.span(self.shape)
@@ -236,7 +238,7 @@ class Part:
         extents = [infos[sources[0]].shape[axis] for axis in node.axes]
         table, sizes = self._place_table(sources[0], self._input_map(number, 0, at), node.axes, extents)
         others = [self._place(sources[n], self._input_map(number, n, at)) for n in range(1, len(sources))]
-        return Apply(node.fitted(extents), infos[number].mode, (table, *others, *sizes))
+        return Apply(node.for_extents(extents), infos[number].mode, (table, *others, *sizes))
 
     def _place_table(
         self, number: int, at: IndexMap, axes: Sequence[int], extents: Sequence[int]
@@ -247,14 +249,16 @@ class Part:
         """
         # Index each of the axes by an imaginary loop after the part's own. Its weight is then the stride.
         rank = len(self.shape)
-        at = tuple(along(rank + axes.index(dim)) if dim in axes else index for dim, index in enumerate(at))
+        at = tuple(
+            loop_index(rank + axes.index(dim)) if dim in axes else index for dim, index in enumerate(at)
+        )
         base = number
         while base not in self._stored:
             at = self._input_map(base, 0, at)
             (base,) = self._flow.sources[base]
         desc = self._stored[base]
         assert isinstance(desc, MemoryDesc)
-        offset = Index() if 0 in extents else offset_in(desc, at).within((*self.shape, *extents))
+        offset = Index() if 0 in extents else offset_in(desc, at).simplified_for((*self.shape, *extents))
         if any(loop >= rank for quotient in offset.quotients for loop in quotient.dividend.loops):
             raise CannotFuseError(store=[base, number])  # one of the axes has no single stride
         weights = dict(offset.terms)
@@ -263,7 +267,7 @@ class Part:
         grain = _MAX_GRAIN
         while any(stride % grain for stride in strides):
             grain //= 2
-        first_entry = offset.through(aligned(rank, rank) + (Index(),) * len(axes))
+        first_entry = offset.substituted(broadcast_map(rank, rank) + (Index(),) * len(axes))
         entries = _short_table_entries(extents[0]) if strides == [desc.dtype.width] else 0
         operand = Operand(desc.dtype, role=Role.TABLE, grain=grain, entries=entries)
         table = self._add_term(base, None, operand, first_entry)
@@ -286,12 +290,16 @@ def _short_table_entries(extent: int) -> int:
 
 def _max_parts(flow: Dataflow) -> int:
     """Return how many parts a stage may have, which is well above what the partition aims for."""
-    intervals = sum(len(seams.at) + 1 for info in flow.infos for seams in info.seams)
+    intervals = sum(len(seams.boundaries) + 1 for info in flow.infos for seams in info.seams)
     return 4 * SPARE_PARTS + intervals
 
 
 def cut_into_parts(
-    flow: Dataflow, stored: Mapping[int, Spec], domain: Domain, outputs: Sequence[StageOutput], reduces: bool
+    flow: Dataflow,
+    stored: Mapping[int, InputSpec],
+    domain: Domain,
+    outputs: Sequence[StageOutput],
+    reduces: bool,
 ) -> Iterator[tuple[Part, list[Store]]]:
     """Yield the parts of a domain, each with what it stores to every output in every way.
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ...memory.desc import MemoryDesc
 from ...memory.dtypes import DataType
-from ..scalar.expression import Program
+from ..scalar.program import Program
 from .boxes import Box
 from .rows import Rows
 
@@ -76,7 +76,7 @@ class Plan(NamedTuple):
         return "\n".join([*lines, *map(str, self.stages)])
 
 
-def accumulating(plan: Plan) -> Plan:
+def accumulate_in_output(plan: Plan) -> Plan:
     """Return a plan that keeps the intermediate results of a chain of elementwise stages in its one output.
 
     A sum of many tensors then touches no temporary. The plan is returned as it is unless every temporary has
@@ -96,7 +96,7 @@ def accumulating(plan: Plan) -> Plan:
     return plan._replace(stages=stages, in_place=in_place)
 
 
-def side_by_side(plans: Sequence[Plan], whole: MemoryDesc) -> Plan:
+def join_plans(plans: Sequence[Plan], whole: MemoryDesc) -> Plan:
     """Join one-stage plans that each write a slice of the tensor `whole` into a plan with a single stage.
 
     Each plan's inputs are one tensor, and then the same numbers as the others take. The joint plan takes the

@@ -17,7 +17,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ..graph.indexing import WHOLE
-from ..scalar.expression import Program
+from ..scalar.program import Program
 from .boxes import (
     Box,
     Loop,
@@ -30,17 +30,17 @@ from .boxes import (
     distances,
     linear_segments,
     merge_loops,
+    runs_on_whole_bytes,
     simplified,
     start_offsets,
-    whole_bytes,
 )
 
 # These two fix the order of a sum, and so its bits. A row over several axes with more than NESTED elements is
 # folded in two levels: first the fewest last axes that hold INNER elements, and then the results of those.
 # Any layout then has long runs.
-NESTED = 1 << 18
-INNER = 256
-MAX_STEP = 8  # the greatest distance, in elements, between lanes that are still loaded together
+NESTING_THRESHOLD = 1 << 18
+MIN_INNER_ELEMENTS = 256
+MAX_LANE_DISTANCE = 8  # the greatest distance, in elements, between lanes that are still loaded together
 # The pieces of a guarded pass are so many times longer than others, so that few workers have to skip them.
 GUARDED_STRETCH = 16
 _MAX_LOOP_NEST_LENGTH = 1 << 30  # a position in a row of several loops has 31 bits
@@ -64,7 +64,7 @@ class Rows(NamedTuple):
     box: Box
     along: tuple[Loop, ...]  # innermost first
     length: int  # the elements in a row, or in each of its pieces but the last
-    last: int  # the elements in the last piece
+    last_length: int  # the elements in the last piece
     pieces: Loop  # of extent 1 if the rows are whole
     elements: int  # the elements in a row of the original reduction
     span: int = 1  # how many of those each element here stands for, which is more than 1 for partials
@@ -72,7 +72,7 @@ class Rows(NamedTuple):
     outer: tuple[Loop, ...] = ()  # the second level of a nested row, which a stage of its own folds
 
     @property
-    def lanewise(self) -> Loop:
+    def lane_loop(self) -> Loop:
         """The loop that the lanes of a vector lie along."""
         return self.box.loops[0] if self.across else self.along[0]
 
@@ -181,8 +181,8 @@ def _rows_through(box: Box, segments: Sequence[_RowSegment]) -> Rows:
         itertools.accumulate((segment.folded_extent for segment in folded), operator.mul, initial=1)
     )
     inner_dims = len(folded)
-    if inner_dims > 1 and lengths[-1] > NESTED:
-        inner_dims = next(count for count, length in enumerate(lengths) if length >= INNER)
+    if inner_dims > 1 and lengths[-1] > NESTING_THRESHOLD:
+        inner_dims = next(count for count, length in enumerate(lengths) if length >= MIN_INNER_ELEMENTS)
     along = merge_loops([loop for segment in folded[:inner_dims] for loop in segment.folded])
     outer = merge_loops([loop for segment in folded[inner_dims:] for loop in segment.folded])
     for position, segment in enumerate(folded):
@@ -194,7 +194,7 @@ def _rows_through(box: Box, segments: Sequence[_RowSegment]) -> Rows:
 def _check_rows(program: Program, rows: Rows) -> None:
     """Raise `IrregularRowsError` if two threads could write one byte, or a row's loop nest is too long."""
     for n, operand in enumerate(program.operands[: program.outputs]):
-        if operand.dtype.is_packed and not (operand.varies and on_bytes(rows, n, across=False)):
+        if operand.dtype.is_packed and not (operand.varies and lanes_on_whole_bytes(rows, n, across=False)):
             raise IrregularRowsError(n)
     if len(rows.along) > 1 and rows.length >= _MAX_LOOP_NEST_LENGTH:
         # Blame the first operand that keeps the two innermost loops from merging.
@@ -211,15 +211,15 @@ def whole_rows(box: Box, along: Sequence[Loop], length: int, elements: int) -> R
     if len(along) <= 1:
         strides = along[0].strides if along else unit_loop.strides
         along = [Loop(length, strides)]
-    return Rows(box, tuple(along), length, last=length, pieces=unit_loop, elements=elements)
+    return Rows(box, tuple(along), length, last_length=length, pieces=unit_loop, elements=elements)
 
 
-def power_of_two_over(count: int, least: int, most: int) -> int:
+def round_up_to_power_of_two(count: int, least: int, most: int) -> int:
     """Round `count` up to a power of two, from `least` to `most`, which are powers of two themselves.
 
     Only comparisons are used, so `count` may be a `Size`.
 
-    >>> [power_of_two_over(count, 4, 64) for count in (1, 17, 1000)]
+    >>> [round_up_to_power_of_two(count, 4, 64) for count in (1, 17, 1000)]
     [4, 32, 64]
     """
     if count >= most:
@@ -230,17 +230,17 @@ def power_of_two_over(count: int, least: int, most: int) -> int:
     return power
 
 
-def on_bytes(rows: Rows, operand: int, across: bool) -> bool:
+def lanes_on_whole_bytes(rows: Rows, operand: int, across: bool) -> bool:
     """Return whether a packed operand is contiguous along the lanes, in runs that start and end on a byte.
 
     `across` says where the lanes would lie, as `Rows.across` does.
     """
     loops = (*rows.box.loops, *rows.along) if across else (*rows.along, *rows.box.loops)
     all_elements = rows.box._replace(loops=(*loops, *rows.outer, rows.pieces))
-    return whole_bytes(all_elements, operand) and (across or rows.last % 2 == 0)
+    return runs_on_whole_bytes(all_elements, operand) and (across or rows.last_length % 2 == 0)
 
 
-def unshared(program: Program, rows: Rows) -> list[int]:
+def large_operands(program: Program, rows: Rows) -> list[int]:
     """Return the large operands: those that change both along a row and from row to row."""
     kept = rows.box.loops
     varying = (n for n, operand in enumerate(program.operands) if operand.varies)
@@ -249,7 +249,7 @@ def unshared(program: Program, rows: Rows) -> list[int]:
 
 def choose_lanes(program: Program, rows: Rows) -> Rows:
     """Return the rows with their lanes on the loop that suits vectors best: along a row, or across rows."""
-    large_widths = {n: program.operands[n].dtype.width for n in unshared(program, rows)}
+    large_widths = {n: program.operands[n].dtype.width for n in large_operands(program, rows)}
     along_penalty = _lane_penalty(rows.along[0], large_widths)
     if not along_penalty or any(operand.dtype.is_packed for operand in program.operands[: program.outputs]):
         return rows._replace(across=False)
@@ -272,7 +272,7 @@ def _lane_penalty(loop: Loop, large_widths: dict[int, int]) -> float:
     for n, width in large_widths.items():
         distance = abs(loop.strides[n])
         if distance > width:
-            total += _STRIDED_PENALTY if distance <= MAX_STEP * width else _GATHER_PENALTY
+            total += _STRIDED_PENALTY if distance <= MAX_LANE_DISTANCE * width else _GATHER_PENALTY
     mean = total / max(len(large_widths), 1)
     for least_extent, penalty in _EXTENT_PENALTIES:
         if loop.extent >= least_extent:

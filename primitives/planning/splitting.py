@@ -13,7 +13,8 @@ A softmax has a pass for its maximum and one for its sum, and so becomes five st
     over partials    the sum of the row
     over pieces      the result
 
-A nested row (see `rows.NESTED`) is split in the same way, with a piece at each point of its outer loops.
+A nested row (see `rows.NESTING_THRESHOLD`) is split in the same way, with a piece at each point of its
+outer loops.
 
 A guarded pass first becomes a stage of its own on whole rows, which an engine may split into longer pieces.
 Each of its stages keeps the guard, and so skips the rows that do not need it.
@@ -29,8 +30,9 @@ from typing import NamedTuple
 
 from ...memory.desc import MemoryDesc
 from ...memory.dtypes import data_type
-from ..scalar.expression import Operand, Program, Recorder, Value, bits_of
+from ..scalar.expression import Value, bits_of
 from ..scalar.phases import Fold, phases_of
+from ..scalar.program import Operand, Program, Recorder
 from ..scalar.reductions import folded
 from .boxes import Box, Loop, simplified
 from .plan import Plan, PlanArgument, ReduceTask, Stage
@@ -97,7 +99,7 @@ class _SubprogramRecorder:
         """Store the results of a fold in the temporary, as their bits."""
         for item, value in enumerate(self._fold_results[fold.number]):
             size = bits_of(value.type)
-            bits = value.recast() if value.type[0] == "f" else value
+            bits = value.bitcast() if value.type[0] == "f" else value
             array = _SavedArray(fold.number, item, size // 8, per_piece)
             self._outputs.append((bits, Operand(data_type(f"u{size}")), array))
 
@@ -137,7 +139,7 @@ class _SubprogramRecorder:
         size = bits_of(type)
         self._inputs.append(_SavedArray(fold, item, size // 8, per_piece))
         bits = self._recorder.input(Operand(data_type(f"u{size}"), varies=per_piece))
-        return bits.recast() if type[0] == "f" else bits
+        return bits.bitcast() if type[0] == "f" else bits
 
 
 @functools.lru_cache(maxsize=256)
@@ -227,7 +229,9 @@ class _SplitLayout:
             box = simplified(box._replace(loops=box.loops + piece_loops))
             return choose_lanes(subprogram.program, whole_rows(box, along, rows.length, rows.elements))
         last = rows.length - (self._piece_count - 1) * piece_length
-        return rows._replace(box=box, along=along, length=piece_length, last=last, pieces=piece_loops[0])
+        return rows._replace(
+            box=box, along=along, length=piece_length, last_length=last, pieces=piece_loops[0]
+        )
 
     def _loops_over(
         self, sources: Sequence[_OperandSource]
@@ -306,7 +310,7 @@ def _split_stage(stage: Stage, piece_length: PieceLength, plan_args: list[PlanAr
 
 def _stage_for(original: Stage, program: Program, rows: Rows, stage_args: Sequence[int]) -> Stage:
     """Return a stage that runs one program, and takes only those of `stage_args` that its rows index."""
-    elements = rows.box.size * ((rows.pieces.extent - 1) * rows.length + rows.last)
+    elements = rows.box.size * ((rows.pieces.extent - 1) * rows.length + rows.last_length)
     nbytes = sum(
         elements * operand.dtype.bits // 8
         for n, operand in enumerate(program.operands)

@@ -18,7 +18,7 @@ from ..graph.indexing import Domain
 from ..graph.joins import Overlay
 from ..graph.lookups import Lookup
 from ..graph.views import Slice
-from ..scalar.expression import Operand, Program, Role
+from ..scalar.program import Operand, Program, Role
 from .boxes import Box, OperandView, cover
 from .constraints import CannotFuseError, FusionConstraints
 from .lowering import lower, zeros_program
@@ -229,7 +229,7 @@ class PlanBuilder:
         target_args = list(targets)
         shape = self._desc(target_args[0]).shape
         domain = group.domain or Domain(shape, (1,) * len(shape))
-        elements = domain.elements
+        elements = domain.element_map
         outputs = []
         for arg, node in targets.items():
             updated_input = self._problem.input_nodes[self._updates[arg]] if arg in self._updates else None
@@ -274,7 +274,7 @@ class PlanBuilder:
         desc = self._stored[node]
         assert isinstance(desc, MemoryDesc)
         # If the index map is at fault rather than the layout, no copy of the input would help.
-        is_rearranged = at not in part.index_maps(domain.elements, domain.shape) and is_strided(desc)
+        is_rearranged = at not in part.index_maps(domain.element_map, domain.shape) and is_strided(desc)
         if is_rearranged or any(index.quotients for index in at or ()):
             reader = part.first_reader(term)
             return CannotFuseError(store=[reader], outside_reductions=[reader])

@@ -17,7 +17,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple, cast
 
-from ..graph.indexing import Domain, Index, IndexMap, Linear, Quotient, aligned, along
+from ..graph.indexing import Domain, Index, IndexMap, LinearTerms, Quotient, broadcast_map, loop_index
 from ..graph.node import Shape
 from .constraints import CannotFuseError
 
@@ -33,20 +33,22 @@ class PartLoops(NamedTuple):
     def over(domain: Domain) -> PartLoops:
         """Return the loops over the whole of a domain."""
         rank = len(domain.shape)
-        return PartLoops(domain.shape, domain.block, (aligned(rank, rank),))
+        return PartLoops(domain.shape, domain.block, (broadcast_map(rank, rank),))
 
     def cut(self, loop: int, cuts: Sequence[int]) -> list[PartLoops]:
         """Return a part for each range of a loop between the sorted `cuts`, other than empty ones."""
         ranges = itertools.pairwise([0, *cuts, self.shape[loop]])
-        return [self._substitute(loop, high - low, along(loop) + low) for low, high in ranges if low < high]
+        return [
+            self._substitute(loop, high - low, loop_index(loop) + low) for low, high in ranges if low < high
+        ]
 
     def split(self, loop: int, period: int) -> list[PartLoops]:
         """Return a part that takes a loop in whole periods, under a new last loop, and one for any rest."""
         count, rest = divmod(self.shape[loop], period)
-        new_counter = along(len(self.shape))
-        parts = [self._substitute(loop, period, along(loop) + new_counter * period, (count,))]
+        new_counter = loop_index(len(self.shape))
+        parts = [self._substitute(loop, period, loop_index(loop) + new_counter * period, (count,))]
         if rest > 0:
-            parts.append(self._substitute(loop, rest, along(loop) + count * period))
+            parts.append(self._substitute(loop, rest, loop_index(loop) + count * period))
         return parts
 
     def unroll(self, loop: int) -> PartLoops:
@@ -57,10 +59,10 @@ class PartLoops(NamedTuple):
     def _substitute(self, loop: int, extent: int, index: Index, new_extents: Shape = ()) -> PartLoops:
         """Return these loops with `index` for a loop's counter, a new extent for it, and any new loops."""
         rank = len(self.shape)
-        counters = aligned(rank, rank)
+        counters = broadcast_map(rank, rank)
         substitution = (*counters[:loop], index, *counters[loop + 1 :])
         shape = (*self.shape[:loop], extent, *self.shape[loop + 1 :], *new_extents)
-        ways = [tuple(old.through(substitution) for old in way) for way in self.ways]
+        ways = [tuple(old.substituted(substitution) for old in way) for way in self.ways]
         return PartLoops(shape, self.block + (1,) * len(new_extents), tuple(ways))
 
 
@@ -85,7 +87,7 @@ def subdivide_at_seams(
     part with i = 2 still crosses the seam, and it is cut along j in its turn.
     """
     loop, weight = _steepest_loop(loops, index, culprits)
-    least, greatest = (index + along(loop) * -weight).span(loops.shape)
+    least, greatest = (index + loop_index(loop) * -weight).span(loops.shape)
     extremes = (least, greatest) if least != greatest else (least,)
     cuts = []
     for seam, extreme in itertools.product(seams, extremes):
@@ -121,7 +123,7 @@ def _steepest_loop(loops: PartLoops, index: Index, culprits: Sequence[int]) -> t
 
     Raise `CannotFuseError` if that loop runs along the rows of a reduction, since a row is never cut.
     """
-    moving = [(loop, weight) for loop, weight in cast(Linear, index.terms) if loops.shape[loop] > 1]
+    moving = [(loop, weight) for loop, weight in cast(LinearTerms, index.terms) if loops.shape[loop] > 1]
     loop, weight = max(moving, key=lambda term: abs(term[1]))
     if loops.block[loop] != 1:
         raise CannotFuseError(store=culprits)

@@ -119,8 +119,8 @@ COMBINERS = {
     # The maximum. As a fold starts from the identity, it passes over NaN and is never -inf.
     "peak": Combiner(_greater, neutral=lambda type: [-largest_finite(F64 if type == "f64" else F32)]),
     # Of integers.
-    "whole_sum": Combiner(_add, neutral=lambda _: [0]),
-    "whole_product": Combiner(_multiply_saturating, neutral=lambda _: [0, 1]),
+    "integer_sum": Combiner(_add, neutral=lambda _: [0]),
+    "integer_product": Combiner(_multiply_saturating, neutral=lambda _: [0, 1]),
     "wrapping_product": Combiner(_multiply, neutral=lambda _: [1]),
     "greatest": Combiner(_greater, neutral=lambda type: [_least_signed(type)]),
     # If every key is the least integer, the first position wins. So the identity's position can be 0.

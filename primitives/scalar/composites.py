@@ -79,15 +79,15 @@ def _exp2(x: Value) -> Value:
     magic = 1.5 * 2**23 + 127  # adding it rounds x to an integer, and leaves x + 127 in the low bits
     shifted = x + magic
     fraction = x - (shifted - magic)
-    return polynomial(fraction, _EXP2) * (shifted.recast() << 23).recast()
+    return polynomial(fraction, _EXP2) * (shifted.bitcast() << 23).bitcast()
 
 
 def _decode(bits: Value, dtype: DataType) -> Value:
     if dtype is BF16:  # the upper half of an f32
-        return (bits.resized("i32") << 16).recast()
+        return (bits.resized("i32") << 16).bitcast()
     if dtype is E8M0:  # the exponent of an f32, except that code 0 is the subnormal 2**-127
         code = bits.resized("i32")
-        return select(code.eq(0xFF), math.nan, select(code.eq(0), 1 << 22, code << 23).recast())
+        return select(code.eq(0xFF), math.nan, select(code.eq(0), 1 << 22, code << 23).bitcast())
     if dtype is F16:
         return _decode_f16(bits.resized("i32"))
     return _decode_by_way_of_f16(bits, dtype)
@@ -97,9 +97,9 @@ def _decode_f16(code: Value) -> Value:
     magnitude = code & 0x7FFF
     # The fields move up by 23 - 10 bits. The exponent gains 127 - 15, or 255 - 31 for an infinity or a NaN.
     normal = (magnitude << 13) + select(magnitude < 0x7C00, code.like(112 << 23), 224 << 23)
-    subnormal = (magnitude.op("sitofp", "f32") * 2.0**-24).recast()
+    subnormal = (magnitude.op("sitofp", "f32") * 2.0**-24).bitcast()
     unsigned = select(magnitude < 0x400, subnormal, normal)
-    return (unsigned | ((code & 0x8000) << 16)).recast()
+    return (unsigned | ((code & 0x8000) << 16)).bitcast()
 
 
 def _decode_by_way_of_f16(bits: Value, dtype: DataType) -> Value:
@@ -118,7 +118,7 @@ def _decode_by_way_of_f16(bits: Value, dtype: DataType) -> Value:
 
 def _encode(x: Value, dtype: DataType) -> Value:
     """Return an i32 whose low bits are the code of x. The caller drops the others."""
-    encoding, bits = FORMATS[dtype], x.recast()
+    encoding, bits = FORMATS[dtype], x.bitcast()
     if dtype is BF16:  # round the upper half to nearest even
         return select(x.is_nan(), -1, bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
     if dtype is E8M0:
@@ -148,8 +148,8 @@ def _encode_magnitude(magnitude: Value, encoding: NarrowFloatFormat) -> Value:
     magnitude = at_most(magnitude, limit)
     dropped_bits = 23 - encoding.mantissa_bits
     least_exponent = (128 - encoding.bias) << 23  # of the narrow type's normal numbers, as an f32 has it
-    exponent = at_least(magnitude.recast() & _F32_EXPONENT_MASK, least_exponent)
+    exponent = at_least(magnitude.bitcast() & _F32_EXPONENT_MASK, least_exponent)
     # The power is exponent + (dropped_bits << 23), and the codes (exponent - least_exponent) >> dropped_bits.
     constant_terms = (dropped_bits << 23) - (least_exponent >> dropped_bits)
     magic = exponent + (exponent >> dropped_bits) + constant_terms
-    return (magnitude + magic.recast()).recast()
+    return (magnitude + magic.bitcast()).bitcast()

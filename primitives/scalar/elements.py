@@ -11,8 +11,9 @@ from dataclasses import dataclass, replace
 
 from ...memory.dtypes import BOOL, E8M0, F32, F64, S8, DataType
 from .composites import FORMATS
-from .expression import Operand, Value, at_least, at_most, bits_of, select
+from .expression import Value, at_least, at_most, bits_of, select
 from .functions.maths import round_to_integer
+from .program import Operand
 
 S64_MAX = (1 << 63) - 1  # an integer that may exceed this is a u64, whose register is read as unsigned
 _F32_EXACT_LIMIT = 1 << 24  # an f32 holds every integer up to this
@@ -42,14 +43,14 @@ class Element:
         """The largest magnitude that an integer may have."""
         return max(-self.low, self.high)
 
-    def real(self, type: str) -> Value:
+    def as_float(self, type: str) -> Value:
         """Return the number in an f32 or f64 register, rounded once."""
         if self.dtype.is_float:
             return self.value.resized(type)
         return self.value.op("uitofp" if self.high > S64_MAX else "sitofp", type)
 
-    def exact(self) -> Element:
-        """Return the element itself. This is the counterpart of `Scalar.exact`."""
+    def as_element(self) -> Element:
+        """Return the element itself. This is the counterpart of `Scalar.as_element`."""
         return self
 
     def truth(self) -> Value:
@@ -67,10 +68,10 @@ class Element:
         if not dtype.is_float:
             return _float_to_integer(self.value, dtype) if self.dtype.is_float else self._saturate(dtype)
         if dtype in (F32, F64):
-            return floating(self.real(str(dtype)))
+            return floating(self.as_float(str(dtype)))
         # An integer that f32 cannot hold exactly is far past the range of most narrow types.
         may_round_first = not self.dtype.is_float and largest_finite(dtype) < _F32_EXACT_LIMIT
-        as_f32 = self.real("f32") if may_round_first else self._round_to_odd()
+        as_f32 = self.as_float("f32") if may_round_first else self._round_to_odd()
         return stored(as_f32.op("encode", Operand(dtype).register, dtype.canonical), dtype)
 
     def _saturate(self, dtype: DataType) -> Element:
@@ -96,10 +97,10 @@ class Element:
             restored = nearest.resized("f64")
             return _make_odd(nearest, abs(restored) > abs(self.value), abs(restored) < abs(self.value))
         if self.dtype.is_float or self.max_magnitude <= _F32_EXACT_LIMIT:
-            return self.real("f32")
+            return self.as_float("f32")
         magnitude = self.value if self.low >= 0 else abs(self.value)
         largest_convertible = 2.0 ** bits_of(magnitude.type) * (1 - 2**-24)
-        nearest = at_most(abs(self.real("f32")), largest_convertible)
+        nearest = at_most(abs(self.as_float("f32")), largest_convertible)
         restored = nearest.op("fptoui", magnitude.type)
         odd = _make_odd(nearest, magnitude.ult(restored), restored.ult(magnitude))
         return odd if self.low >= 0 else select(self.value < 0, -odd, odd)
@@ -115,10 +116,10 @@ class Scalar:
     dtype: DataType
     load: Callable[[DataType], Element]  # gives the program's input that has the number in a type
 
-    def real(self, type: str) -> Value:
+    def as_float(self, type: str) -> Value:
         return self.load(F64 if type == "f64" else F32).value
 
-    def exact(self) -> Element:
+    def as_element(self) -> Element:
         """Return the number as an element of its own type, which holds an integer exactly."""
         return self.load(self.dtype)
 
@@ -136,8 +137,8 @@ Source = Element | Scalar  # an input of a node that is being lowered
 
 def _make_odd(nearest: Value, too_large: Value, too_small: Value) -> Value:
     """Turn an f32 that was rounded to nearest into one that is rounded to odd, given how its size erred."""
-    truncated = nearest.recast() - too_large.resized("i32")
-    return (truncated | (too_large | too_small).resized("i32")).recast()
+    truncated = nearest.bitcast() - too_large.resized("i32")
+    return (truncated | (too_large | too_small).resized("i32")).bitcast()
 
 
 def _float_to_integer(x: Value, dtype: DataType) -> Element:
@@ -157,7 +158,7 @@ def _float_to_integer(x: Value, dtype: DataType) -> Element:
 
 def floating(value: Value) -> Element:
     """Return an f32 or f64 register as an element of that type."""
-    return Element(F64 if value.type == "f64" else F32, value, value.recast())
+    return Element(F64 if value.type == "f64" else F32, value, value.bitcast())
 
 
 def boolean(truth: Value) -> Element:
@@ -175,7 +176,7 @@ def integer(value: Value, low: int, high: int, dtype: DataType) -> Element:
 def stored(bits: Value, dtype: DataType) -> Element:
     """Return the element that has these bits in memory."""
     if dtype in (F32, F64):
-        return Element(dtype, bits.recast(), bits)
+        return Element(dtype, bits.bitcast(), bits)
     if dtype.is_float:
         return Element(dtype, bits.op("decode", "f32", dtype.canonical), bits)
     low, high = dtype.bounds

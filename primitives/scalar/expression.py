@@ -1,4 +1,4 @@
-"""The scalar-level IR: typed values, the basic operations on them, and recorded programs.
+"""The scalar-level IR: typed values, and the basic operations on them.
 
 A `Value` stands for a register, and Python's operators on it apply basic operations. A builder gives those
 their meaning: `Recorder` collects them into a `Program`, and each engine has a builder that emits code.
@@ -16,7 +16,7 @@ has values as its arguments, and may have a literal: an attribute that is known 
     lt le eq ult select           floats compare false with NaN; lt and le are signed; see also `branch`
     sext zext trunc bitcast sitofp uitofp fptosi fptoui fpext fptrunc
     decode encode exp2 mulhi      made of the above in `composites`, unless the hardware has them
-    rare                          select(args[0], a subroutine of args[2:], args[1]); see `rarely`
+    rare                          select(args[0], a subroutine of args[2:], args[1]); see `program.rarely`
     fetch                         the element of the table args[0] at a distance of args[1] address units
     report                        args[0], with a message to the host where args[1] holds; see `report`
     call                          a user's scalar function, on the CPU alone
@@ -30,17 +30,11 @@ A program that reduces runs on a row of elements at once, and has these operatio
 
 from __future__ import annotations
 
-import collections
-import enum
-import functools
 import struct
-from collections.abc import Callable, Container, Iterable, MutableMapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
-from ...memory.dtypes import DataType, data_type
-
-_BRANCH = "branch"  # the literal of a select that `branch` has made; any other select has none
+BRANCH = "branch"  # the literal of a select that `branch` has made; any other select has none
 
 
 class ScalarBuilder(Protocol):
@@ -116,7 +110,7 @@ class Value:
             return self.op("sext" if signed else "zext", type)
         return self.op("trunc", type)
 
-    def recast(self) -> Value:
+    def bitcast(self) -> Value:
         """Return a float's bits as an integer, or an integer's bits as a float."""
         return self.op("bitcast", ("i" if self.type[0] == "f" else "f") + self.type[1:])
 
@@ -156,7 +150,7 @@ def select(condition: Value, a: Value | float, b: Value | float) -> Value:
 
 def branch(condition: Value, a: Value, b: Value) -> Value:
     """Return select(condition, a, b), and let a kernel skip what only `a` needs if no lane takes `a`."""
-    return condition.builder.apply("select", a.type, (condition, a, b), _BRANCH)
+    return condition.builder.apply("select", a.type, (condition, a, b), BRANCH)
 
 
 def report(value: Value, condition: Value, address: Value, tag: Value, detail: Value, fatal: bool) -> Value:
@@ -188,276 +182,3 @@ def at_most(x: Value, bound: Value | float) -> Value:
 def clamp(x: Value, low: Value | float, high: Value | float) -> Value:
     """Return x raised to `low` and then lowered to `high`. A NaN in x is kept."""
     return at_most(at_least(x, low), high)
-
-
-class Instruction(NamedTuple):
-    """An instruction is one basic operation of a program. Its number is its position in the code."""
-
-    op: str
-    type: str
-    args: tuple[int, ...]  # the numbers of earlier instructions
-    literal: Any
-
-
-class Role(enum.Enum):
-    """An operand's role says what a program gets from it at each point of a box."""
-
-    ELEMENT = enum.auto()  # the element at the operand's offset
-    TABLE = enum.auto()  # a function from a distance to an element, which `fetch` calls
-    COUNTER = enum.auto()  # the offset itself, as an s64 that is not negative; it lies in no memory
-
-
-class Operand(NamedTuple):
-    """An operand is an input or an output of a program."""
-
-    dtype: DataType
-    is_scalar: bool = False  # it is passed by value, in place of an address
-    varies: bool = False  # in a program that reduces: it differs from one element of a row to the next
-    role: Role = Role.ELEMENT
-    grain: int = 16  # of a table: a power of two that divides every distance that it is fetched from
-    entries: int = 0  # of a short, contiguous table: the number of its elements; of any other operand, 0
-    ways: int = 1  # of an output: it is one of this many consecutive outputs that are interleaved in memory
-
-    @property
-    def in_memory(self) -> bool:
-        return not self.is_scalar and self.role is not Role.COUNTER
-
-    @property
-    def register(self) -> str:
-        """The register type of the stored bits. A 4-bit element is in the low half of an i8."""
-        return f"i{8 * self.dtype.width}"
-
-
-@dataclass(frozen=True)
-class Program:
-    """A program computes the stored bits of its outputs from those of its inputs, at each point of a box."""
-
-    operands: tuple[Operand, ...]  # the outputs, and then the inputs
-    code: tuple[Instruction, ...]
-    results: tuple[int, ...]  # for each output, the instruction that gives it
-    _hash: int = field(init=False, compare=False, repr=False)  # computed once, as programs key many caches
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "_hash", hash((self.operands, self.code, self.results)))
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    @property
-    def outputs(self) -> int:
-        """The number of outputs, which is also the position of the first input among the operands."""
-        return len(self.results)
-
-    @property
-    def is_move(self) -> bool:
-        """Whether the program only copies the bits of one tensor."""
-        return len(self.operands) == 2 and self.operands[0] == self.operands[1] and len(self.code) == 1
-
-    def uses(self, type: str) -> bool:
-        """Return whether any instruction gives a register of `type`."""
-        return any(instruction.type == type for instruction in self.code)
-
-    def has(self, op: str) -> bool:
-        return any(instruction.op == op for instruction in self.code)
-
-    def steady(self, constant: Sequence[bool]) -> list[bool]:
-        """Return for each instruction whether it is invariant in a loop.
-
-        `constant` says for each operand whether it stays the same along that loop.
-        """
-        invariant: list[bool] = []
-        for op, _, args, literal in self.code:
-            if op == "input":
-                invariant.append(constant[self.outputs + literal])
-            else:
-                invariant.append(all(invariant[arg] for arg in args))
-        return invariant
-
-    def is_steady(self, table: int, constant: Sequence[bool]) -> bool:
-        """Return whether the operand `table` is fetched from just once, at a distance that is `steady`."""
-        fetches = (args for op, _, args, _ in self.code if op == "fetch")
-        distances = [at for source, at in fetches if self.outputs + self.code[source].literal == table]
-        return len(distances) == 1 and self.steady(constant)[distances[0]]
-
-    def needed(
-        self, roots: Iterable[int], known: Container[int], sources: Container[str], always: bool = False
-    ) -> list[int]:
-        """Return `roots` and the instructions that they depend on, in the program's order.
-
-        The search includes, but does not look behind, the `known` instructions and those whose operation is
-        one of `sources`. With `always`, it leaves out the instructions that a branch may skip.
-        """
-        reached: set[int] = set()
-        pending = list(roots)
-        while pending:
-            number = pending.pop()
-            if number in reached:
-                continue
-            reached.add(number)
-            op, _, args, literal = self.code[number]
-            if number in known or op in sources:
-                continue
-            if always and op == "select" and literal == _BRANCH:
-                condition, _, otherwise = args
-                pending += condition, otherwise
-            else:
-                pending += args
-        return sorted(reached)
-
-    def compute(
-        self,
-        builder: ScalarBuilder,
-        roots: Sequence[int],
-        values: MutableMapping[int, Any],
-        supply: Callable[[int], Any],
-        sources: Container[str] = ("input",),
-    ) -> list[Value]:
-        """Replay on `builder` the instructions that `roots` need, and return the values of `roots`.
-
-        `values` maps the instructions that are already computed to their values, and gains the new ones. An
-        instruction whose operation is one of `sources` gets its value from `supply(number)`.
-        """
-
-        def compute_in_branch(root: int) -> Value:
-            # What is computed under a jump does not exist after it, so it stays out of `values`.
-            return self.compute(builder, [root], collections.ChainMap({}, values), supply, sources)[0]
-
-        for number in self.needed(roots, values, sources, always=True):
-            op, type, args, literal = self.code[number]
-            if number in values:
-                continue
-            if op in sources:
-                values[number] = supply(number)
-            elif op == "fetch":
-                table, distance = values[args[0]], values[args[1]]
-                values[number] = table(distance)
-            elif op == "select" and literal == _BRANCH:
-                then = functools.partial(compute_in_branch, args[1])
-                values[number] = builder.only_if(values[args[0]], then, values[args[2]])
-            else:
-                values[number] = builder.apply(op, type, [values[arg] for arg in args], literal)
-        return [values[root] for root in roots]
-
-    def evaluate(self, builder: ScalarBuilder, inputs: Sequence[Any]) -> list[Value]:
-        """Replay the whole program on `builder`, from the inputs' stored bits to the outputs'."""
-        return self.compute(builder, self.results, {}, lambda number: inputs[self.code[number].literal])
-
-    def __str__(self) -> str:
-        lines = []
-        for number, (op, type, args, literal) in enumerate(self.code):
-            words = [f"v{arg}" for arg in args]
-            if literal is not None:
-                words.append(hex(literal) if op == "const" else str(literal))
-            lines.append(f"v{number}: {type} = {op}({', '.join(words)})")
-        stores = (
-            f"v{result} as {out.dtype}" for result, out in zip(self.results, self.operands, strict=False)
-        )
-        return "\n".join([*lines, "store " + ", ".join(stores)])
-
-
-class Recorder(ScalarBuilder):
-    """A recorder is the builder that makes a program. Equal subexpressions become one instruction.
-
-    >>> recorder, f32 = Recorder(), Operand(data_type("f32"))
-    >>> x = recorder.input(f32).recast()
-    >>> program, _ = recorder.finish([((x + 1.0) * (x + 1.0)).recast()], [f32])
-    >>> print(program)
-    v0: i32 = input(0)
-    v1: f32 = bitcast(v0)
-    v2: f32 = const(0x3f800000)
-    v3: f32 = add(v1, v2)
-    v4: f32 = mul(v3, v3)
-    v5: i32 = bitcast(v4)
-    store v5 as f32
-    """
-
-    def __init__(self) -> None:
-        self._numbers: dict[Instruction, int] = {}
-        self._inputs: list[Operand] = []
-        self._uniform: set[int] = set()  # the instructions that depend only on constants and scalar inputs
-
-    def apply(self, op: str, type: str, args: Sequence[Value], literal: Any = None) -> Value:
-        instruction = Instruction(op, type, tuple(arg.ref for arg in args), literal)
-        number = self._numbers.setdefault(instruction, len(self._numbers))
-        if args:
-            is_uniform = self._uniform.issuperset(instruction.args)
-        else:
-            is_uniform = op == "const" or (op == "input" and self._inputs[literal].is_scalar)
-        if is_uniform:
-            self._uniform.add(number)
-        return Value(self, type, number)
-
-    def only_if(self, condition: Value, then: Callable[[], Value], otherwise: Value) -> Value:
-        return branch(condition, then(), otherwise)
-
-    def is_uniform(self, value: Value) -> bool:
-        return value.ref in self._uniform
-
-    def input(self, operand: Operand) -> Value:
-        """Add an input to the program, and return its stored bits."""
-        self._inputs.append(operand)
-        return self.apply("input", operand.register, (), len(self._inputs) - 1)
-
-    def finish(self, results: Sequence[Value], outputs: Sequence[Operand]) -> tuple[Program, list[int]]:
-        """Return the program without its dead code, and the positions of the inputs that it still reads."""
-        recorded = list(self._numbers)
-        live = {result.ref for result in results}
-        for number in reversed(range(len(recorded))):
-            if number in live:
-                live.update(recorded[number].args)
-        renumbered = {old: new for new, old in enumerate(sorted(live))}
-        code: list[Instruction] = []
-        live_inputs: list[int] = []
-        for old in renumbered:
-            op, type, args, literal = recorded[old]
-            if op == "input":
-                live_inputs.append(literal)
-                literal = len(live_inputs) - 1
-            code.append(Instruction(op, type, tuple(renumbered[arg] for arg in args), literal))
-        operands = (*outputs, *(self._inputs[index] for index in live_inputs))
-        program = Program(operands, tuple(code), tuple(renumbered[result.ref] for result in results))
-        return program, live_inputs
-
-
-def _as_bits(value: Value) -> Value:
-    return value.recast() if value.type[0] == "f" else value
-
-
-class Subroutine(NamedTuple):
-    """A subroutine is a function that a kernel contains once, however often it is called.
-
-    Calling this object replays the function's body on the builder of its arguments.
-    """
-
-    name: str
-    program: Program  # from the bits of the arguments to those of the result
-
-    def __call__(self, *args: Value) -> Value:
-        (result,) = self.program.evaluate(args[0].builder, [_as_bits(arg) for arg in args])
-        return result.recast() if self.program.operands[0].dtype.is_float else result
-
-    def __str__(self) -> str:
-        return self.name
-
-
-@functools.cache
-def _record_subroutine(function: Callable[..., Value], *types: str) -> Subroutine:
-    def operand(type: str) -> Operand:
-        return Operand(data_type(type.replace("i", "u")))
-
-    recorder = Recorder()
-    bits = [recorder.input(operand(type)) for type in types]
-    result = function(*(x.recast() if type[0] == "f" else x for x, type in zip(bits, types, strict=True)))
-    program, live_inputs = recorder.finish([_as_bits(result)], [operand(result.type)])
-    assert len(live_inputs) == len(types), "a routine reads all its arguments"
-    return Subroutine("_".join([function.__name__.strip("_"), *types]), program)
-
-
-def rarely(condition: Value, function: Callable[..., Value], args: Sequence[Value], usual: Value) -> Value:
-    """Return select(condition, function(*args), usual), at the cost of a jump if no lane has the condition.
-
-    `function` becomes a subroutine with the same name, so no other such function may have that name. It must
-    be harmless on the lanes that do not need it.
-    """
-    subroutine = _record_subroutine(function, *(arg.type for arg in args))
-    return condition.builder.apply("rare", usual.type, (condition, usual, *args), subroutine)

@@ -18,11 +18,11 @@ _LEAST_RMS_SCALE = 2.0**-16
 
 
 class Statistics(NamedTuple):
-    """The statistics of a row. A normalised element is (x * scale - mean - rest) * factor."""
+    """The statistics of a row. A normalised element is (x * scale - mean - mean_error) * factor."""
 
     scale: Value  # 1, unless the row's squares leave the range of the arithmetic
     mean: Value  # of the scaled row, rounded
-    rest: Value  # the true mean less the rounded one
+    mean_error: Value  # the true mean less the rounded one
     factor: Value  # the reciprocal of the scaled row's standard deviation or root mean square, with eps
 
 
@@ -57,7 +57,7 @@ def _scaled_eps(eps: Value, scale: Value) -> Value:
 
 def layer_statistics(x: Element, eps: Value, row: Row, is_short: bool) -> Statistics:
     """Return the statistics of a layer norm."""
-    value = x.real(row.float_type)
+    value = x.as_float(row.float_type)
     unscaled = _layer_moments(value, None, row, is_short)
     factor = _layer_factor(unscaled, eps, row)
     if not may_leave_range(x, row.float_type):
@@ -74,7 +74,7 @@ def layer_statistics(x: Element, eps: Value, row: Row, is_short: bool) -> Statis
 
 def rms_statistics(x: Element, eps: Value, row: Row) -> Statistics:
     """Return the statistics of an RMS norm, in which the mean and its error are 0."""
-    value = x.real(row.float_type)
+    value = x.as_float(row.float_type)
     count = row.length()
     zero = value.like(0.0)
     squares = float_sum(value * value, row)

@@ -32,7 +32,7 @@ def span(*ranges: IntegerRange) -> IntegerRange:
     return min(low for low, _ in ranges), max(high for _, high in ranges)
 
 
-def reach(bounds: IntegerRange) -> int:
+def max_magnitude(bounds: IntegerRange) -> int:
     """Return the largest magnitude in a range."""
     return max(-bounds[0], bounds[1])
 
@@ -57,7 +57,7 @@ def _quotient_range(a: IntegerRange, b: IntegerRange) -> IntegerRange:
 
 
 def _power_range(a: IntegerRange, b: IntegerRange) -> IntegerRange:
-    power = reach(a) ** min(b[1], _HUGE_BITS)
+    power = max_magnitude(a) ** min(b[1], _HUGE_BITS)
     largest = max(min(power, 1 << _HUGE_BITS), 1)
     return (-largest if a[0] < 0 else 0), largest
 
@@ -76,7 +76,7 @@ def _and_range(a: IntegerRange, b: IntegerRange) -> IntegerRange:
 
 _product_range = _at_corners(operator.mul)
 # For each binary function whose result may stay in a wider compute type: its range, from its operands'.
-RANGES: dict[str, _RangeRule] = {
+RANGE_RULES: dict[str, _RangeRule] = {
     "add": _at_corners(operator.add),
     "sub": _at_corners(operator.sub),
     "mul": _product_range,
@@ -90,13 +90,13 @@ RANGES: dict[str, _RangeRule] = {
     "div": _quotient_range,
     "floor_divide": _quotient_range,
     "remainder": lambda a, b: b,
-    "fmod": lambda a, b: (max(a[0], -reach(b)), min(a[1], reach(b))),
+    "fmod": lambda a, b: (max(a[0], -max_magnitude(b)), min(a[1], max_magnitude(b))),
     "bitwise_and": _and_range,
     "bitwise_or": _bitwise_range,
     "bitwise_xor": _bitwise_range,
     "right_shift": lambda a, b: a,
-    "gcd": lambda a, b: (0, max(reach(a), reach(b))),
-    "lcm": lambda a, b: (0, reach(a) * reach(b)),
+    "gcd": lambda a, b: (0, max(max_magnitude(a), max_magnitude(b))),
+    "lcm": lambda a, b: (0, max_magnitude(a) * max_magnitude(b)),
 }
 
 
@@ -170,7 +170,7 @@ def overflows(name: str, a: Element, b: Element, dtype: DataType) -> Value:
     if name == "lcm":
         return _lcm_overflows(a, b, dtype)
     # No other function's magnitude passes 2**64, so its result in s64 shows an overflow.
-    integer_form = BINARY[name].whole
+    integer_form = BINARY[name].integer_form
     assert integer_form is not None
     saturated = integer_form(a, b, S64, wrap=False)
     if dtype is U64:
@@ -178,7 +178,7 @@ def overflows(name: str, a: Element, b: Element, dtype: DataType) -> Value:
     return ~saturated.bits.eq(integer_form(a, b, S64, wrap=True).bits)
 
 
-def is_lost(n: Element, dtype: DataType) -> Value:
+def does_not_fit(n: Element, dtype: DataType) -> Value:
     """Return whether `dtype` does not hold an integer."""
     return _is_outside(SignMagnitude.of(n), dtype)
 
@@ -195,7 +195,7 @@ def total_overflows(name: str, x: Element, row: Row, dtype: DataType) -> Value:
     A product of exactly 2**64 - 1 counts as an overflow, as it cannot be told from one that has stuck there.
     """
     if name == "absmax":
-        return any_in_row(is_lost(magnitude_of(x), dtype), row)
+        return any_in_row(does_not_fit(magnitude_of(x), dtype), row)
     if name == "prod":
         product = integer_product(x, row)
         _, magnitude = product

@@ -18,7 +18,8 @@ from collections.abc import Callable, Container, Iterable, MutableMapping
 from typing import NamedTuple
 
 from .combiners import COMBINERS, Combiner
-from .expression import Program, ScalarBuilder, Value
+from .expression import ScalarBuilder, Value
+from .program import Program
 
 _SOURCES = ("input", "index", "count", "span", "item")  # the operations whose values a kernel supplies
 _FREE_OPERATIONS = ("const", "bitcast")
@@ -118,18 +119,18 @@ class Phases:
         # A stage of a split row may have just a guarded pass, and so seldom reads an element.
         self.all_guarded = bool(self.passes) and all(phase.guards for phase in self.passes)
         # The passes that a kernel is tuned for: those without guards, if there are any.
-        self.usual = [phase for phase in self.passes if not phase.guards] or self.passes
+        self.usual_passes = [phase for phase in self.passes if not phase.guards] or self.passes
 
     @functools.cached_property
     def usual_work(self) -> int:
         """The number of instructions that the usual passes take for each element."""
-        roots = [root for phase in self.usual for root in phase.roots]
-        return sum(self.varies[n] for n in self.needed(roots, self.of_the_row))
+        roots = [root for phase in self.usual_passes for root in phase.roots]
+        return sum(self.varies[n] for n in self.needed(roots, self.all_row_values))
 
     @functools.cached_property
     def skipped_work(self) -> int:
         """The number of instructions that only the rows with a true guard take."""
-        if len(self.usual) == len(self.passes):
+        if len(self.usual_passes) == len(self.passes):
             return 0
         return len(self.program.code) - len(self.program.needed(self.program.results, (), (), always=True))
 
@@ -148,7 +149,7 @@ class Phases:
         return self.program.compute(builder, list(roots), values, supply, _SOURCES)
 
     @functools.cached_property
-    def of_the_row(self) -> frozenset[int]:
+    def all_row_values(self) -> frozenset[int]:
         """All the row values, except for constants."""
         return frozenset(
             n for n, (op, *_) in enumerate(self.program.code) if not self.varies[n] and op != "const"
@@ -156,7 +157,7 @@ class Phases:
 
     def row_values(self, roots: Iterable[int], kept: Iterable[int] = ()) -> list[int]:
         """Return the row values that are read to compute `roots` for an element, if `kept` are loaded."""
-        return [n for n in self.needed(roots, {*self.of_the_row, *kept}) if n in self.of_the_row]
+        return [n for n in self.needed(roots, {*self.all_row_values, *kept}) if n in self.all_row_values]
 
     def operand(self, number: int) -> int | None:
         """Return the operand that an instruction reads, or None if it is not an `input`."""
@@ -165,7 +166,7 @@ class Phases:
 
     def reads(self, phase: Phase) -> set[int]:
         """Return the operands that a pass reads for each element, if no earlier pass has kept a value."""
-        operands = map(self.operand, self.needed(phase.roots, self.of_the_row))
+        operands = map(self.operand, self.needed(phase.roots, self.all_row_values))
         return {operand for operand in operands if operand is not None}
 
     def worth_keeping(self, slow: Container[int]) -> dict[int, int]:
@@ -178,12 +179,12 @@ class Phases:
         for position, phase in enumerate(self.passes):
             if phase.guards:
                 continue
-            for number in self.needed(phase.roots, {*self.of_the_row, *first_pass}):
+            for number in self.needed(phase.roots, {*self.all_row_values, *first_pass}):
                 if number not in first_pass or number in kept or self.program.code[number].type == "i1":
                     continue
                 if self._cost_to_recompute(number, kept, slow) >= _STORE_AND_LOAD_COST:
                     kept[number] = first_pass[number]
-            for number in self.needed(phase.roots, {*self.of_the_row, *kept}):
+            for number in self.needed(phase.roots, {*self.all_row_values, *kept}):
                 if self.varies[number]:
                     first_pass.setdefault(number, position)
         return kept
@@ -191,7 +192,7 @@ class Phases:
     def _cost_to_recompute(self, root: int, kept: dict[int, int], slow: Container[int]) -> int:
         """Return the cost for each element of computing a value from the row values and the `kept` ones."""
         cost = 0
-        for number in self.needed([root], {*self.of_the_row, *kept}):
+        for number in self.needed([root], {*self.all_row_values, *kept}):
             op = self.program.code[number].op
             if number in kept or op in _FREE_OPERATIONS or not self.varies[number]:
                 continue

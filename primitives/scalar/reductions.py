@@ -74,15 +74,15 @@ def sum_in_halves(x: Element, row: Row) -> tuple[Value, Value]:
     The upper and the lower halves of the elements are added up apart, so that neither total overflows.
     """
     value = x.value.resized("i64", signed=True)
-    (lower,) = row.fold("whole_sum", value & LOW_32_BITS)
-    (upper,) = row.fold("whole_sum", value >> 32 if x.high > S64_MAX else value.ashr(32))
+    (lower,) = row.fold("integer_sum", value & LOW_32_BITS)
+    (upper,) = row.fold("integer_sum", value >> 32 if x.high > S64_MAX else value.ashr(32))
     return upper + (lower >> 32), lower
 
 
 def _integer_sum(x: Element, row: Row) -> tuple[SignMagnitude, Value]:
     """Return the sum of a row of integers, and the same sum as a float, which does not saturate."""
     if x.max_magnitude <= 1 << 24:  # it would take 2**39 of these to overflow an i64
-        (total,) = row.fold("whole_sum", x.value.resized("i64", signed=True))
+        (total,) = row.fold("integer_sum", x.value.resized("i64", signed=True))
         return SignMagnitude.of(stored(total, S64)), total.op("sitofp", row.float_type)
     upper, lower = sum_in_halves(x, row)
     negative = upper < 0 if x.low < 0 else never(upper)
@@ -98,7 +98,7 @@ def _integer_sum(x: Element, row: Row) -> tuple[SignMagnitude, Value]:
 
 def _sum(x: Element, row: Row) -> Element:
     if x.dtype.is_float:
-        return _float_result(float_sum(x.real(row.float_type), row))
+        return _float_result(float_sum(x.as_float(row.float_type), row))
     total, _ = _integer_sum(x, row)
     return total.to(row.result_type)
 
@@ -112,7 +112,7 @@ def _mean(x: Element, row: Row) -> Element:
     if not x.dtype.is_float:
         _, total = _integer_sum(x, row)
         return _float_result(total / row.length())
-    value = x.real(row.float_type)
+    value = x.as_float(row.float_type)
     total = float_sum(value, row)
     mean = total / row.length()
     if not may_leave_range(x, row.float_type):
@@ -129,19 +129,19 @@ def _mean(x: Element, row: Row) -> Element:
 def integer_product(x: Element, row: Row) -> Partial:
     """Return the sign and the magnitude of the product of a row of integers. That sticks at 2**64 - 1."""
     factor = SignMagnitude.of(x)
-    return row.fold("whole_product", factor.negative.resized("i32"), factor.magnitude)
+    return row.fold("integer_product", factor.negative.resized("i32"), factor.magnitude)
 
 
 def _prod(x: Element, row: Row) -> Element:
     if x.dtype.is_float:
-        return _float_result(row.fold("product", x.real(row.float_type))[0])
+        return _float_result(row.fold("product", x.as_float(row.float_type))[0])
     return product_as_integer(integer_product(x, row)).to(row.result_type)
 
 
 def _float_with_same_variance(x: Element, row: Row) -> Value:
     if x.max_magnitude > 1 << 53:  # not even f64 holds these, but it may hold their differences
         return (_extreme(x, row, least=False).value - x.value).op("uitofp", row.float_type)
-    return x.real(row.float_type)
+    return x.as_float(row.float_type)
 
 
 def _squared_deviations(value: Value, row: Row) -> tuple[Value, Value]:
@@ -180,7 +180,7 @@ def _std(x: Element, row: Row) -> Element:
 
 
 def _norm(x: Element, row: Row) -> Element:
-    value = x.real(row.float_type)
+    value = x.as_float(row.float_type)
     squares = float_sum(value * value, row)
     norm = squares.op("sqrt")
     if not may_leave_range(x, row.float_type):
@@ -211,7 +211,7 @@ def _sort_key(x: Element, least: bool, zeros_tie: bool = False) -> Value:
     """
     if x.dtype.is_float:
         value = -x.value if least else x.value
-        key = _flip_negatives((value + 0.0 if zeros_tie else value).recast())
+        key = _flip_negatives((value + 0.0 if zeros_tie else value).bitcast())
         greatest_key = (1 << (bits_of(key.type) - 1)) - 1
         return select(x.value.is_nan(), greatest_key, key)
     key = _flip_u64(x.value, x)
@@ -222,7 +222,7 @@ def _extreme(x: Element, row: Row, *, least: bool) -> Element:
     """Return the greatest or the `least` element, by undoing the greatest `_sort_key`."""
     (key,) = row.fold("greatest", _sort_key(x, least))
     if x.dtype.is_float:
-        value = _flip_negatives(key).recast()
+        value = _flip_negatives(key).bitcast()
         return _float_result(-value if least else value)
     return integer(_flip_u64(~key if least else key, x), x.low, x.high, x.dtype)
 
@@ -235,8 +235,8 @@ def _position_of_extreme(x: Element, row: Row, *, least: bool) -> Element:
 
 def _float_absmax(x: Value, row: Row) -> Element:
     # Without their signs, floats have the order of their bits, and NaN is the greatest.
-    (bits,) = row.fold("greatest", abs(x).recast())
-    return _float_result(at_least(bits, 0).recast())  # an empty row gives 0
+    (bits,) = row.fold("greatest", abs(x).bitcast())
+    return _float_result(at_least(bits, 0).bitcast())  # an empty row gives 0
 
 
 def _absmax(x: Element, row: Row) -> Element:
@@ -253,7 +253,7 @@ def any_in_row(truth: Value, row: Row) -> Value:
 
 
 def _peak(x: Element, row: Row) -> Value:
-    return row.fold("peak", x.real(row.float_type))[0]
+    return row.fold("peak", x.as_float(row.float_type))[0]
 
 
 def _log_mass(x: Element, row: Row) -> Value:
@@ -261,9 +261,9 @@ def _log_mass(x: Element, row: Row) -> Value:
 
     Each element that equals the peak adds 1. Those are counted apart, as a 1 would swallow the small terms.
     """
-    value, peak = x.real(row.float_type), _peak(x, row)
+    value, peak = x.as_float(row.float_type), _peak(x, row)
     is_peak = value.eq(peak)
-    peak_count = row.fold("whole_sum", is_peak.resized("i64"))[0].op("sitofp", row.float_type)
+    peak_count = row.fold("integer_sum", is_peak.resized("i64"))[0].op("sitofp", row.float_type)
     others = float_sum(select(is_peak, 0.0, boosted_exp(value - peak)), row) / exp_boost(row.float_type)
     return select(peak_count.eq(1.0) & (others <= 1.0), log1p_of_fraction(others), log(peak_count + others))
 
@@ -276,7 +276,7 @@ def _type_of_total(dtype: DataType) -> DataType:
     return _float_of_16_bits_or_more(dtype) if dtype.is_float else accumulator(dtype)
 
 
-def is_long(dtype: DataType) -> bool:
+def is_long_integer(dtype: DataType) -> bool:
     """Return whether a type has integers that an f32 would not tell apart."""
     return not dtype.is_float and dtype.bits > 16
 
@@ -284,10 +284,12 @@ def is_long(dtype: DataType) -> bool:
 class ReductionEntry(NamedTuple):
     """An entry of the catalogue of reductions."""
 
-    form: Callable[[Element, Row], Element]  # computes the result
-    type: Callable[[DataType], DataType] = _float_of_16_bits_or_more  # gives its type, from the source's
+    compute: Callable[[Element, Row], Element]  # computes the result
+    result_type: Callable[[DataType], DataType] = (
+        _float_of_16_bits_or_more  # gives its type, from the source's
+    )
     needs_elements: bool = False  # an empty row is an error
-    doubles: Callable[[DataType], bool] = lambda _: False  # says whether a type of source needs f64
+    needs_f64: Callable[[DataType], bool] = lambda _: False  # says whether a type of source needs f64
     takes_ddof: bool = False
 
 
@@ -295,8 +297,8 @@ REDUCTIONS = {
     "sum": ReductionEntry(_sum, _type_of_total),
     "prod": ReductionEntry(_prod, _type_of_total),
     "mean": ReductionEntry(_mean),
-    "var": ReductionEntry(_var, doubles=is_long, takes_ddof=True),
-    "std": ReductionEntry(_std, doubles=is_long, takes_ddof=True),
+    "var": ReductionEntry(_var, needs_f64=is_long_integer, takes_ddof=True),
+    "std": ReductionEntry(_std, needs_f64=is_long_integer, takes_ddof=True),
     "min": ReductionEntry(partial(_extreme, least=True), lambda dtype: dtype, needs_elements=True),
     "max": ReductionEntry(partial(_extreme, least=False), lambda dtype: dtype, needs_elements=True),
     "absmax": ReductionEntry(_absmax, lambda dtype: dtype, needs_elements=True),
@@ -305,21 +307,23 @@ REDUCTIONS = {
     "any": ReductionEntry(lambda x, row: boolean(any_in_row(x.truth(), row)), lambda _: BOOL),
     "all": ReductionEntry(lambda x, row: boolean(~any_in_row(~x.truth(), row)), lambda _: BOOL),
     # In f64, a type with f32's range needs no rescaling.
-    "norm": ReductionEntry(_norm, doubles=lambda dtype: dtype in (F32, BF16, E8M0) or is_long(dtype)),
+    "norm": ReductionEntry(
+        _norm, needs_f64=lambda dtype: dtype in (F32, BF16, E8M0) or is_long_integer(dtype)
+    ),
     "logsumexp": ReductionEntry(lambda x, row: _float_result(_peak(x, row) + _log_mass(x, row))),
 }
 # The reductions that other operations are built from. Users cannot name them.
-INGREDIENTS = {
+INTERNAL_REDUCTIONS = {
     # NumPy's totals of integers, which wrap.
-    "wrapping_sum": ReductionEntry(partial(_wrapping_fold, combiner="whole_sum"), accumulator),
+    "wrapping_sum": ReductionEntry(partial(_wrapping_fold, combiner="integer_sum"), accumulator),
     "wrapping_prod": ReductionEntry(partial(_wrapping_fold, combiner="wrapping_product"), accumulator),
     # For softmax. The peak is the maximum, except that it passes over NaN and is never -inf.
     "peak": ReductionEntry(lambda x, row: floating(_peak(x, row))),
     "log_mass": ReductionEntry(lambda x, row: _float_result(_log_mass(x, row))),
     # For dynamic scales: how far a row's values lie from zero in either direction, above it, and below it.
-    "magnitude": ReductionEntry(lambda x, row: _float_absmax(x.real(row.float_type), row)),
-    "above": ReductionEntry(lambda x, row: _float_absmax(at_least(x.real(row.float_type), 0.0), row)),
-    "below": ReductionEntry(lambda x, row: _float_absmax(at_most(x.real(row.float_type), 0.0), row)),
+    "magnitude": ReductionEntry(lambda x, row: _float_absmax(x.as_float(row.float_type), row)),
+    "above": ReductionEntry(lambda x, row: _float_absmax(at_least(x.as_float(row.float_type), 0.0), row)),
+    "below": ReductionEntry(lambda x, row: _float_absmax(at_most(x.as_float(row.float_type), 0.0), row)),
 }
 
 

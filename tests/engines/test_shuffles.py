@@ -14,7 +14,7 @@ from support import assert_same, fetch, put
 import tilewise as tw
 from tilewise.engines.cpu import launcher
 from tilewise.engines.cpu.schedule import steps
-from tilewise.engines.gpu.schedule.geometry import launches
+from tilewise.engines.gpu.schedule.geometry import elementwise_launches
 
 TYPES = [np.uint8, np.int16, np.float32, np.float64]
 POINTS = 270_000  # a little over what a GPU takes for large
@@ -158,7 +158,7 @@ def test_woven_pixels_bypass_the_cache_from_any_address(ways, dtype, monkeypatch
 def test_a_gpu_reads_them_in_whole_pieces(strides, torn):
     shape = 512, 999 if torn else 1000 - 8, 3
     (stage,) = tw.Reorder(tw.MemoryDesc(shape, "u8", strides=strides), tw.MemoryDesc(shape, "u8")).plan.stages
-    kernel = next(iter(launches(stage, [0, 0])))
+    kernel = next(iter(elementwise_launches(stage, [0, 0])))
     assert (kernel.lanes, kernel.ways, len(kernel.windows), bool(kernel.torn)) == (16, 3, 2, torn)
 
 

@@ -31,7 +31,7 @@ def run_as_file(script, folder):
     """Run a script from a file, since `jit` compiles only a function whose source it can read."""
     path = folder / "snippet.py"
     path.write_text(script, encoding="utf-8")
-    python(path)
+    python(path, cwd=ROOT)
 
 
 @pytest.mark.parametrize(("kind", "script"), list(scripts()))

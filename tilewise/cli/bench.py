@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from ..engines.engine import Engine, PrimitiveDesc, answers
+from ..engines.engine import Engine, PrimitiveDesc, verdicts
 from ..engines.factories import engine as engine_for
 from ..functions.calling import result_options
 from ..functions.elementwise import reorder
@@ -186,8 +186,8 @@ def report(op: Operation, engine: Engine) -> bool:
     poison = host.create_memory(op.dst, ~np.frombuffer(expected.tobytes(), np.uint8))
     nbytes = sum(desc.nbytes for desc in (*op.inputs, op.dst))
 
-    verdicts = []
-    for implementation, reason in answers(op, engine):
+    passed = []
+    for implementation, reason in verdicts(op, engine):
         print(f"{implementation.name:<22}", end="", flush=True)
         if reason is not None:
             print(f"declines: {reason}")
@@ -196,12 +196,12 @@ def report(op: Operation, engine: Engine) -> bool:
         run = PrimitiveDesc(op, engine, implementation).create().bind(*inputs, dst=dst)
         run()
         wrong = _count_mismatches(op, _copy_to(host, dst), expected)
-        verdicts.append(not wrong)
+        passed.append(not wrong)
         if wrong:
             print(f"WRONG in {wrong} elements")
         else:
             seconds = _seconds_per_call(run, engine)
             print(f"correct {seconds * 1e6:>14,.1f} us {nbytes / seconds / 1e9:>10.2f} GB/s")
-    if not verdicts:
+    if not passed:
         raise Unimplemented(f"no implementation of {engine!r} accepts this problem")
-    return all(verdicts)
+    return all(passed)

@@ -18,7 +18,7 @@ from ..memory.errors import InvalidArguments
 from ..memory.storage import Memory
 from ..primitives.descriptors.operations import Binary, Reorder, checked_sources
 from ..primitives.graph.promotion import as_number
-from ..primitives.planning.plan import side_by_side
+from ..primitives.planning.plan import join_plans
 from .elementwise import binary, select
 
 
@@ -33,7 +33,7 @@ class _Packing(CompiledCall):
         return f"tensors[{index}]" if index < len(self._slots) else "scale"
 
     def build(self, head: None, arguments: Arguments, terms: list[Any], devices: list[Any]) -> Executable:
-        scale = terms[len(self._slots)] if arguments.inputs > len(self._slots) else None
+        scale = terms[len(self._slots)] if arguments.operand_count > len(self._slots) else None
         plans = []
         for index, (desc, slot) in enumerate(zip(terms, self._slots, strict=False)):
             if getattr(desc, "shape", None) != slot.shape:
@@ -42,7 +42,7 @@ class _Packing(CompiledCall):
                 )
             op = Reorder(desc, slot) if scale is None else Binary("mul", desc, scale, slot)
             plans.append(op.plan)
-        return arguments.engine(devices, self._engine).generate(side_by_side(plans, self._flat), "pack")
+        return arguments.engine(devices, self._engine).generate(join_plans(plans, self._flat), "pack")
 
 
 class Bucket:

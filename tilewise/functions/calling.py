@@ -20,14 +20,15 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from ..engines.calls.arguments import Arguments, named
+from ..engines.calls.arguments import Arguments, operand_names_of
 from ..engines.calls.compiled import CompiledCall, outs_of
 from ..engines.calls.shortcut import Shortcuts
 from ..engines.executable import Executable
 from ..engines.graphs import compile_graph
-from ..engines.transfer import across_engines
+from ..engines.transfer import transfer_for
 from ..memory.arrays import Array
-from ..memory.desc import MemoryDesc, integer
+from ..memory.checks import integer
+from ..memory.desc import MemoryDesc
 from ..memory.dtypes import TypeName, data_type
 from ..memory.errors import Error, InvalidArguments, add_context
 from ..primitives.descriptors.operation import Operation
@@ -36,7 +37,7 @@ from ..primitives.graph.indexing import as_block
 from ..primitives.graph.promotion import spec_of
 from ..primitives.ops import GraphBuilder, GraphValue
 from ..primitives.ops.reductions import AxisOption
-from ..primitives.ops.results import NATURAL, ResultOptions, resolve, type_of
+from ..primitives.ops.results import DEFAULT_RESULT, ResultOptions, resolve_destination, type_option_of
 
 
 class Symbolic(GraphValue):
@@ -163,20 +164,22 @@ def _add_to_graph(head: Head, wanted: ResultOptions, *operands: GraphValue) -> G
 def _compile_as_graph(head: Head, arguments: Arguments, terms: list[Any], devices: list[Any]) -> Executable:
     """Compile a call that no `Operation` describes. `dtype=` and `layout=` apply to its first result."""
     name, dtype, layout, *_ = head
-    operands, outs = terms[: arguments.inputs], terms[arguments.inputs :]
+    operands, outs = terms[: arguments.operand_count], terms[arguments.operand_count :]
     first_destination = destination(dtype, layout, outs[0] if outs else None)
 
     builder = GraphBuilder[GraphValue]()
     inputs = [builder.input(spec_of(operand)) for operand in operands]
-    returned = _add_to_graph(head, type_of(first_destination), *inputs)
+    returned = _add_to_graph(head, type_option_of(first_destination), *inputs)
     results = returned if isinstance(returned, list) else [returned]
     check_outs = FUNCTIONS[name].check_outs
     if check_outs is not None:
         check_outs(outs, results)
 
     destinations = [first_destination, *outs[1:]]
-    destinations += [NATURAL] * (len(results) - len(destinations))
-    outputs = [(x.node, resolve(dst, x.info)) for x, dst in zip(results, destinations, strict=False)]
+    destinations += [DEFAULT_RESULT] * (len(results) - len(destinations))
+    outputs = [
+        (x.node, resolve_destination(dst, x.info)) for x, dst in zip(results, destinations, strict=False)
+    ]
     return compile_graph(builder.flow, outputs, arguments.engine(devices), name)
 
 
@@ -185,16 +188,16 @@ class _FunctionCalls(CompiledCall):
 
     def operand_name(self, head: Head, count: int, index: int) -> str:
         _, _, _, operand_names, *_ = head
-        return named(*operand_names, count=_list_length(operand_names, count))(index)
+        return operand_names_of(*operand_names, count=_list_length(operand_names, count))(index)
 
     def build(self, head: Head, arguments: Arguments, terms: list[Any], devices: list[Any]) -> Executable:
         name, dtype, layout, *_ = head
         describe = FUNCTIONS[name].describe
         if describe is None:
             return _compile_as_graph(head, arguments, terms, devices)
-        dst = destination(dtype, layout, *terms[arguments.inputs :])
-        op = describe(**_keyword_arguments(head, terms[: arguments.inputs]), dst=dst)
-        return across_engines(op, arguments, devices) or arguments.engine(devices).implement(op)
+        dst = destination(dtype, layout, *terms[arguments.operand_count :])
+        op = describe(**_keyword_arguments(head, terms[: arguments.operand_count]), dst=dst)
+        return transfer_for(op, arguments, devices) or arguments.engine(devices).implement(op)
 
 
 def run_generally(head: Head, operands: Sequence[object], out: object) -> Any:
@@ -206,9 +209,9 @@ def run_generally(head: Head, operands: Sequence[object], out: object) -> Any:
             operation = functools.partial(_add_to_graph, head, result_options(dtype, layout))
             return operand.apply(operation, operands)
     if out is None or FUNCTIONS[name].check_outs is not None:
-        return _calls.run_generally(head, operands, outs_of(out))
+        return _calls.run_general_path(head, operands, outs_of(out))
     # A function of one result must not unpack a list, which is then refused as not being an array.
-    return _calls.run_generally(head, operands, (out,))
+    return _calls.run_general_path(head, operands, (out,))
 
 
 def _record_for_torch(head: Head, operands: Sequence[object], out: object) -> Any:

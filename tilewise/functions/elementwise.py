@@ -23,7 +23,7 @@ from ..primitives.scalar.functions.catalogue import (
     UNARY,
     Function,
     check_backward,
-    parameters,
+    checked_parameters,
     unary_name,
 )
 from .calling import (
@@ -97,7 +97,7 @@ def _given_parameters(
     function: str, name: str, alpha: TensorOrNumber | None, beta: TensorOrNumber | None
 ) -> dict[str, TensorOrNumber]:
     """Return those of alpha and beta that are given, and that the eltwise function `name` uses, by name."""
-    alpha, beta = validated(function, parameters, name, alpha, beta)
+    alpha, beta = validated(function, checked_parameters, name, alpha, beta)
     return {label: value for label, value in (("alpha", alpha), ("beta", beta)) if value is not None}
 
 
@@ -144,7 +144,7 @@ def eltwise_backward(
     # A call is built once for all values of alpha, so each value is checked here, or when a graph runs.
     number = validated("eltwise_backward", as_number, alpha, "alpha") if isinstance(alpha, NUMBERS) else None
     validated("eltwise_backward", check_backward, name, from_dst, number)
-    if from_dst and isinstance(alpha, Symbolic) and UNARY[unary_name(name)].keeps_sign:
+    if from_dst and isinstance(alpha, Symbolic) and UNARY[unary_name(name)].slope_needs_dst_sign:
         alpha = alpha.checked(functools.partial(check_backward, name, from_dst))
     data = {"dst": dst} if from_dst else {"src": src}
     operands = {"diff_dst": diff_dst, **data, **_given_parameters("eltwise_backward", name, alpha, beta)}

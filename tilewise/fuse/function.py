@@ -29,7 +29,7 @@ from ..memory.arrays import Array
 from ..memory.cpython import object_with_id
 from ..memory.errors import Error, InvalidArguments, TracerActive, add_context
 from ..memory.lazy import cached_property
-from ..primitives.graph.node import Spec
+from ..primitives.graph.node import InputSpec
 from ..primitives.graph.promotion import spec_of
 from .blame import add_users_line
 from .nesting import Structure, flatten, leaf_names, unflatten
@@ -163,7 +163,7 @@ class Fused:
 
     def _trace(
         self,
-        specs: Sequence[Spec],
+        specs: Sequence[InputSpec],
         engine: Backend | None,
         structure: Structure,
         keywords: Collection[str],
@@ -251,7 +251,7 @@ def _signature(call_form: Hashable, arguments: Arguments, dtype: ResultTypes, la
         hash(call_form)
     except TypeError:
         raise InvalidArguments(f"dtype {dtype!r} or layout {layout!r} is not a name") from None
-    return call_form, arguments.inputs, *arguments.kinds
+    return call_form, arguments.operand_count, *arguments.kinds
 
 
 class _FusedMethod:
@@ -333,7 +333,7 @@ def _register_fused_call(
         args, values = unflatten(structure, iter(operands))
         return fused(*args, dtype=dtype, layout=layout, out=out, **dict(zip(keywords, values, strict=True)))
 
-    def trace(specs: Sequence[Spec]) -> tuple[Trace, bool]:
+    def trace(specs: Sequence[InputSpec]) -> tuple[Trace, bool]:
         return fused._trace(specs, None, structure, keywords, dtype, layout)
 
     return register_call(f"{fused.__name__} {token} {(structure, keywords, dtype, layout)}", run, trace)

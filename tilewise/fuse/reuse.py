@@ -32,7 +32,7 @@ class FinishedTrace(Entry):
         self.is_single = is_single  # whether the function returned one value, and not a tuple
         self.serves_any_shape = not trace.saw_shapes
         self.is_reusable = False  # whether it may serve a later call
-        self.weight = self.graph.site.size
+        self.weight = self.graph.site.node_count
 
 
 class _TracePlans(Entry):
@@ -41,7 +41,7 @@ class _TracePlans(Entry):
     def __init__(self, graph: Runnable) -> None:
         self.structure = graph.structure
         self.site = graph.site
-        self.weight = graph.site.size
+        self.weight = graph.site.node_count
 
 
 class TraceCache:
@@ -106,7 +106,7 @@ class TraceCache:
     ) -> Any:
         """Run a trace, and if it is reusable leave a shortcut to it in `shortcuts`, under `options`."""
         graph = finished.graph
-        leaves = arguments.values[: arguments.inputs]
+        leaves = arguments.values[: arguments.operand_count]
         graph.checked_outs(outs)
         if len(leaves) < len(graph.feeds):  # Inspect the captured operands too.
             arguments = graph.inspect(None, leaves, outs)

@@ -14,7 +14,7 @@ from ..graphs.trace import Trace
 from ..memory.desc import MemoryDesc
 from ..memory.dtypes import F32, F64, DataType, TypeName
 from ..memory.errors import InvalidArguments
-from ..primitives.graph.node import Spec
+from ..primitives.graph.node import InputSpec
 from .nesting import Structure, leaf_names, unflatten
 
 # The `dtype=` and `layout=` of a fused function, each of which is one for all results, or one for each.
@@ -50,7 +50,7 @@ def _results_with_options(
     return list(zip(results, dtypes, layouts, strict=True))
 
 
-def _float_compute_type(specs: Sequence[Spec], dtype: ResultTypes) -> DataType:
+def _float_compute_type(specs: Sequence[InputSpec], dtype: ResultTypes) -> DataType:
     """Return f64 if a tensor argument has that type or a result is asked to, and otherwise f32."""
     requested: Sequence[Any] = dtype if isinstance(dtype, list | tuple) else [dtype]
     result_types = [result_options(name, None).dtype for name in requested]
@@ -60,7 +60,7 @@ def _float_compute_type(specs: Sequence[Spec], dtype: ResultTypes) -> DataType:
 
 def trace_function(
     function: Callable[..., Any],
-    specs: Sequence[Spec],
+    specs: Sequence[InputSpec],
     engine: Backend | None,
     structure: Structure,
     keywords: Collection[str],
@@ -72,7 +72,7 @@ def trace_function(
     `structure` is that of `(args, the values of the keywords)`, and `specs` describes each of its leaves.
     `engine` is where those are, if that is known.
     """
-    trace = Trace(carry=_float_compute_type(specs, dtype), engine=engine)
+    trace = Trace(min_compute_type=_float_compute_type(specs, dtype), engine=engine)
 
     def arguments_from(leaves: Iterator[object]) -> tuple[Sequence[object], dict[str, object]]:
         args, keyword_values = unflatten(structure, leaves)

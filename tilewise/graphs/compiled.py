@@ -127,7 +127,7 @@ class CompiledGraph:
                 events = events[1:]
             seconds = [end.seconds_since(start) for start, end in events]
             self._profiler.add(_kernels(executable), seconds, time.perf_counter() - started)
-        return self._graph.returned(results)
+        return self._graph.as_return_value(results)
 
     def profile(self, reset: bool = False) -> Profile:
         """Return what was measured while `profiling` was on. With `reset`, start again from zero."""

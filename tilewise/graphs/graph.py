@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from ..engines.engine import Engine, checked_engine, choose
+from ..engines.engine import Engine, checked_engine, implementation_for_stage
 from ..engines.factories import engine as engine_for
 from ..memory.desc import MemoryDesc
 from ..memory.dtypes import TypeName
 from ..memory.errors import Error, InvalidArguments
-from ..primitives.descriptors.attributes import tensor
+from ..primitives.descriptors.attributes import checked_tensor
 from ..primitives.graph.promotion import NUMBERS, as_number, scalar_type
 from ..primitives.planning import planner
 from .compiled import CompiledGraph
@@ -50,7 +50,7 @@ class Graph:
 
     def input(self, desc: MemoryDesc, name: str = "") -> Symbol:
         """Add a tensor that is passed to `execute`. Its shape and layout there may differ from `desc`."""
-        return self._trace.input(tensor(desc, "an input"), name)
+        return self._trace.input(checked_tensor(desc, "an input"), name)
 
     def scalar(self, example: float = 0.0, name: str = "") -> Symbol:
         """Add a number that is passed to `execute`. It is a bool, an integer or a float, as `example` is."""
@@ -84,7 +84,7 @@ class Graph:
             except TypeError as error:
                 raise InvalidArguments(str(error)) from error
             for value in _values_in(result):
-                self._trace.own(value)  # This refuses anything that is not a value of this graph.
+                self._trace.checked_value(value)  # This refuses anything that is not a value of this graph.
             return result
 
     def output(self, value: Symbol, dtype: TypeName | None = None, layout: str | None = None) -> None:
@@ -126,7 +126,7 @@ class Graph:
             outputs = [(value.node, value.desc) for value in _values_in(result)]
             for stage in planner.plan(trial._trace.flow, outputs).stages:
                 if stage.custom is None:
-                    choose(stage, self.engine or engine_for("cpu"))
+                    implementation_for_stage(stage, self.engine or engine_for("cpu"))
         except Error as error:
             return str(error)
         return None

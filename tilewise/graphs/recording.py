@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any
 from ..functions import calling
 from ..memory.adapters import torch_internals
 from ..memory.desc import MemoryDesc
-from ..primitives.graph.node import Spec
+from ..primitives.graph.node import InputSpec
 
 if TYPE_CHECKING:
     from .trace import Trace
@@ -50,25 +50,25 @@ def run_by_dynamo(function: Callable[..., str]) -> Callable[..., str]:
 def register_call(
     key: str,
     run: Callable[[Sequence[Any], Any], Any],
-    trace: Callable[[Sequence[Spec]], tuple[Trace, bool]],
+    trace: Callable[[Sequence[InputSpec]], tuple[Trace, bool]],
 ) -> str:
     """Register a call under `key`, and return the key.
 
     `run(operands, out)` does the call. `trace(specs)` returns the call as a graph, and whether its result is
     a single array rather than a tuple.
     """
-    from ..torch.custom_ops import Description, RecordedCall, register
+    from ..torch.custom_ops import CallDescription, RecordedCall, register
 
-    def describe(specs: Sequence[Spec]) -> Description:
+    def describe(specs: Sequence[InputSpec]) -> CallDescription:
         traced, is_single = trace(specs)
         graph = traced.snapshot(None)
 
-        def infer_results(specs: Sequence[Spec]) -> list[MemoryDesc]:
+        def infer_results(specs: Sequence[InputSpec]) -> list[MemoryDesc]:
             inputs = graph.flow.inputs | dict(zip(graph.passed_inputs, specs, strict=True))
             return graph.output_descs(graph.flow.with_inputs(list(inputs.values())))
 
         is_present = tuple(place not in traced.holes for place in range(graph.result_count))
-        return Description(infer_results, None if is_single else is_present, not traced.saw_shapes)
+        return CallDescription(infer_results, None if is_single else is_present, not traced.saw_shapes)
 
     return register(key, RecordedCall(run, describe))
 
@@ -78,10 +78,10 @@ def record_call(register: Callable[[], str], operands: Sequence[object], out: ob
 
     Return None, and register nothing, if the call has operands that PyTorch's graph cannot hold.
     """
-    from ..torch.custom_ops import can_record, recorded
+    from ..torch.custom_ops import call_as_custom_op, can_record
 
     _hide_substituted_code()
-    return recorded(register(), operands, out) if can_record(operands, out) else None
+    return call_as_custom_op(register(), operands, out) if can_record(operands, out) else None
 
 
 @run_by_dynamo
@@ -98,7 +98,7 @@ def run_between_graphs(call: Callable[[], Any]) -> Any:
     return sys.modules["torch"].compiler.disable(call)()
 
 
-def _trace_array_function(head: calling.Head, specs: Sequence[Spec]) -> tuple[Trace, bool]:
+def _trace_array_function(head: calling.Head, specs: Sequence[InputSpec]) -> tuple[Trace, bool]:
     from .trace import Trace
 
     trace = Trace()

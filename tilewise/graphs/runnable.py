@@ -16,9 +16,9 @@ from ..functions.calling import destination
 from ..memory.desc import MemoryDesc
 from ..memory.errors import InvalidArguments
 from ..primitives.graph.dataflow import Dataflow
-from ..primitives.graph.node import Spec
+from ..primitives.graph.node import InputSpec
 from ..primitives.graph.promotion import spec_of
-from ..primitives.ops.results import ResultOptions, resolve
+from ..primitives.ops.results import ResultOptions, resolve_destination
 
 
 class Runnable(CompiledCall):
@@ -82,10 +82,10 @@ class Runnable(CompiledCall):
 
     def build(self, head: object, arguments: Arguments, terms: list[Any], devices: list[Any]) -> Executable:
         engine = arguments.engine(devices, self.engine)
-        flow = self.infer([spec_of(term) for term in terms[: arguments.inputs]])
-        return self.compile(flow, self.output_descs(flow, terms[arguments.inputs :]), engine)
+        flow = self.infer([spec_of(term) for term in terms[: arguments.operand_count]])
+        return self.compile(flow, self.output_descs(flow, terms[arguments.operand_count :]), engine)
 
-    def infer(self, specs: Sequence[Spec]) -> Dataflow:
+    def infer(self, specs: Sequence[InputSpec]) -> Dataflow:
         """Return the dataflow for other inputs, which must have the types that were declared."""
         for name, spec, node in zip(self._input_names, specs, self.flow.inputs, strict=True):
             declared = self.flow.infos[node]
@@ -100,7 +100,7 @@ class Runnable(CompiledCall):
         missing = len(self.outputs) - len(outs)
         given: list[MemoryDesc | None] = [*outs, *[None] * missing]
         return [
-            resolve(destination(wanted.dtype, wanted.layout, out), flow.infos[node])
+            resolve_destination(destination(wanted.dtype, wanted.layout, out), flow.infos[node])
             for (node, wanted), out in zip(self.outputs, given, strict=True)
         ]
 

@@ -17,7 +17,15 @@ from ..memory.desc import MemoryDesc
 from ..memory.dtypes import TypeName, data_type
 from ..memory.errors import InvalidArguments, Unimplemented
 from ..numpy import rules, vectorized
-from ..numpy.arraylike import OUTSIDE, ArrayLike, NumPyFunction, called, leader, not_traced, spelled
+from ..numpy.arraylike import (
+    OUTSIDE,
+    ArrayLike,
+    NumPyFunction,
+    apply_rule,
+    first_traced,
+    function_name,
+    not_traced,
+)
 from ..numpy.creation import arange
 from ..primitives import ops
 from ..primitives.graph.promotion import NUMBERS, number_kind
@@ -96,12 +104,17 @@ class Symbol(ArrayLike, Symbolic):
 
     def as_array(self, value: object, dtype: Any = None) -> Symbol:
         if isinstance(value, list | tuple):
-            value = np.asarray(value, dtype) if leader(value) is None else np.stack(value)
+            value = np.asarray(value, dtype) if first_traced(value) is None else np.stack(value)
         return self.builder.value_of(value)
 
     def assignable(self, value: Any) -> Any:
         """Convert a float to this type only in a graph whose operations round, which `fuse`'s do not."""
-        if isinstance(value, Symbol) and value.is_float and self.is_float and self.builder.carry is None:
+        if (
+            isinstance(value, Symbol)
+            and value.is_float
+            and self.is_float
+            and self.builder.min_compute_type is None
+        ):
             return value.astype(self.info.dtype)
         return value if isinstance(value, NUMBERS) else self.as_array(value)
 
@@ -122,10 +135,11 @@ class Symbol(ArrayLike, Symbolic):
             return arange(self, *args, **kwargs)
         is_ufunc = isinstance(function, np.ufunc) or vectorized.is_vectorized(function)
         if not is_ufunc or function is np.matmul:  # That one ufunc is not elementwise.
-            return called(function, rules.FUNCTIONS.get(function), args, kwargs)
+            return apply_rule(function, rules.FUNCTIONS.get(function), args, kwargs)
         if kwargs:
             raise Unimplemented(
-                f"{spelled(function)} with options is not traced; use astype and np.where, or use tw.jit"
+                f"{function_name(function)} with options is not traced; "
+                "use astype and np.where, or use tw.jit"
             )
         operands = [self.as_array(x) if isinstance(x, list | tuple) else x for x in args]
         if vectorized.is_vectorized(function):

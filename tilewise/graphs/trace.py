@@ -16,17 +16,17 @@ from typing import Any
 import numpy as np
 
 from ..engines.backend import Backend
-from ..engines.calls.arguments import Arguments, ImplicitOperand, named
+from ..engines.calls.arguments import Arguments, ImplicitOperand, operand_names_of
 from ..engines.engine import Engine
 from ..functions.calling import result_options
 from ..memory.dlpack import HOST
 from ..memory.dtypes import DataType, TypeName
 from ..memory.errors import InvalidArguments
 from ..primitives.descriptors.operations import MAX_INPUTS
-from ..primitives.graph.node import Node, Spec
+from ..primitives.graph.node import InputSpec, Node
 from ..primitives.graph.promotion import NUMBERS, number_kind, scalar_type
 from ..primitives.ops import GraphBuilder, GraphValue
-from ..primitives.ops.results import ResultOptions, resolve
+from ..primitives.ops.results import ResultOptions, resolve_destination
 from .mirror import Mirror
 from .runnable import Runnable
 from .symbols import Symbol
@@ -40,9 +40,9 @@ class Trace(GraphBuilder[Symbol]):
     value_class = Symbol
 
     def __init__(
-        self, graph: object = None, carry: DataType | None = None, engine: Backend | None = None
+        self, graph: object = None, min_compute_type: DataType | None = None, engine: Backend | None = None
     ) -> None:
-        super().__init__(carry)
+        super().__init__(min_compute_type)
         self.graph = graph  # the user's `Graph`, if there is one
         self._engine = engine  # where a fused function's arguments are, if that is known
         self.feeds: dict[int, ImplicitOperand | None] = {}  # by input node; None if the caller passes it
@@ -52,7 +52,7 @@ class Trace(GraphBuilder[Symbol]):
         self._operation_count = 0
         self._is_inside_operation = False
 
-    def input(self, spec: Spec, name: str = "", feed: ImplicitOperand | None = None) -> Symbol:
+    def input(self, spec: InputSpec, name: str = "", feed: ImplicitOperand | None = None) -> Symbol:
         if len(self.feeds) >= 2 * MAX_INPUTS:
             raise InvalidArguments(f"a graph is limited to {MAX_INPUTS} tensors and as many numbers")
         if not isinstance(name, str):
@@ -68,7 +68,7 @@ class Trace(GraphBuilder[Symbol]):
         """Return an operand as a value of this graph. An array from outside becomes a constant input too."""
         if isinstance(operand, (GraphValue, *NUMBERS)):
             return super().value_of(operand)
-        (desc,), _ = Arguments([operand], (), named("a constant")).describe()
+        (desc,), _ = Arguments([operand], (), operand_names_of("a constant")).describe()
         return self.input(desc, "constant", ImplicitOperand(operand))
 
     def derived_number(self, function: Callable[..., Any], operands: Sequence[object]) -> Symbol:
@@ -103,9 +103,9 @@ class Trace(GraphBuilder[Symbol]):
 
     def output(self, value: object, dtype: TypeName | None, layout: str | None) -> None:
         """Make a value of this graph the next output."""
-        symbol = self.own(value)
+        symbol = self.checked_value(value)
         wanted = result_options(dtype, layout)
-        resolve(wanted, symbol.info)  # This refuses a layout that does not fit.
+        resolve_destination(wanted, symbol.info)  # This refuses a layout that does not fit.
         self.outputs.append((symbol.node, wanted))
 
     def snapshot(self, engine: Engine | None, updates: Mapping[int, int] = {}) -> Runnable:

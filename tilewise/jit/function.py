@@ -106,9 +106,9 @@ class Jitted(Wrapper, Generic[_P, _R]):
 
     @cached_property
     def _torch_compiled(self) -> Callable[..., Any]:
-        from ..torch.compiler import compiled
+        from ..torch.compiler import jit_on_tensors
 
-        return compiled(self.__wrapped__)
+        return jit_on_tensors(self.__wrapped__)
 
     def _twin_of(self, function: object, call: JitCall) -> Callable[..., Any]:
         """Return what to call in place of a callable. Warn once if its source cannot be found."""

@@ -43,16 +43,16 @@ _FORWARDED_METHODS = (
 )
 
 
-def spelled(function: NumPyFunction) -> str:
+def function_name(function: NumPyFunction) -> str:
     """Return the name by which errors refer to a NumPy function.
 
-    >>> spelled(np.linalg.norm), spelled(np.add.reduce)
+    >>> function_name(np.linalg.norm), function_name(np.add.reduce)
     ('np.linalg.norm', 'np.add.reduce')
     """
     name = getattr(function, "__name__", "it")
     owner = getattr(function, "__self__", None)
     if isinstance(owner, np.ufunc):
-        return f"{spelled(owner)}.{name}"
+        return f"{function_name(owner)}.{name}"
     module = getattr(function, "__module__", None)
     if module:
         return f"{module.replace('numpy', 'np', 1)}.{name}"
@@ -61,17 +61,21 @@ def spelled(function: NumPyFunction) -> str:
 
 def not_traced(function: NumPyFunction) -> Unimplemented:
     """Return the error for a NumPy function that has no rule."""
-    return Unimplemented(f"{spelled(function)} is not traced; {OUTSIDE}")
+    return Unimplemented(f"{function_name(function)} is not traced; {OUTSIDE}")
 
 
-def called(function: NumPyFunction, rule: Rule | None, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def apply_rule(
+    function: NumPyFunction, rule: Rule | None, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
     """Apply a NumPy function's rule. Raise `Unimplemented` if it has none, or none for these arguments."""
     if rule is None:
         raise not_traced(function)
     try:
         inspect.signature(rule).bind(*args, **kwargs)
     except TypeError as error:
-        raise Unimplemented(f"{spelled(function)} is not traced in this form: {error}; {OUTSIDE}") from None
+        raise Unimplemented(
+            f"{function_name(function)} is not traced in this form: {error}; {OUTSIDE}"
+        ) from None
     return rule(*args, **kwargs)
 
 
@@ -206,21 +210,21 @@ for _name in _FORWARDED_METHODS.split():
     setattr(ArrayLike, _name, _forwarding_method(getattr(np, _name)))
 
 
-def leader(*values: Operand) -> Traced:
+def first_traced(*values: Operand) -> Traced:
     """Return the first traced array among some values, searching lists and tuples too, or else None.
 
     A rule uses its `as_array` to bring the other operands into the graph.
     """
     for value in values:
-        candidate = leader(*value) if type(value) in (list, tuple) else value
+        candidate = first_traced(*value) if type(value) in (list, tuple) else value
         if isinstance(candidate, ArrayLike):
             return candidate
     return None
 
 
-def arrays(*values: Operand) -> list[Traced]:
+def as_traced_arrays(*values: Operand) -> list[Traced]:
     """Return each value as a traced array. At least one must be traced already."""
-    return list(map(leader(*values).as_array, values))
+    return list(map(first_traced(*values).as_array, values))
 
 
 def as_integers(values: Any) -> tuple[int, ...]:

@@ -19,12 +19,22 @@ from ..memory.errors import InvalidArguments, Unimplemented
 from ..primitives import ops
 from ..primitives.graph.axes import checked_axis
 from ..primitives.scalar.elements import largest_finite
-from .arraylike import OUTSIDE, Integers, NumPyFunction, Operand, Rule, Traced, arrays, as_integers, leader
+from .arraylike import (
+    OUTSIDE,
+    Integers,
+    NumPyFunction,
+    Operand,
+    Rule,
+    Traced,
+    as_integers,
+    as_traced_arrays,
+    first_traced,
+)
 from .creation import arange
 from .nan_reductions import NAN_REDUCTIONS
 from .rearranging import index_axis
 
-SHORT = 8  # the most terms of a matrix product that is written out, such as a colour matrix's
+MAX_UNROLLED_TERMS = 8  # the most terms of a matrix product that is written out, such as a colour matrix's
 
 
 def _sliced(a: Traced, axis: int, start: int | None, stop: int | None) -> Traced:
@@ -41,7 +51,7 @@ def _aligned_with_axis(vector: Traced, axis: int, rank: int) -> Traced:
 def _select(condlist: Sequence[Operand], choicelist: Sequence[Operand], default: Operand = 0) -> Traced:
     if len(condlist) != len(choicelist) or not len(condlist):
         raise InvalidArguments(f"there are {len(condlist)} conditions for {len(choicelist)} choices")
-    traced = leader(condlist, choicelist, default)
+    traced = first_traced(condlist, choicelist, default)
     result = default
     # The first true condition wins, so it is applied last.
     for condition, choice in reversed(list(zip(condlist, choicelist, strict=True))):
@@ -67,7 +77,7 @@ def _nan_to_num(
 def _isclose(
     a: Operand, b: Operand, rtol: Operand = 1e-5, atol: Operand = 1e-8, equal_nan: bool = False
 ) -> Traced:
-    traced = leader(a, b, rtol, atol)
+    traced = first_traced(a, b, rtol, atol)
     a, b = (traced.as_array(x) if isinstance(x, list | tuple) else x for x in (a, b))
     b = b * 1.0
     is_within_tolerance = abs(a - b) <= atol + rtol * abs(b)
@@ -145,7 +155,7 @@ def _gradient(f: Traced, *spacing: Operand, axis: Integers | None = None, edge_o
 
 
 def _trapezoid(y: Operand, x: Operand = None, dx: Operand = 1.0, axis: int = -1) -> Traced:
-    y, _ = arrays(y, leader(y, x))  # It may be that only `x` is traced.
+    y, _ = as_traced_arrays(y, first_traced(y, x))  # It may be that only `x` is traced.
     if x is not None:
         x = y.as_array(x)
         dx = _aligned_with_axis(np.diff(x), axis, y.ndim) if x.ndim == 1 else np.diff(x, axis=axis)
@@ -153,7 +163,7 @@ def _trapezoid(y: Operand, x: Operand = None, dx: Operand = 1.0, axis: int = -1)
 
 
 def _polyval(p: Operand, x: Operand) -> Traced:
-    p, x = arrays(p, x)
+    p, x = as_traced_arrays(p, x)
     total = np.zeros_like(x)
     for coefficient in p:
         total = total * x + coefficient
@@ -161,12 +171,12 @@ def _polyval(p: Operand, x: Operand) -> Traced:
 
 
 def _outer(a: Operand, b: Operand) -> Traced:
-    a, b = arrays(a, b)
+    a, b = as_traced_arrays(a, b)
     return a.reshape(-1, 1) * b.reshape(-1)
 
 
 def _cross(a: Operand, b: Operand, *, axis: int = -1) -> Traced:
-    u, v = (np.moveaxis(x, axis, -1) for x in arrays(a, b))
+    u, v = (np.moveaxis(x, axis, -1) for x in as_traced_arrays(a, b))
     if u.shape[-1] != 3 or v.shape[-1] != 3:
         raise Unimplemented(f"np.cross is traced on vectors of 3; {OUTSIDE}")
     components = [u[..., i] * v[..., j] - u[..., j] * v[..., i] for i, j in ((1, 2), (2, 0), (0, 1))]
@@ -184,20 +194,22 @@ def _matmul_term(a: Traced, b: Traced, k: int) -> Traced:
 
 def _matmul(a: Operand, b: Operand) -> Traced:
     """Write a short matrix product out as a sum of terms. A long product of two vectors is a reduction."""
-    a, b = arrays(a, b)
+    a, b = as_traced_arrays(a, b)
     summed_axis_of_b = -1 if b.ndim == 1 else -2
     if not a.ndim or not b.ndim or a.shape[-1] != b.shape[summed_axis_of_b]:
         raise InvalidArguments(f"the shapes {a.shape} and {b.shape} have no matrix product")
-    if a.ndim == b.ndim == 1 and a.shape[0] > SHORT:
+    if a.ndim == b.ndim == 1 and a.shape[0] > MAX_UNROLLED_TERMS:
         product = a * b
         return np.sum(product, dtype=product.dtype)
-    if not 0 < a.shape[-1] <= SHORT:
-        raise Unimplemented(f"a matrix product of more than {SHORT} terms is not traced; {OUTSIDE}")
+    if not 0 < a.shape[-1] <= MAX_UNROLLED_TERMS:
+        raise Unimplemented(
+            f"a matrix product of more than {MAX_UNROLLED_TERMS} terms is not traced; {OUTSIDE}"
+        )
     return functools.reduce(operator.add, (_matmul_term(a, b, k) for k in range(a.shape[-1])))
 
 
 def _dot(a: Operand, b: Operand) -> Traced:
-    a, b = arrays(a, b)
+    a, b = as_traced_arrays(a, b)
     if b.ndim > 2 and a.ndim > 1:
         raise Unimplemented(f"np.dot is traced with a vector or a matrix on the right; {OUTSIDE}")
     return _matmul(a, b) if a.ndim and b.ndim else a * b
@@ -214,7 +226,7 @@ def _triangle(is_lower: bool, m: Traced, k: Operand = 0) -> Traced:
 def _average(a: Operand, axis: Any = None, weights: Operand = None, *, keepdims: bool = False) -> Traced:
     if weights is None:
         return np.mean(a, axis, keepdims=keepdims)
-    a, weights = (x if x.is_float else x * 1.0 for x in arrays(a, weights))
+    a, weights = (x if x.is_float else x * 1.0 for x in as_traced_arrays(a, weights))
     if weights.shape != a.shape:
         is_vector = weights.ndim == 1 and axis is not None
         if not is_vector or weights.shape != tuple(a.shape[dim] for dim in as_integers(axis)):

@@ -9,7 +9,17 @@ import numpy as np
 
 from ..memory.tags import row_major
 from ..primitives import ops
-from .arraylike import ArrayLike, Integers, NumPyFunction, Operand, Rule, Traced, arrays, as_integers, leader
+from .arraylike import (
+    ArrayLike,
+    Integers,
+    NumPyFunction,
+    Operand,
+    Rule,
+    Traced,
+    as_integers,
+    as_traced_arrays,
+    first_traced,
+)
 
 
 def _copy(a: ArrayLike, order: str = "K", subok: bool = False) -> ArrayLike:
@@ -26,7 +36,7 @@ def _full_like(
     subok: bool = True,
     shape: Integers | None = None,
 ) -> Traced:
-    a, _ = arrays(a, leader(a, fill_value))  # It may be that only the value is traced.
+    a, _ = as_traced_arrays(a, first_traced(a, fill_value))  # It may be that only the value is traced.
     if shape is not None:
         value = a.as_array(fill_value).astype(dtype or a.dtype)
         return ops.broadcast_to(value, as_integers(shape)).copy()

@@ -17,7 +17,16 @@ from ..memory.dtypes import DataType, TypeName, data_type
 from ..memory.errors import InvalidArguments, Unimplemented
 from ..primitives import ops
 from ..primitives.graph.axes import broadcast, checked_axes, checked_axis
-from .arraylike import ArrayLike, Integers, NumPyFunction, Operand, Rule, Traced, arrays, as_integers
+from .arraylike import (
+    ArrayLike,
+    Integers,
+    NumPyFunction,
+    Operand,
+    Rule,
+    Traced,
+    as_integers,
+    as_traced_arrays,
+)
 from .creation import NEW_ARRAYS
 from .padding import pad
 
@@ -90,7 +99,7 @@ def _at_least(*keys: object) -> Rule:
     """Return a rule that raises arrays to the rank `len(keys)`. One of rank `n` is indexed with `keys[n]`."""
 
     def rule(*values: Operand) -> Any:
-        raised = [a[keys[a.ndim]] if a.ndim < len(keys) else a for a in arrays(*values)]
+        raised = [a[keys[a.ndim]] if a.ndim < len(keys) else a for a in as_traced_arrays(*values)]
         return raised[0] if len(raised) == 1 else tuple(raised)
 
     return rule
@@ -119,7 +128,7 @@ def _broadcast_to(array: ArrayLike, shape: Integers, subok: bool = False) -> Arr
 
 
 def _broadcast_arrays(*values: Operand) -> tuple[ArrayLike, ...]:
-    given = arrays(*values)
+    given = as_traced_arrays(*values)
     shape = broadcast([a.shape for a in given])
     return tuple(a if a.shape == shape else _broadcast_to(a, shape) for a in given)
 
@@ -135,7 +144,7 @@ def _meshgrid(
         axes[:2] = 1, 0
     grids: Sequence[ArrayLike] = [
         _reshape(vector, [-1 if dim == axis else 1 for dim in range(rank)])
-        for vector, axis in zip(arrays(*vectors), axes, strict=True)
+        for vector, axis in zip(as_traced_arrays(*vectors), axes, strict=True)
     ]
     if not sparse:
         grids = _broadcast_arrays(*grids)
@@ -150,7 +159,7 @@ def _sliding_window_view(x: ArrayLike, window_shape: Integers, axis: Integers | 
 
 
 def _stack(values: Sequence[Operand], axis: int = 0, **options: Any) -> Traced:
-    expanded: list[Traced] = [_expand_dims(a, axis) for a in arrays(*values)]
+    expanded: list[Traced] = [_expand_dims(a, axis) for a in as_traced_arrays(*values)]
     return np.concatenate(expanded, axis, **options)
 
 
@@ -158,19 +167,19 @@ def _stack_along(axis: int, raise_rank: Rule) -> Rule:
     """Return the rule for `vstack`, `hstack` or `dstack`. Vectors are joined along their only axis."""
 
     def rule(tup: Sequence[Operand], *, dtype: Any = None) -> Traced:
-        pieces = list(map(raise_rank, arrays(*tup)))
+        pieces = list(map(raise_rank, as_traced_arrays(*tup)))
         return np.concatenate(pieces, min(axis, pieces[0].ndim - 1), dtype=dtype)
 
     return rule
 
 
 def _column_stack(tup: Sequence[Operand]) -> Traced:
-    columns: list[Traced] = [a if a.ndim > 1 else _reshape(a, (-1, 1)) for a in arrays(*tup)]
+    columns: list[Traced] = [a if a.ndim > 1 else _reshape(a, (-1, 1)) for a in as_traced_arrays(*tup)]
     return np.concatenate(columns, 1)
 
 
 def _append(arr: Operand, values: Operand, axis: int | None = None) -> Traced:
-    return np.concatenate(arrays(arr, values), axis)
+    return np.concatenate(as_traced_arrays(arr, values), axis)
 
 
 def _array_split(ary: ArrayLike, indices_or_sections: Integers, axis: int = 0) -> list[ArrayLike]:

@@ -22,7 +22,7 @@ from ..primitives.ops import binary, select, unary
 from ..primitives.ops.reductions import AxisOption
 from ..primitives.scalar.functions.catalogue import BINARY, UNARY
 from . import compounds, rearranging, subscripts
-from .arraylike import OUTSIDE, NumPyFunction, Operand, Rule, Traced, arrays, leader
+from .arraylike import OUTSIDE, NumPyFunction, Operand, Rule, Traced, as_traced_arrays, first_traced
 
 
 def _is_float(value: Operand) -> bool:
@@ -74,7 +74,7 @@ def _concatenate(
     srcs: Sequence[Operand], axis: int | None = 0, *, dtype: TypeName | None = None, out: object = None
 ) -> Traced:
     refuse_out(out)
-    pieces = arrays(*srcs)
+    pieces = as_traced_arrays(*srcs)
     if axis is None:
         pieces = [piece.reshape(-1) for piece in pieces]
         axis = 0
@@ -82,7 +82,7 @@ def _concatenate(
 
 
 def _where(condition: Operand, a: Operand, b: Operand) -> Traced:
-    traced = leader(condition, a, b)
+    traced = first_traced(condition, a, b)
     return select(*(traced.as_array(x) if isinstance(x, list | tuple) else x for x in (condition, a, b)))
 
 
@@ -91,7 +91,7 @@ def _clip(
 ) -> Traced:
     low = min if a_min is None else a_min
     high = max if a_max is None else a_max
-    return ops.clip(leader(a, low, high).as_array(a), low, high)
+    return ops.clip(first_traced(a, low, high).as_array(a), low, high)
 
 
 def _reduce(
@@ -197,12 +197,12 @@ _UFUNC_REDUCTIONS = {
     np.logaddexp: "logsumexp",
 }
 # The ufuncs that the catalogue names. `jit` takes these as they are, while `_UFUNCS` overrides a few.
-CATALOGUED: dict[NumPyFunction, Rule] = {
+CATALOGUE_UFUNCS: dict[NumPyFunction, Rule] = {
     **{getattr(np, row.ufunc): partial(unary, name) for name, row in UNARY.items() if row.ufunc},
     **{getattr(np, row.ufunc): partial(binary, name) for name, row in BINARY.items() if row.ufunc},
 }
 _UFUNCS: dict[NumPyFunction, Rule] = {
-    **CATALOGUED,
+    **CATALOGUE_UFUNCS,
     np.floor: _rounding("floor"),
     np.ceil: _rounding("ceil"),
     np.true_divide: divide,

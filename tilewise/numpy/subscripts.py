@@ -19,7 +19,7 @@ from ..primitives import ops
 from ..primitives.graph.axes import checked_axis
 from ..primitives.graph.views import SliceItem
 from ..primitives.planning.boxes import MAX_WAYS
-from .arraylike import OUTSIDE, ArrayLike, NumPyFunction, Operand, Rule, Traced, arrays
+from .arraylike import OUTSIDE, ArrayLike, NumPyFunction, Operand, Rule, Traced, as_traced_arrays
 
 KeyItem = Any  # an integer, a `SliceItem`, None, `...` or a traced array
 
@@ -48,7 +48,7 @@ def is_mask(item: KeyItem) -> bool:
     return isinstance(item, ArrayLike) and item.info.dtype is BOOL
 
 
-def parsed(a: Traced, key: object) -> list[KeyItem]:
+def parse_key(a: Traced, key: object) -> list[KeyItem]:
     """Return the items of the key in `a[key]`. Each list or array among them becomes a traced array."""
     items = [_parse_item(a, item) for item in (key if isinstance(key, tuple) else [key])]
     if sum(item is ... for item in items) > 1:
@@ -63,10 +63,10 @@ def _explicit_axes(item: KeyItem) -> int:
     return 0 if item is None or item is ... else 1
 
 
-def dimensions(items: Sequence[KeyItem], rank: int) -> list[int]:
+def axes_per_item(items: Sequence[KeyItem], rank: int) -> list[int]:
     """Return how many axes of an array of this rank each item indexes.
 
-    >>> dimensions([0, None, ..., SliceItem()], 5)
+    >>> axes_per_item([0, None, ..., SliceItem()], 5)
     [1, 0, 3, 1]
     """
     counts = [_explicit_axes(item) for item in items]
@@ -75,7 +75,7 @@ def dimensions(items: Sequence[KeyItem], rank: int) -> list[int]:
     return [rank - sum(counts) if item is ... else count for item, count in zip(items, counts, strict=True)]
 
 
-def channels(a: Traced, key: object) -> Traced | None:
+def pick_channels(a: Traced, key: object) -> Traced | None:
     """Return `a[key]` if the key is slices and then a short list of integers, or else None.
 
     Such a key needs no lookup: `image[..., [2, 1, 0]]` is a concat of three views.
@@ -85,16 +85,16 @@ def channels(a: Traced, key: object) -> Traced | None:
         return None
     if not slices or not all(item is ... or isinstance(item, slice) for item in slices):
         return None
-    views = [ops.strided_slice(a, tuple(parsed(a, (*slices, n, None)))) for n in last]
+    views = [ops.strided_slice(a, tuple(parse_key(a, (*slices, n, None)))) for n in last]
     return ops.concat(views, -1 if ... in slices else len(slices))
 
 
 def subscript(a: Traced, key: object) -> Traced:
     """Return `a[key]`, for any key that has no mask."""
-    joined = channels(a, key)
+    joined = pick_channels(a, key)
     if joined is not None:
         return joined
-    items = parsed(a, key)
+    items = parse_key(a, key)
     if not any(isinstance(item, ArrayLike) for item in items):
         return ops.strided_slice(a, tuple(items))
     if any(map(is_mask, items)):
@@ -110,7 +110,7 @@ def _gather_then_slice(a: Traced, items: Sequence[KeyItem]) -> Traced:
     that gathers (7, 4, 5), and takes `[:, 0, 1:]`.
     """
     array_places = [place for place, item in enumerate(items) if isinstance(item, ArrayLike)]
-    axis_counts = dimensions(items, a.ndim)
+    axis_counts = axes_per_item(items, a.ndim)
     index_by_axis = {sum(axis_counts[:place]): items[place] for place in array_places}
     other_items = [item for place, item in enumerate(items) if place not in array_places]
     advanced = [place for place, item in enumerate(items) if place in array_places or type(item) is int]
@@ -128,7 +128,7 @@ def _take(
 ) -> Traced:
     if out is not None or mode not in ("raise", "wrap", "clip"):
         raise Unimplemented("np.take is traced without out=, in the modes 'raise', 'wrap' and 'clip'")
-    a, indices = arrays(a, indices)
+    a, indices = as_traced_arrays(a, indices)
     if axis is None or not a.ndim:
         a = a.reshape(-1)
     axis = checked_axis(axis or 0, a.ndim)
@@ -138,7 +138,7 @@ def _take(
 
 
 def _take_along_axis(arr: Operand, indices: Operand, axis: int | None = -1) -> Traced:
-    arr, indices = arrays(arr, indices)
+    arr, indices = as_traced_arrays(arr, indices)
     if axis is None:
         arr = arr.reshape(-1)
     axis = checked_axis(axis or 0, arr.ndim)
@@ -150,13 +150,13 @@ def _take_along_axis(arr: Operand, indices: Operand, axis: int | None = -1) -> T
 def _searchsorted(a: Operand, v: Operand, side: str = "left", sorter: object = None) -> Traced:
     if sorter is not None or side not in ("left", "right"):
         raise Unimplemented(f"np.searchsorted is traced without a sorter, to the left or right; {OUTSIDE}")
-    a, v = arrays(a, v)
+    a, v = as_traced_arrays(a, v)
     return ops.search_sorted(a, v, after_equals=side == "right")
 
 
 def _digitize(x: Operand, bins: Operand, right: bool = False) -> Traced:
     """Search the bins in rising order. Which way they run is known only when the kernel runs."""
-    x, bins = arrays(x, bins)
+    x, bins = as_traced_arrays(x, bins)
     is_falling = bins[0] > bins[-1]
     rising = np.where(is_falling, bins[::-1], bins)
     ops.require(x.as_array(rising[1:] >= rising[:-1]), "the bins must rise or fall throughout")
@@ -191,7 +191,7 @@ def _interpolation_table(xp: Traced, fp: Traced, left: Operand, right: Operand) 
 
 def interp(x: Operand, xp: Operand, fp: Operand, left: Operand = None, right: Operand = None) -> Traced:
     """Return `np.interp`. Each element takes a search and four lookups in a table, and no division."""
-    x, xp, fp = (a if a.is_float else a * 1.0 for a in arrays(x, xp, fp))
+    x, xp, fp = (a if a.is_float else a * 1.0 for a in as_traced_arrays(x, xp, fp))
     if xp.ndim != 1 or xp.shape != fp.shape or not xp.size:
         raise InvalidArguments(f"xp and fp must be vectors of one length, not {xp.shape} and {fp.shape}")
     table = _interpolation_table(xp, fp, left, right)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ..memory.dtypes import F32, F64, DataType
 from ..primitives import ops
-from ..primitives.graph.node import Spec
+from ..primitives.graph.node import InputSpec
 from ..primitives.ops import GraphBuilder, GraphValue, ResultOptions
 from ..primitives.scalar.functions.catalogue import BINARY, UNARY
 
@@ -51,7 +51,7 @@ class AtenBuilder(GraphBuilder[AtenValue]):
     value_class = AtenValue
     types: AtenTypes  # of the operation that is being translated
 
-    def __init__(self, specs: Sequence[Spec], constants: Sequence[float] = ()) -> None:
+    def __init__(self, specs: Sequence[InputSpec], constants: Sequence[float] = ()) -> None:
         super().__init__()
         self.constants: list[float] = []
         for spec in specs:
@@ -87,9 +87,9 @@ class AtenBuilder(GraphBuilder[AtenValue]):
         """Apply a function of the catalogue, in the operation's common type or else in `dtype`."""
         dtype = dtype or self.types.common
         function = (UNARY if len(operands) == 1 else BINARY)[name]
-        convert = self.cast if function.gives or function.own_type else self.promoted
+        convert = self.cast if function.result_type or function.depends_on_width else self.promoted
         values = [convert(operand, dtype) for operand in operands]
-        wanted = ResultOptions(function.gives or dtype)
+        wanted = ResultOptions(function.result_type or dtype)
         if len(values) == 1:
             return ops.unary(name, values[0], wanted=wanted)
         return ops.binary(name, *values, overflow=overflow_of(dtype), wanted=wanted)

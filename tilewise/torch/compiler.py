@@ -85,7 +85,7 @@ def backend(module: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> An
     return compile_through_autograd(module, inputs)
 
 
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+def jit_on_tensors(function: Callable[..., Any]) -> Callable[..., Any]:
     """Return what `tw.jit` calls on tensors. Under another tracer that is the function, for it to record."""
     compiled_function = torch.compile(function, backend=backend)
 

@@ -18,7 +18,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from ..memory.adapters import torch_internals
 from ..memory.desc import MemoryDesc, is_strided
 from ..memory.errors import Error, InvalidArguments, Unimplemented
-from ..primitives.graph.node import Spec
+from ..primitives.graph.node import InputSpec
 from ..primitives.graph.promotion import scalar_type
 from .symbols import infer_on_symbols
 from .traced import hint
@@ -27,10 +27,12 @@ _SAMPLE_NUMBERS = {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}  #
 ResultPresence = tuple[bool, ...] | None  # which of a tuple of results are not None; None for a lone result
 
 
-class Description(NamedTuple):
+class CallDescription(NamedTuple):
     """A description tells what a call gives, without running it."""
 
-    results: Callable[[Sequence[Spec]], Sequence[MemoryDesc]]  # gives their descriptors from the operands'
+    results: Callable[
+        [Sequence[InputSpec]], Sequence[MemoryDesc]
+    ]  # gives their descriptors from the operands'
     presence: ResultPresence
     any_shape: bool  # whether it holds for operands of other shapes
 
@@ -40,7 +42,7 @@ class RecordedCall:
 
     presence: ResultPresence = None  # of its latest results
 
-    def __init__(self, run: Callable[[Any, Any], Any], describe: Callable[[Any], Description]) -> None:
+    def __init__(self, run: Callable[[Any, Any], Any], describe: Callable[[Any], CallDescription]) -> None:
         self.run = run
         self.describe = describe
 
@@ -120,9 +122,9 @@ def _run(
     return results
 
 
-def _specs(operands: Sequence[Any], geometry: Sequence[Sequence[int]]) -> list[Spec]:
+def _specs(operands: Sequence[Any], geometry: Sequence[Sequence[int]]) -> list[InputSpec]:
     """Return the spec of each operand, with the tensors' shapes and strides taken from `geometry`."""
-    specs: list[Spec] = []
+    specs: list[InputSpec] = []
     remaining = iter(geometry)
     for operand in operands:
         if isinstance(operand, torch.Tensor):
@@ -227,7 +229,7 @@ def can_record(operands: Sequence[Any], out: Any) -> bool:
     return not _needs_gradient([*arrays, *targets])
 
 
-def recorded(key: str, operands: Sequence[Any], out: Any) -> Any:
+def call_as_custom_op(key: str, operands: Sequence[Any], out: Any) -> Any:
     """Do a call as a custom operation, which the tracer that is at work records, and return its result.
 
     Dynamo traces this function and those that it calls, and other tracers run them. They give `isinstance`

@@ -13,7 +13,7 @@ from typing import Any
 
 from ..memory.dtypes import F64, S64
 from ..memory.errors import Unimplemented
-from ..memory.symbolic import fixed
+from ..memory.symbolic import with_fixed_sizes
 from ..primitives import ops
 from ..primitives.graph.views import SliceItem
 from ..primitives.ops.views import WHOLE_AXIS, key_on_axis
@@ -144,7 +144,10 @@ def _arange(builder: AtenBuilder, *bounds: Any, **options: Any) -> AtenValue:
     if not has_float and start >= 0 and end >= 0:
         return _sliced_range(builder, start, end, step)
     if has_float:
-        count, dtype = math.ceil((fixed(end) - fixed(start)) / fixed(step)), F64
+        count, dtype = (
+            math.ceil((with_fixed_sizes(end) - with_fixed_sizes(start)) / with_fixed_sizes(step)),
+            F64,
+        )
     else:
         count, dtype = -((start - end) // step), S64
     distances = builder.apply("mul", _iota(builder, count), _bound_as_operand(builder, step), dtype=dtype)

@@ -14,7 +14,7 @@ from ..engines.graphs import compile_graph
 from ..memory.desc import MemoryDesc
 from ..memory.tags import Layout
 from ..primitives.graph.dataflow import Dataflow
-from ..primitives.graph.node import Spec
+from ..primitives.graph.node import InputSpec
 from ..primitives.graph.promotion import spec_of
 from .builder import AtenBuilder
 from .tensors import GUARDED_TENSORS
@@ -35,7 +35,7 @@ class AtenRegion(CompiledCall):
     adapter = GUARDED_TENSORS
 
     def __init__(
-        self, steps: Sequence[ScriptStep], outputs: Sequence[RegionOutput], specs: Sequence[Spec]
+        self, steps: Sequence[ScriptStep], outputs: Sequence[RegionOutput], specs: Sequence[InputSpec]
     ) -> None:
         trial = AtenBuilder(specs)  # A trial translation finds the constants, and the size of the graph.
         translate(steps, trial)
@@ -55,7 +55,7 @@ class AtenRegion(CompiledCall):
         return "a tensor"
 
     def dataflow(
-        self, specs: Sequence[Spec], outs: Sequence[MemoryDesc] = ()
+        self, specs: Sequence[InputSpec], outs: Sequence[MemoryDesc] = ()
     ) -> tuple[Dataflow, list[tuple[int, MemoryDesc]]]:
         """Translate the script for some inputs. Return the dataflow, and each output's node and descriptor.
 
@@ -77,7 +77,7 @@ class AtenRegion(CompiledCall):
 
     def build(self, head: Any, arguments: Arguments, terms: list[Any], devices: list[Any]) -> Executable:
         specs = list(map(spec_of, terms[: self._input_count]))
-        flow, outputs = self.dataflow(specs, terms[arguments.inputs :])
+        flow, outputs = self.dataflow(specs, terms[arguments.operand_count :])
         engine = arguments.engine(devices)
         # A PyTorch program never waits on our engine. So a bad index asserts, as it does in eager PyTorch.
         return compile_graph(flow, outputs, engine, "graph", fatal=True, updates=self.updates)

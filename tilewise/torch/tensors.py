@@ -12,7 +12,7 @@ from ..memory.adapters.adapter import Allocator
 from ..memory.adapters.torch import LARGE_BYTES, TorchAdapter
 from ..memory.desc import MemoryDesc
 from ..memory.dlpack import HOST, Device
-from ..memory.symbolic import later
+from ..memory.symbolic import call_on_replay
 
 _empty_strided = torch_internals.empty_strided_on_cpu
 
@@ -35,7 +35,7 @@ class _GuardedTensorAdapter(TorchAdapter):
         if device != HOST or desc.nbytes >= LARGE_BYTES:
             return super().allocator(desc, device)
         dtype = getattr(torch, desc.dtype.long_name)
-        return later(functools.partial, _allocate_on_host, desc.shape, desc.strides, dtype)
+        return call_on_replay(functools.partial, _allocate_on_host, desc.shape, desc.strides, dtype)
 
 
 def _allocate_on_host(

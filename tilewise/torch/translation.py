@@ -21,7 +21,7 @@ from torch import fx
 from ..memory.adapters import torch_internals
 from ..memory.desc import MemoryDesc
 from ..memory.dtypes import BOOL, F32, S64, DataType, data_type
-from ..primitives.graph.node import Spec
+from ..primitives.graph.node import InputSpec
 from .arithmetic import POINTWISE
 from .builder import AtenBuilder, AtenTypes, AtenValue
 from .rules import RULES, rule_name
@@ -166,9 +166,9 @@ class Script:
     def takes_size_tensor(self) -> bool:
         return bool(self.extra_sizes) or all(map(self.is_number, self.inputs))
 
-    def specs(self) -> list[Spec]:
+    def specs(self) -> list[InputSpec]:
         """Return the descriptor or the number's type of each input, as it was traced."""
-        specs: list[Spec] = []
+        specs: list[InputSpec] = []
         for source in self.inputs:
             value = traced_value(source)
             if self.is_number(source):

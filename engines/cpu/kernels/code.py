@@ -12,8 +12,9 @@ from typing import Any
 from ....memory.dtypes import F16
 from ....primitives.graph.foreign import ForeignFunction
 from ....primitives.scalar.composites import high_product
-from ....primitives.scalar.expression import Value, bits_of, constant, rarely
+from ....primitives.scalar.expression import Value, bits_of, constant
 from ....primitives.scalar.functions.maths import floor
+from ....primitives.scalar.program import rarely
 from ...codegen.llvm import LlvmBuilder, typed
 from ..compiler import MODULE_BREAK
 from ..target import Target
@@ -117,23 +118,25 @@ class CpuCode(LlvmBuilder):
         """
         scalars = self.scalars
         types = [type, *(arg.type for arg in args)]
-        arrays = [self.stack(self.spell(element_type), CACHE_LINE) for element_type in types]
+        arrays = [self.stack(self.llvm_type(element_type), CACHE_LINE) for element_type in types]
         for array, arg in zip(arrays[1:], args, strict=True):
             self.line(f"store {typed(arg)}, ptr {array}, align {CACHE_LINE}")
         with scalars.loop(0, scalars.number(self.lanes), scalar=True) as lane:
             pointers = []
             for element_type, array in zip(types, arrays, strict=True):
-                text = f"getelementptr inbounds {scalars.spell(element_type)}, ptr {array}, {typed(lane)}"
+                text = f"getelementptr inbounds {scalars.llvm_type(element_type)}, ptr {array}, {typed(lane)}"
                 pointers.append(scalars.assign(element_type, text))
             lane_args = [
-                scalars.assign(pointer.type, f"load {scalars.spell(pointer.type)}, ptr {pointer.ref}")
+                scalars.assign(pointer.type, f"load {scalars.llvm_type(pointer.type)}, ptr {pointer.ref}")
                 for pointer in pointers[1:]
             ]
             listed = ", ".join(map(typed, lane_args))
             self.line(f"call i32 @{function.symbol}(ptr {pointers[0].ref}, ptr null, {listed}) alwaysinline")
-        self.declare(f"declare i32 @{function.symbol}(ptr, ptr, {', '.join(map(scalars.spell, types[1:]))})")
+        self.declare(
+            f"declare i32 @{function.symbol}(ptr, ptr, {', '.join(map(scalars.llvm_type, types[1:]))})"
+        )
         self._foreign_modules[function.module] = None
-        return self.assign(type, f"load {self.spell(type)}, ptr {arrays[0]}, align {CACHE_LINE}")
+        return self.assign(type, f"load {self.llvm_type(type)}, ptr {arrays[0]}, align {CACHE_LINE}")
 
     def _in_lockstep(self, value: Value) -> Value:
         """Make the registers of a vector that takes four of them advance together.
@@ -155,7 +158,7 @@ class CpuCode(LlvmBuilder):
             return value
         inputs = [self.slice_lanes(value, start, register_lanes) for start in range(0, lanes, register_lanes)]
         code, count = self.vectors(register_lanes), len(inputs)
-        result_type = ", ".join([code.spell(value.type)] * count)
+        result_type = ", ".join([code.llvm_type(value.type)] * count)
         if count > 1:
             result_type = f"{{{result_type}}}"
         # Each output is a vector register, and is tied to the input that has its number.
@@ -175,7 +178,7 @@ class CpuCode(LlvmBuilder):
         return f"ptr {pointer.ref}"
 
     def load(self, address: Value, type: str) -> Value:
-        return self.assign(type, f"load {self.spell(type)}, {self.pointer(address)}, align 1")
+        return self.assign(type, f"load {self.llvm_type(type)}, {self.pointer(address)}, align 1")
 
     def store(self, address: Value, value: Value) -> None:
         self.line(f"store {typed(value)}, {self.pointer(address)}, align 1")
@@ -247,7 +250,7 @@ class CpuCode(LlvmBuilder):
 
     def bitcast_from(self, value: Value, type: str) -> Value:
         """Return the bits of a value with any number of lanes, as this builder's lanes of `type`."""
-        return self.assign(type, f"bitcast {typed(value)} to {self.spell(type)}")
+        return self.assign(type, f"bitcast {typed(value)} to {self.llvm_type(type)}")
 
     def shuffle(self, a: Value, b: Value, picks: Sequence[int]) -> Value:
         """Return a vector of the lanes that `picks` number, counting through `a` and then through `b`."""
@@ -335,8 +338,8 @@ def _vector_quotient_i64(a: Value, b: Value) -> Value:
     2**52 + n are then n, which gives a quick conversion in both directions.
     """
     magic = constant(a.builder, "f64", 2.0**52)
-    dividend = (a | magic.recast()).recast() - magic
-    divisor = (b | magic.recast()).recast() - magic
-    quotient = (floor(dividend / divisor) + magic).recast() ^ magic.recast()
+    dividend = (a | magic.bitcast()).bitcast() - magic
+    divisor = (b | magic.bitcast()).bitcast() - magic
+    quotient = (floor(dividend / divisor) + magic).bitcast() ^ magic.bitcast()
     too_large = ~((a | b) >> 52).eq(0)
     return rarely(too_large, _lane_by_lane, (a, b), quotient)

@@ -8,7 +8,8 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ....primitives.scalar.expression import Program, Role, Value, bits_of, select
+from ....primitives.scalar.expression import Value, bits_of, select
+from ....primitives.scalar.program import Program, Role
 from ..tabulation import TABLE_ENTRY
 from ..target import Target
 from .code import CACHE_LINE, STREAMING_STORE_BYTES, WORD, CpuCode, address_units, byte_shift
@@ -143,7 +144,7 @@ class _RowEvaluator:
         LLVM moves other invariant operations out of the loop, but not a division, which may trap.
         """
         program = self.program
-        invariant = program.steady([n in scalars for n in range(len(self.starts))])
+        invariant = program.invariant_instructions([n in scalars for n in range(len(self.starts))])
         divisions = [n for n, (op, *_) in enumerate(program.code) if op == "udiv" and invariant[n]]
         quotients = program.compute(self.code, divisions, {}, lambda n: scalars[self._operand_read_by(n)])
         return dict(zip(divisions, map(self.vectors.splat, quotients), strict=True))
@@ -179,7 +180,9 @@ class _RowEvaluator:
             return gather(vectors, self.starts[n], distance, bits)
         start = self.starts[n] + index * width
         starts_on_a_byte = table.grain > 1 or not table.dtype.is_packed
-        if self.program.is_steady(n, key.constant) and starts_on_a_byte:  # All lanes have one distance.
+        if (
+            self.program.has_invariant_fetch(n, key.constant) and starts_on_a_byte
+        ):  # All lanes have one distance.
             return vectors.load_elements(start + vectors.extract_lane(distance, 0), bits)
         return gather(vectors, start, vectors.ramp(index.like(0), width) + distance, bits)
 

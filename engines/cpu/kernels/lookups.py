@@ -19,9 +19,11 @@ def gather(code: CpuCode, base: Value, distances: Value, bits: int) -> Value:
         addresses = code.splat(base) + distances
         whole_bytes = gather(code, base.like(0), addresses >> 1, 8)
         return whole_bytes >> half_byte_shift(addresses) & 0xF
-    spelled = code.spell(f"i{bits}")
+    spelled = code.llvm_type(f"i{bits}")
     name = f"llvm.masked.gather.v{code.lanes}i{bits}.v{code.lanes}p0"
-    code.declare(f"declare {spelled} @{name}({code.spell('ptr')}, i32, {code.spell('i1')}, {spelled})")
+    code.declare(
+        f"declare {spelled} @{name}({code.llvm_type('ptr')}, i32, {code.llvm_type('i1')}, {spelled})"
+    )
     pointers = code.assign("ptr", f"getelementptr i8, {code.pointer(base)}, {typed(distances)}")
     all_lanes = code.number(1, "i1")
     return code.assign(

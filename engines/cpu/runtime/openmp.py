@@ -52,7 +52,7 @@ if not (_runtime() and system.is_forked()):
 def team() -> int:
     """Return the address of the driver's record, or 0 if there is no OpenMP team that we should join."""
     runtime = _runtime()
-    if runtime is None or not ("torch" in sys.modules or pinned_cpus()):
+    if runtime is None or not (sys.modules.get("torch") or pinned_cpus()):
         return 0
     functions = (getattr(runtime, name) for name in _DRIVER_FUNCTIONS)
     _record[:PROCESS] = [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions]

@@ -10,14 +10,14 @@ import operator
 from ....primitives.planning.boxes import Loop
 from ....primitives.planning.rows import (
     GUARDED_STRETCH,
-    MAX_STEP,
+    MAX_LANE_DISTANCE,
     Rows,
-    on_bytes,
-    power_of_two_over,
-    unshared,
+    lanes_on_whole_bytes,
+    large_operands,
+    round_up_to_power_of_two,
 )
-from ....primitives.scalar.expression import Program
 from ....primitives.scalar.phases import phases_of
+from ....primitives.scalar.program import Program
 from ..kernels.code import CACHE_LINE, STREAMING_STORE_BYTES
 from ..kernels.folds.across import Across
 from ..kernels.folds.along import Along
@@ -49,12 +49,14 @@ _LaneStrides = tuple[int | None, ...]
 
 
 def _has_several_passes(program: Program) -> bool:
-    return len(phases_of(program).usual) > 1
+    return len(phases_of(program).usual_passes) > 1
 
 
 def _max_strip_rows(program: Program, rows: Rows) -> int:
     """Return the most rows that a batch may have, across."""
-    if len(phases_of(program).usual) == 1 and rows.length > MAX_STEP:  # No pass reads the strip again.
+    if (
+        len(phases_of(program).usual_passes) == 1 and rows.length > MAX_LANE_DISTANCE
+    ):  # No pass reads the strip again.
         return _WIDE_STRIP
     return _MEDIUM_STRIP if rows.length <= _STRIP_ELEMENTS // _MEDIUM_STRIP else _NARROW_STRIP
 
@@ -73,8 +75,8 @@ def piece_length(program: Program, rows: Rows) -> int | None:
         starves_threads = rows.length > piece * min_pieces and rows.box.size < few_rows
         return piece if starves_threads or rows.length > _MAX_UNSPLIT_LENGTH else None
     row_count = rows.box.loops[0].extent
-    strip_rows = power_of_two_over(row_count, _ACROSS_LANES, _max_strip_rows(program, rows))
-    widest_strip = power_of_two_over(row_count, _ACROSS_LANES, _WIDE_STRIP)
+    strip_rows = round_up_to_power_of_two(row_count, _ACROSS_LANES, _max_strip_rows(program, rows))
+    widest_strip = round_up_to_power_of_two(row_count, _ACROSS_LANES, _WIDE_STRIP)
     piece = max(_STRIP_ELEMENTS // widest_strip, _MIN_PIECE_LENGTH) * stretch
     if rows.length <= 2 * piece:
         return None
@@ -96,10 +98,10 @@ def _lane_stride(program: Program, rows: Rows, n: int, shuffles: bool) -> int | 
     if not shuffles:
         return None
     if operand.dtype.is_packed:
-        return 1 if on_bytes(rows, n, not lanes_lie_along) and operand.varies else None
+        return 1 if lanes_on_whole_bytes(rows, n, not lanes_lie_along) and operand.varies else None
     if stride == width:
         return 1
-    if -width <= stride <= MAX_STEP * width and stride % width == 0 and stride:
+    if -width <= stride <= MAX_LANE_DISTANCE * width and stride % width == 0 and stride:
         return operator.index(stride // width)
     return None
 
@@ -108,15 +110,15 @@ def _choose_key(program: Program, rows: Rows, large: bool, shuffles: bool, targe
     operands = program.operands
     lane_strides = tuple(_lane_stride(program, rows, n, shuffles) for n in range(len(operands)))
     strided = [n for n, operand in enumerate(operands) if operand.varies and lane_strides[n] not in (0, 1)]
-    equal_pieces = rows.length == rows.last
+    equal_pieces = rows.length == rows.last_length
     key: Along | Across
     if rows.across:
         key = _across_key(program, rows, lane_strides, bool(strided), equal_pieces)
     else:
         key = _along_key(program, rows, lane_strides, bool(strided), equal_pieces, target)
-    streaming_stores = large and target.streams_quickly
+    streaming_stores = large and target.has_fast_streaming_stores
     prefetched = [
-        n for n in unshared(program, rows) if large and (n >= program.outputs or not streaming_stores)
+        n for n in large_operands(program, rows) if large and (n >= program.outputs or not streaming_stores)
     ]
     return key._replace(
         kept=tuple(phases_of(program).worth_keeping(strided).items()),
@@ -135,7 +137,7 @@ def _across_key(
     merges_leaves = (
         is_light and rows.length > _MAX_GROUP_ACROSS * _MAX_LEAF_ELEMENTS and runs_hold_whole_leaves
     )
-    group_vectors = power_of_two_over(rows.length, 2, _MAX_GROUP_ACROSS)
+    group_vectors = round_up_to_power_of_two(rows.length, 2, _MAX_GROUP_ACROSS)
     one_vector = rows.box.loops[0].extent <= _ACROSS_LANES
     many_groups = rows.length > group_vectors
     return Across(
@@ -163,12 +165,12 @@ def _along_key(
     run_length = rows.along[0].extent
     lanes = tree_lanes = max(target.vector_bytes // 4, 4)  # one register of f32
     if not any_strided:  # Take several registers at once, as far as a run fills them.
-        lanes = power_of_two_over(run_length // 2 + 1, tree_lanes, _MAX_LEAF_ELEMENTS * tree_lanes)
+        lanes = round_up_to_power_of_two(run_length // 2 + 1, tree_lanes, _MAX_LEAF_ELEMENTS * tree_lanes)
     while lanes > tree_lanes and len(rows.along) > 1 and run_length % lanes:
         lanes //= 2  # A vector would straddle two subtrees.
     widths = [operand.dtype.width for operand in program.operands if operand.varies]
     mostly_narrow = 2 * sum(width <= 2 for width in widths) >= max(len(widths), 1)
-    group_size = power_of_two_over(rows.length, lanes, _MAX_GROUP_ALONG * lanes)
+    group_size = round_up_to_power_of_two(rows.length, lanes, _MAX_GROUP_ALONG * lanes)
     many_groups = rows.length > group_size
     is_one_full_group = equal_pieces and not many_groups and rows.length == group_size
     return Along(
@@ -209,7 +211,7 @@ def _prefetch_distance(key: FoldKey, rows: Rows, n: int, row_stride: int, batch:
         return 0
     if _has_several_passes(program) or (len(rows.along) > 1 and not rows.across):  # into a later batch
         return row_stride * max(batch, _BATCH_ELEMENTS // length)
-    if rows.across and rows.length > MAX_STEP:  # some sweeps further along the same strip
+    if rows.across and rows.length > MAX_LANE_DISTANCE:  # some sweeps further along the same strip
         sweep_bytes = batch * program.operands[n].dtype.width
         return rows.along[0].strides[n] * max(PREFETCH_DISTANCE // sweep_bytes, key.leaf_elements)
     return PREFETCH_DISTANCE
@@ -220,13 +222,13 @@ def fold_tiling(program: Program, rows: Rows, large: bool, shuffles: bool, targe
     key, operand_count = _choose_key(program, rows, large, shuffles, target), len(program.operands)
     row_loop, *outer_loops = rows.box.loops or [Loop(1, (0,) * operand_count)]
     # A rounded length lets one recipe serve many lengths.
-    rounded_length = power_of_two_over(rows.length, 1 << 4, 1 << 16)
+    rounded_length = round_up_to_power_of_two(rows.length, 1 << 4, 1 << 16)
     work = element_work(program) - phases_of(program).skipped_work
     wanted_rows = max(_TILE_WORK // (rounded_length * work), 1)
     if key.one_vector:
         batch = key.lanes
     elif rows.across:
-        batch = power_of_two_over(row_loop.extent, _NARROW_STRIP, _max_strip_rows(program, rows))
+        batch = round_up_to_power_of_two(row_loop.extent, _NARROW_STRIP, _max_strip_rows(program, rows))
     elif _has_several_passes(program):
         batch = min(max(_BATCH_ELEMENTS // rounded_length, 1), key.tree_lanes)
     else:
@@ -234,7 +236,7 @@ def fold_tiling(program: Program, rows: Rows, large: bool, shuffles: bool, targe
     tile_rows = max(wanted_rows // batch, 1) * batch
 
     # The layout of these words is in `kernels/folds/key.py`.
-    words: JobWords = [row_loop.extent, tile_rows, batch, rows.length, rows.last, rows.pieces.extent]
+    words: JobWords = [row_loop.extent, tile_rows, batch, rows.length, rows.last_length, rows.pieces.extent]
     words += rows.elements, rows.span, _alignment_mask(program, rows) if large else _NEVER_ALIGNED
     words += [loop.extent for loop in rows.along]
     for n, row_stride in enumerate(row_loop.strides):

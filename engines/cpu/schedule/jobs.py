@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ....memory.symbolic import is_symbolic
 from ....primitives.planning.boxes import Box, Loop
-from ....primitives.scalar.expression import Operand, Role
+from ....primitives.scalar.program import Operand, Role
 from .. import compiler
 from ..kernels.code import WORD
 from ..runtime import job_format
@@ -38,7 +38,7 @@ class Tiling(NamedTuple):
     addressing: Sequence[int]  # of each operand, and then of any counters that the steps take
     outer: Sequence[Loop]  # the loops over tiles
     tile_work: int  # see `element_work`
-    steps: TileSteps
+    pipeline: TileSteps
     is_serial: bool = False  # whether two tiles may write the halves of one byte, and so must not run at once
 
 
@@ -51,7 +51,7 @@ def addressing_of(operand: Operand) -> int:
     return job_format.HALF_BYTES if operand.dtype.is_packed else job_format.BYTES
 
 
-def _address(kernel: compiler.Routine) -> int:
+def _step_address(kernel: compiler.Routine) -> int:
     """Return the address of a step's function."""
     return compiler.load_or_postpone(kernel, "step")
 
@@ -70,14 +70,14 @@ def _pack_job(tiled_boxes: Sequence[tuple[Box, Tiling]], is_serial: bool) -> byt
     """Return one job: its header, the boxes, the tilings, and last the parameters of the steps."""
     tilings = list({id(tiling): tiling for _, tiling in tiled_boxes}.values())
     tiling_heads = [_words_before_steps(tiling) for tiling in tilings]
-    steps = [step for tiling in tilings for step in tiling.steps.steps]
+    steps = [step for tiling in tilings for step in tiling.pipeline.steps]
     # Parameters whose length varies come last, so that a replay has few positions to compute.
     steps.sort(key=lambda step: is_symbolic(count_words(step.parameters)))
 
     box_sizes = [1 + 2 * len(tiling.addressing) for _, tiling in tiled_boxes]
     box_positions, end = _lay_out(box_sizes, job_format.JOB_HEADER_WORDS + len(tiled_boxes))
     tiling_sizes = [
-        len(head) + job_format.STEP_WORDS * len(tiling.steps.steps)
+        len(head) + job_format.STEP_WORDS * len(tiling.pipeline.steps)
         for tiling, head in zip(tilings, tiling_heads, strict=True)
     ]
     tiling_positions, end = _lay_out(tiling_sizes, end)
@@ -92,8 +92,8 @@ def _pack_job(tiled_boxes: Sequence[tuple[Box, Tiling]], is_serial: bool) -> byt
         words += [0, 0] * (len(tiling.addressing) - len(box.args))  # The steps' counters start at 0.
     for tiling, head in zip(tilings, tiling_heads, strict=True):
         words += head
-        for step in tiling.steps.steps:
-            words += _address(step.kernel), position_by_id[id(step)], int(step.once)
+        for step in tiling.pipeline.steps:
+            words += _step_address(step.kernel), position_by_id[id(step)], int(step.once)
     for step in steps:
         words += step.parameters
     return pack_words(words)
@@ -107,7 +107,7 @@ def _lay_out(sizes: Sequence[int], first_word: int) -> tuple[list[int], int]:
 
 def _words_before_steps(tiling: Tiling) -> list[int]:
     """Return the words of a tiling, up to those of its steps."""
-    steps, buffer_sizes = tiling.steps
+    steps, buffer_sizes = tiling.pipeline
     *buffer_offsets, scratch_bytes = itertools.accumulate(buffer_sizes, initial=0)
     tile_count = math.prod(loop.extent for loop in tiling.outer)
     words = [tile_count, tiling.tile_work, scratch_bytes]

@@ -11,7 +11,7 @@ import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ....primitives.planning.boxes import MAX_WAYS, Box, Loop, chain, simplified
+from ....primitives.planning.boxes import MAX_WAYS, Box, Loop, contiguous_loops, simplified
 from ...codegen.patterns import share_loops
 from ..kernels.code import CACHE_LINE, WORD
 from ..kernels.lookahead import CacheLines, lookahead_words
@@ -160,7 +160,7 @@ def _try_transpose(box: Box, bits: int, width: int, tile: Tile) -> _MoverChoice 
 
     That is an `InterleaveMover` if one of the two is short enough, and otherwise a `TransposeMover`.
     """
-    dst_chain, src_chain = chain(box.loops, _DST, width), chain(box.loops, _SRC, width)
+    dst_chain, src_chain = contiguous_loops(box.loops, _DST, width), contiguous_loops(box.loops, _SRC, width)
     if not dst_chain or not src_chain or dst_chain[0] == src_chain[0]:
         return None
     x_dims, y_dims = share_loops(box.loops, dst_chain, src_chain)
@@ -215,7 +215,7 @@ def _reverse_loop(box: Box, dim: int) -> Box:
     """Return the same copy with one loop running the other way."""
     extent, strides = box.loops[dim]
     backwards = Loop(extent, (-strides[_DST], -strides[_SRC]))
-    from_last = box.part(dim, extent - 1, extent)
+    from_last = box.sliced(dim, extent - 1, extent)
     return from_last._replace(loops=(*box.loops[:dim], backwards, *box.loops[dim + 1 :]))
 
 

@@ -12,8 +12,8 @@ import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from ....primitives.planning.boxes import MAX_WAYS, Loop, chain
-from ....primitives.scalar.expression import Role
+from ....primitives.planning.boxes import MAX_WAYS, Loop, contiguous_loops
+from ....primitives.scalar.program import Role
 from ..kernels.code import CACHE_LINE, STREAMING_STORE_BYTES, address_units
 from ..kernels.compute import Compute, lane_count, long_lane_count
 from ..kernels.lookahead import lookahead_words
@@ -86,7 +86,7 @@ def _operand_access(tile: Tile, n: int, row_loops: int, lanes: int) -> _OperandA
     if operand.is_scalar or (row and n >= tile.program.outputs and not any(loop.strides[n] for loop in row)):
         return "constant"
     length = math.prod(loop.extent for loop in row)
-    if length < lanes or chain(row, n, contiguous_stride(operand)) != list(range(row_loops)):
+    if length < lanes or contiguous_loops(row, n, contiguous_stride(operand)) != list(range(row_loops)):
         return "buffered"
     if operand.role is Role.COUNTER or any(loop.strides[n] < 0 for loop in row):
         return "buffered"
@@ -125,7 +125,9 @@ def _is_copied_in_short_rows(tile: Tile, operand: int) -> bool:
         return False
     if loops[0].extent >= MAX_WAYS or loops[0].extent * width in WIDENED_ROW_BYTES:
         return False
-    return abs(loops[1].strides[operand]) > MAX_WAYS * width and chain(loops, operand, width)[:1] == [0]
+    return abs(loops[1].strides[operand]) > MAX_WAYS * width and contiguous_loops(loops, operand, width)[
+        :1
+    ] == [0]
 
 
 def _streaming_pays(tile: Tile) -> bool:
@@ -135,10 +137,10 @@ def _streaming_pays(tile: Tile) -> bool:
     rows lie whole pages apart and so evict one another.
     """
     loops, bits = tile.box.loops, tile.bits(0) * tile.program.operands[0].ways
-    run_dims = chain(loops, 0, address_units(bits))
+    run_dims = contiguous_loops(loops, 0, address_units(bits))
     row_strides = [loop.strides[0] for dim, loop in enumerate(loops) if dim not in run_dims]
     if (
-        not tile.target.streams_quickly
+        not tile.target.has_fast_streaming_stores
         and get_num_threads() <= _FEW_THREADS
         and all(stride % _PAGE_BYTES for stride in row_strides)
     ):
@@ -193,4 +195,4 @@ def _prefetch_distance(tile: Tile, n: int) -> int:
     """Return how far ahead to prefetch an operand that is one long run, or else 0, for the next tile."""
     loops, stride = tile.box.loops, contiguous_stride(tile.program.operands[n])
     is_long = tile.box.size * stride > 2 * PREFETCH_DISTANCE
-    return PREFETCH_DISTANCE if is_long and len(chain(loops, n, stride)) == len(loops) else 0
+    return PREFETCH_DISTANCE if is_long and len(contiguous_loops(loops, n, stride)) == len(loops) else 0

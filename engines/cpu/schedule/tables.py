@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ....memory.symbolic import is_symbolic, later, packed
+from ....memory.symbolic import call_on_replay, is_symbolic, pack_integers
 from ..kernels.code import WORD
 
 StridedLoops = Sequence[tuple[int, tuple[int, ...]]]  # (extent, a stride for each column), innermost first
@@ -34,7 +34,7 @@ def offset_table(loops: StridedLoops, starts: tuple[int, ...]) -> OffsetTable:
     """
     *inner, (outer_extent, outer_strides) = loops or [(1, starts)]
     words = math.prod(extent for extent, _ in inner) * outer_extent * len(starts)
-    data = later(_table_prefix, tuple(inner), outer_strides, starts, outer_extent, WORD * words)
+    data = call_on_replay(_table_prefix, tuple(inner), outer_strides, starts, outer_extent, WORD * words)
     return OffsetTable(words, data)
 
 
@@ -70,10 +70,10 @@ def pack_words(words: JobWords) -> bytes:
         if not isinstance(word, OffsetTable):
             pending.append(word)
         elif is_symbolic(word.data):
-            chunks += packed("q", pending), word.data
+            chunks += pack_integers("q", pending), word.data
             pending = []
         else:
             pending.append(word.data)
     if pending:
-        chunks.append(packed("q", pending))
-    return later(b"".join, tuple(chunks)) if len(chunks) > 1 else chunks[0]
+        chunks.append(pack_integers("q", pending))
+    return call_on_replay(b"".join, tuple(chunks)) if len(chunks) > 1 else chunks[0]

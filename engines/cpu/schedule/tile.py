@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ....primitives.planning.boxes import Box, Loop, simplified, whole_bytes
-from ....primitives.scalar.expression import Operand, Program, Role
+from ....primitives.planning.boxes import Box, Loop, runs_on_whole_bytes, simplified
+from ....primitives.scalar.program import Operand, Program, Role
 from ..kernels.code import CACHE_LINE
 from ..target import Target
 
@@ -41,7 +41,7 @@ class Tile(NamedTuple):
         """Return whether a packed operand's runs along loop `dim` are whole bytes in every tile."""
         loops = self.box.loops
         dim_first = (*loops[dim : dim + 1], *loops[:dim], *loops[dim + 1 :], *self.outer)
-        return whole_bytes(self.box._replace(loops=dim_first), operand)
+        return runs_on_whole_bytes(self.box._replace(loops=dim_first), operand)
 
     def lines_to_prefetch(self, operand: int) -> list[int]:
         """Return an offset into each cache line that a tile may have of an operand, if prefetching pays.

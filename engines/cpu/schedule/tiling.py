@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from ....memory.symbolic import is_symbolic
 from ....primitives.planning.boxes import Box, Loop
-from ....primitives.scalar.expression import Program, Role
+from ....primitives.scalar.program import Program, Role
 from ..kernels.code import CACHE_LINE, WORD
 from ..runtime.driver import MIN_THREAD_WORK
 from .tile import contiguous_stride, has_narrow_rows
@@ -209,8 +209,8 @@ def tiles(
     shape = _tile_shape(program, box, large)
     head = 0 if misalignment is None else _unaligned_head(program, box, shape, misalignment)
     if head:
-        yield from tiles(program, box.part(0, 0, head), large)
-        box = box.part(0, head, box.loops[0].extent - head)
+        yield from tiles(program, box.sliced(0, 0, head), large)
+        box = box.sliced(0, head, box.loops[0].extent - head)
     outer = []
     for dim, size in enumerate(shape):
         extent, strides = box.loops[dim]
@@ -225,8 +225,8 @@ def tiles(
             shape[dim] = extent
             continue
         if not is_exact or count * size < extent:
-            yield from tiles(program, box.part(dim, count * size, extent - count * size), large)
-            box = box.part(dim, 0, count * size)
+            yield from tiles(program, box.sliced(dim, count * size, extent - count * size), large)
+            box = box.sliced(dim, 0, count * size)
         if not is_exact or count > 1:
             outer.append(Loop(count, tuple(stride * size for stride in strides)))
     inner = tuple(Loop(size, loop.strides) for size, loop in zip(shape, box.loops, strict=True) if size > 1)

@@ -12,7 +12,8 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
-from ....primitives.scalar.expression import Program, ScalarBuilder, Value
+from ....primitives.scalar.expression import ScalarBuilder, Value
+from ....primitives.scalar.program import Program
 
 THREADS = 256  # in a block, unless the kernel says otherwise
 VECTOR_BYTES = 16  # the widest load or store

@@ -117,7 +117,7 @@ class SharedEntries:
 
     def _store(self, fold: Fold, level: int, entry: Value, column: Value | int, partial: Partial) -> None:
         for (address, type), value in zip(self._addresses(fold, level, entry, column), partial, strict=True):
-            self._code.store(SHARED_MEMORY, address, [value.recast() if type[0] == "f" else value])
+            self._code.store(SHARED_MEMORY, address, [value.bitcast() if type[0] == "f" else value])
 
     def _load(
         self, fold: Fold, level: int, entry: Value, column: Value | int, filled: Value | None
@@ -127,7 +127,7 @@ class SharedEntries:
         partial = []
         for address, type in self._addresses(fold, level, loaded_entry, column):
             (bits,) = self._code.load(SHARED_MEMORY, address, f"i{bits_of(type)}", 1)
-            partial.append(bits.recast() if type[0] == "f" else bits)
+            partial.append(bits.bitcast() if type[0] == "f" else bits)
         if filled is None:
             return partial
         return either(entry < filled, partial, fold.combiner.identity(self._code, fold.types))

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ....memory.symbolic import computed
+from ....memory.symbolic import call_unguarded
 from ....primitives.planning.boxes import Loop
 from ....primitives.scalar.expression import Value
 from .code import GpuCode
@@ -58,7 +58,7 @@ class Divisor(NamedTuple):
     @staticmethod
     def parameters(divisor: int) -> list[int]:
         """Return the three parameters that `read` takes."""
-        return [divisor, *computed(_magic_and_shift, divisor)]
+        return [divisor, *call_unguarded(_magic_and_shift, divisor)]
 
     @staticmethod
     def read(code: GpuCode) -> Divisor:

@@ -9,8 +9,9 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ....primitives.scalar.combiners import Partial, either, tree
-from ....primitives.scalar.expression import Program, Value
+from ....primitives.scalar.expression import Value
 from ....primitives.scalar.phases import Fold
+from ....primitives.scalar.program import Program
 from .code import SHARED_MEMORY, GpuCode
 from .exchanges import ThreadPlace, fold_over_member
 from .tensors import Chunk, GlobalTensor, chunk_bytes, load_chunks, unpack_elements

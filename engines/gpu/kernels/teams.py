@@ -30,8 +30,9 @@ from typing import NamedTuple
 from ....primitives.planning.boxes import Loop
 from ....primitives.planning.rows import Rows
 from ....primitives.scalar.combiners import Partial
-from ....primitives.scalar.expression import Program, Value, at_most, select
+from ....primitives.scalar.expression import Value, at_most, select
 from ....primitives.scalar.phases import Fold, Phase, phases_of
+from ....primitives.scalar.program import Program
 from .code import Access, GpuCode
 from .exchanges import SharedEntries, ThreadPlace, fold_over_member
 from .indexing import Nest, ceil_div, log2, read_strides, stride_parameters
@@ -89,9 +90,9 @@ class ReductionKernel(NamedTuple):
         if rows.pieces.extent > 1:  # it goes after the first loop, whose rows may share their cache lines
             loops.insert(1, Loop(rows.pieces.extent, (*rows.pieces.strides, 1)))
         team_count = math.prod(loop.extent for loop in loops)
-        parameters = [0, team_count, rows.length, rows.last, rows.pieces.extent - 1]
+        parameters = [0, team_count, rows.length, rows.last_length, rows.pieces.extent - 1]
         parameters += stride_parameters([rows.elements, rows.span], True)
-        parameters += stride_parameters(rows.lanewise.strides, self.wide)
+        parameters += stride_parameters(rows.lane_loop.strides, self.wide)
         parameters += Nest.parameters(loops, self.ranks[0], operand_count + 1, self.wide)
         parameters += Nest.parameters(rows.along, self.ranks[1], operand_count, self.wide)
         return ceil_div(team_count, self.threads // self.team_size), parameters

@@ -12,7 +12,8 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ....primitives.scalar.expression import Operand, Program, Role, Value, at_most, bits_of, constant, select
+from ....primitives.scalar.expression import Value, at_most, bits_of, constant, select
+from ....primitives.scalar.program import Operand, Program, Role
 from .code import VECTOR_BYTES, Access, GpuCode
 from .indexing import ceil_div, power_of_two_factor
 
@@ -224,7 +225,7 @@ def elementwise_tensors(code: GpuCode, program: Program, access: Sequence[Access
     same_in_all_lanes = [how in (Access.SCALAR, Access.CONSTANT) for how in access]
     tensors = []
     for n, operand in enumerate(program.operands):
-        uniform_fetch = operand.role is Role.TABLE and program.is_steady(n, same_in_all_lanes)
+        uniform_fetch = operand.role is Role.TABLE and program.has_invariant_fetch(n, same_in_all_lanes)
         tensors.append(GlobalTensor(code, n, operand, access[n], uniform_fetch))
     return tensors
 

@@ -17,7 +17,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ....primitives.planning.boxes import Loop
-from ....primitives.scalar.expression import Program, Value, at_most
+from ....primitives.scalar.expression import Value, at_most
+from ....primitives.scalar.program import Program
 from .code import SHARED_MEMORY, THREADS, VECTOR_BYTES, Access, GpuCode
 from .indexing import Divisor, Nest, ceil_div, log2, power_of_two_factor, round_up
 from .tensors import (

@@ -20,7 +20,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ....primitives.planning.boxes import Loop
-from ....primitives.scalar.expression import Program, Value, at_most
+from ....primitives.scalar.expression import Value, at_most
+from ....primitives.scalar.program import Program
 from .code import THREADS, Access, GpuCode
 from .indexing import Nest, ceil_div, read_strides, stride_parameters
 from .tensors import (

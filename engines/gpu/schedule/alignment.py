@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ....primitives.planning.boxes import Box, Loop
-from ....primitives.scalar.expression import Program, Role
+from ....primitives.scalar.program import Program, Role
 from ..kernels.code import VECTOR_BYTES, Access
 from ..kernels.tensors import chunk_bytes
 from .choices import MAX_INSTRUCTIONS

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ....primitives.planning.boxes import Box
-from ....primitives.scalar.expression import Program
+from ....primitives.scalar.program import Program
 from ..kernels.code import Access
 from ..kernels.indexing import floor_power_of_two
 from ..kernels.transposes import TransposeKernel

@@ -11,9 +11,9 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ....primitives.planning.boxes import MAX_WAYS, Box, Loop, chain
+from ....primitives.planning.boxes import MAX_WAYS, Box, Loop, contiguous_loops
 from ....primitives.planning.plan import Stage
-from ....primitives.scalar.expression import Program, Role
+from ....primitives.scalar.program import Program, Role
 from ...codegen.patterns import Pattern, box_pattern, operand_pattern
 from ..kernels.code import THREADS, VECTOR_BYTES, Access, GpuKernel
 from ..kernels.indexing import floor_power_of_two
@@ -42,8 +42,8 @@ def cut_for_32_bit_indices(box: Box) -> Iterator[Box]:
         dim = max(range(len(box.loops)), key=lambda dim: box.loops[dim].extent)
         extent = box.loops[dim].extent
         cut = floor_power_of_two(extent - 1)
-        yield from cut_for_32_bit_indices(box.part(dim, 0, cut))
-        yield from cut_for_32_bit_indices(box.part(dim, cut, extent - cut))
+        yield from cut_for_32_bit_indices(box.sliced(dim, 0, cut))
+        yield from cut_for_32_bit_indices(box.sliced(dim, cut, extent - cut))
     else:
         yield box
 
@@ -90,7 +90,7 @@ def _choose_for_pixels(aligned: AlignedBox) -> ChosenKernel | None:
     """
     program = aligned.program
     for n in range(program.outputs, len(program.operands)):
-        dims = chain(aligned.box.loops, n, aligned.width(n))
+        dims = contiguous_loops(aligned.box.loops, n, aligned.width(n))
         if len(dims) > 1 and dims[0] == 0 and dims[1] != 1:
             chosen = choose_tiles(aligned, n, pixel_rank=1)
             if chosen:
@@ -102,7 +102,7 @@ def _choose_for_transpose(aligned: AlignedBox, pattern: Pattern) -> ChosenKernel
     """Choose a kernel for a box that is interleaved or transposed, as its first such operand suggests."""
     program, box = aligned.program, aligned.box
     n = next(n for n in range(len(program.operands)) if operand_pattern(program, box, n) is pattern)
-    contiguous_dim = chain(box.loops, n, aligned.width(n))[0]
+    contiguous_dim = contiguous_loops(box.loops, n, aligned.width(n))[0]
     if pattern is Pattern.INTERLEAVED:
         long_dim, short_dim = sorted((0, contiguous_dim), key=lambda dim: -box.loops[dim].extent)
         chosen = choose_windows(aligned, lane_dim=long_dim, way_dim=short_dim)
@@ -167,7 +167,7 @@ def _schedule_boxes(
 
     # Boxes that differ only in where they lie have the same key, and share one choice.
     aligned_boxes = [with_alignment(box) for box in boxes]
-    keys = [(a.box.loops, a.start_residues, a.base_alignments, a.box.sharing) for a in aligned_boxes]
+    keys = [(a.box.loops, a.start_residues, a.base_alignments, a.box.relative_offsets) for a in aligned_boxes]
     representatives: dict[object, AlignedBox] = dict(zip(keys, aligned_boxes, strict=True))
     choices = {key: _choose(aligned, strided_only, one_of_many) for key, aligned in representatives.items()}
     if args_differ:
@@ -183,7 +183,7 @@ def _schedule_boxes(
             yield chosen.kernel, BoxWork(tail, chosen.blocks, chosen.parameters)
 
 
-def launches(
+def elementwise_launches(
     stage: Stage,
     residues: Sequence[int],
     strided_only: bool = False,

@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 from ....primitives.planning.boxes import Loop
 from ....primitives.planning.plan import Stage
-from ....primitives.planning.rows import GUARDED_STRETCH, Rows, power_of_two_over, unshared
-from ....primitives.scalar.expression import Program
+from ....primitives.planning.rows import GUARDED_STRETCH, Rows, large_operands, round_up_to_power_of_two
 from ....primitives.scalar.phases import phases_of
+from ....primitives.scalar.program import Program
 from ..kernels.code import SHARED_BYTES, THREADS, VECTOR_BYTES, Access
 from ..kernels.exchanges import entry_bytes
 from ..kernels.indexing import ceil_div, floor_power_of_two
@@ -54,7 +54,7 @@ def _is_one_counted_pass(program: Program) -> bool:
     Such a merge takes a division, except in a whole span, where the counts are literals.
     """
     phases = phases_of(program)
-    return len(phases.usual) == 1 and any(
+    return len(phases.usual_passes) == 1 and any(
         fold.combiner.counted and fold.guard is None for fold in phases.folds
     )
 
@@ -103,7 +103,7 @@ def _team_limits(program: Program, across: bool, hardware: Hardware) -> _TeamLim
 
 def _largest_team_across(rows: Rows, limits: _TeamLimits) -> int:
     """Return the threads that are left for each team, once a block covers up to 32 columns side by side."""
-    columns = power_of_two_over(rows.box.loops[0].extent, limits.lanes_across, _MAX_COLUMNS)
+    columns = round_up_to_power_of_two(rows.box.loops[0].extent, limits.lanes_across, _MAX_COLUMNS)
     return max(limits.threads * limits.lanes_across // columns, 1)
 
 
@@ -118,7 +118,7 @@ def piece_length(hardware: Hardware, program: Program, rows: Rows) -> int | None
         return longest if rows.length > longest else None
     too_long = rows.length > min(limits.entries, _MAX_SPANS) * hardware.warp_size * limits.held_elements
     long_row, few_rows = _LONG_ROW, _FEW_ROWS
-    if len(phases.usual) > 1:  # each pass would become kernels of its own, so cutting pays less often
+    if len(phases.usual_passes) > 1:  # each pass would become kernels of its own, so cutting pays less often
         long_row, few_rows = _LONG_ROW * 2, _FEW_ROWS // 16
     too_few = rows.length > long_row and rows.box.size < few_rows
     return min(limits.threads, THREADS) * limits.held_elements if too_long or too_few else None
@@ -126,7 +126,7 @@ def piece_length(hardware: Hardware, program: Program, rows: Rows) -> int | None
 
 def _large_operands(program: Program, rows: Rows) -> list[int]:
     """Return the operands that change along a row, from row to row, and from lane to lane."""
-    return [n for n in unshared(program, rows) if rows.lanewise.strides[n]]
+    return [n for n in large_operands(program, rows) if rows.lane_loop.strides[n]]
 
 
 def _choose_vectors(
@@ -143,7 +143,7 @@ def _choose_vectors(
     min_lanes = 2 if packed_outputs else 1
     widest = max(map(aligned.width, large), default=4)
     max_lanes = max(1 if strided_only else min(max_lanes, VECTOR_BYTES // widest), min_lanes)
-    extents = [lane_loop.extent] if rows.across else [lane_loop.extent, rows.length, rows.last]
+    extents = [lane_loop.extent] if rows.across else [lane_loop.extent, rows.length, rows.last_length]
     for lanes in (16, 8, 4, 2, 1):
         if lanes > max_lanes or any(extent % lanes for extent in extents):
             continue
@@ -173,8 +173,10 @@ def _kernel_across(
     else:
         lanes, access = _choose_vectors(aligned, rows, limits.lanes_across, strided_only)
         slots = min(limits.held_elements // lanes, limits.column_per_thread)
-        team_size = power_of_two_over(ceil_div(rows.length, slots), 1, _largest_team_across(rows, limits))
-        slots = power_of_two_over(ceil_div(rows.length, team_size), slots, _UNBOUNDED)
+        team_size = round_up_to_power_of_two(
+            ceil_div(rows.length, slots), 1, _largest_team_across(rows, limits)
+        )
+        slots = round_up_to_power_of_two(ceil_div(rows.length, team_size), slots, _UNBOUNDED)
     return ReductionKernel(
         aligned.program,
         access,
@@ -193,7 +195,7 @@ def _holding_team(
     program: Program, rows: Rows, lanes: int, limits: _TeamLimits, hardware: Hardware
 ) -> tuple[int, int]:
     """Return the size of a team that holds a row in its registers, and the slots of each thread."""
-    vectors = power_of_two_over(rows.length, lanes, _UNBOUNDED) // lanes
+    vectors = round_up_to_power_of_two(rows.length, lanes, _UNBOUNDED) // lanes
     # Even a short row takes enough threads that one load of theirs fills a sector, at 2 bytes an element.
     threads_per_sector = _SECTOR_BYTES // min(lanes * 2, VECTOR_BYTES)
     smallest = min(hardware.warp_size, max(vectors // 2, 1), threads_per_sector)
@@ -207,7 +209,7 @@ def _walking_team(
     program: Program, rows: Rows, lanes: int, limits: _TeamLimits, hardware: Hardware
 ) -> tuple[int, int, int]:
     """Return the size of a team that walks a row, the slots of each thread, and the most spans in the row."""
-    several_passes = len(phases_of(program).usual) > 1
+    several_passes = len(phases_of(program).usual_passes) > 1
     team_size = limits.threads if several_passes else min(limits.threads, THREADS)
     slots = limits.held_elements // lanes
     if hardware.warp_size > 1 and lanes > 4 and not (several_passes or _is_one_counted_pass(program)):
@@ -251,7 +253,7 @@ def _kernel_along(
 
 def _refine_held(kernel: ReductionKernel, rows: Rows) -> ReductionKernel:
     """Spare a kernel that holds its rows the cost of masking, where that can be done."""
-    if rows.length == rows.last == kernel.span_length * kernel.members:
+    if rows.length == rows.last_length == kernel.span_length * kernel.members:
         return kernel._replace(exact_fit=True)
     has_unmasked_loop = kernel.member_size > 1 or kernel.across
     if not (_is_one_counted_pass(kernel.program) and kernel.members > 1 and has_unmasked_loop):
@@ -266,7 +268,7 @@ def _refine_held(kernel: ReductionKernel, rows: Rows) -> ReductionKernel:
 def _with_stash(kernel: ReductionKernel, rows: Rows, hardware: Hardware) -> ReductionKernel:
     """Give a kernel that walks its rows a stash, for the large inputs that several passes read."""
     operands, phases = kernel.program.operands, phases_of(kernel.program)
-    reading_passes = collections.Counter(n for phase in phases.usual for n in phases.reads(phase))
+    reading_passes = collections.Counter(n for phase in phases.usual_passes for n in phases.reads(phase))
     in_one_chunk = Access.CONTIGUOUS if kernel.lanes > 1 else Access.STRIDED
     inputs = tuple(
         n
@@ -279,7 +281,7 @@ def _with_stash(kernel: ReductionKernel, rows: Rows, hardware: Hardware) -> Redu
     if not inputs or free_bytes <= 0:
         return kernel
     span_bits = kernel.span_length * sum(operands[n].dtype.bits for n in inputs)
-    wanted = power_of_two_over(rows.length // kernel.span_length, _MIN_STASHED_SPANS, _MAX_SPANS)
+    wanted = round_up_to_power_of_two(rows.length // kernel.span_length, _MIN_STASHED_SPANS, _MAX_SPANS)
     return kernel._replace(stashed_inputs=inputs, stashed_spans=min(wanted, free_bytes * 8 // span_bits))
 
 
@@ -316,13 +318,15 @@ def _cut_into_launches(rows: Rows) -> Iterator[Rows]:
     """
     count, strides = rows.pieces
     groups = [rows]
-    if count > 1 and len(rows.along) == 1 and not rows.across and rows.last % VECTOR_BYTES:
+    if count > 1 and len(rows.along) == 1 and not rows.across and rows.last_length % VECTOR_BYTES:
         offsets = tuple(
             offset + (count - 1) * stride for offset, stride in zip(rows.box.offsets, strides, strict=True)
         )
         groups = [
-            rows._replace(last=rows.length, pieces=Loop(count - 1, strides)),
-            rows._replace(box=rows.box._replace(offsets=offsets), length=rows.last, pieces=Loop(1, strides)),
+            rows._replace(last_length=rows.length, pieces=Loop(count - 1, strides)),
+            rows._replace(
+                box=rows.box._replace(offsets=offsets), length=rows.last_length, pieces=Loop(1, strides)
+            ),
         ]
     for group in groups:
         along = group.along if len(group.along) > 1 else (group.along[0]._replace(extent=group.length),)
@@ -337,7 +341,7 @@ def team_launches(
     strided_only: bool,
     base_alignments: Sequence[int] | None = None,
 ) -> Iterator[tuple[ReductionKernel, list[BoxWork]]]:
-    """Yield a kernel and its work for each box of rows in a stage. See `launches` for the arguments."""
+    """Yield a kernel and its work for each box of rows. See `elementwise_launches` for the arguments."""
     for program, all_rows in stage.reduce_tasks:
         for rows in itertools.chain.from_iterable(map(_cut_into_launches, all_rows)):
             box = rows.box

@@ -6,8 +6,8 @@ import math
 import operator
 from collections.abc import Sequence
 
-from ....primitives.planning.boxes import Loop, chain
-from ....primitives.scalar.expression import Role
+from ....primitives.planning.boxes import Loop, contiguous_loops
+from ....primitives.scalar.program import Role
 from ...codegen.patterns import share_loops
 from ..kernels.code import SHARED_BYTES, THREADS, VECTOR_BYTES, Access
 from ..kernels.indexing import power_of_two_factor
@@ -48,7 +48,7 @@ class _TransposePlane:
 def _contiguous_dims(aligned: AlignedBox, operand: int, pixel_rank: int) -> list[int]:
     """Return the loops, after those of a pixel, along which an operand is contiguous and runs forwards."""
     loops, width = aligned.box.loops, aligned.width(operand)
-    dims = chain(loops, operand, width)
+    dims = contiguous_loops(loops, operand, width)
     forwards = count_contiguous_loops([loops[dim] for dim in dims], operand, width)
     return dims[pixel_rank:forwards][:_MAX_AXIS_RANK]
 

@@ -11,7 +11,7 @@ import operator
 from collections.abc import Iterator
 
 from ....primitives.planning.boxes import MAX_WAYS, Box, Loop
-from ....primitives.scalar.expression import Program, Role
+from ....primitives.scalar.program import Program, Role
 from ..kernels.code import SHARED_BYTES, THREADS, VECTOR_BYTES, Access
 from ..kernels.indexing import floor_power_of_two
 from ..kernels.tensors import WORD_BYTES, chunk_bytes
@@ -163,7 +163,7 @@ class _ItemLayout:
                 count = extent
             else:
                 count = 1
-            box = box.part(dim, extent - count, count)
+            box = box.sliced(dim, extent - count, count)
         if not self._tail_lanes:
             return None
         return box._replace(loops=tuple(loop for loop in box.loops if loop.extent > 1))

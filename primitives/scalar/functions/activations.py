@@ -215,6 +215,8 @@ def integer_clip(n: Element, dtype: DataType, float_result: Element, *bounds: So
     """Clip n to the lower and the upper bound, where given. A bound that is a float is rounded first."""
     for limit, bound in zip((arithmetic.maximum, arithmetic.minimum), bounds, strict=True):
         if bound is not None:
-            integer_bound = bound.to(arithmetic.accumulator(dtype)) if bound.dtype.is_float else bound.exact()
+            integer_bound = (
+                bound.to(arithmetic.accumulator(dtype)) if bound.dtype.is_float else bound.as_element()
+            )
             n = limit(n, integer_bound, S64 if dtype is BOOL else dtype)
     return n

@@ -59,7 +59,7 @@ class Function(NamedTuple):
 
     # The float form, on f32 or f64 values: f(x, *parameters) or f(a, b). It returns a float, or the i1 or i32
     # of a fixed result type. A function that has neither this nor an element form takes only integers.
-    real: Callable[..., Value] | None
+    float_form: Callable[..., Value] | None
     # The largest error that the float form may have, in f32 and in f64.
     bound: tuple[Bound, Bound]
     # The derivative of a unary function, f(x, *parameters). Without one, the function has no gradient.
@@ -68,40 +68,40 @@ class Function(NamedTuple):
     # A binary one is f(a, b, dtype, wrap), as in `arithmetic`. A unary one is f(n, dtype, float_result,
     # *parameters): `dtype` is the result's compute type, `float_result` is what the float form gives, if
     # there is one, and each parameter is a `Source`, or None if it was left out.
-    whole: Callable[..., Element] | None = None
+    integer_form: Callable[..., Element] | None = None
     # The default of each parameter that a unary function takes: alpha, and then beta.
     defaults: tuple[float, ...] = ()
     # The derivative in terms of the function's result, f(y, *parameters), if it can be written so.
     slope_from_dst: Callable[..., Value] | None = None
     # Whether that derivative takes the sign of x from y, so that a negative alpha would mislead it.
-    keeps_sign: bool = False
+    slope_needs_dst_sign: bool = False
     # The result's type, if that is fixed. Otherwise it is the operands' promoted type.
-    gives: DataType | None = None
+    result_type: DataType | None = None
     # The element form, which takes the place of the float form if a function needs its operands unconverted:
     # f(dtype, float_type, *sources), where `float_type` is the register type of floating arithmetic.
-    typed: Callable[..., Element] | None = None
+    element_form: Callable[..., Element] | None = None
     # Whether the result depends on the width of its type, so that it cannot have a wider compute type.
-    own_type: bool = False
+    depends_on_width: bool = False
     # Whether the second operand must be an integer, as a shift count or an exponent is.
-    counts: bool = False
+    second_is_integer: bool = False
     # Another name that users may give the function.
     alias: str = ""
     # The name of NumPy's ufunc, if one means exactly this. `fuse` and `jit` then translate that ufunc.
     ufunc: str = ""
 
     @property
-    def compares(self) -> bool:
+    def gives_bool(self) -> bool:
         """Whether the result is a bool, as that of a comparison or of `isnan` is."""
-        return self.gives is BOOL
+        return self.result_type is BOOL
 
     @property
     def integers_only(self) -> bool:
-        return self.real is None and self.typed is None
+        return self.float_form is None and self.element_form is None
 
 
 def _rounding(float_form: Callable[[Value], Value], ufunc: str) -> Function:
     """Return the entry of a function that rounds to an integer."""
-    return Function(float_form, EXACT, whole=activations.integer_identity, ufunc=ufunc)
+    return Function(float_form, EXACT, integer_form=activations.integer_identity, ufunc=ufunc)
 
 
 def _arc(float_form: Callable[..., Value], ufunc: str, slope: Callable[..., Value] | None = None) -> Function:
@@ -115,22 +115,26 @@ def _multiple(factor: float, alias: str, ufunc: str) -> Function:
 
 
 def _comparison(test: arithmetic.Comparison, ufunc: str) -> Function:
-    return Function(test, EXACT, whole=functools.partial(arithmetic.compare, test), gives=BOOL, ufunc=ufunc)
+    return Function(
+        test, EXACT, integer_form=functools.partial(arithmetic.compare, test), result_type=BOOL, ufunc=ufunc
+    )
 
 
 def _logic(op: bitwise.LogicOperator, ufunc: str) -> Function:
-    return Function(None, EXACT, whole=functools.partial(bitwise.logic, op), ufunc=ufunc)
+    return Function(None, EXACT, integer_form=functools.partial(bitwise.logic, op), ufunc=ufunc)
 
 
 UNARY = {
     # The functions that oneDNN has, and a few of their relatives.
-    "abs": Function(abs, EXACT, slope=activations.abs_slope, whole=activations.integer_abs, ufunc="absolute"),
+    "abs": Function(
+        abs, EXACT, slope=activations.abs_slope, integer_form=activations.integer_abs, ufunc="absolute"
+    ),
     "ceil": _rounding(lambda x: -maths.floor(-x), ufunc="ceil"),
     "clip": Function(
         activations.clip,
         EXACT,
         slope=activations.clip_slope,
-        whole=activations.integer_clip,
+        integer_form=activations.integer_clip,
         defaults=(-math.inf, math.inf),
     ),
     "clip_v2": Function(
@@ -138,7 +142,7 @@ UNARY = {
         EXACT,
         slope=activations.clip_v2_slope,
         slope_from_dst=activations.clip_v2_slope,
-        whole=activations.integer_clip,
+        integer_form=activations.integer_clip,
         defaults=(-math.inf, math.inf),
     ),
     "elu": Function(
@@ -146,7 +150,7 @@ UNARY = {
         MIXED,
         slope=activations.elu_slope,
         slope_from_dst=activations.elu_slope_from_dst,
-        keeps_sign=True,
+        slope_needs_dst_sign=True,
         defaults=(1.0,),
     ),
     "exp": Function(
@@ -183,8 +187,8 @@ UNARY = {
         ROUNDED,
         slope=activations.relu_slope,
         slope_from_dst=activations.relu_slope,
-        keeps_sign=True,
-        whole=activations.integer_relu,
+        slope_needs_dst_sign=True,
+        integer_form=activations.integer_relu,
         defaults=(0.0,),
     ),
     "round": _rounding(lambda x: x.op("rint"), ufunc="rint"),
@@ -199,7 +203,11 @@ UNARY = {
         ufunc="sqrt",
     ),
     "square": Function(
-        lambda x: x * x, ROUNDED, slope=lambda x: x + x, whole=activations.integer_square, ufunc="square"
+        lambda x: x * x,
+        ROUNDED,
+        slope=lambda x: x + x,
+        integer_form=activations.integer_square,
+        ufunc="square",
     ),
     "swish": Function(activations.swish, MIXED, slope=activations.swish_slope, defaults=(1.0,), alias="silu"),
     "tanh": Function(
@@ -239,37 +247,49 @@ UNARY = {
         representation.negative,
         EXACT,
         slope=lambda x: x.like(-1.0),
-        whole=activations.integer_neg,
+        integer_form=activations.integer_neg,
         alias="negative",
         ufunc="negative",
     ),
-    "sign": Function(representation.sign, EXACT, whole=activations.integer_sign, ufunc="sign"),
+    "sign": Function(representation.sign, EXACT, integer_form=activations.integer_sign, ufunc="sign"),
     "trunc": _rounding(representation.trunc, ufunc="trunc"),
     "mantissa": Function(lambda x: representation.frexp(x)[0], EXACT),
-    "exponent": Function(lambda x: representation.frexp(x)[1], EXACT, gives=S32),
-    "spacing": Function(None, EXACT, typed=representation.spacing, own_type=True, ufunc="spacing"),
-    "isnan": Function(Value.is_nan, EXACT, gives=BOOL, ufunc="isnan"),
-    "isinf": Function(lambda x: abs(x).eq(math.inf), EXACT, gives=BOOL, ufunc="isinf"),
-    "isfinite": Function(lambda x: abs(x) < math.inf, EXACT, gives=BOOL, ufunc="isfinite"),
-    "signbit": Function(lambda x: x.recast() < 0, EXACT, gives=BOOL, ufunc="signbit"),
-    "invert": Function(None, EXACT, whole=bitwise.invert, own_type=True, ufunc="invert"),
-    "bitwise_count": Function(None, EXACT, whole=bitwise.population_count, gives=U8, ufunc="bitwise_count"),
+    "exponent": Function(lambda x: representation.frexp(x)[1], EXACT, result_type=S32),
+    "spacing": Function(
+        None, EXACT, element_form=representation.spacing, depends_on_width=True, ufunc="spacing"
+    ),
+    "isnan": Function(Value.is_nan, EXACT, result_type=BOOL, ufunc="isnan"),
+    "isinf": Function(lambda x: abs(x).eq(math.inf), EXACT, result_type=BOOL, ufunc="isinf"),
+    "isfinite": Function(lambda x: abs(x) < math.inf, EXACT, result_type=BOOL, ufunc="isfinite"),
+    "signbit": Function(lambda x: x.bitcast() < 0, EXACT, result_type=BOOL, ufunc="signbit"),
+    "invert": Function(None, EXACT, integer_form=bitwise.invert, depends_on_width=True, ufunc="invert"),
+    "bitwise_count": Function(
+        None, EXACT, integer_form=bitwise.population_count, result_type=U8, ufunc="bitwise_count"
+    ),
 }
 BINARY = {
     # Arithmetic and comparisons. `min` and `max` give NaN if either operand is NaN.
-    "add": Function(operator.add, ROUNDED, whole=arithmetic.add, ufunc="add"),
-    "sub": Function(operator.sub, ROUNDED, whole=arithmetic.subtract, ufunc="subtract"),
-    "mul": Function(operator.mul, ROUNDED, whole=arithmetic.multiply, ufunc="multiply"),
-    "div": Function(operator.truediv, ROUNDED, whole=arithmetic.divide),
+    "add": Function(operator.add, ROUNDED, integer_form=arithmetic.add, ufunc="add"),
+    "sub": Function(operator.sub, ROUNDED, integer_form=arithmetic.subtract, ufunc="subtract"),
+    "mul": Function(operator.mul, ROUNDED, integer_form=arithmetic.multiply, ufunc="multiply"),
+    "div": Function(operator.truediv, ROUNDED, integer_form=arithmetic.divide),
     "min": Function(
-        lambda a, b: select(b.is_nan(), b, at_most(a, b)), EXACT, whole=arithmetic.minimum, ufunc="minimum"
+        lambda a, b: select(b.is_nan(), b, at_most(a, b)),
+        EXACT,
+        integer_form=arithmetic.minimum,
+        ufunc="minimum",
     ),
     "max": Function(
-        lambda a, b: select(b.is_nan(), b, at_least(a, b)), EXACT, whole=arithmetic.maximum, ufunc="maximum"
+        lambda a, b: select(b.is_nan(), b, at_least(a, b)),
+        EXACT,
+        integer_form=arithmetic.maximum,
+        ufunc="maximum",
     ),
-    "pow": Function(powers.power, MIXED, whole=arithmetic.power),
-    "squared_diff": Function(lambda a, b: (a - b) * (a - b), FOUR_ULP, whole=arithmetic.squared_difference),
-    "prelu": Function(activations.prelu, ROUNDED, whole=arithmetic.prelu),
+    "pow": Function(powers.power, MIXED, integer_form=arithmetic.power),
+    "squared_diff": Function(
+        lambda a, b: (a - b) * (a - b), FOUR_ULP, integer_form=arithmetic.squared_difference
+    ),
+    "prelu": Function(activations.prelu, ROUNDED, integer_form=arithmetic.prelu),
     "eq": _comparison(lambda a, b: a.eq(b), ufunc="equal"),
     "ne": _comparison(lambda a, b: ~a.eq(b), ufunc="not_equal"),
     "lt": _comparison(operator.lt, ufunc="less"),
@@ -283,32 +303,49 @@ BINARY = {
     "logaddexp2": Function(logarithms.logaddexp2, MIXED, ufunc="logaddexp2"),
     "copysign": Function(lambda a, b: maths.copy_sign(abs(a), b), EXACT, ufunc="copysign"),
     "heaviside": Function(representation.heaviside, EXACT, ufunc="heaviside"),
-    "nextafter": Function(None, EXACT, typed=representation.nextafter, own_type=True, ufunc="nextafter"),
-    "ldexp": Function(None, ROUNDED, typed=representation.ldexp, counts=True, ufunc="ldexp"),
+    "nextafter": Function(
+        None, EXACT, element_form=representation.nextafter, depends_on_width=True, ufunc="nextafter"
+    ),
+    "ldexp": Function(
+        None, ROUNDED, element_form=representation.ldexp, second_is_integer=True, ufunc="ldexp"
+    ),
     # The extremes that pass over a NaN, and division with a remainder.
     "fmin": Function(
-        lambda a, b: select(a.is_nan(), b, at_most(a, b)), EXACT, whole=arithmetic.minimum, ufunc="fmin"
+        lambda a, b: select(a.is_nan(), b, at_most(a, b)),
+        EXACT,
+        integer_form=arithmetic.minimum,
+        ufunc="fmin",
     ),
     "fmax": Function(
-        lambda a, b: select(a.is_nan(), b, at_least(a, b)), EXACT, whole=arithmetic.maximum, ufunc="fmax"
+        lambda a, b: select(a.is_nan(), b, at_least(a, b)),
+        EXACT,
+        integer_form=arithmetic.maximum,
+        ufunc="fmax",
     ),
-    "fmod": Function(division.fmod, EXACT, whole=division.integer_fmod, ufunc="fmod"),
+    "fmod": Function(division.fmod, EXACT, integer_form=division.integer_fmod, ufunc="fmod"),
     "remainder": Function(
-        division.remainder, ROUNDED, whole=division.integer_remainder, alias="mod", ufunc="remainder"
+        division.remainder, ROUNDED, integer_form=division.integer_remainder, alias="mod", ufunc="remainder"
     ),
     "floor_divide": Function(
-        division.floor_divide, FOUR_ULP, whole=division.integer_floor_divide, ufunc="floor_divide"
+        division.floor_divide, FOUR_ULP, integer_form=division.integer_floor_divide, ufunc="floor_divide"
     ),
     # The functions that take only integers.
     "bitwise_and": _logic(operator.and_, ufunc="bitwise_and"),
     "bitwise_or": _logic(operator.or_, ufunc="bitwise_or"),
     "bitwise_xor": _logic(operator.xor, ufunc="bitwise_xor"),
     "left_shift": Function(
-        None, EXACT, whole=bitwise.left_shift, own_type=True, counts=True, ufunc="left_shift"
+        None,
+        EXACT,
+        integer_form=bitwise.left_shift,
+        depends_on_width=True,
+        second_is_integer=True,
+        ufunc="left_shift",
     ),
-    "right_shift": Function(None, EXACT, whole=bitwise.right_shift, counts=True, ufunc="right_shift"),
-    "gcd": Function(None, EXACT, whole=division.gcd, ufunc="gcd"),
-    "lcm": Function(None, EXACT, whole=division.lcm, ufunc="lcm"),
+    "right_shift": Function(
+        None, EXACT, integer_form=bitwise.right_shift, second_is_integer=True, ufunc="right_shift"
+    ),
+    "gcd": Function(None, EXACT, integer_form=division.gcd, ufunc="gcd"),
+    "lcm": Function(None, EXACT, integer_form=division.lcm, ufunc="lcm"),
 }
 
 
@@ -337,7 +374,7 @@ def binary_name(name: object) -> str:
     raise InvalidArguments(f"unknown binary name {name!r}; the operations are {' '.join(spellings)}")
 
 
-def parameters(name: str, alpha: _T, beta: _T) -> tuple[_T | None, _T | None]:
+def checked_parameters(name: str, alpha: _T, beta: _T) -> tuple[_T | None, _T | None]:
     """Return alpha and beta, with None for each that a unary function does not take.
 
     It is an error to give such a parameter, unless it is 0, which oneDNN allows too.
@@ -357,6 +394,6 @@ def check_backward(name: str, from_dst: bool, alpha: _T) -> _T:
     if from_dst and entry.slope_from_dst is None:
         names = " ".join(other for other in UNARY if UNARY[other].slope_from_dst)
         raise InvalidArguments(f"the gradient of {name} needs src; dst is enough only for {names}")
-    if from_dst and entry.keeps_sign and isinstance(alpha, int | float) and alpha < 0:
+    if from_dst and entry.slope_needs_dst_sign and isinstance(alpha, int | float) and alpha < 0:
         raise InvalidArguments(f"with a negative alpha, the gradient of {name} needs src, not dst")
     return alpha

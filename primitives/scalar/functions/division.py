@@ -14,7 +14,7 @@ from typing import NamedTuple
 from ....memory.dtypes import BOOL, DataType
 from ..arithmetic import multiply
 from ..elements import S64_MAX, Element, integer, register_for
-from ..expression import Value, at_least, bits_of, branch, fma, rarely, select
+from ..expression import Value, at_least, bits_of, branch, fma, select
 from ..integers import (
     SignMagnitude,
     from_bits,
@@ -24,6 +24,7 @@ from ..integers import (
     unsigned_quotient,
     wrapped,
 )
+from ..program import rarely
 from .maths import FLOAT_FIELDS, copy_sign, flip_sign, floor
 from .representation import frexp
 
@@ -49,21 +50,23 @@ def _long_fmod(a: Value, b: Value) -> Value:
     y_mantissa, _ = frexp(y)
     relative_divisor = y_mantissa * 2.0 ** (1 - mantissa_bits)
     for _step in range((2 * bias + mantissa_bits) // mantissa_bits + 1):
-        leading_power = (rest.recast() & a.like(math.inf).recast()).recast()  # the exponent of `rest` alone
+        leading_power = (
+            rest.bitcast() & a.like(math.inf).bitcast()
+        ).bitcast()  # the exponent of `rest` alone
         divisor = at_least(leading_power * relative_divisor, y)
         rest = fma(-(rest / divisor).op("rint"), divisor, rest)
-    return flip_sign(select(rest < 0.0, rest + y, rest), a.recast())
+    return flip_sign(select(rest < 0.0, rest + y, rest), a.bitcast())
 
 
 def fmod(a: Value, b: Value) -> Value:
     quotient, rest = _divide_to_nearest(a, b)
-    usual = flip_sign(select(rest < 0.0, rest + abs(b), rest), a.recast())
+    usual = flip_sign(select(rest < 0.0, rest + abs(b), rest), a.bitcast())
     is_inexact = quotient >= 2.0 ** (FLOAT_FIELDS[a.type].mantissa_bits + 1)
     return rarely(is_inexact, _long_fmod, [a, b], usual)
 
 
 def _signs_differ(a: Value, b: Value) -> Value:
-    return (a.recast() ^ b.recast()) < 0
+    return (a.bitcast() ^ b.bitcast()) < 0
 
 
 def remainder(a: Value, b: Value) -> Value:
@@ -216,7 +219,7 @@ def _trailing_zeros(n: Value) -> Value:
 
     That number is the exponent of n & -n, converted to a float.
     """
-    biased_exponent = (n & -n).op("uitofp", "f32").recast() >> 23
+    biased_exponent = (n & -n).op("uitofp", "f32").bitcast() >> 23
     return ((biased_exponent - 127) & (bits_of(n.type) - 1)).resized(n.type)
 
 

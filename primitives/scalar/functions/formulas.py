@@ -1,7 +1,7 @@
 """The pointwise steps of softmax and of dynamic quantisation.
 
-Softmax is `weight(x, peak) * share(total)`. The peak is the greatest element of the row, and the total is the
-sum of the row's weights.
+Softmax is `softmax_weight(x, peak) * reciprocal_of_total(total)`. The peak is the greatest element of the
+row, and the total is the sum of the row's weights.
 """
 
 from __future__ import annotations
@@ -20,29 +20,29 @@ def _minus_peak(x: Value, peak: Value) -> Value:
     return select(x.eq(peak), 0.0, x - peak)  # an infinite peak is no distance from itself
 
 
-def weight(x: Value, peak: Value) -> Value:
+def softmax_weight(x: Value, peak: Value) -> Value:
     """Return exp(x - peak) times a power of two, which cancels when softmax divides by the total."""
     return boosted_exp(_minus_peak(x, peak))
 
 
-def quick_weight(x: Value, peak: Value) -> Value:
-    """Return a `weight` for a result of 16 bits or fewer, to which the last bits of an f32 do not matter."""
+def quick_softmax_weight(x: Value, peak: Value) -> Value:
+    """Return a softmax weight for a result of 16 bits or fewer, where an f32's last bits do not matter."""
     if x.type != "f32":
-        return weight(x, peak)
+        return softmax_weight(x, peak)
     return fma(_minus_peak(x, peak), LOG2_E, 16.0).op("exp2")
 
 
-def share(total: Value) -> Value:
+def reciprocal_of_total(total: Value) -> Value:
     """Return 1 / total, or 0 if the row has no weight."""
     return select(total.eq(0.0), 0.0, 1.0 / total)
 
 
-def log_share(x: Value, peak: Value, log_mass: Value) -> Value:
+def log_softmax(x: Value, peak: Value, log_mass: Value) -> Value:
     """Return an element of log-softmax, where `log_mass` is log(sum(exp(x - peak))) over the row."""
     return _minus_peak(x, peak) - select(log_mass.eq(-math.inf), 0.0, log_mass)
 
 
-def scale(distances: list[Value], steps: float, dtype: DataType, rounding: str) -> Element:
+def dynamic_scale(distances: list[Value], steps: float, dtype: DataType, rounding: str) -> Element:
     """Return a dynamic scale: the sum of `distances` over `steps`, as a positive finite number of `dtype`.
 
     `distances` say how far a row's values lie from zero: one for both directions, or one for each. `steps` is
@@ -61,7 +61,7 @@ def scale(distances: list[Value], steps: float, dtype: DataType, rounding: str) 
     if rounding == "nearest":
         return nearest
     # If that was rounded the wrong way, take its neighbour, whose bits are one more or one less.
-    value = nearest.real(span.type)
+    value = nearest.as_float(span.type)
     excess = fma(value, steps, -span)
     if rounding == "up":
         too_small = (excess < 0.0) & (value < largest)

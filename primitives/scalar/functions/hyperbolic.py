@@ -59,7 +59,7 @@ def asinh(x: Value) -> Value:
     w = root - 1.0
     # A step of Newton's method restores what w lost. The step is so small that its factor, 0.5 / root, may be
     # estimated by subtracting the floats' bits, which are nearly their logarithms.
-    factor = (x.like(0.5).recast() + x.like(1.0).recast() - root.recast()).recast()
+    factor = (x.like(0.5).bitcast() + x.like(1.0).bitcast() - root.bitcast()).bitcast()
     residual = fma(-w, w, fma(a, a, -2.0 * w))
     w = fma(residual, factor, w)
     is_huge = _is_huge(a)

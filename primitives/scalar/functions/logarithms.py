@@ -35,10 +35,10 @@ def _split_exponent(x: Value) -> tuple[Value, Value]:
     """Return the floats (m, k) such that x = m * 2**k and sqrt(1/2) <= m < sqrt(2), for finite positive x."""
     mantissa_bits, bias = FLOAT_FIELDS[x.type]
     is_subnormal = x < 2.0 ** (1 - bias)
-    bits = select(is_subnormal, x * 2.0**64, x).recast()
+    bits = select(is_subnormal, x * 2.0**64, x).bitcast()
     exponent = (bits - _SQRT_HALF_BITS[x.type]).ashr(mantissa_bits)
     k = exponent.resized("i32").op("sitofp", x.type)
-    m = (bits - (exponent << mantissa_bits)).recast()
+    m = (bits - (exponent << mantissa_bits)).bitcast()
     return m, select(is_subnormal, k - 64.0, k)
 
 
@@ -83,10 +83,10 @@ def finite_log1p(x: Value, add_ln2: Value | None = None) -> Value:
     1 + x = (1 + f) * 2**k. The rounded sum gives only k; f is x / 2**k + (1 / 2**k - 1), which loses nothing.
     """
     mantissa_bits = FLOAT_FIELDS[x.type].mantissa_bits
-    exponent = ((x + 1.0).recast() - _SQRT_HALF_BITS[x.type]).ashr(mantissa_bits)
+    exponent = ((x + 1.0).bitcast() - _SQRT_HALF_BITS[x.type]).ashr(mantissa_bits)
     four = x.like(4.0)  # 4 / 2**k is normal for every k, which 1 / 2**k is not
-    scaled_x = (x.recast() - (exponent << mantissa_bits)).recast()
-    scaled_four = (four.recast() - (exponent << mantissa_bits)).recast()
+    scaled_x = (x.bitcast() - (exponent << mantissa_bits)).bitcast()
+    scaled_four = (four.bitcast() - (exponent << mantissa_bits)).bitcast()
     f = scaled_x + fma(scaled_four, 0.25, -1.0)
     k = exponent.resized("i32").op("sitofp", x.type)
     if add_ln2 is not None:

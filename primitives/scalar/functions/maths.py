@@ -40,7 +40,7 @@ def round_to_integer(x: Value, factor: float = 1.0) -> tuple[Value, Value]:
     """
     magic = x.like(1.5 * 2 ** FLOAT_FIELDS[x.type].mantissa_bits)
     shifted = x + magic if factor == 1 else fma(x, factor, magic)
-    return shifted - magic, shifted.recast() - magic.recast()
+    return shifted - magic, shifted.bitcast() - magic.bitcast()
 
 
 def floor(x: Value) -> Value:
@@ -51,7 +51,7 @@ def floor(x: Value) -> Value:
 def power_of_two(exponent: Value) -> Value:
     """Return 2**exponent, as a float that is as wide as the integer `exponent`. It must be normal."""
     mantissa_bits, bias = FLOAT_FIELDS["f" + exponent.type[1:]]
-    return ((exponent + bias) << mantissa_bits).recast()
+    return ((exponent + bias) << mantissa_bits).bitcast()
 
 
 def times_power_of_two(x: Value, exponent: Value) -> Value:
@@ -62,14 +62,14 @@ def times_power_of_two(x: Value, exponent: Value) -> Value:
 
 def sign_mask(like: Value) -> Value:
     """Return the integer that has only the sign bit of a float's type."""
-    return like.like(-0.0).recast()
+    return like.like(-0.0).bitcast()
 
 
 def copy_sign(magnitude: Value, source: Value) -> Value:
     """Return `magnitude`, whose sign bit must be clear, with the sign of `source`."""
-    return (magnitude.recast() | (source.recast() & sign_mask(source))).recast()
+    return (magnitude.bitcast() | (source.bitcast() & sign_mask(source))).bitcast()
 
 
 def flip_sign(x: Value, bits: Value) -> Value:
     """Return x, negated where the top bit of the integer `bits` is set."""
-    return (x.recast() ^ (bits & sign_mask(x))).recast()
+    return (x.bitcast() ^ (bits & sign_mask(x))).bitcast()

@@ -53,10 +53,10 @@ def _estimate_inverse_cbrt(a: Value) -> Value:
     """
     mantissa_bits, bias = FLOAT_FIELDS[a.type]
     lower_bits = bits_of(a.type) - 32
-    top = (a.recast() >> lower_bits).resized("i32").op("sitofp", "f32")
+    top = (a.bitcast() >> lower_bits).resized("i32").op("sitofp", "f32")
     offset = (4 / 3 * bias - 0.066) * 2.0 ** (mantissa_bits - lower_bits)  # 0.066 centres the error
     top = fma(top, -1 / 3, offset)
-    return (top.op("fptosi", "i32").resized(a.recast().type) << lower_bits).recast()
+    return (top.op("fptosi", "i32").resized(a.bitcast().type) << lower_bits).bitcast()
 
 
 def cbrt(x: Value) -> Value:
@@ -85,8 +85,8 @@ def hypot(a: Value, b: Value) -> Value:
     x, y = abs(a), abs(b)
     # The larger one's exponent, with its two low bits made 01: both that power and its reciprocal are normal.
     exponent_one = 1 << mantissa_bits
-    scale_bits = (at_least(x, y).recast() & ((2 * bias - 2) * exponent_one)) | exponent_one
-    reciprocal = (2 * bias * exponent_one - scale_bits).recast()
+    scale_bits = (at_least(x, y).bitcast() & ((2 * bias - 2) * exponent_one)) | exponent_one
+    reciprocal = (2 * bias * exponent_one - scale_bits).bitcast()
     u, v = x * reciprocal, y * reciprocal
     is_infinite = x.eq(math.inf) | y.eq(math.inf)  # then the result is too, even if the other is NaN
-    return select(is_infinite, math.inf, fma(u, u, v * v).op("sqrt") * scale_bits.recast())
+    return select(is_infinite, math.inf, fma(u, u, v * v).op("sqrt") * scale_bits.bitcast())

@@ -88,10 +88,10 @@ def _low_product(words: list[Value], factor: Value) -> list[Value]:
     total = [wide_factor.like(0)] * len(limbs)
     factor_limbs = [wide_factor] if factor.type == "i32" else [wide_factor & _WORD_MASK, wide_factor >> 32]
     for position, factor_limb in enumerate(factor_limbs):
-        carry = wide_factor.like(0)
+        min_compute_type = wide_factor.like(0)
         for n in range(position, len(limbs)):
-            column = limbs[n - position] * factor_limb + total[n] + carry
-            total[n], carry = column & _WORD_MASK, column >> 32
+            column = limbs[n - position] * factor_limb + total[n] + min_compute_type
+            total[n], min_compute_type = column & _WORD_MASK, column >> 32
     return [word.resized("i32") for word in reversed(total)]
 
 
@@ -125,7 +125,7 @@ def reduce_large_angle(a: Value) -> ReducedAngle:
     the quadrant in their top two bits, and then the fraction of a quadrant.
     """
     mantissa_bits, bias = FLOAT_FIELDS[a.type]
-    bits = a.recast()
+    bits = a.bitcast()
     # The bit that is worth 2**(1 - e) is number e + 30, and e is the stored exponent - bias - mantissa_bits.
     start_offset = 30 - bias - mantissa_bits
     start = (bits >> mantissa_bits).resized("i32") + start_offset

@@ -9,13 +9,14 @@ import math
 
 from ....memory.dtypes import F32, F64, S32, DataType
 from ..elements import Element, Source, floating, largest_finite, stored
-from ..expression import Value, clamp, rarely, select
+from ..expression import Value, clamp, select
+from ..program import rarely
 from .maths import FLOAT_FIELDS, copy_sign, floor, power_of_two, sign_mask
 
 
 def negative(x: Value) -> Value:
     """Return -x by flipping the sign bit, as arithmetic need not keep the sign of a NaN."""
-    return (x.recast() ^ sign_mask(x)).recast()
+    return (x.bitcast() ^ sign_mask(x)).bitcast()
 
 
 def sign(x: Value) -> Value:
@@ -39,16 +40,16 @@ def frexp(x: Value) -> tuple[Value, Value]:
     exponent_mask = (2 * bias + 1) << mantissa_bits
     exponent_of_half = bias - 1  # as it is stored
     is_subnormal = abs(x) < 2.0 ** (1 - bias)
-    bits = select(is_subnormal, x * 2.0**64, x).recast()
+    bits = select(is_subnormal, x * 2.0**64, x).bitcast()
     exponent = ((bits & exponent_mask) >> mantissa_bits).resized("i32")
     is_ordinary = (abs(x) > 0.0) & (abs(x) < math.inf)
-    m = select(is_ordinary, ((bits & ~exponent_mask) | (exponent_of_half << mantissa_bits)).recast(), x)
+    m = select(is_ordinary, ((bits & ~exponent_mask) | (exponent_of_half << mantissa_bits)).bitcast(), x)
     k = exponent - select(is_subnormal, exponent.like(exponent_of_half + 64), exponent_of_half)
     return m, select(is_ordinary, k, 0)
 
 
 def _times_normal_power_of_two(x: Value, exponent: Value) -> Value:
-    return x * power_of_two(exponent.resized(x.recast().type, signed=True))
+    return x * power_of_two(exponent.resized(x.bitcast().type, signed=True))
 
 
 def _far_ldexp(x: Value, exponent: Value) -> Value:
@@ -68,8 +69,8 @@ def _far_ldexp(x: Value, exponent: Value) -> Value:
 
 def ldexp(dtype: DataType, float_type: str, a: Source, b: Source) -> Element:
     """Return a * 2**b, for an integer b."""
-    x = a.real(float_type)
-    exponent = b.exact().to(S32).value
+    x = a.as_float(float_type)
+    exponent = b.as_element().to(S32).value
     usual = _times_normal_power_of_two(x, exponent)
     bias = FLOAT_FIELDS[float_type].bias
     power_is_normal = (exponent + (bias - 1)).ult(2 * bias)  # 1 - bias <= exponent <= bias

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import math
 
-from ..expression import Value, bits_of, fma, rarely, select
+from ..expression import Value, bits_of, fma, select
+from ..program import rarely
 from . import coefficients
 from .maths import copy_sign, flip_sign, odd_series, polynomial
 from .quadrants import SMALL_ANGLE_LIMIT, ReducedAngle, half_pi, reduce_large_angle, reduce_small_angle
@@ -43,7 +44,7 @@ def _is_large(x: Value) -> Value:
 
 
 def _far_sin(x: Value) -> Value:
-    return _sine(reduce_large_angle(abs(x)), x.recast())
+    return _sine(reduce_large_angle(abs(x)), x.bitcast())
 
 
 def _far_cos(x: Value) -> Value:
@@ -51,11 +52,11 @@ def _far_cos(x: Value) -> Value:
 
 
 def _far_tan(x: Value) -> Value:
-    return _tangent(reduce_large_angle(abs(x)), x.recast())
+    return _tangent(reduce_large_angle(abs(x)), x.bitcast())
 
 
 def sin(x: Value) -> Value:
-    return rarely(_is_large(x), _far_sin, [x], _sine(reduce_small_angle(abs(x)), x.recast()))
+    return rarely(_is_large(x), _far_sin, [x], _sine(reduce_small_angle(abs(x)), x.bitcast()))
 
 
 def cos(x: Value) -> Value:
@@ -63,7 +64,7 @@ def cos(x: Value) -> Value:
 
 
 def tan(x: Value) -> Value:
-    return rarely(_is_large(x), _far_tan, [x], _tangent(reduce_small_angle(abs(x)), x.recast()))
+    return rarely(_is_large(x), _far_tan, [x], _tangent(reduce_small_angle(abs(x)), x.bitcast()))
 
 
 def tan_slope(x: Value) -> Value:
@@ -121,4 +122,4 @@ def atan2(y: Value, x: Value) -> Value:
     # Equal sides are not divided, as 0 / 0 must give 0, and inf / inf must give 1.
     ratio = select(rise.eq(run), select(run > 0.0, x.like(1.0), 0.0), small / large)
     angle = _atan_of_ratio(ratio, is_steep)
-    return copy_sign(select(x.recast() < 0, math.pi - angle, angle), y)
+    return copy_sign(select(x.bitcast() < 0, math.pi - angle, angle), y)

@@ -15,7 +15,7 @@ import tilewise as tw
 from tilewise.engines.calls import cache
 from tilewise.engines.calls.recipes import record
 from tilewise.functions import calling
-from tilewise.memory.symbolic import computed, fixed, later, lazily, packed
+from tilewise.memory.symbolic import call_on_replay, call_unguarded, lazily, pack_words, with_fixed_sizes
 
 
 def random_arithmetic(random):
@@ -23,7 +23,10 @@ def random_arithmetic(random):
     operations = [operator.add, operator.sub, operator.mul, min, max, lambda a, b: abs(a - b)]
     operations += [lambda a, b: a // (b or 1), lambda a, b: a % (b or 1), lambda a, b: a & b % 8]
     operations += [lambda a, b, test=test: a if test(a, b) else b + 1 for test in (operator.eq, operator.le)]
-    operations += [lambda a, b: computed(divmod, a, abs(b) + 1)[1], lambda a, b: fixed(a % 3) + b]
+    operations += [
+        lambda a, b: call_unguarded(divmod, a, abs(b) + 1)[1],
+        lambda a, b: with_fixed_sizes(a % 3) + b,
+    ]
     steps = [
         (random.choice(operations), random.random(), random.random()) for _ in range(random.randint(1, 7))
     ]
@@ -35,8 +38,8 @@ def random_arithmetic(random):
             values.append(operation(values[int(a**0.5 * len(values))], values[int(b * len(values))]))
         return (
             values[-2:],
-            later(str, values[-1]),
-            packed("q", [values[-1] % 999, 5, b"ab"]),
+            call_on_replay(str, values[-1]),
+            pack_words("q", [values[-1] % 999, 5, b"ab"]),
             lazily(values[3:]),
         )
 
@@ -243,13 +246,13 @@ def test_a_stream_of_new_shapes_evicts_no_hot_call(plannings):
     for size in range(6000):
         tw.eltwise("abs", x[:size])
     assert [count_calls(lambda array=array: tw.eltwise("abs", array)) for array in hot] == before
-    assert len(calling._calls.site.calls.entries) <= 2 * cache.KEPT
+    assert len(calling._calls.site.calls.entries) <= 2 * cache.QUEUE_LENGTH
 
 
 def test_the_cache_keeps_what_was_used_last_and_bounds_its_weight():
     kept, heavy = cache.Cache(), cache.Cache()
-    for key in range(10 * cache.KEPT):
+    for key in range(10 * cache.QUEUE_LENGTH):
         kept.add(key, cache.Entry())
         assert kept.get(key) and kept.get(0)
-        heavy.add(key, types.SimpleNamespace(used=1, weight=cache.KEPT_WEIGHT // 4))
-    assert kept.get(1) is None and len(kept.entries) <= 2 * cache.KEPT and len(heavy.entries) < 10
+        heavy.add(key, types.SimpleNamespace(used=1, weight=cache.MAX_WEIGHT // 4))
+    assert kept.get(1) is None and len(kept.entries) <= 2 * cache.QUEUE_LENGTH and len(heavy.entries) < 10

@@ -60,7 +60,7 @@ def test_a_long_run_leaves_memory_flat():
         first, last = run(range(1250)), run([*range(1250, 2500), *range(1250)])  # 40 calls a shape
         print(*(after - before for before, after in zip(first, last)))
         caches = [found for found in gc.get_objects() if type(found) is cache.Cache]
-        assert max(len(found.entries) for found in caches) == 2 * cache.KEPT
+        assert max(len(found.entries) for found in caches) == 2 * cache.QUEUE_LENGTH
     """
     nbytes, objects, kernels = map(int, run(code).split())
     assert nbytes < 4 << 20 and objects < 5000 and kernels == 0

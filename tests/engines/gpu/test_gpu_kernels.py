@@ -18,13 +18,13 @@ from tilewise.engines.cuda.tables import BoxFinder, needs_table, table_for
 from tilewise.engines.gpu.kernels.code import THREADS
 from tilewise.engines.gpu.kernels.indexing import Divisor
 from tilewise.engines.gpu.launcher import implementations
-from tilewise.engines.gpu.schedule.geometry import MAX_BOX, launches
+from tilewise.engines.gpu.schedule.geometry import MAX_BOX, elementwise_launches
 from tilewise.engines.opencl.code import OpenClCode
 
 
 def groups_of(op, residue=0):
     (stage,) = op.plan.stages
-    return launches(stage, [residue] * len(stage.args))
+    return elementwise_launches(stage, [residue] * len(stage.args))
 
 
 def ptx_of(op, capability=90):

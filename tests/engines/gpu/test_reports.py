@@ -10,7 +10,7 @@ from conftest import ASKED, need, need_engine
 from support import assert_same, fetch, put, sample
 
 import tilewise as tw
-from tilewise.engines.gpu.schedule.geometry import launches
+from tilewise.engines.gpu.schedule.geometry import elementwise_launches
 from tilewise.primitives.graph.dataflow import Dataflow
 from tilewise.primitives.graph.lookups import Take
 from tilewise.primitives.graph.reporting import checks_of, with_reports
@@ -183,7 +183,7 @@ def test_a_report_compiles_for_cuda(fatal):
     graph = RewrittenGraph(flow, [(found, flow.infos[found].desc)], range(len(flow.nodes)))
     reporting, _ = with_reports(graph, checks_of(flow), fatal)
     (stage,) = planner.plan(reporting.flow, reporting.outputs).stages
-    (kernel,) = launches(stage, [0] * len(stage.args))
+    (kernel,) = elementwise_launches(stage, [0] * len(stage.args))
     source = code.CudaCode(90, tables.BoxFinder.NOBODY).kernel_source(kernel)
     assert compiler.to_cubin(source, 90).startswith(b"\x7fELF")
     ptx = compiler.to_ptx(source, 90).decode()

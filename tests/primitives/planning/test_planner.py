@@ -14,7 +14,7 @@ import tilewise as tw
 from tilewise.engines.cpu.schedule.tiling import tiles
 from tilewise.primitives.graph.catalogued import BinaryFunction
 from tilewise.primitives.graph.dataflow import Dataflow
-from tilewise.primitives.graph.indexing import Index, along
+from tilewise.primitives.graph.indexing import Index, loop_index
 from tilewise.primitives.graph.joins import Join
 from tilewise.primitives.graph.views import Slice, SliceItem
 from tilewise.primitives.planning.boxes import Box, Loop, OperandView, Track, cover, simplified
@@ -90,12 +90,12 @@ _FORMULAS = st.recursive(
 @examples
 @given(_FORMULAS, _FORMULAS, _FORMULAS, st.tuples(st.integers(1, 9), st.integers(1, 9)))
 def test_index_maps_compose_and_simplify_and_become_tracks(f, g, h, shape):
-    loops = along(0), along(1)
-    index = f(*loops).through((g(*loops), h(*loops)))
-    simpler, view = index.within(shape), view_of(index, shape)
+    loops = loop_index(0), loop_index(1)
+    index = f(*loops).substituted((g(*loops), h(*loops)))
+    simpler, view = index.simplified_for(shape), view_of(index, shape)
     for point in itertools.product(*map(range, shape)):
         expected, fixed = f(g(*point), h(*point)), tuple(map(Index, point))
-        assert index.through(fixed) == simpler.through(fixed) == Index(expected)
+        assert index.substituted(fixed) == simpler.substituted(fixed) == Index(expected)
         assert not isinstance(view, OperandView) or offset_of(view, point) == expected
 
 

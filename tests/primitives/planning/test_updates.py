@@ -58,7 +58,7 @@ def test_assignments_between_two_arrays_agree_with_numpy(engine, seed):
     graph = Runnable(
         flow, [None, None], [(value, ResultOptions()) for value in values], None, updates=updates
     )
-    graph.run_generally(None, memories, memories)
+    graph.run_general_path(None, memories, memories)
     found = plan(flow, [(value, memories[0].desc) for value in values], updates=updates)
     for n in range(2):
         assert_same(fetch(memories[n]), arrays[n])

@@ -21,8 +21,8 @@ from values import (
 )
 
 import tilewise as tw
-from tilewise.primitives.scalar.expression import Operand, Recorder
 from tilewise.primitives.scalar.functions.catalogue import BINARY, UNARY
+from tilewise.primitives.scalar.program import Operand, Recorder
 
 REALS = pytest.mark.parametrize("real", ["f32", "f64"])
 WIDER = {"f32": np.float64, "f64": np.longdouble}
@@ -283,7 +283,7 @@ def test_f32_needs_no_f64():
     x, n = tw.MemoryDesc((4,), "f32"), tw.MemoryDesc((4,), "s32")
     ops = [tw.Eltwise(name, n if row.integers_only else x) for name, row in UNARY.items()]
     ops += [
-        tw.Binary(name, n if row.integers_only else x, n if row.integers_only or row.counts else x)
+        tw.Binary(name, n if row.integers_only else x, n if row.integers_only or row.second_is_integer else x)
         for name, row in BINARY.items()
     ]
     for op in ops:
@@ -295,8 +295,10 @@ def test_f32_needs_no_f64():
 def test_sin_and_cos_of_one_value_share_their_work():
     def multiplications(*names):
         recorder, operand = Recorder(), Operand(tw.MemoryDesc((), "f32").dtype)
-        x = recorder.input(operand).recast()
-        program, _ = recorder.finish([UNARY[name].real(x).recast() for name in names], [operand] * len(names))
+        x = recorder.input(operand).bitcast()
+        program, _ = recorder.finish(
+            [UNARY[name].float_form(x).bitcast() for name in names], [operand] * len(names)
+        )
         return sum(step.op in ("mul", "fma") for step in program.code)
 
     assert multiplications("sin", "cos") == multiplications("sin")

@@ -216,8 +216,8 @@ def test_no_page_beside_a_tensor_is_touched(fence):
 def test_splitting_rows_changes_no_bit(engine, monkeypatch):
     """Small tensors take the paths of large ones. Nesting changes the order, so the oracle is told."""
     own = engine.piece_length
-    monkeypatch.setattr(rows, "NESTED", 600)
-    monkeypatch.setattr(rows, "INNER", 24)
+    monkeypatch.setattr(rows, "NESTING_THRESHOLD", 600)
+    monkeypatch.setattr(rows, "MIN_INNER_ELEMENTS", 24)
 
     def check(random):
         def piece_length(program, found):
@@ -237,7 +237,7 @@ def test_threads_and_streaming_stores_change_no_bit(monkeypatch):
 
     def check(random):
         tw.set_num_threads(random.randint(1, 5))
-        monkeypatch.setattr(Target, "streams_quickly", random.random() < 0.75)
+        monkeypatch.setattr(Target, "has_fast_streaming_stores", random.random() < 0.75)
         draw = Draw(random, ["f32", "f32", "bf16"], ["sum", "var"], 30_000)
         if random.random() < 0.5:
             draw.shape = random.randint(2, 9), random.choice((1024, 2048, random.randint(1024, 3000)))

@@ -70,7 +70,7 @@ def compile_only(cpu, op):
     """Generate machine code, without loading the driver or running anything."""
     for stage in op.plan.stages:
         for _, tiling in launcher.schedule(stage, shuffles=True):
-            for step in tiling.steps.steps:
+            for step in tiling.pipeline.steps:
                 assert compiler.load(step.kernel, "step")
 
 

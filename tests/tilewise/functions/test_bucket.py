@@ -53,7 +53,7 @@ def test_many_tensors_take_one_launch_and_a_new_scale_compiles_nothing(monkeypat
     assert peak_bytes(lambda: bucket.pack(arrays, 1.0)) < bucket.buffer.nbytes / 10
     bucket.scale(1.0)
     launches.clear()
-    monkeypatch.delattr(jobs, "_address")  # through which every kernel is compiled or found
+    monkeypatch.delattr(jobs, "_step_address")  # through which every kernel is compiled or found
     bucket.pack(arrays, 3)
     assert len(launches) == 1
     bucket.scale(0.125)

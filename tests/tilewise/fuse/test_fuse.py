@@ -60,8 +60,8 @@ def test_the_benchmarked_chains_have_no_temporaries(workload):
 
 
 def test_new_shapes_and_numbers_compile_only_a_handful_of_kernels(monkeypatch):
-    used, address = set(), jobs._address
-    monkeypatch.setattr(jobs, "_address", lambda key: used.add(key) or address(key))
+    used, address = set(), jobs._step_address
+    monkeypatch.setattr(jobs, "_step_address", lambda key: used.add(key) or address(key))
     function, rng = tw.fuse(lambda x, bias, gain: np.maximum(x * gain + bias, 0)), np.random.default_rng(0)
     for step in range(200):
         x = sample(tuple(rng.integers(1, 60, 1 + step % 3)))

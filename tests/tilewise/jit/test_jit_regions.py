@@ -181,6 +181,18 @@ def test_explain_tells_by_line_what_ran_where_and_why():
     assert "NumPy: its arrays are small" in Solver().step.explain(sample((3, 20)), sample((20, 20)))
 
 
+def settled(x):
+    x = np.tanh(x * 2) + 1
+    while x.max() > 1:
+        x = x * 0.5 - 0.1
+    return x
+
+
+def test_explain_gives_no_internal_error_as_its_reason_for_a_while_loop():
+    text = tw.jit(settled).explain(sample((300, 300)))
+    assert "region 1" in text and "KeyError" not in text
+
+
 def test_explain_looks_into_a_jitted_helper():
     text = tw.jit(lambda x: Solver().step(x, x)).explain(sample((300, 300)))
     assert "BLAS does a matrix product" in text

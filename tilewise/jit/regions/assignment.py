@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...graphs.symbols import Symbol
-from ...numpy.subscripts import is_mask, parsed
+from ...numpy.subscripts import is_mask, parse_key
 from ...primitives import ops
 from ...primitives.graph import views
 from . import selections, sharing, sizes
@@ -115,7 +115,7 @@ def _setitem(target: TracedArray, key: Traced, value: Traced) -> None:
             decline("it assigns an array to an element")
         _write(view, value)
         return
-    items = parsed(target, key)
+    items = parse_key(target, key)
     if not any(map(is_mask, items)):
         decline("it assigns through an array of indices")
     _write_through_mask(target, items, value)

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from ...numpy import vectorized
-from ...numpy.arraylike import spelled
+from ...numpy.arraylike import function_name
 from ..python.attributes import UserObject, class_attribute
 from . import assignment, creation, cupy, functions, objects, sharing
 from .tracer import Tracer
@@ -202,7 +202,7 @@ def call_known(
     if function in _SCALAR_CLASSES:
         (value,) = args
         if arrays:
-            decline(f"{spelled(function)} is called on an array")
+            decline(f"{function_name(function)} is called on an array")
         return tracer.call_on_numbers(function, value)
     return tracer.call(function, *args, **kwargs)
 

@@ -38,9 +38,9 @@ def _namesakes_in(module: str) -> dict[int, Callable[..., Any]]:
 
 def namesake(function: object) -> Callable[..., Any] | None:
     """Return NumPy's or SciPy's function for one of CuPy's, and None for anything else."""
-    if "cupy" in sys.modules:
+    if sys.modules.get("cupy"):
         for module in _NAMESAKE_MODULES:
-            counterpart = _namesakes_in(module).get(id(function)) if module in sys.modules else None
+            counterpart = _namesakes_in(module).get(id(function)) if sys.modules.get(module) else None
             if counterpart is not None:
                 return counterpart
     return None

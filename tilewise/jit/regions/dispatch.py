@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...numpy import vectorized
-from ...numpy.arraylike import called
+from ...numpy.arraylike import apply_rule
 from . import assignment, creation, functions, layouts, selections, sharing, ufuncs
 from .result_layouts import result_layouts
 from .tracer import Tracer, call_with_keywords
@@ -74,13 +74,13 @@ class Dispatcher(Tracer):
         """Return the result of a call that has no `out`."""
         operands = list(leaves((args, kwargs)))
         if function in assignment.WRITES:
-            return called(function, assignment.WRITES[function], args, kwargs)
+            return apply_rule(function, assignment.WRITES[function], args, kwargs)
         if any(type(operand) is Selection for operand in operands):
             return selections.call(function, args, kwargs)
         if args and type(args[0]) is TracedArray and sharing.may_share(function, args):
             return sharing.call(function, args, kwargs)
         if function in creation.FUNCTIONS:
-            return called(function, functools.partial(creation.FUNCTIONS[function], self), args, kwargs)
+            return apply_rule(function, functools.partial(creation.FUNCTIONS[function], self), args, kwargs)
 
         sized_operands = functions.sized_operands(function, args, operands)
         if self.is_real(operands) and not self.is_large(sized_operands):
@@ -99,7 +99,7 @@ class Dispatcher(Tracer):
             return ufuncs.apply(self, function, *args, **kwargs)
         if not (function in _TAKES_SEQUENCE or (function in _MAY_TAKE_NUMBER and is_number(args[0]))):
             args = (self.as_array(args[0]), *args[1:])
-        return called(function, functions.FUNCTIONS.get(function), args, kwargs)
+        return apply_rule(function, functions.FUNCTIONS.get(function), args, kwargs)
 
     def _as_new_arrays(
         self, result: Traced, function: NumPyFunction, args: Sequence[Traced], kwargs: dict[str, Traced]

@@ -16,7 +16,7 @@ import numpy as np
 
 from ...memory.dtypes import data_type
 from ...numpy import compounds, rearranging, rules, subscripts
-from ...numpy.arraylike import arrays, leader
+from ...numpy.arraylike import as_traced_arrays, first_traced
 from ...primitives import ops
 from . import reductions, selections
 from .cupy import RealArray
@@ -63,10 +63,10 @@ def _giving_scalars(rule: RegionRule) -> RegionRule:
 
 def _getitem(a: TracedArray, key: Traced) -> Traced:
     """Return `a[key]` for a key that has lists, arrays or masks. `sharing.py` has the other keys."""
-    channels = subscripts.channels(a, key)
+    channels = subscripts.pick_channels(a, key)
     if channels is not None:
         return channels
-    items = subscripts.parsed(a, _with_pinned_integers(key))
+    items = subscripts.parse_key(a, _with_pinned_integers(key))
     if any(map(subscripts.is_mask, items)):
         _, selection = selections.select(a, items)
         return selection
@@ -91,7 +91,7 @@ def _as_where_converts(dtype: NumPyType, number: float) -> float:
 def _where(condition: Traced, x: Traced = None, y: Traced = None) -> TracedArray:
     if x is None and y is None:
         decline("the length of the result depends on values")
-    first_array = leader(condition, x, y)
+    first_array = first_traced(condition, x, y)
     tracer = first_array.tracer
     choices = _numbers_or_arrays(first_array, x, y)
     dtype = _result_type(*choices)
@@ -102,7 +102,7 @@ def _where(condition: Traced, x: Traced = None, y: Traced = None) -> TracedArray
 
 
 def _select(condlist: Sequence[Traced], choicelist: Sequence[Traced], default: Traced = 0) -> Traced:
-    first_array = leader(condlist, choicelist, default)
+    first_array = first_traced(condlist, choicelist, default)
     tracer = first_array.tracer
     conditions = list(map(tracer.as_array, condlist))
     *choices, default = _numbers_or_arrays(first_array, *choicelist, default)
@@ -114,7 +114,7 @@ def _select(condlist: Sequence[Traced], choicelist: Sequence[Traced], default: T
 def _concatenate(
     values: Traced, axis: Traced = 0, *, dtype: DTypeLike | None = None, casting: Traced = "same_kind"
 ) -> TracedArray:
-    inputs = [a.reshape(-1) if axis is None else a for a in arrays(*values)]
+    inputs = [a.reshape(-1) if axis is None else a for a in as_traced_arrays(*values)]
     result_type = np.concatenate(type_example(inputs), axis or 0, dtype=dtype, casting=casting).dtype
     joined = ops.concat([cast(a.symbol, result_type) for a in inputs], operator.index(axis or 0))
     return TracedArray(inputs[0].tracer, Storage(joined))
@@ -177,14 +177,14 @@ def _product_rule(function: NumPyFunction) -> RegionRule:
     """Return the rule of `np.matmul` or `np.dot`. It takes two vectors, or a product with a few terms."""
 
     def rule(a: Traced, b: Traced) -> Traced:
-        a, b = arrays(a, b)
+        a, b = as_traced_arrays(a, b)
         if not (a.ndim and b.ndim) or np.result_type(a.dtype, b.dtype) in (np.bool_, np.float16):
             decline("NumPy has a way of its own for this product")
-        if a.ndim == b.ndim == 1 and min(*a.coarse_shape, *b.coarse_shape) > compounds.SHORT:
+        if a.ndim == b.ndim == 1 and min(*a.coarse_shape, *b.coarse_shape) > compounds.MAX_UNROLLED_TERMS:
             products = a * b
             a.tracer.fused_by_numpy.add(products.symbol.node)
             return np.sum(products, dtype=products.dtype)
-        if a.coarse_shape[-1] > compounds.SHORT:
+        if a.coarse_shape[-1] > compounds.MAX_UNROLLED_TERMS:
             decline("BLAS does a matrix product")
         return compounds.FUNCTIONS[function](a, b)
 
@@ -195,14 +195,14 @@ def _outer_rule(ufunc: np.ufunc) -> RegionRule:
     """Return the rule of `ufunc.outer`."""
 
     def rule(a: Traced, b: Traced) -> Traced:
-        a, b = arrays(a, b)
+        a, b = as_traced_arrays(a, b)
         return ufunc(a[(..., *[None] * b.ndim)], b)
 
     return rule
 
 
 def _outer_product(a: Traced, b: Traced) -> Traced:
-    a, b = (x if x.ndim == 1 else x.reshape(-1) for x in arrays(a, b))
+    a, b = (x if x.ndim == 1 else x.reshape(-1) for x in as_traced_arrays(a, b))
     return a[:, None] * b
 
 
@@ -211,7 +211,7 @@ def _is_finite(table: RealArray) -> bool:
 
 
 def _interp(x: Traced, xp: Traced, fp: Traced, left: Traced = None, right: Traced = None) -> Traced:
-    x, xp, fp = arrays(x, xp, fp)
+    x, xp, fp = as_traced_arrays(x, xp, fp)
     if not xp.is_real or xp.tracer.is_on_gpu or not xp.tracer.call_in_prologue(_is_finite, [xp], {}):
         decline("an interval of the table may be endless")
     x, xp, fp = (a.astype(np.float64) for a in (x, xp, fp))
@@ -219,14 +219,14 @@ def _interp(x: Traced, xp: Traced, fp: Traced, left: Traced = None, right: Trace
 
 
 def _searchsorted(a: Traced, v: Traced, side: str = "left", sorter: Traced = None) -> Traced:
-    a, v = arrays(a, v)
+    a, v = as_traced_arrays(a, v)
     dtype = _result_type(a, v)
     return subscripts.LOOKUPS[np.searchsorted](a.astype(dtype, copy=False), v.astype(dtype), side, sorter)
 
 
 def _average(a: Traced, axis: Traced = None, weights: Traced = None, *, keepdims: bool = False) -> Traced:
     if weights is not None:
-        a, weights = arrays(a, weights)
+        a, weights = as_traced_arrays(a, weights)
         dtype = np.average(np.ones(1, a.dtype), weights=np.ones(1, weights.dtype)).dtype
         a, weights = a.astype(dtype), weights.astype(dtype)
     return compounds.FUNCTIONS[np.average](a, axis, weights, keepdims=keepdims)
@@ -238,7 +238,7 @@ def _like_rule(function: NumPyFunction) -> RegionRule:
 
     @functools.wraps(shared_rule)
     def rule(a: Traced, *args: Traced, **kwargs: Traced) -> Traced:
-        first_array = leader(a, *args, *kwargs.values())
+        first_array = first_traced(a, *args, *kwargs.values())
         return shared_rule(first_array.as_array(a).detached(), *args, **kwargs)
 
     return rule

@@ -35,7 +35,9 @@ def computing_time(machine: Machine, flow: Dataflow, number: int, elements: int)
         return 0
     inputs = [flow.infos[source] for source in flow.sources[number]]
     count = instructions(node, node.cost(info, inputs))
-    return machine.computing(count, elements, info.compute_type.width) if count > _HIDDEN_INSTRUCTIONS else 0
+    return (
+        machine.compute_time(count, elements, info.compute_type.width) if count > _HIDDEN_INSTRUCTIONS else 0
+    )
 
 
 def is_work(flow: Dataflow, number: int) -> bool:
@@ -68,7 +70,7 @@ def _time_saved(flow: Dataflow, number: int, needs_pass: bool) -> int:
         touched = [number, *sources]
     infos = [flow.infos[value] for value in touched]
     elements = max(math.prod(info.shape) for info in infos)
-    moving_time = CPU.moving(elements * max(info.dtype.width for info in infos))
+    moving_time = CPU.transfer_time(elements * max(info.dtype.width for info in infos))
     cost = 0 if needs_pass else _NUMPY_LOOP_COST
     if _is_slow_in_numpy(flow, number):
         cost += _SLOW_LOOP_COST

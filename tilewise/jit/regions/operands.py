@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...engines.calls.arguments import Arguments, named
+from ...engines.calls.arguments import Arguments, operand_names_of
 from ...graphs.symbols import Symbol
 from ...graphs.trace import Trace
 from ...primitives.graph.promotion import scalar_type
@@ -108,7 +108,7 @@ class RegionOperands:
             decline(f"a region reads at most {_MAX_ARRAYS} arrays")
         if arrays and is_cupy_array(arrays[0].value) != is_cupy_array(value):
             decline("one array is on a GPU, and another is not")
-        (desc,), _ = Arguments([value], (), named("an array")).describe()
+        (desc,), _ = Arguments([value], (), operand_names_of("an array")).describe()
         return self._trace.input(desc)
 
     def check_read(self, storage: Storage) -> None:

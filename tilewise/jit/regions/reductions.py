@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...numpy import compounds, rules
-from ...numpy.arraylike import called
+from ...numpy.arraylike import apply_rule
 from ...primitives import ops
 from .ufuncs import type_example
 from .values import NumPyFunction, NumPyType, RegionRule, Storage, Traced, TracedArray, cast, decline
@@ -71,13 +71,13 @@ def _reduce(
     """Return a reduction whose result is to have this type, before it is cast to that."""
     source = a.symbol
     if function in compounds.REDUCTIONS:
-        return called(function, compounds.REDUCTIONS[function], (a, *args), kwargs)
+        return apply_rule(function, compounds.REDUCTIONS[function], (a, *args), kwargs)
     if dtype.kind in "iub" and function in (np.sum, np.prod, np.mean):
-        return called(function, functools.partial(_reduce_integers, function, dtype), (a, *args), kwargs)
+        return apply_rule(function, functools.partial(_reduce_integers, function, dtype), (a, *args), kwargs)
     if function not in _UNCAST and (not a.is_float or a.itemsize != dtype.itemsize):
         source = cast(source, dtype)
     return TracedArray(
-        a.tracer, Storage(called(function, rules.FUNCTIONS[function], (source, *args), kwargs))
+        a.tracer, Storage(apply_rule(function, rules.FUNCTIONS[function], (source, *args), kwargs))
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ...engines.calls.cache import KEPT, Cache, Entry
+from ...engines.calls.cache import QUEUE_LENGTH, Cache, Entry
 from ...graphs.trace import Trace
 from ...memory.desc import MemoryDesc
 from ...memory.errors import IntegerOverflow, InvalidArguments, Unimplemented
@@ -37,7 +37,7 @@ class _RegionGraph(Entry):
 
     def __init__(self, trace: Trace, updates: dict[int, int]) -> None:
         self.runnable = trace.snapshot(None, updates)
-        self.weight = self.runnable.site.size
+        self.weight = self.runnable.site.node_count
 
     def run(self, operands: Sequence[object], outs: Sequence[RealArray]) -> Sequence[RealArray]:
         """Return all the outputs, of which the first are written into `outs`."""
@@ -87,7 +87,7 @@ class _Verdicts:
             pays = self._ask_cost_model(shapes)
             latest = self._paying if pays else self._losing
             latest[:] = extents, *latest[: _VERDICTS_COMPARED - 1]
-        if len(self.known) >= KEPT:
+        if len(self.known) >= QUEUE_LENGTH:
             self.known.clear()
         self.known[shapes] = pays
         return pays

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...numpy.arraylike import ArrayLike
-from ...numpy.subscripts import dimensions, is_mask
+from ...numpy.subscripts import axes_per_item, is_mask
 from ...primitives import ops
 from ...primitives.graph.views import SliceItem
 from ...primitives.planning.cost import CPU, NANOSECOND
@@ -53,7 +53,7 @@ def select(array: TracedArray, items: Sequence[Traced]) -> tuple[TracedArray, Se
     For `x[1:, mask]` these are `x[1:, :]`, and its selection along axis 1.
     """
     tracer = array.tracer
-    dimensions_taken = dimensions(items, array.ndim)
+    dimensions_taken = axes_per_item(items, array.ndim)
     position = _position_of_mask(items)
     before, mask, after = items[:position], items[position], items[position + 1 :]
     view = ops.strided_slice(array, (*before, *[SliceItem()] * mask.ndim, *after))

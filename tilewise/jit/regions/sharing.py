@@ -14,7 +14,7 @@ import numpy as np
 
 from ...memory.dtypes import data_type
 from ...numpy import rearranging, subscripts
-from ...numpy.arraylike import called
+from ...numpy.arraylike import apply_rule
 from ...primitives import ops
 from ...primitives.graph import views
 from . import layouts
@@ -215,4 +215,4 @@ def call(function: NumPyFunction, args: Sequence[Traced], kwargs: dict[str, Trac
         return _view_in_prologue(a, function, *options)
     if function is np.real and a.dtype.kind == "c":
         return _view_in_prologue(a, function)
-    return called(function, rule, args, kwargs)
+    return apply_rule(function, rule, args, kwargs)

@@ -13,7 +13,7 @@ import numpy as np
 from ...graphs.symbols import Symbol
 from ...memory.dtypes import data_type
 from ...numpy import compounds, rules, vectorized
-from ...numpy.arraylike import called, spelled
+from ...numpy.arraylike import apply_rule, function_name
 from ...primitives import ops
 from ...primitives.scalar.functions.catalogue import BINARY
 from ..python.attributes import UserObject
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 _MAX_EXPANDED_POWER = 8  # the highest that is multiplied out, which is still within the error bound of `pow`
 _NEGATIVE_POWER = "Integers to negative integer powers are not allowed."
-_COMPARISONS = {getattr(np, row.ufunc) for row in BINARY.values() if row.compares}
+_COMPARISONS = {getattr(np, row.ufunc) for row in BINARY.values() if row.gives_bool}
 
 
 def _wrapping(name: str) -> Callable[..., Symbol]:
@@ -39,7 +39,7 @@ _INTEGER_RULES: dict[np.ufunc, Callable[..., Symbol] | None] = {
     **{
         getattr(np, row.ufunc): _wrapping(name)
         for name, row in BINARY.items()
-        if row.ufunc and not row.compares
+        if row.ufunc and not row.gives_bool
     },
     np.negative: lambda a: _subtract(0, a),
     np.absolute: lambda a: ops.select(a < 0, _subtract(0, a), a),
@@ -167,7 +167,7 @@ def _resolve_loop(
         options["signature"] = (None,) * ufunc.nin + (np.dtype(dtype),) * ufunc.nout
     loop = ufunc.resolve_dtypes((*kinds, *[None] * ufunc.nout), **options)
     if any(loop_type.kind in "cmMOSU" or loop_type.itemsize > 8 for loop_type in loop):
-        decline(f"{spelled(ufunc)} has no kernel for {loop[0]}")
+        decline(f"{function_name(ufunc)} has no kernel for {loop[0]}")
     if ufunc is np.spacing and loop[0] == np.float16:
         decline("NumPy's spacing of halves is always the step upwards")
     return loop
@@ -188,10 +188,10 @@ def _apply_loop(
         tensors = map(tracer.as_tensor, inputs, input_types)
         result = compounds.UFUNCS[ufunc](*[TracedArray(tracer, Storage(tensor)) for tensor in tensors])
         return [array.symbol for array in result] if ufunc.nout > 1 else [result.symbol]
-    rule: Callable[..., Any] | None = rules.CATALOGUED.get(ufunc) or rules.ufunc_rule(ufunc)
+    rule: Callable[..., Any] | None = rules.CATALOGUE_UFUNCS.get(ufunc) or rules.ufunc_rule(ufunc)
     if is_integer:
         rule = _INTEGER_RULES.get(ufunc, rule)
-    result = rule(*inputs) if rule else called(ufunc, None, (), {})  # which raises that there is no rule
+    result = rule(*inputs) if rule else apply_rule(ufunc, None, (), {})  # which raises that there is no rule
     return result if ufunc.nout > 1 else [result]
 
 

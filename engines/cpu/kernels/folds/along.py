@@ -163,7 +163,7 @@ class _AlongWriter(FoldWriter):
         """
         if self.phase.guards:
             return
-        usual = self.phases.usual
+        usual = self.phases.usual_passes
         turn, sharers = usual.index(self.phase), len(usual)
         if usual[-1].outputs and not self.key.streaming_stores:  # Its cached stores keep memory busy.
             sharers -= 1

@@ -38,9 +38,9 @@ class RowCursor:
 
     def advance(self, count: Value) -> None:
         """Move on by `count` elements, which must not pass the end of the run."""
-        carry = count
+        min_compute_type = count
         for counter, extent in zip(self._counters, self._inner_extents, strict=False):
-            moved = counter.get() + carry
+            moved = counter.get() + min_compute_type
             counter.set(select(moved.eq(extent), 0, moved))
-            carry = moved.eq(extent).resized("i64")
-        self._counters[-1].set(self._counters[-1].get() + carry)
+            min_compute_type = moved.eq(extent).resized("i64")
+        self._counters[-1].set(self._counters[-1].get() + min_compute_type)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from .....primitives.scalar.expression import Program, bits_of
+from .....primitives.scalar.expression import bits_of
 from .....primitives.scalar.phases import Fold, phases_of
+from .....primitives.scalar.program import Program
 from .trees import STACK_LEVELS
 
 # The step's parameters start with this header. Then come the extents of the loops along a row, and for each

@@ -90,8 +90,8 @@ def _strided_mask(code: CpuCode, stride: int, count: Value | None) -> Value:
 def _masked_load(address: Value, type: str, mask: Value) -> Value:
     code = mask.builder
     assert isinstance(code, CpuCode)
-    spelled, name = code.spell(type), f"llvm.masked.load.v{code.lanes}{type}.p0"
-    code.declare(f"declare {spelled} @{name}(ptr, i32, {code.spell('i1')}, {spelled})")
+    spelled, name = code.llvm_type(type), f"llvm.masked.load.v{code.lanes}{type}.p0"
+    code.declare(f"declare {spelled} @{name}(ptr, i32, {code.llvm_type('i1')}, {spelled})")
     return code.assign(
         type,
         f"call {spelled} @{name}({code.pointer(address)}, i32 1, {typed(mask)}, {spelled} zeroinitializer)",
@@ -102,7 +102,7 @@ def _masked_store(address: Value, value: Value, mask: Value) -> None:
     code = mask.builder
     assert isinstance(code, CpuCode)
     name = f"llvm.masked.store.v{lanes_of(value)}{value.type}.p0"
-    code.declare(f"declare void @{name}({code.spell(value.type)}, ptr, i32, {code.spell('i1')})")
+    code.declare(f"declare void @{name}({code.llvm_type(value.type)}, ptr, i32, {code.llvm_type('i1')})")
     code.line(f"call void @{name}({typed(value)}, {code.pointer(address)}, i32 1, {typed(mask)})")
 
 

@@ -84,13 +84,15 @@ class FoldTree:
     def push(self, group: Partial, groups_before: Value, stack: StackAddresses) -> None:
         """Add the partial of a full group to the stack, which carries as a binary counter does."""
         scalars = self._code.scalars
-        carry = [Variable(self._code, value) for value in group]
+        min_compute_type = [Variable(self._code, value) for value in group]
         level = Variable(scalars, groups_before.like(0))
         with scalars.repeat() as proceed_if:
             proceed_if(((groups_before >> level.get()) & 1).eq(1))
-            set_partial(carry, self.merge([self.load(stack(level.get())), get_partial(carry)]))
+            set_partial(
+                min_compute_type, self.merge([self.load(stack(level.get())), get_partial(min_compute_type)])
+            )
             level.set(level.get() + 1)
-        self.store(stack(level.get()), get_partial(carry))
+        self.store(stack(level.get()), get_partial(min_compute_type))
 
     def collapse(self, last_group: Partial, groups_before: Value, stack: StackAddresses) -> Partial:
         """Return the partial of a whole row, from the stack and from the last group, which is short.
@@ -99,17 +101,17 @@ class FoldTree:
         the same length as those of the next level.
         """
         scalars = self._code.scalars
-        carry = [Variable(self._code, value) for value in last_group]
+        min_compute_type = [Variable(self._code, value) for value in last_group]
         level = Variable(scalars, groups_before.like(0))
         with scalars.repeat() as proceed_if:
             proceed_if((groups_before >> level.get()) > 0)
             is_occupied = self._code.splat(((groups_before >> level.get()) & 1).eq(1))
-            so_far = get_partial(carry)
+            so_far = get_partial(min_compute_type)
             earlier = either(is_occupied, self.load(stack(level.get())), so_far)
             later = either(is_occupied, so_far, self.identity)
-            set_partial(carry, self.merge([earlier, later]))
+            set_partial(min_compute_type, self.merge([earlier, later]))
             level.set(level.get() + 1)
-        return get_partial(carry)
+        return get_partial(min_compute_type)
 
 
 def get_partial(variables: Sequence[Variable]) -> list[Value]:

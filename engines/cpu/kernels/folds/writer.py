@@ -256,8 +256,8 @@ class FoldWriter(BatchWriter):
         It is not the last pass, unless that is the only one.
         """
         phases = self.phases
-        candidates = phases.usual[:-1] or phases.usual
-        busiest = max(candidates, key=lambda phase: len(phases.needed(phase.roots, phases.of_the_row)))
+        candidates = phases.usual_passes[:-1] or phases.usual_passes
+        busiest = max(candidates, key=lambda phase: len(phases.needed(phase.roots, phases.all_row_values)))
         return phases.passes.index(busiest)
 
     # Ordered folds
