@@ -7,7 +7,7 @@ import operator
 from collections.abc import Sequence
 
 from ..python.source import FunctionNode, nodes_in_scope
-from ..python.steps import is_temporary
+from ..python.steps import FOREVER, is_temporary
 from .prologue import PythonTerm
 from .tracer import Tracer
 from .values import Traced, decline
@@ -42,6 +42,8 @@ class Scope:
         self._function = function
 
     def load(self, name: str) -> Traced:
+        if name == FOREVER:
+            decline("Python runs a while loop")
         if check_not_private(name) not in self.assigned:
             return self._load_unassigned(name)
         if self.assigned[name] is UNBOUND:

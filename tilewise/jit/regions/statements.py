@@ -14,7 +14,6 @@ from ...primitives.graph.joins import Join, Pad
 from ...primitives.graph.node import Node
 from ...primitives.graph.reductions import Reduce
 from ..python.source import FunctionNode, body_of
-from ..python.steps import FOREVER
 from . import objects
 from .expressions import OPERATOR_OF_NODE, UFUNC_OF_OPERATOR, Evaluator, PythonOperator
 from .gains import is_work
@@ -91,8 +90,6 @@ class Interpreter(Evaluator):
                 self._execute_all(node.body if self.truth(node.test) else node.orelse)
             case ast.Assert() if not __debug__ or self.truth(node.test):
                 pass
-            case ast.For(iter=ast.Name(id=name)) if name == FOREVER:
-                decline("Python runs a while loop")
             case ast.For():
                 self._unroll(node)
             case ast.With(items=[ast.withitem(context_expr=ast.Call() as manager, optional_vars=None)]):
