@@ -194,7 +194,29 @@ def _quotient_within(quotient: Quotient, weight: int, extents: Sequence[int]) ->
     low, high = (0, divisor) if dividend.quotients else dividend.span(extents)
     least = 0 if 0 <= low < divisor else low // divisor
     is_constant = high < (least + 1) * divisor
-    return least * weight if is_constant else Index(0, ((quotient, weight),))
+    if is_constant:
+        return least * weight
+    linear = None if dividend.quotients else _as_linear(dividend, divisor, extents)
+    return Index(0, ((quotient, weight),)) if linear is None else linear * weight
+
+
+def _as_linear(dividend: Index, divisor: int, extents: Sequence[int]) -> Index | None:
+    """Return `dividend // divisor` without a quotient, if each weight is close enough to a multiple.
+
+    That is so along a diagonal of a flattened matrix. `601 * i // 600` is `i + i // 600`, which is just i
+    on a loop of 600:
+
+    >>> _as_linear(loop_index(0) * 601, 600, (600,)) == loop_index(0)
+    True
+    """
+    multiples = Index()
+    for loop, weight in cast(LinearTerms, dividend.terms):
+        if 2 * abs(weight) > divisor:
+            multiples += loop_index(loop) * ((weight + divisor // 2) // divisor)
+    if not multiples.terms:
+        return None
+    low, high = (dividend + multiples * -divisor).span(extents)
+    return multiples + low // divisor if low // divisor == high // divisor else None
 
 
 def loop_index(loop: int) -> Index:

@@ -1,6 +1,7 @@
 """The rules for ATen's views, constant tensors, copies and lookups. `rules.py` says what a rule is.
 
 Any extent or size here may be a symbolic `Size`, so each comparison of one becomes a guard of a recipe.
+PyTorch knows nothing of those guards, so no rule may decline for an extent.
 """
 
 from __future__ import annotations

@@ -3,6 +3,9 @@
 A **rule** translates one ATen operation. It takes an `AtenBuilder` and then the operation's own arguments,
 in which each tensor is an `AtenValue`, and returns the result. It raises `Unimplemented` for a case that must
 stay with PyTorch. ATen passes some arguments by keyword, so a rule's parameters for those have ATen's names.
+
+A rule may decline for a type, a rank or a constant, but never for an extent. It is tried once, on the traced
+sizes, and its region is then called with every size that PyTorch's own guards let through.
 """
 
 from __future__ import annotations

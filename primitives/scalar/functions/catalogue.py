@@ -2,11 +2,8 @@
 
 To add a function, add an entry to `UNARY` or `BINARY`. Every engine then has it, as a primitive, as a post-op
 and in graphs. An entry needs only the function, written on `Value`s, and the error bound that the tests hold
-it to. `Function` describes the other fields. This entry would add x / (1 + |x|), with a gradient:
-
-    "softsign": Function(
-        lambda x: x / (1.0 + abs(x)), FOUR_ULP, slope=lambda x: 1.0 / ((1.0 + abs(x)) * (1.0 + abs(x)))
-    ),
+it to. `Function` describes the other fields, and "cbrt" is a short entry with a gradient. The function must
+give NaN for NaN, and its limit at each infinity. `docs/architecture.md` lists the steps, tests included.
 """
 
 from __future__ import annotations

@@ -15,7 +15,7 @@ import tilewise as tw
 from tilewise.engines.calls import cache
 from tilewise.engines.calls.recipes import record
 from tilewise.functions import calling
-from tilewise.memory.symbolic import call_on_replay, call_unguarded, lazily, pack_words, with_fixed_sizes
+from tilewise.memory.symbolic import call_on_replay, call_unguarded, lazily, pack_integers, with_fixed_sizes
 
 
 def random_arithmetic(random):
@@ -39,7 +39,7 @@ def random_arithmetic(random):
         return (
             values[-2:],
             call_on_replay(str, values[-1]),
-            pack_words("q", [values[-1] % 999, 5, b"ab"]),
+            pack_integers("q", [values[-1] % 999, 5, b"ab"]),
             lazily(values[3:]),
         )
 

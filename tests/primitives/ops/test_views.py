@@ -76,6 +76,14 @@ def test_everyday_views_are_one_kernel(engine, name):
     assert_same(fused(*args), function(*arrays))
 
 
+@pytest.mark.parametrize("key", [np.s_[::38], np.s_[36:-1:36], np.s_[::-38]])
+def test_a_diagonal_of_a_flattened_transpose_is_one_box(key):
+    x, fused = sample((37, 37)), tw.fuse(lambda x: x.T.ravel()[key] + 1)
+    (kernel,) = fused.compile(x).kernels
+    assert kernel.plan().count("over args") == 1
+    assert_same(fused(x), x.T.ravel()[key] + 1)
+
+
 def test_views_make_no_temporaries():
     u, fused = sample((300, 500)), tw.fuse(lambda u: periodic(u) + stencil(u)[::-1])
     out = fused(u)

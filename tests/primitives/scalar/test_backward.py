@@ -7,6 +7,7 @@ from conftest import need
 from harness import assert_all, get, put
 
 import tilewise as tw
+from tilewise.primitives.scalar.functions.catalogue import UNARY
 
 # Each function in PyTorch's terms, and the parameters to try.
 FUNCTIONS = {
@@ -47,6 +48,11 @@ DOMAINS = {
 }
 FROM_DST = ["clip_v2", "elu", "exp", "logistic", "relu", "sqrt", "tanh"]
 CASES = [(name, "src") for name in FUNCTIONS] + [(name, "dst") for name in FROM_DST]
+
+
+def test_every_function_with_a_gradient_is_tried():
+    assert {name for name, entry in UNARY.items() if entry.slope} == FUNCTIONS.keys()
+    assert {name for name, entry in UNARY.items() if entry.slope_from_dst} == set(FROM_DST)
 
 
 def check_gradient(engine, name, form, given, real):

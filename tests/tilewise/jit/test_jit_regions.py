@@ -12,6 +12,10 @@ from support import peak_bytes, sample
 
 import tilewise as tw
 from tilewise.jit import prepared
+from tilewise.jit.regions import sharing, view_kinds
+from tilewise.numpy import rearranging
+from tilewise.primitives import ops
+from tilewise.primitives.graph import views
 
 
 @pytest.fixture
@@ -179,6 +183,30 @@ def test_explain_tells_by_line_what_ran_where_and_why():
     assert "NumPy: BLAS does a matrix product" in notes["z = y @ matrix"]
     assert "region 2" in notes["return np.tanh(z * 2) + 1, first"]
     assert "NumPy: its arrays are small" in Solver().step.explain(sample((3, 20)), sample((20, 20)))
+
+
+def doubled_under_a_flipped_view(x):
+    flipped = np.flipud(x)
+    x *= 2
+    return x * flipped + 1
+
+
+def test_a_view_whose_rule_gives_a_copy_is_left_to_numpy(forced, monkeypatch):
+    def by_reshaping(m):
+        return ops.flip(ops.reshape(m, (6, 5)), [0])
+
+    monkeypatch.setitem(rearranging.VIEWS, np.flipud, by_reshaping)
+    monkeypatch.setitem(sharing.FUNCTIONS, np.flipud, by_reshaping)
+    compiled = tw.jit(doubled_under_a_flipped_view)
+    assert_as_numpy(compiled, sample((6, 5)))
+    assert "gives a copy" in compiled.explain(sample((6, 5)))
+
+
+def test_a_view_node_without_a_kind_is_left_to_numpy(forced, monkeypatch):
+    monkeypatch.delitem(view_kinds.KINDS, views.Transpose)
+    compiled = tw.jit(lambda x: (x * 2).T * x + 1)
+    assert_as_numpy(compiled, sample((6, 6)))
+    assert "cannot hold the view 'transpose'" in compiled.explain(sample((6, 6)))
 
 
 def settled(x):

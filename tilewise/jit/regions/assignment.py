@@ -23,14 +23,14 @@ from .values import (
     TracedArray,
     decline,
     is_number,
-    keeps_every_element,
 )
+from .view_kinds import keeps_every_element, kind_of
 
 
 def _check_writable(target: object) -> None:
     if type(target) is not TracedArray or target.is_scalar:
         decline("it writes to something that is not an array")
-    if any(isinstance(node, views.Broadcast | views.SlidingWindows) for node in target.view_chain):
+    if not all(kind_of(node).is_writable for node in target.view_chain):
         decline("the array is read-only")
     if target.storage.possible_aliases:
         decline("it writes to an array that may share memory with another")
@@ -51,14 +51,7 @@ def _storage_after_write(target: TracedArray, patch: Symbol) -> Symbol:
     else:
         value = ops.overlay(view, (), patch)
     for n, node in reversed(list(enumerate(chain))):
-        if isinstance(node, views.Slice):
-            value = ops.overlay(bases[n], node.key, value)
-        elif isinstance(node, views.Transpose):
-            value = value.transpose(np.argsort(node.order))
-        elif isinstance(node, views.Reshape):
-            value = value.reshape(target.after_views(n).shape)
-        else:
-            value = ops.reinterpret(value, bases[n].info.dtype)
+        value = kind_of(node).write_back(node, target.after_views(n), bases[n], value)
     return value
 
 

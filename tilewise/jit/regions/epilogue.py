@@ -31,10 +31,8 @@ from .values import (
     Storage,
     Traced,
     TracedArray,
-    apply_views,
-    is_full_key,
-    keeps_every_element,
 )
+from .view_kinds import apply_views, is_full_key, keeps_every_element
 
 
 def _reachable(values: Sequence[Traced]) -> Iterator[Traced]:

@@ -19,8 +19,6 @@ from typing import Any
 
 import numpy as np
 
-from ...primitives.graph import views
-from ...primitives.graph.pointwise import Pointwise
 from .cupy import RealArray
 
 DimOrder = tuple[int, ...]
@@ -54,41 +52,6 @@ def layout_of(array: RealArray) -> DimOrder:
         else:
             layout.append(1 + sorted_strides.index(abs(stride)))
     return tuple(layout)
-
-
-def _layout_of_slice(layout: DimOrder, key: views.Key) -> DimOrder:
-    sliced, remaining = [], iter(layout)
-    indexed_count = sum(item is not None and item is not ... for item in key)
-    for item in key:
-        if item is None:
-            sliced.append(UNIT)
-        elif item is ...:
-            sliced += itertools.islice(remaining, len(layout) - indexed_count)
-        elif isinstance(item, views.SliceItem):
-            sliced.append(next(remaining))
-        else:  # An integer drops its dimension.
-            next(remaining)
-    return (*sliced, *remaining)
-
-
-def layout_of_view(layout: DimOrder | None, node: Pointwise, ndim: int) -> DimOrder | None:
-    """Return the layout of a view with `ndim` dimensions, given that of its operand."""
-    if layout is None:
-        return None
-    if isinstance(node, views.Slice):
-        return _layout_of_slice(layout, node.key)
-    if isinstance(node, views.Transpose):
-        return tuple(layout[axis] for axis in node.order)
-    if isinstance(node, views.Reshape):
-        if not node.shape:  # It only drops dimensions of extent one.
-            return layout[: node.before] + layout[len(layout) - node.after :]
-        return row_major(ndim) if is_row_major(layout) else None
-    if isinstance(node, views.Broadcast):
-        padded = (UNIT,) * (ndim - len(layout)) + layout
-        return tuple(REPEATED if rank == UNIT else rank for rank in padded)
-    if isinstance(node, views.SlidingWindows):
-        return *layout, layout[node.axis]
-    return layout
 
 
 def miniature(layout: DimOrder, dtype: np.dtype[Any]) -> RealArray:

@@ -29,8 +29,8 @@ from .values import (
     TracedArray,
     class_of,
     decline,
-    keeps_every_element,
 )
+from .view_kinds import keeps_every_element
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -206,6 +206,12 @@ def may_share(function: NumPyFunction, args: Sequence[Traced]) -> bool:
     return is_basic_key(args[1]) if function is operator.getitem else function in FUNCTIONS
 
 
+def _check_shares_storage(result: Traced, operand: TracedArray) -> None:
+    """Decline a rule that has given a copy where NumPy gives a view, as one that reshapes may."""
+    if type(result) is TracedArray and not result.is_scalar and result.storage is not operand.storage:
+        decline("its rule gives a copy, where NumPy gives a view")
+
+
 def call(function: NumPyFunction, args: Sequence[Traced], kwargs: dict[str, Traced]) -> Traced:
     """Return the result of a function that may give a view. No values are read for it."""
     a, *options = args
@@ -215,4 +221,7 @@ def call(function: NumPyFunction, args: Sequence[Traced], kwargs: dict[str, Trac
         return _view_in_prologue(a, function, *options)
     if function is np.real and a.dtype.kind == "c":
         return _view_in_prologue(a, function)
-    return apply_rule(function, rule, args, kwargs)
+    result = apply_rule(function, rule, args, kwargs)
+    if always_gives_view and not a.is_scalar:  # NumPy makes a new array of a scalar.
+        _check_shares_storage(result, a)
+    return result

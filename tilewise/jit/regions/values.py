@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import copy
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
@@ -31,6 +31,7 @@ from . import layouts
 from .cupy import RealArray
 from .prologue import NARROW, PythonTerm
 from .trees import leaves
+from .view_kinds import ViewChain, apply_views, kind_of
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -40,7 +41,6 @@ Traced: TypeAlias = Any
 NumPyFunction = Callable[..., Any]  # a function, a ufunc or a method, of NumPy or Python
 RegionRule = Callable[..., Traced]  # takes the arguments of a NumPy function, as traced values
 NumPyType = np.dtype[Any]
-ViewChain = tuple[Pointwise, ...]  # the views that lead from a storage to an array
 _Tracer: TypeAlias = Any  # `tracer.Tracer`, whose module imports this one
 
 # Reasons that several modules give.
@@ -133,32 +133,6 @@ def class_of(value: Traced) -> type:
 def is_number(value: object) -> bool:
     """Return whether a value is a number that Python holds: a constant or a `Number`."""
     return type(value) is Number or isinstance(value, int | float | complex | np.number | np.bool_)
-
-
-def _reshape_like(array: RealArray, node: views.Reshape) -> RealArray:
-    return array.reshape((*array.shape[: node.before], *node.shape, *array.shape[array.ndim - node.after :]))
-
-
-def apply_views(array: Any, chain: ViewChain, call: Callable[..., Any] = operator.call) -> Any:
-    """Return the view of a real array that a chain stands for, with `call(function, *args)` for each call.
-
-    With a `call` that records terms, this takes the term of the array and returns that of the view.
-    """
-    for node in chain:
-        if isinstance(node, views.Slice):
-            key = tuple(slice(*item) if isinstance(item, views.SliceItem) else item for item in node.key)
-            array = call(operator.getitem, array, key)
-        elif isinstance(node, views.Transpose):
-            array = call(np.transpose, array, node.order)
-        elif isinstance(node, views.Reshape):
-            array = call(_reshape_like, array, node)
-        elif isinstance(node, views.Broadcast):
-            array = call(np.broadcast_to, array, node.shape)
-        elif isinstance(node, views.SlidingWindows):
-            array = call(np.lib.stride_tricks.sliding_window_view, array, node.count, node.axis)
-        else:  # The node reads the same bits as another type.
-            array = call(operator.methodcaller("view", node.dtype and node.dtype.numpy), array)
-    return array
 
 
 def cast(symbol: Symbol, dtype: DTypeLike) -> Symbol:
@@ -279,7 +253,8 @@ class TracedArray(StandIn, ArrayLike):
         elif source:
             layout = layouts.row_major(source.value.ndim)
         for count, node in enumerate(self.view_chain, 1):
-            layout = layouts.layout_of_view(layout, node, self.after_views(count).ndim)
+            if layout is not None:
+                layout = kind_of(node).layout(node, layout, self.after_views(count).ndim)
         return layouts.row_major(self.ndim) if layout is None and self.ndim < 2 else layout
 
     def after_views(self, count: int) -> TracedArray:
@@ -287,11 +262,13 @@ class TracedArray(StandIn, ArrayLike):
         return TracedArray(self.tracer, self.storage, self.view_chain[:count])
 
     def add_view(self, node: Pointwise) -> Traced:
+        """Return a view that shares this array's storage, except that a reshape of a real array is a copy."""
+        kind = kind_of(node)
         if isinstance(node, views.Reshape) and node.shape and self.storage.source:  # NumPy might copy it.
             return self.detached().add_view(node)
         base = self.detached() if self.is_scalar else self
         view = TracedArray(self.tracer, base.storage, (*self.view_chain, node))
-        if self.storage.source and not _fits_any_shape(node):
+        if self.storage.source and not kind.fits_any_shape(node):
             _ = view.term  # The prologue takes the view too, and so fails for a shape that it does not fit.
         stays_scalar = self.is_scalar and not isinstance(node, views.Slice)
         return view.detached(is_scalar=True) if not view.ndim and stays_scalar else view
@@ -330,25 +307,6 @@ class TracedArray(StandIn, ArrayLike):
 
     def __setitem__(self, key: Traced, value: Traced) -> None:
         self.call(operator.setitem, self, key, value)
-
-
-def is_full_key(key: Sequence[object]) -> bool:
-    """Return whether a parsed key keeps every element, as `[:, None, ...]` does."""
-    return all(item in (None, ..., views.SliceItem()) for item in key)
-
-
-def keeps_every_element(node: Pointwise) -> bool:
-    """Return whether a view has each element of its operand, once."""
-    if isinstance(node, views.Slice):
-        return is_full_key(node.key)
-    return not isinstance(node, views.Broadcast | views.SlidingWindows)
-
-
-def _fits_any_shape(node: Pointwise) -> bool:
-    """Return whether a view is valid for any shape of the rank that it was made for."""
-    if isinstance(node, views.Slice):
-        return not any(type(item) is int for item in node.key)
-    return isinstance(node, views.Transpose)
 
 
 class Selection(StandIn):
