@@ -200,16 +200,20 @@ TAGS = st.text("abcdABCnhwoi0146", max_size=10) | st.from_regex(
 PAIRS = st.tuples(NUMBERS, NUMBERS)
 
 
+def half_the_time(usual, others):
+    return st.booleans().flatmap(lambda is_usual: st.just(usual) if is_usual else others)
+
+
 def test_construction_gives_a_sound_descriptor_or_our_error():
     outcomes = collections.Counter()
 
     @settings(max_examples=budget(tw.engine(), 1000))
     @given(
-        st.just((5, 7)) | PAIRS | JUNK,
+        half_the_time((5, 7), PAIRS | JUNK),
         st.sampled_from([*BITS, *BITS, "f", None, 4, np.floating, object, complex]),
-        st.one_of(st.none(), st.just("any"), TAGS, st.text(), NUMBERS),
-        st.none() | PAIRS | JUNK,
-        st.none() | NUMBERS,
+        half_the_time(None, st.one_of(st.just("any"), TAGS, st.text(), NUMBERS)),
+        half_the_time(None, PAIRS | JUNK),
+        half_the_time(None, NUMBERS),
     )
     def construct(shape, dtype, layout, strides, offset):
         try:
@@ -223,7 +227,7 @@ def test_construction_gives_a_sound_descriptor_or_our_error():
         assert evaluated(desc) == desc
 
     construct()
-    assert outcomes["accepted"] >= 10 and outcomes["refused"] >= 10
+    assert outcomes["accepted"] >= 30 and outcomes["refused"] >= 30
 
 
 def is_a_matrix_tag(tag):

@@ -24,6 +24,10 @@ def _function_key(code: types.CodeType) -> _FunctionKey:
     return code.co_filename, code.co_firstlineno, code.co_qualname
 
 
+def _counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
+
+
 class ExplainedCall(JitCall):
     """An explained call records what happens at each line."""
 
@@ -59,7 +63,8 @@ class ExplainedCall(JitCall):
 
     def report(self) -> str:
         """Return the text that `explain` gives."""
-        lines = [f"{len(self._region_numbers)} regions ran as kernels, {self.regions_run} times in all."]
+        regions, times = _counted(len(self._region_numbers), "region"), _counted(self.regions_run, "time")
+        lines = [f"{regions} ran as kernels, {times} in all."]
         for function in sorted(self._regions.keys() | self._reasons.keys()):
             lines += "", *self._report_function(function)
         return "\n".join(lines)
