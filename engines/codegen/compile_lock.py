@@ -31,8 +31,11 @@ def compiling() -> Iterator[None]:
     def postpone(number: int, frame: FrameType | None) -> None:
         if postponing:
             pending[number] = None
-        else:  # another handler has raised before this signal's own could be put back
-            handlers[number](number, frame)
+            return
+        # The compile has ended, but the user's handler is not yet back. It may raise, so put it back first.
+        if signal.getsignal(number) is postpone:
+            signal.signal(number, handlers[number])
+        handlers[number](number, frame)
 
     try:
         with contextlib.suppress(ValueError):  # handlers run, and are set, only on the main thread

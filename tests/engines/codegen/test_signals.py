@@ -7,6 +7,28 @@ from children import finished, script, started
 from programs import PRELUDE, run
 
 
+def test_a_handler_that_raises_just_as_a_compile_ends_is_put_back():
+    code = """
+        from tilewise.engines.codegen.compile_lock import compiling
+
+        def handler(*_):
+            raise TimeoutError
+
+        def interrupt(frame, event, arg):
+            if event == "call" and frame.f_code.co_qualname == "_BaseExitStack.__init__":
+                sys.setprofile(None)
+                signal.raise_signal(signal.SIGINT)
+
+        signal.signal(signal.SIGINT, handler)
+        try:
+            with compiling():
+                sys.setprofile(interrupt)
+        except TimeoutError:
+            print(signal.getsignal(signal.SIGINT) is handler)
+    """
+    assert run(code) == "True"
+
+
 def test_a_handler_may_raise_or_call_us_at_any_moment(tmp_path):
     code = """
         def handler(*_):
