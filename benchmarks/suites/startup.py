@@ -14,7 +14,7 @@ from ..harness.suite import ROOT, Options, Result, bullets, failures, table
 
 TIMEOUT = 120
 
-# The first call loads Numba and its compiler, which no later kernel pays for.
+# The cache is empty, so the first call loads Numba and its compiler, which no later kernel pays for.
 PROBE = """
 import time, numpy as np, tilewise as tw
 tw.binary("sub", np.ones(4096), np.ones(4096))
@@ -100,7 +100,9 @@ def _seconds(name: str, folder: Path, options: Options) -> float:
         times = [_run(PROCESSES[name], folder, options)[0] for _ in range(options.rounds + 2)]
         return statistics.median(times[1:])
     setup, statement = PROBES[name]
-    return float(_run(PROBE.format(setup=setup, statement=statement), folder, options)[1].split()[-1])
+    with tempfile.TemporaryDirectory() as empty:
+        _, output = _run(PROBE.format(setup=setup, statement=statement), Path(empty), options)
+    return float(output.split()[-1])
 
 
 def measure(options: Options) -> Result:
