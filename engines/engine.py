@@ -18,6 +18,8 @@ from ..primitives.descriptors.operation import Operation
 from ..primitives.descriptors.operations import Reorder
 from ..primitives.planning.plan import Plan, Stage
 from ..primitives.planning.rows import Rows
+from ..primitives.planning.scan_rows import ScanRows
+from ..primitives.planning.scan_splitting import split_scans
 from ..primitives.planning.splitting import split
 from ..primitives.scalar.program import Program
 from .backend import Backend
@@ -26,7 +28,8 @@ from .launcher import Launcher
 from .opaque import custom_kernel_launcher, opaque_executable, user_launcher
 from .primitive import Primitive
 
-_LIST_NAMES = ("reorder", "concat", "sum", "elementwise", "reduction")
+ROW_LIST_NAMES = ("reduction", "scan")  # the lists of the operations whose kernels run along rows
+_LIST_NAMES = ("reorder", "concat", "sum", "elementwise", *ROW_LIST_NAMES)
 
 
 class Implementation:
@@ -66,9 +69,9 @@ class GeneratedImplementation(Implementation):
 
     def decline(self, op: Operation, engine: Engine) -> str | None:
         stages = op.plan.stages
-        if op.list_name == "reduction":
+        if op.list_name in ROW_LIST_NAMES:
             # Only the stage that reads the source counts. `PrimitiveDesc._launcher` places the others.
-            stages = tuple(stage for stage in stages if stage.reduce_tasks)[:1]
+            stages = tuple(stage for stage in stages if stage.row_tasks)[:1]
         for stage in stages:
             if reason := self.decline_stage(stage, engine):
                 return reason
@@ -104,7 +107,7 @@ class PrimitiveDesc:
         op, engine, implementation = self.op, self.engine, self.implementation
         label = " ".join(filter(None, (op.kind, getattr(op, "name", ""))))
         if isinstance(implementation, GeneratedImplementation):
-            plan = split(op.plan, engine.piece_length)
+            plan = engine._with_short_pieces(op.plan)
             launchers = engine.compile_stages(
                 lambda: [self._launcher(implementation, stage) for stage in plan.stages]
             )
@@ -117,7 +120,7 @@ class PrimitiveDesc:
 
     def _launcher(self, implementation: GeneratedImplementation, stage: Stage) -> Launcher:
         """Compile one stage. A reduction's other stages, such as merging pieces, may go to other entries."""
-        if self.op.list_name == "reduction" and implementation.decline_stage(stage, self.engine):
+        if self.op.list_name in ROW_LIST_NAMES and implementation.decline_stage(stage, self.engine):
             implementation = implementation_for_stage(stage, self.engine)
         return implementation.compile(stage, self.engine)
 
@@ -153,6 +156,10 @@ class Engine(Backend):
         """Return the implementations of `Reduction`, `Softmax` and `Normalization`, ending in None."""
         return self._lists["reduction"]
 
+    def scan_implementation_list(self) -> Implementations:
+        """Return the implementations of `Scan`, fastest first and ending in None."""
+        return self._lists["scan"]
+
     def piece_length(self, program: Program, rows: Rows) -> int | None:
         """Return the length of the pieces that generated kernels need these rows cut into, or None.
 
@@ -160,10 +167,17 @@ class Engine(Backend):
         """
         return None
 
+    def scan_piece_length(self, program: Program, rows: ScanRows) -> int | None:
+        """Do as `piece_length` does, for the blocks of a scan. See `planning/scan_splitting.py`."""
+        return None
+
+    def _with_short_pieces(self, plan: Plan) -> Plan:
+        return split(split_scans(plan, self.scan_piece_length), self.piece_length)
+
     def register_implementation(self, kind: str, implementation: Implementation) -> None:
         """Put an implementation at the head of a list, so that it is asked before all the others.
 
-        `kind` is "reorder", "concat", "sum", "elementwise" or "reduction".
+        `kind` is "reorder", "concat", "sum", "elementwise", "reduction" or "scan".
         """
         if not isinstance(kind, str) or kind not in _LIST_NAMES:
             raise InvalidArguments(f"unknown list {kind!r}; the lists are {' '.join(_LIST_NAMES)}")
@@ -197,7 +211,7 @@ class Engine(Backend):
         return self.primitive_desc(op)._executable()._replace(generalises=generalises)
 
     def generate(self, plan: Plan, label: str) -> Executable:
-        plan = split(plan, self.piece_length)
+        plan = self._with_short_pieces(plan)
 
         def launcher_of(stage: Stage) -> Launcher:
             if stage.custom:
@@ -249,7 +263,8 @@ def explain(op: Operation, engine: Engine) -> str:
 def implementation_for_stage(stage: Stage, engine: Engine) -> GeneratedImplementation:
     """Return the first generated implementation that accepts a stage, or raise `Unimplemented`."""
     reasons: dict[str, list[str]] = {}  # the names of the implementations that gave each
-    for entry in _listed(engine, "reduction" if stage.reduce_tasks else "elementwise"):
+    list_name = "reduction" if stage.row_tasks else "elementwise"
+    for entry in _listed(engine, "scan" if stage.scan_tasks else list_name):
         if isinstance(entry, GeneratedImplementation):
             reason = entry.decline_stage(stage, engine)
             if reason is None:

@@ -28,6 +28,7 @@ from ..primitives.graph.reporting import RangeCheck, checks_of, with_reports
 from ..primitives.graph.rewritten import RewrittenGraph
 from ..primitives.planning import planner
 from ..primitives.planning.plan import Plan, ScalarArgument, Stage
+from ..primitives.planning.scatters import with_indexed_writes
 from .backend import Backend
 from .executable import Executable
 from .launcher import Launcher
@@ -240,7 +241,7 @@ def compile_graph(
     For `updates`, see `planner.plan`.
     """
     make_plan = functools.partial(planner.plan, machine=engine.machine, updates=updates)
-    graph = with_exact_integers(flow, outputs)
+    graph = with_indexed_writes(with_exact_integers(flow, outputs), engine.machine)
     checks = [check for check in checks_of(graph.flow) if check.limit.on_gpus or not engine.asynchronous]
     if not checks:
         return engine.generate(_plan(graph, make_plan), label)

@@ -7,9 +7,10 @@ from .engines.cpu.runtime.threads import get_num_threads, set_num_threads
 from .engines.engine import Engine, Implementation, explain
 from .engines.factories import EngineFactory, engine, engine_factory, register_engine_factory
 from .functions.elementwise import binary, concat, eltwise, eltwise_backward, reorder, select, sum
-from .functions.lookups import take
+from .functions.lookups import scatter, take
 from .functions.quantization import dequantize, quantize, quantize_dynamic
 from .functions.reductions import layer_norm, reduce, rms_norm, softmax
+from .functions.scans import rolling, scan
 from .graphs import recording as _recording  # noqa: F401  (The import lets PyTorch trace our calls.)
 from .memory.desc import MemoryDesc
 from .memory.errors import DeviceError, Error, InvalidArguments, OutOfMemory, Unimplemented
@@ -23,6 +24,7 @@ from .primitives.descriptors.operations import (
     Normalization,
     Reduction,
     Reorder,
+    Scan,
     Select,
     Softmax,
     Sum,
@@ -60,6 +62,7 @@ __all__ = [
     "Reduction",
     "Reorder",
     "Scale",
+    "Scan",
     "Select",
     "Softmax",
     "Sum",
@@ -82,6 +85,9 @@ __all__ = [
     "register_engine_factory",
     "reorder",
     "rms_norm",
+    "rolling",
+    "scan",
+    "scatter",
     "select",
     "set_num_threads",
     "softmax",

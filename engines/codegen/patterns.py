@@ -21,7 +21,7 @@ class Pattern(enum.Enum):
     """An access pattern. Its value describes it, and is the reason given for declining it.
 
     The first four go from the easiest to the one that most decides a kernel's shape, and a stage has the
-    last that any of its operands has. ROWS and COLUMNS are the patterns of the stages that reduce.
+    last that any of its operands has. ROWS and COLUMNS are the patterns of the stages that have rows.
     """
 
     CONTIGUOUS = "every operand is contiguous or constant along the innermost loop"
@@ -62,9 +62,9 @@ def box_pattern(program: Program, box: Box) -> Pattern:
 
 
 def _stage_pattern(stage: Stage) -> Pattern:
-    """Return the pattern of the largest reduction in a stage, or else the hardest pattern of its boxes."""
-    if stage.reduce_tasks:
-        all_rows = (rows for task in stage.reduce_tasks for rows in task.rows)
+    """Return the pattern of the largest rows in a stage, or else the hardest pattern of its boxes."""
+    if stage.row_tasks:
+        all_rows = (rows for task in stage.row_tasks for rows in task.rows)
         largest = max(all_rows, key=lambda rows: rows.box.size * rows.length)
         return Pattern.COLUMNS if largest.across else Pattern.ROWS
     # Boxes that differ only in their offsets have the same pattern.

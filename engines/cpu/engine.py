@@ -14,16 +14,17 @@ from ...memory.arrays import MEMORY, NUMPY
 from ...memory.desc import MemoryDesc, byte_strides
 from ...memory.storage import Buffer
 from ...memory.symbolic import call_on_replay
-from ..engine import Engine
+from ..engine import ROW_LIST_NAMES, Engine
 from ..executable import Chain
 from ..launcher import Launcher
 from ..streams import Stream
 from . import compiler
-from .implementations import IMPLEMENTATIONS, REDUCTION_IMPLEMENTATIONS
+from .implementations import IMPLEMENTATIONS, ROW_IMPLEMENTATIONS
 from .launcher import CpuLauncher
 from .runtime import builtins, openmp, recycling
 from .runtime.threads import get_num_threads
 from .schedule.batches import piece_length
+from .schedule.scans import scan_piece_length
 
 
 class CpuEngine(Engine):
@@ -32,10 +33,11 @@ class CpuEngine(Engine):
     kind = "cpu"
     name = "the host's processor"
     piece_length = staticmethod(piece_length)
+    scan_piece_length = staticmethod(scan_piece_length)
 
     def __init__(self, index: int) -> None:
         super().__init__(index, IMPLEMENTATIONS)
-        self._lists["reduction"] = (*REDUCTION_IMPLEMENTATIONS, None)
+        self._lists |= dict.fromkeys(ROW_LIST_NAMES, (*ROW_IMPLEMENTATIONS, None))
         self._tensor_stream = Stream(self)  # It runs on PyTorch's OpenMP threads, if there are any.
 
     def compile_stages(self, make: Callable[[], list[Launcher]]) -> list[Launcher]:

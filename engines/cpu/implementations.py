@@ -22,8 +22,7 @@ class _Native(GeneratedImplementation):
     pattern: Pattern | None  # None accepts every stage, and uses only the most general kernels.
 
     def decline_stage(self, stage: Stage, engine: Engine) -> str | None:
-        tasks = *stage.map_tasks, *stage.reduce_tasks
-        if any(len(program.operands) > MAX_OPERANDS for program, _ in tasks):
+        if any(len(program.operands) > MAX_OPERANDS for program in stage.programs):
             return f"a kernel takes at most {MAX_OPERANDS} operands"
         return decline_unless(self.pattern, stage)
 
@@ -53,7 +52,7 @@ IMPLEMENTATIONS = (
     _Native("cpu:shuffle", Pattern.STRIDED),
     *_FALLBACKS,
 )
-REDUCTION_IMPLEMENTATIONS = (
+ROW_IMPLEMENTATIONS = (
     _Native("cpu:rows", Pattern.ROWS),
     _Native("cpu:columns", Pattern.COLUMNS),
     *_FALLBACKS,

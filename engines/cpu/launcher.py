@@ -19,6 +19,8 @@ from .runtime import builtins
 from .runtime.threads import get_num_threads
 from .schedule.batches import fold_tiling
 from .schedule.jobs import Tiling, addressing_of, pack_jobs
+from .schedule.scans import scan_tiling
+from .schedule.scatters import scatter_tiling
 from .schedule.steps import choose_steps
 from .schedule.tile import Tile
 from .schedule.tiling import element_work, tiles
@@ -67,6 +69,16 @@ def schedule(stage: Stage, shuffles: bool, misalignment: int = 0) -> list[tuple[
     for program, all_rows in stage.reduce_tasks:
         for rows in all_rows:
             tiled_boxes.append((rows.box, fold_tiling(program, rows, large, shuffles, current_target())))
+    for program, all_scan_rows in stage.scan_tasks:
+        for scan_rows in all_scan_rows:
+            tiled_boxes.append(
+                (scan_rows.box, scan_tiling(program, scan_rows, large, shuffles, current_target()))
+            )
+    for program, all_rows, merge in stage.scatter_tasks:
+        for rows in all_rows:
+            tiled_boxes.append(
+                (rows.box, scatter_tiling(program, rows, merge, large, shuffles, current_target()))
+            )
     tilings_by_key: dict[Hashable, list[Tiling]] = {}
     for program, boxes in stage.map_tasks:
         for box in boxes:
@@ -166,7 +178,7 @@ def launcher_for(name: str, stage: Stage, shuffles: bool) -> Launcher:
 
 def _compile_stage(name: str, stage: Stage, shuffles: bool) -> Launcher:
     settings = _LauncherSettings(name, shuffles, builtins.run_function())
-    if stage.reduce_tasks or stage.nbytes < LARGE_BYTES:
+    if stage.row_tasks or stage.nbytes < LARGE_BYTES:
         return call_on_replay(CpuLauncher, settings, pack_jobs(schedule(stage, shuffles)))
     # A replay tiles a large stage afresh, which takes less time than running it.
     launcher = call_on_replay(_LargeStageLauncher, settings, stage)

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import ctypes
 import itertools
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -17,159 +16,22 @@ import numpy as np
 from ...primitives.planning.boxes import Box, Loop
 from ...primitives.planning.plan import Stage
 from ...primitives.planning.rows import Rows
-from ...primitives.scalar import composites
-from ...primitives.scalar.combiners import COMBINERS, Partial
-from ...primitives.scalar.expression import ScalarBuilder, Value, bits_of, select
-from ...primitives.scalar.program import Operand, Program, Role
+from ...primitives.planning.scan_rows import ScanRows
+from ...primitives.scalar.expression import Value
+from ...primitives.scalar.program import NOWHERE, Operand, Program, Role
+from ...primitives.scalar.scans import scans_of
 from ..launcher import Launcher
 from ..streams import Stream
-
-_Array = np.ndarray[Any, Any]
+from .array_evaluators import ArrayEvaluator, ArrayFoldEvaluator, ArrayScanEvaluator, Lanes, numpy_dtype
 
 _SLAB_POINTS = 1 << 14
-_FUNCTIONS: dict[str, Callable[..., _Array]] = {
-    **{op: getattr(operator, op) for op in ("add", "sub", "mul", "neg", "abs", "xor", "lt", "le", "eq")},
-    "and": operator.and_,
-    "or": operator.or_,
-    "div": operator.truediv,
-    "udiv": operator.floordiv,
-    "shl": operator.lshift,
-    "lshr": operator.rshift,
-    "ashr": operator.rshift,
-    "ult": operator.lt,
-    "sqrt": np.sqrt,
-    "rint": np.rint,
-    "select": np.where,
-}
-_SIGNED_ARGUMENTS = ("lt", "le", "ashr", "sext", "sitofp")
-_SIGNED_RESULT = ("sext", "fptosi")
-_MAX_EXPONENT_GAP = 200  # Beyond this, the smaller term of an fma matters only by its sign.
-
-
-def _numpy_dtype(type: str, signed: bool = False) -> np.dtype[Any]:
-    """Return the NumPy type that holds a register type."""
-    if type == "i1":
-        return np.dtype(bool)
-    integer_kind = "i" if signed else "u"
-    kind = "f" if type[0] == "f" else integer_kind
-    return np.dtype(f"{kind}{bits_of(type) // 8}")
-
-
-def _two_sum(a: _Array, b: _Array) -> tuple[_Array, _Array]:
-    """Return the rounded sum, and exactly what the rounding lost."""
-    total = a + b
-    b_rounded = total - a
-    return total, (a - (total - b_rounded)) + (b - b_rounded)
-
-
-def _sum_rounded_to_odd(a: _Array, b: _Array) -> _Array:
-    """Return the f64 sum, with its last bit set if it is inexact, so that a later rounding is correct."""
-    total, error = _two_sum(a, b)
-    inexact_and_even = np.isfinite(error) & (error != 0) & (total.view(np.uint64) & 1 == 0)
-    return np.where(inexact_and_even, np.nextafter(total, np.copysign(np.inf, error)), total)
-
-
-def _two_product(x: _Array, y: _Array) -> tuple[_Array, _Array]:
-    """Return the rounded f64 product, and exactly what the rounding lost, by Dekker's method."""
-
-    def split(value: _Array) -> tuple[_Array, _Array]:
-        scaled = value * (2**27 + 1)  # Veltkamp's splitting, into halves of 26 bits
-        high = scaled - (scaled - value)
-        return high, value - high
-
-    (x_high, x_low), (y_high, y_low) = split(x), split(y)
-    product = x * y
-    return product, x_high * y_high - product + x_high * y_low + x_low * y_high + x_low * y_low
-
-
-def _fma(a: _Array, b: _Array, c: _Array) -> _Array:
-    """Return a * b + c with one rounding. It uses no type wider than f64, which not every system has."""
-    if a.dtype == np.float32:  # The product is exact in f64.
-        return _sum_rounded_to_odd(a.astype(np.float64) * b, c.astype(np.float64)).astype(np.float32)
-    # The terms are scaled so that the product is near 1, where its error neither overflows nor underflows.
-    (a_fraction, a_exponent), (b_fraction, b_exponent), (c_fraction, c_exponent) = map(np.frexp, (a, b, c))
-    scale = a_exponent + b_exponent
-    gap = c_exponent - scale
-    product, product_error = _two_product(a_fraction, b_fraction)
-    addend = np.ldexp(c_fraction, np.clip(gap, -_MAX_EXPONENT_GAP, _MAX_EXPONENT_GAP))
-    total, sum_error = _two_sum(product, addend)
-    fused = np.ldexp(total + _sum_rounded_to_odd(sum_error, product_error), scale)
-    # A product that only overflows must not turn an infinite c into NaN.
-    unfused = np.where(np.isfinite(product) & np.isinf(c), c, a * b + c)
-    unfused_is_right = ~np.isfinite(total) | (product == 0) | ((gap > _MAX_EXPONENT_GAP) & (c != 0))
-    return np.where(unfused_is_right, unfused, fused)
-
-
-class _ArrayEvaluator(ScalarBuilder):
-    """A builder that computes each operation at once. The `ref` of each of its values is an array."""
-
-    def apply(self, op: str, type: str, args: Sequence[Value], literal: Any = None) -> Value:
-        if op in composites.OPERATIONS:
-            return composites.expand(op, args, literal)
-        if op == "rare":
-            condition, usual, *routine_args = args
-            return select(condition, literal(*routine_args), usual) if condition.ref.any() else usual
-        if op == "report":
-            value, condition, address, tag, _ = args
-            if condition.ref.any():
-                ctypes.c_uint64.from_address(address.ref.item(0)).value = tag.ref.item(0)
-            return value
-        arrays = [arg.ref.view(_numpy_dtype(arg.type, op in _SIGNED_ARGUMENTS)) for arg in args]
-        if op == "const":
-            result = np.array([literal], _numpy_dtype(f"i{bits_of(type)}"))
-        elif op == "bitcast":
-            result = arrays[0]
-        elif op == "fma":
-            result = _fma(*arrays)
-        elif op in _FUNCTIONS:
-            result = _FUNCTIONS[op](*arrays)
-        else:  # All that is left are conversions.
-            result = arrays[0].astype(_numpy_dtype(type, op in _SIGNED_RESULT))
-        return Value(self, type, result.view(_numpy_dtype(type)))
-
-
-class _ArrayFoldEvaluator(_ArrayEvaluator):
-    """An evaluator for a program with folds. Its arrays broadcast to the shape (rows, elements of a row)."""
-
-    def __init__(self, rows: Rows, shape: tuple[int, int]) -> None:
-        self._shape = shape
-        self._supplied = {"index": np.arange(shape[1]), "count": [rows.elements], "span": [rows.span]}
-
-    def apply(self, op: str, type: str, args: Sequence[Value], literal: Any = None) -> Value:
-        if op in self._supplied:
-            return Value(self, type, np.array(self._supplied[op], np.uint64))
-        if op == "fold":
-            return Value(self, type, self._fold(literal, args))
-        if op == "item":
-            return args[0].ref[literal]
-        return super().apply(op, type, args, literal)
-
-    def _fold(self, name: str, leaves: Sequence[Value]) -> Partial:
-        """Pad each row with the identity to a power of two, and merge adjacent pairs until one is left."""
-        combiner = COMBINERS[name]
-        row_count, length = self._shape
-        levels = length.bit_length()
-        identity = combiner.identity(self, [leaf.type for leaf in leaves])
-
-        def padded(leaf: Value, neutral: Value) -> Value:
-            padding = np.broadcast_to(neutral.ref, (row_count, (1 << levels) - length))
-            return Value(self, leaf.type, np.hstack([np.broadcast_to(leaf.ref, self._shape), padding]))
-
-        def every_other(partial: Partial, start: int) -> Partial:
-            return [Value(self, value.type, value.ref[:, start::2].copy()) for value in partial]
-
-        partial: Partial = list(map(padded, leaves, identity))
-        if not combiner.ordered:  # A kernel's accumulator starts from the identity, which may drop a NaN.
-            partial = combiner.extend(identity, partial)
-        for _ in range(levels):
-            partial = combiner.merge(every_other(partial, 0), every_other(partial, 1))
-        return partial
+_MERGES = {"add": np.add, "max": np.maximum}
 
 
 class _OperandElements:
     """Some elements of one operand, at a flat array of offsets. `word` is the operand's launch word."""
 
-    def __init__(self, operand: Operand, word: int, offsets: _Array) -> None:
+    def __init__(self, operand: Operand, word: int, offsets: Lanes) -> None:
         self._operand, self._word = operand, word
         self._half_byte_shifts = (offsets % 2 * 4).astype(np.uint8)
         byte_offsets = offsets // 2 if operand.dtype.is_packed else offsets
@@ -180,15 +42,15 @@ class _OperandElements:
             span = (ctypes.c_uint8 * (int(byte_offsets.max()) - lowest + width)).from_address(word + lowest)
             self._bytes = np.frombuffer(memoryview(span), np.uint8)
 
-    def read(self) -> _Array:
+    def read(self) -> Lanes:
         """Return the stored bits of the elements. A scalar gives just one."""
-        dtype = _numpy_dtype(self._operand.register)
+        dtype = numpy_dtype(self._operand.register)
         if self._operand.is_scalar:
             return np.array([self._word], dtype)
         bits = self._bytes[self._byte_indices].view(dtype)[:, 0]
         return (bits >> self._half_byte_shifts) & 0xF if self._operand.dtype.is_packed else bits
 
-    def write(self, bits: _Array) -> None:
+    def write(self, bits: Lanes) -> None:
         indices = self._byte_indices
         bits = np.ascontiguousarray(np.broadcast_to(bits, len(indices)))
         if self._operand.dtype.is_packed:  # `at` applies both halves of a byte that comes twice.
@@ -198,7 +60,7 @@ class _OperandElements:
             self._bytes[indices] = bits.view(np.uint8).reshape(indices.shape)
 
 
-def _offsets_at(starts: _Array, loops: Sequence[Loop], points: _Array) -> _Array:
+def _offsets_at(starts: Lanes, loops: Sequence[Loop], points: Lanes) -> Lanes:
     """Return each operand's offset at some points, which count through the loops from the innermost.
 
     The first axis of `starts` and of the result goes over the operands.
@@ -214,31 +76,47 @@ def _offsets_at(starts: _Array, loops: Sequence[Loop], points: _Array) -> _Array
 
 
 def _input_value(
-    evaluator: _ArrayEvaluator, operand: Operand, word: int, offsets: _Array
+    evaluator: ArrayEvaluator, operand: Operand, word: int, offsets: Lanes
 ) -> Value | Callable[[Value], Value]:
     """Return what a program gets from an input at some offsets, which depends on the input's role."""
 
-    def read(element_offsets: _Array) -> Value:
-        return Value(evaluator, operand.register, _OperandElements(operand, word, element_offsets).read())
+    def read(element_offsets: Lanes) -> Value:
+        bits = _OperandElements(operand, word, element_offsets.ravel()).read()
+        return Value(
+            evaluator, operand.register, bits if operand.is_scalar else bits.reshape(element_offsets.shape)
+        )
 
     if operand.role is Role.TABLE:
         return lambda distance: read(offsets + distance.ref.view(np.int64))
     return Value(evaluator, "i64", offsets) if operand.role is Role.COUNTER else read(offsets)
 
 
-def _interpret_box(program: Program, box: Box, words: Sequence[int], points: _Array) -> None:
-    """Run a program at some points of a box."""
-    offsets = _offsets_at(np.array(box.offsets)[:, None] + np.zeros_like(points), box.loops, points)
-    operands, evaluator = program.operands, _ArrayEvaluator()
+def _evaluate(evaluator: ArrayEvaluator, program: Program, words: Sequence[int], offsets: Any) -> list[Value]:
+    """Return the results of a program. `words` and `offsets` have an item for each operand."""
+    operands = program.operands
     inputs = [
-        _input_value(evaluator, operands[n], words[box.args[n]], offsets[n])
+        _input_value(evaluator, operands[n], words[n], offsets[n])
         for n in range(program.outputs, len(operands))
     ]
-    for n, result in enumerate(program.evaluate(evaluator, inputs)):
-        _OperandElements(operands[n], words[box.args[n]], offsets[n]).write(result.ref)
+    return program.evaluate(evaluator, inputs)
 
 
-def _interpret_rows(program: Program, rows: Rows, words: Sequence[int], points: _Array, piece: int) -> None:
+def _write(
+    program: Program, words: Sequence[int], offsets: Any, results: Sequence[Value], where: Any = True
+) -> None:
+    for n, result in enumerate(results):
+        kept = np.broadcast_to(where, offsets[n].shape)
+        bits = np.broadcast_to(result.ref, offsets[n].shape)[kept]
+        _OperandElements(program.operands[n], words[n], offsets[n][kept]).write(bits)
+
+
+def _interpret_box(program: Program, box: Box, words: Sequence[int], points: Lanes) -> None:
+    """Run a program at some points of a box. Here and below, `words` has a word for each operand."""
+    offsets = _offsets_at(np.array(box.offsets)[:, None] + np.zeros_like(points), box.loops, points)
+    _write(program, words, offsets, _evaluate(ArrayEvaluator(), program, words, offsets))
+
+
+def _interpret_rows(program: Program, rows: Rows, words: Sequence[int], points: Lanes, piece: int) -> None:
     """Run a program with folds on one piece of the rows that lie at some points of their box."""
     length = rows.last_length if piece == rows.pieces.extent - 1 else rows.length
     origins = np.array(rows.box.offsets) + piece * np.array(rows.pieces.strides)
@@ -247,21 +125,69 @@ def _interpret_rows(program: Program, rows: Rows, words: Sequence[int], points: 
     first_position = piece * rows.length if len(rows.along) > 1 else 0
     element_offsets = _offsets_at(row_starts, rows.along, first_position + np.arange(length)[None])
 
-    evaluator = _ArrayFoldEvaluator(rows, (len(points), length))
-    outputs, inputs = [], []
-    for n, operand in enumerate(program.operands):
-        offsets = element_offsets[n] if operand.varies else row_starts[n]
-        elements = _OperandElements(operand, words[rows.box.args[n]], offsets.ravel())
-        if n < program.outputs:
-            outputs.append((elements, offsets.shape))
+    offsets = [
+        element_offsets[n] if operand.varies else row_starts[n] for n, operand in enumerate(program.operands)
+    ]
+    evaluator = ArrayFoldEvaluator(rows, (len(points), length))
+    _write(program, words, offsets, _evaluate(evaluator, program, words, offsets))
+
+
+def _interpret_scans(program: Program, rows: ScanRows, words: Sequence[int], points: Lanes) -> None:
+    """Run a program with scans on some pieces. The points count through pieces, blocks and the box."""
+    scans, evaluator = scans_of(program), ArrayScanEvaluator()
+    block = (points // rows.pieces.extent % rows.blocks.extent)[:, None]
+    in_block = (points % rows.pieces.extent)[:, None] * rows.piece_length + np.arange(rows.piece_length)
+    loops = (rows.pieces, rows.blocks, *rows.box.loops)
+    starts = _offsets_at(np.array(rows.box.offsets)[:, None] + np.zeros_like(points), loops, points)[
+        ..., None
+    ]
+    offsets = _offsets_at(starts, [rows.along], np.arange(rows.piece_length)[None])
+    is_in_block = in_block < rows.block_length
+    is_in_row = is_in_block & (block * rows.block_length + in_block < rows.length)
+
+    def reader(element_offsets: Lanes, present: Lanes) -> Callable[[int], Any]:
+        """Return what reads the inputs. An element that is not there reads the first of all instead."""
+        safe = np.where(present, element_offsets, np.array(rows.box.offsets)[:, None, None])
+        return lambda n: _input_value(evaluator, program.operands[n], words[n], safe[n])
+
+    values: dict[int, Any] = {}
+    is_before = is_in_block & (block > 0)
+    read_before = reader(offsets - np.array(rows.blocks.strides)[:, None, None], is_before)
+    for scan in scans.suffixes:
+        leaves = scans.evaluate(evaluator, scan.leaves, {}, read_before)
+        values[scan.number] = evaluator.scan(scan, leaves, is_before, backwards=True)
+    read = reader(offsets, is_in_row)
+    for scan in scans.prefixes:
+        leaves = scans.evaluate(evaluator, scan.leaves, values, read)
+        values[scan.number] = evaluator.scan(scan, leaves, is_in_row, backwards=False)
+    _write(program, words, offsets, scans.evaluate(evaluator, program.results, values, read), is_in_row)
+
+
+def _interpret_scatter(program: Program, rows: Rows, merge: str, words: Sequence[int], points: Lanes) -> None:
+    """Run a scatter on some of its updates. The points count along a row, and then through the box."""
+    row, position = np.divmod(points, rows.length)
+    starts = _offsets_at(np.array(rows.box.offsets)[:, None] + np.zeros_like(points), rows.box.loops, row)
+    offsets = _offsets_at(starts, rows.along, position)
+    *values, distance = _evaluate(ArrayEvaluator(), program, words, offsets)
+    distances = np.broadcast_to(distance.ref.view(np.int64), points.shape)
+    written = distances != NOWHERE
+    for n, value in enumerate(values if written.any() else ()):
+        targets, target_of = np.unique((offsets[n] + distances)[written], return_inverse=True)
+        elements, bits = (
+            _OperandElements(program.operands[n], words[n], targets),
+            np.broadcast_to(value.ref, points.shape)[written],
+        )
+        if merge == "set":
+            last_update = np.zeros_like(targets)
+            np.maximum.at(last_update, target_of, np.arange(len(bits)))
+            elements.write(bits[last_update])
         else:
-            bits = elements.read() if operand.is_scalar else elements.read().reshape(offsets.shape)
-            inputs.append(Value(evaluator, operand.register, bits))
-    for (elements, shape), result in zip(outputs, program.evaluate(evaluator, inputs), strict=True):
-        elements.write(np.broadcast_to(result.ref, shape).ravel())
+            merged = elements.read()
+            _MERGES[merge].at(merged, target_of, bits)
+            elements.write(merged)
 
 
-def _slabs(count: int, size: int) -> Iterator[_Array]:
+def _slabs(count: int, size: int) -> Iterator[Lanes]:
     """Return the numbers from 0 to `count`, in arrays of at most `size`."""
     return (np.arange(start, min(start + size, count)) for start in range(0, count, size))
 
@@ -273,13 +199,25 @@ class ReferenceLauncher(Launcher):
         self.name, self._stage = name, stage
 
     def launch(self, words: Sequence[int], stream: Stream) -> None:
+        def words_of(box: Box) -> list[int]:
+            return [words[arg] for arg in box.args]
+
         with np.errstate(all="ignore"):
             for program, all_rows in self._stage.reduce_tasks:
                 for rows in all_rows:
                     slabs = _slabs(rows.box.size, max(_SLAB_POINTS // rows.length, 1))
                     for points, piece in itertools.product(slabs, range(rows.pieces.extent)):
-                        _interpret_rows(program, rows, words, points, piece)
+                        _interpret_rows(program, rows, words_of(rows.box), points, piece)
+            for program, all_scan_rows in self._stage.scan_tasks:
+                for scan_rows in all_scan_rows:
+                    pieces = scan_rows.box.size * scan_rows.blocks.extent * scan_rows.pieces.extent
+                    for points in _slabs(pieces, max(_SLAB_POINTS // scan_rows.piece_length, 1)):
+                        _interpret_scans(program, scan_rows, words_of(scan_rows.box), points)
+            for program, all_rows, merge in self._stage.scatter_tasks:
+                for rows in all_rows:
+                    for points in _slabs(rows.box.size * rows.length, _SLAB_POINTS):
+                        _interpret_scatter(program, rows, merge, words_of(rows.box), points)
             for program, boxes in self._stage.map_tasks:
                 for box in boxes:
                     for points in _slabs(box.size, _SLAB_POINTS):
-                        _interpret_box(program, box, words, points)
+                        _interpret_box(program, box, words_of(box), points)

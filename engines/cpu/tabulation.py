@@ -87,7 +87,7 @@ def tabulate(stage: Stage, target: Target) -> tuple[Stage, Stage] | None:
 
     Both take two more arguments than `stage`: the table, and an array of every code of the input.
     """
-    if stage.reduce_tasks or not stage.map_tasks:
+    if stage.row_tasks or not stage.map_tasks:
         return None
     (program, boxes), *other_tasks = stage.map_tasks
     n = _index_operand(program, target)

@@ -50,6 +50,10 @@ class Target(NamedTuple):
         return self.cpu not in ("skylake-avx512", "cascadelake", "cooperlake")
 
     @property
+    def has_fast_masked_stores(self) -> bool:
+        return "avx512bw" in self.features
+
+    @property
     def has_fma(self) -> bool:
         return "fma" in self.features or not self.is_x86
 

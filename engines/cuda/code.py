@@ -147,6 +147,13 @@ class CudaCode(LlvmBuilder):
         pointer = self._pointer(memory, address, builder.llvm_type(type))
         self.line(f"store {typed(stored)}, {pointer}, align {len(values) * bits_of(type) // 8}")
 
+    def update_atomically(self, merge: str, memory: int, address: Value, value: Value) -> None:
+        instruction = f"red.global.{merge}.u{bits_of(value.type)} [$0], $1;"
+        constraints = f"l,{_ASM_CONSTRAINTS[value.type]},~{{memory}}"
+        self.line(
+            f'call void asm sideeffect "{instruction}", "{constraints}"({typed(address)}, {typed(value)})'
+        )
+
     def reserve_shared(self, nbytes: int) -> None:
         if nbytes > _MAX_STATIC_SHARED:
             self.dynamic_shared_bytes = nbytes

@@ -16,13 +16,15 @@ from ...memory.errors import Error, OutOfMemory
 from ...memory.storage import Buffer
 from ...primitives.planning.cost import GPU
 from ...primitives.planning.rows import Rows
+from ...primitives.planning.scan_rows import ScanRows
 from ...primitives.scalar.program import Program
-from ..engine import Engine
+from ..engine import ROW_LIST_NAMES, Engine
 from ..streams import Stream, WorkMarker
 from .kernels.code import GpuKernel
-from .launcher import KernelLaunch, implementations, reduction_implementations
+from .launcher import KernelLaunch, implementations, row_implementations
 from .reports import Reports
 from .schedule.geometry import BoxWork
+from .schedule.scan_geometry import scan_piece_length
 from .schedule.team_geometry import Hardware, piece_length
 
 _MAX_BUSY_OWNERS = 2  # one collection stops once it has met so many owners whose work has not ended
@@ -62,7 +64,7 @@ class DeviceEngine(Engine):
 
     def __init__(self, index: int) -> None:
         super().__init__(index, implementations(self.kind))
-        self._lists["reduction"] = (*reduction_implementations(self.kind), None)
+        self._lists |= dict.fromkeys(ROW_LIST_NAMES, (*row_implementations(self.kind), None))
         # A retired owner waits first for events to be recorded at its marks, and then for those to pass.
         self._awaiting_events: collections.deque[tuple[object, list[WorkMarker]]] = collections.deque()
         self._awaiting_work: collections.deque[tuple[list[Any], object]] = collections.deque()
@@ -76,6 +78,9 @@ class DeviceEngine(Engine):
 
     def piece_length(self, program: Program, rows: Rows) -> int | None:
         return piece_length(self.hardware, program, rows)
+
+    def scan_piece_length(self, program: Program, rows: ScanRows) -> int | None:
+        return scan_piece_length(self.hardware, program, rows)
 
     def decline_program(self, program: Program) -> str | None:
         """Return why the device cannot run `program`, or None if it can."""

@@ -19,6 +19,8 @@ from ..launcher import Launcher
 from ..streams import Stream
 from .kernels.code import VECTOR_BYTES
 from .schedule.geometry import elementwise_launches
+from .schedule.scan_geometry import scan_launches
+from .schedule.scatter_geometry import scatter_launches
 from .schedule.team_geometry import team_launches
 
 _MAX_CACHED_ALIGNMENTS = 16  # in one launcher
@@ -58,6 +60,8 @@ def _prepare_launches(
     """Choose and compile the kernels of a stage, for arguments that are aligned in this way."""
     scheduled = (
         *team_launches(stage, engine.hardware, residues, strided_only, base_alignments),
+        *scan_launches(stage, engine.hardware, residues, strided_only, base_alignments),
+        *scatter_launches(stage, residues, strided_only, base_alignments),
         *elementwise_launches(stage, residues, strided_only, base_alignments).items(),
     )
     return [engine.prepare_launch(kernel, work) for kernel, work in scheduled]
@@ -114,8 +118,8 @@ def call_each(calls: Sequence[BoundLaunch], stream: Stream) -> None:
 def _residue_masks(stage: Stage) -> tuple[int, ...]:
     """Return a mask for each argument of a stage: the low bits of an address, or 0 for a scalar."""
     masks = [0] * len(stage.args)
-    reduced = [(program, [rows.box for rows in all_rows]) for program, all_rows in stage.reduce_tasks]
-    for program, boxes in (*stage.map_tasks, *reduced):
+    row_boxes = [(task.program, [rows.box for rows in task.rows]) for task in stage.row_tasks]
+    for program, boxes in (*stage.map_tasks, *row_boxes):
         for box in boxes:
             for operand, arg in zip(program.operands, box.args, strict=True):
                 masks[arg] = 0 if operand.is_scalar else VECTOR_BYTES - 1
@@ -135,7 +139,7 @@ class _GpuImplementation(GeneratedImplementation):
     def decline_stage(self, stage: Stage, engine: Any) -> str | None:
         if any(program.has("call") for program, _ in stage.map_tasks):
             return "numba.vectorize compiles for the CPU alone; write the function with np.where"
-        for program, _ in (*stage.map_tasks, *stage.reduce_tasks):
+        for program in stage.programs:
             reason = engine.decline_program(program)
             if reason:
                 return reason
@@ -148,7 +152,7 @@ class _GpuImplementation(GeneratedImplementation):
 
 
 def implementations(kind: str) -> tuple[GeneratedImplementation, ...]:
-    """Return an engine's implementations of all but reductions, fastest first. None computes on the host."""
+    """Return an engine's implementations of elementwise stages, fastest first. None computes on the host."""
     return (
         _GpuImplementation(f"{kind}:vector", Pattern.CONTIGUOUS),
         _GpuImplementation(f"{kind}:interleave", Pattern.INTERLEAVED),
@@ -158,8 +162,8 @@ def implementations(kind: str) -> tuple[GeneratedImplementation, ...]:
     )
 
 
-def reduction_implementations(kind: str) -> tuple[GeneratedImplementation, ...]:
-    """Return an engine's implementations of reductions, fastest first."""
+def row_implementations(kind: str) -> tuple[GeneratedImplementation, ...]:
+    """Return an engine's implementations of reductions, scans and scatters, fastest first."""
     return (
         _GpuImplementation(f"{kind}:rows", Pattern.ROWS),
         _GpuImplementation(f"{kind}:columns", Pattern.COLUMNS),

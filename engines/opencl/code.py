@@ -13,6 +13,7 @@ from ...primitives.scalar.program import Program, Subroutine
 from ..gpu.kernels.code import SHARED_MEMORY, THREADS, GpuKernel, consecutive_item_indices
 
 KERNEL_NAME = "tilewise"
+ATOMIC_EXTENSIONS = ("cl_khr_int64_base_atomics", "cl_khr_int64_extended_atomics")  # for 64 bits
 _C_TYPES = {
     "i1": "uint",
     "i8": "uchar",
@@ -90,6 +91,7 @@ class OpenClCode(ScalarBuilder):
         self._value_lines: list[str] = []
         self._shared_declarations: list[str] = []
         self._routines: dict[str, str] = {}  # the definition of each, by its name
+        self._extensions: dict[str, None] = {}  # an ordered set of those that the kernel needs
         self._name_numbers = itertools.count()
         self._parameter_numbers = itertools.count()
 
@@ -105,7 +107,8 @@ class OpenClCode(ScalarBuilder):
         body = "\n  barrier(CLK_LOCAL_MEM_FENCE);\n".join("\n".join(section) for section in sections)
         pragmas = ["#pragma OPENCL FP_CONTRACT OFF"]
         if kernel.program.uses("f64"):
-            pragmas.append("#pragma OPENCL EXTENSION cl_khr_fp64 : enable")
+            self._extensions["cl_khr_fp64"] = None
+        pragmas += [f"#pragma OPENCL EXTENSION {name} : enable" for name in self._extensions]
         header = [
             f"kernel __attribute__((reqd_work_group_size({self._group_size}, 1, 1)))",
             f"void {KERNEL_NAME}({', '.join(_kernel_parameters(kernel.program))}) {{",
@@ -195,6 +198,12 @@ class OpenClCode(ScalarBuilder):
         c_type = _c_type(values[0].type, len(values))
         components = ", ".join(value.ref for value in values)
         self.line(f"{self._lvalue(memory, address, c_type)} = ({c_type})({components});")
+
+    def update_atomically(self, merge: str, memory: int, address: Value, value: Value) -> None:
+        if value.type == "i64":
+            self._extensions.update(dict.fromkeys(ATOMIC_EXTENSIONS))
+        function = f"atom_{merge}" if value.type == "i64" else f"atomic_{merge}"
+        self.line(f"{function}(&{self._lvalue(memory, address, _C_TYPES[value.type])}, {value.ref});")
 
     def reserve_shared(self, nbytes: int) -> None:
         self._shared_declarations.append(f"  local uchar tile[{nbytes}] __attribute__((aligned(16)));")

@@ -21,12 +21,13 @@ from ...memory.errors import DeviceError, InvalidArguments, OutOfMemory
 from ...memory.host import host_bytes
 from ...memory.storage import Buffer, Memory
 from ...memory.symbolic import call_on_replay
-from ...primitives.scalar.program import Program
+from ...primitives.scalar.program import Program, Role
 from ..gpu.device import DeviceBuffer, DeviceEngine
 from ..gpu.kernels.code import VECTOR_BYTES, GpuKernel
 from ..gpu.launcher import KernelLaunch
 from ..gpu.schedule.geometry import BoxWork
 from ..streams import Stream
+from .code import ATOMIC_EXTENSIONS
 from .driver import OpenClStream, translating_errors
 from .launch import OpenClLaunch
 from .reports import OpenClReports
@@ -74,6 +75,12 @@ class OpenClEngine(DeviceEngine):
     def decline_program(self, program: Program) -> str | None:
         if program.uses("f64") and not self.device.double_fp_config:
             return f"{self.name} has no f64 arithmetic"
+        first = program.operands[0]
+        accumulates_in_64_bits = (
+            first.role is Role.TABLE and first.dtype.bits == 64 and not first.dtype.is_float
+        )
+        if accumulates_in_64_bits and not set(ATOMIC_EXTENSIONS) <= set(self.device.extensions.split()):
+            return f"{self.name} has no atomic operations on 64 bits"
         # The arguments, of 8 bytes each, are the parameters, the positions, the buffers and the report.
         arguments = 1 + len(program.operands) + sum(operand.in_memory for operand in program.operands)
         if program.has("report"):

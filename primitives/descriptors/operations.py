@@ -315,3 +315,27 @@ class Normalization(_ReducingOperation):
         self._finish_init(
             src=checked_tensor(self.src, "src"), axis=as_axes(self.axis), eps=eps, weight=weight, bias=bias
         )
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scan(Operation):
+    """Give each element the "sum", "prod", "min" or "max" of itself and those before it along an axis.
+
+    With `reverse`, it takes those after it instead.
+    """
+
+    kind = "scan"
+    _function = ops.scan
+
+    name: str
+    src: MemoryDesc
+    axis: int = -1
+    dst: MemoryDesc | None = None
+    attr: Attr | None = None
+    _: KW_ONLY
+    reverse: bool = False
+
+    def __post_init__(self) -> None:
+        src = checked_tensor(self.src, "src")
+        axis = checked_axis(self.axis, len(src.shape))
+        self._finish_init(src=src, axis=axis, reverse=checked_flag(self.reverse, "reverse"))

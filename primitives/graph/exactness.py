@@ -284,7 +284,9 @@ class _ExactRewriter:
         add = self.flow.add
         flag = None
         if must_fit:
-            test = ReductionOverflowFlag(node.name, node.axis, node.keepdims, node.block, must_fit=must_fit)
+            test = ReductionOverflowFlag(
+                node.name, node.axis, node.keepdims, node.block, row_kind=node.row_kind, must_fit=must_fit
+            )
             flag = add(test, source)
         if source_flag is not None:
             inherited = add(replace(node, name="any"), source_flag)

@@ -33,6 +33,7 @@ tests that look redundant are there to record a range of sizes, or to spare a re
 
 from __future__ import annotations
 
+import enum
 import functools
 import math
 from collections.abc import Sequence
@@ -287,6 +288,15 @@ def block_map(block: Sequence[int]) -> IndexMap:
     return tuple(Index() if size == WHOLE else loop_index(dim) // size for dim, size in enumerate(block))
 
 
+class RowKind(enum.Enum):
+    """What a kernel does along each row of its domain. One kernel does only one of these."""
+
+    FOLD = enum.auto()
+    SCAN = enum.auto()
+    REVERSE_SCAN = enum.auto()
+    SCATTER = enum.auto()
+
+
 class Domain(NamedTuple):
     """A domain is the iteration space of a kernel: a shape that is cut into blocks.
 
@@ -296,9 +306,11 @@ class Domain(NamedTuple):
 
     shape: tuple[int, ...]
     block: tuple[int, ...]
+    kind: RowKind = RowKind.FOLD
+    window: int | None = None  # of a scan that is a rolling reduction
 
     @staticmethod
-    def of(shape: tuple[int, ...], block: Sequence[int]) -> Domain:
+    def of(shape: tuple[int, ...], block: Sequence[int], kind: RowKind = RowKind.FOLD) -> Domain:
         """Return a domain in its normal form, so that two with the same rows are equal.
 
         >>> Domain.of((1, 20, 70), (WHOLE, 32, 32)).block == (1, WHOLE, 32)
@@ -310,7 +322,7 @@ class Domain(NamedTuple):
                 sizes.append(1)
             else:
                 sizes.append(WHOLE if 0 < extent <= size else size)
-        return Domain(shape, tuple(sizes))
+        return Domain(shape, tuple(sizes), kind)
 
     @property
     def has_empty_rows(self) -> bool:

@@ -52,11 +52,19 @@ class LookupTable(NamedTuple):
         return stored(self.base.builder.apply("fetch", self.base.type, args), self.dtype)
 
 
-class Iota(Node):
-    """Gives the s64 vector `0, 1, ..., count - 1`. It has no inputs, but `lower` is given the index."""
+class Generated(Node):
+    """The base of the nodes that have no inputs. `lower` is given the index along the first axis."""
+
+    may_fuse_with_reduction = False
+
+    def cost(self, info: ValueInfo, inputs: Sequence[ValueInfo]) -> int:
+        return 2
+
+
+class Iota(Generated):
+    """Gives the s64 vector `0, 1, ..., count - 1`."""
 
     kind = "arange"
-    may_fuse_with_reduction = False
     count: int
 
     @property
@@ -68,9 +76,6 @@ class Iota(Node):
 
     def lower(self, mode: ComputeMode, *inputs: Source) -> Element:
         return inputs[0].as_element()
-
-    def cost(self, info: ValueInfo, inputs: Sequence[ValueInfo]) -> int:
-        return 2
 
 
 class Lookup(Pointwise):
@@ -98,6 +103,22 @@ class _BadIndex:
         return OutOfRange(f"index {index} is out of range for axis {self.axis}, whose extent is {high + 1}")
 
 
+def index_limits(
+    first_position: int, axes: Sequence[int], extents: Sequence[int], from_end: bool
+) -> list[RangeLimit]:
+    """Return the limits of the indices into some axes, which are a node's inputs from one position on."""
+    return [
+        RangeLimit(position, -extent if from_end else 0, extent - 1, _BadIndex(axis))
+        for position, (axis, extent) in enumerate(zip(axes, extents, strict=True), first_position)
+    ]
+
+
+def index_on_axis(given: Element, extent: Value, from_end: bool) -> Value:
+    """Return an index in the register of its axis's extent. With `from_end`, -1 becomes the last."""
+    index = given.value.resized(extent.type, signed=True)
+    return select(index < 0, index + extent, index) if from_end and given.low < 0 else index
+
+
 class Take(Lookup):
     """Gathers from a table, as NumPy's advanced indexing does.
 
@@ -115,6 +136,7 @@ class Take(Lookup):
     place: int
     clips: bool = False  # whether an index is clamped to the axis instead, so that a negative one means 0
     from_end: bool = True  # whether a negative index counts from the end, rather than being out of range
+    checks: bool = True  # if false, an index that is out of range is no error
     empty: bool = False  # whether the table has nothing to fetch; `for_extents` sets this
 
     def for_extents(self, extents: Sequence[int]) -> Lookup:
@@ -153,14 +175,12 @@ class Take(Lookup):
         return info
 
     def limits(self, inputs: Sequence[ValueInfo]) -> Sequence[RangeLimit]:
-        limits = []
-        for position, axis in enumerate(self.axes, 1):
-            extent = inputs[0].shape[axis]
-            if self.clips and extent:  # Any index can be clamped, unless the axis is empty.
-                continue
-            low = -extent if self.from_end else 0
-            limits.append(RangeLimit(position, low, extent - 1, _BadIndex(axis)))
-        return limits
+        if not self.checks:
+            return ()
+        extents = [inputs[0].shape[axis] for axis in self.axes]
+        limits = index_limits(1, self.axes, extents, self.from_end)
+        # Any index can be clamped, unless the axis is empty.
+        return [limit for limit, extent in zip(limits, extents, strict=True) if not (self.clips and extent)]
 
     def lower(self, mode: ComputeMode, *inputs: Any) -> Element:
         table: LookupTable = inputs[0]
@@ -171,11 +191,9 @@ class Take(Lookup):
         ):
             given = source.as_element().to(S64)
             extent, stride = table.extent_and_stride(extent_counter, stride_counter, given.value.type)
-            index = given.value.resized(extent.type, signed=True)
+            index = index_on_axis(given, extent, self.from_end and not self.clips)
             if self.clips:
                 index = at_most(at_least(index, 0), extent - 1)
-            elif given.low < 0 and self.from_end:
-                index = select(index < 0, index + extent, index)
             range_tests.append(index.ult(extent))  # As an unsigned number, a negative index is too large.
             distances.append(index * stride)
         distance = sum(distances[1:], distances[0])

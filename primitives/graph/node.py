@@ -76,7 +76,8 @@ class ValueInfo(NamedTuple):
     layout: str | None  # the tag that the value has by default if it is stored, or None for a Python number
     maps: tuple[IndexMap, ...] = ()  # for each input, the map from this value's indices to that input's
     seams: tuple[Seams, ...] = ()  # if each element comes from just one input, these decide which
-    # Only a reduction has the last two. Its `maps` start from the domain's indices, and not from its own.
+    # Only a reduction, a scan or a write has the last two.
+    # Its `maps` start from the domain's indices, and not from its own.
     domain: Domain | None = None  # the input's shape, cut into rows
     result_map: IndexMap = ()  # from the domain's indices to this value's: where each row's result goes
 
@@ -121,8 +122,8 @@ class Node:
     """
 
     kind: ClassVar[str]  # the default `label`
-    # Whether the node may share a kernel with a reduction. The spare lanes of such a kernel lie past the
-    # end of a row, and compute on arbitrary values.
+    # Whether the node may be anywhere in a kernel that reduces. The spare lanes of such a kernel lie past the
+    # end of a row, and compute on arbitrary values. A lookup or an `arange` may still feed the reduction.
     may_fuse_with_reduction: ClassVar[bool] = True
     # Whether the value follows from the inputs alone. That of a user's own code need not.
     is_pure: ClassVar[bool] = True

@@ -17,7 +17,6 @@ from ..scalar import arithmetic, overflow
 from ..scalar.elements import Element, Source, boolean
 from ..scalar.expression import Value, branch, select
 from ..scalar.functions.catalogue import BINARY
-from ..scalar.reductions import Row
 from .catalogued import BinaryFunction, UnaryFunction
 from .node import NO_VALUE, ComputeMode, Node, RangeLimit, ValueInfo
 from .pointwise import Pointwise, WeightedSum, Where, broadcast_inputs
@@ -160,7 +159,7 @@ class ReductionOverflowFlag(Reduce):
 
     def lower(self, mode: ComputeMode, *inputs: Source) -> Element:
         x = inputs[0].as_element()
-        row = Row(x.value.builder, mode.float_register, self.must_fit, 0, self.empty)
+        row = self._row(x, mode.float_register, self.must_fit)
         return boolean(overflow.total_overflows(self.name, x, row, self.must_fit))
 
 

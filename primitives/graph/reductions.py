@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import KW_ONLY
+from dataclasses import KW_ONLY, replace
 
 from ...memory.dtypes import BOOL, F32, F64, DataType
 from ...memory.errors import InvalidArguments
@@ -16,12 +16,14 @@ from ..scalar.arithmetic import accumulator
 from ..scalar.elements import Element, Source, floating
 from ..scalar.normalization import layer_statistics, rms_statistics
 from ..scalar.reductions import INTERNAL_REDUCTIONS, REDUCTIONS, Row
+from ..scalar.rolling import ROLLING, rolling_result
 from .axes import Axes, checked_axes
-from .indexing import WHOLE, Domain, block_counts, broadcast_map, full_block
+from .indexing import WHOLE, Domain, RowKind, block_counts, broadcast_map, full_block
 from .node import FREE_OPERATIONS, ComputeMode, Node, Shape, ValueInfo, program_for_cost, type_for_cost
 
 _ENTRIES = REDUCTIONS | INTERNAL_REDUCTIONS
 _ROW_COST = 4  # what walking a row adds to `Node.cost`
+_ROLLING_COST = 32
 # Most of a reduction's basic operations run only once a row, so each counts for less than a pointwise one.
 _OPERATIONS_PER_COST_UNIT = 8
 
@@ -31,6 +33,8 @@ class Reduce(Node):
 
     A row is all the elements along `axis`, or else one `block`. For an input of shape (4, 70), `axis=1` gives
     the shape (4,), and `block=(32,)` gives (4, 3).
+
+    If `row_kind` is a scan, each element gets the reduction of its row up to it, and the shape stays.
 
     The value is never narrowed: its compute type is f32, f64, s64, u64 or bool.
     """
@@ -42,10 +46,11 @@ class Reduce(Node):
     ddof: float = 0  # what a variance subtracts from the row's length
     min_compute_type: DataType = F32  # floats are at least as wide as this type
     empty: bool = False  # whether the rows have no elements; placement sets this
+    row_kind: RowKind = RowKind.FOLD
 
     @property
     def label(self) -> str:
-        return f"reduce_{self.name}"
+        return f"reduce_{self.name}" if self.row_kind is RowKind.FOLD else f"scan_{self.name}"
 
     def infer(self, inputs: Sequence[ValueInfo]) -> ValueInfo:
         (source,) = inputs
@@ -54,9 +59,11 @@ class Reduce(Node):
             raise InvalidArguments("src must be a tensor, not a number")
         rank = len(source.shape)
         block, kept_dims = self._block_and_kept_dims(source.shape)
-        domain = Domain.of(source.shape, block)
-        counts = block_counts(source.shape, block)
-        if entry.needs_elements and domain.has_empty_rows:
+        domain = Domain.of(source.shape, block, self.row_kind)
+        counts, result_map = block_counts(source.shape, block), domain.row_map
+        if self.row_kind is not RowKind.FOLD:
+            counts, result_map, kept_dims = source.shape, domain.element_map, list(range(rank))
+        elif entry.needs_elements and domain.has_empty_rows:
             axis = next(dim for dim in range(rank) if block[dim] == WHOLE and not source.shape[dim])
             raise InvalidArguments(
                 f"an empty {self.name} has no value: axis {axis} of {source.shape} is empty"
@@ -70,7 +77,7 @@ class Reduce(Node):
             layout=Layout(order).tag,
             maps=(broadcast_map(rank, rank),),
             domain=domain,
-            result_map=tuple(domain.row_map[dim] for dim in kept_dims),
+            result_map=tuple(result_map[dim] for dim in kept_dims),
         )
 
     def _block_and_kept_dims(self, shape: Shape) -> tuple[tuple[int, ...], list[int]]:
@@ -94,8 +101,11 @@ class Reduce(Node):
 
     def lower(self, mode: ComputeMode, *inputs: Source) -> Element:
         x = inputs[0].as_element()
-        row = Row(x.value.builder, mode.float_register, mode.result, self.ddof, self.empty)
-        return _ENTRIES[self.name].compute(x, row)
+        return _ENTRIES[self.name].compute(x, self._row(x, mode.float_register, mode.result))
+
+    def _row(self, x: Element, float_register: str, result_type: DataType) -> Row:
+        op = "fold" if self.row_kind is RowKind.FOLD else "prefix"
+        return Row(x.value.builder, float_register, result_type, self.ddof, self.empty, op=op)
 
     def cost(self, info: ValueInfo, inputs: Sequence[ValueInfo]) -> int:
         (source,) = inputs
@@ -147,3 +157,44 @@ class Statistic(Reduce):
 
     def cost(self, info: ValueInfo, inputs: Sequence[ValueInfo]) -> int:
         return _ROW_COST
+
+
+class Rolling(Reduce):
+    """Applies a rolling reduction along one axis. The inputs are x, and the numbers min_count and ddof.
+
+    The value has the type of x if that is a float of at least 16 bits, f32 for a narrower one, and else f64.
+    """
+
+    _: KW_ONLY
+    window: int
+
+    @property
+    def label(self) -> str:
+        return f"rolling_{self.name}"
+
+    @property
+    def without_extents(self) -> Node:
+        return replace(self, window=1)
+
+    def infer(self, inputs: Sequence[ValueInfo]) -> ValueInfo:
+        source, *numbers = inputs
+        if any(number.shape for number in numbers):
+            raise InvalidArguments("min_count and ddof are numbers, not tensors")
+        needs_f64 = ROLLING[self.name].is_moment or not source.dtype.is_float
+        min_compute_type = F64 if needs_f64 else self.min_compute_type
+        info = Reduce("mean", self.axis, min_compute_type=min_compute_type, row_kind=RowKind.SCAN).infer(
+            [source]
+        )
+        assert info.domain is not None
+        return info._replace(
+            dtype=info.dtype if source.dtype.is_float else F64,
+            maps=(*info.maps, (), ()),
+            domain=info.domain._replace(window=self.window),
+        )
+
+    def lower(self, mode: ComputeMode, *inputs: Source) -> Element:
+        x, min_count, ddof = (source.as_float(mode.float_register) for source in inputs)
+        return floating(rolling_result(self.name, x, min_count, ddof))
+
+    def cost(self, info: ValueInfo, inputs: Sequence[ValueInfo]) -> int:
+        return _ROLLING_COST

@@ -19,13 +19,14 @@ from ...memory.dtypes import BOOL, S64, U64
 from ..scalar.elements import Element, Source
 from ..scalar.expression import Value, report
 from .casts import Alias
-from .dataflow import Dataflow
+from .dataflow import Dataflow, live_nodes
 from .indexing import broadcast_map, loop_index
 from .joins import Join, Zero
 from .lookups import Iota, Lookup
 from .node import ComputeMode, Node, RangeLimit, Shape, ValueInfo
 from .pointwise import Convert, Pointwise
 from .rewritten import RewrittenGraph, extend_origins
+from .scatters import IndexedWrite
 from .views import Repeat, Reshape, Roll, TileView, ViewNode
 
 # A report's *tag* has the code of the error in this many low bits, and the limit's `high` above them.
@@ -143,13 +144,18 @@ def _complete_edges(flow: Dataflow, outputs: Sequence[int]) -> list[_Edge]:
     edges = [_Edge(len(flow.nodes), position, output) for position, output in enumerate(outputs)]
     # For each value that is sure to be computed, the most dimensions that one reader takes in full.
     full_dims = {output: frozenset(range(len(infos[output].shape))) for output in outputs}
+    for number in live_nodes(flow, outputs):
+        if isinstance(flow.nodes[number], IndexedWrite):  # It is always stored.
+            full_dims[number] = frozenset(range(len(infos[number].shape)))
     for number in reversed(range(len(flow.nodes))):
         if number not in full_dims:
             continue
         for position, dims in _dims_read_in_full(flow, number, full_dims[number]):
             source = flow.sources[number][position]
             full_dims[source] = max(dims, full_dims.get(source, dims), key=len)
-            if len(dims) == len(infos[source].shape):
+            # A check on the base of a write would make it copy that, rather than write it in place.
+            is_base = position == 0 and isinstance(flow.nodes[number], IndexedWrite)
+            if len(dims) == len(infos[source].shape) and not is_base:
                 edges.append(_Edge(number, position, source))
     return sorted(
         edge for edge in edges if not infos[edge.source].is_scalar and 0 not in infos[edge.source].shape

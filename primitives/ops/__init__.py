@@ -18,12 +18,13 @@ from .checks import require, require_mask_fits
 from .conversions import alias, cast, convert, copy, reinterpret, reorder
 from .custom import call_function, call_kernel
 from .elementwise import binary, clip, select, unary, unary_backward, weighted_sum
-from .lookups import gather, iota, search_sorted, take, take_along_axis
+from .lookups import gather, iota, scatter, scatter_into, search_sorted, take, take_along_axis
 from .movement import concat, extend, overlay, pad, repeat, roll, tile
 from .powers import constant_power, power
 from .quantization import dequantize, quantize, quantize_dynamic
 from .reductions import accumulate, normalize, reduce, softmax
 from .results import ResultOptions
+from .scans import rolling, running, scan
 from .tensor import Tensor
 from .views import (
     broadcast_to,
@@ -72,6 +73,11 @@ __all__ = [
     "require_mask_fits",
     "reshape",
     "roll",
+    "rolling",
+    "running",
+    "scan",
+    "scatter",
+    "scatter_into",
     "search_sorted",
     "select",
     "slice_axis",

@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 from ...memory.errors import InvalidArguments
 from ..graph.axes import checked_axis
 from ..graph.lookups import Iota, SearchSorted, Take
+from ..graph.scatters import Scatter
 from .results import DEFAULT_RESULT, ResultOptions
-from .tensor import T
+from .tensor import T, first_tensor
 from .views import WHOLE_AXIS, strided_slice
 
 
@@ -71,3 +72,33 @@ def search_sorted(table: T, values: T, *, after_equals: bool = False) -> T:
     With `after_equals`, the entries that equal a value are counted too.
     """
     return DEFAULT_RESULT.add(SearchSorted(axes=(0,), after_equals=after_equals), table, values)
+
+
+SCATTERS = ("set", "sum", "min", "max")
+
+
+def scatter_into(
+    name: str,
+    dst: T,
+    indices: Mapping[int, T | float],
+    place: int,
+    src: T | float,
+    *,
+    from_end: bool = True,
+    checks: bool = True,
+) -> T:
+    """Return the value of `dst` after `src` has been written to what `gather` would read.
+
+    The name may also be "wrapping_sum", for integers. Without `checks`, an index that is out of range is no
+    error, and its terms are left out.
+    """
+    node = Scatter(name, tuple(indices), place, from_end, checks)
+    return first_tensor(dst, src, *indices.values()).add_node(node, dst, src, *indices.values())
+
+
+def scatter(name: str, dst: T, indices: T | float, src: T | float, axis: int = 0) -> T:
+    """Return the value of `dst` after `src` has been written to what `take` would read."""
+    if not isinstance(name, str) or name not in SCATTERS:
+        raise InvalidArguments(f"unknown scatter {name!r}; the scatters are {' '.join(SCATTERS)}")
+    axis = axis if dst.info.is_scalar else checked_axis(axis, dst.ndim)
+    return scatter_into(name, dst, {axis: indices}, axis, src)

@@ -2,6 +2,7 @@
 
 Start at `planner.plan`. The modules, in the order in which it uses them:
 
+    scatters                     rewrites each scatter as writes whose order does not matter
     problem, aliases, padding    rewrite the graph and its outputs into the form that is planned
     constraints, updates         say what must be kept in separate kernels
     cuts, cones, anchors, cost   choose the values that are stored in memory
@@ -10,6 +11,7 @@ Start at `planner.plan`. The modules, in the order in which it uses them:
     placement, subdivision       cut a group's domain into parts, and find each part's operands
     lowering                     records the program of a part
     offsets, boxes, rows         cover a part with loop nests
-    splitting                    turns a reduction over very long rows into several stages
+    scan_rows                    cuts the rows of a scan into blocks
+    splitting, scan_splitting    turn a reduction or a scan over very long rows into several stages
     plan                         holds the result
 """

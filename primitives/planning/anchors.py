@@ -6,6 +6,8 @@ reads only the reductions of its own row.
 
 For a square matrix x, `x - max(x, axis=1, keepdims=True)` is anchored in the domain of the maximum. Without
 `keepdims` it is not, since element (i, j) would read the maximum of row j. The maximum must then be stored.
+
+A scan anchors its readers in the same way, but what it reads, like what a scatter writes, is never anchored.
 """
 
 from __future__ import annotations
@@ -14,7 +16,7 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from ..graph.dataflow import Dataflow
-from ..graph.indexing import Domain, Index, IndexMap, block_counts, compose
+from ..graph.indexing import Domain, Index, IndexMap, RowKind, block_counts, compose
 from ..graph.node import Shape
 
 
@@ -32,6 +34,9 @@ def anchor_of(flow: Dataflow, number: int, anchors: Mapping[int, Anchor]) -> tup
     conflicts is taken.
     """
     info, sources = flow.infos[number], flow.sources[number]
+    if info.domain is not None and info.domain.kind is not RowKind.FOLD:
+        anchor = None if info.domain.kind is RowKind.SCATTER else Anchor(info.domain, info.result_map)
+        return anchor, [source for source in sources if source in anchors]
     if info.domain is not None:  # a reduction, whose input must be indexed as the domain's elements
         if info.domain.has_empty_rows:
             return None, []
@@ -66,7 +71,7 @@ def _candidates(shape: Shape, source_anchor: Anchor, source_shape: Shape) -> Ite
     options = (
         (source_anchor.at, source_shape),
         (domain.element_map, domain.shape),
-        (domain.row_map, block_counts(*domain)),
+        (domain.row_map, block_counts(domain.shape, domain.block)),
     )
     for at, indexed_shape in options:
         leading = len(shape) - len(indexed_shape)

@@ -31,6 +31,7 @@ class Machine(NamedTuple):
     cache_bytes: int  # the size of the largest tensor that a kernel finds in the cache
     launch: int  # launching a kernel, with the allocation of its result
     program: int  # compiling a program, spread over the ten thousand calls that may follow
+    writes_in_order: bool = False  # whether a scatter's kernel takes the updates of each row in turn
 
     def compute_time(self, instructions: int, elements: int, width: int) -> int:
         """Return the time of so many instructions on each of some elements of `width` bytes."""
@@ -49,6 +50,7 @@ CPU = Machine(
     cache_bytes=4 << 20,
     launch=5 * MICROSECOND,
     program=3 * MICROSECOND,
+    writes_in_order=True,
 )
 GPU = Machine(
     instruction=10,

@@ -19,6 +19,7 @@ from ..graph.indexing import IndexMap, broadcast_map, term_count
 from ..graph.joins import Join
 from ..graph.lookups import Lookup
 from ..graph.quantization import Scaling
+from ..graph.scatters import IndexedWrite
 from ..graph.views import ViewNode
 from .anchors import Anchor, anchor_of
 from .cones import Cone, SeamCounts, add_seam_counts, merge_cones
@@ -120,8 +121,20 @@ class Cuts:
             anchor, _ = self._find_anchor(number)
             if anchor:
                 self._anchors[number] = anchor
-        if self._is_worth_storing(number):
+        if isinstance(node, IndexedWrite):
+            self._store_write(number)
+        elif self._is_worth_storing(number):
             self.stored.add(number)
+
+    def _store_write(self, number: int) -> None:
+        """Store a write. If its base is a write that nothing else reads, the two share their memory."""
+        self.stored.add(number)
+        base, constraints = self.flow.sources[number][0], self.constraints
+        if isinstance(self.flow.nodes[base], IndexedWrite):
+            reads = sum(self.flow.sources[reader].count(base) for reader in self.live)
+            required = {*self._outputs, *constraints.row_major, *constraints.stored}
+            if reads == 1 and base not in required:
+                self.stored.discard(base)
 
     def _store_around_custom_kernel(self, number: int) -> None:
         """Store the result and the inputs of a user's kernel, which takes only dense tensors in memory."""
@@ -143,11 +156,11 @@ class Cuts:
         return anchor_of(self.flow, number, source_anchors)
 
     def _detach_from_reductions(self, number: int) -> None:
-        """Let any kernel compute a value, by storing the per-row results that it needs, which are small."""
+        """Let any kernel compute a value, by storing the results of the reductions and scans it needs."""
         anchor = self._anchors.pop(number, None)
         if anchor is None or number in self.stored:
             return
-        if not anchor.domain.varies(anchor.at):
+        if self.flow.infos[number].domain or not anchor.domain.varies(anchor.at):
             self.stored.add(number)
             return
         for source in self.flow.sources[number]:
@@ -217,7 +230,7 @@ class Cuts:
         cost = node.cost(info, [self.flow.infos[source] for source in sources])
         work = instructions(node, cost)
         cones = list(map(self.cone_for_reader, sources))
-        if isinstance(node, Lookup):  # its table is in memory
+        if isinstance(node, Lookup | IndexedWrite):  # its table is in memory by then
             cones[0] = Cone.of_read(sources[0])
         if info.seams:
             return self._cone_with_seams(number, cost, cones)

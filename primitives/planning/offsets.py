@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 from ...memory.desc import MemoryDesc, dimension_digits, origin
-from ..graph.indexing import Index, IndexMap, Quotient
+from ..graph.indexing import Index, IndexMap, Quotient, broadcast_map
 from ..graph.node import Shape
 from .boxes import BROADCAST_DIGITS, OperandView, Track
+
+_MAX_GRAIN = 16
 
 
 def offset_in(desc: MemoryDesc, at: IndexMap) -> Index:
@@ -18,6 +23,34 @@ def offset_in(desc: MemoryDesc, at: IndexMap) -> Index:
             index //= size
         offset += index * outer_stride
     return offset
+
+
+class TableOffsets(NamedTuple):
+    """Where the entries of a table lie, along the axes that are indexed at run time."""
+
+    first_entry: Index  # the offset of the entry whose indices are all 0, in terms of the kernel's loops
+    strides: list[int]  # of each of those axes
+    grain: int  # see `Operand.grain`
+
+
+def table_offsets(
+    desc: MemoryDesc, at: IndexMap, shape: Shape, extents: Sequence[int]
+) -> TableOffsets | None:
+    """Return where a table's entries lie, or None if an axis that is indexed has no single stride.
+
+    `at` is in terms of the kernel's loops, which have `shape`, and then of one for each indexed axis.
+    """
+    rank = len(shape)
+    offset = Index() if 0 in extents else offset_in(desc, at).simplified_for((*shape, *extents))
+    if any(loop >= rank for quotient in offset.quotients for loop in quotient.dividend.loops):
+        return None
+    weights = dict(offset.terms)
+    strides = [weights.get(rank + n, 0) for n in range(len(extents))]
+    grain = _MAX_GRAIN
+    while any(stride % grain for stride in strides):
+        grain //= 2
+    first_entry = offset.substituted(broadcast_map(rank, rank) + (Index(),) * len(extents))
+    return TableOffsets(first_entry, strides, grain)
 
 
 def view_of(offset: Index, shape: Shape) -> OperandView | Quotient:

@@ -12,6 +12,7 @@ from ..graph.custom import Custom
 from ..graph.dataflow import Dataflow
 from ..graph.indexing import Domain, IndexMap
 from ..graph.node import Shape
+from ..graph.scatters import IndexedWrite
 from .anchors import kernel_anchors
 from .cones import Cone, merge_cones
 from .constraints import FusionConstraints
@@ -93,13 +94,16 @@ class _Grouper:
         last = max(self.roots(group))
         if group.stores and last in self._constraints.early_updates:
             readers = (number for number in self._cuts.live if last in self._flow.sources[number])
-            return next(readers, last), -1
+            return next(readers, len(self._flow.nodes)), -1
         return last, 0 if group.stores else 1
+
+    def _has_kernels_to_itself(self, number: int) -> bool:
+        return isinstance(self._flow.nodes[number], Custom | IndexedWrite)
 
     def _with_domain(self, group: FusionGroup) -> FusionGroup | None:
         """Return the group with the domain of its reductions, if any, or None if it cannot be one kernel."""
         flow = self._flow
-        if not self._has_reductions or any(isinstance(flow.nodes[node], Custom) for node in group.stores):
+        if not self._has_reductions or any(map(self._has_kernels_to_itself, group.stores)):
             return group
         roots = self.roots(group)
         anchors = kernel_anchors(flow, roots, self._cuts.stored.difference(group.stores))
@@ -195,7 +199,9 @@ class _Grouper:
         first = infos[stores[0]]
         for number in stores:
             info = infos[number]
-            if number not in cuts.cones or (info.shape, info.layout) != (first.shape, first.layout):
+            if number not in cuts.cones or self._has_kernels_to_itself(number):
+                return False
+            if (info.shape, info.layout) != (first.shape, first.layout):
                 return False
         earlier_needs = set[int]().union(*map(cuts.values_needed_for, earlier.stores))
         later_needs = set[int]().union(*map(cuts.values_needed_for, later.stores))

@@ -25,17 +25,18 @@ from ...memory.desc import MemoryDesc
 from ...memory.dtypes import S64
 from ...memory.symbolic import is_symbolic
 from ..graph.dataflow import Dataflow
-from ..graph.indexing import Domain, Index, IndexMap, broadcast_map, compose, loop_index
+from ..graph.indexing import Domain, Index, IndexMap, RowKind, compose, loop_index
 from ..graph.joins import BlockPadding
-from ..graph.lookups import STRIDE_BIAS, Iota, Lookup
-from ..graph.node import InputSpec, Shape
+from ..graph.lookups import STRIDE_BIAS, Generated, Lookup
+from ..graph.node import ComputeMode, InputSpec, Node, Shape
 from ..graph.pointwise import Convert
 from ..graph.reductions import Reduce
+from ..graph.scatters import IndexedWrite
 from ..scalar.program import Operand, Role
 from .boxes import MAX_WAYS, OperandView
 from .constraints import CannotFuseError
 from .lowering import Apply, Term
-from .offsets import offset_in, view_of
+from .offsets import offset_in, table_offsets, view_of
 from .subdivision import MustSubdivideError, PartLoops, subdivide_at_seams, subdivide_for_quotient
 
 SPARE_PARTS = 32  # how many parts the partition allows a kernel, beyond one for each input of its concats
@@ -45,7 +46,6 @@ MAX_WOVEN_STORES = 16
 _MAX_WOVEN_TERMS = 256
 _MAX_WOVEN_READS = 48
 _MAX_SHORT_TABLE = 256  # entries
-_MAX_GRAIN = 16  # see `Operand.grain`
 
 
 class StageOutput(NamedTuple):
@@ -63,6 +63,7 @@ class Store(NamedTuple):
     output: int  # its position among the stage's outputs
     term: int
     view: OperandView
+    operand: Operand
 
 
 class Part:
@@ -91,7 +92,7 @@ class Part:
         """Return how this part's loops index a tensor in each way, if the domain indexes it by `at`."""
         return [compose(at, way, shape) for way in self.ways]
 
-    def place_outputs(self, outputs: Sequence[StageOutput]) -> list[Store]:
+    def place_outputs(self, domain: Domain, outputs: Sequence[StageOutput]) -> list[Store]:
         """Build the expression, and return a store for every output in every way.
 
         Raise `MustSubdivideError` if these loops cannot be one part.
@@ -104,9 +105,37 @@ class Part:
         terms = [self._place(outputs[position].node, at) for position, at in writes]
         stores = []
         for (position, at), term in zip(writes, terms, strict=True):
-            self._path = [outputs[position].node]
-            stores.append(Store(position, term, self._view(offset_in(outputs[position].desc, at))))
+            output = outputs[position]
+            self._path = [output.node]
+            operand = Operand(output.desc.dtype, varies=domain.varies(output.at), ways=len(self.ways))
+            stores.append(Store(position, term, self._view(offset_in(output.desc, at)), operand))
         return stores
+
+    def place_write(self, output: StageOutput) -> list[Store]:
+        """Do as `place_outputs` does for an `IndexedWrite`. Its stores are its values, and their distance."""
+        number, desc = output.node, output.desc
+        node, info, sources = self._flow.nodes[number], self._flow.infos[number], self._flow.sources[number]
+        assert isinstance(node, IndexedWrite)
+        (at,) = self.ways
+        self._path = [number]
+        inputs = [self._place(sources[n], self._input_map(number, n, at)) for n in range(1, len(sources))]
+        count = node.value_count(sources)
+
+        extents = [desc.shape[axis] for axis in node.base_axes]
+        table_map = self._with_imaginary_loops(compose(info.result_map, at, desc.shape), node.base_axes)
+        table = table_offsets(desc, table_map, self.shape, extents)
+        if table is None or desc.dtype.is_packed:
+            raise CannotFuseError(store=[number])
+        operand = Operand(desc.dtype, role=Role.TABLE, grain=table.grain, ways=count)
+        stores = [
+            Store(0, term, self._view(table.first_entry + n * desc.dtype.width), operand)
+            for n, term in enumerate(inputs[:count])
+        ]
+        sizes = self._add_size_counters(number, extents, table.strides)
+        distance = self._add_term(
+            number, None, Apply(node.without_extents, ComputeMode(S64), (*inputs[count:], *sizes))
+        )
+        return [*stores, Store(0, distance, self._view(Index()), Operand(S64, role=Role.COUNTER))]
 
     def should_weave(self, loop: int, outputs: Sequence[StageOutput]) -> bool:
         """Return whether to unroll a loop rather than cut it, so that many short runs are written whole."""
@@ -170,7 +199,7 @@ class Part:
 
     def _add_counter(self, node: int, index: Index) -> int:
         """Add a term whose value is an index: an operand that lies in no memory, and gives its offset."""
-        return self._add_term(node, None, Operand(S64, role=Role.COUNTER), index)
+        return self._add_term(node, None, Operand(S64, varies=self._reduces, role=Role.COUNTER), index)
 
     def _view(self, offset: Index) -> OperandView:
         view_or_quotient = view_of(offset, self.shape)
@@ -200,9 +229,9 @@ class Part:
             return Apply(replace(node, empty=True), info.mode, (unread,))
         if info.domain:  # the partition has made sure that this reduces the stage's own domain and row
             (at,) = self.ways
-        if self._reduces and not node.may_fuse_with_reduction:
+        if self._reduces and not self._fits_among_rows(node, at):
             raise CannotFuseError(store=[number], outside_reductions=[number])
-        if isinstance(node, Iota):
+        if isinstance(node, Generated):
             return Apply(node.without_extents, info.mode, (self._add_counter(number, at[0]),))
         if isinstance(node, Lookup):
             return self._place_lookup(number, node, at)
@@ -214,6 +243,12 @@ class Part:
             positions = range(len(sources))
         inputs = [self._place(sources[n], self._input_map(number, n, at)) for n in positions]
         return Apply(node.without_extents, info.mode, tuple(inputs))
+
+    def _fits_among_rows(self, node: Node, at: IndexMap) -> bool:
+        """Return whether a kernel with rows can compute a node. It has tables only along the rows."""
+        if isinstance(node, Generated | Lookup):
+            return Domain(self.shape, self.block).varies(at)
+        return node.may_fuse_with_reduction
 
     def _input_map(self, number: int, position: int, at: IndexMap) -> IndexMap:
         """Return how this part's loops index one input of a value that they index by `at`."""
@@ -247,35 +282,39 @@ class Part:
 
         The table is a stored value, or a view of one.
         """
-        # Index each of the axes by an imaginary loop after the part's own. Its weight is then the stride.
-        rank = len(self.shape)
-        at = tuple(
-            loop_index(rank + axes.index(dim)) if dim in axes else index for dim, index in enumerate(at)
-        )
+        at = self._with_imaginary_loops(at, axes)
         base = number
         while base not in self._stored:
             at = self._input_map(base, 0, at)
             (base,) = self._flow.sources[base]
         desc = self._stored[base]
         assert isinstance(desc, MemoryDesc)
-        offset = Index() if 0 in extents else offset_in(desc, at).simplified_for((*self.shape, *extents))
-        if any(loop >= rank for quotient in offset.quotients for loop in quotient.dividend.loops):
-            raise CannotFuseError(store=[base, number])  # one of the axes has no single stride
-        weights = dict(offset.terms)
-        strides = [weights.get(rank + n, 0) for n in range(len(axes))]
 
-        grain = _MAX_GRAIN
-        while any(stride % grain for stride in strides):
-            grain //= 2
-        first_entry = offset.substituted(broadcast_map(rank, rank) + (Index(),) * len(axes))
-        entries = _short_table_entries(extents[0]) if strides == [desc.dtype.width] else 0
-        operand = Operand(desc.dtype, role=Role.TABLE, grain=grain, entries=entries)
-        table = self._add_term(base, None, operand, first_entry)
+        table = table_offsets(desc, at, self.shape, extents)
+        if table is None:
+            raise CannotFuseError(store=[base, number])
+        is_short = table.strides == [desc.dtype.width] and not self._reduces
+        entries = _short_table_entries(extents[0]) if is_short else 0
+        operand = Operand(
+            desc.dtype, varies=self._reduces, role=Role.TABLE, grain=table.grain, entries=entries
+        )
+        term = self._add_term(base, None, operand, table.first_entry)
+        return term, self._add_size_counters(base, extents, table.strides)
+
+    def _with_imaginary_loops(self, at: IndexMap, axes: Sequence[int]) -> IndexMap:
+        """Index each of `axes` by a loop after the part's own, whose weight in an offset is its stride."""
+        rank = len(self.shape)
+        return tuple(
+            loop_index(rank + axes.index(dim)) if dim in axes else index for dim, index in enumerate(at)
+        )
+
+    def _add_size_counters(self, node: int, extents: Sequence[int], strides: Sequence[int]) -> list[int]:
+        """Add a counter for the extent of each indexed axis of a table, and then one for its stride."""
         sizes = []
         for extent, stride in zip(extents, strides, strict=True):
-            sizes.append(self._add_counter(base, Index(extent)))
-            sizes.append(self._add_counter(base, Index(stride + STRIDE_BIAS)))
-        return table, sizes
+            sizes.append(self._add_counter(node, Index(extent)))
+            sizes.append(self._add_counter(node, Index(stride + STRIDE_BIAS)))
+        return sizes
 
 
 def _short_table_entries(extent: int) -> int:
@@ -312,7 +351,8 @@ def cut_into_parts(
         loops = pending.pop()
         part = Part(flow, stored, loops, reduces)
         try:
-            stores = part.place_outputs(outputs)
+            is_write = domain.kind is RowKind.SCATTER
+            stores = part.place_write(outputs[0]) if is_write else part.place_outputs(domain, outputs)
         except MustSubdivideError as error:
             if error.cut_loop is not None and part.should_weave(error.cut_loop, outputs):
                 smaller: Sequence[PartLoops] = [loops.unroll(error.cut_loop)]

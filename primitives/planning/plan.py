@@ -15,6 +15,7 @@ from ...memory.dtypes import DataType
 from ..scalar.program import Program
 from .boxes import Box
 from .rows import Rows
+from .scan_rows import ScanRows
 
 
 class MapTask(NamedTuple):
@@ -31,6 +32,24 @@ class ReduceTask(NamedTuple):
     rows: list[Rows]
 
 
+class ScanTask(NamedTuple):
+    """A program that scans, and the rows to run it over."""
+
+    program: Program
+    rows: list[ScanRows]
+
+
+class ScatterTask(NamedTuple):
+    """A program that gives values and the distance to write them at, and the rows of its updates."""
+
+    program: Program
+    rows: list[Rows]
+    merge: str  # as in `IndexedWrite`
+
+
+RowTask = ReduceTask | ScanTask | ScatterTask
+
+
 class Stage(NamedTuple):
     """A stage is one kernel. No two of its boxes write the same element, so they may run in any order."""
 
@@ -42,11 +61,22 @@ class Stage(NamedTuple):
     # A user's kernel, which runs in place of any tasks and writes the last argument.
     custom: Callable[..., None] | None = None
     reduce_tasks: tuple[ReduceTask, ...] = ()
+    scan_tasks: tuple[ScanTask, ...] = ()
+    scatter_tasks: tuple[ScatterTask, ...] = ()
+
+    @property
+    def row_tasks(self) -> tuple[RowTask, ...]:
+        """The tasks that run over rows, all of which are of one kind."""
+        return *self.reduce_tasks, *self.scan_tasks, *self.scatter_tasks
+
+    @property
+    def programs(self) -> list[Program]:
+        return [*(task.program for task in self.row_tasks), *(task.program for task in self.map_tasks)]
 
     def __str__(self) -> str:
         lines = [f"stage {self.name} on arguments {list(self.args)}"]
-        tasks: list[ReduceTask | MapTask] = [*self.reduce_tasks, *self.map_tasks]
-        for program, nests in tasks:
+        tasks: list[RowTask | MapTask] = [*self.row_tasks, *self.map_tasks]
+        for program, nests, *_ in tasks:
             lines.append(textwrap.indent(str(program), "  "))
             lines.extend(f"  over {nest}" for nest in nests)
         return "\n".join(lines)

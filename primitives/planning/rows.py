@@ -16,7 +16,7 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ..graph.indexing import WHOLE
+from ..graph.indexing import WHOLE, RowKind
 from ..scalar.program import Program
 from .boxes import (
     Box,
@@ -49,6 +49,7 @@ _STRIDED_PENALTY, _GATHER_PENALTY = 2, 8
 # What it charges for a loop so short that lanes are idle: (least extent, penalty), and then for any shorter.
 _EXTENT_PENALTIES = ((12, 0), (6, 3))
 _TINY_LOOP_PENALTY = 12
+_MIN_SCATTER_LANES = 4
 
 
 class Rows(NamedTuple):
@@ -75,6 +76,13 @@ class Rows(NamedTuple):
     def lane_loop(self) -> Loop:
         """The loop that the lanes of a vector lie along."""
         return self.box.loops[0] if self.across else self.along[0]
+
+    @property
+    def first_unmerged_operand(self) -> int:
+        """The first operand that keeps the two innermost loops along a row from merging."""
+        inner, outer = self.along[:2]
+        operands = range(len(inner.strides))
+        return next(n for n in operands if inner.strides[n] * inner.extent != outer.strides[n])
 
     def __str__(self) -> str:
         along = " ".join(f"{loop.extent}:{list(loop.strides)}" for loop in reversed(self.along))
@@ -105,6 +113,7 @@ def cover_rows(
     block: Sequence[int],
     args: tuple[int, ...],
     views: Sequence[OperandView],
+    kind: RowKind = RowKind.FOLD,
 ) -> Iterator[Rows]:
     """Yield rows that visit each block of `shape` once, and the elements of a block in row-major order."""
     segments_by_dim = []
@@ -113,9 +122,9 @@ def cover_rows(
     for segments in itertools.product(*segments_by_dim):
         offsets = start_offsets(views, [segment.offsets for segment in segments])
         kept = tuple(loop for segment in segments for loop in segment.kept)
-        rows = _rows_through(simplified(Box(kept, args, offsets)), segments)
-        _check_rows(program, rows)
-        yield choose_lanes(program, rows)
+        rows = _rows_through(simplified(Box(kept, args, offsets)), segments, may_nest=kind is RowKind.FOLD)
+        _check_rows(program, rows, kind)
+        yield _choose_scatter_lanes(program, rows) if kind is RowKind.SCATTER else choose_lanes(program, rows)
 
 
 def _row_segments(tracks: Sequence[Track], extent: int, size: int) -> Iterator[_RowSegment]:
@@ -173,7 +182,7 @@ def _folded_segment(tracks: Sequence[Track], extent: int) -> _RowSegment:
     return _RowSegment(starts, (), loops, extent, ragged_operand)
 
 
-def _rows_through(box: Box, segments: Sequence[_RowSegment]) -> Rows:
+def _rows_through(box: Box, segments: Sequence[_RowSegment], may_nest: bool) -> Rows:
     """Return the rows that start at the points of a box, and run through one segment of each dimension."""
     folded = [segment for segment in reversed(segments) if segment.folded and segment.folded_extent > 1]
     # `lengths[n]` is the number of elements in the innermost n of those dimensions.
@@ -181,7 +190,7 @@ def _rows_through(box: Box, segments: Sequence[_RowSegment]) -> Rows:
         itertools.accumulate((segment.folded_extent for segment in folded), operator.mul, initial=1)
     )
     inner_dims = len(folded)
-    if inner_dims > 1 and lengths[-1] > NESTING_THRESHOLD:
+    if may_nest and inner_dims > 1 and lengths[-1] > NESTING_THRESHOLD:
         inner_dims = next(count for count, length in enumerate(lengths) if length >= MIN_INNER_ELEMENTS)
     along = merge_loops([loop for segment in folded[:inner_dims] for loop in segment.folded])
     outer = merge_loops([loop for segment in folded[inner_dims:] for loop in segment.folded])
@@ -191,18 +200,15 @@ def _rows_through(box: Box, segments: Sequence[_RowSegment]) -> Rows:
     return whole_rows(box, along, lengths[inner_dims], lengths[-1])._replace(outer=outer)
 
 
-def _check_rows(program: Program, rows: Rows) -> None:
+def _check_rows(program: Program, rows: Rows, kind: RowKind) -> None:
     """Raise `IrregularRowsError` if two threads could write one byte, or a row's loop nest is too long."""
     for n, operand in enumerate(program.operands[: program.outputs]):
-        if operand.dtype.is_packed and not (operand.varies and lanes_on_whole_bytes(rows, n, across=False)):
+        if not operand.dtype.is_packed:
+            continue
+        if kind is not RowKind.FOLD or not (operand.varies and lanes_on_whole_bytes(rows, n, across=False)):
             raise IrregularRowsError(n)
     if len(rows.along) > 1 and rows.length >= _MAX_LOOP_NEST_LENGTH:
-        # Blame the first operand that keeps the two innermost loops from merging.
-        inner, outer = rows.along[:2]
-        operands = range(len(inner.strides))
-        raise IrregularRowsError(
-            next(n for n in operands if inner.strides[n] * inner.extent != outer.strides[n])
-        )
+        raise IrregularRowsError(rows.first_unmerged_operand)
 
 
 def whole_rows(box: Box, along: Sequence[Loop], length: int, elements: int) -> Rows:
@@ -243,7 +249,7 @@ def lanes_on_whole_bytes(rows: Rows, operand: int, across: bool) -> bool:
 def large_operands(program: Program, rows: Rows) -> list[int]:
     """Return the large operands: those that change both along a row and from row to row."""
     kept = rows.box.loops
-    varying = (n for n, operand in enumerate(program.operands) if operand.varies)
+    varying = (n for n, operand in enumerate(program.operands) if operand.varies and operand.in_memory)
     return [n for n in varying if not kept or any(loop.strides[n] for loop in kept)]
 
 
@@ -261,6 +267,19 @@ def choose_lanes(program: Program, rows: Rows) -> Rows:
     dim = penalties.index(across_penalty)
     box = rows.box._replace(loops=(loops[dim], *loops[:dim], *loops[dim + 1 :]))
     return rows._replace(box=box, across=True)
+
+
+def _choose_scatter_lanes(program: Program, rows: Rows) -> Rows:
+    """Return a scatter's rows, with lanes across them if those have one index and neighbouring targets."""
+    if not rows.box.loops:
+        return rows
+    extent, strides = rows.box.loops[0]
+    is_invariant = program.invariant_instructions([not stride for stride in strides])
+    table = program.operands[0]
+    are_neighbours = strides[0] == table.ways * table.dtype.width
+    return rows._replace(
+        across=extent >= _MIN_SCATTER_LANES and are_neighbours and is_invariant[program.results[-1]]
+    )
 
 
 def _lane_penalty(loop: Loop, large_widths: dict[int, int]) -> float:

@@ -1,24 +1,26 @@
 """Builds a stage for each fusion group, and numbers the arguments of the plan.
 
 A group's domain is cut into parts (`placement.py`). Each part is lowered to a program (`lowering.py`), and is
-covered with boxes (`boxes.py`) or, if the group reduces, with rows (`rows.py`).
+covered with boxes (`boxes.py`) or, if the group has a domain, with rows (`rows.py`).
 """
 
 from __future__ import annotations
 
 import collections
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...memory.desc import MemoryDesc, is_strided
 from ...memory.dtypes import DataType, data_type
 from ..graph.custom import Custom
-from ..graph.indexing import Domain
+from ..graph.indexing import Domain, RowKind
 from ..graph.joins import Overlay
 from ..graph.lookups import Lookup
+from ..graph.scatters import Blank, IndexedWrite
 from ..graph.views import Slice
-from ..scalar.program import Operand, Program, Role
+from ..scalar.program import Program, Role
 from .boxes import Box, OperandView, cover
 from .constraints import CannotFuseError, FusionConstraints
 from .lowering import lower, zeros_program
@@ -26,9 +28,10 @@ from .offsets import same_offsets
 from .padding import padding_ranges
 from .partition import FusionGroup
 from .placement import Part, StageOutput, cut_into_parts
-from .plan import MapTask, Plan, PlanArgument, ReduceTask, ScalarArgument, Stage
+from .plan import MapTask, Plan, PlanArgument, ReduceTask, ScalarArgument, ScanTask, ScatterTask, Stage
 from .problem import PlanningProblem
 from .rows import IrregularRowsError, Rows, cover_rows
+from .scan_rows import ScanRows, scan_rows
 
 _Targets = Mapping[int, int]  # for each argument that a stage writes, the node whose value goes there
 
@@ -64,7 +67,7 @@ class PlanBuilder:
 
         # What `_in_place_pairs` needs to know. Stages are identified by their positions.
         self._last_user: dict[int, int] = {}  # the last stage that uses each argument
-        self._writer: dict[int, int] = {}  # the stage that writes each argument
+        self._writer: dict[int, int] = {}  # the first stage that writes each argument
         # The (stage, argument) pairs in which the argument is read at another index than is being written.
         self._read_elsewhere: set[tuple[int, int]] = set()
 
@@ -89,7 +92,7 @@ class PlanBuilder:
                     targets[problem.first_output + output] = problem.output_nodes[output]
             try:
                 if targets:
-                    self._add_stage(targets, group)
+                    self._add_stages_of(targets, group)
             except CannotFuseError as error:
                 errors.append(error.with_traceback(None))
             for arg, node in stores.items():
@@ -154,17 +157,36 @@ class PlanBuilder:
             return MemoryDesc(info.shape, data_type(f"{dtype}_unpacked") if dtype.is_packed else dtype)
         return early_descs.get(node, MemoryDesc(info.shape, dtype, info.layout))
 
-    def _add_stage(self, targets: _Targets, group: FusionGroup) -> None:
+    def _add_stages_of(self, targets: _Targets, group: FusionGroup) -> None:
         last = max(targets.values())
         node = self._flow.nodes[last]
-        if isinstance(node, Custom) and last not in self._arg_of:
-            stage = self._custom_stage(last, node, targets)
+        if last in self._arg_of or not isinstance(node, Custom | IndexedWrite):
+            self._append(self._generated_stage(targets, group), targets)
+        elif isinstance(node, Custom):
+            self._append(self._custom_stage(last, node, targets), targets)
         else:
-            stage = self._generated_stage(targets, group)
+            self._add_write_stages(targets, last)
+
+    def _append(self, stage: Stage, targets: _Targets) -> None:
         position = len(self._stages)
         self._last_user.update(dict.fromkeys(stage.args, position))
-        self._writer.update(dict.fromkeys(targets, position))
+        for arg in targets:
+            self._writer.setdefault(arg, position)
         self._stages.append(stage)
+
+    def _add_write_stages(self, targets: _Targets, number: int) -> None:
+        """Add the stages that fill a write's memory with its base, unless it is there, and then the write."""
+        (arg,) = targets
+        base = self._flow.sources[number][0]
+        base_node = self._flow.nodes[base]
+        if isinstance(base_node, IndexedWrite) and base not in self._arg_of:
+            self._add_write_stages(targets, base)
+        elif not isinstance(base_node, Blank) or base_node.zeroed:
+            fill = self._generated_stage({arg: base}, FusionGroup(()))
+            if fill.map_tasks:
+                self._append(fill._replace(node=number), targets)
+        write = FusionGroup((number,), domain=self._flow.infos[number].domain)
+        self._append(self._generated_stage({arg: number}, write), targets)
 
     def _custom_stage(self, number: int, node: Custom, targets: _Targets) -> Stage:
         """Return the stage that runs a user's kernel, which may read any element of its inputs."""
@@ -177,7 +199,7 @@ class PlanBuilder:
         """Return the stage whose programs compute a group, and zero the padding of what they write."""
         stage_args: dict[int, int] = {}  # the stage's own number for each argument of the plan that it uses
         boxes_of: dict[Program, list[Box]] = {}
-        rows_of: dict[Program, list[Rows]] = {}
+        rows_of: dict[Program, list[Any]] = {}
         accesses = collections.Counter[int]()  # how many elements of each argument are read or written
         computed: set[int] = set()
         for lowered in self._lower_parts(targets, group):
@@ -197,18 +219,30 @@ class PlanBuilder:
                 args = (stage_args.setdefault(arg, len(stage_args)),)
                 boxes_of.setdefault(zeros_program(desc.dtype), []).extend(cover(shape, args, [view]))
 
-        skips_elements = any(isinstance(self._flow.nodes[n], Slice | Lookup | Overlay) for n in computed)
+        skips_elements = any(
+            isinstance(self._flow.nodes[n], Slice | Lookup | Overlay | IndexedWrite) for n in computed
+        )
         nbytes = sum(
             self._bytes_moved(arg, accesses[arg] if skips_elements else None) for arg in sorted(stage_args)
         )
-        return Stage(
+        stage = Stage(
             node=max(targets.values()),
             name=self._stage_name(computed),
             map_tasks=tuple(MapTask(program, boxes) for program, boxes in boxes_of.items() if boxes),
             args=tuple(stage_args),
             nbytes=nbytes,
-            reduce_tasks=tuple(ReduceTask(program, rows) for program, rows in rows_of.items()),
         )
+        return self._with_row_tasks(stage, group.domain, rows_of) if group.domain else stage
+
+    def _with_row_tasks(self, stage: Stage, domain: Domain, rows_of: Mapping[Program, list[Any]]) -> Stage:
+        """Return a stage with a task for the rows of each program, of the kind that their domain has."""
+        if domain.kind is RowKind.FOLD:
+            return stage._replace(reduce_tasks=tuple(itertools.starmap(ReduceTask, rows_of.items())))
+        node = self._flow.nodes[stage.node]
+        if domain.kind is RowKind.SCATTER and isinstance(node, IndexedWrite):
+            tasks = (ScatterTask(program, rows, node.merge) for program, rows in rows_of.items())
+            return stage._replace(scatter_tasks=tuple(tasks))
+        return stage._replace(scan_tasks=tuple(itertools.starmap(ScanTask, rows_of.items())))
 
     def _stage_name(self, computed: Iterable[int]) -> str:
         labels = dict.fromkeys(self._flow.nodes[number].label for number in sorted(computed))
@@ -235,10 +269,11 @@ class PlanBuilder:
             updated_input = self._problem.input_nodes[self._updates[arg]] if arg in self._updates else None
             index_map = group.index_maps.get(node, elements)
             outputs.append(StageOutput(node, index_map, self._desc(arg), updated_input))
-        operands = [Operand(output.desc.dtype, varies=domain.varies(output.at)) for output in outputs]
+        # A scatter writes at other indices than it reads, and a rolling window reads what lies behind.
+        reads_elsewhere = domain.kind is RowKind.SCATTER or domain.window is not None
 
         for part, stores in cut_into_parts(self._flow, self._stored, domain, outputs, bool(group.domain)):
-            results = [(store.term, operands[store.output]._replace(ways=len(part.ways))) for store in stores]
+            results = [(store.term, store.operand) for store in stores]
             program, read_terms = lower(tuple(part.terms), tuple(results))
             args = [target_args[store.output] for store in stores]
             views = [store.view for store in stores]
@@ -247,16 +282,24 @@ class PlanBuilder:
                 node, at = part.origins[term]
                 # A counter lies in no memory, so any argument will do for it.
                 arg = args[0] if operand.role is Role.COUNTER else self._arg_of[node]
-                if (at not in written_at or node in self._problem.aliased_inputs) and operand.in_memory:
+                is_elsewhere = reads_elsewhere or at not in written_at or node in self._problem.aliased_inputs
+                if is_elsewhere and operand.in_memory:
                     self._read_elsewhere.add((len(self._stages), arg))
                 args.append(self._scalar_argument(arg, operand.dtype) if operand.is_scalar else arg)
                 views.append(part.views[term])
             yield _LoweredPart(part, program, args, views, [*(store.term for store in stores), *read_terms])
 
-    def _cover_with_rows(self, lowered: _LoweredPart, domain: Domain, args: tuple[int, ...]) -> list[Rows]:
+    def _cover_with_rows(
+        self, lowered: _LoweredPart, domain: Domain, args: tuple[int, ...]
+    ) -> Sequence[Rows | ScanRows]:
         part = lowered.part
         try:
-            return list(cover_rows(lowered.program, part.shape, part.block, args, lowered.views))
+            all_rows = list(
+                cover_rows(lowered.program, part.shape, part.block, args, lowered.views, domain.kind)
+            )
+            if domain.kind in (RowKind.SCAN, RowKind.REVERSE_SCAN):
+                return [scan_rows(rows, domain) for rows in all_rows]
+            return all_rows
         except IrregularRowsError as error:
             operand = error.operand
         raise self._irregular_operand_error(lowered, domain, operand)
@@ -268,9 +311,12 @@ class PlanBuilder:
         part, program, term = lowered.part, lowered.program, lowered.terms[operand]
         node, at = part.origins[term]
         if operand < program.outputs:
-            if program.operands[operand].varies:
+            if program.operands[operand].varies and not self._flow.infos[node].domain:
                 return CannotFuseError(outside_reductions=[node])
             return CannotFuseError(store=[node])
+        if program.operands[operand].role is not Role.ELEMENT:
+            reader = part.first_reader(term)
+            return CannotFuseError(store=[reader], outside_reductions=[reader])
         desc = self._stored[node]
         assert isinstance(desc, MemoryDesc)
         # If the index map is at fault rather than the layout, no copy of the input would help.

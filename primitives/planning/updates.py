@@ -1,6 +1,6 @@
-"""Constraints for updates: outputs that are written over an input, as by `u[1:-1] = v`.
+"""Constraints for updates: outputs that are written over an input, as by `u[1:-1] = v` or a scatter.
 
-The value of an update is its input under a chain of overlays, and only their patches are written. An update
+The value of an update is its input under overlays and writes, and only their patches are written. An update
 has a *hazard* if a kernel could read an element that has already been overwritten, as in `u[1:] = u[:-1]`.
 The patches are then stored first, and copied in afterwards. Either way the write costs what it touches, and
 not a pass over the whole tensor.
@@ -13,6 +13,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from ..graph.dataflow import Dataflow, live_nodes
 from ..graph.joins import Overlay
 from ..graph.pointwise import Convert
+from ..graph.scatters import IndexedWrite
 from ..graph.views import Slice, ViewNode
 from .constraints import FusionConstraints
 from .cost import count_reads
@@ -37,10 +38,11 @@ def initial_constraints(
         for node in outputs
         if type(flow.nodes[node]) is Convert and flow.sources[node][0] in updated_inputs
     ]
+    writes = [node for node in new_values if isinstance(flow.nodes[node], IndexedWrite)]
     return FusionConstraints(
         outside_reductions=frozenset(overlays),
         stored=frozenset(copies),
-        early_updates=_early_updates(flow, outputs, new_values),
+        early_updates=_early_updates(flow, outputs, new_values).union(writes),
     )
 
 
@@ -112,5 +114,8 @@ def _patches_to_store(flow: Dataflow, update: int, updated_inputs: Collection[in
         if isinstance(flow.nodes[viewed], Overlay) and (is_base or not is_sliced):
             base, patch = flow.sources[viewed]
             pending += [(base, True), (patch, False)]
+        elif isinstance(flow.nodes[number], IndexedWrite) and (is_base or number == update):
+            base, *values_and_indices = flow.sources[number]
+            pending += [(base, True), *((source, False) for source in values_and_indices)]
         elif viewed not in flow.inputs or (viewed in updated_inputs and not is_base):
             yield number

@@ -10,6 +10,7 @@ changes nothing. So every vector width, team of threads and split into such runs
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -88,6 +89,21 @@ def _merge_moments(a: Partial, b: Partial) -> Partial:
     return count, first_a, offset_a + step, fma(step * count_a, gap, squares_a + squares_b)
 
 
+def _merge_shifted_moments(a: Partial, b: Partial) -> Partial:
+    """Merge a count, the first element, and the sums of the others' offsets from it and of their squares.
+
+    This takes no division. As the first is one of the elements, the squares exceed those about the mean by a
+    factor of at most the count.
+    """
+    count_a, first_a, offsets_a, squares_a = a
+    count_b, first_b, offsets_b, squares_b = b
+    first = select(count_a.eq(0.0), first_b, first_a)
+    gap = first_b - first
+    shifted_offsets = fma(count_b, gap, offsets_b)
+    shifted_squares = fma(gap, offsets_b + shifted_offsets, squares_b)
+    return count_a + count_b, first, offsets_a + shifted_offsets, squares_a + shifted_squares
+
+
 def product_as_integer(partial: Partial) -> SignMagnitude:
     """Return the integer in a partial product, which has an i32 that is 1 if negative, and a magnitude."""
     sign, magnitude = partial
@@ -105,7 +121,8 @@ def _first_greatest(a: Partial, b: Partial) -> Partial:
     return either((key_b > key_a) | (key_b.eq(key_a) & (position_b < position_a)), b, a)
 
 
-def _least_signed(type: str) -> int:
+def least_signed(type: str) -> int:
+    """Return the least number in a register that is read as signed."""
     return -(1 << (bits_of(type) - 1))
 
 
@@ -116,18 +133,48 @@ COMBINERS = {
     "moments": Combiner(
         _merge_moments, neutral=lambda _: [0, 0, 0, 0], ordered=True, commutes=False, counted=True
     ),
+    "shifted_moments": Combiner(
+        _merge_shifted_moments, neutral=lambda _: [0, 0, 0, 0], ordered=True, commutes=False
+    ),
     # The maximum. As a fold starts from the identity, it passes over NaN and is never -inf.
     "peak": Combiner(_greater, neutral=lambda type: [-largest_finite(F64 if type == "f64" else F32)]),
     # Of integers.
     "integer_sum": Combiner(_add, neutral=lambda _: [0]),
     "integer_product": Combiner(_multiply_saturating, neutral=lambda _: [0, 1]),
     "wrapping_product": Combiner(_multiply, neutral=lambda _: [1]),
-    "greatest": Combiner(_greater, neutral=lambda type: [_least_signed(type)]),
+    "greatest": Combiner(_greater, neutral=lambda type: [least_signed(type)]),
     # If every key is the least integer, the first position wins. So the identity's position can be 0.
     "first_greatest": Combiner(
         _first_greatest,
-        neutral=lambda type: [_least_signed(type), 0],
+        neutral=lambda type: [least_signed(type), 0],
         merge_in_order=lambda a, b: either(b[0] > a[0], b, a),
         indexed=True,
     ),
 }
+
+
+def subtree_combiner(name: str, is_mirrored: bool) -> str:
+    """Return the name of the combiner with which a scan gives the greatest subtree that ends at an element.
+
+    Its partials are those of the combiner `name`, and then the position of their last element. If it
+    `is_mirrored`, the elements are listed from the last to the first.
+    """
+    return f"{name} of {'mirrored ' if is_mirrored else ''}subtrees"
+
+
+def _merge_whole_subtrees(merge: Merge, is_mirrored: bool, a: Partial, b: Partial) -> Partial:
+    """Merge a sibling into `b` only if `b` is a whole subtree so far, as 6..7 is beside 4..5 and 6 is not."""
+    (*earlier, last_a), (*later, last_b) = a, b
+    merged = merge(later, earlier) if is_mirrored else merge(earlier, later)
+    return [*either(last_b.eq(last_a | (last_a + 1)), merged, later), last_b]
+
+
+@functools.cache
+def combiner_named(name: str) -> Combiner:
+    """Return an entry of `COMBINERS`, or a `subtree_combiner` of one."""
+    base_name, _, form = name.partition(" of ")
+    base = COMBINERS[base_name]
+    if not form:
+        return base
+    merge = functools.partial(_merge_whole_subtrees, base.merge, form.startswith("mirrored"))
+    return Combiner(merge, neutral=lambda type: [*base.neutral(type), 0], ordered=True, commutes=False)

@@ -26,6 +26,11 @@ A program that reduces runs on a row of elements at once, and has these operatio
     fold                          merges the whole row with the combiner that the literal names
     item                          the value of the fold args[0] that the literal numbers
     index count span              an element's position in the row; `Rows.elements`; `Rows.span`
+
+A program that scans has `item`, and these two in place of `fold`. See `scans`.
+
+    prefix                        merges an element with those before it in its block
+    suffix                        merges those that come after its position in the block before
 """
 
 from __future__ import annotations

@@ -17,18 +17,18 @@ import functools
 from collections.abc import Callable, Container, Iterable, MutableMapping
 from typing import NamedTuple
 
-from .combiners import COMBINERS, Combiner
+from .combiners import Combiner, combiner_named
 from .expression import ScalarBuilder, Value
-from .program import Program
+from .program import Program, Role
 
 _SOURCES = ("input", "index", "count", "span", "item")  # the operations whose values a kernel supplies
 _FREE_OPERATIONS = ("const", "bitcast")
-_SLOW_OPERATIONS = ("exp2", "div", "sqrt")
+_SLOW_OPERATIONS = ("exp2", "div", "sqrt", "fetch")
 _STORE_AND_LOAD_COST = 5  # in simple operations
 
 
 class Fold(NamedTuple):
-    """A fold merges the partials of a row's elements into one."""
+    """A fold merges the partials of a row's elements into one. A prefix or a suffix has the same fields."""
 
     name: str  # of its combiner
     leaves: tuple[int, ...]  # the values that make up the partial of a single element
@@ -38,7 +38,7 @@ class Fold(NamedTuple):
 
     @property
     def combiner(self) -> Combiner:
-        return COMBINERS[self.name]
+        return combiner_named(self.name)
 
 
 class Phase(NamedTuple):
@@ -67,7 +67,7 @@ def _guards_of_folds(program: Program) -> dict[int, int]:
     }
 
 
-def _varying_values(program: Program) -> list[bool]:
+def varying_values(program: Program) -> list[bool]:
     """Return for each instruction whether its value varies along the row."""
     varies: list[bool] = []
     for op, _, args, literal in program.code:
@@ -76,7 +76,7 @@ def _varying_values(program: Program) -> list[bool]:
         elif op == "fold":
             varies.append(False)
         else:
-            varies.append(op == "index" or any(varies[arg] for arg in args))
+            varies.append(op in ("index", "prefix", "suffix") or any(varies[arg] for arg in args))
     return varies
 
 
@@ -108,7 +108,7 @@ class Phases:
 
     def __init__(self, program: Program) -> None:
         self.program = program
-        self.varies = _varying_values(program)
+        self.varies = varying_values(program)
         self.passes = _folding_passes(program)
         self.folds = [fold for phase in self.passes for fold in phase.folds]
         # The outputs that have one element for each row. The others take a last pass.
@@ -182,12 +182,19 @@ class Phases:
             for number in self.needed(phase.roots, {*self.all_row_values, *first_pass}):
                 if number not in first_pass or number in kept or self.program.code[number].type == "i1":
                     continue
+                if self._is_address(number):
+                    continue
                 if self._cost_to_recompute(number, kept, slow) >= _STORE_AND_LOAD_COST:
                     kept[number] = first_pass[number]
             for number in self.needed(phase.roots, {*self.all_row_values, *kept}):
                 if self.varies[number]:
                     first_pass.setdefault(number, position)
         return kept
+
+    def _is_address(self, number: int) -> bool:
+        """Return whether an instruction gives a table or a counter, neither of which is read from memory."""
+        operand = self.operand(number)
+        return operand is not None and self.program.operands[operand].role is not Role.ELEMENT
 
     def _cost_to_recompute(self, root: int, kept: dict[int, int], slow: Container[int]) -> int:
         """Return the cost for each element of computing a value from the row values and the `kept` ones."""

@@ -16,6 +16,8 @@ from typing import Any, NamedTuple
 from ...memory.dtypes import DataType, data_type
 from .expression import BRANCH, ScalarBuilder, Value, branch
 
+NOWHERE = -(1 << 63)  # the distance of an update that a scatter leaves out
+
 
 class Instruction(NamedTuple):
     """An instruction is one basic operation of a program. Its number is its position in the code."""
@@ -27,7 +29,11 @@ class Instruction(NamedTuple):
 
 
 class Role(enum.Enum):
-    """An operand's role says what a program gets from it at each point of a box."""
+    """An operand's role says what a program gets from it at each point of a box.
+
+    Outputs are elements, except in a scatter. There they are tables, and then one counter, whose result is
+    the distance at which the others are written.
+    """
 
     ELEMENT = enum.auto()  # the element at the operand's offset
     TABLE = enum.auto()  # a function from a distance to an element, which `fetch` calls
@@ -100,11 +106,17 @@ class Program:
                 invariant.append(all(invariant[arg] for arg in args))
         return invariant
 
+    def invariant_fetches(self, table: int, constant: Sequence[bool]) -> list[bool]:
+        """Return for each fetch from the operand `table` whether its distance is invariant."""
+        fetches = (args for op, _, args, _ in self.code if op == "fetch")
+        is_invariant = self.invariant_instructions(constant)
+        return [
+            is_invariant[at] for source, at in fetches if self.outputs + self.code[source].literal == table
+        ]
+
     def has_invariant_fetch(self, table: int, constant: Sequence[bool]) -> bool:
         """Return whether the operand `table` is fetched from just once, at an invariant distance."""
-        fetches = (args for op, _, args, _ in self.code if op == "fetch")
-        distances = [at for source, at in fetches if self.outputs + self.code[source].literal == table]
-        return len(distances) == 1 and self.invariant_instructions(constant)[distances[0]]
+        return self.invariant_fetches(table, constant) == [True]
 
     def needed(
         self, roots: Iterable[int], known: Container[int], sources: Container[str], always: bool = False

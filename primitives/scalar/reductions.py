@@ -33,6 +33,7 @@ class Row(NamedTuple):
     ddof: float  # a variance divides by the row's length less this
     empty: bool  # the row has no elements
     guard: Value | None = None  # if given, the folds are needed only for the rows of which it is true
+    op: str = "fold"  # or "prefix", which gives each element the result for the row up to it
 
     def guarded(self, guard: Value) -> Row:
         """Return the same row, for folds that a kernel may skip where `guard` is false."""
@@ -42,7 +43,7 @@ class Row(NamedTuple):
         """Return the partial of the whole row, given the values that make up that of a single element."""
         if self.empty:
             return COMBINERS[combiner].identity(self.builder, [leaf.type for leaf in leaves])
-        return folded(combiner, leaves, self.guard)
+        return folded(combiner, leaves, self.guard, self.op)
 
     def length(self) -> Value:
         """Return the number of elements, as a float."""
@@ -50,15 +51,15 @@ class Row(NamedTuple):
         return count.op("sitofp", self.float_type)
 
 
-def folded(combiner: str, leaves: Partial, guard: Value | None = None) -> list[Value]:
+def folded(combiner: str, leaves: Partial, guard: Value | None = None, op: str = "fold") -> list[Value]:
     """Return the values that a row's leaves merge to. They are arbitrary where a `guard` is false."""
     builder = leaves[0].builder
-    fold = builder.apply("fold", leaves[0].type, leaves, combiner)
+    fold = builder.apply(op, leaves[0].type, leaves, combiner)
     args = (fold,) if guard is None else (fold, guard)
     return [builder.apply("item", leaf.type, args, n) for n, leaf in enumerate(leaves)]
 
 
-def _float_result(x: Value) -> Element:
+def float_result(x: Value) -> Element:
     """Return a float as an element. Every NaN becomes the same one, as processors differ in theirs."""
     return floating(select(x.is_nan(), math.nan, x))
 
@@ -79,26 +80,31 @@ def sum_in_halves(x: Element, row: Row) -> tuple[Value, Value]:
     return upper + (lower >> 32), lower
 
 
+def integer_from_halves(upper: Value, lower: Value, is_signed: bool) -> tuple[SignMagnitude, Value]:
+    """Return a sum that is given as `sum_in_halves` gives it, and whether its magnitude fits 64 bits."""
+    negative = upper < 0 if is_signed else never(upper)
+    low_64_bits = (upper << 32) | (lower & LOW_32_BITS)
+    fits_negative = negative & upper.ashr(32).eq(-1) & ~low_64_bits.eq(0)
+    fits = fits_negative | (upper >> 32).eq(0)
+    return SignMagnitude(negative, select(fits, select(negative, -low_64_bits, low_64_bits), -1)), fits
+
+
 def _integer_sum(x: Element, row: Row) -> tuple[SignMagnitude, Value]:
     """Return the sum of a row of integers, and the same sum as a float, which does not saturate."""
     if x.max_magnitude <= 1 << 24:  # it would take 2**39 of these to overflow an i64
         (total,) = row.fold("integer_sum", x.value.resized("i64", signed=True))
         return SignMagnitude.of(stored(total, S64)), total.op("sitofp", row.float_type)
     upper, lower = sum_in_halves(x, row)
-    negative = upper < 0 if x.low < 0 else never(upper)
-    low_64_bits = (upper << 32) | (lower & LOW_32_BITS)
-    fits_negative = negative & upper.ashr(32).eq(-1) & ~low_64_bits.eq(0)
-    fits = fits_negative | (upper >> 32).eq(0)
-    magnitude = select(fits, select(negative, -low_64_bits, low_64_bits), -1)
-    float_magnitude = magnitude.op("uitofp", row.float_type)
+    exact, fits = integer_from_halves(upper, lower, is_signed=x.low < 0)
+    float_magnitude = exact.magnitude.op("uitofp", row.float_type)
     float_if_huge = upper.op("sitofp" if x.low < 0 else "uitofp", row.float_type) * 2.0**32
-    as_float = select(fits, select(negative, -float_magnitude, float_magnitude), float_if_huge)
-    return SignMagnitude(negative, magnitude), as_float
+    as_float = select(fits, select(exact.negative, -float_magnitude, float_magnitude), float_if_huge)
+    return exact, as_float
 
 
 def _sum(x: Element, row: Row) -> Element:
     if x.dtype.is_float:
-        return _float_result(float_sum(x.as_float(row.float_type), row))
+        return float_result(float_sum(x.as_float(row.float_type), row))
     total, _ = _integer_sum(x, row)
     return total.to(row.result_type)
 
@@ -111,19 +117,19 @@ def _wrapping_fold(x: Element, row: Row, *, combiner: str) -> Element:
 def _mean(x: Element, row: Row) -> Element:
     if not x.dtype.is_float:
         _, total = _integer_sum(x, row)
-        return _float_result(total / row.length())
+        return float_result(total / row.length())
     value = x.as_float(row.float_type)
     total = float_sum(value, row)
     mean = total / row.length()
     if not may_leave_range(x, row.float_type):
-        return _float_result(mean)
+        return float_result(mean)
     overflowed = ~(abs(total) < math.inf)
     scale = SAFE_RANGES[row.float_type].scale_down
     scaled_mean = float_sum(value * scale, row.guarded(overflowed)) / row.length()
     # The mean of finite values is finite, even if rounding has taken it just past the largest.
     largest = largest_finite(F64 if row.float_type == "f64" else F32) * scale
     scaled_mean = select(abs(scaled_mean) < math.inf, clamp(scaled_mean, -largest, largest), scaled_mean)
-    return _float_result(branch(overflowed, scaled_mean * (1 / scale), mean))
+    return float_result(branch(overflowed, scaled_mean * (1 / scale), mean))
 
 
 def integer_product(x: Element, row: Row) -> Partial:
@@ -134,7 +140,7 @@ def integer_product(x: Element, row: Row) -> Partial:
 
 def _prod(x: Element, row: Row) -> Element:
     if x.dtype.is_float:
-        return _float_result(row.fold("product", x.as_float(row.float_type))[0])
+        return float_result(row.fold("product", x.as_float(row.float_type))[0])
     return product_as_integer(integer_product(x, row)).to(row.result_type)
 
 
@@ -160,12 +166,12 @@ def _var(x: Element, row: Row) -> Element:
     squares, _ = _squared_deviations(value, row)
     variance = _variance(squares, row)
     if not may_leave_range(x, row.float_type):
-        return _float_result(variance)
+        return float_result(variance)
     # A tiny row is not rescaled: where its squares are subnormal, so is its variance.
     huge = is_huge(squares)
     scale = SAFE_RANGES[row.float_type].scale_down
     scaled_squares, _ = _squared_deviations(value * scale, row.guarded(huge))
-    return _float_result(branch(huge, _variance(scaled_squares, row) * (1 / scale) * (1 / scale), variance))
+    return float_result(branch(huge, _variance(scaled_squares, row) * (1 / scale) * (1 / scale), variance))
 
 
 def _std(x: Element, row: Row) -> Element:
@@ -173,10 +179,10 @@ def _std(x: Element, row: Row) -> Element:
     squares, first = _squared_deviations(value, row)
     deviation = _variance(squares, row).op("sqrt")
     if not may_leave_range(x, row.float_type):
-        return _float_result(deviation)
+        return float_result(deviation)
     needed, scale = rescaling_for(squares, row.length(), first)
     scaled_squares, _ = _squared_deviations(value * scale, row.guarded(needed))
-    return _float_result(branch(needed, _variance(scaled_squares, row).op("sqrt") / scale, deviation))
+    return float_result(branch(needed, _variance(scaled_squares, row).op("sqrt") / scale, deviation))
 
 
 def _norm(x: Element, row: Row) -> Element:
@@ -184,11 +190,11 @@ def _norm(x: Element, row: Row) -> Element:
     squares = float_sum(value * value, row)
     norm = squares.op("sqrt")
     if not may_leave_range(x, row.float_type):
-        return _float_result(norm)
+        return float_result(norm)
     needed, scale = rescaling_for(squares, row.length())
     scaled = value * scale
     scaled_norm = float_sum(scaled * scaled, row.guarded(needed)).op("sqrt")
-    return _float_result(branch(needed, scaled_norm / scale, norm))
+    return float_result(branch(needed, scaled_norm / scale, norm))
 
 
 def _flip_negatives(bits: Value) -> Value:
@@ -204,7 +210,7 @@ def _flip_u64(value: Value, x: Element) -> Value:
     return value ^ (1 << 63) if x.high > S64_MAX else value
 
 
-def _sort_key(x: Element, least: bool, zeros_tie: bool = False) -> Value:
+def sort_key(x: Element, least: bool, zeros_tie: bool = False) -> Value:
     """Return a signed integer that is greatest for NaN, and next for the greatest or the `least` number.
 
     -0.0 counts as less than 0.0, unless `zeros_tie`.
@@ -218,25 +224,29 @@ def _sort_key(x: Element, least: bool, zeros_tie: bool = False) -> Value:
     return ~key if least else key
 
 
-def _extreme(x: Element, row: Row, *, least: bool) -> Element:
-    """Return the greatest or the `least` element, by undoing the greatest `_sort_key`."""
-    (key,) = row.fold("greatest", _sort_key(x, least))
+def from_sort_key(key: Value, x: Element, least: bool) -> Element:
+    """Return the element that has a `sort_key`. It has the type and the range of `x`."""
     if x.dtype.is_float:
         value = _flip_negatives(key).bitcast()
-        return _float_result(-value if least else value)
+        return float_result(-value if least else value)
     return integer(_flip_u64(~key if least else key, x), x.low, x.high, x.dtype)
+
+
+def _extreme(x: Element, row: Row, *, least: bool) -> Element:
+    (key,) = row.fold("greatest", sort_key(x, least))
+    return from_sort_key(key, x, least)
 
 
 def _position_of_extreme(x: Element, row: Row, *, least: bool) -> Element:
     index = row.builder.apply("index", "i64", ())
-    _, position = row.fold("first_greatest", _sort_key(x, least, zeros_tie=True), index)
+    _, position = row.fold("first_greatest", sort_key(x, least, zeros_tie=True), index)
     return integer(position, 0, S64_MAX, S64)
 
 
 def _float_absmax(x: Value, row: Row) -> Element:
     # Without their signs, floats have the order of their bits, and NaN is the greatest.
     (bits,) = row.fold("greatest", abs(x).bitcast())
-    return _float_result(at_least(bits, 0).bitcast())  # an empty row gives 0
+    return float_result(at_least(bits, 0).bitcast())  # an empty row gives 0
 
 
 def _absmax(x: Element, row: Row) -> Element:
@@ -310,7 +320,7 @@ REDUCTIONS = {
     "norm": ReductionEntry(
         _norm, needs_f64=lambda dtype: dtype in (F32, BF16, E8M0) or is_long_integer(dtype)
     ),
-    "logsumexp": ReductionEntry(lambda x, row: _float_result(_peak(x, row) + _log_mass(x, row))),
+    "logsumexp": ReductionEntry(lambda x, row: float_result(_peak(x, row) + _log_mass(x, row))),
 }
 # The reductions that other operations are built from. Users cannot name them.
 INTERNAL_REDUCTIONS = {
@@ -319,7 +329,7 @@ INTERNAL_REDUCTIONS = {
     "wrapping_prod": ReductionEntry(partial(_wrapping_fold, combiner="wrapping_product"), accumulator),
     # For softmax. The peak is the maximum, except that it passes over NaN and is never -inf.
     "peak": ReductionEntry(lambda x, row: floating(_peak(x, row))),
-    "log_mass": ReductionEntry(lambda x, row: _float_result(_log_mass(x, row))),
+    "log_mass": ReductionEntry(lambda x, row: float_result(_log_mass(x, row))),
     # For dynamic scales: how far a row's values lie from zero in either direction, above it, and below it.
     "magnitude": ReductionEntry(lambda x, row: _float_absmax(x.as_float(row.float_type), row)),
     "above": ReductionEntry(lambda x, row: _float_absmax(at_least(x.as_float(row.float_type), 0.0), row)),

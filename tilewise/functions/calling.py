@@ -75,6 +75,8 @@ class ArrayFunction(NamedTuple):
     operand_keywords: Mapping[str, str] = {}
     # Only a function of several results has this. It refuses descriptors of `out` that do not suit them.
     check_outs: Callable[..., None] | None = None
+    # Whether the function is given its first operand as `out`, and writes only the elements that change.
+    writes_first_operand: bool = False
 
 
 FUNCTIONS: dict[str, ArrayFunction] = {}  # The module that defines a function adds its entry.
@@ -180,7 +182,8 @@ def _compile_as_graph(head: Head, arguments: Arguments, terms: list[Any], device
     outputs = [
         (x.node, resolve_destination(dst, x.info)) for x, dst in zip(results, destinations, strict=False)
     ]
-    return compile_graph(builder.flow, outputs, arguments.engine(devices), name)
+    updates = {0: 0} if FUNCTIONS[name].writes_first_operand else {}
+    return compile_graph(builder.flow, outputs, arguments.engine(devices), name, updates=updates)
 
 
 class _FunctionCalls(CompiledCall):

@@ -1,4 +1,4 @@
-"""The array function that looks elements up by index. `elementwise.py` describes operands and results."""
+"""The array functions that read and write by index. `elementwise.py` describes operands and results."""
 
 from __future__ import annotations
 
@@ -9,7 +9,15 @@ from ..memory.dtypes import TypeName
 from ..primitives import ops
 from .calling import FUNCTIONS, ArrayFunction, TensorLike, TensorOrNumber, axis_option, run
 
-FUNCTIONS["take"] = ArrayFunction(ops.take, None, ("axis",))
+
+def _scatter(*, wanted: ops.ResultOptions, **arguments: Any) -> Any:
+    return ops.scatter(**arguments)  # The result has the type and the layout of `dst`.
+
+
+FUNCTIONS |= {
+    "take": ArrayFunction(ops.take, None, ("axis",)),
+    "scatter": ArrayFunction(_scatter, None, ("name", "axis"), writes_first_operand=True),
+}
 
 
 def take(
@@ -31,3 +39,17 @@ def take(
            [1, 2]])
     """
     return run(("take", dtype, layout, ("src", "indices"), axis_option("take", axis)), (src, indices), out)
+
+
+def scatter(name: str, dst: TensorLike, indices: TensorOrNumber, src: TensorOrNumber, axis: int = 0) -> Any:
+    """Write `src` into the entries of `dst` that `take` would read, and return `dst`.
+
+    The name says how: "set" replaces an entry, and of equal indices keeps the last. "sum", "min" and "max"
+    combine the entry with all that are written to it. `src` broadcasts, and the result has the type of
+    `dst`. Indices are checked as by `take`.
+
+    >>> scatter("sum", np.zeros(4), np.array([1, -1, 1]), np.array([0.5, 2, 4]))
+    array([0. , 4.5, 0. , 2. ])
+    """
+    head = ("scatter", None, None, ("dst", "indices", "src"), name, axis_option("scatter", axis))
+    return run(head, (dst, indices, src), dst)

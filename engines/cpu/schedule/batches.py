@@ -17,12 +17,13 @@ from ....primitives.planning.rows import (
     round_up_to_power_of_two,
 )
 from ....primitives.scalar.phases import phases_of
-from ....primitives.scalar.program import Program
+from ....primitives.scalar.program import Program, Role
 from ..kernels.code import CACHE_LINE, STREAMING_STORE_BYTES
 from ..kernels.folds.across import Across
 from ..kernels.folds.along import Along
 from ..kernels.folds.key import FoldKey
 from ..kernels.folds.writer import LONG_RUN
+from ..kernels.lanes import constant_lane_stride
 from ..runtime import job_format
 from ..target import Target
 from .jobs import TileStep, TileSteps, Tiling, addressing_of
@@ -92,24 +93,19 @@ def _lane_stride(program: Program, rows: Rows, n: int, shuffles: bool) -> int | 
     if not lanes_lie_along and not rows.box.loops:  # There is only one row.
         return None if operand.dtype.is_packed else 1
     lane_loop = rows.along[0] if lanes_lie_along else rows.box.loops[0]
-    stride, width = lane_loop.strides[n], operand.dtype.width
-    if stride == 0 and n >= program.outputs:
-        return 0
-    if not shuffles:
+    stride = lane_loop.strides[n]
+    if stride == 0 and n < program.outputs:
         return None
-    if operand.dtype.is_packed:
+    if stride and shuffles and operand.dtype.is_packed and operand.role is Role.ELEMENT:
         return 1 if lanes_on_whole_bytes(rows, n, not lanes_lie_along) and operand.varies else None
-    if stride == width:
-        return 1
-    if -width <= stride <= MAX_LANE_DISTANCE * width and stride % width == 0 and stride:
-        return operator.index(stride // width)
-    return None
+    return constant_lane_stride(operand, stride, shuffles)
 
 
 def _choose_key(program: Program, rows: Rows, large: bool, shuffles: bool, target: Target) -> Along | Across:
     operands = program.operands
     lane_strides = tuple(_lane_stride(program, rows, n, shuffles) for n in range(len(operands)))
-    strided = [n for n, operand in enumerate(operands) if operand.varies and lane_strides[n] not in (0, 1)]
+    varying = [n for n, operand in enumerate(operands) if operand.varies and operand.in_memory]
+    strided = [n for n in varying if lane_strides[n] not in (0, 1)]
     equal_pieces = rows.length == rows.last_length
     key: Along | Across
     if rows.across:
@@ -117,9 +113,8 @@ def _choose_key(program: Program, rows: Rows, large: bool, shuffles: bool, targe
     else:
         key = _along_key(program, rows, lane_strides, bool(strided), equal_pieces, target)
     streaming_stores = large and target.has_fast_streaming_stores
-    prefetched = [
-        n for n in large_operands(program, rows) if large and (n >= program.outputs or not streaming_stores)
-    ]
+    streamed = (n for n in large_operands(program, rows) if operands[n].role is Role.ELEMENT)
+    prefetched = [n for n in streamed if large and (n >= program.outputs or not streaming_stores)]
     return key._replace(
         kept=tuple(phases_of(program).worth_keeping(strided).items()),
         prefetched=tuple(prefetched),
@@ -170,6 +165,7 @@ def _along_key(
         lanes //= 2  # A vector would straddle two subtrees.
     widths = [operand.dtype.width for operand in program.operands if operand.varies]
     mostly_narrow = 2 * sum(width <= 2 for width in widths) >= max(len(widths), 1)
+    only_elements = all(operand.role is Role.ELEMENT for operand in program.operands)
     group_size = round_up_to_power_of_two(rows.length, lanes, _MAX_GROUP_ALONG * lanes)
     many_groups = rows.length > group_size
     is_one_full_group = equal_pieces and not many_groups and rows.length == group_size
@@ -183,7 +179,7 @@ def _along_key(
         group_vectors=group_size // lanes,
         many_groups=many_groups,
         fixed_length=group_size if is_one_full_group else 0,
-        evens_first=lanes > tree_lanes and mostly_narrow,
+        evens_first=lanes > tree_lanes and mostly_narrow and only_elements,
     )
 
 

@@ -49,6 +49,19 @@ def element_work(program: Program) -> int:
     return sum(operand.dtype.width for operand in program.operands if operand.in_memory) + len(program.code)
 
 
+def prefetchable_operands(
+    program: Program, lane_strides: Sequence[int | None], with_outputs: bool
+) -> tuple[int, ...]:
+    """Return the operands whose elements follow each other from lane to lane, forwards or backwards."""
+    return tuple(
+        n
+        for n, operand in enumerate(program.operands)
+        if operand.role is Role.ELEMENT
+        and lane_strides[n] in (1, -1)
+        and (with_outputs or n >= program.outputs)
+    )
+
+
 def _is_contiguous_or_constant(program: Program, box: Box, operand: int) -> bool:
     """Return whether an operand is contiguous or constant along the innermost loop."""
     return not box.loops or box.loops[0].strides[operand] in (0, contiguous_stride(program.operands[operand]))

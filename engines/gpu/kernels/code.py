@@ -68,6 +68,9 @@ class GpuCode(ScalarBuilder, Protocol):
     def store(self, memory: int | None, address: Value, values: Sequence[Value]) -> None:
         """Store 1, 2 or 4 integers with one instruction, under the same rules as `load`."""
 
+    def update_atomically(self, merge: str, memory: int, address: Value, value: Value) -> None:
+        """Do "add", or an unsigned "max", of an i32 or an i64 to the one at an address in an operand."""
+
     def reserve_shared(self, nbytes: int) -> None:
         """Declare the block's shared memory. A kernel does so at most once, before it uses any."""
 

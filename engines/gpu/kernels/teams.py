@@ -37,7 +37,7 @@ from .code import Access, GpuCode
 from .exchanges import SharedEntries, ThreadPlace, fold_over_member
 from .indexing import Nest, ceil_div, log2, read_strides, stride_parameters
 from .slots import ProgramValues, RowStash, RunningPartials, Slot, SlotFolder
-from .tensors import GlobalTensor
+from .tensors import operand_tensors
 
 _ColumnPartials = dict[Fold, list[Partial]]  # each fold's partial for each column
 _NO_LIMIT = 1 << 30  # more spans than any row has
@@ -116,10 +116,7 @@ class _TeamRow:
         self.lane_strides = read_strides(code, operand_count, kernel.wide)
         over_teams = Nest(code, kernel.ranks[0], operand_count + 1, kernel.wide)
         self._along_row = Nest(code, kernel.ranks[1], operand_count, kernel.wide)
-        self.tensors = [
-            GlobalTensor(code, n, operand, kernel.access[n])
-            for n, operand in enumerate(kernel.program.operands)
-        ]
+        self.tensors = operand_tensors(code, kernel.program, kernel.access)
         self.place = self._place_of(code.thread())
         team = code.block() * self.place.teams_per_block + self.place.team
         self.exists = team < team_count  # a spare team takes the last row again, and writes nothing

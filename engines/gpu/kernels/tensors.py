@@ -220,8 +220,8 @@ class GlobalTensor:
             self.code.store(self.number, address + n, [word])
 
 
-def elementwise_tensors(code: GpuCode, program: Program, access: Sequence[Access]) -> list[GlobalTensor]:
-    """Return a tensor for each operand of a program that has no folds."""
+def operand_tensors(code: GpuCode, program: Program, access: Sequence[Access]) -> list[GlobalTensor]:
+    """Return a tensor for each operand of a program."""
     same_in_all_lanes = [how in (Access.SCALAR, Access.CONSTANT) for how in access]
     tensors = []
     for n, operand in enumerate(program.operands):

@@ -25,10 +25,10 @@ from .tensors import (
     WORD_BYTES,
     Chunk,
     chunk_bytes,
-    elementwise_tensors,
     evaluate_lanes,
     load_chunks,
     load_shifted_words,
+    operand_tensors,
     unpack_elements,
 )
 
@@ -86,7 +86,7 @@ class _SharedTile:
         self._x_nest, self._y_nest, outer_nest = (
             Nest(code, rank, len(kernel.access), kernel.wide) for rank in kernel.ranks
         )
-        self._tensors = elementwise_tensors(code, kernel.program, kernel.access)
+        self._tensors = operand_tensors(code, kernel.program, kernel.access)
         quotient, tile_x = tiles_x.divide(code.block())
         plane, tile_y = tiles_y.divide(quotient)
         self._first_x, self._first_y = tile_x * kernel.size_x, tile_y * kernel.size_y

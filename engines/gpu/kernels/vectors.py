@@ -28,8 +28,8 @@ from .tensors import (
     GlobalTensor,
     LaneInput,
     LineBreak,
-    elementwise_tensors,
     evaluate_lanes,
+    operand_tensors,
     pack_words,
     unpack_elements,
 )
@@ -109,7 +109,7 @@ class _VectorBox:
         self.lane_strides = read_strides(code, operand_count, kernel.wide)
         self.way_strides = read_strides(code, operand_count, kernel.wide)
         self.nest = Nest(code, kernel.rank, operand_count, kernel.wide)
-        self.tensors = elementwise_tensors(code, kernel.program, kernel.access)
+        self.tensors = operand_tensors(code, kernel.program, kernel.access)
 
     def item_offsets(self, index: Value) -> list[Value]:
         """Return each operand's offset at the first lane and the first way of an item."""

@@ -136,3 +136,11 @@ def start_residues(box: Box, residues: Sequence[int], scales: Sequence[int]) -> 
         (residues[arg] * scale + offset) % (VECTOR_BYTES * scale) if scale else 0
         for arg, offset, scale in zip(box.args, box.offsets, scales, strict=True)
     )
+
+
+def aligned_box(
+    program: Program, box: Box, residues: Sequence[int], base_alignments: Sequence[int] | None
+) -> AlignedBox:
+    """Return a box with the alignment of its operands, given that of each argument of its stage."""
+    alignments = tuple(base_alignments[arg] if base_alignments else VECTOR_BYTES for arg in box.args)
+    return AlignedBox(program, box, start_residues(box, residues, position_scales(program)), alignments)

@@ -7,6 +7,7 @@ vectors. Any other box gets a simple vector kernel, with one way and no windows.
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -18,7 +19,7 @@ from ...codegen.patterns import Pattern, box_pattern, operand_pattern
 from ..kernels.code import THREADS, VECTOR_BYTES, Access, GpuKernel
 from ..kernels.indexing import floor_power_of_two
 from ..kernels.vectors import VectorKernel
-from .alignment import AlignedBox, position_scales, start_residues
+from .alignment import AlignedBox, aligned_box
 from .choices import LARGE_BOX, ChosenKernel, rounded_rank, unroll_factor
 from .tile_geometry import choose_tiles
 from .window_geometry import choose_windows
@@ -151,16 +152,13 @@ def _schedule_boxes(
     program: Program,
     boxes: Sequence[Box],
     residues: Sequence[int],
-    base_alignments: Sequence[int],
+    base_alignments: Sequence[int] | None,
     strided_only: bool,
 ) -> Iterator[tuple[GpuKernel, BoxWork]]:
     """Yield a kernel and its work for each box of one program, and for each tail that is left of one."""
-    scales = position_scales(program)
-
-    def with_alignment(box: Box) -> AlignedBox:
-        alignments = tuple(base_alignments[arg] for arg in box.args)
-        return AlignedBox(program, box, start_residues(box, residues, scales), alignments)
-
+    with_alignment = functools.partial(
+        aligned_box, program, residues=residues, base_alignments=base_alignments
+    )
     args_differ = len({box.args for box in boxes}) > 1  # as they do between the inputs of a concat
     boxes = [smaller for box in boxes for smaller in cut_for_32_bit_indices(box)]
     one_of_many = args_differ and len(boxes) > _FEW_BOXES
@@ -194,7 +192,6 @@ def elementwise_launches(
     `residues` and `base_alignments` have a number for each argument; see `alignment`. With `strided_only`,
     every box gets the general kernel, which has one lane.
     """
-    base_alignments = base_alignments or [VECTOR_BYTES] * len(residues)
     work_by_kernel: dict[GpuKernel, list[BoxWork]] = {}
     for program, boxes in stage.map_tasks:
         for kernel, work in _schedule_boxes(program, boxes, residues, base_alignments, strided_only):

@@ -15,12 +15,12 @@ from ....primitives.planning.boxes import Loop
 from ....primitives.planning.plan import Stage
 from ....primitives.planning.rows import GUARDED_STRETCH, Rows, large_operands, round_up_to_power_of_two
 from ....primitives.scalar.phases import phases_of
-from ....primitives.scalar.program import Program
+from ....primitives.scalar.program import Program, Role
 from ..kernels.code import SHARED_BYTES, THREADS, VECTOR_BYTES, Access
 from ..kernels.exchanges import entry_bytes
 from ..kernels.indexing import ceil_div, floor_power_of_two
 from ..kernels.teams import ReductionKernel
-from .alignment import AlignedBox, position_scales, start_residues
+from .alignment import AlignedBox, aligned_box
 from .choices import rounded_rank
 from .geometry import BoxWork, cut_for_32_bit_indices
 
@@ -273,7 +273,10 @@ def _with_stash(kernel: ReductionKernel, rows: Rows, hardware: Hardware) -> Redu
     inputs = tuple(
         n
         for n in _large_operands(kernel.program, rows)
-        if reading_passes[n] > 1 and not operands[n].dtype.is_packed and kernel.access[n] is in_one_chunk
+        if reading_passes[n] > 1
+        and operands[n].role is Role.ELEMENT
+        and not operands[n].dtype.is_packed
+        and kernel.access[n] is in_one_chunk
     )
     # A quarter more than the first level of entries is set aside, for the later levels.
     entries_size = kernel.walked_spans * sum(map(entry_bytes, phases.folds)) * 5 // 4
@@ -347,11 +350,8 @@ def team_launches(
             box = rows.box
             # The aligned box has all the loops, and starts with the one along which the lanes lie.
             loops = (*box.loops, *rows.along) if rows.across else (*rows.along, *box.loops)
-            aligned = AlignedBox(
-                program,
-                box._replace(loops=(*loops, rows.pieces)),
-                start_residues(box, residues, position_scales(program)),
-                tuple(base_alignments[arg] if base_alignments else VECTOR_BYTES for arg in box.args),
+            aligned = aligned_box(
+                program, box._replace(loops=(*loops, rows.pieces)), residues, base_alignments
             )
             kernel = _choose_kernel(aligned, rows, hardware, strided_only)
             threads = _threads_to_start(kernel, rows)

@@ -88,10 +88,10 @@ def _low_product(words: list[Value], factor: Value) -> list[Value]:
     total = [wide_factor.like(0)] * len(limbs)
     factor_limbs = [wide_factor] if factor.type == "i32" else [wide_factor & _WORD_MASK, wide_factor >> 32]
     for position, factor_limb in enumerate(factor_limbs):
-        min_compute_type = wide_factor.like(0)
+        carry = wide_factor.like(0)
         for n in range(position, len(limbs)):
-            column = limbs[n - position] * factor_limb + total[n] + min_compute_type
-            total[n], min_compute_type = column & _WORD_MASK, column >> 32
+            column = limbs[n - position] * factor_limb + total[n] + carry
+            total[n], carry = column & _WORD_MASK, column >> 32
     return [word.resized("i32") for word in reversed(total)]
 
 

@@ -118,7 +118,7 @@ LOOKUPS = {
     "modes": (lambda t, i: np.take(t, i * 99, mode="clip") + np.take(t, i * 99, mode="wrap"), 1),
     "sorted": (lambda t, i: np.searchsorted(np.float32([-9, -1, 0, 0, 4]), t, "right"), 1),
     "computed": (lambda t, i: (t + 1)[i], 2),
-    "reduced": (lambda t, i: t[i].sum(1), 2),
+    "reduced": (lambda t, i: t[i].sum(1), 1),
     "of an argmax": (lambda t, i: t[0][t.argmax(1)], 2),
 }
 

@@ -17,9 +17,9 @@ from .....primitives.scalar.phases import Fold
 from ....codegen.llvm import Variable
 from ...target import Target
 from ..code import lanes_of
+from ..lanes import first_lanes_mask, split_in_half
 from .batch import VectorVisitor
 from .key import FoldKey
-from .lanes import first_lanes_mask, split_in_half
 from .trees import StackAddresses, get_partial, set_partial
 from .writer import FoldWriter
 

@@ -11,6 +11,7 @@ from .....primitives.scalar.expression import Value, at_most, select
 from .....primitives.scalar.phases import Fold, phases_of
 from ....codegen.llvm import Variable
 from ..code import CpuCode
+from ..lanes import first_lanes_mask, lane_accesses
 from .key import (
     BATCH_ROWS,
     ELEMENTS,
@@ -24,7 +25,6 @@ from .key import (
     FoldKey,
     stored_bytes,
 )
-from .lanes import LaneAccess, first_lanes_mask
 
 # Writes the code for the vector that starts at an index. The second argument is the number of its lanes that
 # are in use, or None if all are.
@@ -63,11 +63,11 @@ class BatchWriter:
         # The values from one line of a two-dimensional area to the next. Lanes lie along those lines.
         self.pitch = key.padded_batch(self.max_batch_rows) if key.across else key.padded_length(full_length)
 
-        self.access = []
-        for n, operand in enumerate(self.operands):
-            lanes_lie_along = operand.varies and not key.across
-            stride = self.strides_along[n][0] if lanes_lie_along else self.row_strides[n]
-            self.access.append(LaneAccess(operand.dtype.bits, key.lane_strides[n], stride))
+        lane_strides = [
+            self.strides_along[n][0] if operand.varies and not key.across else self.row_strides[n]
+            for n, operand in enumerate(self.operands)
+        ]
+        self.access = lane_accesses(key.program, key.lane_strides, lane_strides)
 
     def _load_parameters(self, parameters: Value) -> None:
         """Load the step's parameters, whose layout is given in `key.py`."""

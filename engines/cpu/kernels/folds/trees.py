@@ -84,15 +84,13 @@ class FoldTree:
     def push(self, group: Partial, groups_before: Value, stack: StackAddresses) -> None:
         """Add the partial of a full group to the stack, which carries as a binary counter does."""
         scalars = self._code.scalars
-        min_compute_type = [Variable(self._code, value) for value in group]
+        carried = [Variable(self._code, value) for value in group]
         level = Variable(scalars, groups_before.like(0))
         with scalars.repeat() as proceed_if:
             proceed_if(((groups_before >> level.get()) & 1).eq(1))
-            set_partial(
-                min_compute_type, self.merge([self.load(stack(level.get())), get_partial(min_compute_type)])
-            )
+            set_partial(carried, self.merge([self.load(stack(level.get())), get_partial(carried)]))
             level.set(level.get() + 1)
-        self.store(stack(level.get()), get_partial(min_compute_type))
+        self.store(stack(level.get()), get_partial(carried))
 
     def collapse(self, last_group: Partial, groups_before: Value, stack: StackAddresses) -> Partial:
         """Return the partial of a whole row, from the stack and from the last group, which is short.
@@ -101,17 +99,17 @@ class FoldTree:
         the same length as those of the next level.
         """
         scalars = self._code.scalars
-        min_compute_type = [Variable(self._code, value) for value in last_group]
+        carried = [Variable(self._code, value) for value in last_group]
         level = Variable(scalars, groups_before.like(0))
         with scalars.repeat() as proceed_if:
             proceed_if((groups_before >> level.get()) > 0)
             is_occupied = self._code.splat(((groups_before >> level.get()) & 1).eq(1))
-            so_far = get_partial(min_compute_type)
+            so_far = get_partial(carried)
             earlier = either(is_occupied, self.load(stack(level.get())), so_far)
             later = either(is_occupied, so_far, self.identity)
-            set_partial(min_compute_type, self.merge([earlier, later]))
+            set_partial(carried, self.merge([earlier, later]))
             level.set(level.get() + 1)
-        return get_partial(min_compute_type)
+        return get_partial(carried)
 
 
 def get_partial(variables: Sequence[Variable]) -> list[Value]:

@@ -13,10 +13,10 @@ from .....primitives.scalar.phases import Fold, Phase
 from ....codegen.llvm import Variable
 from ...target import Target
 from ..code import CACHE_LINE, STREAMING_STORE_BYTES, CpuCode, byte_shift
+from ..cursor import RowCursor
+from ..lanes import evens_first_order, from_evens_first, to_evens_first
 from .batch import BatchWriter, VectorVisitor
-from .cursor import RowCursor
 from .key import ALIGNMENT_MASK, FoldKey, stored_bytes
-from .lanes import evens_first_order, from_evens_first, to_evens_first
 from .trees import FoldTree, StackAddresses, get_partial, set_partial
 
 LONG_RUN = 16 * CACHE_LINE  # the elements from which a run is worth aligning for streaming stores
@@ -200,7 +200,7 @@ class FoldWriter(BatchWriter):
             n = self.phases.operand(instruction)
             if n is None:  # The instruction is "index".
                 return vectors.splat(position) + vectors.vector_literal(self.lane_positions, "i64")
-            loaded = self.access[n].load(vectors, self.access[n].address(starts[n], index), count)
+            loaded = self.access[n].read(vectors, self.access[n].address(starts[n], index), count)
             if self.key.evens_first and self.key.lane_strides[n]:
                 return to_evens_first(vectors, loaded)
             return loaded

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from .....primitives.scalar.expression import Value, at_most, select
-from ....codegen.llvm import Variable
-from ..code import CpuCode
+from ....primitives.scalar.expression import Value, at_most, select
+from ...codegen.llvm import Variable
+from .code import CpuCode
 
 
 class RowCursor:
@@ -38,9 +38,9 @@ class RowCursor:
 
     def advance(self, count: Value) -> None:
         """Move on by `count` elements, which must not pass the end of the run."""
-        min_compute_type = count
+        carry = count
         for counter, extent in zip(self._counters, self._inner_extents, strict=False):
-            moved = counter.get() + min_compute_type
+            moved = counter.get() + carry
             counter.set(select(moved.eq(extent), 0, moved))
-            min_compute_type = moved.eq(extent).resized("i64")
-        self._counters[-1].set(self._counters[-1].get() + min_compute_type)
+            carry = moved.eq(extent).resized("i64")
+        self._counters[-1].set(self._counters[-1].get() + carry)

@@ -6,12 +6,17 @@ It also converts vectors to and from the "evens first" order, in which eight lan
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-from .....primitives.scalar.expression import Value, bits_of, select
-from ....codegen.llvm import typed
-from ..code import CpuCode, address_units, byte_shift, lanes_of
+from ....primitives.planning.rows import MAX_LANE_DISTANCE
+from ....primitives.scalar.expression import Value, bits_of, select
+from ....primitives.scalar.program import Operand, Program, Role
+from ...codegen.llvm import typed
+from .code import CpuCode, address_units, byte_shift, lanes_of
+from .lookups import gather
 
 
 class LaneAccess(NamedTuple):
@@ -24,12 +29,34 @@ class LaneAccess(NamedTuple):
     bits: int
     lane_stride: int | None  # in elements, if it is small enough to be a constant of the code
     runtime_stride: Value  # in address units; it is used where `lane_stride` is None
+    role: Role = Role.ELEMENT
+    uniform_fetch: bool = False  # of a table: all the lanes fetch at one distance
 
     def address(self, start: Value, index: Value) -> Value:
         """Return the address of the element that lies `index` lanes from `start`."""
         if self.lane_stride is None:
             return start + index * self.runtime_stride
         return start + index * (self.lane_stride * address_units(self.bits))
+
+    def read(self, code: CpuCode, address: Value, count: Value | None) -> Any:
+        """Return what a program gets from an input. For a table, that is a function to fetch with."""
+        if self.role is Role.TABLE:
+            return functools.partial(self._fetch, code, address, count)
+        if self.role is Role.COUNTER:
+            return code.splat(address) if self.lane_stride == 0 else code.ramp(address, self.runtime_stride)
+        return self.load(code, address, count)
+
+    def _fetch(self, code: CpuCode, address: Value, count: Value | None, distance: Value) -> Value:
+        """Return the entries at each lane's distance from its own address. Spare lanes take the first's."""
+        if self.uniform_fetch and self.bits != 4:
+            return self.load(code, address + code.extract_lane(distance, 0), count)
+        if self.lane_stride != 0:
+            distance += code.ramp(address.like(0), self.runtime_stride)
+            if count is not None:
+                distance = select(
+                    first_lanes_mask(code, count), distance, code.splat(code.extract_lane(distance, 0))
+                )
+        return gather(code, address, distance, self.bits)
 
     def load(self, code: CpuCode, address: Value, count: Value | None) -> Value:
         lanes, stride, type = code.lanes, self.lane_stride, f"i{max(self.bits, 8)}"
@@ -63,6 +90,8 @@ class LaneAccess(NamedTuple):
                 code.store(address, stored)
             else:
                 _masked_store(address, stored, first_lanes_mask(code.vectors(lanes >> shift), count >> shift))
+        elif stride == -1 and count is None and self.bits != 4:
+            code.store(self.address(address, address.like(lanes - 1)), code.reverse_lanes(value))
         elif stride is not None and stride > 1:
             spread = code.shuffle(value, value, [lane // stride for lane in range(lanes * stride)])
             _masked_store(address, spread, _strided_mask(code, stride, count))
@@ -73,6 +102,45 @@ class LaneAccess(NamedTuple):
             with code.scalars.loop(0, address.like(lanes) if count is None else count) as lane:
                 element = code.scalars.load(buffer + lane * width, value.type)
                 code.store_element(self.address(address, lane), self.bits, element)
+
+
+def constant_lane_stride(operand: Operand, stride: int, shuffles: bool) -> int | None:
+    """Return a stride from lane to lane in elements, or None if it is to be left to run time."""
+    width = operand.dtype.width
+    if stride == 0:
+        return 0
+    if not shuffles or operand.role is Role.COUNTER or operand.dtype.is_packed:
+        return None
+    if stride == width:
+        return 1
+    if -width <= stride <= MAX_LANE_DISTANCE * width and stride % width == 0:
+        return operator.index(stride // width)
+    return None
+
+
+def lane_accesses(
+    program: Program, lane_strides: Sequence[int | None], runtime_strides: Sequence[Value]
+) -> list[LaneAccess]:
+    """Return the access to each operand of a program."""
+    constant = [stride == 0 for stride in lane_strides]
+    accesses = []
+    for n, operand in enumerate(program.operands):
+        uniform_fetch = operand.role is Role.TABLE and all(program.invariant_fetches(n, constant))
+        accesses.append(
+            LaneAccess(operand.dtype.bits, lane_strides[n], runtime_strides[n], operand.role, uniform_fetch)
+        )
+    return accesses
+
+
+def each_vector(
+    code: CpuCode, lanes: int, length: Value, visit: Callable[[Value, Value | None], None]
+) -> None:
+    """Visit `length` elements. `visit` gets a vector's index, and its count if it is a short last one."""
+    whole = length & -lanes
+    with code.loop(0, whole, lanes) as index:
+        visit(index, None)
+    with code.when(whole < length):
+        visit(whole, length - whole)
 
 
 def first_lanes_mask(code: CpuCode, count: Value, positions: Sequence[int] = ()) -> Value:
