@@ -21,6 +21,7 @@ NEEDS = {
         if suite.endswith("gpu")
     },
     "awkward": "import cv2, torch",
+    "scans": "import bottleneck, numbagg, torch",
     "formats": "import benchmarks.workloads.format_references",
     "shipped": "import benchmarks.workloads.shipped",
     "pytorch": "import torch, transformers",

@@ -9,8 +9,10 @@ from ....primitives.planning.plan import Stage
 from ..kernels.code import Access
 from ..kernels.scatters import ScatterKernel
 from .alignment import AlignedBox, aligned_box
-from .choices import LARGE_BOX, rounded_rank, unroll_factor
+from .choices import LARGE_BOX, rounded_rank
 from .geometry import BoxWork, cut_for_32_bit_indices
+
+_UNROLL = 4
 
 
 def _choose_kernel(aligned: AlignedBox, merge: str, has_vectors: bool) -> ScatterKernel:
@@ -24,7 +26,7 @@ def _choose_kernel(aligned: AlignedBox, merge: str, has_vectors: bool) -> Scatte
             break
     access: tuple[Access, ...] = tuple(filter(None, candidates))
     is_large = aligned.box.size >= LARGE_BOX
-    unroll = min(unroll_factor(program, access, lanes), 4) if is_large else 1
+    unroll = _UNROLL if is_large else 1
     rank = rounded_rank(len(aligned.box.loops))
     return ScatterKernel(
         program, merge, access, lanes, unroll, rank, aligned.wide, is_large and merge != "set"
