@@ -7,18 +7,21 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...graphs.symbols import Symbol
 from ...numpy.subscripts import is_mask, parse_key
 from ...primitives import ops
 from ...primitives.graph import views
+from ...primitives.ops.complexes import interleaved_views
 from . import selections, sharing, sizes
+from .encodings import GraphArray
 from .operands import MaskedWrite
-from .tracer import Tracer
+from .prologue import PythonTerm
+from .tracer import NodeOperand, Tracer
 from .values import (
     ARRAY_STAND_INS,
     NumPyFunction,
     RegionRule,
     Selection,
+    Storage,
     Traced,
     TracedArray,
     decline,
@@ -36,13 +39,13 @@ def _check_writable(target: object) -> None:
         decline("it writes to an array that may share memory with another")
 
 
-def _storage_after_write(target: TracedArray, patch: Symbol) -> Symbol:
+def _storage_after_write(target: TracedArray, patch: NodeOperand) -> GraphArray:
     """Return the value that a view's storage has once a patch is written over the whole view.
 
     The views are undone from the last to the first. So `x[1:].T[0] = v` gives
     `overlay(x, [1:], overlay(x[1:].T, [0], v).T)`.
     """
-    *bases, view = target.symbols  # `bases[n]` is the operand of the nth view.
+    *bases, view = target.values_along_chain  # `bases[n]` is the operand of the nth view.
     chain = list(target.view_chain)
     last = chain[-1] if chain else None
     if isinstance(last, views.Slice):
@@ -55,13 +58,23 @@ def _storage_after_write(target: TracedArray, patch: Symbol) -> Symbol:
     return value
 
 
+def _interleaved_after_write(target: TracedArray, source: PythonTerm, patch: NodeOperand) -> NodeOperand:
+    """Do as `_storage_after_write` does, for the interleaved parts of a real array of complex numbers."""
+    tracer, before = target.tracer, target.storage.interleaved
+    storage = Storage(tracer.operands.input_for(source) if before is None else before)
+    view = TracedArray(tracer, storage, interleaved_views(target.view_chain))
+    return _storage_after_write(view, tracer.as_plain(patch))
+
+
 def _overwrite(target: TracedArray, value: Traced) -> None:
     """Write a value over all of a view, whether or not that pays."""
     tracer, storage = target.tracer, target.storage
     patch = tracer.node_operand(target.assignable(value))
     if storage.source:
         tracer.operands.add_write(storage)
-    storage.symbol = _storage_after_write(target, patch)
+    if storage.source and storage.source.value.dtype.kind == "c":
+        storage.interleaved = _interleaved_after_write(target, storage.source, patch)
+    storage.value = _storage_after_write(target, patch)
     storage.is_written = True
     storage.allocation = storage.producer = None
     covers_storage = all(map(keeps_every_element, target.view_chain))
@@ -76,6 +89,12 @@ def _write(target: TracedArray, value: Traced) -> None:
             return  # as at the end of `x[1:] += y`
         if value.is_scalar and target.dtype.kind in "iu" and not np.can_cast(value.dtype, target.dtype):
             decline("NumPy checks that a scalar fits an integer element")
+        if (
+            value.is_scalar
+            and value.dtype != target.dtype
+            and {value.dtype.kind, target.dtype.kind} & {"m", "M"}
+        ):
+            decline("NumPy converts a scalar to or from a time in a way of its own")
     if not tracer.is_on_gpu:
         if sizes.is_border(target):
             decline("it writes a thin part of an array")
@@ -93,7 +112,7 @@ def _write_through_mask(target: TracedArray, items: Sequence[Traced], value: Tra
         _overwrite(view, np.where(selection.aligned_mask, values, view))
     elif type(value) is Selection:
         tracer.operands.add_write(storage)
-        tracer.operands.masked_writes.append(MaskedWrite(view, values.symbol, selection.aligned_mask.symbol))
+        tracer.operands.masked_writes.append(MaskedWrite(view, values.value, selection.aligned_mask.symbol))
         storage.has_masked_write = True
     else:
         decline("it fills through a mask")

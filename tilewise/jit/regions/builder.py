@@ -182,7 +182,8 @@ def _retry_step(survey: _StepTracing, ends: Sequence[_RegionEnd], stop_step: Ste
         retry_step = survey.step_number_after(last_end)
     else:
         retry_step = stop_step.number + 1
-    if max(ends).work and isinstance(stop_step.node, ast.For):  # The loop may be a region by itself.
+    # A loop may be a region by itself, and so may a step that has had to wait for a write through a mask.
+    if max(ends).work and (isinstance(stop_step.node, ast.For) or survey.tracer.operands.masked_writes):
         retry_step = min(retry_step, stop_step.number)
     return retry_step
 

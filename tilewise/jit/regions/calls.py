@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 import operator
+import re
 import types
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
@@ -16,6 +17,7 @@ from ...numpy import vectorized
 from ...numpy.arraylike import function_name
 from ..python.attributes import UserObject, class_attribute
 from . import assignment, creation, cupy, functions, objects, sharing
+from .encodings import TIME_CLASSES
 from .tracer import Tracer
 from .trees import leaves
 from .ufuncs import type_example
@@ -36,17 +38,19 @@ from .values import (
     is_number,
 )
 
-_SCALAR_CLASSES = {np.dtype(code).type for code in "?bhilqBHILQefd"}
+_SCALAR_CLASSES = {np.dtype(code).type for code in "?bhilqBHILQefdFD"}
 # The prologue calls these, on anything but arrays.
 _NUMBER_FUNCTIONS: set[NumPyFunction] = {
     *(function for function in vars(math).values() if isinstance(function, types.BuiltinFunctionType)),
-    *(float, int, round, pow, divmod, min, max, range),
+    *(float, int, complex, round, pow, divmod, min, max, range),
     *(np.dtype, np.finfo, np.iinfo, np.issubdtype, np.promote_types),
 }
 # For each of these methods, `x.name(...)` is `np.name(x, ...)`.
 _METHODS_AS_FUNCTIONS = set(
     "sum prod mean var std any all min max argmin argmax squeeze swapaxes ravel repeat take dot round".split()
 )
+# Other text for a date may warn of its time zone, or read the clock, as "today" does.
+_PLAIN_DATE = r"(?i)nat|-?\d+(-\d\d){0,2}([T ]\d\d(:\d\d){0,2}(\.\d+)?)?"
 _HOST_ONLY = (np.asarray, np.asanyarray, np.array, np.ascontiguousarray)  # which refuse an array of CuPy's
 
 
@@ -149,7 +153,9 @@ _BUILTIN_RULES: dict[NumPyFunction, RegionRule] = {
 _ARRAY_FUNCTIONS = {*functions.FUNCTIONS, *sharing.FUNCTIONS, *creation.FUNCTIONS, *assignment.WRITES}
 _ARRAY_FUNCTIONS -= {operator.getitem, operator.setitem}  # Their rules serve only for subscripts.
 # A callee is looked up by its id, since hashing it could run the user's code.
-_KNOWN_IDS = set(map(id, (*_BUILTIN_RULES, *_NUMBER_FUNCTIONS, *_SCALAR_CLASSES, *_ARRAY_FUNCTIONS)))
+_KNOWN_IDS = set(
+    map(id, (*_BUILTIN_RULES, *_NUMBER_FUNCTIONS, *_SCALAR_CLASSES, *TIME_CLASSES, *_ARRAY_FUNCTIONS))
+)
 # Each lookup of a method such as `np.add.reduce` gives a new object, so its id is of no use.
 _UFUNC_METHODS = {
     (method.__self__, method.__name__): method
@@ -199,6 +205,11 @@ def call_known(
         if type(result) is range:  # `objects.iterate` takes a range only as an `Opaque`.
             return tracer.stand_in_for(tracer.prologue.derive(function, *args))
         return result
+    if function in TIME_CLASSES:
+        text = args[0] if function is np.datetime64 and isinstance(args[0], str | bytes) else "NaT"
+        if arrays or kwargs or type(text) is not str or not re.fullmatch(_PLAIN_DATE, text):
+            decline(f"{function_name(function)} is called on an array, or on text that is not a plain date")
+        return tracer.call_on_numbers(function, *args)
     if function in _SCALAR_CLASSES:
         (value,) = args
         if arrays:
@@ -220,6 +231,8 @@ def _call_array_method(
         return call(getattr(np, name), array, *args, **kwargs)
     if name == "astype":
         return array.astype(*args, **kwargs)
+    if name in ("conj", "conjugate") and array.dtype.kind in "iufc" and not (args or kwargs):
+        return call(np.conjugate, array) if array.dtype.kind == "c" else array
     if isinstance(array, Selection):
         decline(f".{name}() has no rule for a selection")
     if name == "clip":

@@ -10,7 +10,17 @@ import numpy as np
 
 from ...numpy import vectorized
 from ...numpy.arraylike import apply_rule
-from . import assignment, creation, functions, layouts, selections, sharing, ufuncs
+from . import (
+    assignment,
+    creation,
+    encoded_functions,
+    encoded_ufuncs,
+    functions,
+    layouts,
+    selections,
+    sharing,
+    ufuncs,
+)
 from .result_layouts import result_layouts
 from .tracer import Tracer, call_with_keywords
 from .trees import leaves, map_leaves
@@ -21,6 +31,7 @@ from .values import (
     Selection,
     Traced,
     TracedArray,
+    class_of,
     decline,
     is_number,
     is_stand_in,
@@ -53,8 +64,11 @@ class Dispatcher(Tracer):
         has_sequence = any(type(operand) in (list, tuple) for operand in operands)
         if has_sequence and not any(np.ndim(operand) for operand in operands if is_stand_in(operand)):
             decline("a scalar may repeat a list")
+        if class_of(operands[0]) is complex and class_of(operands[-1]) is np.float64:
+            decline("Python's complex number takes a float64 for a float, and gives no NumPy scalar")
         if ufunc is np.power:
             ufuncs.check_power_operator(self, *operands)
+            return self.call(*encoded_ufuncs.power_operator_call(self, *operands))
         return self.call(ufunc, *operands)
 
     def call(self, function: Any, *args: Traced, **kwargs: Traced) -> Traced:
@@ -99,7 +113,8 @@ class Dispatcher(Tracer):
             return ufuncs.apply(self, function, *args, **kwargs)
         if not (function in _TAKES_SEQUENCE or (function in _MAY_TAKE_NUMBER and is_number(args[0]))):
             args = (self.as_array(args[0]), *args[1:])
-        return apply_rule(function, functions.FUNCTIONS.get(function), args, kwargs)
+        rule = encoded_functions.rule_for(function, args, list(leaves((args, kwargs))))
+        return apply_rule(function, rule, args, kwargs)
 
     def _as_new_arrays(
         self, result: Traced, function: NumPyFunction, args: Sequence[Traced], kwargs: dict[str, Traced]

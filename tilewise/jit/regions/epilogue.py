@@ -18,6 +18,7 @@ from ...graphs.symbols import Symbol
 from ...primitives.graph import views
 from . import layouts
 from .cupy import RealArray
+from .encodings import EncodedValue, GraphArray, encoded_view
 from .prologue import PythonTerm, compile_terms
 from .tracer import Tracer
 from .trees import CONTAINERS, leaves, record_construction
@@ -25,6 +26,7 @@ from .values import (
     UNKNOWN_LENGTH,
     Method,
     Number,
+    NumPyType,
     Opaque,
     RegionIterator,
     Selection,
@@ -76,9 +78,17 @@ def _copy_where(target: RealArray, values: RealArray, mask: RealArray) -> None:
     np.copyto(target, values, where=mask)
 
 
-def _symbol_of(storage: Storage) -> Symbol:
-    assert storage.symbol is not None
-    return storage.symbol
+def _value_of(storage: Storage) -> GraphArray:
+    assert storage.value is not None
+    return storage.value
+
+
+def _written_value(storage: Storage) -> GraphArray:
+    return _value_of(storage) if storage.interleaved is None else storage.interleaved
+
+
+def _complex_scalar(dtype: NumPyType, real: RealArray, imag: RealArray) -> object:
+    return dtype.type(complex(real, imag))
 
 
 class Epilogue:
@@ -89,10 +99,11 @@ class Epilogue:
     """
 
     def __init__(self, tracer: Tracer, live_values: Sequence[Traced]) -> None:
+        self._tracer = tracer
         self.written = [storage for storage in tracer.operands.written if storage.is_written]
         # Each output has a layout tag or None. The real arrays that the kernels write come first.
         self.outputs: list[tuple[Symbol, str | None]] = []
-        self.outputs += ((_symbol_of(storage), None) for storage in self.written)
+        self.outputs += ((tracer.as_plain(_written_value(storage)), None) for storage in self.written)
         self.inputs: list[PythonTerm] = []
         self._outputs_parameter = PythonTerm(tuple, ())
         self._inputs_parameter = PythonTerm(tuple, ())
@@ -117,10 +128,14 @@ class Epilogue:
         self.inputs.append(prologue_term)
         return self._call(operator.getitem, self._inputs_parameter, len(self.inputs) - 1)
 
-    def _output(self, symbol: Symbol, layout: layouts.DimOrder | None = None) -> PythonTerm:
+    def _output(self, value: GraphArray, layout: layouts.DimOrder | None = None) -> PythonTerm:
         """Make a value an output of the graph, and return the term of its array."""
-        self.outputs.append((symbol, layouts.tag_of(layout) if layout else None))
-        return self._call(operator.getitem, self._outputs_parameter, len(self.outputs) - 1)
+        plain = self._tracer.as_plain(value)
+        if plain.ndim > value.ndim:  # The axis of a complex number's parts is the innermost.
+            layout = layouts.with_innermost_axis(layout or layouts.row_major(value.ndim))
+        self.outputs.append((plain, layouts.tag_of(layout) if layout else None))
+        term = self._call(operator.getitem, self._outputs_parameter, len(self.outputs) - 1)
+        return self._call(encoded_view, term, value.dtype) if isinstance(value, EncodedValue) else term
 
     def _once(self, value: object, rebuild: Callable[[Any], PythonTerm]) -> PythonTerm:
         """Return the one term of an object, so that two names for it stay names for one object."""
@@ -144,11 +159,13 @@ class Epilogue:
 
     def _rebuild_array(self, array: TracedArray) -> PythonTerm:
         storage = array.storage
+        if array.is_scalar and array.dtype.kind == "c":  # To interleave two sums would take another kernel.
+            return self._call(_complex_scalar, array.dtype, *map(self._output, array.value.components))
         if array.is_scalar:
-            return self._call(operator.getitem, self._output(array.symbol), ())
+            return self._call(operator.getitem, self._output(array.value), ())
         is_sole_view = bool(array.view_chain) and self._arrays_per_storage[storage] == 1
         if is_sole_view and not storage.allocation and _is_gapless(array):
-            return self._output(array.symbol, array.layout)  # The rest of its storage is never seen.
+            return self._output(array.value, array.layout)  # The rest of its storage is never seen.
         return apply_views(self._once(storage, self._rebuild_storage), array.view_chain, self._call)
 
     def _rebuild_storage(self, storage: Storage) -> PythonTerm:
@@ -156,4 +173,4 @@ class Epilogue:
             return self._input(storage.source)
         if storage.allocation:
             return self._call(storage.allocation.function, *map(self._rebuild, storage.allocation.args))
-        return self._output(_symbol_of(storage), storage.layout)
+        return self._output(_value_of(storage), storage.layout)

@@ -157,7 +157,11 @@ class Evaluator:
                 decline("it assigns to an object")
 
     def set_attribute(self, owner: Traced, name: str, value: Traced) -> None:
-        """Decline any assignment but one that changes nothing, as at the end of `self.u += v`."""
+        """Write a part of a complex array, or do nothing, as at the end of `self.u += v`, or decline."""
+        is_complex_array = type(owner) is TracedArray and owner.dtype.kind == "c" and not owner.is_scalar
+        if is_complex_array and name in ("real", "imag"):
+            self.set_item(self.attribute(owner, name), ..., value)
+            return
         changes_nothing = (
             type(owner) is Opaque
             and self.tracer.prologue.guard(is_instance_attribute, owner.term, name)

@@ -20,6 +20,7 @@ from ...numpy.arraylike import as_traced_arrays, first_traced
 from ...primitives import ops
 from . import reductions, selections
 from .cupy import RealArray
+from .encodings import EncodedValue, cast, components_of, is_encoded
 from .operands import is_ordinary_type
 from .trees import leaves
 from .ufuncs import converted, promotion_kind, type_example
@@ -31,7 +32,6 @@ from .values import (
     Storage,
     Traced,
     TracedArray,
-    cast,
     class_of,
     decline,
     is_number,
@@ -97,6 +97,9 @@ def _where(condition: Traced, x: Traced = None, y: Traced = None) -> TracedArray
     dtype = _result_type(*choices)
     if_true, if_false = (converted(tracer, choice, dtype, _as_where_converts) for choice in choices)
     mask = first_array.as_array(condition).symbol
+    if is_encoded(dtype):
+        pairs = zip(if_true.components, if_false.components, strict=True)
+        return TracedArray(tracer, Storage(EncodedValue(dtype, *(ops.select(mask, a, b) for a, b in pairs))))
     chosen = ops.select(mask, if_true, if_false, wanted=ops.ResultOptions(data_type(dtype)))
     return TracedArray(tracer, Storage(chosen))
 
@@ -116,7 +119,7 @@ def _concatenate(
 ) -> TracedArray:
     inputs = [a.reshape(-1) if axis is None else a for a in as_traced_arrays(*values)]
     result_type = np.concatenate(type_example(inputs), axis or 0, dtype=dtype, casting=casting).dtype
-    joined = ops.concat([cast(a.symbol, result_type) for a in inputs], operator.index(axis or 0))
+    joined = ops.concat([cast(a.value, result_type) for a in inputs], operator.index(axis or 0))
     return TracedArray(inputs[0].tracer, Storage(joined))
 
 
@@ -150,9 +153,9 @@ def _clip(
 
 def _astype(a: TracedArray, dtype: DTypeLike) -> TracedArray:
     dtype = np.dtype(dtype)
-    if not is_ordinary_type(dtype):
+    if not (is_ordinary_type(dtype) or is_encoded(dtype)):
         decline(f"no kernel computes in {dtype}")
-    return TracedArray(a.tracer, Storage(cast(a.symbol, dtype)), is_scalar=a.is_scalar)
+    return TracedArray(a.tracer, Storage(cast(a.value, dtype)), is_scalar=a.is_scalar)
 
 
 def _array(object: TracedArray, dtype: DTypeLike | None = None) -> TracedArray:
@@ -167,6 +170,12 @@ def _round(a: TracedArray, decimals: int = 0) -> Traced:
 
 def _nan_to_num(x: TracedArray, *, nan: Traced = 0.0, posinf: Traced = None, neginf: Traced = None) -> Traced:
     return compounds.FUNCTIONS[np.nan_to_num](x, True, nan, posinf, neginf)
+
+
+def _angle(z: Traced, deg: Traced = False) -> Traced:
+    is_complex = z.dtype.kind == "c"
+    angle = np.arctan2(np.imag(z), np.real(z)) if is_complex else np.arctan2(0, z)
+    return angle * (180 / np.pi) if deg else angle
 
 
 def _ptp(a: Traced, axis: Traced = None, *, keepdims: Traced = False) -> Traced:
@@ -239,7 +248,10 @@ def _like_rule(function: NumPyFunction) -> RegionRule:
     @functools.wraps(shared_rule)
     def rule(a: Traced, *args: Traced, **kwargs: Traced) -> Traced:
         first_array = first_traced(a, *args, *kwargs.values())
-        return shared_rule(first_array.as_array(a).detached(), *args, **kwargs)
+        prototype = first_array.as_array(a).value
+        if inspect.signature(shared_rule).bind(a, *args, **kwargs).arguments.get("dtype") is not None:
+            prototype = components_of(prototype)[0]  # Only its shape counts, and it converts to any type.
+        return shared_rule(TracedArray(first_array.tracer, Storage(prototype)), *args, **kwargs)
 
     return rule
 
@@ -273,6 +285,7 @@ FUNCTIONS: dict[NumPyFunction, RegionRule] = {
     np.matmul: _product_rule(np.matmul),
     np.dot: _product_rule(np.dot),
     np.outer: _outer_product,
+    np.angle: _angle,
     np.ptp: _ptp,
     np.average: _average,
     np.interp: _giving_scalars(_interp),

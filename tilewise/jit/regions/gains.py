@@ -12,7 +12,8 @@ from collections.abc import Collection, Sequence
 from ...memory.dtypes import F16
 from ...primitives.graph import views
 from ...primitives.graph.dataflow import Dataflow, live_nodes
-from ...primitives.graph.joins import Overlay
+from ...primitives.graph.formulas import Formula
+from ...primitives.graph.joins import Join, Overlay
 from ...primitives.graph.node import Input
 from ...primitives.graph.pointwise import Convert, Where
 from ...primitives.graph.reductions import Reduce
@@ -24,6 +25,9 @@ _NUMPY_CALL_TIME = MICROSECOND
 _NUMPY_LOOP_COST = 5  # of one of NumPy's loops, on one core
 _SLOW_LOOP_COST = 2  # the extra for a loop that is far from the speed of memory
 _HIDDEN_INSTRUCTIONS = 8  # which NumPy's loops hide behind their loads as well as a kernel does
+# NumPy computes these one element at a time, and so takes this many times as long as a kernel's vectors do.
+_SCALAR_LOOPS = ("complex_div", "complex_exp", "complex_log", "complex_sqrt", "complex_pow")
+_SCALAR_LOOP_FACTOR = 8
 _QUICK_REDUCTIONS = ("sum", "wrapping_sum", "mean", "min", "max", "any", "all")  # in NumPy, of a whole array
 _COPYING_VIEWS = (views.Roll, views.Repeat, views.TileView)  # views in a graph, but copies in NumPy
 
@@ -60,8 +64,11 @@ def _is_slow_in_numpy(flow: Dataflow, number: int) -> bool:
     return is_transposing or isinstance(node, Where) or computes_in_halves
 
 
-def _time_saved(flow: Dataflow, number: int, needs_pass: bool) -> int:
-    """Return the time that NumPy spends on a node, and that a kernel does not."""
+def _time_saved(flow: Dataflow, number: int, is_pass: bool, saves_pass: bool) -> int:
+    """Return the time that NumPy spends on a node, and that a kernel does not.
+
+    `is_pass` tells whether NumPy has a loop just for this node, and `saves_pass` whether a kernel fuses it.
+    """
     node, sources = flow.nodes[number], flow.sources[number]
     touched: Sequence[int] = [number]
     if isinstance(node, Overlay):
@@ -71,22 +78,36 @@ def _time_saved(flow: Dataflow, number: int, needs_pass: bool) -> int:
     infos = [flow.infos[value] for value in touched]
     elements = max(math.prod(info.shape) for info in infos)
     moving_time = CPU.transfer_time(elements * max(info.dtype.width for info in infos))
-    cost = 0 if needs_pass else _NUMPY_LOOP_COST
-    if _is_slow_in_numpy(flow, number):
+    cost = _NUMPY_LOOP_COST if saves_pass else 0
+    if is_pass and _is_slow_in_numpy(flow, number):
         cost += _SLOW_LOOP_COST
-    return cost * moving_time + computing_time(CPU, flow, number, elements)
+    slowness = _SCALAR_LOOP_FACTOR if isinstance(node, Formula) and node.name in _SCALAR_LOOPS else 1
+    return cost * moving_time + slowness * computing_time(CPU, flow, number, elements)
 
 
-def _nodes_needing_a_pass(flow: Dataflow, outputs: Sequence[int]) -> set[int]:
+def _work_behind(flow: Dataflow, number: int, fused_by_numpy: Collection[int]) -> int:
+    """Return the work that a value is a view of. Of two interleaved parts, the last stands for both."""
+    while flow.sources[number]:
+        if number in fused_by_numpy and isinstance(flow.nodes[number], Join):
+            number = flow.sources[number][-1]
+        elif is_work(flow, number):
+            break
+        else:
+            number = flow.sources[number][0]
+    return number
+
+
+def _nodes_needing_a_pass(
+    flow: Dataflow, outputs: Sequence[int], fused_by_numpy: Collection[int]
+) -> set[int]:
     """Return the nodes for which a kernel passes over memory, as NumPy does: outputs and reductions."""
     numbers = {number for number, node in enumerate(flow.nodes) if isinstance(node, Reduce)}
-    for number in outputs:
-        while not is_work(flow, number) and flow.sources[number]:  # An output may be a view of the work.
-            number = flow.sources[number][0]
+    for output in outputs:
+        number = _work_behind(flow, output, fused_by_numpy)
         numbers.add(number)
         while isinstance(flow.nodes[number], Overlay):  # whose patch NumPy may have written in place
             number = flow.sources[number][1]
-            numbers.add(number)
+            numbers.add(_work_behind(flow, number, fused_by_numpy) if number in fused_by_numpy else number)
     return numbers
 
 
@@ -94,10 +115,11 @@ def kernels_pay(
     flow: Dataflow, outputs: Sequence[int], fused_by_numpy: Collection[int], is_on_gpu: bool
 ) -> bool:
     """Return whether to run a graph as kernels. NumPy takes no pass for the nodes `fused_by_numpy`."""
-    work = [n for n in live_nodes(flow, outputs) if is_work(flow, n) and n not in fused_by_numpy]
+    steps = [n for n in live_nodes(flow, outputs) if is_work(flow, n)]
+    work = [n for n in steps if n not in fused_by_numpy]
     if is_on_gpu:  # where a launch of CuPy's takes about as long as the entry of a region
         return len(work) > len(outputs)
-    needing_a_pass = _nodes_needing_a_pass(flow, outputs)
-    saved = sum(_time_saved(flow, number, number in needing_a_pass) for number in work)
+    saved_passes = set(work) - _nodes_needing_a_pass(flow, outputs, fused_by_numpy)
+    saved = sum(_time_saved(flow, n, n not in fused_by_numpy, n in saved_passes) for n in steps)
     launches = max(len(outputs), sum(isinstance(flow.nodes[number], Reduce) for number in work))
     return saved > 0 and saved + len(work) * _NUMPY_CALL_TIME > _ENTRY_TIME + launches * CPU.launch

@@ -38,6 +38,11 @@ def is_row_major(layout: DimOrder | None) -> bool:
     return all(a > b for a, b in itertools.pairwise(rank for rank in layout if rank != UNIT))
 
 
+def with_innermost_axis(layout: DimOrder) -> DimOrder:
+    """Return a layout with one more dimension, the last, which has the smallest stride."""
+    return *(rank + 1 if rank > 0 else UNIT for rank in layout), 1
+
+
 def layout_of(array: RealArray) -> DimOrder:
     """Return the layout of a real array."""
     if array.flags.c_contiguous and 1 not in array.shape:

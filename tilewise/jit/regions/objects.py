@@ -42,7 +42,12 @@ _METHODS_WITH_RULES: dict[type, tuple[str, ...]] = {
     dict: ("get", "items", "keys", "values"),
     str: ("lower", "upper", "startswith", "endswith"),
 }
-_VIEW_ATTRIBUTES: dict[str, NumPyFunction] = {"T": np.transpose, "mT": np.matrix_transpose, "real": np.real}
+_VIEW_ATTRIBUTES: dict[str, NumPyFunction] = {
+    "T": np.transpose,
+    "mT": np.matrix_transpose,
+    "real": np.real,
+    "imag": np.imag,
+}
 
 
 def _is_immutable(value: object) -> bool:
@@ -160,8 +165,6 @@ def _array_attribute(tracer: Tracer, array: TracedArray | Selection, name: str) 
             return tracer.call_on_numbers(math.prod, _shape(tracer, array))
         if name in _VIEW_ATTRIBUTES:
             return tracer.call(_VIEW_ATTRIBUTES[name], array)
-        if name == "imag" and array.dtype.kind == "c":
-            return tracer.stand_in_for(tracer.prologue.derive(getattr, array.term, name))
     if type(class_attribute(np.ndarray, name)) is not types.MethodDescriptorType:
         decline(f".{name} has no rule")
     if not hasattr(class_of(array), name):
@@ -207,7 +210,7 @@ def item(tracer: Tracer, owner: Traced, key: Traced) -> Traced:
     """Return `owner[key]`."""
     key = resolve_opaque(tracer, key)
     if type(owner) is TracedArray:
-        if owner.dtype.kind not in "biufc":
+        if owner.dtype.kind not in "biufcmM":
             decline(f"no kernel computes in {owner.dtype}")
         return tracer.call(operator.getitem, owner, key)
     if holds_array(key):

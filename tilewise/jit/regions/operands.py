@@ -10,7 +10,8 @@ from ...engines.calls.arguments import Arguments, operand_names_of
 from ...graphs.symbols import Symbol
 from ...graphs.trace import Trace
 from ...primitives.graph.promotion import scalar_type
-from .cupy import RealArray, is_cupy_array
+from .cupy import RealArray, is_array, is_cupy_array
+from .encodings import GraphArray, from_plain, is_encoded, plain_view
 from .prologue import Prologue, PythonTerm
 from .values import NumPyType, Storage, TracedArray, decline
 
@@ -26,7 +27,7 @@ class MaskedWrite(NamedTuple):
     """
 
     target: TracedArray
-    values: Symbol
+    values: GraphArray
     mask: Symbol
 
 
@@ -95,15 +96,25 @@ class RegionOperands:
             self.symbols[term] = self._add_number(term) if is_python_number else self._add_array(term)
         return self.symbols[term]
 
+    def value_for(self, array: PythonTerm) -> GraphArray:
+        """Return the value that a real array has before the region writes to it."""
+        symbol, dtype = self.input_for(array), array.value.dtype
+        return from_plain(symbol, dtype) if is_encoded(dtype) else symbol
+
+    def as_passed(self, term: PythonTerm) -> PythonTerm:
+        """Return the term of what the graph is given for an operand. An encoded array is given as a view."""
+        is_encoded_array = is_array(term.value) and is_encoded(term.value.dtype)
+        return self._prologue.derive(plain_view, term) if is_encoded_array else term
+
     def _add_number(self, term: PythonTerm) -> Symbol:
         if type(term.value) is int:  # whose type follows its range
             self._prologue.guard(scalar_type, term)
         return self._trace.input(scalar_type(term.value))
 
     def _add_array(self, term: PythonTerm) -> Symbol:
-        value, arrays = term.value, self.arrays
-        if isinstance(value, complex) or not is_ordinary_type(value.dtype) or value.dtype.itemsize > 8:
-            decline(f"no kernel computes in {getattr(value, 'dtype', 'complex')}")
+        value, arrays = self.as_passed(term).value, self.arrays
+        if not is_ordinary_type(value.dtype) or value.dtype.itemsize > 8:
+            decline(f"no kernel computes in {value.dtype}")
         if len(arrays) == _MAX_ARRAYS:
             decline(f"a region reads at most {_MAX_ARRAYS} arrays")
         if arrays and is_cupy_array(arrays[0].value) != is_cupy_array(value):

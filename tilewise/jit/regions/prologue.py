@@ -42,6 +42,7 @@ import numpy as np
 from ...engines.codegen.python import FunctionSource
 from ..python.attributes import UserObject
 from .cupy import is_array
+from .encodings import TIME_CLASSES
 
 RegionInputs = list[UserObject]  # the values of the terms that a region needs
 PrologueFunction = Callable[[object], RegionInputs | None]  # takes a frame, and gives None if a guard fails
@@ -73,8 +74,10 @@ class PythonTerm:
         return self.value
 
 
-def _argument_key(argument: object) -> tuple[type, str] | int:
+def _argument_key(argument: UserObject) -> tuple[type, str] | int:
     """Return what tells one argument from another, even where `==` does not, as for 1 and 1.0."""
+    if type(argument) in TIME_CLASSES:  # whose text may not tell its unit
+        return type(argument), f"{argument.dtype} {argument!r}"
     if issubclass(type(argument), _COMPARED_BY_VALUE):
         return type(argument), repr(argument)
     return id(argument)
@@ -151,6 +154,8 @@ def _guard_failures(term: PythonTerm, name_of: Callable[[object], str]) -> Itera
         yield f"{name} is not {name_of(value)}"
         return
     yield f"type({name}) is not {name_of(type(value))}"
+    if type(value) in TIME_CLASSES:
+        yield f"{name}.dtype != {name_of(value.dtype)}"
     if term.is_pinned and _has_exact_equality(value):
         yield f"{name} != {name_of(value)}"
     elif term.is_pinned:

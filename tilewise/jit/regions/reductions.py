@@ -10,8 +10,9 @@ import numpy as np
 from ...numpy import compounds, rules
 from ...numpy.arraylike import apply_rule
 from ...primitives import ops
+from .encodings import cast
 from .ufuncs import type_example
-from .values import NumPyFunction, NumPyType, RegionRule, Storage, Traced, TracedArray, cast, decline
+from .values import NumPyFunction, NumPyType, RegionRule, Storage, Traced, TracedArray, decline
 
 _ARITHMETIC = (np.sum, np.prod, np.mean, np.var, np.std)  # which take `dtype`
 _NORMS = (np.linalg.norm, np.linalg.vector_norm)

@@ -130,7 +130,8 @@ class Region:
         self._graph = _finish_graph(tracer, epilogue)
         self._epilogue = epilogue.function
         self._verdicts = None if tracer.is_forced else _Verdicts(tracer, self._graph)
-        self.input_terms = [*operands, *epilogue.inputs]  # whose values `run` takes from the prologue
+        # `run` takes the values of these from the prologue.
+        self.input_terms = [*map(tracer.operands.as_passed, operands), *epilogue.inputs]
         self._operand_count = len(operands)
         # These three are indices among the operands.
         self._arrays = [operands.index(term) for term in tracer.operands.arrays]

@@ -17,12 +17,13 @@ from ...numpy.subscripts import axes_per_item, is_mask
 from ...primitives import ops
 from ...primitives.graph.views import SliceItem
 from ...primitives.planning.cost import CPU, NANOSECOND
+from .encodings import components_of, is_encoded
 from .gains import computing_time
 from .samples import may_be_rare
 from .values import UNKNOWN_LENGTH, NumPyFunction, SavedCall, Selection, Traced, TracedArray, decline
 
 _SCAN_TIME = NANOSECOND  # about what NumPy takes for each element to find and use a mask that selects nothing
-_ELEMENTWISE = {np.where, np.clip, np.round, np.around, np.isclose, np.nan_to_num, np.sinc, np.copy}
+_ELEMENTWISE = {np.where, np.clip, np.round, np.around, np.isclose, np.nan_to_num, np.sinc, np.copy, np.angle}
 # These are elementwise in just one argument, whose position is given. The others are tables.
 _LOOKUPS: dict[NumPyFunction, int] = {operator.getitem: 1, np.interp: 0, np.polyval: 1}
 _EXTREMES = (np.min, np.max, np.amin, np.amax)
@@ -65,7 +66,7 @@ def select(array: TracedArray, items: Sequence[Traced]) -> tuple[TracedArray, Se
         tracer.operands.check_read(mask.storage)
         if may_be_rare(mask, selects_rows=axis + mask.ndim < view.ndim):
             decline("the mask selects few elements")
-    ops.require_mask_fits(view, mask, axis)
+    ops.require_mask_fits(components_of(view.value)[0], mask.symbol, axis)
     mask_copy = mask.detached()
     mask_copy.storage.producer = SavedCall(np.asarray, (mask.snapshot(),))  # so that it can be sampled
     return view, Selection(view.detached(), mask_copy, axis)
@@ -87,6 +88,8 @@ def _reduce(function: NumPyFunction, a: Selection, axis: Traced = None, *, ddof:
     """Return a reduction of all of a selection, or along its selected dimension."""
     if axis is not None and axis not in (a.axis, a.axis - a.ndim):
         decline(UNKNOWN_LENGTH)
+    if is_encoded(a.dtype) and function is not np.sum and (function, a.dtype.kind) != (np.mean, "c"):
+        decline(f"this reduction of a selection has no kernel for {a.dtype}")
     axes = None if axis is None else tuple(range(a.axis, a.axis + a.mask.ndim))
     x = a.values
     mask = np.zeros_like(x, bool) | a.aligned_mask  # in the shape of `x`

@@ -6,6 +6,7 @@ A *basic* key is one of only slices, integers, None and `...`, as in NumPy's bas
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -17,6 +18,7 @@ from ...numpy import rearranging, subscripts
 from ...numpy.arraylike import apply_rule
 from ...primitives import ops
 from ...primitives.graph import views
+from ...primitives.ops import complexes
 from . import layouts
 from .cupy import RealArray
 from .trees import leaves, map_leaves
@@ -39,7 +41,11 @@ if TYPE_CHECKING:
 def _is_integer(item: Traced) -> bool:
     """Return whether a value is an integer that Python holds, rather than one that a kernel computes."""
     kind = class_of(item)
-    return type(item) is not TracedArray and (kind is int or issubclass(kind, np.integer))
+    return (
+        type(item) is not TracedArray
+        and kind is not np.timedelta64
+        and (kind is int or issubclass(kind, np.integer))
+    )
 
 
 def _is_basic_item(item: Traced) -> bool:
@@ -184,9 +190,19 @@ def _view_as(a: TracedArray, dtype: DTypeLike) -> Traced:
     dtype = np.dtype(dtype)
     if a.is_real:
         return _view_in_prologue(a, _view_real_array_as, dtype)
-    if dtype.itemsize != a.itemsize or dtype.kind not in "iuf" or not dtype.isnative or a.is_scalar:
+    is_plain = dtype.kind in "iuf" and dtype.isnative and a.dtype.kind not in "cmM"
+    if dtype.itemsize != a.itemsize or not is_plain or a.is_scalar:
         decline("it views the bytes of an array that is not yet stored")
     return ops.reinterpret(a, data_type(dtype))
+
+
+def _complex_part(index: int, val: TracedArray) -> Traced:
+    """Return `np.real` or `np.imag`, which for a complex array is a view."""
+    if val.dtype.kind == "c":
+        return complexes.part(val, index)
+    if index:
+        decline("the imaginary part of a real array is a new one that is read-only")
+    return val
 
 
 FUNCTIONS: dict[NumPyFunction, RegionRule] = {
@@ -194,6 +210,8 @@ FUNCTIONS: dict[NumPyFunction, RegionRule] = {
     operator.getitem: _getitem,
     np.reshape: _reshape,
     np.ravel: _ravel,
+    np.real: functools.partial(_complex_part, 0),
+    np.imag: functools.partial(_complex_part, 1),
     np.asarray: _as_array,
     np.asanyarray: _as_array,
     np.ascontiguousarray: _as_contiguous,
@@ -219,8 +237,6 @@ def call(function: NumPyFunction, args: Sequence[Traced], kwargs: dict[str, Trac
     always_gives_view = rule is rearranging.VIEWS.get(function)
     if always_gives_view and a.is_real and _has_varying_number(options) and not kwargs:
         return _view_in_prologue(a, function, *options)
-    if function is np.real and a.dtype.kind == "c":
-        return _view_in_prologue(a, function)
     result = apply_rule(function, rule, args, kwargs)
     if always_gives_view and not a.is_scalar:  # NumPy makes a new array of a scalar.
         _check_shares_storage(result, a)

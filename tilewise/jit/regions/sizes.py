@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from ...primitives.graph import views
 from ...primitives.graph.pointwise import Pointwise
+from ...primitives.ops.complexes import ComplexPart
 from .cupy import RealArray
 from .prologue import NARROW, Prologue
 from .values import TracedArray
@@ -38,9 +39,9 @@ def _takes_few_indices(item: object) -> bool:
 
 
 def _keeps_most_elements(node: Pointwise) -> bool:
-    """Return whether a view is a transpose, or a slice whose bounds are near the ends, as in `[1:-1]`."""
+    """Return whether a view is a transpose, a complex part, or a slice to near the ends, as `[1:-1]` is."""
     if not isinstance(node, views.Slice):
-        return isinstance(node, views.Transpose)
+        return isinstance(node, views.Transpose | ComplexPart)
     if any(map(_takes_few_indices, node.key)):
         return False
     bounds = ((item.start or 0, item.stop or -1) for item in node.key if isinstance(item, views.SliceItem))

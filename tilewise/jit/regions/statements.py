@@ -15,6 +15,7 @@ from ...primitives.graph.node import Node
 from ...primitives.graph.reductions import Reduce
 from ..python.source import FunctionNode, body_of
 from . import objects
+from .encoded_ufuncs import power_operator_call
 from .expressions import OPERATOR_OF_NODE, UFUNC_OF_OPERATOR, Evaluator, PythonOperator
 from .gains import is_work
 from .scopes import UNBOUND, check_not_private
@@ -129,7 +130,10 @@ class Interpreter(Evaluator):
             decline("it changes an object in place")
         if ufunc is np.power and current.dtype == bool:
             decline("NumPy has a shortcut of its own for this power")
-        return self.tracer.call(ufunc, current, objects.resolve_opaque(self.tracer, value), out=current)
+        value = objects.resolve_opaque(self.tracer, value)
+        if ufunc is np.power:
+            return self.tracer.call(*power_operator_call(self.tracer, current, value), out=current)
+        return self.tracer.call(ufunc, current, value, out=current)
 
     def _check_errstate(self, manager: ast.Call) -> None:
         """Decline any context but one that only silences the warnings that kernels do not give."""

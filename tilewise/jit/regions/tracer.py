@@ -17,6 +17,7 @@ from ...primitives import ops
 from ...primitives.graph.dataflow import live_nodes
 from . import sizes
 from .cupy import is_array, is_cupy_array
+from .encodings import EncodedValue, GraphArray, cast, component_type, components_of, to_plain
 from .operands import RegionOperands
 from .prologue import Prologue, PythonTerm
 from .trees import CONTAINERS, leaves, map_leaves, record_construction
@@ -31,20 +32,21 @@ from .values import (
     Storage,
     Traced,
     TracedArray,
-    cast,
     class_of,
     decline,
+    encoded_type_of,
     is_number,
     is_stand_in,
+    number_type,
 )
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
 
 SourceLine = tuple[types.CodeType, int]
-NodeOperand = Symbol | float  # a value of the graph, or a Python number that never changes
+NodeOperand = Any  # a `GraphArray`, or a Python number that never changes
 
-_NUMBER_CLASSES = {int, float, complex, *(np.dtype(code).type for code in "?bhilqBHILQefdFD")}
+_NUMBER_CLASSES = {int, float, complex, *(np.dtype(code).type for code in "?bhilqBHILQefdFDmM")}
 _NEVER_REAL = (Selection, Method, RegionIterator)
 
 
@@ -64,6 +66,19 @@ def _assigned_scalar(dtype: NumPyType, number: complex) -> object:
 
 def _as_scalar(number: complex, dtype: NumPyType | None) -> object:
     return np.asarray(number, dtype)[()]
+
+
+def _check_keeps_both_parts(number: Traced, dtype: DTypeLike | None) -> None:
+    """Decline to convert a complex number to a real type, of which NumPy warns."""
+    if number_type(number).kind == "c" and dtype is not None and np.dtype(dtype).kind not in "cb":
+        decline(f"no kernel converts a complex number to {np.dtype(dtype)}")
+
+
+def _component(scalar: np.generic, index: int) -> float:
+    """Return a component of a scalar of an encoded type, as a Python number."""
+    if isinstance(scalar, np.complexfloating):
+        return float(scalar.imag if index else scalar.real)
+    return int(scalar.astype(np.int64))
 
 
 class Tracer:
@@ -177,28 +192,37 @@ class Tracer:
         """Return the real arrays on whose shapes that of an array may depend."""
         if array.storage.source:
             return [array.storage.source]
-        ancestors = set(live_nodes(self.trace.flow, [array.symbol.node]))
+        ancestors = set(live_nodes(self.trace.flow, [part.node for part in components_of(array.value)]))
         return [term for term in self.operands.arrays if self.operands.symbols[term].node in ancestors]
 
-    def read(self, storage: Storage) -> Symbol:
+    def read(self, storage: Storage) -> GraphArray:
         """Return a storage's present value in the graph. A real array becomes an input at its first read."""
         if storage.source:
             self.operands.check_read(storage)
             storage.is_read_after_partial_write |= storage.is_partly_written
-            if storage.symbol is None:
-                storage.symbol = self.operands.input_for(storage.source)
-        assert storage.symbol is not None
-        return storage.symbol
+            if storage.value is None:
+                storage.value = self.operands.value_for(storage.source)
+        assert storage.value is not None
+        return storage.value
 
     def node_operand(self, value: Traced) -> NodeOperand:
         """Return a traced value as a value of the graph, or as a Python number if it is a constant."""
-        if not is_number(value):
-            return self.as_array(value).symbol
+        if not is_number(value) or encoded_type_of(value) is not None:
+            return self.as_array(value).value
         if type(value) is not Number:
             return value.item() if isinstance(value, np.generic) else value
         if isinstance(value.term.value, np.generic):
             return self.node_operand(self.call_on_numbers(np.generic.item, value))
         return self.operands.input_for(value.term)
+
+    def as_plain(self, operand: NodeOperand) -> NodeOperand:
+        """Return an encoded value as it lies in memory, and any other operand as it is."""
+        if not isinstance(operand, EncodedValue):
+            return operand
+        first_new_node = len(self.trace.flow.nodes)
+        plain = to_plain(operand)
+        self.fused_by_numpy.update(range(first_new_node, len(self.trace.flow.nodes)))
+        return plain
 
     def as_tensor(self, operand: NodeOperand, dtype: NumPyType) -> Symbol:
         """Return a number as a tensor of rank 0 and of this type, and a tensor as it is."""
@@ -206,14 +230,24 @@ class Tracer:
             return operand
         return ops.convert(self.trace.value_of(operand), data_type(dtype))
 
+    def _scalar_as_tensor(self, scalar: Traced) -> GraphArray:
+        """Return a NumPy scalar as a tensor of rank 0."""
+        dtype = number_type(scalar)
+        if encoded_type_of(scalar) is None:
+            return self.as_tensor(self.node_operand(scalar), dtype)
+        numbers = (self.call_on_numbers(_component, scalar, n) for n in range(2 if dtype.kind == "c" else 1))
+        return EncodedValue(
+            dtype, *(self.as_tensor(self.node_operand(x), component_type(dtype)) for x in numbers)
+        )
+
     def as_array(self, value: Traced, dtype: DTypeLike | None = None) -> TracedArray:
         """Return the array that NumPy would read a value as. `dtype` applies unless it is one already."""
         if type(value) is TracedArray:
             return value
         if is_number(value):
+            _check_keeps_both_parts(value, dtype)
             scalar = self.call_on_numbers(_as_scalar, value, dtype and np.dtype(dtype))
-            scalar_dtype = np.dtype(type(scalar.term.value if type(scalar) is Number else scalar))
-            return TracedArray(self, Storage(self.as_tensor(self.node_operand(scalar), scalar_dtype)))
+            return TracedArray(self, Storage(self._scalar_as_tensor(scalar)))
         if type(value) not in (list, tuple, range) or self.is_on_gpu:
             decline("an operand is not an array")
         if self.is_real(value) and not self.is_large(list(leaves(value))):
@@ -227,8 +261,9 @@ class Tracer:
     def as_assigned(self, value: Traced, dtype: NumPyType) -> Traced:
         """Return a value as assigning it to an array of this type converts it."""
         if is_number(value):
+            _check_keeps_both_parts(value, dtype)
             return self.call_on_numbers(_assigned_scalar, dtype, value)
-        return TracedArray(self, Storage(cast(self.as_array(value, dtype).symbol, dtype)))
+        return TracedArray(self, Storage(cast(self.as_array(value, dtype).value, dtype)))
 
     def call(self, function: NumPyFunction, *args: Traced, **kwargs: Traced) -> Traced:
         """Return the result of one of NumPy's functions."""

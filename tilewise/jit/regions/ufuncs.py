@@ -17,8 +17,20 @@ from ...numpy.arraylike import apply_rule, function_name
 from ...primitives import ops
 from ...primitives.scalar.functions.catalogue import BINARY
 from ..python.attributes import UserObject
+from . import encoded_ufuncs
+from .encodings import TIME_CLASSES, GraphArray, cast, is_encoded
 from .tracer import NodeOperand, Tracer
-from .values import NumPyType, Storage, Traced, TracedArray, cast, class_of, decline, is_number
+from .values import (
+    NumPyType,
+    Storage,
+    Traced,
+    TracedArray,
+    class_of,
+    decline,
+    encoded_type_of,
+    is_number,
+    number_type,
+)
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -53,7 +65,7 @@ def promotion_kind(value: Traced) -> NumPyType | type:
     if type(value) is TracedArray:
         return value.dtype
     kind = class_of(value)
-    return kind if kind in (int, float, complex) else np.dtype(kind)
+    return kind if kind in (int, float, complex) else number_type(value)
 
 
 def type_example(value: Traced) -> UserObject:
@@ -62,6 +74,8 @@ def type_example(value: Traced) -> UserObject:
         return type(value)(map(type_example, value))
     if type(value) is TracedArray:
         return np.ones((1,) * value.ndim, value.dtype)
+    if class_of(value) in TIME_CLASSES:
+        return np.zeros((), number_type(value))[()]
     return class_of(value)(1) if is_number(value) else value
 
 
@@ -78,8 +92,8 @@ def converted(
     convert_number: Callable[[NumPyType, float], float] = _as_ufunc_converts,
 ) -> NodeOperand:
     """Return a value as a tensor of this type, or as a number that the type holds exactly."""
-    if type(value) is TracedArray:
-        return cast(value.symbol, dtype)
+    if type(value) is TracedArray or is_encoded(dtype) or encoded_type_of(value) is not None:
+        return cast(tracer.as_array(value, dtype).value, dtype)
     if dtype == np.float64 and class_of(value) is float:
         return tracer.node_operand(value)
     return tracer.node_operand(tracer.call_on_numbers(convert_number, dtype, value))
@@ -150,9 +164,12 @@ def apply(
 
     loop = _resolve_loop(ufunc, kinds, dtype, casting)
     input_types, output_types = loop[: ufunc.nin], loop[ufunc.nin :]
-    if ufunc in (np.power, np.float_power):
+    symbols: Sequence[GraphArray]
+    if any(map(is_encoded, loop)):
+        symbols = [encoded_ufuncs.apply_loop(tracer, ufunc, operands, loop)]
+    elif ufunc in (np.power, np.float_power):
         base, exponent = operands
-        symbols: Sequence[Symbol] = [_power(tracer, ufunc, base, exponent, loop[0])]
+        symbols = [_power(tracer, ufunc, base, exponent, loop[0])]
     else:
         symbols = _apply_loop(tracer, ufunc, operands, input_types)
     return _as_results(tracer, symbols, output_types)
@@ -166,7 +183,7 @@ def _resolve_loop(
     if dtype is not None:
         options["signature"] = (None,) * ufunc.nin + (np.dtype(dtype),) * ufunc.nout
     loop = ufunc.resolve_dtypes((*kinds, *[None] * ufunc.nout), **options)
-    if any(loop_type.kind in "cmMOSU" or loop_type.itemsize > 8 for loop_type in loop):
+    if any((x.kind in "cmMOSU" or x.itemsize > 8) and not is_encoded(x) for x in loop):
         decline(f"{function_name(ufunc)} has no kernel for {loop[0]}")
     if ufunc is np.spacing and loop[0] == np.float16:
         decline("NumPy's spacing of halves is always the step upwards")
@@ -195,7 +212,7 @@ def _apply_loop(
     return result if ufunc.nout > 1 else [result]
 
 
-def _as_results(tracer: Tracer, symbols: Sequence[Symbol], dtypes: Sequence[NumPyType]) -> Traced:
+def _as_results(tracer: Tracer, symbols: Sequence[GraphArray], dtypes: Sequence[NumPyType]) -> Traced:
     """Return a ufunc's outputs as arrays of their types. For rank 0 NumPy gives a scalar, unlike CuPy."""
     arrays = []
     for symbol, dtype in zip(symbols, dtypes, strict=True):

@@ -20,15 +20,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeAlias
 import numpy as np
 
 from ...graphs.symbols import Symbol
-from ...memory.dtypes import data_type
 from ...memory.errors import Unimplemented
 from ...numpy.arraylike import ArrayLike, Operators
-from ...primitives import ops
 from ...primitives.graph import views
 from ...primitives.graph.node import Node, ValueInfo
 from ...primitives.graph.pointwise import Pointwise
 from . import layouts
 from .cupy import RealArray
+from .encodings import TIME_CLASSES, EncodedValue, GraphArray, is_encoded
 from .prologue import NARROW, PythonTerm
 from .trees import leaves
 from .view_kinds import ViewChain, apply_views, kind_of
@@ -42,6 +41,8 @@ NumPyFunction = Callable[..., Any]  # a function, a ufunc or a method, of NumPy 
 RegionRule = Callable[..., Traced]  # takes the arguments of a NumPy function, as traced values
 NumPyType = np.dtype[Any]
 _Tracer: TypeAlias = Any  # `tracer.Tracer`, whose module imports this one
+
+_NUMBERS = (int, float, complex, np.number, np.bool_, np.datetime64)
 
 # Reasons that several modules give.
 TOO_MANY_ITEMS = f"a loop or a sequence has more than {NARROW} items"
@@ -132,12 +133,26 @@ def class_of(value: Traced) -> type:
 
 def is_number(value: object) -> bool:
     """Return whether a value is a number that Python holds: a constant or a `Number`."""
-    return type(value) is Number or isinstance(value, int | float | complex | np.number | np.bool_)
+    return type(value) is Number or isinstance(value, _NUMBERS)
 
 
-def cast(symbol: Symbol, dtype: DTypeLike) -> Symbol:
-    """Convert a value of the graph as NumPy does, to one of NumPy's types."""
-    return ops.cast(symbol, data_type(np.dtype(dtype)))
+def number_type(number: Traced) -> NumPyType:
+    """Return the type that NumPy gives a number on its own."""
+    kind = class_of(number)
+    if kind in TIME_CLASSES:
+        return (number.term.value if type(number) is Number else number).dtype
+    return np.dtype(kind)
+
+
+def encoded_type_of(value: Traced) -> NumPyType | None:
+    """Return the type of an array or a number if that is an encoded one (`encodings.py`), and else None."""
+    if type(value) in ARRAY_STAND_INS:
+        dtype = value.dtype
+    elif is_number(value):
+        dtype = number_type(value)
+    else:
+        return None
+    return dtype if is_encoded(dtype) else None
 
 
 class SavedCall(NamedTuple):
@@ -150,16 +165,18 @@ class SavedCall(NamedTuple):
 class Storage:
     """A storage is the contents that an array shares with its views: a real array, a graph value, or both."""
 
-    def __init__(self, symbol: Symbol | None, source: PythonTerm | None = None) -> None:
-        self.symbol = symbol  # its present value; None for a real array that the graph has not yet read
+    def __init__(self, value: GraphArray | None, source: PythonTerm | None = None) -> None:
+        self.value = value  # at present; None for a real array that the graph has not yet read
         self.source = source  # the real array; None for a computed one
-        self.layout = None if symbol is None else layouts.row_major(len(symbol.info.shape))  # if computed
+        self.layout = None if value is None else layouts.row_major(value.ndim)  # if computed
         self.is_written = False
 
         # These apply to a real array.
         self.is_partly_written = False
         self.is_read_after_partial_write = False  # A further write is then for a later region.
         self.has_masked_write = False  # NumPy is to write it through a mask, after the kernels.
+        # What is stored over a complex one. It overlays the input itself, so that only patches are written.
+        self.interleaved: Symbol | None = None
 
         # These apply to a computed array.
         self.producer: SavedCall | None = None  # the elementwise call that gave it, for `samples.py`
@@ -192,21 +209,29 @@ class TracedArray(StandIn, ArrayLike):
         return apply_views(self.storage.source, self.view_chain, self.tracer.prologue.derive)
 
     @property
-    def symbols(self) -> list[Symbol]:
+    def values_along_chain(self) -> list[GraphArray]:
         """The storage's value in the graph, and then the value after each view."""
-        symbols = [self.tracer.read(self.storage)]
+        values = [self.tracer.read(self.storage)]
         for node in self.view_chain:
-            symbols.append(symbols[-1].add_view(node))
-        return symbols
+            values.append(values[-1].add_view(node))
+        return values
+
+    @property
+    def value(self) -> Any:
+        """The array's present value in the graph, which is a `GraphArray`."""
+        return self.values_along_chain[-1]
 
     @property
     def symbol(self) -> Symbol:
-        """The array's present value in the graph."""
-        return self.symbols[-1]
+        """The array's present value, for a rule that knows only of real types. Any other is declined."""
+        value = self.value
+        if isinstance(value, EncodedValue):
+            decline(f"this call has no kernel for {value.dtype}")
+        return value
 
     @property
     def info(self) -> ValueInfo:
-        return self.symbol.info
+        return self.value.info
 
     @property
     def _real_array(self) -> RealArray:
@@ -238,7 +263,10 @@ class TracedArray(StandIn, ArrayLike):
 
     @property
     def dtype(self) -> NumPyType:
-        return self._real_array.dtype if self.storage.source else self.info.dtype.numpy
+        if self.storage.source:
+            return self._real_array.dtype
+        value = self.value
+        return value.dtype if isinstance(value, EncodedValue) else value.info.dtype.numpy
 
     @property
     def itemsize(self) -> int:
@@ -275,15 +303,17 @@ class TracedArray(StandIn, ArrayLike):
 
     def detached(self, is_scalar: bool = False) -> TracedArray:
         """Return the array's present values in a new storage, which no later write to this one changes."""
-        return TracedArray(self.tracer, Storage(self.symbol), (), is_scalar and not self.tracer.is_on_gpu)
+        return TracedArray(self.tracer, Storage(self.value), (), is_scalar and not self.tracer.is_on_gpu)
 
     def snapshot(self) -> TracedArray:
         """Return the array as it is now, for a `producer`. Unlike `detached`, it keeps a real array real."""
         return TracedArray(self.tracer, copy.copy(self.storage), self.view_chain)
 
     def add_node(self, node: Node, *operands: Traced) -> Traced:
-        symbol = self.tracer.trace.add(node, *map(self.tracer.node_operand, operands))
-        return TracedArray(self.tracer, Storage(symbol))
+        values = list(map(self.tracer.node_operand, operands))
+        encoded = next((value for value in values if isinstance(value, EncodedValue)), None)
+        value = self.tracer.trace.add(node, *values) if encoded is None else encoded.add_node(node, *values)
+        return TracedArray(self.tracer, Storage(value))
 
     def as_array(self, value: Traced, dtype: DTypeLike | None = None) -> Traced:
         return self.tracer.as_array(value, dtype)

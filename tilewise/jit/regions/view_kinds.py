@@ -12,14 +12,16 @@ from typing import Any
 
 import numpy as np
 
-from ...graphs.symbols import Symbol
 from ...memory.errors import Unimplemented
 from ...numpy.arraylike import ArrayLike
 from ...primitives import ops
 from ...primitives.graph import views
 from ...primitives.graph.casts import Reinterpret
 from ...primitives.graph.pointwise import Pointwise
+from ...primitives.ops.complexes import ComplexPart
+from ...primitives.ops.tensor import T
 from .cupy import RealArray
+from .encodings import EncodedValue
 from .layouts import REPEATED, UNIT, DimOrder, is_row_major, row_major
 
 ViewChain = tuple[Pointwise, ...]  # the views that lead from a storage to an array
@@ -47,7 +49,7 @@ class ViewKind:
         """Return whether the view is valid for any shape of the rank that it was made for."""
         return False
 
-    def write_back(self, node: Any, operand: ArrayLike, before: Symbol, value: Symbol) -> Symbol:
+    def write_back(self, node: Any, operand: ArrayLike, before: T, value: T) -> T:
         """Return what `operand` holds once its view holds `value`, where it has held `before`."""
         raise NotImplementedError
 
@@ -84,7 +86,7 @@ class _SliceKind(ViewKind):
     def fits_any_shape(self, node: views.Slice) -> bool:
         return not any(type(item) is int for item in node.key)
 
-    def write_back(self, node: Any, operand: ArrayLike, before: Symbol, value: Symbol) -> Symbol:
+    def write_back(self, node: Any, operand: ArrayLike, before: T, value: T) -> T:
         return ops.overlay(before, node.key, value)
 
 
@@ -105,8 +107,8 @@ class _TransposeKind(_OneToOneKind):
     def fits_any_shape(self, node: views.Transpose) -> bool:
         return True
 
-    def write_back(self, node: Any, operand: ArrayLike, before: Symbol, value: Symbol) -> Symbol:
-        return value.transpose(np.argsort(node.order))
+    def write_back(self, node: Any, operand: ArrayLike, before: T, value: T) -> T:
+        return ops.transpose(value, np.argsort(node.order).tolist())
 
 
 def _reshape_like(array: RealArray, node: views.Reshape) -> RealArray:
@@ -122,8 +124,8 @@ class _ReshapeKind(_OneToOneKind):
             return layout[: node.before] + layout[len(layout) - node.after :]
         return row_major(ndim) if is_row_major(layout) else None
 
-    def write_back(self, node: Any, operand: ArrayLike, before: Symbol, value: Symbol) -> Symbol:
-        return value.reshape(operand.shape)
+    def write_back(self, node: Any, operand: ArrayLike, before: T, value: T) -> T:
+        return ops.reshape(value, operand.shape)
 
 
 class _ReinterpretKind(_OneToOneKind):
@@ -133,8 +135,25 @@ class _ReinterpretKind(_OneToOneKind):
     def layout(self, node: Reinterpret, layout: DimOrder, ndim: int) -> DimOrder:
         return layout
 
-    def write_back(self, node: Any, operand: ArrayLike, before: Symbol, value: Symbol) -> Symbol:
+    def write_back(self, node: Any, operand: ArrayLike, before: T, value: T) -> T:
         return ops.reinterpret(value, before.info.dtype)
+
+
+class _ComplexPartKind(ViewKind):
+    is_writable = True
+
+    def numpy_call(self, node: ComplexPart) -> ViewCall:
+        return getattr, "imag" if node.index else "real"
+
+    def layout(self, node: ComplexPart, layout: DimOrder, ndim: int) -> DimOrder:
+        return layout
+
+    def fits_any_shape(self, node: ComplexPart) -> bool:
+        return True
+
+    def write_back(self, node: Any, operand: ArrayLike, before: Any, value: Any) -> Any:
+        real, imag = before.components
+        return EncodedValue(before.dtype, *((real, value) if node.index else (value, imag)))
 
 
 class _BroadcastKind(ViewKind):
@@ -161,6 +180,7 @@ KINDS: dict[type[Pointwise], ViewKind] = {
     views.Broadcast: _BroadcastKind(),
     views.SlidingWindows: _SlidingWindowsKind(),
     Reinterpret: _ReinterpretKind(),
+    ComplexPart: _ComplexPartKind(),
 }
 
 
