@@ -11,12 +11,14 @@ from ....primitives.planning.boxes import Box, Loop
 from ....primitives.planning.plan import Stage
 from ....primitives.planning.rows import round_up_to_power_of_two
 from ....primitives.planning.scan_rows import ScanRows
+from ....primitives.scalar.phases import varying_values
 from ....primitives.scalar.program import Program, Role
 from ....primitives.scalar.scans import scans_of
 from ..kernels.code import VECTOR_BYTES, Access
 from ..kernels.exchanges import entry_bytes
-from ..kernels.indexing import ceil_div
+from ..kernels.indexing import ceil_div, log2
 from ..kernels.scans import TEAM_COUNTERS, ScanKernel
+from ..kernels.spans import SpanShape
 from .alignment import AlignedBox, aligned_box
 from .choices import rounded_rank
 from .geometry import BoxWork, cut_for_32_bit_indices
@@ -26,6 +28,8 @@ _THREADS = 64  # in a block; small ones spread few teams evenly over the device
 _PARTIAL_BYTES = 128  # that a thread holds of its elements' partials
 _MAX_HELD, _MIN_HELD = 16, 4  # elements
 _MAX_INSTRUCTIONS = 2000  # in a thread
+_SWAP_WEIGHT = 0.5
+_TEAM_BYTES = 64
 _MAX_SLOTS = 8  # along a row
 _MAX_TEAM_ACROSS = 8
 _BYTES_ACROSS = 8  # of a vector that lies across rows
@@ -39,12 +43,26 @@ def _held_elements(program: Program) -> int:
     """Return the most elements that one thread holds."""
     scans = scans_of(program)
     partial_bytes = sum(map(entry_bytes, scans.prefixes))
+    instructions = sum(varying_values(program))
     held = _MAX_HELD
     while held > _MIN_HELD and (
-        held * partial_bytes > _PARTIAL_BYTES or held * len(program.code) > _MAX_INSTRUCTIONS
+        held * partial_bytes > _PARTIAL_BYTES or held * instructions > _MAX_INSTRUCTIONS
     ):
         held //= 2
     return held
+
+
+def _best_swaps(program: Program, lanes: int, slots: int, team_size: int) -> int:
+    """Return the number of swaps with which a team moves the fewest bytes between its threads."""
+    scans = scans_of(program)
+    partial_bytes = sum(map(entry_bytes, scans.prefixes + scans.suffixes))
+    moving = [operand for operand in program.operands if operand.varies and operand.role is Role.ELEMENT]
+    swapped_bytes = sum(max(operand.dtype.width, 4) for operand in moving) * (3 if scans.suffixes else 2) / 2
+
+    def exchanged_bytes(swaps: int) -> float:
+        return swapped_bytes * swaps / 2 * _SWAP_WEIGHT + partial_bytes * log2(team_size) / (lanes << swaps)
+
+    return min(range(log2(min(slots, team_size)) + 1), key=exchanged_bytes)
 
 
 def _largest_team(rows: ScanRows, hardware: Hardware) -> int:
@@ -104,7 +122,7 @@ def _choose_kernel(aligned: AlignedBox, rows: ScanRows, hardware: Hardware, stri
     else:
         lanes, access = _choose_vectors(aligned, rows, 1 if strided_only else held)
         vector_length, most_slots = lanes, held // lanes
-        smallest_team = min(max(2 * _SECTOR_BYTES // (lanes * width), 1), largest_team)
+        smallest_team = min(max(_TEAM_BYTES // (lanes * width), 1), largest_team)
     vectors = round_up_to_power_of_two(
         ceil_div(rows.piece_length, vector_length), 1, largest_team * most_slots
     )
@@ -112,19 +130,9 @@ def _choose_kernel(aligned: AlignedBox, rows: ScanRows, hardware: Hardware, stri
     slots = vectors // team_size
     spans = ceil_div(rows.piece_length, vectors * vector_length)
     levels = next(count for count in range(0, 32, 4) if spans <= 1 << count)
-    return ScanKernel(
-        program,
-        access,
-        rows.across,
-        lanes,
-        slots,
-        team_size,
-        hardware.warp_size,
-        _THREADS,
-        levels,
-        1,
-        aligned.wide,
-    )
+    swaps = 0 if rows.across else _best_swaps(program, lanes, slots, team_size)
+    span = SpanShape(rows.across, lanes, slots, team_size, hardware.warp_size, swaps)
+    return ScanKernel(program, access, span, _THREADS, levels, aligned.wide)
 
 
 def _teams(rows: ScanRows, lanes: int) -> Box:
@@ -159,7 +167,7 @@ def scan_launches(
             kernel = _choose_kernel(
                 aligned_box(program, box, residues, base_alignments), rows, hardware, strided_only
             )
-            for teams in cut_for_32_bit_indices(_teams(rows, kernel.lanes)):
+            for teams in cut_for_32_bit_indices(_teams(rows, kernel.span.lanes)):
                 kernel = kernel._replace(rank=rounded_rank(len(teams.loops)))
                 starts = rows.box._replace(offsets=teams.offsets[:-TEAM_COUNTERS])
                 yield kernel, [BoxWork(starts, *kernel.launch_geometry(rows, teams), kernel.threads)]
