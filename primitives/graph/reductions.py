@@ -9,7 +9,7 @@ import functools
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, replace
 
-from ...memory.dtypes import BOOL, F32, F64, DataType
+from ...memory.dtypes import BOOL, F32, F64, S32, DataType
 from ...memory.errors import InvalidArguments
 from ...memory.tags import Layout, parse_layout
 from ..scalar.arithmetic import accumulator
@@ -193,7 +193,8 @@ class Rolling(Reduce):
         )
 
     def lower(self, mode: ComputeMode, *inputs: Source) -> Element:
-        x, min_count, ddof = (source.as_float(mode.float_register) for source in inputs)
+        x, ddof = (source.as_float(mode.float_register) for source in (inputs[0], inputs[2]))
+        min_count = inputs[1].to(S32).value  # An f32 could not tell the counts of a long window apart.
         return floating(rolling_result(self.name, x, min_count, ddof))
 
     def cost(self, info: ValueInfo, inputs: Sequence[ValueInfo]) -> int:

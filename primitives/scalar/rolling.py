@@ -28,7 +28,7 @@ def _over_window(combiner: str, *leaves: Value) -> Partial:
 
 
 class WindowResult(NamedTuple):
-    """The result for one window, and as a float how many of its elements are not NaN."""
+    """The result for one window, and how many of its elements are not NaN, as an i32 or an f64."""
 
     value: Value
     numbers: Value
@@ -36,7 +36,7 @@ class WindowResult(NamedTuple):
 
 def _count(x: Value) -> Value:
     (count,) = _over_window("integer_sum", (~x.is_nan()).resized("i32"))
-    return count.op("sitofp", x.type)
+    return count
 
 
 def _sum(x: Value, ddof: Value) -> WindowResult:
@@ -46,7 +46,7 @@ def _sum(x: Value, ddof: Value) -> WindowResult:
 
 def _mean(x: Value, ddof: Value) -> WindowResult:
     total, count = _sum(x, ddof)
-    return WindowResult(total / count, count)
+    return WindowResult(total / count.op("sitofp", x.type), count)
 
 
 def _var(x: Value, ddof: Value) -> WindowResult:
@@ -91,8 +91,10 @@ ROLLING = {
 
 
 def rolling_result(name: str, x: Value, min_count: Value, ddof: Value) -> Value:
-    """Return a rolling reduction, or NaN where its window has fewer than `min_count` numbers."""
+    """Return a rolling reduction, or NaN where its window has fewer numbers than the i32 `min_count`."""
     value, count = ROLLING[name].compute(x, ddof)
+    if count.type == "f64":
+        min_count = min_count.op("sitofp", "f64")
     return select((count >= min_count) & ~value.is_nan(), value, math.nan)
 
 
