@@ -15,6 +15,8 @@ LISTS = {
     "concat": ("concat_implementation_list", tw.Concat([DESC, DESC], 1)),
     "sum": ("sum_implementation_list", tw.Sum([DESC, DESC], [1.0, 2.0])),
     "elementwise": ("implementation_list", tw.Eltwise("relu", DESC)),
+    "reduction": ("reduction_implementation_list", tw.Reduction("sum", DESC, 1)),
+    "scan": ("scan_implementation_list", tw.Scan("sum", DESC)),
 }
 
 

@@ -1,6 +1,7 @@
 """Runs operations on raw bytes on any engine, and checks every byte that comes back."""
 
 import contextlib
+import copy
 import ctypes
 import mmap
 import os
@@ -26,6 +27,35 @@ def sample(engine, cases, on_cpu, elsewhere):
     """A fixed choice of cases, which grows with the scale."""
     order = np.random.default_rng(0).permutation(len(cases))
     return [cases[index] for index in order[: budget(engine, on_cpu, elsewhere)]]
+
+
+@contextlib.contextmanager
+def preferring(engine, suffix):
+    """Give every stage to the implementation whose name has this ending, and plan every call afresh.
+
+    With "", each stage goes to the first that accepts it, as usual.
+    """
+    lists = {
+        "elementwise": engine.implementation_list(),
+        "reduction": engine.reduction_implementation_list(),
+        "scan": engine.scan_implementation_list(),
+    }
+    heads = {
+        kind: copy.copy(next(entry for entry in entries if entry.name.endswith(suffix)))
+        for kind, entries in lists.items()
+    }
+    for kind, head in heads.items():
+        engine.register_implementation(kind, head)
+    try:
+        yield
+    finally:
+        for head in heads.values():
+            engine.unregister_implementation(head)
+
+
+def implementations(engine):
+    """The endings to give `preferring`, so that each kind of kernel is tried."""
+    return ("", "strided", "reference") if engine.kind == "cpu" else ("", "strided")
 
 
 @dataclass(eq=False)
@@ -186,21 +216,28 @@ class Arena:
             protect(mmap.PROT_READ | mmap.PROT_WRITE)
 
     def run(self, pd):
-        """The destination's codes, once its padding is known to be zero and all else untouched."""
+        """Do as `call` does, with a primitive."""
+        return self.call(pd.engine, pd.create().execute, self.describe(pd))
+
+    def call(self, engine, function, context):
+        """The destination's codes, once its padding is known to be zero and all else untouched.
+
+        `function` takes a Memory for each input, and one as `dst`.
+        """
         dst, start = self.dst, self._starts[self.dst]
-        with self._placed(pd.engine) as raw:
+        with self._placed(engine) as raw:
             *inputs, output = (
-                pd.engine.create_memory(t.desc, raw.view((max(t.desc.nbytes, 1),), (self._starts[t],)))
+                engine.create_memory(t.desc, raw.view((max(t.desc.nbytes, 1),), (self._starts[t],)))
                 for t in (*self.inputs, dst)
             )
-            pd.create().execute(*inputs, dst=output)
+            function(*inputs, dst=output)
         after, expected = np.frombuffer(raw.tobytes(), np.uint8), self.before.copy()
         codes = oracle.read(after[start:], dst.offsets, dst.dtype)
         oracle.write(expected[start:], dst.padded, dst.dtype, 0)
         oracle.write(expected[start:], dst.offsets, dst.dtype, codes)
         if dst.spare:
             oracle.write(expected[start:], np.array(dst.padded.size), dst.dtype, 0)
-        context = f"padding or guard bytes of {self.describe(pd)}"
+        context = f"padding or guard bytes of {context}"
         assert_all(after == expected, context, found=after, expected=expected, before=self.before)
         return codes
 

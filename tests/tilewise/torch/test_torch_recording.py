@@ -42,6 +42,8 @@ CALLS = {
     "reductions": lambda x: (tw.reduce("sum", x, block=(2, 3)), tw.layer_norm(tw.softmax(x), x[0])),
     "quantize_dynamic": lambda x: tw.quantize_dynamic(x, block=(-1,))[:2],
     "take": lambda x: tw.take(x, (x[:, 0] > 0.5).long(), 1),
+    "scans": lambda x: (tw.scan("sum", x, 0), tw.rolling("max", x, 3, min_count=1)),
+    "scatter": lambda x: tw.scatter("sum", x + 1, (x[:, 0] > 0.5).long(), x),
     "out": into,
     "fused": lambda x: gated(x, x[0], k=2.0),
     "shaped": tw.fuse(lambda x: x.reshape(x.shape[0], 2, 3) * 2),
