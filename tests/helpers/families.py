@@ -96,3 +96,50 @@ TEAMS = {
         {"lanes": 4},
     ),
 }
+
+
+def _scan(name, axis=-1, **options):
+    return lambda library, x: library.scan(name, x, axis, **options)
+
+
+def _rolling(name, window, axis=-1):
+    return lambda library, x: library.rolling(name, x, window, axis)
+
+
+def _scatter(name):
+    return lambda library, *operands: library.scatter(name, *operands)
+
+
+# name: (a call on `tw` or on `ops`, its source, what its last kernel has on CUDA)
+SCANS = {
+    "short scans": (_scan("max"), D((301, 19), "s16"), {"team_size": 4, "levels": 0}),
+    "walked scans": (_scan("sum"), D((7, 3002), "f64"), {"lanes": 2, "swaps": 0, "levels": 4}),
+    "swapped scans": (_scan("sum", reverse=True), D((5, 1001), "f32"), {"lanes": 1, "swaps": 2}),
+    "scanned columns": (_scan("sum", 0), D((333, 70), "f32"), {"across": True, "lanes": 2, "team_size": 8}),
+    "scanned pieces": (_scan("sum"), D((70_001,), "f32"), {"kernels": 2}),
+    "windows": (_rolling("std", 30), D((9, 202), "f64"), {"lanes": 2, "swaps": 1, "kernels": 1}),
+    "windows of columns": (_rolling("mean", 7, 0), D((51, 70), "bf16"), {"across": True, "kernels": 1}),
+    "long windows": (_rolling("max", 1100), D((2, 2500), "f32"), {"kernels": 2}),
+}
+
+# name: (a call, its operands, the merges of its kernels in turn, the lanes of the last)
+SCATTERS = {
+    "tokens": (
+        _scatter("set"),
+        [D((99, 40), "f16"), D((37,), "s32"), D((37, 40), "f32")],
+        ["set", "max", "set"],
+        4,
+    ),
+    "copies": (
+        _scatter("sum"),
+        [D((50,), "f64"), D((300_003,), "s64"), D((300_003,), "f64")],
+        ["max", "add"],
+        1,
+    ),
+    "owners": (
+        _scatter("min"),
+        [D((999, 5), "s8"), D((3, 33), "s16"), D((5,), "s8")],
+        ["set", "max", "set"],
+        1,
+    ),
+}

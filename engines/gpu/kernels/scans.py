@@ -1,8 +1,8 @@
 """The scan kernel, which runs a program with prefixes and suffixes. `scalar/scans.py` defines those.
 
 A *team* is the threads that scan one piece of a row. It is a warp, a part of one or a single thread, so it
-needs neither shared memory nor barriers. It holds one *span* of the piece at a time, as `spans` explains. Each
-thread scans its runs, the team then merges them by exchanges, and last each thread joins its own.
+needs neither shared memory nor barriers. It holds one *span* of the piece at a time, as `spans` explains.
+Each thread scans its runs, the team then merges them by exchanges, and last each thread joins its own.
 
 A longer piece is *walked*: the totals of the spans so far wait in registers, with a subtree for each set bit
 of the span's number. The piece of a rolling window is never longer than one span.

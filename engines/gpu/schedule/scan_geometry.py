@@ -25,15 +25,14 @@ from .geometry import BoxWork, cut_for_32_bit_indices
 from .team_geometry import Hardware
 
 _THREADS = 64  # in a block; small ones spread few teams evenly over the device
-_PARTIAL_BYTES = 128  # that a thread holds of its elements' partials
+_PARTIAL_BYTES = 192  # that a thread holds of its elements' partials
 _MAX_HELD, _MIN_HELD = 16, 4  # elements
+_USUAL_HELD_OF_WINDOW = 8  # a thread holds more of a rolling window only if that saves splitting it
 _MAX_INSTRUCTIONS = 2000  # in a thread
-_SWAP_WEIGHT = 0.5
-_TEAM_BYTES = 64
 _MAX_SLOTS = 8  # along a row
+_SECTOR_THREADS = 4  # that share a short row, so that a load fills its sectors
 _MAX_TEAM_ACROSS = 8
 _BYTES_ACROSS = 8  # of a vector that lies across rows
-_SECTOR_BYTES = 32  # the least that the device reads from memory
 _BUSY_THREADS = 1 << 15  # With fewer threads at work than this, long rows are cut into pieces.
 _WANTED_THREADS, _MAX_PIECES = 1 << 18, 4096
 _MAX_PIECE_LENGTH = 1 << 30
@@ -53,14 +52,20 @@ def _held_elements(program: Program) -> int:
 
 
 def _best_swaps(program: Program, lanes: int, slots: int, team_size: int) -> int:
-    """Return the number of swaps with which a team moves the fewest bytes between its threads."""
+    """Return the number of swaps with which a team moves the fewest bytes between its threads.
+
+    A byte of a partial counts for several of an operand, as it is also merged. A scan of whole vectors waits
+    for memory, and swaps would only delay its next loads.
+    """
     scans = scans_of(program)
+    if lanes > 1 and not scans.suffixes:
+        return 0
     partial_bytes = sum(map(entry_bytes, scans.prefixes + scans.suffixes))
     moving = [operand for operand in program.operands if operand.varies and operand.role is Role.ELEMENT]
-    swapped_bytes = sum(max(operand.dtype.width, 4) for operand in moving) * (3 if scans.suffixes else 2) / 2
+    operand_bytes = sum(max(operand.dtype.width, 4) for operand in moving)
 
     def exchanged_bytes(swaps: int) -> float:
-        return swapped_bytes * swaps / 2 * _SWAP_WEIGHT + partial_bytes * log2(team_size) / (lanes << swaps)
+        return operand_bytes * swaps + 3 * partial_bytes * log2(team_size) / (lanes << swaps)
 
     return min(range(log2(min(slots, team_size)) + 1), key=exchanged_bytes)
 
@@ -102,36 +107,31 @@ def _choose_vectors(aligned: AlignedBox, rows: ScanRows, max_lanes: int) -> tupl
 
 
 def _choose_kernel(aligned: AlignedBox, rows: ScanRows, hardware: Hardware, strided_only: bool) -> ScanKernel:
-    program = aligned.program
-    held, largest_team = _held_elements(program), _largest_team(rows, hardware)
-    least_held = _MIN_HELD
+    program, largest_team = aligned.program, _largest_team(rows, hardware)
+    held, least_held = _held_elements(program), _MIN_HELD
     if scans_of(program).suffixes:  # A team must hold the whole piece, even if splitting has made it dearer.
         least_held = round_up_to_power_of_two(ceil_div(rows.piece_length, largest_team), 1, _MAX_HELD)
-        held = max(held, least_held)
-    width = aligned.width(0)
-    if rows.across:
-        # Only narrow elements take several lanes, so that a warp's load fills its sectors.
-        max_lanes = min(_BYTES_ACROSS // width, held // least_held)
-        lanes, access = _choose_vectors(aligned, rows, 1 if strided_only else max_lanes)
-        vector_length, most_slots, smallest_team = 1, held // lanes, 1
-        if (
-            rows.box.size < 4 * _BUSY_THREADS // _MAX_TEAM_ACROSS
-            and rows.blocks.extent == 1 == rows.pieces.extent
-        ):
-            smallest_team = largest_team
-    else:
-        lanes, access = _choose_vectors(aligned, rows, 1 if strided_only else held)
-        vector_length, most_slots = lanes, held // lanes
-        smallest_team = min(max(_TEAM_BYTES // (lanes * width), 1), largest_team)
+        held = max(min(held, _USUAL_HELD_OF_WINDOW), least_held)
+    # Across, only narrow elements take several lanes, so that a warp's load fills its sectors.
+    max_lanes = min(_BYTES_ACROSS // aligned.width(0), held // least_held) if rows.across else held
+    lanes, access = _choose_vectors(aligned, rows, 1 if strided_only else max_lanes)
+
+    vector_length, most_slots = 1 if rows.across else lanes, held // lanes
     vectors = round_up_to_power_of_two(
         ceil_div(rows.piece_length, vector_length), 1, largest_team * most_slots
     )
-    team_size = min(max(vectors // min(most_slots, _MAX_SLOTS), smallest_team), largest_team, vectors)
+    team_size = vectors // min(most_slots, _MAX_SLOTS)
+    if not rows.across:
+        team_size = max(team_size, min(vectors // _SECTOR_THREADS, _SECTOR_THREADS))
+    elif rows.box.size * rows.blocks.extent * rows.pieces.extent < _BUSY_THREADS // 2:
+        team_size = vectors
+    team_size = min(max(team_size, 1), largest_team)
     slots = vectors // team_size
-    spans = ceil_div(rows.piece_length, vectors * vector_length)
-    levels = next(count for count in range(0, 32, 4) if spans <= 1 << count)
+
     swaps = 0 if rows.across else _best_swaps(program, lanes, slots, team_size)
     span = SpanShape(rows.across, lanes, slots, team_size, hardware.warp_size, swaps)
+    span_count = ceil_div(rows.piece_length, span.length)
+    levels = next(count for count in range(0, 32, 4) if span_count <= 1 << count)
     return ScanKernel(program, access, span, _THREADS, levels, aligned.wide)
 
 
