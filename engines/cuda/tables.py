@@ -159,7 +159,7 @@ def _table_by_thread(kernel: GpuKernel, work: Sequence[BoxWork]) -> BoxTable | N
     a warp writes whole sectors. Each round is a band of lines. An entry is (box, index of the thread's first
     item, distance from one of its items to the next).
     """
-    if not isinstance(kernel, VectorKernel) or kernel.windows or len(work) == 1:
+    if not isinstance(kernel, VectorKernel) or kernel.bundles or len(work) == 1:
         return None
     narrow = _narrow_columns(kernel, work)
     if narrow is None:

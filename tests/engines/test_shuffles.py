@@ -159,7 +159,7 @@ def test_a_gpu_reads_them_in_whole_pieces(strides, torn):
     shape = 512, 999 if torn else 1000 - 8, 3
     (stage,) = tw.Reorder(tw.MemoryDesc(shape, "u8", strides=strides), tw.MemoryDesc(shape, "u8")).plan.stages
     kernel = next(iter(elementwise_launches(stage, [0, 0])))
-    assert (kernel.lanes, kernel.ways, len(kernel.windows), bool(kernel.torn)) == (16, 3, 2, torn)
+    assert (kernel.lanes, kernel.ways, len(kernel.bundles), bool(kernel.torn)) == (16, 3, 2, torn)
 
 
 def test_channels_are_assigned_in_place(forced):

@@ -29,7 +29,7 @@ class Access(enum.Enum):
     CONTIGUOUS = enum.auto()  # with aligned vector loads or stores
     STRIDED = enum.auto()  # an element at a time
     UNALIGNED = enum.auto()  # a byte at a time, as the elements are not aligned to their own size
-    WINDOW = enum.auto()  # through a window, as the elements lie close together; see `windows`
+    BUNDLE = enum.auto()  # through a bundle, as the elements lie close together; see `bundles`
     TRANSPOSED = enum.auto()  # through a tile in shared memory; see `transposes`
 
 

@@ -22,6 +22,7 @@ from typing import NamedTuple
 from ....primitives.planning.boxes import Loop
 from ....primitives.scalar.expression import Value, at_most
 from ....primitives.scalar.program import Program
+from .bundles import Bundle, CoalescingBuffer, OperandWay
 from .code import THREADS, Access, GpuCode
 from .indexing import Nest, ceil_div, read_strides, stride_parameters
 from .tensors import (
@@ -33,7 +34,6 @@ from .tensors import (
     pack_words,
     unpack_elements,
 )
-from .windows import CoalescingBuffer, OperandWay, Window
 
 
 class VectorKernel(NamedTuple):
@@ -49,9 +49,9 @@ class VectorKernel(NamedTuple):
     unroll: int  # the items that each thread takes
     rank: int  # of the nest of loops over the items
     wide: bool  # whether offsets take 64 bits
-    windows: tuple[Window, ...] = ()
+    bundles: tuple[Bundle, ...] = ()
     torn: tuple[int, ...] = ()  # the numbers of the torn operands
-    coalesced_vectors: int = 0  # in the first window, if that is stored through a `CoalescingBuffer`
+    coalesced_vectors: int = 0  # in the first bundle, if that is stored through a `CoalescingBuffer`
     threads: int = THREADS
 
     @property
@@ -89,7 +89,7 @@ class VectorKernel(NamedTuple):
         if self.coalesced_vectors:
             buffer = CoalescingBuffer(box.tensors[0], self.coalesced_vectors, self.unroll)
             for sweep, item in enumerate(items):
-                buffer.put(sweep, self.windows[0].in_memory_order(item.compute(), self.lanes))
+                buffer.put(sweep, self.bundles[0].in_memory_order(item.compute(), self.lanes))
             buffer.flush(indices, box.item_count, lambda index: box.item_offsets(index)[0])
         else:
             for index, item in zip(indices, items, strict=True):
@@ -129,19 +129,19 @@ class _VectorItem:
         self._input_numbers = range(kernel.program.outputs, len(box.tensors))
         self._inputs: dict[OperandWay, list[LaneInput]] = {}
         for n, way in itertools.product(self._input_numbers, range(kernel.ways)):
-            if kernel.access[n] is not Access.WINDOW:
+            if kernel.access[n] is not Access.BUNDLE:
                 self._inputs[n, way] = self._load_directly(n, way)
-        self._window_elements = {
-            window: self._load_window(window)
-            for window in kernel.windows
-            if window.operand in self._input_numbers
+        self._bundle_elements = {
+            bundle: self._load_bundle(bundle)
+            for bundle in kernel.bundles
+            if bundle.operand in self._input_numbers
         }
 
     def _offset(self, operand: int, way: int) -> Value:
         return self._offsets[operand] + self._box.way_strides[operand] * way
 
     def _load_directly(self, operand: int, way: int) -> list[LaneInput]:
-        """Load the lanes of one way of an operand without a window."""
+        """Load the lanes of one way of an operand without a bundle."""
         box, lanes = self._box, self._kernel.lanes
         stride = box.lane_strides[operand]
         line_break = None
@@ -150,25 +150,25 @@ class _VectorItem:
             line_break = LineBreak(self._lanes_left_in_line, last_lane - stride * (lanes - 1))
         return box.tensors[operand].load(self._offset(operand, way), stride, lanes, line_break)
 
-    def _load_window(self, window: Window) -> list[Value]:
-        """Load the elements of a window.
+    def _load_bundle(self, bundle: Bundle) -> list[Value]:
+        """Load the elements of a bundle.
 
-        If the operand is torn and the item spans two lines, the window is moved back so as to stay within
+        If the operand is torn and the item spans two lines, the bundle is moved back so as to stay within
         the first line. It then holds the wrong elements, which `_reload_if_torn` replaces.
         """
-        operand, lanes = window.operand, self._kernel.lanes
-        origin = self._offset(*window.members[0])
+        operand, lanes = bundle.operand, self._kernel.lanes
+        origin = self._offset(*bundle.members[0])
         if operand in self._kernel.torn:
             moved_lanes = at_most(self._lanes_left_in_line - lanes, 0).resized(origin.type, signed=True)
             origin += self._box.lane_strides[operand] * moved_lanes
-        return window.load(self._box.tensors[operand], origin, lanes)
+        return bundle.load(self._box.tensors[operand], origin, lanes)
 
-    def _reload_if_torn(self, window: Window, elements: Sequence[Value]) -> list[Value]:
+    def _reload_if_torn(self, bundle: Bundle, elements: Sequence[Value]) -> list[Value]:
         """Return a torn operand's `elements`, loaded again one by one if this item spans two lines."""
-        code, bits = self._box.code, self._box.tensors[window.operand].bits
+        code, bits = self._box.code, self._box.tensors[bundle.operand].bits
         words = [code.variable(word) for word in pack_words(elements, bits)]
         with code.when(self._lanes_left_in_line < self._kernel.lanes):
-            by_member = [self._load_directly(*member) for member in window.members]
+            by_member = [self._load_directly(*member) for member in bundle.members]
             reloaded = [element for lane in zip(*by_member, strict=True) for element in lane]
             for word, value in zip(words, pack_words(reloaded, bits), strict=True):
                 word.set(value)
@@ -178,11 +178,11 @@ class _VectorItem:
         """Evaluate the program, and return the lanes of each way of each output."""
         kernel = self._kernel
         lanes, ways = kernel.lanes, kernel.ways
-        for window, elements in self._window_elements.items():
-            if window.operand in kernel.torn:
-                elements = self._reload_if_torn(window, elements)
-            for first, member in enumerate(window.members):
-                self._inputs[member] = elements[first :: len(window.members)]
+        for bundle, elements in self._bundle_elements.items():
+            if bundle.operand in kernel.torn:
+                elements = self._reload_if_torn(bundle, elements)
+            for first, member in enumerate(bundle.members):
+                self._inputs[member] = elements[first :: len(bundle.members)]
         # To the program, the ways are only further lanes.
         inputs = []
         for n in self._input_numbers:
@@ -196,13 +196,13 @@ class _VectorItem:
 
     def store(self, results: dict[OperandWay, list[Value]]) -> None:
         kernel, box = self._kernel, self._box
-        for window in kernel.windows:
-            if window.operand < kernel.program.outputs:
-                origin = self._offset(*window.members[0])
-                values = window.in_memory_order(results, kernel.lanes)
-                box.tensors[window.operand].store_consecutive(origin, values)
+        for bundle in kernel.bundles:
+            if bundle.operand < kernel.program.outputs:
+                origin = self._offset(*bundle.members[0])
+                values = bundle.in_memory_order(results, kernel.lanes)
+                box.tensors[bundle.operand].store_consecutive(origin, values)
         for (n, way), values in results.items():
-            if kernel.access[n] is not Access.WINDOW:
+            if kernel.access[n] is not Access.BUNDLE:
                 offset = self._offset(n, way)
                 with self._in_due_launch(box.tensors[n], offset):
                     box.tensors[n].store(offset, box.lane_strides[n], values)

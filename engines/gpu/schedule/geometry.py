@@ -1,8 +1,8 @@
 """Chooses the kernel and the launch geometry for each elementwise box of a stage.
 
 A box gets a transpose kernel if an input is contiguous along another loop than the destination. It gets a
-vector kernel with windows if it interleaves a short loop, or if it is large and cannot be read in whole
-vectors. Any other box gets a simple vector kernel, with one way and no windows.
+vector kernel with bundles if it interleaves a short loop, or if it is large and cannot be read in whole
+vectors. Any other box gets a simple vector kernel, with one way and no bundles.
 """
 
 from __future__ import annotations
@@ -20,9 +20,9 @@ from ..kernels.code import THREADS, VECTOR_BYTES, Access, GpuKernel
 from ..kernels.indexing import floor_power_of_two
 from ..kernels.vectors import VectorKernel
 from .alignment import AlignedBox, aligned_box
+from .bundle_geometry import choose_bundles
 from .choices import LARGE_BOX, ChosenKernel, rounded_rank, unroll_factor
 from .tile_geometry import choose_tiles
-from .window_geometry import choose_windows
 
 MAX_BOX = 1 << 30  # elements; indices then fit in 32 bits, with room for a last partial block
 _FEW_BOXES = 8  # so many boxes may each have launches of their own
@@ -68,7 +68,7 @@ def _choose_simple(aligned: AlignedBox, max_lanes: int = VECTOR_BYTES, min_rank:
     return ChosenKernel(kernel, *kernel.launch_geometry(lane_loop, no_ways, outer_loops))
 
 
-def _windows_may_help(aligned: AlignedBox, simple: VectorKernel) -> bool:
+def _bundles_may_help(aligned: AlignedBox, simple: VectorKernel) -> bool:
     """Return whether a simple kernel takes close elements singly, or lacks the longest possible vectors."""
     strides = aligned.box.loops[0].strides
     moving = [n for n, stride in enumerate(strides) if stride]
@@ -87,7 +87,7 @@ def _choose_for_pixels(aligned: AlignedBox) -> ChosenKernel | None:
     """Choose a kernel for a box whose innermost loop is short, as the channels of a pixel are.
 
     An input that is contiguous along that loop, and next along another than the destination, is a transpose
-    of whole pixels. Otherwise the short loop becomes the ways of a kernel with windows.
+    of whole pixels. Otherwise the short loop becomes the ways of a kernel with bundles.
     """
     program = aligned.program
     for n in range(program.outputs, len(program.operands)):
@@ -96,7 +96,7 @@ def _choose_for_pixels(aligned: AlignedBox) -> ChosenKernel | None:
             chosen = choose_tiles(aligned, n, pixel_rank=1)
             if chosen:
                 return chosen
-    return choose_windows(aligned, lane_dim=1, way_dim=0)
+    return choose_bundles(aligned, lane_dim=1, way_dim=0)
 
 
 def _choose_for_transpose(aligned: AlignedBox, pattern: Pattern) -> ChosenKernel | None:
@@ -106,7 +106,7 @@ def _choose_for_transpose(aligned: AlignedBox, pattern: Pattern) -> ChosenKernel
     contiguous_dim = contiguous_loops(box.loops, n, aligned.width(n))[0]
     if pattern is Pattern.INTERLEAVED:
         long_dim, short_dim = sorted((0, contiguous_dim), key=lambda dim: -box.loops[dim].extent)
-        chosen = choose_windows(aligned, lane_dim=long_dim, way_dim=short_dim)
+        chosen = choose_bundles(aligned, lane_dim=long_dim, way_dim=short_dim)
         if chosen:
             return chosen
     return choose_tiles(aligned, n)
@@ -123,12 +123,12 @@ def _choose(aligned: AlignedBox, strided_only: bool, one_of_many: bool) -> Chose
             return chosen
     simple = _choose_simple(aligned)
     assert isinstance(simple.kernel, VectorKernel)
-    if one_of_many or aligned.box.size < LARGE_BOX or not _windows_may_help(aligned, simple.kernel):
+    if one_of_many or aligned.box.size < LARGE_BOX or not _bundles_may_help(aligned, simple.kernel):
         return simple
     loops = aligned.box.loops
     if len(loops) > 1 and loops[0].extent <= MAX_WAYS:
         return _choose_for_pixels(aligned) or simple
-    return choose_windows(aligned, lane_dim=0) or simple
+    return choose_bundles(aligned, lane_dim=0) or simple
 
 
 def _share_one_simple_kernel(boxes: dict[object, AlignedBox], choices: dict[object, ChosenKernel]) -> None:
@@ -139,7 +139,7 @@ def _share_one_simple_kernel(boxes: dict[object, AlignedBox], choices: dict[obje
     simple = {
         key: chosen.kernel
         for key, chosen in choices.items()
-        if isinstance(chosen.kernel, VectorKernel) and not chosen.kernel.windows
+        if isinstance(chosen.kernel, VectorKernel) and not chosen.kernel.bundles
     }
     if len(set(simple.values())) > 1:
         lanes = min(kernel.lanes for kernel in simple.values())

@@ -1,6 +1,6 @@
-"""Chooses a vector kernel with windows, for short loops, small strides, and lines that are odd or misaligned.
+"""Chooses a vector kernel with bundles, for short loops, small strides, and lines that are odd or misaligned.
 
-`kernels.vectors` and `kernels.windows` define the terms.
+`kernels.vectors` and `kernels.bundles` define the terms.
 """
 
 from __future__ import annotations
@@ -12,22 +12,22 @@ from collections.abc import Iterator
 
 from ....primitives.planning.boxes import MAX_WAYS, Box, Loop
 from ....primitives.scalar.program import Program, Role
+from ..kernels.bundles import Bundle, OperandWay
 from ..kernels.code import SHARED_BYTES, THREADS, VECTOR_BYTES, Access
 from ..kernels.indexing import floor_power_of_two
 from ..kernels.tensors import WORD_BYTES, chunk_bytes
 from ..kernels.vectors import VectorKernel
-from ..kernels.windows import OperandWay, Window
 from .alignment import AlignedBox
 from .choices import LARGE_BOX, MAX_INSTRUCTIONS, ChosenKernel, rounded_rank, unroll_factor
 
 _LONG_LINE = 8  # items in a line, from which on few items span two lines
 _ITEM_BYTES = 64  # what an item should write, where each pixel is a whole number of vectors
 
-_WindowMembers = dict[OperandWay, int]  # each member's distance from the first, in elements
+_BundleMembers = dict[OperandWay, int]  # each member's distance from the first, in elements
 
 
 class _ItemLayout:
-    """An item layout is a box cut into items with a given number of lanes. It finds the items' windows.
+    """An item layout is a box cut into items with a given number of lanes. It finds the items' bundles.
 
     The lanes lie along the loop `lane_dim`, and the ways along `way_dim` if there is one. `n` is the number
     of an operand.
@@ -55,7 +55,7 @@ class _ItemLayout:
         pairs = itertools.pairwise([self.lane_loop, *self.outer_loops])
         return all(outer.strides[n] == inner.extent * inner.strides[n] for inner, outer in pairs)
 
-    def _suits_a_window(self, n: int) -> bool:
+    def _suits_a_bundle(self, n: int) -> bool:
         """Return whether an operand's lanes are aligned elements that lie close together."""
         operand, width, stride = self._operands[n], self._aligned.width(n), self.lane_loop.strides[n]
         if n in self.torn:
@@ -69,7 +69,7 @@ class _ItemLayout:
         return 0 < abs(stride) <= max(MAX_WAYS, operand.ways) * width and not stride % width
 
     def _distance(self, first: OperandWay, other: OperandWay) -> int | None:
-        """Return how many elements `other` lies after `first`, or None if they cannot share a window."""
+        """Return how many elements `other` lies after `first`, or None if they cannot share a bundle."""
         box = self._aligned.box
         (m, first_way), (n, other_way) = first, other
         is_output = n < self._outputs
@@ -82,15 +82,15 @@ class _ItemLayout:
         first_offset = box.offsets[m] + first_way * self.way_loop.strides[m]
         other_offset = box.offsets[n] + other_way * self.way_loop.strides[n]
         distance, width = other_offset - first_offset, self._aligned.width(n)
-        # The members of an output's window must all lie before its next lane.
+        # The members of an output's bundle must all lie before its next lane.
         limit = self.lane_loop.strides[n] - width if is_output else MAX_WAYS * width
         if abs(distance) <= limit and not distance % width:
             return operator.index(distance // width)
         return None
 
-    def window_groups(self) -> Iterator[_WindowMembers]:
-        """Yield the groups of operand ways that lie close enough together to share a window."""
-        operands = [n for n in range(len(self._operands)) if self._suits_a_window(n)]
+    def bundle_groups(self) -> Iterator[_BundleMembers]:
+        """Yield the groups of operand ways that lie close enough together to share a bundle."""
+        operands = [n for n in range(len(self._operands)) if self._suits_a_bundle(n)]
         pending = list(itertools.product(operands, range(self.ways)))
         while pending:
             first, *others = pending
@@ -115,11 +115,11 @@ class _ItemLayout:
             size //= 2
         return size
 
-    def window(self, members: _WindowMembers) -> Window | None:
-        """Return the window for a group, or None if it can have none.
+    def bundle(self, members: _BundleMembers) -> Bundle | None:
+        """Return the bundle for a group, or None if it can have none.
 
-        A window of outputs must be whole aligned chunks without gaps. One of inputs in a small box must be
-        aligned too, as other windows need a kernel that is compiled for their misalignment.
+        A bundle of outputs must be whole aligned chunks without gaps. One of inputs in a small box must be
+        aligned too, as other bundles need a kernel that is compiled for their misalignment.
         """
         aligned = self._aligned
         n, way = next(iter(members))
@@ -141,13 +141,13 @@ class _ItemLayout:
             return None
         if chunk_size >= min(full_size, WORD_BYTES):
             misalignment = operator.index(origin % (chunk_size * units))
-            return Window(tuple(members), distances, stride, chunk_size, misalignment)
+            return Bundle(tuple(members), distances, stride, chunk_size, misalignment)
         if bits != 4 and aligned.base_alignments[n] >= WORD_BYTES:  # the kernel shifts words into place
-            return Window(tuple(members), distances, stride, WORD_BYTES, None)
+            return Bundle(tuple(members), distances, stride, WORD_BYTES, None)
         return None
 
     def direct_access(self, n: int) -> Access | None:
-        """Return the access to an operand that is in no window, or None if it cannot do without one."""
+        """Return the access to an operand that is in no bundle, or None if it cannot do without one."""
         access = self._aligned.element_access(n)
         if n < self._outputs or access is Access.UNALIGNED:
             return None
@@ -175,12 +175,12 @@ def _is_heavy(program: Program, item_size: int) -> bool:
 
 
 def _with_coalescing(kernel: VectorKernel) -> VectorKernel:
-    """Give a kernel a coalescing buffer if one window has all that an item writes, in several vectors."""
+    """Give a kernel a coalescing buffer if one bundle has all that an item writes, in several vectors."""
     program = kernel.program
-    window = kernel.windows[0] if kernel.windows else None
-    if window is None or window.operand != 0 or len(window.members) != program.outputs * kernel.ways:
+    bundle = kernel.bundles[0] if kernel.bundles else None
+    if bundle is None or bundle.operand != 0 or len(bundle.members) != program.outputs * kernel.ways:
         return kernel
-    item_bits = kernel.lanes * window.stride * program.operands[0].dtype.bits
+    item_bits = kernel.lanes * bundle.stride * program.operands[0].dtype.bits
     vectors, spare_bits = divmod(item_bits, 8 * VECTOR_BYTES)
     if spare_bits or vectors < 2 or _is_heavy(program, kernel.lanes * kernel.ways):
         return kernel
@@ -191,7 +191,7 @@ def _with_coalescing(kernel: VectorKernel) -> VectorKernel:
     return kernel._replace(coalesced_vectors=vectors, unroll=unroll)
 
 
-def _window_lane_choices(aligned: AlignedBox, lane_dim: int, way_dim: int | None) -> list[int]:
+def _bundle_lane_choices(aligned: AlignedBox, lane_dim: int, way_dim: int | None) -> list[int]:
     """Return the numbers of lanes to try, the best first."""
     program, loops = aligned.program, aligned.box.loops
     extent, strides = loops[lane_dim]
@@ -210,28 +210,28 @@ def _window_lane_choices(aligned: AlignedBox, lane_dim: int, way_dim: int | None
     return choices
 
 
-def choose_windows(aligned: AlignedBox, lane_dim: int, way_dim: int | None = None) -> ChosenKernel | None:
-    """Choose a vector kernel with windows for a box, or return None if none suits it.
+def choose_bundles(aligned: AlignedBox, lane_dim: int, way_dim: int | None = None) -> ChosenKernel | None:
+    """Choose a vector kernel with bundles for a box, or return None if none suits it.
 
     The lanes are to lie along the loop `lane_dim`, and the ways along `way_dim` if that is given.
     """
     program = aligned.program
     operands = range(len(program.operands))
-    for lanes in _window_lane_choices(aligned, lane_dim, way_dim):
+    for lanes in _bundle_lane_choices(aligned, lane_dim, way_dim):
         layout = _ItemLayout(aligned, lane_dim, way_dim, lanes)
         if layout.lane_loop.extent < lanes or any(n < program.outputs for n in layout.torn):
             continue
-        candidates = [layout.window(members) for members in layout.window_groups()]
-        windows = tuple(filter(None, candidates))
-        in_windows = {n for window in windows for n, _ in window.members}
-        accesses = [Access.WINDOW if n in in_windows else layout.direct_access(n) for n in operands]
+        candidates = [layout.bundle(members) for members in layout.bundle_groups()]
+        bundles = tuple(filter(None, candidates))
+        in_bundles = {n for bundle in bundles for n, _ in bundle.members}
+        accesses = [Access.BUNDLE if n in in_bundles else layout.direct_access(n) for n in operands]
         if None in candidates or None in accesses:
             continue
         access = tuple(filter(None, accesses))
         unroll = unroll_factor(program, access, lanes * layout.ways)
         rank = rounded_rank(1 + len(layout.outer_loops))
         kernel = VectorKernel(
-            program, access, lanes, layout.ways, unroll, rank, aligned.wide, windows, layout.torn
+            program, access, lanes, layout.ways, unroll, rank, aligned.wide, bundles, layout.torn
         )
         if aligned.box.size >= LARGE_BOX:
             kernel = _with_coalescing(kernel)

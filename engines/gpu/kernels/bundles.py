@@ -1,6 +1,6 @@
-"""Windows, through which a thread moves elements that lie close together but are not simply consecutive.
+"""Bundles, through which a thread moves elements that lie close together but are not simply consecutive.
 
-A window is aligned memory that a thread loads or stores in whole chunks, and rearranges in registers. It
+A bundle is aligned memory that a thread loads or stores in whole chunks, and rearranges in registers. It
 serves the channels of pixels, small strides, and lines that start out of alignment. `vectors` defines the
 terms item, line and way.
 """
@@ -20,13 +20,13 @@ from .tensors import GlobalTensor, load_chunks, load_shifted_words, pack_chunks,
 OperandWay = tuple[int, int]  # the number of an operand, and one of its ways
 
 
-class Window(NamedTuple):
-    """A window holds an item's lanes of some operand ways that lie in one tensor, which are its members.
+class Bundle(NamedTuple):
+    """A bundle holds an item's lanes of some operand ways that lie in one tensor, which are its members.
 
     Lane n of a member lies `distance + n * stride` elements after the origin, which is lane 0 of the first
     member. The three channels of BGR pixels, read as RGB, have the distances 0, -1 and -2 and the stride 3:
 
-    >>> bgr = Window(((1, 0), (1, 1), (1, 2)), (0, -1, -2), 3, chunk_size=16, misalignment=2)
+    >>> bgr = Bundle(((1, 0), (1, 1), (1, 2)), (0, -1, -2), 3, chunk_size=16, misalignment=2)
     >>> bgr.element_offsets(lanes=2)
     [0, -1, -2, 3, 2, 1]
 
@@ -42,7 +42,7 @@ class Window(NamedTuple):
 
     @property
     def operand(self) -> int:
-        """The number of the operand through which the window's memory is addressed."""
+        """The number of the operand through which the bundle's memory is addressed."""
         return self.members[0][0]
 
     def element_offsets(self, lanes: int) -> list[int]:
@@ -50,7 +50,7 @@ class Window(NamedTuple):
         return [distance + lane * self.stride for lane in range(lanes) for distance in self.distances]
 
     def load(self, tensor: GlobalTensor, origin: Value, lanes: int) -> list[Value]:
-        """Load the window's elements, and return them in the order of `element_offsets`."""
+        """Load the bundle's elements, and return them in the order of `element_offsets`."""
         code, bits, width = tensor.code, tensor.bits, tensor.operand.dtype.width
         offsets = self.element_offsets(lanes)
         if self.misalignment is None:
@@ -74,7 +74,7 @@ class Window(NamedTuple):
         return elements
 
     def in_memory_order(self, results: Mapping[OperandWay, Sequence[Value]], lanes: int) -> list[Value]:
-        """Return the values to store in an output's window, which has no gaps and starts at its origin."""
+        """Return the values to store in an output's bundle, which has no gaps and starts at its origin."""
         values = [results[member][lane] for lane in range(lanes) for member in self.members]
         by_offset = dict(zip(self.element_offsets(lanes), values, strict=True))
         return [by_offset[offset] for offset in range(len(values))]
