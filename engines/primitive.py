@@ -20,14 +20,15 @@ _D = TypeVar("_D")
 class _PrimitiveCall(CompiledCall):
     """The calls of one primitive. Its kernels are compiled already, so a call only checks its arrays."""
 
-    output_name = "dst"
-
     def __init__(self, op: Operation, executable: Executable) -> None:
         # The caller passes only the tensors, as the operation holds its numbers.
         feeds = [None if isinstance(term, MemoryDesc) else ImplicitOperand(term) for term in op.operands]
         super().__init__(feeds)
         self.op = op
         self.executable = executable
+
+    def output_name(self, head: object, index: int) -> str:
+        return "dst"
 
     def operand_name(self, head: Any, count: int, index: int) -> str:
         position = self.feeds[:index].count(None)  # among the tensors

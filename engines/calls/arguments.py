@@ -100,7 +100,7 @@ class Arguments:
 
     __slots__ = (
         "_operand_names",
-        "_output_name",
+        "_output_names",
         "geometry",
         "holders",
         "kinds",
@@ -114,13 +114,13 @@ class Arguments:
         operands: Sequence[Any],
         outs: Sequence[Any],
         operand_names: OperandNames,
-        output_name: str = "out",
+        output_names: OperandNames = lambda index: "out",
         known_adapter: Adapter | None = None,
     ) -> None:
         self.values = values = (*operands, *outs)
         self.operand_count = inputs = len(operands)
         self._operand_names = operand_names
-        self._output_name = output_name
+        self._output_names = output_names
         kinds: list[Any] = []
         geometry: list[Sequence[int]] = []
         words: list[Any] = []
@@ -158,7 +158,9 @@ class Arguments:
 
     def name(self, index: int) -> str:
         """Return what errors call the value at an index."""
-        return self._operand_names(index) if index < self.operand_count else self._output_name
+        if index < self.operand_count:
+            return self._operand_names(index)
+        return self._output_names(index - self.operand_count)
 
     def _naming_value(self, index: int, error: Error) -> Error:
         """Return the same kind of error, with the name of the value that caused it in front."""

@@ -33,7 +33,6 @@ class CompiledCall:
     caller passes, and an `ImplicitOperand` for each other. It is empty if the caller passes them all.
     """
 
-    output_name = "out"  # what errors call the destination
     adapter: Adapter | None = None  # the adapter of all the arrays, if that is known beforehand
 
     def __init__(self, feeds: Feeds = (), site: CallSite | None = None) -> None:
@@ -53,6 +52,10 @@ class CompiledCall:
         """Return what an error calls the operand at `index`, in a call that has `count` operands."""
         raise NotImplementedError
 
+    def output_name(self, head: Any, index: int) -> str:
+        """Return what an error calls the array at `index` in `out`."""
+        return "out"
+
     def run(self, operands: Sequence[Any], outs: Sequence[Any] = ()) -> Any:
         """Run a call that has no options. Return its result, or a tuple if it has several."""
         out = outs[0] if len(outs) == 1 else (outs or None)  # as a caller would spell `out=`
@@ -71,7 +74,7 @@ class CompiledCall:
         if len(operands) < len(self.feeds):
             operands = with_implicit_operands(operands, self.feeds)
         names = functools.partial(self.operand_name, head, len(operands))
-        return Arguments(operands, outs, names, self.output_name, self.adapter)
+        return Arguments(operands, outs, names, functools.partial(self.output_name, head), self.adapter)
 
     def prepare(self, head: Hashable, arguments: Arguments) -> PreparedCall:
         """Return the prepared call for some arguments, and leave its shortcut in `self.shortcuts`."""

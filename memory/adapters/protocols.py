@@ -68,7 +68,9 @@ class JaxAdapter(DLPackAdapter):
         return super().inspect(array)
 
     def claim(self, holder: Holder) -> None:
-        raise InvalidArguments("a JAX array is immutable; omit out= and use the result")
+        raise InvalidArguments(
+            "a JAX array is immutable; omit out= and use the result, or scatter with .at[]"
+        )
 
     def is_readonly(self, holder: Holder) -> bool:
         return True

@@ -48,6 +48,8 @@ NAMES = {
 }
 # Whether forward-mode gradients may be in use, as a shortcut spells it. `forward_ad` is PyTorch's module.
 IN_A_DUAL_LEVEL = "forward_ad._current_level >= 0"
+# The keywords of `auto_functionalized_v2` for the tensors that it writes, and for those that it clones first.
+WRITTEN_BASES, CLONED_BASES = "_all_bases", "_only_clone_these_bases"
 
 
 def __getattr__(name: str) -> Any:

@@ -175,7 +175,7 @@ class Reshape(ViewNode):
         index_map = [Index()] * len(source_shape)
         if 0 in source_shape:  # No element is ever read.
             return shape, tuple(index_map)
-        for source_dims, dims in _matching_runs(source_shape, shape):
+        for source_dims, dims in matching_runs(source_shape, shape):
             # Flatten the view's indices in this run, and then peel off the input's, innermost first.
             flat = Index()
             for dim in dims:
@@ -201,12 +201,12 @@ class Reshape(ViewNode):
         return None
 
 
-def _matching_runs(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
+def matching_runs(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
     """Pair up the shortest runs of dimensions that hold equally many elements in two shapes of one size.
 
     Dimensions of extent 1 are left out.
 
-    >>> list(_matching_runs((2, 3, 8), (2, 1, 6, 4)))
+    >>> list(matching_runs((2, 3, 8), (2, 1, 6, 4)))
     [([0], [0]), ([1, 2], [2, 3])]
     """
     old_dims = [dim for dim, extent in enumerate(old) if extent != 1]

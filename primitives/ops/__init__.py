@@ -15,7 +15,7 @@ Many operations take `wanted`, a `ResultOptions`, which asks for the type or the
 
 from .builder import GraphBuilder, GraphValue
 from .checks import require, require_mask_fits
-from .conversions import alias, cast, convert, copy, reinterpret, reorder
+from .conversions import alias, cast, convert, copy, reinterpret, relabel, reorder
 from .custom import call_function, call_kernel
 from .elementwise import binary, clip, select, unary, unary_backward, weighted_sum
 from .lookups import gather, iota, scatter, scatter_into, search_sorted, take, take_along_axis
@@ -26,6 +26,7 @@ from .reductions import accumulate, normalize, reduce, softmax
 from .results import ResultOptions
 from .scans import rolling, running, scan
 from .tensor import Tensor
+from .view_scatters import scatter_through
 from .views import (
     broadcast_to,
     flip,
@@ -36,6 +37,7 @@ from .views import (
     swap_axes,
     transpose,
 )
+from .windows import window_extremes, wrapping_window_sums
 
 __all__ = [
     "GraphBuilder",
@@ -67,6 +69,7 @@ __all__ = [
     "quantize_dynamic",
     "reduce",
     "reinterpret",
+    "relabel",
     "reorder",
     "repeat",
     "require",
@@ -78,6 +81,7 @@ __all__ = [
     "scan",
     "scatter",
     "scatter_into",
+    "scatter_through",
     "search_sorted",
     "select",
     "slice_axis",
@@ -92,4 +96,6 @@ __all__ = [
     "unary",
     "unary_backward",
     "weighted_sum",
+    "window_extremes",
+    "wrapping_window_sums",
 ]  # fmt: skip

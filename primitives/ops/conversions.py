@@ -25,6 +25,11 @@ def convert(src: T, dtype: DataType) -> T:
     return copy(src, wanted=ResultOptions(dtype))
 
 
+def relabel(src: T, dtype: DataType) -> T:
+    """Give a value another type, and narrow it to that only if the graph narrows every result."""
+    return src if src.info.dtype is dtype else DEFAULT_RESULT.add(Convert(dtype=dtype), src)
+
+
 def cast(src: T, dtype: DataType) -> T:
     """Convert as C, NumPy and PyTorch do: to an integer, this drops the fraction and wraps."""
     info = src.info

@@ -77,6 +77,13 @@ def search_sorted(table: T, values: T, *, after_equals: bool = False) -> T:
 SCATTERS = ("set", "sum", "min", "max")
 
 
+def scatter_name(name: object) -> str:
+    """Return a user's name for a scatter, or raise if there is none of that name."""
+    if not isinstance(name, str) or name not in SCATTERS:
+        raise InvalidArguments(f"unknown scatter {name!r}; the scatters are {' '.join(SCATTERS)}")
+    return name
+
+
 def scatter_into(
     name: str,
     dst: T,
@@ -98,7 +105,6 @@ def scatter_into(
 
 def scatter(name: str, dst: T, indices: T | float, src: T | float, axis: int = 0) -> T:
     """Return the value of `dst` after `src` has been written to what `take` would read."""
-    if not isinstance(name, str) or name not in SCATTERS:
-        raise InvalidArguments(f"unknown scatter {name!r}; the scatters are {' '.join(SCATTERS)}")
+    name = scatter_name(name)
     axis = axis if dst.info.is_scalar else checked_axis(axis, dst.ndim)
     return scatter_into(name, dst, {axis: indices}, axis, src)

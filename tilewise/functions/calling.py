@@ -47,6 +47,10 @@ class Symbolic(GraphValue):
         """Return `operation(*operands)`, with each operand as a value of this graph."""
         raise NotImplementedError
 
+    def scatter(self, name: str, dst: object, indices: Mapping[int, object], place: int, src: object) -> Any:
+        """Write to `dst` in place, and return it. The arguments are those of `ops.scatter_into`."""
+        raise NotImplementedError
+
     def checked(self, check: Callable[[Any], object]) -> Symbolic:
         """Return this value, passed through `check` at each execution if it is a number."""
         raise NotImplementedError
@@ -75,8 +79,9 @@ class ArrayFunction(NamedTuple):
     operand_keywords: Mapping[str, str] = {}
     # Only a function of several results has this. It refuses descriptors of `out` that do not suit them.
     check_outs: Callable[..., None] | None = None
-    # Whether the function is given its first operand as `out`, and writes only the elements that change.
-    writes_first_operand: bool = False
+    # Only a function that is given its first operand as `out`, and writes just the elements that change, has
+    # this. It does the write in a user's graph, given a value of that graph and then the usual keywords.
+    write_in_graph: Callable[..., Any] | None = None
 
 
 FUNCTIONS: dict[str, ArrayFunction] = {}  # The module that defines a function adds its entry.
@@ -182,7 +187,7 @@ def _compile_as_graph(head: Head, arguments: Arguments, terms: list[Any], device
     outputs = [
         (x.node, resolve_destination(dst, x.info)) for x, dst in zip(results, destinations, strict=False)
     ]
-    updates = {0: 0} if FUNCTIONS[name].writes_first_operand else {}
+    updates = {0: 0} if FUNCTIONS[name].write_in_graph else {}
     return compile_graph(builder.flow, outputs, arguments.engine(devices), name, updates=updates)
 
 
@@ -192,6 +197,9 @@ class _FunctionCalls(CompiledCall):
     def operand_name(self, head: Head, count: int, index: int) -> str:
         _, _, _, operand_names, *_ = head
         return operand_names_of(*operand_names, count=_list_length(operand_names, count))(index)
+
+    def output_name(self, head: Head, index: int) -> str:
+        return "dst" if FUNCTIONS[head[0]].write_in_graph else "out"
 
     def build(self, head: Head, arguments: Arguments, terms: list[Any], devices: list[Any]) -> Executable:
         name, dtype, layout, *_ = head
@@ -208,6 +216,8 @@ def run_generally(head: Head, operands: Sequence[object], out: object) -> Any:
     name, dtype, layout, *_ = head
     for operand in operands:
         if isinstance(operand, Symbolic):
+            if write := FUNCTIONS[name].write_in_graph:
+                return write(operand, **_keyword_arguments(head, operands))
             refuse_out(out)
             operation = functools.partial(_add_to_graph, head, result_options(dtype, layout))
             return operand.apply(operation, operands)

@@ -7,16 +7,24 @@ from typing import Any
 from ..memory.arrays import Array
 from ..memory.dtypes import TypeName
 from ..primitives import ops
-from .calling import FUNCTIONS, ArrayFunction, TensorLike, TensorOrNumber, axis_option, run
+from ..primitives.graph.axes import checked_axis
+from ..primitives.ops.lookups import scatter_name
+from .calling import FUNCTIONS, ArrayFunction, Symbolic, TensorLike, TensorOrNumber, axis_option, run
 
 
 def _scatter(*, wanted: ops.ResultOptions, **arguments: Any) -> Any:
     return ops.scatter(**arguments)  # The result has the type and the layout of `dst`.
 
 
+def _scatter_in_graph(value: Symbolic, name: str, dst: Any, indices: object, src: object, axis: int) -> Any:
+    if isinstance(dst, Symbolic) and not dst.info.is_scalar:
+        axis = checked_axis(axis, dst.ndim)
+    return value.scatter(scatter_name(name), dst, {axis: indices}, axis, src)
+
+
 FUNCTIONS |= {
     "take": ArrayFunction(ops.take, None, ("axis",)),
-    "scatter": ArrayFunction(_scatter, None, ("name", "axis"), writes_first_operand=True),
+    "scatter": ArrayFunction(_scatter, None, ("name", "axis"), write_in_graph=_scatter_in_graph),
 }
 
 

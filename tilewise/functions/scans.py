@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from ..memory.arrays import Array
@@ -9,7 +10,7 @@ from ..memory.dtypes import TypeName
 from ..primitives import ops
 from ..primitives.descriptors import operations
 from ..primitives.ops.scans import checked_window
-from .calling import FUNCTIONS, ArrayFunction, TensorLike, axis_option, run, validated
+from .calling import FUNCTIONS, ArrayFunction, Symbolic, TensorLike, axis_option, run, validated
 
 FUNCTIONS |= {
     "scan": ArrayFunction(ops.scan, operations.Scan, ("name", "axis", "reverse")),
@@ -38,14 +39,24 @@ def scan(
     return run(("scan", dtype, layout, ("src",), name, axis_option("scan", axis), reverse), (src,), out)
 
 
+def _checked_min_count(name: str, window: int, min_count: int) -> int:
+    checked_window(name, window, min_count, 0)
+    return min_count
+
+
+def _checked_ddof(name: str, window: int, ddof: float) -> float:
+    checked_window(name, window, None, ddof)
+    return ddof
+
+
 def rolling(
     name: str,
     src: TensorLike,
     window: int,
     axis: int = -1,
     *,
-    min_count: int | None = None,
-    ddof: float = 0,
+    min_count: int | Symbolic | None = None,
+    ddof: float | Symbolic = 0,
     dtype: TypeName | None = None,
     layout: str | None = None,
     out: Array | None = None,
@@ -59,6 +70,10 @@ def rolling(
     array([1. , 1.5, 2. , 4. , 4.5])
     """
     window = validated("rolling", checked_window, name, window, min_count, ddof)
+    if isinstance(min_count, Symbolic):
+        min_count = min_count.checked(functools.partial(_checked_min_count, name, window))
+    if isinstance(ddof, Symbolic):
+        ddof = ddof.checked(functools.partial(_checked_ddof, name, window))
     head = (
         "rolling",
         dtype,

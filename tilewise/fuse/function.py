@@ -111,9 +111,10 @@ class Fused:
         outs = outs_of(out)
         leaves: list[Any] = []
         structure = flatten((args, tuple(kwargs.values())), leaves)
-        if any(type(leaf) is Symbol for leaf in leaves):  # Another function is being traced, and calls this.
-            refuse_out(outs or None)
-            return inline_function(self._function, args, kwargs, dtype, layout)
+        for leaf in leaves:
+            if type(leaf) is Symbol:  # Another function is being traced, and calls this.
+                refuse_out(outs or None)
+                return inline_function(leaf.builder, self._function, args, kwargs, dtype, layout)
         if args and self._is_method:
             classes = type(args[0]).__mro__
             if any(vars(cls).get(self.__name__) is self for cls in classes):  # `Class.method(instance, ...)`
@@ -121,6 +122,10 @@ class Fused:
 
         options: Any = tuple(tuple(option) if type(option) is list else option for option in (dtype, layout))
         call_form: Any = options, structure, *kwargs  # all of the call but its leaves and `out`
+        if traces.writers and (writer := traces.find_writer(call_form, leaves)):
+            outputs = writer.graph.run_shortcut(leaves, outs)
+            if outputs is not None:
+                return writer.as_returned(outputs)
         # `structure[1]` is that of `args`: the class `tuple`, and then `...` for each that is itself a leaf.
         if kwargs or options != (dtype, layout) or structure[1][1:] != (...,) * len(args):
             shortcuts, options = traces.nested_shortcuts, call_form
@@ -135,14 +140,14 @@ class Fused:
         finished = traces.find(signature, arguments)
         if finished is not None:
             try:
-                return traces.run(finished, arguments, outs, shortcuts, options)
+                return traces.run(finished, arguments, outs, shortcuts, options, call_form)
             except InvalidArguments:
                 # Shapes that do not fit are traced anew, since the function itself may catch the error.
                 if not finished.serves_any_shape:
                     raise
         trace, is_single = self._trace_arguments(arguments, structure, kwargs, dtype, layout)
         finished = traces.add(signature, arguments, trace, is_single)
-        return traces.run(finished, arguments, outs, shortcuts, options)
+        return traces.run(finished, arguments, outs, shortcuts, options, call_form)
 
     @property
     def _function(self) -> Callable[..., Any]:
@@ -336,7 +341,8 @@ def _register_fused_call(
     def trace(specs: Sequence[InputSpec]) -> tuple[Trace, bool]:
         return fused._trace(specs, None, structure, keywords, dtype, layout)
 
-    return register_call(f"{fused.__name__} {token} {(structure, keywords, dtype, layout)}", run, trace)
+    key = f"{fused.__name__} {token} {(structure, keywords, dtype, layout)}"
+    return register_call(key, run, trace, may_write=True)
 
 
 def fuse(function: Callable[..., Any]) -> Fused:

@@ -14,7 +14,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from ..engines.calls.arguments import Arguments
-from ..engines.calls.cache import Cache, Entry
+from ..engines.calls.cache import QUEUE_LENGTH, Cache, Entry
 from ..engines.calls.shortcut import Shortcuts
 from ..graphs.runnable import Runnable
 from ..graphs.trace import Trace
@@ -33,6 +33,11 @@ class FinishedTrace(Entry):
         self.serves_any_shape = not trace.saw_shapes
         self.is_reusable = False  # whether it may serve a later call
         self.weight = self.graph.site.node_count
+
+    def as_returned(self, outputs: Sequence[Any]) -> Any:
+        """Return the graph's outputs in the form in which the function returned its values."""
+        results = self.graph.with_holes(outputs)
+        return results[0] if self.is_single else tuple(results)
 
 
 class _TracePlans(Entry):
@@ -54,6 +59,8 @@ class TraceCache:
         self.watch = watch  # None until the function is first called
         self.shortcuts = Shortcuts(lambda _: name)
         self.nested_shortcuts = Shortcuts()  # for calls whose arguments had to be flattened
+        # The latest trace that writes an argument, for each form of call. Each has its own shortcuts.
+        self.writers: dict[Hashable, FinishedTrace] = {}
         self.depends_on_shapes = False  # whether some trace serves only the shapes that it was made for
         self._traces = Cache[FinishedTrace]()
         self._plans: Cache[_TracePlans] = earlier._plans if earlier else Cache()
@@ -69,6 +76,22 @@ class TraceCache:
             return (options, leaves[0].shape) if self.depends_on_shapes else options
         except (AttributeError, IndexError, RuntimeError):  # There is no first operand that has a shape.
             return options
+
+    def _writer_key(self, call_form: Hashable, leaves: Sequence[Any]) -> Hashable:
+        attribute = "shape" if self.depends_on_shapes else "ndim"
+        return call_form, *[(getattr(leaf, "dtype", 0), getattr(leaf, attribute, 0)) for leaf in leaves]
+
+    def find_writer(self, call_form: Hashable, leaves: Sequence[Any]) -> FinishedTrace | None:
+        """Return the trace whose shortcuts may serve a call that writes an argument, if there is one."""
+        try:
+            return self.writers.get(self._writer_key(call_form, leaves))
+        except (TypeError, RuntimeError):  # The general path will say what is wrong.
+            return None
+
+    def _add_writer(self, call_form: Hashable, leaves: Sequence[Any], finished: FinishedTrace) -> None:
+        if len(self.writers) >= QUEUE_LENGTH:
+            self.writers.clear()
+        self.writers[self._writer_key(call_form, leaves)] = finished
 
     def find(self, signature: Hashable, arguments: Arguments) -> FinishedTrace | None:
         """Return the trace for exactly these shapes and strides, or else one for any, or else None."""
@@ -103,16 +126,20 @@ class TraceCache:
         outs: Sequence[object],
         shortcuts: Shortcuts,
         options: Hashable,
+        call_form: Hashable,
     ) -> Any:
         """Run a trace, and if it is reusable leave a shortcut to it in `shortcuts`, under `options`."""
         graph = finished.graph
         leaves = arguments.values[: arguments.operand_count]
         graph.checked_outs(outs)
-        if len(leaves) < len(graph.feeds):  # Inspect the captured operands too.
+        if len(leaves) < len(graph.feeds) or graph.updates:  # Inspect what is captured or written too.
             arguments = graph.inspect(None, leaves, outs)
+        if graph.updates:
+            if finished.is_reusable:
+                self._add_writer(call_form, leaves, finished)
+            return finished.as_returned(graph.prepare(None, arguments)(arguments))
         # A shortcut returns a lone result by itself, so it cannot serve a function that returns a 1-tuple.
         gets_shortcut = finished.is_reusable and (finished.is_single or graph.result_count > 1)
         head = self.shortcut_head(options, leaves)
         prepared = graph.prepare_for(shortcuts if gets_shortcut else None, head, arguments)
-        results = graph.with_holes(prepared(arguments))
-        return results[0] if finished.is_single else tuple(results)
+        return finished.as_returned(prepared(arguments))

@@ -32,16 +32,17 @@ def _for_each_result(option: object, count: int, name: str) -> Sequence[Any]:
 
 
 def _results_with_options(
-    returned: Any, dtype: ResultTypes, layout: Layouts
+    returned: Any, dtype: ResultTypes, layout: Layouts, has_written: bool
 ) -> list[tuple[Symbol | None, TypeName | None, str | None]]:
     """Return each value that a traced function returned, with the type and the layout that are asked of it.
 
-    Some values may be None, as the zero points of symmetric scales are, but not all.
+    Some values may be None, as the zero points of symmetric scales are. All may be only if the function
+    has written to an array.
     """
     results = returned if isinstance(returned, list | tuple) else [returned]
     are_all_none = all(result is None for result in results)
     for result in results:
-        if are_all_none or not isinstance(result, Symbol | None):
+        if (are_all_none and not has_written) or not isinstance(result, Symbol | None):
             raise InvalidArguments(
                 f"the function must return values computed from its arguments, not {result!r:.80}"
             )
@@ -81,7 +82,8 @@ def trace_function(
     names = leaf_names(function, *arguments_from(itertools.count()))  # Any leaves will do for naming.
     args, kwargs = arguments_from(trace.input(spec, name) for spec, name in zip(specs, names, strict=False))
     returned = function(*args, **kwargs)
-    for place, (result, its_dtype, its_layout) in enumerate(_results_with_options(returned, dtype, layout)):
+    results = _results_with_options(returned, dtype, layout, has_written=bool(trace.written_inputs))
+    for place, (result, its_dtype, its_layout) in enumerate(results):
         if result is None:
             trace.holes.append(place)
         else:
@@ -98,6 +100,7 @@ def _converted(result: Symbol | None, dtype: TypeName | None, layout: str | None
 
 
 def inline_function(
+    trace: Trace,
     function: Callable[..., Any],
     args: Sequence[object],
     kwargs: Mapping[str, object],
@@ -105,6 +108,8 @@ def inline_function(
     layout: Layouts,
 ) -> Symbol | tuple[Symbol | None, ...] | None:
     """Call a function on the symbols of a graph that is being built, which gains its operations."""
+    rebind_count = trace.rebind_count
     returned = function(*args, **kwargs)
-    results = list(itertools.starmap(_converted, _results_with_options(returned, dtype, layout)))
+    has_written = trace.rebind_count > rebind_count
+    results = list(itertools.starmap(_converted, _results_with_options(returned, dtype, layout, has_written)))
     return tuple(results) if isinstance(returned, list | tuple) else results[0]

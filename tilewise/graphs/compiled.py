@@ -116,6 +116,9 @@ class CompiledGraph:
             result = self._graph.shortcuts.run(None, inputs, out)
             if result is not None:
                 return result
+            outputs = self._graph.run_shortcut(inputs, outs_of(out))
+            if outputs is not None:
+                return self._graph.as_return_value(outputs)
         started = time.perf_counter()
         arguments = self._graph.inspect(None, self._with_declared_kinds(inputs), outs_of(out))
         prepared = self._graph.prepare(None, arguments)

@@ -21,6 +21,7 @@ from typing import TYPE_CHECKING, Any
 from ..functions import calling
 from ..memory.adapters import torch_internals
 from ..memory.desc import MemoryDesc
+from ..memory.errors import Unimplemented
 from ..primitives.graph.node import InputSpec
 
 if TYPE_CHECKING:
@@ -51,13 +52,20 @@ def register_call(
     key: str,
     run: Callable[[Sequence[Any], Any], Any],
     trace: Callable[[Sequence[InputSpec]], tuple[Trace, bool]],
+    may_write: bool = False,
 ) -> str:
     """Register a call under `key`, and return the key.
 
     `run(operands, out)` does the call. `trace(specs)` returns the call as a graph, and whether its result is
-    a single array rather than a tuple.
+    a single array rather than a tuple. With `may_write`, the call is refused if that graph writes an operand,
+    since the tracer would not know of the write.
     """
     from ..torch.custom_ops import CallDescription, RecordedCall, register
+
+    def refuse_writes(specs: Sequence[InputSpec]) -> None:
+        traced, _ = trace(specs)
+        if traced.written_inputs:
+            raise Unimplemented("PyTorch cannot record a fused function that writes an argument")
 
     def describe(specs: Sequence[InputSpec]) -> CallDescription:
         traced, is_single = trace(specs)
@@ -70,7 +78,7 @@ def register_call(
         is_present = tuple(place not in traced.holes for place in range(graph.result_count))
         return CallDescription(infer_results, None if is_single else is_present, not traced.saw_shapes)
 
-    return register(key, RecordedCall(run, describe))
+    return register(key, RecordedCall(run, describe, refuse_writes if may_write else None))
 
 
 def record_call(register: Callable[[], str], operands: Sequence[object], out: object) -> Any:
@@ -117,7 +125,18 @@ def _register_array_function(head: calling.Head) -> str:
     return register_call(f"tw.{head[0]}{head[1:]}", run, functools.partial(_trace_array_function, head))
 
 
+@run_by_dynamo
+def _register_writing_function(head: calling.Head) -> str:
+    def run(operands: Sequence[Any], out: Any) -> Any:
+        return calling.run(head, (out, *operands), out)
+
+    return register_call(f"tw.{head[0]}{head[1:]}", run, functools.partial(_trace_array_function, head))
+
+
 def _record_array_function(head: calling.Head, operands: Sequence[object], out: object) -> Any:
+    if calling.FUNCTIONS[head[0]].write_in_graph is not None:
+        # If `dst` were an operand too, PyTorch would have to keep its old values, and so copy it.
+        return record_call(lambda: _register_writing_function(head), operands[1:], out)
     return record_call(lambda: _register_array_function(head), operands, out)
 
 

@@ -75,10 +75,18 @@ class Runnable(CompiledCall):
             )
         return [out for out in outs if out is not None]
 
+    def all_outs(self, operands: Sequence[Any], outs: Sequence[object]) -> list[object]:
+        """Return every array that a call with these operands and this `out` is given to write."""
+        return self.checked_outs(outs)
+
+    def run_shortcut(self, operands: Sequence[Any], outs: Sequence[object]) -> Sequence[Any] | None:
+        """Return the outputs of a call by a shortcut that is not in `shortcuts`, or None if there is none."""
+        return None
+
     def inspect(self, head: Hashable, operands: Sequence[Any], outs: Sequence[Any]) -> Arguments:
         if len(operands) != len(self.passed_inputs):
             raise InvalidArguments(f"the graph takes {len(self.passed_inputs)} inputs, not {len(operands)}")
-        return super().inspect(head, operands, self.checked_outs(outs))
+        return super().inspect(head, operands, self.all_outs(operands, outs))
 
     def build(self, head: object, arguments: Arguments, terms: list[Any], devices: list[Any]) -> Executable:
         engine = arguments.engine(devices, self.engine)

@@ -7,7 +7,7 @@ Its operators and methods, and NumPy's functions of it, add operations to the gr
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -16,7 +16,7 @@ from ..functions.calling import Symbolic
 from ..memory.desc import MemoryDesc
 from ..memory.dtypes import TypeName, data_type
 from ..memory.errors import InvalidArguments, Unimplemented
-from ..numpy import rules, vectorized
+from ..numpy import rearranging, rules, vectorized
 from ..numpy.arraylike import (
     OUTSIDE,
     ArrayLike,
@@ -28,8 +28,14 @@ from ..numpy.arraylike import (
 )
 from ..numpy.creation import arange
 from ..primitives import ops
+from ..primitives.graph.pointwise import Pointwise
 from ..primitives.graph.promotion import NUMBERS, number_kind
+from . import writes
 from .traced_type import TracedType
+from .writes import ViewLink
+
+# The functions whose result may be a view of their operand, or that operand itself.
+_SHARING_FUNCTIONS = {*rearranging.VIEWS, operator.getitem, np.einsum}
 
 
 def _invert(number: int) -> int:
@@ -67,6 +73,10 @@ class Symbol(ArrayLike, Symbolic):
     """
 
     builder: Any  # It is a `Trace`, whose module imports this one.
+    has_numpy_types = False
+    link: ViewLink | None = None  # if this is a view
+    input_node: int | None = None  # if this is an input itself, whatever has been written to it since
+    is_written_view = False  # whether this is a view of an input, and a scatter has written through it
 
     @property
     def graph(self) -> Any:
@@ -99,6 +109,21 @@ class Symbol(ArrayLike, Symbolic):
     def apply(self, operation: Callable[..., Any], operands: Sequence[object]) -> Any:
         return self.builder.apply(operation, operands)
 
+    def add_view(self, node: Pointwise) -> Symbol:
+        # A view reads nothing, so it may be taken of a stale one, and is then stale too.
+        view = ArrayLike.add_view(Symbol(self.builder, self.node), node)
+        view.link = ViewLink(self, node, self.node)
+        return view
+
+    def last_view(self) -> tuple[Symbol, Pointwise] | None:
+        return self.link and (self.link.base, self.link.view)
+
+    def scatter(self, name: str, dst: object, indices: Mapping[int, object], place: int, src: object) -> Any:
+        if not isinstance(dst, Symbol):
+            raise writes.not_an_argument()
+        writes.scatter(name, dst, indices, place, src)
+        return dst
+
     def checked(self, check: Callable[[Any], object]) -> Symbol:
         return self.builder.derived_number(check, (self,)) if self.is_number else self
 
@@ -120,6 +145,13 @@ class Symbol(ArrayLike, Symbolic):
 
     def astype(self, dtype: TypeName, copy: bool = True) -> Symbol:
         """Round or saturate to `dtype`."""
+        if (
+            not copy
+            and self.dtype == dtype
+            and self.info.compute_type is self.info.dtype
+            and not self.is_number
+        ):
+            return self
         return ops.convert(self, data_type(dtype))
 
     def operate(self, ufunc: np.ufunc, python: Callable[..., Any], *operands: Any) -> Any:
@@ -131,10 +163,22 @@ class Symbol(ArrayLike, Symbolic):
         return self.call(ufunc, *operands)
 
     def call(self, function: NumPyFunction, *args: Any, **kwargs: Any) -> Any:
+        result = self._apply_rule(function, args, kwargs)
+        if not isinstance(result, Symbol) or function in _SHARING_FUNCTIONS:
+            return result
+        # A rule may give its operand, or a view, where NumPy makes a new array. A write would show that.
+        result = Symbol(self.builder, self.builder.checked_value(result).node)
+        if function is np.ndarray.view:
+            result.link = ViewLink(self, self.builder.flow.nodes[result.node], self.node)
+        return result
+
+    def _apply_rule(self, function: NumPyFunction, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if function is np.arange:  # NumPy dispatches it here when it is given `like=`.
             return arange(self, *args, **kwargs)
         is_ufunc = isinstance(function, np.ufunc) or vectorized.is_vectorized(function)
-        if not is_ufunc or function is np.matmul:  # That one ufunc is not elementwise.
+        if not is_ufunc or getattr(
+            function, "signature", None
+        ):  # such as `np.matmul`, which is not elementwise
             return apply_rule(function, rules.FUNCTIONS.get(function), args, kwargs)
         if kwargs:
             raise Unimplemented(
@@ -178,7 +222,7 @@ class Symbol(ArrayLike, Symbolic):
         "a traced value has no number yet; use np.exp and the like in place of math, tw.take(table, indices) "
         "for a table that is not an argument, and take axes and counts from a closure, or use tw.jit"
     )
-    __setitem__ = _refusal("a fused function assigns to nothing; write np.where, or use tw.jit")
+    __setitem__ = _refusal("a fused function assigns to nothing; write np.where or tw.scatter, or use tw.jit")
 
 
 class _UnknownMethod(Unimplemented, AttributeError):

@@ -26,10 +26,12 @@ from ..primitives.descriptors.operations import MAX_INPUTS
 from ..primitives.graph.node import InputSpec, Node
 from ..primitives.graph.promotion import NUMBERS, number_kind, scalar_type
 from ..primitives.ops import GraphBuilder, GraphValue
-from ..primitives.ops.results import ResultOptions, resolve_destination
+from ..primitives.ops.results import DEFAULT_RESULT, ResultOptions, resolve_destination
 from .mirror import Mirror
 from .runnable import Runnable
 from .symbols import Symbol
+from .writes import ViewLink, refuse_stale
+from .writing import WritingRunnable
 
 MAX_OPERATIONS = 10_000
 
@@ -49,6 +51,11 @@ class Trace(GraphBuilder[Symbol]):
         self.outputs: list[tuple[int, ResultOptions]] = []
         self.holes: list[int] = []  # the places of a function's results that are None
         self.saw_shapes = False  # whether what was built may depend on more than ranks and types
+        self.written_inputs: dict[int, int] = {}  # the latest value of each input that a scatter has written
+        self._returned_inputs: dict[int, int] = {}  # for each output that is such an input itself, its node
+        self.rebind_count = 0
+        # What each symbol was before it was rebound. This is None outside any transaction.
+        self._undo_log: list[tuple[Symbol, int, ViewLink | None]] | None = None
         self._operation_count = 0
         self._is_inside_operation = False
 
@@ -58,8 +65,22 @@ class Trace(GraphBuilder[Symbol]):
         if not isinstance(name, str):
             raise InvalidArguments(f"name must be a string, not {name!r}")
         value = super().input(spec, name)
+        value.input_node = value.node
         self.feeds[value.node] = feed
         return value
+
+    def checked_value(self, value: object) -> Symbol:
+        symbol = super().checked_value(value)
+        if self.rebind_count:
+            refuse_stale(symbol)
+        return symbol
+
+    def rebind(self, symbol: Symbol, node: int, link: ViewLink | None) -> None:
+        """Give a symbol another value, as a write does. This must be done within a transaction."""
+        assert self._undo_log is not None
+        self._undo_log.append((symbol, symbol.node, symbol.link))
+        symbol.node, symbol.link = node, link
+        self.rebind_count += 1
 
     def _add_constant(self, number: float) -> Symbol:
         return self.input(scalar_type(number), repr(number), ImplicitOperand(number))
@@ -106,14 +127,42 @@ class Trace(GraphBuilder[Symbol]):
         symbol = self.checked_value(value)
         wanted = result_options(dtype, layout)
         resolve_destination(wanted, symbol.info)  # This refuses a layout that does not fit.
+        if wanted == DEFAULT_RESULT and symbol.is_written_view:
+            raise InvalidArguments(
+                "returning the view that was scattered into would copy all of it; "
+                "return the argument itself, nothing, or a copy()"
+            )
+        if wanted == DEFAULT_RESULT and symbol.input_node in self.written_inputs:
+            self._returned_inputs[len(self.outputs)] = symbol.input_node
         self.outputs.append((symbol.node, wanted))
 
     def snapshot(self, engine: Engine | None, updates: Mapping[int, int] = {}) -> Runnable:
         """Return the graph as it is now, ready to run. For `engine` and `updates`, see `Runnable`."""
+        if self.written_inputs:
+            return self._writing_snapshot(engine)
         if not self.outputs:
             raise InvalidArguments("the graph has no output; mark one with output()")
         feeds = self._feeds_by_place(engine or self._engine)
         return Runnable(copy.copy(self.flow), feeds, list(self.outputs), engine, tuple(self.holes), updates)
+
+    def _writing_snapshot(self, engine: Engine | None) -> WritingRunnable:
+        """Return a graph whose first outputs are the inputs that it writes."""
+        written = list(self.written_inputs)
+        outputs = [(node, DEFAULT_RESULT) for node in self.written_inputs.values()]
+        returned: list[int | None] = []
+        for position, (node, wanted) in enumerate(self.outputs):
+            # In a `Graph`, an input may have been written again since it was made an output.
+            input_node = self._returned_inputs.get(position, -1)
+            if self.written_inputs.get(input_node) == node:
+                returned.append(written.index(input_node))
+            else:
+                returned.append(len(outputs))
+                outputs.append((node, wanted))
+        for place in self.holes:
+            returned.insert(place, None)
+        updates = {output: list(self.feeds).index(node) for output, node in enumerate(written)}
+        feeds = self._feeds_by_place(engine or self._engine)
+        return WritingRunnable(copy.copy(self.flow), feeds, outputs, engine, tuple(returned), updates)
 
     def _feeds_by_place(self, engine: Backend | None) -> list[ImplicitOperand | None]:
         """Return the feeds as a call takes them: they name their operands by place among the inputs."""
@@ -135,12 +184,21 @@ class Trace(GraphBuilder[Symbol]):
         node_count = len(self.flow.nodes)
         constant_count = len(self._constants)
         operation_count = self._operation_count
+        written_inputs = self.written_inputs.copy()
+        outer_log, undo_log = self._undo_log, list[tuple[Symbol, int, ViewLink | None]]()
+        self._undo_log = undo_log
         is_kept = False
         try:
             yield
             is_kept = keep
         finally:
+            self._undo_log = outer_log
+            if is_kept and outer_log is not None:
+                outer_log += undo_log
             if not is_kept:
+                for symbol, old_node, link in reversed(undo_log):
+                    symbol.node, symbol.link = old_node, link
+                self.written_inputs = written_inputs
                 for node in range(node_count, len(self.flow.nodes)):
                     self.feeds.pop(node, None)
                 while len(self._constants) > constant_count:

@@ -9,12 +9,14 @@ from __future__ import annotations
 import inspect
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from ..memory.dtypes import DataType
 from ..memory.errors import InvalidArguments, Unimplemented
+from ..primitives import ops
 from ..primitives.ops import Tensor
 
 NumPyFunction = Any  # a function, a ufunc, or a method of a ufunc
@@ -39,7 +41,7 @@ _OTHER_OPERATORS = {
 # Each of these methods takes the same arguments as the NumPy function of its name.
 _FORWARDED_METHODS = (
     "sum prod mean var std any all min max amin amax argmin argmax squeeze swapaxes ravel repeat "
-    "take dot searchsorted"
+    "take dot searchsorted cumsum cumprod"
 )
 
 
@@ -125,8 +127,10 @@ def _as_one_argument(values: Sequence[object]) -> object:
 class ArrayLike(Operators, Tensor):
     """A traced array has the methods of NumPy's.
 
-    The rules that `fuse` and `jit` share use only `ops`, NumPy, `as_array` and `assignable`.
+    The rules that `fuse` and `jit` share use only `ops`, NumPy, and the members down to `scatter`.
     """
+
+    has_numpy_types = True  # whether each result has NumPy's type and wraps, rather than following `fuse`
 
     def as_array(self, value: Operand, dtype: Any = None) -> Traced:
         """Return whatever NumPy takes for an array as a traced array of the same graph as this one."""
@@ -135,6 +139,16 @@ class ArrayLike(Operators, Tensor):
     def assignable(self, value: Operand) -> Traced:
         """Return a value converted as it would be if it were assigned to an element of this array."""
         raise NotImplementedError
+
+    def last_view(self) -> tuple[Traced, Any] | None:
+        """Return the array that this is a view of, and the node of that view, if those are known."""
+        return None
+
+    def scatter(
+        self, name: str, dst: Operand, indices: Mapping[int, Operand], place: int, src: Operand
+    ) -> Any:
+        """Write to `dst` in place, and return it. The arguments are those of `ops.scatter_into`."""
+        raise Unimplemented("a write by index is not traced")
 
     @property
     def is_float(self) -> bool:
@@ -225,6 +239,12 @@ def first_traced(*values: Operand) -> Traced:
 def as_traced_arrays(*values: Operand) -> list[Traced]:
     """Return each value as a traced array. At least one must be traced already."""
     return list(map(first_traced(*values).as_array, values))
+
+
+def narrowed(a: Traced, dtype: DataType) -> Traced:
+    """Round or saturate an array to a type, unless it is held in that type already."""
+    is_held = a.info.dtype is dtype and a.info.compute_type is dtype and not a.info.is_scalar
+    return a if is_held else ops.convert(a, dtype)
 
 
 def as_integers(values: Any) -> tuple[int, ...]:

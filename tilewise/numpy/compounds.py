@@ -32,9 +32,9 @@ from .arraylike import (
 )
 from .creation import arange
 from .nan_reductions import NAN_REDUCTIONS
+from .products import MATRIX_PRODUCTS
+from .products import MAX_UNROLLED_TERMS as MAX_UNROLLED_TERMS
 from .rearranging import index_axis
-
-MAX_UNROLLED_TERMS = 8  # the most terms of a matrix product that is written out, such as a colour matrix's
 
 
 def _sliced(a: Traced, axis: int, start: int | None, stop: int | None) -> Traced:
@@ -183,38 +183,6 @@ def _cross(a: Operand, b: Operand, *, axis: int = -1) -> Traced:
     return np.moveaxis(np.stack(components, -1), -1, axis)
 
 
-def _matmul_term(a: Traced, b: Traced, k: int) -> Traced:
-    """Return column `k` of `a` times row `k` of `b`, in the shape of their matrix product."""
-    if b.ndim == 1:
-        return a[..., k] * b[k]
-    if a.ndim == 1:
-        return a[..., k] * b[..., k, :]
-    return a[..., k, None] * b[..., k, None, :]
-
-
-def _matmul(a: Operand, b: Operand) -> Traced:
-    """Write a short matrix product out as a sum of terms. A long product of two vectors is a reduction."""
-    a, b = as_traced_arrays(a, b)
-    summed_axis_of_b = -1 if b.ndim == 1 else -2
-    if not a.ndim or not b.ndim or a.shape[-1] != b.shape[summed_axis_of_b]:
-        raise InvalidArguments(f"the shapes {a.shape} and {b.shape} have no matrix product")
-    if a.ndim == b.ndim == 1 and a.shape[0] > MAX_UNROLLED_TERMS:
-        product = a * b
-        return np.sum(product, dtype=product.dtype)
-    if not 0 < a.shape[-1] <= MAX_UNROLLED_TERMS:
-        raise Unimplemented(
-            f"a matrix product of more than {MAX_UNROLLED_TERMS} terms is not traced; {OUTSIDE}"
-        )
-    return functools.reduce(operator.add, (_matmul_term(a, b, k) for k in range(a.shape[-1])))
-
-
-def _dot(a: Operand, b: Operand) -> Traced:
-    a, b = as_traced_arrays(a, b)
-    if b.ndim > 2 and a.ndim > 1:
-        raise Unimplemented(f"np.dot is traced with a vector or a matrix on the right; {OUTSIDE}")
-    return _matmul(a, b) if a.ndim and b.ndim else a * b
-
-
 def _triangle(is_lower: bool, m: Traced, k: Operand = 0) -> Traced:
     """Zero all but the lower or the upper triangle. A vector counts as each row of a square matrix."""
     matrix_shape = m.shape * 2 if m.ndim == 1 else m.shape[-2:]
@@ -273,6 +241,5 @@ FUNCTIONS: dict[NumPyFunction, Rule] = {
     np.triu: functools.partial(_triangle, False),
     np.outer: _outer,
     np.cross: _cross,
-    np.matmul: _matmul,
-    np.dot: _dot,
+    **MATRIX_PRODUCTS,
 }

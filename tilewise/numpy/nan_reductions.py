@@ -11,13 +11,13 @@ from ..primitives import ops
 from .arraylike import NumPyFunction, Rule, Traced
 
 
-def _replace_nan(a: Traced, value: float) -> Traced:
+def replace_nan(a: Traced, value: float) -> Traced:
     return np.where(a != a, value, a) if a.is_float else a
 
 
 def _sum_or_product(reduce: NumPyFunction, identity: int) -> Rule:
     def rule(a: Traced, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Traced:
-        return reduce(_replace_nan(a, identity), axis, dtype, keepdims=keepdims)
+        return reduce(replace_nan(a, identity), axis, dtype, keepdims=keepdims)
 
     return rule
 
@@ -25,7 +25,7 @@ def _sum_or_product(reduce: NumPyFunction, identity: int) -> Rule:
 def _nanmean(a: Traced, axis: Any = None, dtype: Any = None, keepdims: bool = False) -> Traced:
     if not a.is_float:
         return np.mean(a, axis, dtype, keepdims=keepdims)
-    total = np.sum(_replace_nan(a, 0), axis, dtype, keepdims=keepdims)
+    total = np.sum(replace_nan(a, 0), axis, dtype, keepdims=keepdims)
     count = np.sum(a == a, axis, keepdims=keepdims)
     return total.assignable(total / count)
 
@@ -51,7 +51,7 @@ def _extreme(reduce: NumPyFunction, identity: float) -> Rule:
     """Return the rule for a minimum, a maximum or the index of one. A row of NaNs gives NaN, or an error."""
 
     def rule(a: Traced, axis: Any = None, *, keepdims: bool = False) -> Traced:
-        result = reduce(_replace_nan(a, identity), axis, keepdims=keepdims)
+        result = reduce(replace_nan(a, identity), axis, keepdims=keepdims)
         has_a_number = np.any(a == a, axis, keepdims=keepdims)
         if not a.is_float:
             return result

@@ -21,7 +21,7 @@ from ..primitives import ops
 from ..primitives.ops import binary, select, unary
 from ..primitives.ops.reductions import AxisOption
 from ..primitives.scalar.functions.catalogue import BINARY, UNARY
-from . import compounds, rearranging, subscripts
+from . import at, compounds, counting, cumulative, products, rearranging, subscripts, windows
 from .arraylike import OUTSIDE, NumPyFunction, Operand, Rule, Traced, as_traced_arrays, first_traced
 
 
@@ -240,6 +240,11 @@ SHARED = rearranging.VIEWS | rearranging.COPIES | subscripts.LOOKUPS | compounds
 # The rule for everything that `fuse` traces, other than the elementwise ufuncs.
 FUNCTIONS: dict[NumPyFunction, Rule] = {
     **SHARED,
+    **cumulative.SCANS,
+    **products.PRODUCTS,
+    **products.outer_rules(_UFUNCS),
+    **counting.COUNTS,
+    **at.WRITES,
     **{ufunc.reduce: partial(_ufunc_reduce, name) for ufunc, name in _UFUNC_REDUCTIONS.items()},
     np.where: _where,
     np.clip: _clip,
@@ -262,6 +267,10 @@ FUNCTIONS: dict[NumPyFunction, Rule] = {
     np.count_nonzero: _count_nonzero,
     np.linalg.norm: _norm,
     np.linalg.vector_norm: _vector_norm,
+}
+FUNCTIONS |= {
+    function: windows.with_long_windows(function, FUNCTIONS[function])
+    for function in windows.WINDOW_REDUCTIONS
 }
 
 

@@ -8,8 +8,9 @@ are **packed**: sorted into lists by type, with a string that has a letter for t
 
 from __future__ import annotations
 
+import contextlib
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -38,12 +39,21 @@ class CallDescription(NamedTuple):
 
 
 class RecordedCall:
-    """A recorded call is a function `run(operands, out)`, and `describe(specs)` for its description."""
+    """A recorded call is a function `run(operands, out)`, and `describe(specs)` for its description.
+
+    `check(specs)`, if there is one, raises an error if the call must not be recorded.
+    """
 
     presence: ResultPresence = None  # of its latest results
 
-    def __init__(self, run: Callable[[Any, Any], Any], describe: Callable[[Any], CallDescription]) -> None:
+    def __init__(
+        self,
+        run: Callable[[Any, Any], Any],
+        describe: Callable[[Any], CallDescription],
+        check: Callable[[Any], None] | None,
+    ) -> None:
         self.run = run
+        self.check = check
         self.describe = describe
 
 
@@ -110,6 +120,7 @@ def _run(
     """Run a call on real tensors, and return those of its results that are not None."""
     call = _look_up(key)
     operands = _unpacked(kinds, tensors, integers, floats)
+    _check_once(call, operands)
     returned = call.run(operands, outs)  # The function itself refuses a tensor that needs a gradient.
     if isinstance(returned, tuple | list):
         call.presence = tuple(result is not None for result in returned)
@@ -133,6 +144,16 @@ def _specs(operands: Sequence[Any], geometry: Sequence[Sequence[int]]) -> list[I
         else:
             specs.append(scalar_type(_SAMPLE_NUMBERS.get(type(operand), operand)))
     return specs
+
+
+def _check_once(call: RecordedCall, operands: Sequence[Any]) -> None:
+    """Run a call's check, unless it has passed since the call was registered."""
+    if call.check is not None:
+        tensors = [operand for operand in operands if isinstance(operand, torch.Tensor)]
+        geometry = [tuple(map(hint, sizes)) for x in tensors for sizes in (x.shape, x.stride())]
+        with torch_internals.without_dispatch_modes():  # A function may have captured real tensors.
+            call.check(_specs(operands, geometry))
+        call.check = None
 
 
 def _describe_results(key: str, operands: Sequence[Any]) -> list[tuple[Any, ...]]:
@@ -168,15 +189,24 @@ def _refuse_gradients(key: str, tensors: Sequence[Any]) -> None:
         raise InvalidArguments(f"{key}: a tensor needs a gradient, which Tilewise would not record")
 
 
-def _fake(key: str, kinds: str, tensors: Any, integers: Any, floats: Any) -> list[torch.Tensor]:
-    """Return fake tensors like the results of a call, for a tracer."""
+@contextlib.contextmanager
+def _breaking_the_graph() -> Iterator[None]:
+    """Turn an error into one on which Dynamo leaves the call to run, or to raise, by itself."""
     try:
-        _refuse_gradients(key, tensors)
-        described = _describe_results(key, _unpacked(kinds, tensors, integers, floats))
+        yield
     except Error as error:
-        if torch.compiler.is_compiling():  # Dynamo then leaves the call to run, or to raise, by itself.
+        if torch.compiler.is_compiling():
             raise Unimplemented(str(error)) from error
         raise
+
+
+def _fake(key: str, kinds: str, tensors: Any, integers: Any, floats: Any) -> list[torch.Tensor]:
+    """Return fake tensors like the results of a call, for a tracer."""
+    operands = _unpacked(kinds, tensors, integers, floats)
+    with _breaking_the_graph():
+        _refuse_gradients(key, tensors)
+        _check_once(_look_up(key), operands)
+        described = _describe_results(key, operands)
     return [
         tensors[0].new_empty_strided(shape, strides, dtype=getattr(torch, dtype))
         for shape, strides, dtype in described
@@ -193,6 +223,8 @@ def _fake_into(
     key: str, kinds: str, tensors: Any, integers: Any, floats: Any, presence: Any, outs: Any
 ) -> None:
     _refuse_gradients(key, [*tensors, *outs])
+    with _breaking_the_graph():
+        _check_once(_look_up(key), _unpacked(kinds, tensors, integers, floats))
 
 
 def _with_absent_results(results: Sequence[Any], presence: ResultPresence) -> Any:
@@ -224,7 +256,7 @@ def can_record(operands: Sequence[Any], out: Any) -> bool:
     outs = out if isinstance(out, (list, tuple)) else [out]
     targets = [target for target in outs if target is not None]
     arrays = [operand for operand in operands if not isinstance(operand, (int, float, *_SAMPLE_NUMBERS))]
-    if not arrays or not all(isinstance(array, torch.Tensor) for array in (*arrays, *targets)):
+    if not (arrays or targets) or not all(isinstance(array, torch.Tensor) for array in (*arrays, *targets)):
         return False
     return not _needs_gradient([*arrays, *targets])
 

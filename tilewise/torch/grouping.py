@@ -22,6 +22,7 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
+from ..memory.adapters.torch_internals import CLONED_BASES
 from .arithmetic import POINTWISE, REDUCTIONS
 from .eligibility import reason_to_keep
 from .in_place import aliasing_readers
@@ -77,7 +78,7 @@ def _is_write(node: fx.Node) -> bool:
 def _is_mutating(node: fx.Node) -> bool:
     """Return whether a node is any operation that writes to one of its arguments."""
     schema = getattr(node.target, "_schema", None)
-    return bool(schema is not None and schema.is_mutable)
+    return bool(schema is not None and schema.is_mutable) or CLONED_BASES in node.kwargs
 
 
 def _is_host_arithmetic(node: fx.Node) -> bool:

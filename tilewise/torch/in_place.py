@@ -1,7 +1,8 @@
 """Restores scatters that write in place to a graph's inputs.
 
 AOTAutograd turns `cache.index_copy_(...)` into `new = index_copy(cache, ...)`, and a `cache.copy_(new)` at
-the end of the graph. That copies the whole cache twice to change a few elements.
+the end of the graph. That copies the whole cache twice to change a few elements. The same happens to
+`tw.scatter`, whose custom operation is wrapped in one that writes to a clone.
 """
 
 from __future__ import annotations
@@ -12,6 +13,8 @@ from typing import Any
 
 import torch
 from torch import fx
+
+from ..memory.adapters.torch_internals import CLONED_BASES, WRITTEN_BASES
 
 aten = torch.ops.aten
 
@@ -59,6 +62,28 @@ def _can_scatter_in_place(write: fx.Node, positions: dict[fx.Node, int]) -> bool
     return target not in other_operands and not is_returned
 
 
+def _our_writes(write: fx.Node, positions: dict[fx.Node, int]) -> list[tuple[fx.Node, int]]:
+    """Return the calls of ours that lead from an input to what a `copy_` stores in it, if they need no clone.
+
+    Each comes with the place of that input among the tensors that it writes.
+    """
+    target, value = write.args[:2]
+    if target.op != "placeholder" or any(node.op == "output" for node in aliasing_readers(value)):
+        return []
+    calls = []
+    while value is not target:
+        if value.target is not operator.getitem:
+            return []
+        call, result = value.args
+        if WRITTEN_BASES not in call.kwargs or not str(call.args[0]).startswith("tilewise."):
+            return []
+        calls.append((call, result - 1))  # The first result is that of the operation itself.
+        value = call.kwargs[WRITTEN_BASES][result - 1]
+        if any(positions[node] > positions[call] and node is not write for node in aliasing_readers(value)):
+            return []
+    return calls
+
+
 def restore_in_place(graph: fx.Graph) -> None:
     """Let PyTorch scatter straight into an input, such as a cache, if nothing needs its old values."""
     positions = {node: position for position, node in enumerate(graph.nodes)}
@@ -67,4 +92,10 @@ def restore_in_place(graph: fx.Graph) -> None:
             scatter = write.args[1]
             scatter.target = _IN_PLACE_SCATTERS[scatter.target]
             write.replace_all_uses_with(scatter)
+            graph.erase_node(write)
+        elif calls := _our_writes(write, positions):
+            for call, place in calls:
+                cloned = call.kwargs.get(CLONED_BASES, range(len(call.kwargs[WRITTEN_BASES])))
+                call.update_kwarg(CLONED_BASES, tuple(other for other in cloned if other != place))
+            write.replace_all_uses_with(write.args[1])
             graph.erase_node(write)
