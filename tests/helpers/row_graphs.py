@@ -71,10 +71,10 @@ class RandomGraph:
         self.random, self._layouts = random, layouts
         self._rng = np.random.default_rng(random.getrandbits(32))
         self.graph = CallableGraph(engine, random.choice((None, F32)))
-        self.dtype = random.choice(("f32", "f32", "s32", "s64"))
-        extents = (1, 2, 3, 8, 8, 17, 32, 70)
+        self.dtype = random.choice(("f32", "f32", "f64", "s32", "s64"))
+        extents = (1, 2, 3, 8, 8, 17, 32, 70, 300)
         shape = tuple(random.choice(extents) for _ in range(random.choice((1, 2, 2, 2, 3))))
-        self.shape = shape if math.prod(shape) < _MAX_SIZE else shape[1:]
+        self.shape = next(shape[n:] for n in range(3) if math.prod(shape[n:]) < _MAX_SIZE)
         self.values = [self._input(self.shape), self._input(self.shape)]
         self._written = self.values[:]  # the first two inputs, after the writes into them
 
@@ -206,15 +206,18 @@ class RandomGraph:
         return Known(found, expected.reshape(x.array.shape))
 
     def overlay(self, x):
-        expected = x.array.copy()
-        patch = self._fitting(expected[::2].shape)
-        expected[::2] = patch.array
-        converted = ops.convert(patch.value, x.value.info.dtype)
-        return Known(ops.overlay(x.value, (SliceItem(step=2),), converted), expected)
+        """Assign to a slice. The patch may be a scan of the slice itself, or a scatter into it."""
+        start, step = self.random.choice(((0, 1), (0, 2), (len(x.array) // 2, 1), (None, -1)))
+        expected, key = x.array.copy(), (SliceItem(start, None, step),)
+        old = Known(ops.strided_slice(x.value, key), x.array[start::step])
+        patch = self.random.choice((self.scan, self.rolling, self.scatter, lambda _: None))(old)
+        patch = patch or self._fitting(old.array.shape)
+        expected[start::step] = patch.array
+        return Known(ops.overlay(x.value, key, ops.convert(patch.value, x.value.info.dtype)), expected)
 
     def _add_step(self, steps):
         step, target = getattr(self, self.random.choice(steps)), self.random.randrange(2)
-        is_write = step in (self.scatter, self.overlay) and self.random.random() < 0.7
+        is_write = self.random.random() < (0.7 if step in (self.scatter, self.overlay) else 0.1)
         x = self._written[target] if is_write else self._recent()
         new = step(x) if x.array.ndim else None
         if new is None or new.array.size > _MAX_SIZE or new.array.ndim > 4:
@@ -223,7 +226,7 @@ class RandomGraph:
         if abs(new.array).max() > _MAX_MAGNITUDE // 4:
             new, is_write = Known(ops.clip(new.value, -40, 40), np.asarray(new.array.clip(-40, 40))), False
         self.values.append(new)
-        if is_write:
+        if is_write and new.array.shape == self.shape and new.value.info.dtype == self.dtype:
             self._written[target] = new
 
     def draw(self, steps, count):

@@ -15,9 +15,9 @@ import tilewise as tw
 CPU = tw.engine("cpu")
 AROUND = ("arithmetic", "arithmetic", "reduce", "view", "view", "concat")
 STEPS = {
-    "scans": ("scan", "scan", "scan", "rolling", "rolling", *AROUND),
+    "scans": ("scan", "scan", "scan", "rolling", "rolling", "overlay", *AROUND),
     "lookups": ("gather", "gather", "search", "count", "reduce", "reduce", "scan", "rolling", *AROUND),
-    "scatters": (*["scatter"] * 5, "overlay", "gather", "scan", "count", *AROUND),
+    "scatters": (*["scatter"] * 5, "overlay", "overlay", "gather", "scan", "count", *AROUND),
 }
 
 

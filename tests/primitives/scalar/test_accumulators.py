@@ -101,6 +101,7 @@ class ScatterDraw:
         indices = indices.astype(int)
         exact, error, named = self._expected(arena.values(self.dst), indices, src, count or self.count)
         kept = arena.codes(self.dst).ravel()
+        top = 1 if dtype == "bool" else None  # An input on a bool may have left other bytes than 0 and 1.
         is_move = self.name == "set" and getattr(self.src, "dtype", "") == dtype
         if is_move:
             terms = scan_oracle.terms_by_target(
@@ -125,13 +126,15 @@ class ScatterDraw:
                     with preferring(engine, suffix):
                         written = arena.call(engine, call, context := f"{suffix} {problem}").ravel()
                     found = oracle.decode(written, dtype)
-                    assert_all((written == kept) | ~is_known, context, found=written, expected=kept)
+                    is_kept = written.clip(0, top) == kept.clip(0, top)
+                    assert_all(is_kept | ~is_known, context, found=written, expected=kept)
                     right = row_oracle.within(found[named], exact, error, dtype)
                     assert_all(right, context, found=found[named], exact=exact, error=error)
                     if self.name in ("min", "max") and dtype != "f4_e2m1":
                         assert_same(found[named], exact, context, signed_zeros=True)
                     is_narrow_nan = (found != found) & (oracle.bits_of(dtype) < 32)
-                    assert_all((written == bits) | is_narrow_nan, context, found=written, plain=bits)
+                    is_plain = written.clip(0, top) == bits.clip(0, top)
+                    assert_all(is_plain | is_narrow_nan, context, found=written, plain=bits)
 
 
 @pytest.mark.parametrize("name", scan_oracle.SCATTERS)
