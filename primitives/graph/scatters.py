@@ -14,7 +14,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from ...memory.checks import checked_shape
-from ...memory.dtypes import S64, DataType
+from ...memory.dtypes import BOOL, S64, DataType
 from ...memory.errors import InvalidArguments
 from ...memory.tags import row_major
 from ..scalar.accumulators import MAX_TERMS
@@ -56,6 +56,10 @@ class Scatter(Node):
         dst, src, *indices = inputs
         if dst.is_scalar:
             raise InvalidArguments("dst must be a tensor, not a number")
+        if self.name == "wrapping_sum":
+            into, term = dst.compute_type, src.compute_type
+            if into.is_float or into is BOOL or term.is_float:
+                raise InvalidArguments(f"only integers wrap, and this is a sum of {term} into {into}")
         shape = Take(self.axes, self.place).infer([dst, *indices]).shape
         extents = zip(reversed(src.shape), reversed(shape), strict=False)
         if len(src.shape) > len(shape) or any(given != wanted and given != 1 for given, wanted in extents):

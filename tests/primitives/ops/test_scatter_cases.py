@@ -91,6 +91,12 @@ def test_a_wrapping_sum_over_two_axes_leaves_out_what_is_not_checked(way, dtype)
         assert_same(*graph.run([new], updated=[0]), dst)
 
 
+@pytest.mark.parametrize(("dst", "src"), [(X, 1), (X > 0, True), (X.astype(int), 1.5)])
+def test_only_integers_wrap(dst, src):
+    with pytest.raises(tw.InvalidArguments, match="only integers wrap"):
+        ops.scatter_into("wrapping_sum", CallableGraph(CPU).tensor(dst), {0: 3}, 0, src)
+
+
 def test_readers_of_the_old_value_see_no_write_of_a_chain(engine):
     graph = CallableGraph(engine)
     old, picks = graph.tensor(X), graph.tensor(np.array([3, 0, 8]))
