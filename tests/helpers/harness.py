@@ -7,11 +7,13 @@ import mmap
 import os
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import oracle
 
 import tilewise as tw
+from tilewise.memory.storage import Buffer
 from tilewise.primitives.scalar.functions.catalogue import BINARY, UNARY
 
 SCALE = float(os.environ.get("TILEWISE_TEST_SCALE", "1"))
@@ -158,6 +160,25 @@ def assert_within_bound(found, name, exact, real, context="", binary=False, **in
     assert_all(right, context, found=found, exact=exact, **inputs)
 
 
+def _protect(address, access):
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(address), ctypes.c_size_t(mmap.PAGESIZE), access) == 0
+
+
+def fenced_allocations(engine, fence):
+    """Fill the CPU's new tensors and temporaries with junk, and put that end of each on a fence."""
+
+    def allocate(nbytes, stream=None):
+        inner = -(-max(nbytes, 1) // mmap.PAGESIZE) * mmap.PAGESIZE
+        pages = np.frombuffer(mmap.mmap(-1, inner + 2 * mmap.PAGESIZE), np.uint8)
+        pages[:] = 0xF7
+        first = pages.ctypes.data + mmap.PAGESIZE
+        _protect(first - mmap.PAGESIZE, 0)
+        _protect(first + inner, 0)
+        return Buffer(first if fence == "before" else first + inner - nbytes, nbytes, pages)
+
+    return mock.patch.object(engine, "allocate", allocate) if fence else contextlib.nullcontext()
+
+
 class Arena:
     """Tensors laid out in one buffer of random bytes, which poison the output and guard each tensor.
 
@@ -206,12 +227,12 @@ class Arena:
 
         def protect(access):
             for start in self._fences:
-                address = ctypes.c_void_p(pages.ctypes.data + start)
-                assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(mmap.PAGESIZE), access) == 0
+                _protect(pages.ctypes.data + start, access)
 
         protect(0)
         try:
-            yield engine.create_memory(tw.MemoryDesc(pages.shape, "u8"), pages)
+            with fenced_allocations(engine, self.fence):
+                yield engine.create_memory(tw.MemoryDesc(pages.shape, "u8"), pages)
         finally:
             protect(mmap.PROT_READ | mmap.PROT_WRITE)
 

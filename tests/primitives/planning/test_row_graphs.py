@@ -5,7 +5,7 @@ import contextlib
 import numpy as np
 import pytest
 from forcing import STRATEGIES, short_pieces, strategy
-from harness import budget, preferring
+from harness import budget, fenced_allocations, preferring
 from row_graphs import RandomGraph
 from strategies import for_random, tags
 from support import fetch
@@ -22,16 +22,19 @@ STEPS = {
 
 
 def check_random_graph(engine, random, kind, suffix, most_steps):
-    draw = RandomGraph(random, engine, tags if random.random() < 0.5 else lambda random, shape: None)
-    outputs, updated = draw.draw(STEPS[kind], random.randint(2, most_steps))
+    fence = random.choice(("before", "after"))
     with (
-        preferring(engine, suffix),
+        fenced_allocations(engine, fence if engine is CPU else None),
         strategy(random.choice(list(STRATEGIES))),
         short_pieces(engine, 16) if random.random() < 0.25 else contextlib.nullcontext(),
+        preferring(engine, suffix),
     ):
+        draw = RandomGraph(random, engine, tags if random.random() < 0.5 else lambda random, shape: None)
+        outputs, updated = draw.draw(STEPS[kind], random.randint(2, most_steps))
         results = draw.graph.run([value for value, _ in outputs], updated)
+        results = list(map(fetch, results))
     for n, (found, (_, expected)) in enumerate(zip(results, outputs, strict=True)):
-        np.testing.assert_array_equal(fetch(found), expected, f"output {n}, {updated=}:\n{draw.graph.flow}")
+        np.testing.assert_array_equal(found, expected, f"output {n}, {updated=}:\n{draw.graph.flow}")
 
 
 @pytest.mark.parametrize("kind", STEPS)

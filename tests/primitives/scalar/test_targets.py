@@ -10,8 +10,11 @@ import test_accuracy
 import test_conversions
 import test_elementary
 from children import python
+from forcing import STRATEGIES, strategy
 from harness import budget
 from strategies import Problems, for_random
+from test_accumulators import ScatterDraw
+from test_prefixes import ScanDraw
 from test_properties import check_move
 from test_reductions import Draw
 from values import every_code
@@ -92,6 +95,19 @@ def main(name):
         draw.shape = (random.randint(1, 40), random.randint(1, 1500))
         draw.any(cpu) if runs else compile_only(cpu, tw.Softmax(tw.MemoryDesc(draw.shape, draw.dtype)))
 
+    def scan(random):
+        draw = ScanDraw(random, ["f32", "f64", "u8"], ["sum", "max"])
+        fence = random.choice((None, "before", "after"))
+        draw.any(cpu, fence) if runs else compile_only(
+            cpu, tw.Scan("sum", tw.MemoryDesc(draw.shape, draw.dtype))
+        )
+
+    def scatter(random):
+        draw = ScatterDraw(random, random.choice(("set", "sum", "max")), ["f32", "f64", "u8"], "after")
+        draw.check(cpu, strategy(random.choice(list(STRATEGIES))), [""])
+
+    for_random(budget(cpu, 2), scan, name)
+    for_random(budget(cpu, 1) if runs else 0, scatter, name)
     for_random(budget(cpu, 12), check, name)
     for_random(budget(cpu, 4), reduce, name)
     print("executed" if runs else "compiled")
