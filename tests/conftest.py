@@ -48,6 +48,12 @@ def engine(request):
     return need_engine(request.param)
 
 
+@pytest.fixture(scope="session", params=ASKED or ["cpu", "cuda"])
+def quick_engine(request):
+    """An engine that compiles quickly. OpenCL is left out, unless it is asked for by name."""
+    return need_engine(request.param)
+
+
 @pytest.fixture
 def plannings(monkeypatch):
     """Grows by one each time that a call is not served by a recipe."""

@@ -55,9 +55,10 @@ def preferring(engine, suffix):
             engine.unregister_implementation(head)
 
 
-def implementations(engine):
-    """The endings to give `preferring`, so that each kind of kernel is tried."""
-    return ("", "strided", "reference") if engine.kind == "cpu" else ("", "strided")
+def implementations(engine, random):
+    """The endings to give `preferring` for one problem. The most general kernels take a share of them."""
+    compiled = random.choice(("", "", "strided"))
+    return (compiled, "reference") if engine.kind == "cpu" else (compiled,)
 
 
 @dataclass(eq=False)

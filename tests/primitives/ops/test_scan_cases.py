@@ -63,9 +63,9 @@ def test_lookups_along_ragged_rows_read_nothing_beside_their_tables(name):
         assert_same(codes.view(np.float32), expected.astype(np.float32))
 
 
-def test_a_result_may_lie_on_its_source(engine):
+def test_a_result_may_lie_on_its_source(quick_engine):
     for function in (cumsum, lambda x, out=None: tw.rolling("sum", x, 5, min_count=1, out=out)):
-        memory = put(engine, X)
+        memory = put(quick_engine, X)
         assert_same(function(memory, out=memory), function(X))
 
 
@@ -89,11 +89,11 @@ def test_an_overflow_that_is_used_raises(function):
             fused(x)
 
 
-def test_one_prefix_that_overflows_is_enough(engine):
+def test_one_prefix_that_overflows_is_enough(quick_engine):
     x = np.zeros(50, np.int64)
     x[[17, 18, 19]] = 2**62, 2**62, -(2**62)
     with pytest.raises(OverflowError):
-        fetch(tw.fuse(lambda x: cumsum(x) // 2)(put(engine, x)))
+        fetch(tw.fuse(lambda x: cumsum(x) // 2)(put(quick_engine, x)))
     with preferring(CPU, "reference"):
         assert_same(tw.fuse(lambda x: cumsum(x + 0 * x) & 255)(x + 1), np.arange(1, 51))
 

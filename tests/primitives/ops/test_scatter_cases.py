@@ -40,12 +40,12 @@ def test_an_index_out_of_range_is_reported_and_writes_nowhere(engine, name, exte
 
 @pytest.mark.parametrize("name", ["set", "sum"])
 @pytest.mark.parametrize("shape", [(0,), (0, 3), (2, 0)])
-def test_indices_are_checked_even_if_there_is_nothing_to_write(engine, name, shape):
-    dst = put(engine, np.zeros(shape, np.float32))
-    assert tw.scatter(name, dst, put(engine, np.zeros(0, np.int64)), 1.0) is dst
+def test_indices_are_checked_even_if_there_is_nothing_to_write(quick_engine, name, shape):
+    dst = put(quick_engine, np.zeros(shape, np.float32))
+    assert tw.scatter(name, dst, put(quick_engine, np.zeros(0, np.int64)), 1.0) is dst
     with pytest.raises(IndexError, match=f"whose extent is {shape[0]}"):
-        tw.scatter(name, dst, put(engine, np.full(4, 2)), 1.0)
-        engine.stream.synchronize()
+        tw.scatter(name, dst, put(quick_engine, np.full(4, 2)), 1.0)
+        quick_engine.stream.synchronize()
 
 
 @pytest.mark.parametrize("name", ["set", "sum", "max"])
@@ -55,9 +55,9 @@ def test_the_cost_follows_the_updates_and_not_the_destination(name):
     assert np.flatnonzero(dst.any(1)).tolist() == [3, len(dst) - 1]
 
 
-def test_every_operand_may_be_the_destination(engine):
+def test_every_operand_may_be_the_destination(quick_engine):
     picks = np.random.default_rng(0).integers(0, 300, 300)
-    expected, memory = picks.copy(), put(engine, picks)
+    expected, memory = picks.copy(), put(quick_engine, picks)
     for target in picks:
         expected[target] = target
     assert_same(tw.scatter("set", memory, memory, memory), expected)
@@ -97,8 +97,8 @@ def test_only_integers_wrap(dst, src):
         ops.scatter_into("wrapping_sum", CallableGraph(CPU).tensor(dst), {0: 3}, 0, src)
 
 
-def test_readers_of_the_old_value_see_no_write_of_a_chain(engine):
-    graph = CallableGraph(engine)
+def test_readers_of_the_old_value_see_no_write_of_a_chain(quick_engine):
+    graph = CallableGraph(quick_engine)
     old, picks = graph.tensor(X), graph.tensor(np.array([3, 0, 8]))
     first = ops.scatter("set", old, picks, ops.take(ops.flip(old, [0]), picks))
     second = ops.scatter("set", first, 3, ops.take(old, 0))

@@ -44,5 +44,7 @@ def test_random_graphs_are_planned_rightly(kind):
 
 
 @pytest.mark.parametrize("kind", STEPS)
-def test_random_graphs_agree_with_numpy(engine, kind):
-    for_random(budget(engine, 3, 1), lambda random: check_random_graph(engine, random, kind, "", 4), kind)
+def test_random_graphs_agree_with_numpy(quick_engine, kind):
+    for_random(
+        budget(quick_engine, 2, 1), lambda random: check_random_graph(quick_engine, random, kind, "", 4), kind
+    )

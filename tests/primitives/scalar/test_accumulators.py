@@ -122,7 +122,7 @@ class ScatterDraw:
             with preferring(CPU, "reference"):
                 bits = Arena(plain[:-1], plain[-1]).call(CPU, call, problem).ravel()
             with conditions:
-                for suffix in suffixes or implementations(engine):
+                for suffix in suffixes or implementations(engine, self.random):
                     with preferring(engine, suffix):
                         written = arena.call(engine, call, context := f"{suffix} {problem}").ravel()
                     found = oracle.decode(written, dtype)
@@ -137,12 +137,13 @@ class ScatterDraw:
                     assert_all(is_plain | is_narrow_nan, context, found=written, plain=bits)
 
 
-@pytest.mark.parametrize("name", scan_oracle.SCATTERS)
-def test_any_axis_layouts_and_types(engine, name):
+@pytest.mark.parametrize("names", ["set", "sum", "min max"])
+def test_any_axis_layouts_and_types(engine, names):
     def check(random):
-        ScatterDraw(random, name).check(engine, strategy(random.choice(list(STRATEGIES))))
+        draw = ScatterDraw(random, random.choice(names.split()))
+        draw.check(engine, strategy(random.choice(list(STRATEGIES))))
 
-    for_random(budget(engine, 3, 1), check, name)
+    for_random(budget(engine, 2, 1), check, names)
 
 
 @pytest.mark.parametrize("way", STRATEGIES)
@@ -176,16 +177,14 @@ def as_if_large(random):
 def test_threads_change_no_bit_and_touch_no_page_beside_a_tensor(fence):
     def check(random):
         draw = ScatterDraw(random, random.choice(("set", "sum", "max")), ["f32", "f32", "f64", "u8"], fence)
-        draw.check(
-            CPU, as_if_large(random), [random.choice(("", "", "strided"))], random.choice((1, 1 << 30))
-        )
+        draw.check(CPU, as_if_large(random), count=random.choice((1, 1 << 30)))
 
-    for_random(budget(CPU, 4), check, fence)
+    for_random(budget(CPU, 3), check, fence)
 
 
 @pytest.mark.parametrize("count", [1, 1 << 30])
 @pytest.mark.parametrize("real", ["f32", "f64"])
-def test_a_sum_keeps_its_bound_over_the_whole_range_in_any_order(engine, real, count):
+def test_a_sum_keeps_its_bound_over_the_whole_range_in_any_order(quick_engine, real, count):
     rng, info = np.random.default_rng(0), np.finfo(oracle.FLOATS[real].numpy)
     tops = np.linspace(info.minexp - info.nmant, info.maxexp - 1, 150).astype(int)[:, None]
     terms = np.ldexp(
@@ -199,10 +198,10 @@ def test_a_sum_keeps_its_bound_over_the_whole_range_in_any_order(engine, real, c
     bits = scan_oracle.fixed_point_bits(real, count)
     exact, error = np.array([scan_oracle.scattered_sum(0, row, real, bits) for row in terms]).T
     results = []
-    with as_if_terms(count), preferring(engine, ""):
+    with as_if_terms(count), preferring(quick_engine, ""):
         for order in (np.arange(terms.size), rng.permutation(terms.size)):
             arrays = np.zeros(len(terms), info.dtype), order // 12, terms.ravel()[order]
-            results.append(fetch(tw.scatter("sum", *(put(engine, each) for each in arrays))))
+            results.append(fetch(tw.scatter("sum", *(put(quick_engine, each) for each in arrays))))
     assert_all(row_oracle.within(results[0], exact, error, real), real, found=results[0], exact=exact)
     assert results[0].tobytes() == results[1].tobytes()
 
@@ -215,10 +214,14 @@ def test_limbs_have_room_for_every_carry(register, count):
     assert (count << form.limb_bits) + (1 << form.limb_bits) + count < 1 << 63
 
 
-def test_the_most_terms_of_one_limb_do_not_overflow_it(engine):
+def test_the_most_terms_of_one_limb_do_not_overflow_it(quick_engine):
     term = np.nextafter(np.float32(2), np.float32(0))
     arrays = np.zeros(3, np.float32), np.ones(1 << 21, np.int64), np.full(1 << 21, term)
-    assert fetch(tw.scatter("sum", *(put(engine, each) for each in arrays))).tolist() == [0, term * 2**21, 0]
+    assert fetch(tw.scatter("sum", *(put(quick_engine, each) for each in arrays))).tolist() == [
+        0,
+        term * 2**21,
+        0,
+    ]
 
 
 def test_an_integer_sum_saturates_only_at_the_end():

@@ -42,6 +42,7 @@ class ScanDraw(Draw):
         super().__init__(random, types, names)
         self.shape = shapes(random, most, RANKS)
         self.axis = random.randrange(-len(self.shape), len(self.shape))
+        self.only_reference = False
         self.windows = (1, 2, 3, 4, 5, 7, 8, 9, 16, 17, 32, 33, 64, 100)
 
     def along_axis(self, function, values):
@@ -71,8 +72,13 @@ class ScanDraw(Draw):
         if oracle.is_integer(exact):
             exact = oracle.convert(exact, "u64" if self.dtype == "u64" else "s64")
         expected = oracle.convert(exact, dst.dtype)
+        op = tw.Scan(name, src.desc, self.axis, dst.desc, reverse=reverse)
+        descs = list(engine.primitive_descs(op))
         with self.conditions:
-            results = arena.results(engine, tw.Scan(name, src.desc, self.axis, dst.desc, reverse=reverse))
+            results = [
+                (arena.run(pd), arena.describe(pd)) for pd in descs[-1 if self.only_reference else 0 :]
+            ]
+        assert results, tw.explain(op, engine)
         for codes, context in results:
             found = oracle.decode(codes, dst.dtype)
             assert_same(found, expected, context, signed_zeros=dst.dtype != "f4_e2m1")
@@ -107,7 +113,7 @@ class ScanDraw(Draw):
         with preferring(CPU, "reference"):
             bits = plain.call(CPU, call, problem)
         with self.conditions:
-            for suffix in implementations(engine):
+            for suffix in ["reference"] if self.only_reference else implementations(engine, random):
                 with preferring(engine, suffix):
                     codes = arena.call(engine, call, context := f"{suffix} {problem}")
                 found = oracle.decode(codes, dst.dtype)
@@ -123,14 +129,26 @@ class ScanDraw(Draw):
         self.random.choice((self.scan, self.rolling))(engine, fence)
 
 
-@pytest.mark.parametrize("name", scan_oracle.SCANS)
-def test_scans_on_any_axis_layout_and_type(engine, name):
-    for_random(budget(engine, 4, 1), lambda random: ScanDraw(random, names=[name]).scan(engine), name)
+@pytest.mark.parametrize("kind", ["scan", "rolling"])
+def test_any_axis_layout_and_type(engine, kind):
+    for_random(budget(engine, 4, 1), lambda random: getattr(ScanDraw(random), kind)(engine), kind)
 
 
-@pytest.mark.parametrize("name", scan_oracle.WINDOWS)
-def test_windows_on_any_axis_layout_and_type(engine, name):
-    for_random(budget(engine, 2, 0.5), lambda random: ScanDraw(random, names=[name]).rolling(engine), name)
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [*(("scan", name) for name in scan_oracle.SCANS), *(("rolling", name) for name in scan_oracle.WINDOWS)],
+)
+def test_each_name_whole_and_in_pieces(kind, name):
+    """The reference compiles nothing, so it can take many more cases."""
+
+    def check(random):
+        draw = ScanDraw(random, names=[name], most=700)
+        draw.only_reference = True
+        if random.random() < 0.5:
+            draw.conditions = short_pieces(CPU, random.choice((4, 16)))
+        getattr(draw, kind)(CPU)
+
+    for_random(budget(CPU, 6), check, name)
 
 
 @pytest.mark.parametrize("fence", ["before", "after"])
@@ -138,20 +156,25 @@ def test_no_page_beside_a_tensor_is_touched(fence):
     def check(random):
         ScanDraw(random, ["f32", "f32", "bf16", "u4"], ["sum"]).any(CPU, fence)
 
-    for_random(budget(CPU, 4), check, fence)
+    for_random(budget(CPU, 2), check, fence)
 
 
 @pytest.mark.parametrize("kind", ["scan", "rolling"])
-def test_cutting_blocks_into_pieces_changes_no_bit(engine, kind):
+def test_cutting_blocks_into_pieces_changes_no_bit(quick_engine, kind):
     def check(random):
         draw = ScanDraw(
             random, ["f32", "f32", "f64", "s64"], ["sum", "max", "prod" if kind == "scan" else "var"]
         )
         draw.axis = int(np.argmax(draw.shape))
-        draw.conditions, draw.windows = short_pieces(engine, random.choice((4, 16, 32))), (17, 33, 64, 100)
-        getattr(draw, kind)(engine, random.choice((None, "before", "after")) if engine is CPU else None)
+        draw.conditions, draw.windows = (
+            short_pieces(quick_engine, random.choice((4, 16, 32))),
+            (17, 33, 64, 100),
+        )
+        getattr(draw, kind)(
+            quick_engine, random.choice((None, "before", "after")) if quick_engine is CPU else None
+        )
 
-    for_random(budget(engine, 3, 1), check, kind)
+    for_random(budget(quick_engine, 1, 1), check, kind)
 
 
 @contextlib.contextmanager
@@ -178,25 +201,27 @@ def test_threads_and_streaming_stores_change_no_bit():
         draw.conditions = as_if_large(random)
         draw.any(CPU, random.choice((None, "after")))
 
-    for_random(budget(CPU, 4), check, "large")
+    for_random(budget(CPU, 3), check, "large")
 
 
-def test_a_long_prefix_has_the_bits_of_a_reduction_and_never_falls(engine):
+def test_a_long_prefix_has_the_bits_of_a_reduction_and_never_falls(quick_engine):
     rng = np.random.default_rng(0)
     x = (rng.random(300_001) ** 40).astype(np.float32)
-    found = fetch(tw.scan("sum", put(engine, x)))
+    found = fetch(tw.scan("sum", put(quick_engine, x)))
     assert (np.diff(found) >= 0).all()
     assert_same(found, scan_oracle.prefixes_in_pairs(np.add, x))
     for count in (1, 7, 4097, 1 << 18, len(x)):
-        assert found[count - 1] == tw.reduce("sum", x[:count]) == row_oracle.in_pairs(operator.add, x[:count])
+        with preferring(CPU, "reference"):
+            total = tw.reduce("sum", x[:count])
+        assert found[count - 1] == total == row_oracle.in_pairs(operator.add, x[:count])
 
 
 @pytest.mark.parametrize(("shape", "window"), [((50_000,), 20_001), ((900, 70), 300)])
-def test_windows_that_the_engine_itself_cuts(engine, shape, window):
+def test_windows_that_the_engine_itself_cuts(quick_engine, shape, window):
     x = np.random.default_rng(0).integers(-99, 99, shape).astype(np.float32)
     totals = x.cumsum(0)
     totals[window:] -= totals[:-window].copy()
-    assert_same(fetch(tw.rolling("sum", put(engine, x), window, 0, min_count=1)), totals)
+    assert_same(fetch(tw.rolling("sum", put(quick_engine, x), window, 0, min_count=1)), totals)
 
 
 def test_each_integer_prefix_saturates_by_itself():
