@@ -122,7 +122,7 @@ def cover_rows(
     for segments in itertools.product(*segments_by_dim):
         offsets = start_offsets(views, [segment.offsets for segment in segments])
         kept = tuple(loop for segment in segments for loop in segment.kept)
-        rows = _rows_through(simplified(Box(kept, args, offsets)), segments, may_nest=kind is RowKind.FOLD)
+        rows = _rows_through(simplified(Box(kept, args, offsets)), segments, kind)
         _check_rows(program, rows, kind)
         yield _choose_scatter_lanes(program, rows) if kind is RowKind.SCATTER else choose_lanes(program, rows)
 
@@ -182,7 +182,7 @@ def _folded_segment(tracks: Sequence[Track], extent: int) -> _RowSegment:
     return _RowSegment(starts, (), loops, extent, ragged_operand)
 
 
-def _rows_through(box: Box, segments: Sequence[_RowSegment], may_nest: bool) -> Rows:
+def _rows_through(box: Box, segments: Sequence[_RowSegment], kind: RowKind) -> Rows:
     """Return the rows that start at the points of a box, and run through one segment of each dimension."""
     folded = [segment for segment in reversed(segments) if segment.folded and segment.folded_extent > 1]
     # `lengths[n]` is the number of elements in the innermost n of those dimensions.
@@ -190,13 +190,15 @@ def _rows_through(box: Box, segments: Sequence[_RowSegment], may_nest: bool) -> 
         itertools.accumulate((segment.folded_extent for segment in folded), operator.mul, initial=1)
     )
     inner_dims = len(folded)
-    if may_nest and inner_dims > 1 and lengths[-1] > NESTING_THRESHOLD:
+    if kind is RowKind.FOLD and inner_dims > 1 and lengths[-1] > NESTING_THRESHOLD:
         inner_dims = next(count for count, length in enumerate(lengths) if length >= MIN_INNER_ELEMENTS)
     along = merge_loops([loop for segment in folded[:inner_dims] for loop in segment.folded])
     outer = merge_loops([loop for segment in folded[inner_dims:] for loop in segment.folded])
     for position, segment in enumerate(folded):
-        if segment.ragged_operand is not None and position != inner_dims - 1:
-            raise IrregularRowsError(segment.ragged_operand)  # only the last loop of `along` may stop short
+        # Only the last loop of `along` may stop short, and none of a scatter, which a GPU takes as one box.
+        may_stop_short = position == inner_dims - 1 and kind is not RowKind.SCATTER
+        if segment.ragged_operand is not None and not may_stop_short:
+            raise IrregularRowsError(segment.ragged_operand)
     return whole_rows(box, along, lengths[inner_dims], lengths[-1])._replace(outer=outer)
 
 

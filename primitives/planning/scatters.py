@@ -104,7 +104,8 @@ class _ScatterRewriter:
         return self._flow.append(node, base, *values, *targets.indices)
 
     def _read(self, table: int, targets: _Targets, place: int) -> int:
-        node = Take(targets.axes, place, from_end=targets.from_end, checks=False)
+        unnarrowed = self._flow.infos[table].compute_type
+        node = Take(targets.axes, place, from_end=targets.from_end, checks=False, dtype=unnarrowed)
         return self._flow.add(node, table, *targets.indices)
 
     # Owners

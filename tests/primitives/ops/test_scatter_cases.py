@@ -8,6 +8,7 @@ from row_graphs import CallableGraph
 from support import assert_same, fetch, peak_bytes, put, sample
 
 import tilewise as tw
+from tilewise.memory.dtypes import F32
 from tilewise.primitives import ops
 
 CPU = tw.engine("cpu")
@@ -61,6 +62,26 @@ def test_every_operand_may_be_the_destination(quick_engine):
     for target in picks:
         expected[target] = target
     assert_same(tw.scatter("set", memory, memory, memory), expected)
+
+
+def test_the_padding_of_blocked_updates_is_not_scattered(engine):
+    picks, src, expected = np.arange(10).reshape(5, 2) % 3, sample((5, 2)) + 30, np.full(3, 99, np.float32)
+    dst = put(engine, expected)
+    np.minimum.at(expected, picks, src)
+    assert_same(tw.scatter("min", dst, put(engine, picks, "Ab4a"), put(engine, src, "Ab4a")), expected)
+
+
+@pytest.mark.parametrize("way", STRATEGIES)
+@pytest.mark.parametrize("dtype", [np.int8, np.float16])
+@pytest.mark.parametrize(("name", "ufunc"), [("sum", np.add), ("min", np.minimum), ("max", np.maximum)])
+def test_a_computed_destination_is_not_narrowed(name, ufunc, dtype, way):
+    x, src = np.array([99, -97, 5, 3], dtype), np.array([7, 7, 7, 7], dtype)
+    graph, picks, expected = CallableGraph(CPU, F32), np.array([0, 1, 2, 2]), x.astype(float) ** 3
+    old, indices, terms = map(graph.tensor, (x, picks, src))
+    new = ops.scatter(name, ops.binary("mul", old, ops.binary("mul", old, old)), indices, terms)
+    ufunc.at(expected, picks, src)
+    with strategy(way), preferring(CPU, "reference"):
+        assert_same(*graph.run([ops.convert(new, F32)]), expected.astype(np.float32))
 
 
 def test_new_shapes_are_replayed_and_checked(plannings):

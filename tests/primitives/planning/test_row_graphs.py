@@ -34,7 +34,7 @@ def check_random_graph(engine, random, kind, suffix, most_steps):
         results = draw.graph.run([value for value, _ in outputs], updated)
         results = list(map(fetch, results))
     for n, (found, (_, expected)) in enumerate(zip(results, outputs, strict=True)):
-        np.testing.assert_array_equal(found, expected, f"output {n}, {updated=}:\n{draw.graph.flow}")
+        np.testing.assert_array_equal(found, expected, f"output {n}, {updated=}: {draw.graph.flow.nodes}")
 
 
 @pytest.mark.parametrize("kind", STEPS)
