@@ -140,6 +140,11 @@ class ArrayLike(Operators, Tensor):
         """Return a value converted as it would be if it were assigned to an element of this array."""
         raise NotImplementedError
 
+    @property
+    def coarse_shape(self) -> tuple[int, ...]:
+        """The shape, for a rule that needs to know only those extents that are at most 16."""
+        return self.shape
+
     def last_view(self) -> tuple[Traced, Any] | None:
         """Return the array that this is a view of, and the node of that view, if those are known."""
         return None

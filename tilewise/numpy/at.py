@@ -10,13 +10,15 @@ from ..memory.dtypes import S64
 from ..memory.errors import Unimplemented
 from ..primitives import ops
 from ..primitives.graph.views import SliceItem
-from .arraylike import ArrayLike, NumPyFunction, Operand, Rule, first_traced
+from .arraylike import ArrayLike, NumPyFunction, Operand, Rule, Traced, first_traced
 from .subscripts import axes_per_item, is_mask, parse_key
 
 
-def _at(name: str, a: Operand, indices: object, b: Operand) -> None:
-    """Scatter by a key's index arrays and integers, into the view that its other items give."""
-    traced = first_traced(a, indices, b)
+def indexed_view(traced: Traced, a: Operand, indices: object) -> tuple[Operand, dict[int, Operand], int]:
+    """Return the view that a key's slices give, its index for each other axis, and where the indices go.
+
+    For `a[1:, i, 0]` those are `a[1:]`, `{1: i, 2: 0}` and 1. `traced` is any array of the graph.
+    """
     items = parse_key(traced, indices)
     places = [place for place, item in enumerate(items) if isinstance(item, ArrayLike | int)]
     if not places or any(map(is_mask, items)):
@@ -30,7 +32,12 @@ def _at(name: str, a: Operand, indices: object, b: Operand) -> None:
     if isinstance(a, ArrayLike) and any(item not in (SliceItem(), ...) for item in key):
         a = ops.strided_slice(a, key)
     are_adjacent = places[-1] - places[0] < len(places)
-    traced.scatter(name, a, index_by_axis, min(index_by_axis) if are_adjacent else 0, traced.as_array(b))
+    return a, index_by_axis, min(index_by_axis) if are_adjacent else 0
+
+
+def _at(name: str, a: Operand, indices: object, b: Operand) -> None:
+    traced = first_traced(a, indices, b)
+    traced.scatter(name, *indexed_view(traced, a, indices), traced.as_array(b))
 
 
 def _subtract_at(a: Operand, indices: object, b: Operand) -> None:

@@ -224,10 +224,11 @@ def _isin(
     traced = first_traced(element, test_elements)
     x, members = _in_common_type(*(_as_exact_array(traced, value) for value in (element, test_elements)))
     members = ops.reshape(members, (-1,))
-    if not members.size:
+    (count,) = members.coarse_shape
+    if not count:
         is_member = np.zeros_like(x, bool)
-    elif members.size <= MAX_COMPARED_ELEMENTS:
-        is_member = functools.reduce(operator.or_, (x == members[n] for n in range(members.size)))
+    elif count <= MAX_COMPARED_ELEMENTS:
+        is_member = functools.reduce(operator.or_, (x == members[n] for n in range(count)))
     else:
         if not is_real:
             is_sorted = (members[:-1] <= members[1:]) | (members[1:] != members[1:])  # NaN sorts last.

@@ -64,15 +64,15 @@ def _matmul(a: Operand, b: Operand) -> Traced:
     """Write a short matrix product out as a sum of terms. A long one with a vector is a reduction."""
     a, b = _factors(a, b)
     summed_axis_of_b = -1 if b.ndim == 1 else -2
-    if not a.ndim or not b.ndim or a.shape[-1] != b.shape[summed_axis_of_b]:
+    if not a.ndim or not b.ndim or a.coarse_shape[-1] != b.coarse_shape[summed_axis_of_b]:
         raise InvalidArguments(f"the shapes {a.shape} and {b.shape} have no matrix product")
-    if 0 < a.shape[-1] <= MAX_UNROLLED_TERMS:
-        return _added(_matmul_term(a, b, k) for k in range(a.shape[-1]))
+    if 0 < a.coarse_shape[-1] <= MAX_UNROLLED_TERMS:
+        return _added(_matmul_term(a, b, k) for k in range(a.coarse_shape[-1]))
     if b.ndim == 1:
         return _summed(a * b, -1)
     if a.ndim == 1:
         return _summed(a[:, None] * b, -2)
-    if a.shape[-2] > 1 and b.shape[-1] > 1:
+    if a.coarse_shape[-2] > 1 and b.coarse_shape[-1] > 1:
         raise Unimplemented(_TOO_MANY_TERMS)
     return _summed(a[..., None] * b[..., None, :, :], -2)
 
@@ -97,8 +97,8 @@ def _vdot(a: Operand, b: Operand) -> Traced:
 
 def _vecdot(x1: Operand, x2: Operand, *, axis: int = -1) -> Traced:
     a, b = (np.moveaxis(x, axis, -1) for x in _factors(x1, x2))
-    if a.shape[-1] != b.shape[-1]:
-        raise InvalidArguments(f"the vectors have {a.shape[-1]} and {b.shape[-1]} elements")
+    if a.coarse_shape[-1] != b.coarse_shape[-1]:
+        raise InvalidArguments(f"the vectors have {a.coarse_shape[-1]} and {b.coarse_shape[-1]} elements")
     return _summed(a * b, -1)
 
 
@@ -150,10 +150,11 @@ def _is_matrix_product(factors: Sequence[Traced], inputs: Sequence[list[Label]],
     """Return whether each result has many terms, and there are more in all than any operand has elements."""
     extents: dict[Label, int] = {}
     for factor, labels in zip(factors, inputs, strict=True):
-        for label, extent in zip(labels, factor.shape, strict=True):
+        for label, extent in zip(labels, factor.coarse_shape, strict=True):
             extents[label] = extents.get(label, 1) if extent == 1 else extent
     term_count = math.prod(extent for label, extent in extents.items() if label not in output)
-    return term_count > MAX_UNROLLED_TERMS and math.prod(extents.values()) > max(x.size for x in factors)
+    largest = max(math.prod(factor.coarse_shape) for factor in factors)
+    return term_count > MAX_UNROLLED_TERMS and math.prod(extents.values()) > largest
 
 
 def _einsum(subscripts: Any, *operands: Operand, optimize: object = False) -> Traced:
@@ -201,6 +202,7 @@ def _correlation(a: Traced, v: Traced, mode: str) -> Traced:
         raise InvalidArguments(f"mode is 'valid', 'same' or 'full', not {mode!r}")
     if taps > MAX_TAPS:
         raise Unimplemented(f"a convolution is not traced beyond {MAX_TAPS} weights; {OUTSIDE}")
+    ops.sliding_windows(a, 0, taps)  # This refuses a later call whose vector is too short.
     before, after = overhangs[mode]
     # Each weight is a slice and not an element, which `fuse` would not let widen the result.
     pieces = [_added(a[k : k + 1 - taps or None] * v[k : k + 1] for k in range(taps))]
@@ -213,19 +215,25 @@ def _correlation(a: Traced, v: Traced, mode: str) -> Traced:
 
 def _vectors(a: Operand, v: Operand) -> list[Traced]:
     vectors = _factors(a, v)
-    if any(x.ndim != 1 or not x.size for x in vectors):
+    if any(x.ndim != 1 or 0 in x.coarse_shape for x in vectors):
         raise InvalidArguments(f"expected two vectors with elements, not {[x.shape for x in vectors]}")
     return vectors
 
 
 def _correlate(a: Operand, v: Operand, mode: str = "valid") -> Traced:
     a, v = _vectors(a, v)
-    return _correlation(a, v, mode) if len(a) >= len(v) else _correlation(v, a, mode)[::-1].copy()
+    return (
+        _correlation(a, v, mode)
+        if a.coarse_shape >= v.coarse_shape
+        else _correlation(v, a, mode)[::-1].copy()
+    )
 
 
 def _convolve(a: Operand, v: Operand, mode: str = "full") -> Traced:
     a, v = _vectors(*(x if x.ndim else ops.copy(x)[None] for x in as_traced_arrays(a, v)))
-    return _correlation(a, v[::-1], mode) if len(a) >= len(v) else _correlation(v, a[::-1], mode)
+    return (
+        _correlation(a, v[::-1], mode) if a.coarse_shape >= v.coarse_shape else _correlation(v, a[::-1], mode)
+    )
 
 
 def _outer_of(ufunc: np.ufunc, a: Operand, b: Operand) -> Traced:

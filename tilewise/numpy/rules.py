@@ -235,6 +235,7 @@ _SCIPY_UFUNCS: dict[str, Rule] = {
     "expit": partial(unary, "logistic"),
     "ndtr": lambda x: 0.5 * unary("erfc", x * -math.sqrt(0.5)),
 }
+OUTER_PRODUCTS = products.outer_rules(_UFUNCS)
 # The rules that suit the traced arrays of both `fuse` and `jit`.
 SHARED = rearranging.VIEWS | rearranging.COPIES | subscripts.LOOKUPS | compounds.FUNCTIONS
 # The rule for everything that `fuse` traces, other than the elementwise ufuncs.
@@ -242,7 +243,7 @@ FUNCTIONS: dict[NumPyFunction, Rule] = {
     **SHARED,
     **cumulative.SCANS,
     **products.PRODUCTS,
-    **products.outer_rules(_UFUNCS),
+    **OUTER_PRODUCTS,
     **counting.COUNTS,
     **at.WRITES,
     **{ufunc.reduce: partial(_ufunc_reduce, name) for ufunc, name in _UFUNC_REDUCTIONS.items()},
