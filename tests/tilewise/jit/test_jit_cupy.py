@@ -74,6 +74,23 @@ def test_a_write_to_a_view_is_seen_through_another(cupy, regions):
     assert regions
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "x[i * 3 + 40] = v * 2 + 1",  # CuPy wraps these indices, which are all different.
+        "numpy.add.at(x, i % 7 - 60, v * v + 1)",
+        "return np.bincount(i, v * v + 1), np.bincount(i % 5 + 1, minlength=9)",
+        "return np.cumsum(v * 2) + 1, (i * 2).cumprod(), np.isin(i * 2, i[:3])",
+        "return (x[:, None] * v) @ v, np.einsum('i,j->j', x + 1, v), np.convolve(x * 2, v[:3], 'same')",
+    ],
+)
+def test_scans_and_scatters_give_what_cupy_gives(cupy, forced, regions, body):
+    function = defined(f"def f(x, i, v):\n    {body}\n", np=cupy, numpy=np)
+    args = on_gpu(cupy, [sample(50, np.float64), np.arange(30), sample(30, np.float64, 1)])
+    assert_as_cupy(tw.jit(function), *args, slack=64, scale=largest)
+    assert regions
+
+
 def test_numpy_still_refuses_an_array_on_the_gpu(cupy):
     for function in (lambda x: np.asarray(x * 2 + 1), lambda x: x * 2 + np.ones(5)):
         with pytest.raises(TypeError):

@@ -112,7 +112,7 @@ def walls(u):
 
 
 def mend(x):
-    rare = np.isin(x, 20)
+    rare = np.isin(x, 20, kind="sort")  # which has no rule, so the mask is one that NumPy has made
     x[rare] = x[rare] * 2 + 1
 
 

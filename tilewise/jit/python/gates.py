@@ -29,12 +29,14 @@ MIN_THRESHOLD = 1 << 10  # elements
 _CHEAP_CALL = 2
 _COSTLY_CALL = 8
 _COSTLY_PREFIXES = tuple("exp log sin cos tan arc erf pow hypot interp where std var".split())
+_COSTLY_NAMES = {"at", "histogram", "isin", "sliding_window_view"}
 
 _BROADCASTING_NAMES = {"newaxis", "outer", "meshgrid", "repeat", "tile"}
 _NON_ENLARGING_FUNCTIONS = {
     *("abs", "all", "any", "asarray", "astype", "bool", "clip", "copy", "float", "int", "len", "max"),
     *("mean", "min", "norm", "ravel", "reshape", "roll", "round", "std", "sum", "var", "where"),
     *("append", "argmax", "argmin", "diff", "enumerate", "isinstance", "nanmean", "nansum", "range", "zip"),
+    *("accumulate", "at", "cumprod", "cumsum", "isin"),
     *(name for name, value in vars(np).items() if isinstance(value, np.ufunc) and not value.signature),
     *vars(math),
 }
@@ -68,7 +70,8 @@ def _called_name(call: ast.Call) -> str:
 def _operation_count(node: ast.AST, namespace: Namespace) -> int:
     """Return how many operations a node counts as, without its children."""
     if isinstance(node, ast.Call):
-        is_slow = _called_name(node).startswith(_COSTLY_PREFIXES)
+        name = _called_name(node)
+        is_slow = name.startswith(_COSTLY_PREFIXES) or name in _COSTLY_NAMES
         return _COSTLY_CALL if is_slow or not names_library_member(node.func, namespace) else _CHEAP_CALL
     return 1 if isinstance(node, ast.BinOp | ast.Compare | ast.UnaryOp | ast.AugAssign) else 0
 

@@ -11,7 +11,7 @@ from ...numpy.subscripts import is_mask, parse_key
 from ...primitives import ops
 from ...primitives.graph import views
 from ...primitives.ops.complexes import interleaved_views
-from . import selections, sharing, sizes
+from . import scatters, selections, sharing, sizes
 from .encodings import GraphArray
 from .operands import MaskedWrite
 from .prologue import PythonTerm
@@ -28,15 +28,6 @@ from .values import (
     is_number,
 )
 from .view_kinds import keeps_every_element, kind_of
-
-
-def _check_writable(target: object) -> None:
-    if type(target) is not TracedArray or target.is_scalar:
-        decline("it writes to something that is not an array")
-    if not all(kind_of(node).is_writable for node in target.view_chain):
-        decline("the array is read-only")
-    if target.storage.possible_aliases:
-        decline("it writes to an array that may share memory with another")
 
 
 def _storage_after_write(target: TracedArray, patch: NodeOperand) -> GraphArray:
@@ -81,20 +72,26 @@ def _overwrite(target: TracedArray, value: Traced) -> None:
     storage.is_partly_written = storage.source is not None and not covers_storage
 
 
+def _check_scalar_converts(target: TracedArray, value: Traced) -> None:
+    """Decline to assign a computed scalar that NumPy would not simply cast."""
+    if type(value) is not TracedArray or not value.is_scalar:
+        return
+    if target.dtype.kind in "iu" and not np.can_cast(value.dtype, target.dtype):
+        decline("NumPy checks that a scalar fits an integer element")
+    if value.dtype != target.dtype and {value.dtype.kind, target.dtype.kind} & {"m", "M"}:
+        decline("NumPy converts a scalar to or from a time in a way of its own")
+
+
 def _write(target: TracedArray, value: Traced) -> None:
     """Write a value over all of a view, or decline if NumPy might raise or would be quicker."""
     tracer = target.tracer
-    if type(value) is TracedArray:
-        if value.storage is target.storage and value.view_chain == target.view_chain:
-            return  # as at the end of `x[1:] += y`
-        if value.is_scalar and target.dtype.kind in "iu" and not np.can_cast(value.dtype, target.dtype):
-            decline("NumPy checks that a scalar fits an integer element")
-        if (
-            value.is_scalar
-            and value.dtype != target.dtype
-            and {value.dtype.kind, target.dtype.kind} & {"m", "M"}
-        ):
-            decline("NumPy converts a scalar to or from a time in a way of its own")
+    if (
+        type(value) is TracedArray
+        and value.storage is target.storage
+        and value.view_chain == target.view_chain
+    ):
+        return  # as at the end of `x[1:] += y`
+    _check_scalar_converts(target, value)
     if not tracer.is_on_gpu:
         if sizes.is_border(target):
             decline("it writes a thin part of an array")
@@ -119,7 +116,7 @@ def _write_through_mask(target: TracedArray, items: Sequence[Traced], value: Tra
 
 
 def _setitem(target: TracedArray, key: Traced, value: Traced) -> None:
-    _check_writable(target)
+    sharing.check_writable(target)
     if sharing.is_basic_key(key):
         view = sharing.basic_view(target, key)
         is_element = len(sharing.key_items(key)) == target.ndim and not view.ndim
@@ -128,9 +125,13 @@ def _setitem(target: TracedArray, key: Traced, value: Traced) -> None:
         _write(view, value)
         return
     items = parse_key(target, key)
-    if not any(map(is_mask, items)):
-        decline("it assigns through an array of indices")
-    _write_through_mask(target, items, value)
+    if any(map(is_mask, items)):
+        _write_through_mask(target, items, value)
+    else:
+        _check_scalar_converts(target, value)
+        scatters.assign(
+            target, tuple(slice(*x) if isinstance(x, views.SliceItem) else x for x in items), value
+        )
 
 
 def _write_out(out: Traced, value: Traced, casting: Traced, where: Traced) -> None:
@@ -145,7 +146,7 @@ def _write_out(out: Traced, value: Traced, casting: Traced, where: Traced) -> No
         out.values = selections.for_every_element(value, out).astype(out.dtype)
         out.time_per_element = value.time_per_element
         return
-    _check_writable(out)
+    sharing.check_writable(out)
     if where is not True:
         where = out.as_array(where)
         is_in_host_memory = out.storage.source and not out.tracer.is_on_gpu  # See `MaskedWrite`.
@@ -161,7 +162,7 @@ def call_with_out(
     """Make an elementwise call that has `out=`, and return `out`."""
     if type(out) is tuple:
         (out,) = out
-    is_ufunc_with_one_output = getattr(function, "nout", 0) == 1 and function is not np.matmul
+    is_ufunc_with_one_output = getattr(function, "nout", 0) == 1 and not getattr(function, "signature", None)
     if not (is_ufunc_with_one_output or function is np.clip):
         decline("out= has a rule only for elementwise functions")
     if not tracer.is_large([out]) and type(out) is TracedArray:
@@ -175,8 +176,8 @@ def call_with_out(
 
 
 def _copy_to(dst: TracedArray, src: Traced, casting: str = "same_kind", where: Traced = True) -> None:
-    _check_writable(dst)
+    sharing.check_writable(dst)
     _write_out(dst, dst.as_array(src, np.result_type(dst, src) if is_number(src) else None), casting, where)
 
 
-WRITES: dict[NumPyFunction, RegionRule] = {operator.setitem: _setitem, np.copyto: _copy_to}
+WRITES: dict[NumPyFunction, RegionRule] = {operator.setitem: _setitem, np.copyto: _copy_to, **scatters.WRITES}

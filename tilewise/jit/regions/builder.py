@@ -178,12 +178,15 @@ def _run_survey(survey: _StepTracing) -> tuple[list[_RegionEnd], str]:
 def _retry_step(survey: _StepTracing, ends: Sequence[_RegionEnd], stop_step: Step) -> int:
     """Return the first step at which another region is worth a try, after a survey that was cut short."""
     last_end = ends[-1].step_count
-    if 0 < last_end < survey.step_count:  # The steps since the last possible end may start a region.
-        retry_step = survey.step_number_after(last_end)
+    if last_end < survey.step_count:
+        # The steps since the last possible end may start a region, if need be once NumPy has made the first.
+        retry_step = survey.step_number_after(max(last_end, 1))
     else:
         retry_step = stop_step.number + 1
-    # A loop may be a region by itself, and so may a step that has had to wait for a write through a mask.
-    if max(ends).work and (isinstance(stop_step.node, ast.For) or survey.tracer.operands.masked_writes):
+    # A loop may be a region by itself, and so may a step that has had to wait for this region's writes.
+    operands = survey.tracer.operands
+    has_waited = operands.masked_writes or operands.is_step_deferred
+    if max(ends).work and (isinstance(stop_step.node, ast.For) or has_waited):
         retry_step = min(retry_step, stop_step.number)
     return retry_step
 

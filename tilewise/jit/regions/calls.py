@@ -16,7 +16,8 @@ import numpy as np
 from ...numpy import vectorized
 from ...numpy.arraylike import function_name
 from ..python.attributes import UserObject, class_attribute
-from . import assignment, creation, cupy, functions, objects, sharing
+from . import creation, cupy, functions, objects, sharing
+from .dispatch import COMPLETE_RULES
 from .encodings import TIME_CLASSES
 from .tracer import Tracer
 from .trees import leaves
@@ -47,7 +48,8 @@ _NUMBER_FUNCTIONS: set[NumPyFunction] = {
 }
 # For each of these methods, `x.name(...)` is `np.name(x, ...)`.
 _METHODS_AS_FUNCTIONS = set(
-    "sum prod mean var std any all min max argmin argmax squeeze swapaxes ravel repeat take dot round".split()
+    "sum prod mean var std any all min max argmin argmax squeeze swapaxes ravel repeat take dot round "
+    "cumsum cumprod put".split()
 )
 # Other text for a date may warn of its time zone, or read the clock, as "today" does.
 _PLAIN_DATE = r"(?i)nat|-?\d+(-\d\d){0,2}([T ]\d\d(:\d\d){0,2}(\.\d+)?)?"
@@ -150,7 +152,7 @@ _BUILTIN_RULES: dict[NumPyFunction, RegionRule] = {
     np.ndim: lambda evaluator, value: 0 if is_number(value) else _attribute_rule("ndim")(evaluator, value),
     np.result_type: _result_type,
 }
-_ARRAY_FUNCTIONS = {*functions.FUNCTIONS, *sharing.FUNCTIONS, *creation.FUNCTIONS, *assignment.WRITES}
+_ARRAY_FUNCTIONS = {*functions.FUNCTIONS, *sharing.FUNCTIONS, *creation.FUNCTIONS, *COMPLETE_RULES}
 _ARRAY_FUNCTIONS -= {operator.getitem, operator.setitem}  # Their rules serve only for subscripts.
 # A callee is looked up by its id, since hashing it could run the user's code.
 _KNOWN_IDS = set(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +12,9 @@ import numpy as np
 from ...numpy import vectorized
 from ...numpy.arraylike import apply_rule
 from . import (
+    array_functions,
     assignment,
+    counts,
     creation,
     encoded_functions,
     encoded_ufuncs,
@@ -38,7 +41,9 @@ from .values import (
 )
 
 # The first argument of a function is made an array, unless the function is in one of these two sets.
-_TAKES_SEQUENCE = {np.concatenate, np.stack, np.vstack, np.hstack, np.dstack, np.column_stack, np.select}
+_TAKES_NO_ARRAY_FIRST = {
+    *(np.concatenate, np.stack, np.vstack, np.hstack, np.dstack, np.column_stack, np.select, np.einsum)
+}
 _MAY_TAKE_NUMBER = {np.where, np.isclose}
 _ENLARGING = {
     np.tile,
@@ -46,7 +51,10 @@ _ENLARGING = {
     np.meshgrid,
     np.outer,
     np.pad,
+    np.einsum,
 }  # whose results may be too large for a prologue
+# These rules take the arguments as they are, and give results that need nothing more.
+COMPLETE_RULES = assignment.WRITES | counts.FUNCTIONS | array_functions.FUNCTIONS
 
 
 def _is_elementwise_ufunc(function: object) -> bool:
@@ -87,9 +95,10 @@ class Dispatcher(Tracer):
     def _dispatch(self, function: NumPyFunction, args: Sequence[Traced], kwargs: dict[str, Traced]) -> Traced:
         """Return the result of a call that has no `out`."""
         operands = list(leaves((args, kwargs)))
-        if function in assignment.WRITES:
-            return apply_rule(function, assignment.WRITES[function], args, kwargs)
-        if any(type(operand) is Selection for operand in operands):
+        has_selection = any(type(operand) is Selection for operand in operands)
+        if function in COMPLETE_RULES and (function is operator.setitem or not has_selection):
+            return apply_rule(function, COMPLETE_RULES[function], args, kwargs)
+        if has_selection:
             return selections.call(function, args, kwargs)
         if args and type(args[0]) is TracedArray and sharing.may_share(function, args):
             return sharing.call(function, args, kwargs)
@@ -111,7 +120,7 @@ class Dispatcher(Tracer):
     ) -> Traced:
         if _is_elementwise_ufunc(function):
             return ufuncs.apply(self, function, *args, **kwargs)
-        if not (function in _TAKES_SEQUENCE or (function in _MAY_TAKE_NUMBER and is_number(args[0]))):
+        if not (function in _TAKES_NO_ARRAY_FIRST or (function in _MAY_TAKE_NUMBER and is_number(args[0]))):
             args = (self.as_array(args[0]), *args[1:])
         rule = encoded_functions.rule_for(function, args, list(leaves((args, kwargs))))
         return apply_rule(function, rule, args, kwargs)
@@ -125,7 +134,8 @@ class Dispatcher(Tracer):
         if any(array.ndim > 1 for array in arrays):
             for array, layout in zip(arrays, result_layouts(function, args, kwargs, arrays), strict=True):
                 array.storage.layout = layout if array.ndim > 1 else layouts.row_major(array.ndim)
-        is_elementwise = type(function) is np.ufunc or function is np.ndarray.astype
+        is_ufunc = type(function) is np.ufunc and function.signature is None
+        is_elementwise = is_ufunc or function is np.ndarray.astype
         if is_elementwise and len(arrays) == 1 and not kwargs:
             snapshots = tuple(arg.snapshot() if type(arg) is TracedArray else arg for arg in args)
             arrays[0].storage.producer = SavedCall(function, snapshots)

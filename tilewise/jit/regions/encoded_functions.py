@@ -80,6 +80,14 @@ def _complex_deviation(
     return np.sqrt(_complex_variance(a, axis, ddof=ddof, keepdims=keepdims))
 
 
+def _complex_cumsum(a: TracedArray, axis: Traced = None) -> Traced:
+    return _assembled(a.dtype, *(part.cumsum(axis) for part in _components(a)))
+
+
+def _complex_accumulate(array: TracedArray, axis: Traced = 0) -> Traced:
+    return _assembled(array.dtype, *(part.call(np.add.accumulate, part, axis) for part in _components(array)))
+
+
 def _earliest(
     function: NumPyFunction, a: TracedArray, axis: Traced = None, *, keepdims: Traced = False
 ) -> Traced:
@@ -122,6 +130,8 @@ _TIME_RULES: dict[NumPyFunction, RegionRule] = {
 _RULES: dict[str, dict[NumPyFunction, RegionRule]] = {
     "c": {
         **{function: functools.partial(_complex_total, function) for function in (np.sum, np.mean)},
+        np.cumsum: _complex_cumsum,
+        np.add.accumulate: _complex_accumulate,
         np.var: _complex_variance,
         np.std: _complex_deviation,
     },

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 import operator
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -15,10 +16,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ...memory.dtypes import data_type
-from ...numpy import compounds, rearranging, rules, subscripts
-from ...numpy.arraylike import as_traced_arrays, first_traced
+from ...numpy import compounds, counting, cumulative, rearranging, rules, subscripts
+from ...numpy.arraylike import apply_rule, as_traced_arrays, first_traced
 from ...primitives import ops
-from . import reductions, selections
+from . import products, reductions, selections
 from .cupy import RealArray
 from .encodings import EncodedValue, cast, components_of, is_encoded
 from .operands import is_ordinary_type
@@ -39,6 +40,10 @@ from .values import (
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
+
+# These are the largest sets that `isin` searches. NumPy has a quick table for integers, and sorts floats.
+_MAX_INTEGER_MEMBERS = 1 << 7
+_MAX_FLOAT_MEMBERS = 1 << 14
 
 
 def _result_type(*values: Traced) -> NumPyType:
@@ -162,6 +167,10 @@ def _array(object: TracedArray, dtype: DTypeLike | None = None) -> TracedArray:
     return _astype(object, object.dtype if dtype is None else dtype).detached()
 
 
+def _pad(array: TracedArray, *args: Traced, **kwargs: Traced) -> Traced:
+    return apply_rule(np.pad, rearranging.COPIES[np.pad], (array.detached(), *args), kwargs)  # never a scalar
+
+
 def _round(a: TracedArray, decimals: int = 0) -> Traced:
     if not a.is_float or a.itemsize == 2:
         decline("NumPy rounds this type in a way of its own")
@@ -180,34 +189,6 @@ def _angle(z: Traced, deg: Traced = False) -> Traced:
 
 def _ptp(a: Traced, axis: Traced = None, *, keepdims: Traced = False) -> Traced:
     return np.subtract(np.max(a, axis, keepdims=keepdims), np.min(a, axis, keepdims=keepdims))
-
-
-def _product_rule(function: NumPyFunction) -> RegionRule:
-    """Return the rule of `np.matmul` or `np.dot`. It takes two vectors, or a product with a few terms."""
-
-    def rule(a: Traced, b: Traced) -> Traced:
-        a, b = as_traced_arrays(a, b)
-        if not (a.ndim and b.ndim) or np.result_type(a.dtype, b.dtype) in (np.bool_, np.float16):
-            decline("NumPy has a way of its own for this product")
-        if a.ndim == b.ndim == 1 and min(*a.coarse_shape, *b.coarse_shape) > compounds.MAX_UNROLLED_TERMS:
-            products = a * b
-            a.tracer.fused_by_numpy.add(products.symbol.node)
-            return np.sum(products, dtype=products.dtype)
-        if a.coarse_shape[-1] > compounds.MAX_UNROLLED_TERMS:
-            decline("BLAS does a matrix product")
-        return compounds.FUNCTIONS[function](a, b)
-
-    return _giving_scalars(rule)
-
-
-def _outer_rule(ufunc: np.ufunc) -> RegionRule:
-    """Return the rule of `ufunc.outer`."""
-
-    def rule(a: Traced, b: Traced) -> Traced:
-        a, b = as_traced_arrays(a, b)
-        return ufunc(a[(..., *[None] * b.ndim)], b)
-
-    return rule
 
 
 def _outer_product(a: Traced, b: Traced) -> Traced:
@@ -233,6 +214,26 @@ def _searchsorted(a: Traced, v: Traced, side: str = "left", sorter: Traced = Non
     return subscripts.LOOKUPS[np.searchsorted](a.astype(dtype, copy=False), v.astype(dtype), side, sorter)
 
 
+def _has_few_members(members: RealArray, is_integer: bool) -> bool:
+    return members.size <= (_MAX_INTEGER_MEMBERS if is_integer else _MAX_FLOAT_MEMBERS)
+
+
+def _sorted_members(members: RealArray) -> RealArray:
+    return np.sort(members, axis=None)
+
+
+def _isin(element: TracedArray, test_elements: Traced, *, invert: Traced = False) -> Traced:
+    tracer, members = element.tracer, element.as_array(test_elements)
+    if math.prod(members.coarse_shape) > counting.MAX_COMPARED_ELEMENTS:
+        is_integer = not (element.is_float or members.is_float)
+        if not members.is_real or not tracer.prologue.guard(_has_few_members, members.term, is_integer):
+            decline("the set is large, or the region computes it")
+        if tracer.is_on_gpu:
+            decline("the set would have to be sorted on the GPU")
+        members = tracer.stand_in_for(tracer.prologue.derive(_sorted_members, members.term))
+    return counting.COUNTS[np.isin](element, members, invert=bool(invert)).detached()
+
+
 def _average(a: Traced, axis: Traced = None, weights: Traced = None, *, keepdims: bool = False) -> Traced:
     if weights is not None:
         a, weights = as_traced_arrays(a, weights)
@@ -256,9 +257,7 @@ def _like_rule(function: NumPyFunction) -> RegionRule:
     return rule
 
 
-_UFUNC_OUTERS = {
-    ufunc.outer: _outer_rule(ufunc) for ufunc in (np.add, np.subtract, np.multiply, np.minimum, np.maximum)
-}
+_UFUNC_OUTERS = {method: _giving_scalars(rule) for method, rule in rules.OUTER_PRODUCTS.items()}
 _ALL_PAIRS = {
     np.outer,
     np.meshgrid,
@@ -270,6 +269,8 @@ FUNCTIONS: dict[NumPyFunction, RegionRule] = {
     **subscripts.LOOKUPS,
     **compounds.FUNCTIONS,
     **reductions.FUNCTIONS,
+    **products.FUNCTIONS,
+    **cumulative.SCANS,
     **_UFUNC_OUTERS,
     **{function: _giving_scalars(rules.SHARED[function]) for function in (np.take, np.digitize, np.polyval)},
     **{function: _like_rule(function) for function in _LIKE_FUNCTIONS},
@@ -279,11 +280,11 @@ FUNCTIONS: dict[NumPyFunction, RegionRule] = {
     np.select: _select,
     np.concatenate: _concatenate,
     np.clip: _giving_scalars(_clip),
+    np.pad: _pad,
     np.round: _round,
     np.around: _round,
     np.nan_to_num: _nan_to_num,
-    np.matmul: _product_rule(np.matmul),
-    np.dot: _product_rule(np.dot),
+    np.isin: _isin,
     np.outer: _outer_product,
     np.angle: _angle,
     np.ptp: _ptp,
@@ -319,7 +320,8 @@ def _position_of_out(function: NumPyFunction) -> int | None:
     try:
         parameters = inspect.signature(function).parameters
     except ValueError:  # It is written in C, where `out` comes after at least two others.
-        takes_out = function in (np.dot, np.matmul, np.concatenate, *_UFUNC_OUTERS, *reductions.FUNCTIONS)
+        kin = (*_UFUNC_OUTERS, *reductions.FUNCTIONS, *products.FUNCTIONS, *cumulative.SCANS)
+        takes_out = function is np.concatenate or function in kin
         return 2 if takes_out else None
     is_positional = "out" in parameters and parameters["out"].kind is not inspect.Parameter.KEYWORD_ONLY
     return list(parameters).index("out") if is_positional else None

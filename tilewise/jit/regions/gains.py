@@ -13,11 +13,13 @@ from ...memory.dtypes import F16
 from ...primitives.graph import views
 from ...primitives.graph.dataflow import Dataflow, live_nodes
 from ...primitives.graph.formulas import Formula
+from ...primitives.graph.indexing import RowKind
 from ...primitives.graph.joins import Join, Overlay
-from ...primitives.graph.node import Input
+from ...primitives.graph.node import Input, Node
 from ...primitives.graph.pointwise import Convert, Where
-from ...primitives.graph.reductions import Reduce
-from ...primitives.planning.cost import CPU, MICROSECOND, Machine, instructions
+from ...primitives.graph.reductions import Reduce, Rolling
+from ...primitives.graph.scatters import Scatter, index_shape_of
+from ...primitives.planning.cost import CPU, MICROSECOND, NANOSECOND, PICOSECOND, Machine, instructions
 
 _ENTRY_TIME = 12 * MICROSECOND  # to pass the operands of a region, and to assign its results
 _NUMPY_CALL_TIME = MICROSECOND
@@ -30,12 +32,19 @@ _SCALAR_LOOPS = ("complex_div", "complex_exp", "complex_log", "complex_sqrt", "c
 _SCALAR_LOOP_FACTOR = 8
 _QUICK_REDUCTIONS = ("sum", "wrapping_sum", "mean", "min", "max", "any", "all")  # in NumPy, of a whole array
 _COPYING_VIEWS = (views.Roll, views.Repeat, views.TileView)  # views in a graph, but copies in NumPy
+# These are the times that a kernel saves on each element, where NumPy's loop is not bound by memory.
+_FLOAT_SCAN_GAIN = NANOSECOND  # Each of NumPy's steps waits for the one before.
+_WINDOW_GAIN = 200 * PICOSECOND  # for each element of each window
+_COUNTING_GAIN = 300 * PICOSECOND  # Threads count into tables of their own.
+_INDEXED_WRITE_GAIN = 500 * PICOSECOND  # of an assignment to rows, or by several indices
+_GENERAL_AT_GAIN = 8 * NANOSECOND  # of `ufunc.at` on rows, by several indices, or with a cast
+_SCATTER_LAUNCHES = 5  # of a scatter that combines its terms, or of any on a GPU
 
 
 def computing_time(machine: Machine, flow: Dataflow, number: int, elements: int) -> int:
     """Return the time to compute so many elements of a node, or 0 if loading them hides it."""
     node, info = flow.nodes[number], flow.infos[number]
-    if isinstance(node, Input | Reduce) or info.is_scalar:
+    if isinstance(node, Input | Reduce | Scatter) or info.is_scalar:
         return 0
     inputs = [flow.infos[source] for source in flow.sources[number]]
     count = instructions(node, node.cost(info, inputs))
@@ -64,12 +73,44 @@ def _is_slow_in_numpy(flow: Dataflow, number: int) -> bool:
     return is_transposing or isinstance(node, Where) or computes_in_halves
 
 
+def _scatter_gain(flow: Dataflow, number: int, node: Scatter) -> int:
+    """Return the time that a scatter saves. NumPy is as quick on a vector, with terms of its own type."""
+    dst, src, *indices = (flow.infos[source] for source in flow.sources[number])
+    kept_extents = [extent for axis, extent in enumerate(dst.shape) if axis not in node.axes]
+    updates = math.prod(index_shape_of(indices)) * math.prod(kept_extents)
+    if not node.from_end and len(dst.shape) == 1:  # as in `np.bincount`
+        return updates * _COUNTING_GAIN
+    if node.name == "set":
+        return updates * _INDEXED_WRITE_GAIN if len(dst.shape) > 1 else 0
+    return updates * _GENERAL_AT_GAIN if len(dst.shape) > 1 or src.dtype is not dst.dtype else 0
+
+
+def _scan_gain(flow: Dataflow, number: int, node: Reduce) -> int:
+    """Return the time that a scan or a rolling window saves. NumPy is as quick on a vector of integers."""
+    info = flow.infos[number]
+    if isinstance(node, Rolling):
+        return math.prod(info.shape) * node.window * _WINDOW_GAIN
+    is_quick = len(info.shape) == 1 and node.name.startswith("wrapping")
+    return 0 if is_quick else math.prod(info.shape) * _FLOAT_SCAN_GAIN
+
+
+def _launch_count(node: Node, is_on_gpu: bool) -> int:
+    """Return the launches that a node needs, other than that of a kernel which stores an output."""
+    if isinstance(node, Scatter):
+        return 2 if node.name == "set" and not is_on_gpu else _SCATTER_LAUNCHES  # One tests the indices.
+    return int(isinstance(node, Reduce) and not is_on_gpu)
+
+
 def _time_saved(flow: Dataflow, number: int, is_pass: bool, saves_pass: bool) -> int:
     """Return the time that NumPy spends on a node, and that a kernel does not.
 
     `is_pass` tells whether NumPy has a loop just for this node, and `saves_pass` whether a kernel fuses it.
     """
     node, sources = flow.nodes[number], flow.sources[number]
+    if isinstance(node, Scatter):
+        return _scatter_gain(flow, number, node) if is_pass else 0
+    if (isinstance(node, Reduce) and node.row_kind is not RowKind.FOLD) or isinstance(node, Rolling):
+        return _scan_gain(flow, number, node) if is_pass else 0
     touched: Sequence[int] = [number]
     if isinstance(node, Overlay):
         touched = sources[1:]  # the patch
@@ -100,9 +141,10 @@ def _work_behind(flow: Dataflow, number: int, fused_by_numpy: Collection[int]) -
 def _nodes_needing_a_pass(
     flow: Dataflow, outputs: Sequence[int], fused_by_numpy: Collection[int]
 ) -> set[int]:
-    """Return the nodes for which a kernel passes over memory, as NumPy does: outputs and reductions."""
+    """Return the nodes for which a kernel passes over memory, as NumPy does: what it stores or reduces."""
     numbers = {number for number, node in enumerate(flow.nodes) if isinstance(node, Reduce)}
-    for output in outputs:
+    bases = [flow.sources[n][0] for n, node in enumerate(flow.nodes) if isinstance(node, Scatter)]
+    for output in (*outputs, *bases):
         number = _work_behind(flow, output, fused_by_numpy)
         numbers.add(number)
         while isinstance(flow.nodes[number], Overlay):  # whose patch NumPy may have written in place
@@ -117,9 +159,10 @@ def kernels_pay(
     """Return whether to run a graph as kernels. NumPy takes no pass for the nodes `fused_by_numpy`."""
     steps = [n for n in live_nodes(flow, outputs) if is_work(flow, n)]
     work = [n for n in steps if n not in fused_by_numpy]
+    launches = sum(_launch_count(flow.nodes[number], is_on_gpu) for number in steps)
     if is_on_gpu:  # where a launch of CuPy's takes about as long as the entry of a region
-        return len(work) > len(outputs)
+        return len(work) > max(len(outputs), launches)
     saved_passes = set(work) - _nodes_needing_a_pass(flow, outputs, fused_by_numpy)
     saved = sum(_time_saved(flow, n, n not in fused_by_numpy, n in saved_passes) for n in steps)
-    launches = max(len(outputs), sum(isinstance(flow.nodes[number], Reduce) for number in work))
+    launches = max(len(outputs), launches)
     return saved > 0 and saved + len(work) * _NUMPY_CALL_TIME > _ENTRY_TIME + launches * CPU.launch

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 
@@ -83,6 +83,12 @@ class RegionOperands:
         self.written: list[Storage] = []
         self.masked_writes: list[MaskedWrite] = []
         self.copied: set[PythonTerm] = set()  # operands that overlap a written array, and are copied first
+        self.is_step_deferred = False
+
+    def defer(self, reason: str) -> NoReturn:
+        """Decline the present step, but let another region start at it after this one has run."""
+        self.is_step_deferred = True
+        decline(reason)
 
     @property
     def arrays(self) -> list[PythonTerm]:
@@ -130,11 +136,13 @@ class RegionOperands:
             if other is not storage and self._prologue.guard(_may_overlap, storage.source, other.source):
                 decline("it reads an array that overlaps one that has just been written")
 
-    def add_write(self, storage: Storage) -> None:
+    def add_write(self, storage: Storage, by_index: bool = False) -> None:
         """Record that a real array is written, or decline if the kernels would overwrite what they read."""
         source, guard = storage.source, self._prologue.guard
         if storage.is_read_after_partial_write:
             decline("it writes an array that has just been written in part, and read")
+        if storage.is_written and storage.is_scattered != by_index:  # The kernels would copy all of it.
+            self.defer("it writes an array both by index and through a view")
         storage.is_partly_written = False  # A further write reads nothing of the earlier ones.
         self.check_read(storage)
         if storage in self.written:

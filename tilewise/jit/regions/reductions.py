@@ -7,9 +7,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...numpy import compounds, rules
+from ...numpy import compounds, rules, windows
 from ...numpy.arraylike import apply_rule
 from ...primitives import ops
+from .cupy import RealArray
 from .encodings import cast
 from .ufuncs import type_example
 from .values import NumPyFunction, NumPyType, RegionRule, Storage, Traced, TracedArray, decline
@@ -30,12 +31,57 @@ def _reduction_rule(function: NumPyFunction) -> RegionRule:
         args, kwargs = a.tracer.pinned(args), a.tracer.pinned(kwargs)
         example = _example_result(function, a, args, kwargs)
         dtype = np.asarray(example).dtype
-        result = _reduce(function, a, dtype, *_normalised_options(function, a, args, kwargs))
+        options, kwargs = _normalised_options(function, a, args, kwargs)
+
+        @functools.wraps(function)
+        def reduce(a: TracedArray, *args: Traced, **kwargs: Traced) -> Traced:
+            return a.as_array(_reduce(function, a, dtype, args, kwargs)).astype(dtype)
+
+        if (
+            function in windows.WINDOW_REDUCTIONS
+            and (options[0] if options else kwargs.get("axis")) is not None
+        ):
+            result = windows.with_long_windows(function, reduce)(_with_windows_found(a), *options, **kwargs)
+        else:
+            result = reduce(a, *options, **kwargs)
         if not isinstance(example, np.ndarray | np.generic):
             decline("it gives a Python number")
-        return a.as_array(result).astype(dtype).detached(is_scalar=isinstance(example, np.generic))
+        return result.astype(dtype).detached(is_scalar=isinstance(example, np.generic))
 
     return rule
+
+
+def _long_window(array: RealArray) -> tuple[int, int] | None:
+    """Return the axis along which the last one slides, and its length, if that is a long window."""
+    count, stride = array.shape[-1], array.strides[-1]
+    if count > windows.MAX_DIRECT_ELEMENTS and stride and array.strides.count(stride) > 1:
+        for axis in range(array.ndim - 1):
+            if array.strides[axis] == stride and array.shape[axis] > 1:
+                return axis, count
+    return None
+
+
+def _under_windows(array: RealArray, axis: int) -> RealArray:
+    """Undo `sliding_window_view` along one axis."""
+    *shape, count = array.shape
+    shape[axis] += count - 1
+    return np.lib.stride_tricks.as_strided(array, shape, array.strides[:-1], writeable=False)
+
+
+def _with_windows_found(a: TracedArray) -> TracedArray:
+    """Return an array as a view of what its windows slide over, if NumPy has made those and they are long.
+
+    Only the strides show that. Those of `sliding_window_view(x, 20)` are (8, 8), for a vector of float64.
+    """
+    tracer = a.tracer
+    if not a.is_real or a.view_chain or a.ndim < 2 or tracer.is_on_gpu:
+        return a
+    window = tracer.prologue.guard(_long_window, a.term)
+    if window is None:
+        return a
+    axis, count = window
+    base = _with_windows_found(tracer.stand_in_for(tracer.prologue.derive(_under_windows, a.term, axis)))
+    return ops.sliding_windows(base.detached() if base.is_real else base, axis, count)  # NumPy takes no view.
 
 
 def _example_result(

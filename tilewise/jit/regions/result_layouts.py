@@ -59,6 +59,7 @@ def result_layouts(
     stays_row_major = (
         all(map(layouts.is_row_major, operand_layouts))
         and not any(type(operand) is str and operand in _OTHER_ORDERS for operand in operands)
+        and function is not np.einsum  # which follows its operands, whatever the order of its subscripts
         and not _indexes_later_axis(function, args)
     )
     is_on_gpu = results[0].tracer.is_on_gpu

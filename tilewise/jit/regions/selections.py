@@ -162,7 +162,7 @@ def call(function: NumPyFunction, args: Sequence[Traced], kwargs: dict[str, Trac
     result = tracer.call(function, *operands, **kwargs)
     time = max(selection.time_per_element for selection in selections)
     time += sum(computing_time(CPU, flow, node, 1) for node in range(first_new_node, len(flow.nodes)))
-    could_lose = time > _SCAN_TIME and not (tracer.is_forced or tracer.is_on_gpu)
+    could_lose = time > _SCAN_TIME and tracer.weighs_costs
     if could_lose and may_be_rare(first.mask, selects_rows=first.trailing_rank > 0):
         decline("it would take long for every element, and the mask may select few")
     if isinstance(result, tuple):

@@ -32,7 +32,7 @@ from .values import (
     class_of,
     decline,
 )
-from .view_kinds import keeps_every_element
+from .view_kinds import keeps_every_element, kind_of
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -62,6 +62,16 @@ def key_items(key: Traced) -> tuple[Traced, ...]:
 def is_basic_key(key: Traced) -> bool:
     """Return whether a key gives a view or an element."""
     return all(map(_is_basic_item, key_items(key)))
+
+
+def check_writable(target: object) -> None:
+    """Decline a write unless its target is an array that NumPy would write, and all its aliases are known."""
+    if type(target) is not TracedArray or target.is_scalar:
+        decline("it writes to something that is not an array")
+    if not all(kind_of(node).is_writable for node in target.view_chain):
+        decline("the array is read-only")
+    if target.storage.possible_aliases:
+        decline("it writes to an array that may share memory with another")
 
 
 def _has_varying_number(tree: Traced) -> bool:
@@ -157,6 +167,13 @@ def _reshape(a: TracedArray, shape: Traced, *, is_ravel: bool = False) -> Traced
 
 def _ravel(a: TracedArray) -> Traced:
     return _reshape(a, -1, is_ravel=True)
+
+
+def flat_view(a: TracedArray) -> TracedArray:
+    """Return an array as a vector that takes writes, or decline if that might be a copy."""
+    if not (a.tracer.prologue.guard(_is_contiguous, a.term) if a.is_real else _is_surely_contiguous(a)):
+        decline("the array may not be contiguous")
+    return _ravel(a)
 
 
 def _as_array(a: TracedArray, dtype: DTypeLike | None = None) -> Traced:

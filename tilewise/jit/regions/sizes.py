@@ -10,7 +10,7 @@ from ...primitives.graph import views
 from ...primitives.graph.pointwise import Pointwise
 from ...primitives.ops.complexes import ComplexPart
 from .cupy import RealArray
-from .prologue import NARROW, Prologue
+from .prologue import NARROW, Prologue, PythonTerm
 from .values import TracedArray
 
 LARGE = 1 << 10  # elements
@@ -57,6 +57,17 @@ def is_large(prologue: Prologue, arrays: Sequence[TracedArray], threshold: int) 
             return True
     terms = [array.term for array in arrays if array.ndim]
     return len(terms) > 1 and prologue.guard(_broadcast_to_at_least, threshold, *terms)
+
+
+def _largest_size(*arrays: RealArray) -> int:
+    return max(array.size for array in arrays)
+
+
+def estimated_size(*arrays: TracedArray) -> PythonTerm:
+    """Return the term of the size of the largest array. A computed one counts as its largest source."""
+    tracer = arrays[0].tracer
+    terms = [term for x in arrays for term in ([x.term] if x.storage.source else tracer.shape_sources(x))]
+    return tracer.prologue.derive(_largest_size, *terms)
 
 
 def _item_for_each_dimension(key: views.Key, ndim: int) -> list[object]:

@@ -104,6 +104,11 @@ class Tracer:
         """The class that the region's computed arrays will have."""
         return sys.modules["cupy"].ndarray if self.is_on_gpu else np.ndarray
 
+    @property
+    def weighs_costs(self) -> bool:
+        """Whether a rule should decline what NumPy does more quickly than the CPU's kernels."""
+        return not (self.is_forced or self.is_on_gpu)
+
     def stand_in_for(self, term: PythonTerm) -> Traced:
         """Return what the builder holds for a term. None, `...` and bools are pinned to constants."""
         value = term.value

@@ -174,6 +174,7 @@ class Storage:
         # These apply to a real array.
         self.is_partly_written = False
         self.is_read_after_partial_write = False  # A further write is then for a later region.
+        self.is_scattered = False  # It is written by index, and so in no other way.
         self.has_masked_write = False  # NumPy is to write it through a mask, after the kernels.
         # What is stored over a complex one. It overlays the input itself, so that only patches are written.
         self.interleaved: Symbol | None = None
@@ -288,6 +289,9 @@ class TracedArray(StandIn, ArrayLike):
     def after_views(self, count: int) -> TracedArray:
         """Return the array that the first `count` views of the chain give."""
         return TracedArray(self.tracer, self.storage, self.view_chain[:count])
+
+    def last_view(self) -> tuple[TracedArray, Pointwise] | None:
+        return (self.after_views(-1), self.view_chain[-1]) if self.view_chain else None
 
     def add_view(self, node: Pointwise) -> Traced:
         """Return a view that shares this array's storage, except that a reshape of a real array is a copy."""
