@@ -7,14 +7,15 @@ A **check** says that some integers, such as a gather's indices, lie in a range.
   fails. That address, and the bounds and error code of each limit, are extra inputs that no caller passes.
 
 A GPU cannot run a prepass without making the call wait, so it reports to the engine, which raises later. The
-CPU runs a prepass. But where the call allocates the results itself, it tests for overflow with reports too,
-which keeps ordinary arithmetic on 64-bit integers to one reading of the data.
+CPU runs a prepass. But where the call allocates the results itself, it tests overflows and indices with
+reports too, which keeps arithmetic on 64-bit integers, and lookups, to one reading of the data.
 """
 
 from __future__ import annotations
 
 import ctypes
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -22,11 +23,14 @@ from ..memory.desc import MemoryDesc
 from ..memory.symbolic import call_on_replay
 from ..primitives.graph.dataflow import Dataflow, live_nodes
 from ..primitives.graph.exactness import with_exact_integers
+from ..primitives.graph.lookups import Take
 from ..primitives.graph.node import RangeLimit
 from ..primitives.graph.overflows import AssertNoOverflow
 from ..primitives.graph.reporting import RangeCheck, checks_of, with_reports
 from ..primitives.graph.rewritten import RewrittenGraph
+from ..primitives.graph.scatters import IndexedWrite
 from ..primitives.planning import planner
+from ..primitives.planning.pixel_lookups import with_pixel_lookups
 from ..primitives.planning.plan import Plan, ScalarArgument, Stage
 from ..primitives.planning.scatters import with_indexed_writes
 from .backend import Backend
@@ -37,6 +41,8 @@ from .streams import Stream
 
 _IGNORED_REPORT = ctypes.c_uint64()  # where the CPU's kernels report once a prepass has tested their inputs
 _ADDRESS_INPUT = 0  # The address is the first of the extra inputs.
+_MANY_INDICES, _SHORT_ENTRY = 1 << 12, 8  # A prepass over fewer, or for longer entries, costs little.
+
 ExtraWords = tuple[tuple[int, int], ...]  # places among a stage's arguments, and the word for each
 Planner = Callable[[Dataflow, Sequence[tuple[int, MemoryDesc]]], Plan]
 
@@ -203,20 +209,30 @@ def _compile_for_gpu(
     return _with_extra_inputs(engine.generate(plan._replace(in_place=in_place), label), extra_args, values)
 
 
+def _is_worth_reporting(flow: Dataflow, check: RangeCheck) -> bool:
+    """Return whether a prepass for a check would add much to the work, and kernels are safe without one."""
+    node, info = flow.nodes[check.node], flow.infos[check.node]
+    if not isinstance(node, Take | IndexedWrite):
+        return isinstance(node, AssertNoOverflow)
+    indices = math.prod(flow.infos[check.tested].shape)
+    elements = math.prod(info.domain.shape if info.domain else info.shape)
+    return indices >= _MANY_INDICES and indices * _SHORT_ENTRY >= elements
+
+
 def _compile_for_cpu(
     graph: RewrittenGraph, checks: Sequence[RangeCheck], make_plan: Planner, engine: Backend, label: str
 ) -> Executable:
-    """Return an executable with a prepass. Its form for new results leaves overflow checks out of that.
+    """Return an executable with a prepass. Its form for new results leaves the reported checks out of that.
 
-    Both forms run the same kernels, which report overflows.
+    Both forms run the same kernels.
     """
     flow = graph.flow
-    overflow_checks = [check for check in checks if isinstance(flow.nodes[check.node], AssertNoOverflow)]
-    other_checks = [check for check in checks if not isinstance(flow.nodes[check.node], AssertNoOverflow)]
-    partial_prepass = prepass(flow, other_checks, engine) if other_checks else None
-    if not overflow_checks:
+    reported = [check for check in checks if _is_worth_reporting(flow, check)]
+    others = [check for check in checks if check not in reported]
+    partial_prepass = prepass(flow, others, engine) if others else None
+    if not reported:
         return engine.generate(_plan(graph, make_plan), label)._replace(check=partial_prepass)
-    plan, limits, extra_args = _plan_with_reports(graph, overflow_checks, make_plan)
+    plan, limits, extra_args = _plan_with_reports(graph, reported, make_plan)
     executable = engine.generate(plan, label)
     full_prepass = deferred_prepass(flow, engine)
     values = _extra_inputs(ctypes.addressof(_IGNORED_REPORT), limits, lambda error: 1)
@@ -242,6 +258,7 @@ def compile_graph(
     """
     make_plan = functools.partial(planner.plan, machine=engine.machine, updates=updates)
     graph = with_indexed_writes(with_exact_integers(flow, outputs), engine.machine)
+    graph = with_pixel_lookups(graph)
     checks = [check for check in checks_of(graph.flow) if check.limit.on_gpus or not engine.asynchronous]
     if not checks:
         return engine.generate(_plan(graph, make_plan), label)

@@ -1,4 +1,4 @@
-"""The pointwise nodes that go around the reductions of softmax, the norms and dynamic quantisation."""
+"""The pointwise nodes that are steps of larger operations, such as softmax, the norms and scatters."""
 
 from __future__ import annotations
 
@@ -43,6 +43,23 @@ class Formula(FloatingNode):
 
     def lower(self, mode: ComputeMode, *inputs: Source) -> Element:
         return floating(self.function(*(x.as_float(mode.float_register) for x in inputs), *self.options))
+
+
+class ElementFormula(Pointwise):
+    """Computes `function(*inputs, **options)` on elements of any type, as a step that the planner adds."""
+
+    name: str  # of the operation that it is a step of
+    function: Callable[..., Element]
+    options: tuple[tuple[str, Hashable], ...] = ()
+
+    _shape_and_maps = broadcast_inputs
+
+    @property
+    def label(self) -> str:
+        return self.name
+
+    def lower(self, mode: ComputeMode, *inputs: Source) -> Element:
+        return self.function(*inputs, **dict(self.options))
 
 
 class Affine(FloatingNode):

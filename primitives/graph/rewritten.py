@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
 
 from ...memory.desc import MemoryDesc
 from .dataflow import Dataflow
+from .node import Input
 
 # The values that a graph writes: the number of each, and the descriptor of the memory that it goes to.
 GraphOutputs = Sequence[tuple[int, MemoryDesc]]
@@ -25,3 +26,22 @@ class RewrittenGraph(NamedTuple):
 def extend_origins(origins: list[int], flow: Dataflow, origin: int) -> None:
     """Give this origin to each value of a new graph that has none yet."""
     origins.extend([origin] * (len(flow.nodes) - len(origins)))
+
+
+def with_replacements(
+    graph: RewrittenGraph, numbers: Collection[int], add: Callable[[Dataflow, Any, Sequence[int]], int]
+) -> RewrittenGraph:
+    """Return a copy of a graph in which the values `numbers` are made by `add(flow, node, sources)`."""
+    if not numbers:
+        return graph
+    old, flow = graph.flow, Dataflow()
+    new_numbers: list[int] = []
+    origins: list[int] = []
+    for number, node in enumerate(old.nodes):
+        sources = [new_numbers[source] for source in old.sources[number]]
+        if isinstance(node, Input):
+            new_numbers.append(flow.input(old.inputs[number], node.name))
+        else:
+            new_numbers.append(add(flow, node, sources) if number in numbers else flow.append(node, *sources))
+        extend_origins(origins, flow, graph.origins[number])
+    return RewrittenGraph(flow, [(new_numbers[number], desc) for number, desc in graph.outputs], origins)

@@ -10,8 +10,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from ...memory.checks import checked_shape
 from ...memory.dtypes import BOOL, S64, DataType
@@ -25,7 +24,6 @@ from .axes import broadcast
 from .indexing import WHOLE, Domain, Index, RowKind, broadcast_map, loop_index
 from .lookups import STRIDE_BIAS, Generated, Take, index_limits, index_on_axis
 from .node import ComputeMode, Node, RangeLimit, Shape, ValueInfo
-from .pointwise import Pointwise, broadcast_inputs
 
 
 def index_shape_of(indices: Sequence[ValueInfo]) -> Shape:
@@ -178,17 +176,3 @@ class Blank(Generated):
 
     def lower(self, mode: ComputeMode, *inputs: Source) -> Element:
         return stored(inputs[0].as_element().bits.like(0), S64)
-
-
-class ScatterFormula(Pointwise):
-    """Computes `function(*inputs, **options)` on whole elements, as one step of a scatter."""
-
-    kind = "scatter"
-
-    function: Callable[..., Element]
-    options: tuple[tuple[str, Hashable], ...] = ()
-
-    _shape_and_maps = broadcast_inputs
-
-    def lower(self, mode: ComputeMode, *inputs: Any) -> Element:
-        return self.function(*inputs, **dict(self.options))

@@ -3,6 +3,7 @@
 Start at `planner.plan`. The modules, in the order in which it uses them:
 
     scatters                     rewrites each scatter as writes whose order does not matter
+    pixel_lookups                rewrites a lookup of whole pixels as one of words
     problem, aliases, padding    rewrite the graph and its outputs into the form that is planned
     constraints, updates         say what must be kept in separate kernels
     cuts, cones, anchors, cost   choose the values that are stored in memory

@@ -33,6 +33,7 @@ from .scan_rows import ScanRows, whole_scan_rows
 ScanPieceLength = Callable[[Program, ScanRows], int | None]
 _ALIGNMENT = 64  # bytes, of each array in the temporary
 _MAX_LEVELS = 40
+_MANY_ROWS = 64
 
 
 class _Place(NamedTuple):
@@ -89,8 +90,10 @@ class _ScanSplitter:
         self._temporary = temporary
         self.temporary_bytes = 0
         self._piece_count = -(-rows.block_length // piece_length)
-        # A program has a merge for each level, so only even numbers of them are compiled.
-        self._levels = next(n for n in range(2, _MAX_LEVELS, 2) if self._piece_count <= 1 << n)
+        # A program has a merge for each level. A row's length changes more often than a window does, so a
+        # scan without one is compiled only for even numbers of levels.
+        step = 1 if self._scans.suffixes else 2
+        self._levels = next(n for n in range(step, _MAX_LEVELS, step) if self._piece_count <= 1 << n)
         self._padded_count = self._piece_count
         if self._scans.suffixes:
             self._padded_count = round_up_to_power_of_two(self._piece_count, 2, 1 << _MAX_LEVELS)
@@ -104,12 +107,12 @@ class _ScanSplitter:
     def _new_arrays(self, scan: Fold) -> list[_Place]:
         """Lay out an array for each item of a scan's partials, with an element for each piece.
 
-        The elements that the lanes of one vector take are neighbours.
+        The elements of a strip of many rows are neighbours, and otherwise those of one row.
         """
         rows, places = self._rows, []
         extents = [*(loop.extent for loop in rows.box.loops), rows.blocks.extent, self._padded_count]
         order = list(range(len(rows.box.loops)))
-        position = 1 if rows.across else 0
+        position = 1 if rows.across and rows.box.loops[0].extent >= _MANY_ROWS else 0
         order[position:position] = len(extents) - 1, len(extents) - 2
         for type in scan.types:
             strides, nbytes = [0] * len(extents), bits_of(type) // 8

@@ -20,12 +20,13 @@ from typing import NamedTuple
 
 from ...memory.dtypes import F64, S64, U32, DataType
 from ..graph.dataflow import Dataflow
+from ..graph.formulas import ElementFormula
 from ..graph.lookups import Iota, Take
-from ..graph.node import Input, Shape
+from ..graph.node import Shape
 from ..graph.pointwise import Convert
 from ..graph.reductions import Reduce
-from ..graph.rewritten import RewrittenGraph, extend_origins
-from ..graph.scatters import Blank, IndexedWrite, Scatter, ScatterFormula, index_shape_of
+from ..graph.rewritten import RewrittenGraph, with_replacements
+from ..graph.scatters import Blank, IndexedWrite, Scatter, index_shape_of
 from ..graph.views import Reshape, Slice
 from ..scalar import accumulators
 from ..scalar.accumulators import FixedPoint
@@ -70,7 +71,7 @@ class _Targets(NamedTuple):
 class _ScatterRewriter:
     """Adds the nodes for one scatter to a graph. Values are given by their numbers in that."""
 
-    def __init__(self, flow: Dataflow, node: Scatter, sources: Sequence[int], machine: Machine) -> None:
+    def __init__(self, flow: Dataflow, node: Scatter, sources: Sequence[int], *, machine: Machine) -> None:
         self._flow, self._node, self._machine = flow, node, machine
         self._dst, self._src, *indices = sources
         shape = flow.infos[self._dst].shape
@@ -97,7 +98,9 @@ class _ScatterRewriter:
     def _step(
         self, function: Callable[..., Element], result: DataType, *inputs: int, **options: Hashable
     ) -> int:
-        return self._flow.add(ScatterFormula(function, tuple(options.items()), dtype=result), *inputs)
+        return self._flow.add(
+            ElementFormula("scatter", function, tuple(options.items()), dtype=result), *inputs
+        )
 
     def _write(self, merge: str, base: int, values: Sequence[int], targets: _Targets) -> int:
         node = IndexedWrite(merge, targets.axes, self._node.place, targets.from_end, targets.checks)
@@ -214,19 +217,5 @@ class _ScatterRewriter:
 
 def with_indexed_writes(graph: RewrittenGraph, machine: Machine) -> RewrittenGraph:
     """Return a graph with the same inputs and results, and with no `Scatter`."""
-    old = graph.flow
-    if not any(isinstance(node, Scatter) for node in old.nodes):
-        return graph
-    flow = Dataflow()
-    new_numbers: list[int] = []
-    origins: list[int] = []
-    for number, node in enumerate(old.nodes):
-        sources = [new_numbers[source] for source in old.sources[number]]
-        if isinstance(node, Input):
-            new_numbers.append(flow.input(old.inputs[number], node.name))
-        elif isinstance(node, Scatter):
-            new_numbers.append(_ScatterRewriter(flow, node, sources, machine).result())
-        else:
-            new_numbers.append(flow.append(node, *sources))
-        extend_origins(origins, flow, graph.origins[number])
-    return RewrittenGraph(flow, [(new_numbers[number], desc) for number, desc in graph.outputs], origins)
+    scatters = {number for number, node in enumerate(graph.flow.nodes) if isinstance(node, Scatter)}
+    return with_replacements(graph, scatters, lambda *args: _ScatterRewriter(*args, machine=machine).result())

@@ -278,6 +278,8 @@ class PlanBuilder:
             args = [target_args[store.output] for store in stores]
             views = [store.view for store in stores]
             written_at = part.index_maps(elements, domain.shape)
+            if len(part.ways) > 1:  # The loop that was unrolled runs once, and a view may have dropped it.
+                written_at += [tuple(index.simplified_for(part.shape) for index in at) for at in written_at]
             for term, operand in zip(read_terms, program.operands[program.outputs :], strict=True):
                 node, at = part.origins[term]
                 # A counter lies in no memory, so any argument will do for it.

@@ -143,3 +143,27 @@ def test_interp_gives_numpys_values(engine, count):
         )
         np.testing.assert_allclose(fetch(found), np.interp(x, xp, fp, **ends), 1e-14, 1e-15)
     assert len(tw.fuse(np.interp).compile(x, xp, fp).kernels) == 2  # the first makes a table of slopes
+
+
+@pytest.mark.parametrize(
+    ("dtype", "channels"), [(np.uint8, 3), (np.int8, 7), (np.float16, 3), (np.float32, 4), (np.float64, 2)]
+)
+def test_whole_pixels_are_fetched_with_a_lane_for_each_index(engine, dtype, channels):
+    palette, picks = sample((channels, 50), dtype).T[::-1], indices((67, 71), 50, np.int32)
+    fused = tw.fuse(lambda table, i: table[i])
+    args = (palette, picks) if engine.kind == "cpu" else (put(engine, palette), put(engine, picks))
+    assert_same(fused(*args), palette[picks])
+    assert "concat" in fused.compile(*args).kernels[-1].name
+    assert_same(tw.take(*args, dtype="f32"), palette[picks].astype(np.float32))
+
+
+@pytest.mark.parametrize("channels", [(), (3,)])
+def test_many_indices_are_checked_whether_or_not_the_result_is_new(channels):
+    table, picks = sample((50, *channels), np.uint8), indices(9001, 50)
+    out = np.full((9001, *channels), 7, np.uint8)
+    picks[-1] = 50
+    for given in (None, out):
+        with pytest.raises(IndexError, match="index 50 is out of range"):
+            tw.take(table, picks, out=given)
+    assert np.all(out == 7)
+    assert_same(tw.take(table, picks[:-1]), table[picks[:-1]])
