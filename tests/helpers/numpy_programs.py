@@ -117,6 +117,55 @@ def view_of(pick, a, b, shape):
     )()
 
 
+def _indices(pick, source, extent):
+    """An expression for indices into an axis, some of them equal and some negative."""
+    return f"({source}.astype(int) % {max(extent, 1)} - {pick([0, 0, 1])})"
+
+
+def _scan_or_count(pick, a, b, shape):
+    """An expression with a scan, a window, a count or a product. No sum in it rounds."""
+    axis = pick(range(-len(shape), len(shape)) or [0])
+    whole = f"{a}.astype('{pick(TYPES[:9])}')"
+    summed = pick([whole, f"np.floor({a} * 1.0).astype(float)"])
+    window = f"np.lib.stride_tricks.sliding_window_view({summed}, {pick([2, 3, 9, 11])}, {axis})"
+    bins = _indices(pick, f"{a}.ravel()", 9)
+    return pick(
+        [
+            f"np.{pick(['cumsum', 'nancumsum'])}({summed}, {pick([axis, None])})",
+            f"{whole}.{pick(['cumsum', 'cumprod'])}({axis}, '{pick(TYPES[:9])}')",
+            f"np.{pick(['minimum', 'maximum', 'fmax', 'logical_or'])}.accumulate({a}, {axis})",
+            f"np.{pick(_PAIRS)}.outer({a}, {b})",
+            f"np.bincount({bins}, {pick(['None', f'{summed}.ravel()'])}, {pick([0, 5, 12])})",
+            f"np.histogram({a}, {pick([4, 7, [-3, 0, 2.5]])}, {pick([None, (-4, 6), '(-2, k + 3)'])})[0]",
+            f"np.isin({a}, {pick([b, '[1, -2, 7]', '[k, 0.5]'])}, invert={pick([True, False])})",
+            f"{window}.{pick(['sum', 'min', 'max'])}(-1)",
+            f"np.{pick(['convolve', 'correlate'])}({summed}.ravel(), [1, -2, 3], {pick(['full', 'same'])!r})",
+            f"np.einsum('...i,...i->{pick(['...', 'i...'])}', {summed}, {b}.astype(int))",
+            f"{summed} @ {b}.astype(int)",
+        ]
+    )
+
+
+def _indexed_write(pick, scope, a, b):
+    """A statement that writes `a`, or a view of it, at indices that come from `b`."""
+    view = pick([a, a, f"{a}.T", f"{a}[::-1]", f"{a}[1:]"])
+    shape = np.shape(scope[a])
+    shape = {f"{a}.T": shape[::-1], f"{a}[1:]": (shape[0] - 1, *shape[1:]) if shape else ()}.get(view, shape)
+    first, last = (_indices(pick, b, shape[axis] if shape else 1) for axis in (0, -1))
+    key = pick([first, first, f"(..., {last})", f"({first}, ..., {last})", f"({first}, 0)"])
+    sliced = pick([key, key, f"{first}, 1:", f"::-2, ..., {last}"])
+    value = pick([b, b, f"{view}[{key}]", pick(_NUMBERS)])
+    terms = f"np.floor({value})" if np.result_type(scope[a]) == np.float64 else f"np.greater({value}, 0)"
+    return pick(
+        [
+            f"{view}[{sliced}] = {value}",
+            f"{view}[{sliced}] {pick('+*')}= {value}",
+            f"np.{pick(['minimum', 'maximum'])}.at({view}, {key}, {value})",
+            f"np.{pick(['add', 'subtract'])}.at({view}, {key}, {terms})",
+        ]
+    )
+
+
 def _expression(pick, scope, names):
     a, b = pick(names[::-1]), pick(names)
     shape = np.shape(scope[a])
@@ -138,6 +187,7 @@ def _expression(pick, scope, names):
             ),
             lambda: f"{a}.astype('{pick(TYPES[:9])}').{pick(['sum', 'prod'])}({pick([axis, None])})",
             lambda: f"np.diff({a}, axis={axis})",
+            *[lambda: _scan_or_count(pick, a, b, shape)] * 4,
         ]
     )()
 
@@ -154,6 +204,7 @@ def _write(pick, scope, names):
             f"{a}[{a} > 2] = {pick(_NUMBERS)}",
             f"{a}[{b} < 1] += {a}[{b} < 1]",
             f"np.maximum({a}, {other}, out={a})",
+            *[_indexed_write(pick, scope, a, b)] * 4,
         ]
     )
 
@@ -176,7 +227,9 @@ def _compound(pick, scope, names, name):
     )
     step = f"{name} = {name} {pick('+-')} {pick([b, 'n', f'np.roll({name}, 1)'])}"
     leave = pick(["break", "continue"])
-    library = pick(["np.sort({}, None)", "np.cumsum({} > 0)", "np.unique({})", "np.array({}.tolist())"])
+    library = pick(
+        ["np.sort({}, None)", "np.argsort({} > 0, kind='stable')", "np.unique({})", "np.array({}.tolist())"]
+    )
     return pick(
         [
             f"{name} = {a}\nif {test}:\n    {first}\nelse:\n    {second}",
