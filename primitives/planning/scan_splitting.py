@@ -55,9 +55,9 @@ class _Recording:
         self._input_places: list[_Place] = []
         self._outputs: list[tuple[Value, Operand, _Place]] = []
 
-    def read(self, operand: Operand, place: _Place) -> Value:
+    def read(self, operand: Operand, place: _Place) -> Any:
         self._input_places.append(place)
-        return self.recorder.input(operand)
+        return self.recorder.replayed_input(operand)
 
     def write(self, bits: Value, operand: Operand, place: _Place) -> None:
         self._outputs.append((bits, operand, place))
@@ -142,10 +142,7 @@ class _ScanSplitter:
         """Record some instructions of the original program."""
 
         def read(n: int) -> Any:
-            bits = recording.read(self._program.operands[n], self._original_place(n))
-            if self._program.operands[n].role is not Role.TABLE:
-                return bits
-            return lambda distance: recording.recorder.apply("fetch", bits.type, (bits, distance))
+            return recording.read(self._program.operands[n], self._original_place(n))
 
         return self._scans.evaluate(recording.recorder, roots, values, read)
 
@@ -228,10 +225,7 @@ class _ScanSplitter:
         for level in range(self._levels):
             has_sibling = ~(piece & (1 << level)).eq(0)
             last_piece = select(has_sibling, (piece & -(1 << level)) - 1, 0)
-            sibling = [
-                _from_bits(recorder.apply("fetch", table.type, (table, last_piece * stride)), type)
-                for type, table, stride in tables
-            ]
+            sibling = [_from_bits(table(last_piece * stride), type) for type, table, stride in tables]
             partial = merge(
                 either(has_sibling, sibling, scan.combiner.identity(recorder, scan.types)), partial
             )

@@ -125,7 +125,7 @@ class _SubprogramRecorder:
         operand = self._phases.operand(number)
         if operand is not None:
             self._inputs.append(operand)
-            return self._recorder.input(self._original.operands[operand])
+            return self._recorder.replayed_input(self._original.operands[operand])
         op, type, args, literal = self._original.code[number]
         if op != "item":
             return self._recorder.apply(op, type, ())

@@ -84,7 +84,8 @@ class Program:
     @property
     def is_move(self) -> bool:
         """Whether the program only copies the bits of one tensor."""
-        return len(self.operands) == 2 and self.operands[0] == self.operands[1] and len(self.code) == 1
+        is_one_input = len(self.code) == 1 and self.code[0].op == "input"
+        return is_one_input and len(self.operands) == 2 and self.operands[0] == self.operands[1]
 
     def uses(self, type: str) -> bool:
         """Return whether any instruction gives a register of `type`."""
@@ -236,6 +237,13 @@ class Recorder(ScalarBuilder):
         """Add an input to the program, and return its stored bits."""
         self._inputs.append(operand)
         return self.apply("input", operand.register, (), len(self._inputs) - 1)
+
+    def replayed_input(self, operand: Operand) -> Any:
+        """Add an input, and return it as `Program.compute` wants it, which for a table is a function."""
+        bits = self.input(operand)
+        if operand.role is not Role.TABLE:
+            return bits
+        return lambda distance: self.apply("fetch", bits.type, (bits, distance))
 
     def finish(self, results: Sequence[Value], outputs: Sequence[Operand]) -> tuple[Program, list[int]]:
         """Return the program without its dead code, and the positions of the inputs that it still reads."""

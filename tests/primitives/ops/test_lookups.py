@@ -167,3 +167,10 @@ def test_many_indices_are_checked_whether_or_not_the_result_is_new(channels):
             tw.take(table, picks, out=given)
     assert np.all(out == 7)
     assert_same(tw.take(table, picks[:-1]), table[picks[:-1]])
+
+
+def test_a_lookup_feeds_a_reduction_that_is_split(engine):
+    points, centres, labels = sample((70_001, 8)), sample((10, 8), seed=1), indices(70_001, 10)
+    spread = tw.fuse(lambda p, c, i: abs(p - c[i]).max() + (p * np.arange(8) > c[i]).sum())
+    found = spread(*(put(engine, array) for array in (points, centres, labels)))
+    assert_same(found, np.asarray(spread.__wrapped__(points, centres, labels), np.float32))

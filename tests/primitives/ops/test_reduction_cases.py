@@ -227,3 +227,10 @@ def test_rows_of_many_runs_have_the_bits_of_one(shape):
         source = tw.reorder(x, layout)
         assert np.from_dlpack(tw.reduce("var", source, (0, 2))).tolist() == tw.reduce("var", flat, 1).tolist()
     assert tw.softmax(x, (0, 2)).transpose(1, 0, 2).tobytes() == tw.softmax(flat).tobytes()
+
+
+def test_two_empty_sums_are_both_zero():
+    empty = np.zeros(0, np.int64)
+    outs = np.full((), 7), np.full((), 7)
+    tw.fuse(lambda a, b: (a.sum(), b.sum()))(empty, empty.copy(), out=outs)
+    assert outs == (0, 0)
