@@ -25,7 +25,7 @@ from ..streams import Stream
 from .array_evaluators import ArrayEvaluator, ArrayFoldEvaluator, ArrayScanEvaluator, Lanes, numpy_dtype
 
 _SLAB_POINTS = 1 << 14
-_MERGES = {"add": np.add, "max": np.maximum}
+_MERGES = {"add": np.add, "float_add": np.add, "max": np.maximum}
 
 
 class _OperandElements:
@@ -183,7 +183,8 @@ def _interpret_scatter(program: Program, rows: Rows, merge: str, words: Sequence
             elements.write(bits[last_update])
         else:
             merged = elements.read()
-            _MERGES[merge].at(merged, target_of, bits)
+            number_type = f"f{merged.itemsize}" if merge == "float_add" else merged.dtype
+            _MERGES[merge].at(merged.view(number_type), target_of, bits.view(number_type))
             elements.write(merged)
 
 

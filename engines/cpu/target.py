@@ -50,6 +50,11 @@ class Target(NamedTuple):
         return self.cpu not in ("skylake-avx512", "cascadelake", "cooperlake")
 
     @property
+    def has_fast_gathers(self) -> bool:
+        """Whether a gather beats a load for each lane. AMD's are long sequences of microcode."""
+        return not self.cpu.startswith("znver")
+
+    @property
     def has_fast_masked_stores(self) -> bool:
         return "avx512bw" in self.features
 

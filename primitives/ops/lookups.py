@@ -96,8 +96,9 @@ def scatter_into(
 ) -> T:
     """Return the value of `dst` after `src` has been written to what `gather` would read.
 
-    The name may also be "wrapping_sum", for integers. Without `checks`, an index that is out of range is no
-    error, and its terms are left out.
+    The name may also be "wrapping_sum", for integers, or "ordered_sum", with which the CPU adds f32 or f64 in
+    turn as NumPy does. That is quicker than "sum", but a GPU has other bits for it. Without `checks`, an
+    index that is out of range is no error, and its terms are left out.
     """
     node = Scatter(name, tuple(indices), place, from_end, checks)
     return first_tensor(dst, src, *indices.values()).add_node(node, dst, src, *indices.values())

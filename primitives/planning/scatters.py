@@ -9,7 +9,7 @@ destination is written only once those are complete. There are two ways to lay t
   writes its own position into a table of *owners*, and equal indices then all use the one that stayed.
 
 "set" is a single write on a machine that writes in order. Elsewhere the owner is made the last of the equal
-indices, and only it writes.
+indices, and only it writes. "ordered_sum" is likewise one pass there, and a "sum" elsewhere.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
-from ...memory.dtypes import F64, S64, U32, DataType
+from ...memory.dtypes import F32, F64, S64, U32, DataType
 from ..graph.dataflow import Dataflow
 from ..graph.formulas import ElementFormula
 from ..graph.lookups import Iota, Take
@@ -39,6 +39,7 @@ _MAX_TARGETS_PER_INDEX = 2  # up to which every element of the destination has a
 _MIN_INDICES_PER_TARGET = 8  # in the run that one copy serves
 _MIN_COPY_LENGTH = 1 << 13
 _MAX_COPIES = 64
+_MERGE_OF_COPIES = {"max": "max", "add": "wrapping_sum", "float_add": "sum"}
 
 
 def _owner_number(position: Source) -> Element:
@@ -88,6 +89,8 @@ class _ScatterRewriter:
             return self._write("set", self._dst, [self._src], self._in_dst)
         if name == "set":
             return self._written_by_owners(self._src, self._owners(last=True))
+        if name == "ordered_sum" and in_order and self._dtype in (F32, F64):
+            return self._summed_in_order()
         if math.prod(self._indexed_extents) <= _MAX_TARGETS_PER_INDEX * self._index_count:
             return self._combined(self._dst, self._in_dst, as_old=lambda table: table)
         if name == "wrapping_sum" and in_order and not self._dtype.is_packed:
@@ -110,6 +113,14 @@ class _ScatterRewriter:
         unnarrowed = self._flow.infos[table].compute_type
         node = Take(targets.axes, place, from_end=targets.from_end, checks=False, dtype=unnarrowed)
         return self._flow.add(node, table, *targets.indices)
+
+    def _summed_in_order(self) -> int:
+        """Return the destination after one pass that adds floats as they come, in copies if those pay."""
+        term = self._flow.add(Convert(dtype=self._dtype), self._src)
+        if self._copies(self._in_dst) is None:
+            return self._write("float_add", self._dst, [term], self._in_dst)
+        (totals,) = self._accumulated("float_add", [term], self._in_dst)
+        return self._step(accumulators.plus_unless_zero, self._dtype, self._dst, totals)
 
     # Owners
 
@@ -208,7 +219,7 @@ class _ScatterRewriter:
                 merge, targets.axes, place, targets.from_end, targets.checks, place + dim, length
             )
             table = flow.append(write, blank, *terms, *targets.indices)
-            table = flow.add(Reduce("max" if merge == "max" else "wrapping_sum", (0,)), table)
+            table = flow.add(Reduce(_MERGE_OF_COPIES[merge], (0,)), table)
             table = flow.add(Convert(dtype=dtype), table)
         if len(terms) == 1:
             return [table]

@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from ...memory.dtypes import F64, S64, U32, U64, DataType
 from .combiners import least_signed
-from .elements import S64_MAX, Element, Source, choose, register_for, stored
+from .elements import S64_MAX, Element, Source, choose, floating, register_for, stored
 from .expression import Value, at_least, select
 from .integers import LOW_32_BITS, wrapped
 from .reductions import float_result, from_sort_key, integer_from_halves, sort_key
@@ -104,6 +104,12 @@ def plus_float_sum(old: Source, greatest_exponent: Source, *limbs: Source, form:
     infinite -= select((words[0] >> 32).eq(0), finite.like(0.0), math.inf)
     total = select(exponent.eq(_INFINITE_EXPONENT[form.register]), infinite, finite)
     return choose(exponent.eq(0), old, float_result(old.as_float(form.register) + total), old.dtype)
+
+
+def plus_unless_zero(old: Source, total: Source) -> Element:
+    """Return an element of the destination plus a float. It keeps its bits if that is zero."""
+    addend = total.as_element().value
+    return choose(addend.eq(0.0), old, floating(old.as_float(addend.type) + addend), old.dtype)
 
 
 def _halves(number: Element) -> tuple[Value, Value]:

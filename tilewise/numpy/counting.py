@@ -193,7 +193,8 @@ def _histogram(
     wraps = weights is None or (a.has_numpy_types and not dtype.is_float)
     zeros: Traced = np.zeros_like(edges[1:], dtype.numpy).astype(dtype.numpy)
     terms = 1 if weights is None else weights
-    name = "wrapping_sum" if wraps else "sum"
+    float_sum = "ordered_sum" if a.has_numpy_types else "sum"
+    name = "wrapping_sum" if wraps else float_sum
     counts = ops.scatter_into(name, zeros, {0: index}, 0, terms, from_end=False, checks=False)
     if density:
         widths = ops.convert(

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ....primitives.scalar.expression import Value, select
 from ...codegen.llvm import typed
-from .code import CpuCode, half_byte_shift, lanes_of
+from .code import WORD, CpuCode, half_byte_shift, lanes_of
 
 # The instruction that permutes the 32-bit lanes of a register, by the number of those lanes.
 _PERMUTE_INTRINSICS = {8: "llvm.x86.avx2.permd", 16: "llvm.x86.avx512.permvar.si.512"}
@@ -19,6 +19,8 @@ def gather(code: CpuCode, base: Value, distances: Value, bits: int) -> Value:
         addresses = code.splat(base) + distances
         whole_bytes = gather(code, base.like(0), addresses >> 1, 8)
         return whole_bytes >> half_byte_shift(addresses) & 0xF
+    if not code.target.has_fast_gathers:
+        return _load_lane_by_lane(code, base, distances, bits)
     spelled = code.llvm_type(f"i{bits}")
     name = f"llvm.masked.gather.v{code.lanes}i{bits}.v{code.lanes}p0"
     code.declare(
@@ -29,6 +31,16 @@ def gather(code: CpuCode, base: Value, distances: Value, bits: int) -> Value:
     return code.assign(
         f"i{bits}", f"call {spelled} @{name}({typed(pointers)}, i32 1, {typed(all_lanes)}, {spelled} poison)"
     )
+
+
+def _load_lane_by_lane(code: CpuCode, base: Value, distances: Value, bits: int) -> Value:
+    buffer = code.stack_buffer(code.lanes * WORD)
+    code.store(buffer, distances)
+    vector = code.undefined_vector(f"i{bits}")
+    for lane in range(code.lanes):
+        entry = code.scalars.load(base + code.load_word(buffer, lane), vector.type)
+        vector = code.insert_lane(vector, lane, entry)
+    return vector
 
 
 def load_entries(code: CpuCode, table: Value, indices: Value, index_bits: int, bits: int) -> Value:

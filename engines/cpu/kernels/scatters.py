@@ -28,6 +28,7 @@ _PREFETCH_CHUNKS = 4
 
 _MERGES: dict[str, Callable[[Value, Value], Value]] = {
     "add": lambda old, new: old + new,
+    "float_add": lambda old, new: (old.bitcast() + new.bitcast()).bitcast(),
     "max": lambda old, new: select(old.ult(new), new, old),
 }
 

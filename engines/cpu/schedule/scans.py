@@ -25,9 +25,9 @@ from .tiling import element_work, prefetchable_operands
 _TILE_ELEMENTS = 1 << 14
 _MIN_PIECE_ELEMENTS, _MAX_PIECES = 1 << 15, 256
 _FEW_WORKERS = 8  # With work for fewer threads than this, long rows are cut into pieces.
-_MAX_KEPT_ALONG, _MAX_KEPT_ACROSS = 1 << 14, 256  # the longest piece whose suffixes stay in the cache
+_MAX_KEPT_ALONG, _MAX_KEPT_ACROSS = 1 << 14, 1024  # the longest piece whose suffixes stay in the cache
 _KEPT_BYTES = 384 << 10
-_NARROW_STRIP, _WIDE_STRIP = 64, 1024  # rows
+_NARROW_STRIP, _WIDE_STRIP = 32, 1024  # rows
 _MIN_LANES = 4
 _GROUP_INSTRUCTIONS = 400  # A group has fewer vectors if it would be longer than this.
 _LONG_RUN = 512  # the elements from which a run takes streaming stores
@@ -53,7 +53,9 @@ def _choose_key(program: Program, rows: ScanRows, large: bool, shuffles: bool, t
     scans = scans_of(program)
     widest_bits = max((bits_of(type) for scan in scans.prefixes for type in scan.types), default=32)
     lanes = max(8 * target.vector_bytes // widest_bits, _MIN_LANES)
-    most_vectors = 4 if rows.across or scans.suffixes else 8
+    most_vectors = 8
+    if scans.suffixes and not rows.across:  # The counts are narrower, and a block's masks cost as much again.
+        lanes, most_vectors = 2 * lanes, 4
     while most_vectors > 2 and most_vectors * len(program.code) > _GROUP_INSTRUCTIONS:
         most_vectors //= 2
     vector_length = 1 if rows.across else lanes

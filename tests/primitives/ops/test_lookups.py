@@ -6,6 +6,7 @@ import pytest
 from support import assert_same, fetch, put, sample
 
 import tilewise as tw
+from tilewise.primitives import ops
 
 
 def indices(shape, extent, dtype=np.int64, seed=0):
@@ -174,3 +175,15 @@ def test_a_lookup_feeds_a_reduction_that_is_split(engine):
     spread = tw.fuse(lambda p, c, i: abs(p - c[i]).max() + (p * np.arange(8) > c[i]).sum())
     found = spread(*(put(engine, array) for array in (points, centres, labels)))
     assert_same(found, np.asarray(spread.__wrapped__(points, centres, labels), np.float32))
+
+
+@pytest.mark.parametrize("count", [50, 300_001])
+def test_an_ordered_sum_adds_as_numpy_does(engine, count):
+    def add_at(dst, i, terms):
+        return ops.scatter_into("ordered_sum", dst, {0: i}, 0, terms)
+
+    dst, picks, terms = np.full(41, -0.0), abs(indices(count, 40)) % 40, sample(count, np.float64) / 4
+    found = fetch(tw.fuse(add_at)(*(put(engine, array) for array in (dst, picks, terms))))
+    np.add.at(dst, picks, terms)
+    assert_same(found, dst)
+    assert np.signbit(found[-1])

@@ -160,7 +160,7 @@ def test_a_length_that_the_region_computes_starts_another_region(forced, regions
         ("x[i] = v", False),
         ("np.add.at(x, i, v)", False),
         ("m[i, 1:] = v[:, None]", False),
-        ("y = np.zeros((2000, 2000)); np.add.at(y, (i, j), v); return y[:9]", False),
+        ("y = np.zeros((2000, 2000)); np.add.at(y, (i, j), v); return y[:9]", True),
         ("return np.bincount(j[:5000], v[:5000])", False),
         ("y = np.zeros(len(v)); np.add.at(y, j, v); return y", False),
     ],

@@ -24,6 +24,7 @@ from .values import (
 )
 
 _MIN_COUNTED = 1 << 16  # values, below which `np.bincount` is done before a kernel's passes have started
+_MIN_DENSITY = 32  # values for each bin, from which threads count into copies of their own
 
 
 def _bin_count(x: RealArray, minlength: int) -> int:
@@ -63,12 +64,10 @@ def _bincount(x: Traced, /, weights: Traced = None, minlength: Traced = 0) -> Tr
         length = prologue.derive(_bin_count, x.term, length)
     elif tracer.is_on_gpu or not minlength:
         tracer.operands.defer("the length of the result depends on values")
-    if tracer.weighs_costs and not prologue.guard(
-        scatters.has_density, scatters.FLOAT_SUM_DENSITY, size, length
-    ):
+    if tracer.weighs_costs and not prologue.guard(scatters.has_density, _MIN_DENSITY, size, length):
         decline("NumPy is quicker where the values are few beside the bins")
 
-    name, dtype = ("wrapping_sum", np.intp) if weights is None else ("sum", np.float64)
+    name, dtype = ("wrapping_sum", np.intp) if weights is None else ("ordered_sum", np.float64)
     allocation = prologue.derive_fresh(_zeros_beside, tracer.shape_sources(x)[0], np.dtype(dtype), length)
     table = tracer.stand_in_for(allocation)
     indices = x.astype(np.uint8) if x.dtype == bool else x

@@ -31,7 +31,6 @@ Indices = Mapping[int, Traced]  # an array or an integer for each axis that is i
 
 # A kernel that combines terms keeps a table with an entry for each position that could be indexed. To beat
 # NumPy's `at`, it needs at least so many indices for each entry.
-FLOAT_SUM_DENSITY = 32  # against NumPy's quick loop, which is for a vector and terms of its own type
 _ELEMENT_DENSITY = 1 / 2
 _ROW_DENSITY = 1 / 32
 _AT_NAMES: dict[np.ufunc, str] = {np.add: "sum", np.subtract: "sum", np.minimum: "min", np.maximum: "max"}
@@ -197,6 +196,7 @@ def _terms_of(ufunc: np.ufunc, a: TracedArray, b: TracedArray) -> tuple[str, Tra
     elif name == "sum" and kind in "fc" and loop_type.kind == kind and a.dtype != np.float16:
         if kind == "c" or ufunc is np.subtract:  # An integer's negative may wrap.
             b = b.astype(loop_type, copy=False)
+        name = "ordered_sum"
     elif name != "sum" and (kind == loop_type.kind == "f" or (kind in "iub" and loop_type == a.dtype)):
         b = b.astype(loop_type, copy=False).astype(a.dtype, copy=False)
     else:
@@ -232,10 +232,8 @@ def _at(ufunc: np.ufunc, a: TracedArray, key: Traced, b: Traced, /) -> None:
     view, indices, place = indexed_view(a, a, key)
     _check_has_many_updates(view, indices, b)
     name, terms = _terms_of(ufunc, view, b)
-    if name != "wrapping_sum" and tracer.weighs_costs:  # That sum needs no table.
-        density = _ROW_DENSITY if len(indices) < view.ndim else _ELEMENT_DENSITY
-        is_quick_sum = name == "sum" and a.ndim == 1 and a.dtype == b.dtype
-        _check_density(FLOAT_SUM_DENSITY if is_quick_sum else density, view, indices)
+    if name in ("min", "max") and tracer.weighs_costs:  # A sum needs no table.
+        _check_density(_ROW_DENSITY if len(indices) < view.ndim else _ELEMENT_DENSITY, view, indices)
     scatter(name, view, _as_library_reads(view, indices), place, terms.value)
 
 
