@@ -15,6 +15,8 @@ from tilewise.jit.regions.region import Region
 
 # PoCL would compile each kernel again for every size of work group.
 os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
+# JAX would take most of a GPU's memory from the other workers.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # PyTorch's idle threads would spin on the cores of other workers.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 gc.set_threshold(50_000)  # at Python's own, a 16th of the suite's time goes to collecting

@@ -41,8 +41,7 @@ def test_cupy_in_and_out(cupy):
     np.testing.assert_array_equal(back, host[:, ::-1].astype(ml_dtypes.bfloat16).astype(np.float32))
 
 
-def test_jax_in_and_out(monkeypatch):
-    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+def test_jax_in_and_out():
     jax = need("jax")
     x = jax.device_put(np.linspace(-1, 1, 1000, dtype=np.float32), jax.devices("gpu")[0])
     y = tw.eltwise("relu", x * 2, dtype="bf16")

@@ -171,8 +171,7 @@ def test_shared_memory_outlasts_its_consumers_work_and_is_then_freed(cuda, torch
     assert cuda.runtime.pool_bytes < before + 500 * DESC.nbytes and in_use(cuda) <= before
 
 
-def test_dropping_a_jax_result_does_not_wait(torch, side, monkeypatch):
-    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+def test_dropping_a_jax_result_does_not_wait(torch, side):
     jax = need("jax")
     x = jax.device_put(np.ones(N, np.float32), jax.devices("gpu")[0])
     result = tw.eltwise("relu", x).block_until_ready()

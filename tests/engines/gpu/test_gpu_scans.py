@@ -77,7 +77,10 @@ def test_family_agrees_with_the_cpu(engine, name):
     rng = np.random.default_rng(0)
     arrays = [operand(desc, rng, descs[0].shape[0]) for desc in descs]
     found = fetch(call(tw, *(put(engine, array) for array in arrays)))
-    assert found.tobytes() == call(tw, *arrays).tobytes()
+    expected = call(tw, *arrays)
+    if found.itemsize < 4:  # The payload of so narrow a NaN is the engine's own.
+        found, expected = (np.where(x != x, np.nan, x.astype(np.float32)) for x in (found, expected))
+    assert found.tobytes() == expected.tobytes()
 
 
 def test_a_team_holds_the_whole_piece_of_a_window():

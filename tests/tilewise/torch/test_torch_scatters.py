@@ -7,6 +7,7 @@ from conftest import need
 import tilewise as tw
 
 torch = need("torch")
+need("tilewise.torch")  # It registers the back end, even where the package is not installed.
 from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 
 
@@ -87,7 +88,8 @@ def test_a_fused_function_that_writes_is_not_recorded():
 
 
 def test_jax_arrays_are_scanned_but_not_written():
-    x = need("jax.numpy").arange(4.0)
+    jax = need("jax")
+    x = jax.device_put(np.arange(4, dtype=np.float32), jax.devices("cpu")[0])
     sums = tw.rolling("sum", tw.scan("sum", x), 2, min_count=1)
     assert type(sums) is type(x) and sums.tolist() == [0, 1, 4, 9]
     assert tw.scatter("set", np.zeros(4), np.arange(4)[::-1], x).tolist() == [3, 2, 1, 0]
