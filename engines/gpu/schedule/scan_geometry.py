@@ -54,7 +54,7 @@ def _held_elements(program: Program) -> int:
 def _best_swaps(program: Program, lanes: int, slots: int, team_size: int) -> int:
     """Return the number of swaps with which a team moves the fewest bytes between its threads.
 
-    A byte of a partial counts for several of an operand, as it is also merged. A scan of whole vectors waits
+    A byte of a partial counts for two of an operand, as it is also merged. A scan of whole vectors waits
     for memory, and swaps would only delay its next loads.
     """
     scans = scans_of(program)
@@ -65,7 +65,7 @@ def _best_swaps(program: Program, lanes: int, slots: int, team_size: int) -> int
     operand_bytes = sum(max(operand.dtype.width, 4) for operand in moving)
 
     def exchanged_bytes(swaps: int) -> float:
-        return operand_bytes * swaps + 3 * partial_bytes * log2(team_size) / (lanes << swaps)
+        return operand_bytes * swaps + 2 * partial_bytes * log2(team_size) / (lanes << swaps)
 
     return min(range(log2(min(slots, team_size)) + 1), key=exchanged_bytes)
 
