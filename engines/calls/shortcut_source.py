@@ -59,7 +59,7 @@ from .prepared import CallForm, PreparedCall
 Shortcut = Callable[[Sequence[Any], Any], Any]  # takes the operands and `out`; returns None if it declines
 # What inspecting bad input may raise. A shortcut then declines, and the general path raises a proper error.
 BAD_INPUT_ERRORS = Error, ArithmeticError, RuntimeError, TypeError, ValueError
-_MAX_VALUES = 48  # A call with more operands and outputs gets no shortcut.
+_MAX_ARRAYS = 48  # A call with more among its operands and outputs gets no shortcut.
 
 
 class ShortcutSite(Protocol):
@@ -73,7 +73,8 @@ class ShortcutSite(Protocol):
 
 
 def _can_have_shortcut(form: CallForm, values: Sequence[object]) -> bool:
-    if VERBOSE or len(values) > _MAX_VALUES or not form.library_allocates:
+    array_count = sum(adapter is not None for adapter in form.adapters)
+    if VERBOSE or array_count > _MAX_ARRAYS or not form.library_allocates:
         return False
     # A shortcut never calls `submit`, so it must be able to tell that one stream orders all the arrays' use.
     only_memories = set(form.adapters) <= {MEMORY, None}

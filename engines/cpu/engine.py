@@ -19,6 +19,7 @@ from ..executable import Chain
 from ..launcher import Launcher
 from ..streams import Stream
 from . import compiler
+from .chains import chain_on_arrays
 from .implementations import IMPLEMENTATIONS, ROW_IMPLEMENTATIONS
 from .launcher import CpuLauncher
 from .runtime import builtins, openmp, recycling
@@ -56,10 +57,10 @@ class CpuEngine(Engine):
             return builtins.outline_function()
         return None
 
-    def on_arrays(self, launch: Any) -> Callable[..., bool] | None:
+    def on_arrays(self, launch: Any) -> Callable[..., Any] | None:
         launcher = getattr(launch, "__self__", None)  # The native `run` takes arrays as well as addresses.
-        if isinstance(launcher, Chain) and all(type(step.launcher) is CpuLauncher for step in launcher.links):
-            return lambda *words: launch(words, self.stream)
+        if isinstance(launcher, Chain):
+            return chain_on_arrays(launcher, self.stream)
         return launcher.native_call(self.stream) if isinstance(launcher, CpuLauncher) else None
 
     def allocate(self, nbytes: int, stream: Stream | None = None) -> Buffer:

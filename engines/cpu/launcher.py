@@ -89,7 +89,8 @@ def schedule(stage: Stage, shuffles: bool, misalignment: int = 0) -> list[tuple[
     return tiled_boxes
 
 
-def _raise_out_of_memory() -> NoReturn:
+def raise_out_of_memory() -> NoReturn:
+    """Raise the error for a job that the driver could not run."""
     raise OutOfMemory("cannot allocate a kernel's buffers on the host")
 
 
@@ -111,7 +112,7 @@ class CpuLauncher(Launcher):
     def launch(self, words: Sequence[int], stream: Stream) -> None:
         for job in self._jobs:
             if self._run(job, stream.team, *words):
-                _raise_out_of_memory()
+                raise_out_of_memory()
 
     def native_call(self, stream: Stream) -> Callable[..., bool] | None:
         """Return the launch as one native call, if there is only one job. See `Backend.on_arrays`."""
@@ -124,7 +125,7 @@ class CpuLauncher(Launcher):
 
         def launch(stream: Stream) -> None:
             if run(job, stream.team, *words):
-                _raise_out_of_memory()
+                raise_out_of_memory()
 
         return launch
 

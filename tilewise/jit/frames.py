@@ -6,6 +6,7 @@ not depend on earlier calls.
 
 from __future__ import annotations
 
+import collections
 import functools
 import itertools
 import os
@@ -36,6 +37,26 @@ _ELEMENTS_PER_HELPER = 1 << 17  # over which a pass takes about twice as long as
 _MAX_VARIANTS_PER_CALL = 8  # at one step, beyond which NumPy is quicker than building more
 
 
+class _StepHistory:
+    """A history records what one call has met at one step.
+
+    A try that fails is mostly followed by more. So after the second in a row the next try is skipped, after
+    the third the next three are, and so on, unless the gate has seen a larger array.
+    """
+
+    skips_left = 0
+    next_skips = 0  # after another failure
+    gate_size = 0  # at the latest failure
+    retry_step = 0  # that the variant which failed has given
+
+    def __init__(self) -> None:
+        self.serials: set[int] = set()  # of the variants
+
+    def record_failure(self, gate_size: int, retry_step: int) -> None:
+        self.skips_left, self.next_skips = self.next_skips, 2 * self.next_skips + 1
+        self.gate_size, self.retry_step = gate_size, retry_step
+
+
 class JitCall:
     """A jit call is the state that all the frames within one call of a jitted function share."""
 
@@ -45,9 +66,9 @@ class JitCall:
     idle_helpers = 0  # of that library, which have been met since a region last ran
 
     @cached_property
-    def variants_met(self) -> dict[tuple[PreparedFunction, int], set[int]]:
-        """The serial numbers of the variants that this call has met at each step."""
-        return {}
+    def histories(self) -> dict[tuple[PreparedFunction, int], _StepHistory]:
+        """The history of each step, by its function and its number."""
+        return collections.defaultdict(_StepHistory)
 
     def new_frame(
         self, function: types.FunctionType, prepared: PreparedFunction, caller: TwinFrame | None
@@ -110,17 +131,25 @@ class TwinFrame:
 
     def leaves_to_python(self, step_number: int) -> bool:
         """Run any region that starts at a step, and return whether Python must still run the step."""
-        if self._gate_size > self._backoff_size:
-            serials = self.call.variants_met.setdefault((self.prepared, step_number), set())
-            if len(serials) < _MAX_VARIANTS_PER_CALL or self.IS_FORCED:
-                variant, inputs = self.prepared.variant_for(self, step_number)
-                serials.add(variant.serial)
-                self.retry_step = variant.retry_step
-                failure = self.run_region(variant, inputs)
-                self._backoff_size = (
-                    min(2 * self._backoff_size or MIN_THRESHOLD, ENTRY_WORK) if failure else 0
-                )
-        return self.next_step <= step_number
+        if self._gate_size <= self._backoff_size:
+            return True
+        history = self.call.histories[self.prepared, step_number]
+        if len(history.serials) >= _MAX_VARIANTS_PER_CALL and not self.IS_FORCED:
+            return True
+        if history.skips_left and self._gate_size <= history.gate_size:
+            history.skips_left -= 1
+            self.retry_step = history.retry_step
+        else:
+            variant, inputs = self.prepared.variant_for(self, step_number)
+            history.serials.add(variant.serial)
+            self.retry_step = variant.retry_step
+            if not self.run_region(variant, inputs):
+                self._backoff_size = history.skips_left = history.next_skips = 0
+                return False
+            if self._gate_size < sys.maxsize:  # The gate knows no size if it is forced, or on a GPU.
+                history.record_failure(self._gate_size, variant.retry_step)
+        self._backoff_size = min(2 * self._backoff_size or MIN_THRESHOLD, ENTRY_WORK)
+        return True
 
     def run_region(self, variant: Variant, inputs: RegionInputs | None) -> str:
         """Run a variant's region and return "", or else return why it did not run."""

@@ -17,6 +17,7 @@ To *decline* a step is to end the region before it, so that Python runs it. A fi
 | `scatters`, `counts`, `products` | the rules of writes by index, of counts and of sums of products |
 | `array_functions` | the rules of Tilewise's own scans and scatters |
 | `encodings`, `encoded_ufuncs`, `encoded_functions` | hold complex numbers and times as real tensors |
+| `spellings`, `errstate` | keep the code of a prologue quick |
 | `view_kinds` | says what NumPy does for each view node |
 | `layouts`, `sizes`, `samples` | tell the layouts, sizes and mask densities that the rules go by |
 """

@@ -17,6 +17,7 @@ from ..python.source import FunctionNode, definition_of
 from . import calls, cupy, objects
 from .prologue import PythonTerm
 from .scopes import ComprehensionScope, HelperScope, Scope, check_not_private
+from .spellings import Inline
 from .values import (
     ARRAY_STAND_INS,
     Method,
@@ -59,7 +60,7 @@ _OPERATORS: dict[type[ast.AST], tuple[PythonOperator, np.ufunc]] = {
 }
 OPERATOR_OF_NODE = {node: python for node, (python, _) in _OPERATORS.items()}
 UFUNC_OF_OPERATOR: dict[PythonOperator, np.ufunc] = {operator.abs: np.absolute, **dict(_OPERATORS.values())}
-_get_code = operator.attrgetter("__code__")
+_get_code = Inline("{0}.__code__")
 
 
 def _has_rule(callee: object) -> bool:

@@ -47,9 +47,14 @@ def layout_of(array: RealArray) -> DimOrder:
     """Return the layout of a real array."""
     if array.flags.c_contiguous and 1 not in array.shape:
         return row_major(array.ndim)
-    sorted_strides = sorted(map(abs, array.strides))
+    return _strided_layout(array.shape, array.strides)
+
+
+@functools.lru_cache(maxsize=256)
+def _strided_layout(shape: tuple[int, ...], strides: tuple[int, ...]) -> DimOrder:
+    sorted_strides = sorted(map(abs, strides))
     layout = []
-    for extent, stride in zip(array.shape, array.strides, strict=True):
+    for extent, stride in zip(shape, strides, strict=True):
         if extent == 1:
             layout.append(UNIT)
         elif stride == 0:

@@ -13,8 +13,8 @@ from collections.abc import Collection, Iterator, Sized
 import numpy as np
 
 from ..python.attributes import MISSING, class_attribute, stored_attribute
-from .cupy import RealArray
 from .prologue import NARROW, PythonTerm
+from .spellings import get_shape
 from .tracer import Tracer
 from .trees import map_leaves
 from .values import (
@@ -131,15 +131,11 @@ def resolve_opaque(tracer: Tracer, value: Traced) -> Traced:
     return map_leaves(resolve, value)
 
 
-def _get_shape(array: RealArray) -> tuple[int, ...]:
-    return array.shape
-
-
 def _shape(tracer: Tracer, array: TracedArray) -> tuple[Traced, ...]:
     """Return an array's shape. That of a real one is made of `Number`s, so it may change within a variant."""
     if not array.storage.source:
         return array.shape
-    term = tracer.prologue.derive(_get_shape, array.term)
+    term = tracer.prologue.derive(get_shape, array.term)
     term.is_from_shapes = _has_steady_bounds(array.storage.source)
     return tuple(_real_item(tracer, term, axis) for axis in range(array.ndim))
 

@@ -10,7 +10,7 @@ For this statement, with a long vector `x` of float32 and a float `k`:
 
     y = x * (GAIN / k) if k > 0 else x
 
-the prologue does the following, although its real text has only numbered names, one call to a line:
+the prologue does the following, although its real text has only numbered names, one term to a line:
 
     def prologue(frame):
         k = <the cell of k>.cell_contents
@@ -43,6 +43,8 @@ from ...engines.codegen.python import FunctionSource
 from ..python.attributes import UserObject
 from .cupy import is_array
 from .encodings import TIME_CLASSES
+from .errstate import silenced
+from .spellings import has_fixed_class, spelling_of
 
 RegionInputs = list[UserObject]  # the values of the terms that a region needs
 PrologueFunction = Callable[[object], RegionInputs | None]  # takes a frame, and gives None if a guard fails
@@ -139,7 +141,7 @@ class Prologue:
         function = compile_terms(
             "prologue", [self.frame], list(self._terms.values()), inputs, is_guarded=True
         )
-        return np.errstate(all="ignore")(function) if self.calls_numpy else function
+        return silenced(function) if self.calls_numpy else function
 
     def release(self) -> None:
         """Let go of the call's values, which would otherwise wait in cycles for the garbage collector."""
@@ -153,7 +155,8 @@ def _guard_failures(term: PythonTerm, name_of: Callable[[object], str]) -> Itera
     if type(value) is bool or (term.is_pinned and not issubclass(type(value), _COMPARED_BY_VALUE)):
         yield f"{name} is not {name_of(value)}"
         return
-    yield f"type({name}) is not {name_of(type(value))}"
+    if not has_fixed_class(term.function):
+        yield f"type({name}) is not {name_of(type(value))}"
     if type(value) in TIME_CLASSES:
         yield f"{name}.dtype != {name_of(value.dtype)}"
     if term.is_pinned and _has_exact_equality(value):
@@ -161,7 +164,8 @@ def _guard_failures(term: PythonTerm, name_of: Callable[[object], str]) -> Itera
     elif term.is_pinned:
         yield f"not same({name}, {name_of(value)})"
     elif is_array(value):
-        yield f"{name}.dtype != {name_of(value.dtype)}"
+        dtype = name_of(value.dtype)
+        yield f"({name}.dtype is not {dtype} and {name}.dtype != {dtype})"
         if term.is_shape_pinned:
             yield f"{name}.shape != {name_of(value.shape)}"
             return
@@ -197,10 +201,11 @@ def compile_terms(
         return variables[value] if type(value) is PythonTerm else source.constant(value)
 
     for term in terms:
-        arguments = ", ".join(map(name_of, term.args))
-        source.add(f"{variables[term]} = {name_of(term.function)}({arguments})")
-        if is_guarded:
-            source.add(f"if {' or '.join(_guard_failures(term, name_of))}: return None")
+        arguments = list(map(name_of, term.args))
+        call = spelling_of(term.function, arguments) or f"{name_of(term.function)}({', '.join(arguments)})"
+        source.add(f"{variables[term]} = {call}")
+        if is_guarded and (failures := " or ".join(_guard_failures(term, name_of))):
+            source.add(f"if {failures}: return None")
     source.add(f"return [{', '.join(map(name_of, results))}]")
     if is_guarded:
         source.return_none_on("Exception")

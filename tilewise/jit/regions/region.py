@@ -6,8 +6,6 @@ import operator
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-import numpy as np
-
 from ...engines.calls.cache import QUEUE_LENGTH, Cache, Entry
 from ...graphs.trace import Trace
 from ...memory.desc import MemoryDesc
@@ -15,13 +13,15 @@ from ...memory.errors import IntegerOverflow, InvalidArguments, Unimplemented
 from ..python.steps import is_temporary
 from .cupy import RealArray
 from .epilogue import Epilogue
+from .errstate import is_quiet
 from .gains import kernels_pay
 from .prologue import RegionInputs
+from .spellings import get_shape
 from .tracer import Tracer
+from .trees import make_list, make_tuple
 
 Extents = tuple[int, ...]
 NOT_QUICKER = "a kernel would not be quicker"
-_QUIET_MODES = {"ignore", "warn"}  # of `np.errstate`
 _VERDICTS_COMPARED = 8  # the latest of each verdict by the cost model, with which new shapes are compared
 
 
@@ -131,35 +131,38 @@ class Region:
         self._epilogue = epilogue.function
         self._verdicts = None if tracer.is_forced else _Verdicts(tracer, self._graph)
         # `run` takes the values of these from the prologue.
-        self.input_terms = [*map(tracer.operands.as_passed, operands), *epilogue.inputs]
-        self._operand_count = len(operands)
-        # These three are indices among the operands.
-        self._arrays = [operands.index(term) for term in tracer.operands.arrays]
-        self._written = [operands.index(storage.source) for storage in epilogue.written if storage.source]
+        derive, as_passed = tracer.prologue.derive, tracer.operands.as_passed
+        self.input_terms = [
+            tracer.prologue.derive_fresh(make_list, *map(as_passed, operands)),
+            derive(
+                make_tuple, *(as_passed(storage.source) for storage in epilogue.written if storage.source)
+            ),
+            derive(make_tuple, *(derive(get_shape, as_passed(term)) for term in tracer.operands.arrays)),
+            derive(make_tuple, *epilogue.inputs),
+        ]
         self._copied = [operands.index(term) for term in tracer.operands.copied]
         self._live = _FrameLocations(live, variables)
         self._dead = _FrameLocations(dead, variables)
 
     def run(self, frame: FrameState, inputs: RegionInputs) -> str:
         """Run the kernels, assign the results and return "". Otherwise change nothing, and return why."""
-        operands = inputs[: self._operand_count]
+        operands, written, shapes, epilogue_inputs = inputs
         try:
             if self._verdicts:
-                shapes = tuple([operands[index].shape for index in self._arrays])
                 pays = self._verdicts.known.get(shapes)
                 if pays is None:
                     pays = self._verdicts.judge(shapes)
                 if not pays:
                     return NOT_QUICKER
-            if not _QUIET_MODES.issuperset(np.geterr().values()):
+            if not is_quiet():
                 return "np.errstate asks for more than a warning"
             for index in self._copied:
                 operands[index] = operands[index].copy()
-            outputs = self._graph.run(operands, [operands[index] for index in self._written])
+            outputs = self._graph.run(operands, written)
         except (InvalidArguments, IntegerOverflow, Unimplemented) as error:  # NumPy may raise its own.
             return str(error)
 
-        values = self._epilogue(outputs, inputs[self._operand_count :])
+        values = self._epilogue(outputs, epilogue_inputs)
         cells, temporaries = frame.variables.__closure__, frame.temporaries
         for index, cell in self._live.cells:
             cells[cell].cell_contents = values[index]

@@ -9,19 +9,21 @@ from collections.abc import Sequence
 from ..python.source import FunctionNode, nodes_in_scope
 from ..python.steps import FOREVER, is_temporary
 from .prologue import PythonTerm
+from .spellings import Inline
 from .tracer import Tracer
 from .values import Traced, decline
 
 UNBOUND = object()  # what a name has after `del`, or before it is first assigned
 
 # Each getter is made once, since terms are shared only if they have the same function.
-_get_variable_cells = operator.attrgetter("variables.__closure__")
-_get_temporaries = operator.attrgetter("temporaries")
-_get_function = operator.attrgetter("function")
-_get_globals = operator.attrgetter("__globals__")
-_get_builtins = operator.attrgetter("__builtins__")
-_get_closure = operator.attrgetter("__closure__")
-_get_cell_contents = operator.attrgetter("cell_contents")
+_get_variable_cells = Inline("{0}.variables.__closure__", has_fixed_class=True)
+_get_temporaries = Inline("{0}.temporaries", has_fixed_class=True)
+_get_function = Inline("{0}.function", has_fixed_class=True)
+_get_globals = Inline("{0}.__globals__")
+_get_builtins = Inline("{0}.__builtins__")
+_get_closure = Inline("{0}.__closure__")
+_get_cell = Inline("{0}[{1}]", has_fixed_class=True)
+_get_cell_contents = Inline("{0}.cell_contents")
 
 
 def check_not_private(name: str) -> str:
@@ -87,7 +89,7 @@ class FrameScope(Scope):
         """Return the term of the cell that holds a variable."""
         prologue = self.tracer.prologue
         cells = prologue.derive(_get_variable_cells, prologue.frame)
-        return prologue.derive(operator.getitem, cells, self.variables.index(name))
+        return prologue.derive(_get_cell, cells, self.variables.index(name))
 
     def store(self, name: str, value: Traced) -> None:
         if not (is_temporary(name) or name in self.variables):
@@ -111,7 +113,7 @@ class HelperScope(Scope):
             return super()._load_unassigned(name)
         prologue, frame_scope = self.tracer.prologue, self.frame_scope
         closure = prologue.derive(_get_closure, self._function)
-        cell = prologue.derive(operator.getitem, closure, self.code.co_freevars.index(name))
+        cell = prologue.derive(_get_cell, closure, self.code.co_freevars.index(name))
         if name in frame_scope.assigned and prologue.guard(operator.is_, cell, frame_scope.cell(name)):
             return frame_scope.load(name)  # The cell does not yet have what the region has assigned.
         return self._load_cell(cell)

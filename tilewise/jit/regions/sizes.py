@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -11,17 +12,16 @@ from ...primitives.graph.pointwise import Pointwise
 from ...primitives.ops.complexes import ComplexPart
 from .cupy import RealArray
 from .prologue import NARROW, Prologue, PythonTerm
+from .spellings import Inline, get_shape
 from .values import TracedArray
 
 LARGE = 1 << 10  # elements
+_has_at_least = Inline("{1}.size >= {0}")
 
 
-def _has_at_least(count: int, array: RealArray) -> bool:
-    return array.size >= count
-
-
-def _broadcast_to_at_least(count: int, *arrays: RealArray) -> bool:
-    extents = itertools.zip_longest(*(array.shape[::-1] for array in arrays), fillvalue=1)
+@functools.lru_cache(maxsize=256)
+def _broadcast_to_at_least(count: int, *shapes: tuple[int, ...]) -> bool:
+    extents = itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)
     return math.prod(map(max, extents)) >= count
 
 
@@ -56,7 +56,9 @@ def is_large(prologue: Prologue, arrays: Sequence[TracedArray], threshold: int) 
         if array.ndim and prologue.guard(_has_at_least, threshold, term):
             return True
     terms = [array.term for array in arrays if array.ndim]
-    return len(terms) > 1 and prologue.guard(_broadcast_to_at_least, threshold, *terms)
+    if len(terms) < 2:
+        return False
+    return prologue.guard(_broadcast_to_at_least, threshold, *(prologue.derive(get_shape, x) for x in terms))
 
 
 def _largest_size(*arrays: RealArray) -> int:

@@ -40,11 +40,13 @@ def map_leaves(function: Callable[[Any], object], tree: Tree) -> Tree:
     return function(tree)
 
 
-def _make_tuple(*items: object) -> tuple[object, ...]:
+def make_tuple(*items: object) -> tuple[object, ...]:
+    """Return the arguments as a tuple."""
     return items
 
 
-def _make_list(*items: object) -> list[object]:
+def make_list(*items: object) -> list[object]:
+    """Return the arguments as a list."""
     return list(items)
 
 
@@ -61,4 +63,4 @@ def record_construction(
         return record_call(slice, *items)
     if type(container) is dict:
         return record_call(_make_dict, tuple(container), *items)
-    return record_call(_make_tuple if type(container) is tuple else _make_list, *items)
+    return record_call(make_tuple if type(container) is tuple else make_list, *items)
