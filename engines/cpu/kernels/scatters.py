@@ -70,6 +70,23 @@ class _ScatterWriter:
         self._tile_rows = at_most(words[ROW_COUNT] - first_row, words[TILE_ROWS])
         lane_strides = self._row_strides if key.across else [along[0] for along in self._strides_along]
         self._access = lane_accesses(key.program, key.lane_strides, lane_strides)
+        self._quotients = self._hoist_divisions()
+
+    def _hoist_divisions(self) -> dict[int, Value]:
+        """Compute the integer divisions that depend only on numbers. Return them by instruction.
+
+        They give the reciprocal of `n` in `i % n`. LLVM would leave them in the loop, one for each lane.
+        """
+        program, code = self._program, self._code
+
+        def supply(instruction: int) -> Value:
+            n = program.outputs + program.code[instruction].literal
+            return code.extract_lane(self._access[n].read(self._vectors, self._tile_starts[n], None), 0)
+
+        is_invariant = program.invariant_instructions([operand.is_scalar for operand in program.operands])
+        divisions = [n for n, (op, *_) in enumerate(program.code) if op == "udiv" and is_invariant[n]]
+        quotients = program.compute(code, divisions, {}, supply)
+        return dict(zip(divisions, map(self._vectors.splat, quotients), strict=True))
 
     def emit(self) -> None:
         if self._key.across:
@@ -123,7 +140,7 @@ class _ScatterWriter:
             [stride == 0 for stride in self._key.lane_strides]
         )
         usual = self._program.needed(self._program.results, (), (), always=True)
-        values: dict[int, Any] = {}
+        values: dict[int, Any] = dict(self._quotients)
         self._evaluate([n for n in usual if is_invariant[n]], values, starts, self._length.like(0), None)
         return values
 
@@ -181,6 +198,8 @@ class _ScatterWriter:
 
     def _prefetch(self, starts: Sequence[Value], index: Value) -> None:
         for n in self._key.prefetched:
-            ahead = self._access[n].address(starts[n], index + _PREFETCH_CHUNKS * _CHUNK)
-            for line in range(0, max(self._key.lanes * self._access[n].bits // 8, 1), CACHE_LINE):
+            access = self._access[n]
+            ahead = access.address(starts[n], index + _PREFETCH_CHUNKS * _CHUNK)
+            spanned_bytes = self._key.lanes * abs(access.lane_stride or 1) * access.bits // 8
+            for line in range(0, max(spanned_bytes, 1), CACHE_LINE):
                 self._code.prefetch(ahead + line)

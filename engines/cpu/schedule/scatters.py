@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from ....primitives.planning.boxes import Loop
 from ....primitives.planning.rows import Rows, round_up_to_power_of_two
-from ....primitives.scalar.program import Program
+from ....primitives.scalar.program import Program, Role
 from ..kernels.code import CACHE_LINE
 from ..kernels.compute import lane_count
 from ..kernels.lanes import constant_lane_stride
@@ -13,7 +15,7 @@ from ..runtime import job_format
 from ..target import Target
 from .jobs import TileStep, TileSteps, Tiling, addressing_of
 from .tables import JobWords
-from .tiling import element_work, prefetchable_operands
+from .tiling import element_work
 
 _TILE_ELEMENTS = 1 << 13
 _LANES_ALONG = 16
@@ -29,6 +31,13 @@ def _tile_rows(program: Program, rows: Rows, row_loop: Loop) -> int:
     return max(_TILE_ELEMENTS // round_up_to_power_of_two(rows.length, 1, _TILE_ELEMENTS), least)
 
 
+def _streamed_operands(program: Program, lane_strides: Sequence[int | None]) -> tuple[int, ...]:
+    """Return the operands that are read at a short stride, as are the columns of an array of points."""
+    return tuple(
+        n for n, operand in enumerate(program.operands) if operand.role is Role.ELEMENT and lane_strides[n]
+    )
+
+
 def scatter_tiling(
     program: Program, rows: Rows, merge: str, large: bool, shuffles: bool, target: Target
 ) -> Tiling:
@@ -39,9 +48,7 @@ def scatter_tiling(
         for operand, stride in zip(program.operands, rows.lane_loop.strides, strict=True)
     )
     lanes = lane_count(program, target) if rows.across else _LANES_ALONG
-    prefetched = (
-        prefetchable_operands(program, lane_strides, with_outputs=False) if large and not rows.across else ()
-    )
+    prefetched = _streamed_operands(program, lane_strides) if large and not rows.across else ()
     key = ScatterStep(program, merge, lane_strides, rows.across, lanes, len(rows.along), prefetched)
 
     row_loop, *outer_loops = rows.box.loops or [Loop(1, (0,) * operand_count)]
