@@ -1,7 +1,8 @@
 """The native driver, which spreads the work items of a job (see `tile_walker.py`) over threads.
 
 Numba's threading layers abort on concurrent calls or in forked children, so the threads are our own. These
-workers never touch Python. A worker spins briefly for the next job, and then sleeps. The pool serves one
+workers never touch Python. A worker spins briefly for the next job, and then sleeps. To wake it takes
+longer than a short job does, so it sleeps through those until they add up. The pool serves one
 caller at a time; any other runs its job alone.
 
 A "seat" is the pool's record for one thread of a launch, and the caller has seat 0. Each seat gets an equal
@@ -26,6 +27,7 @@ from .tile_walker import TileWalker
 
 # Work is measured in bytes. These were tuned on two cores with AVX2, and on sixteen with AVX-512.
 MIN_THREAD_WORK = 96 << 10  # the least that pays for another thread
+MIN_WAKING_WORK = 4 << 20  # the least that pays for waking one, in one job or in several
 _ROUND_WORK = 128 << 10  # to aim for in a round, and in a chunk
 _MIN_ITEM_WORK = 512
 _MIN_ROUNDS, _MAX_ROUNDS = 16, 1 << 24  # The minimum holds if there is work for so many threads.
@@ -41,7 +43,8 @@ _MIN_ROUNDS, _MAX_ROUNDS = 16, 1 << 24  # The minimum holds if there is work for
     _SCRATCH_CAPACITY,
     _ROUNDS,
     _OPENMP_TEAM,
-) = range(9)
+    _MISSED_WORK,  # that of the jobs which the worker has been left to sleep through
+) = range(10)
 _NEXT_ITEM, _END_ITEM, _CHUNK = range(16, 19)  # Other threads steal with these, so they have their own line.
 
 _IDLE, _POSTED, _RUNNING, _ASLEEP = range(4)  # the states of a worker
@@ -178,7 +181,7 @@ class Driver(TileWalker):
             with self.when(uses_team):
                 self._run_on_team(pool, posted, caller_scratch, seats, team)
             with self.when(~uses_team):
-                self._run_on_workers(pool, posted, caller_scratch.get(), seats)
+                self._run_on_workers(pool, posted, caller_scratch.get(), seats, work.get())
             with self.when(scratch_bytes > 0):
                 self.call("void", "free", caller_scratch.get())
             with self.when(holds_pool.get()):
@@ -262,14 +265,20 @@ class Driver(TileWalker):
         default_threads = no_flags = self.number(0, "i32")
         self.call_indirect("void", parallel, member, first_seat, default_threads, no_flags)
 
-    def _run_on_workers(self, pool: Value, posted: dict[int, Value], scratch: Value, seats: Value) -> None:
+    def _run_on_workers(
+        self, pool: Value, posted: dict[int, Value], scratch: Value, seats: Value, work: Value
+    ) -> None:
         """Post the job to the workers, run the caller's share, and wait for the workers that took part."""
         with self.loop(1, seats) as index:
             seat = _seat(pool, index)
             self._start_worker(seat)
-            self._store_fields(seat, posted | {_SEATS: index << 32 | seats})
-            with self.when(self.update_word_atomically("xchg", seat, _STATE, _POSTED).eq(_ASLEEP)):
-                self.call("void", "PyThread_release_lock", self.load_word(seat, _WAKE_LOCK))
+            missed_work = self.load_word(seat, _MISSED_WORK) + work
+            sleeps_on = self._load_acquire(seat, _STATE).eq(_ASLEEP) & (missed_work < MIN_WAKING_WORK)
+            self.store_word(seat, _MISSED_WORK, select(sleeps_on, missed_work, 0))
+            with self.when(~sleeps_on):
+                self._store_fields(seat, posted | {_SEATS: index << 32 | seats})
+                with self.when(self.update_word_atomically("xchg", seat, _STATE, _POSTED).eq(_ASLEEP)):
+                    self.call("void", "PyThread_release_lock", self.load_word(seat, _WAKE_LOCK))
         job, words, rounds = posted[_JOB], posted[_ARGUMENTS], posted[_ROUNDS]
         self.call_local("void", "share", pool, job, words, rounds, scratch, self.number(0), seats)
         with self.loop(1, seats) as index:
