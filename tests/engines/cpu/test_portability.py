@@ -17,7 +17,7 @@ from children import python, script
 from support import Written, assert_same, sample
 
 import tilewise as tw
-from tilewise.engines.cpu import compiler, launcher, reference
+from tilewise.engines.cpu import array_evaluators, compiler, launcher
 from tilewise.engines.cpu.kernels.code import CpuCode
 from tilewise.engines.cpu.runtime import builtins
 from tilewise.engines.cpu.target import Target, current_target
@@ -138,9 +138,9 @@ def test_the_interpreters_fma_rounds_once():
     c = -a * b * np.resize([1, 1 + 2**-50, 2.0**-53, 2.0**-250, 2.0**-60, 3], 600)
     exact = [float(Fraction(x) * Fraction(y) + Fraction(z)) for x, y, z in zip(a, b, c, strict=True)]
     with np.errstate(all="ignore"):
-        assert reference._fma(a, b, c).tolist() == exact
+        assert array_evaluators._fma(a, b, c).tolist() == exact
         ends = np.array([[1e308, 2, -1e308], [1e308, 1e308, -np.inf], [0, 5, -0.0], [1e-300, 1e-300, 7]]).T
-        assert reference._fma(*ends).tolist() == [1e308, -np.inf, 0, 7]
+        assert array_evaluators._fma(*ends).tolist() == [1e308, -np.inf, 0, 7]
 
 
 @pytest.mark.parametrize(
