@@ -22,6 +22,7 @@ from .prepared import PreparedFunction, prepare
 from .python.attributes import UserObject, class_attribute
 from .python.callees import Wrapper, is_helper, is_user_function
 from .python.gates import ENTRY_WORK, MIN_THRESHOLD
+from .python.masks import is_masked_read, masked_read
 from .python.probes import large_size, peek, subarray
 from .regions.builder import Variant
 from .regions.prologue import RegionInputs
@@ -98,6 +99,8 @@ class TwinFrame:
     PROBE_ERRORS = (NameError, IndexError)  # of a gate that reads an unbound name, or a key out of range
     IS_FORCED = False
     large_size = staticmethod(large_size)
+    is_masked_read = staticmethod(is_masked_read)
+    masked_read = staticmethod(masked_read)
     peek = staticmethod(peek)
     subarray = staticmethod(subarray)
 

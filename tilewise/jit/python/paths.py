@@ -43,6 +43,14 @@ def _extended(path: AccessPath | None, name: str | None) -> AccessPath | None:
     return None if path is None else AccessPath(path.variable, (*path.names, name))
 
 
+def _array_of_grid(call: ast.Call) -> ast.expr | None:
+    """Return `x` if a call is `np.indices(x.shape)`, whose result is larger than `x`."""
+    match call:
+        case ast.Call(func=ast.Attribute(attr="indices"), args=[ast.Attribute(attr="shape") as shape, *_]):
+            return shape.value
+    return None
+
+
 def paths_read(node: ast.AST, namespace: Namespace) -> Iterator[AccessPath]:
     """Yield the paths by which an expression or a statement reaches values that may be arrays."""
     if isinstance(node, SCOPES) or (isinstance(node, ast.expr) and names_library_member(node, namespace)):
@@ -56,6 +64,8 @@ def paths_read(node: ast.AST, namespace: Namespace) -> Iterator[AccessPath]:
         children = [*node.args, *node.keywords]
         if isinstance(node.func, ast.Attribute):
             children.append(node.func.value)
+        if shaped := _array_of_grid(node):
+            children.append(shaped)
     elif path := path_of(node):
         while path.names[-1:] == (None,):  # `x[i]` is judged by `x`.
             path = AccessPath(path.variable, path.names[:-1])

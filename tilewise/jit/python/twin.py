@@ -102,6 +102,16 @@ class _StatementRewriter(ast.NodeTransformer):
             node.func = _expression(f"frame.follow(CALLEE, {self._is_stepwise})", node.func, CALLEE=node.func)
         return node
 
+    def visit_Subscript(self, node: ast.Subscript) -> ast.expr:
+        """Let a step that reads one temporary at another do so by `masks.py`, if that one is a mask."""
+        names = [x.id for x in (node.value, node.slice) if isinstance(x, ast.Name) and is_temporary(x.id)]
+        self.generic_visit(node)
+        if len(names) < 2 or not isinstance(node.ctx, ast.Load):
+            return node
+        applies = f"frame.is_masked_read(temporaries[{names[0]!r}], temporaries[{names[1]!r}])"
+        template = f"frame.masked_read(ARRAY, KEY) if {applies} else WRITTEN"
+        return _expression(template, node, ARRAY=node.value, KEY=node.slice, WRITTEN=copy.deepcopy(node))
+
     def visit_Name(self, node: ast.Name) -> ast.expr:
         if node.id == FOREVER:
             return _expression("frame.FOREVER", node)

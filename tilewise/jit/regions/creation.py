@@ -5,13 +5,17 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from .cupy import RealArray
 from .sizes import LARGE
 from .tracer import Tracer
-from .values import NumPyFunction, RegionRule, SavedCall, Traced, TracedArray, decline, is_number
+from .values import NumPyFunction, NumPyType, RegionRule, SavedCall, Traced, TracedArray, decline, is_number
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
 
 # While the result of one of these is untouched, NumPy makes it faster than a kernel would.
 ALLOCATORS = {np.zeros_like, np.empty_like}
@@ -76,9 +80,28 @@ def _short_sequence(function: NumPyFunction, tracer: Tracer, *args: Traced, **kw
     return tracer.call_in_prologue(function, args, kwargs)
 
 
+def _grid_axis(shape: Sequence[int], dtype: NumPyType, axis: int) -> RealArray:
+    """Return one plane of `np.indices`, as a broadcast view of a vector."""
+    return np.broadcast_to(np.indices(shape, dtype, sparse=True)[axis], shape)
+
+
+def _indices(tracer: Tracer, dimensions: Traced, dtype: DTypeLike = int) -> Traced:
+    """Return `np.indices` as a stack of broadcast vectors, so that a formula of a grid stores no grid."""
+    is_grid = type(dimensions) in (tuple, list) and len(dimensions) > 1 and all(map(is_number, dimensions))
+    if tracer.is_on_gpu or not is_grid:
+        decline("it makes an array in a way that has no rule")
+    if not (tracer.is_forced or tracer.call_on_numbers(_is_large, dimensions)):
+        return tracer.call_in_prologue(np.indices, (dimensions, dtype), {})
+    shape, dtype = tracer.term_argument(dimensions), np.dtype(dtype)
+    planes = [tracer.prologue.derive(_grid_axis, shape, dtype, axis) for axis in range(len(dimensions))]
+    grid: Traced = np.stack(list(map(tracer.stand_in_for, planes)))
+    return grid.detached()
+
+
 _FILLS = (np.zeros, np.ones, np.empty, np.full)
 _SEQUENCES = (np.arange, np.linspace, np.hanning, np.hamming)
 FUNCTIONS: dict[NumPyFunction, RegionRule] = {
+    np.indices: _indices,
     **{function: functools.partial(_filled, function) for function in _FILLS},
     **{function: functools.partial(_short_sequence, function) for function in _SEQUENCES},
 }

@@ -11,6 +11,7 @@ from collections.abc import Collection, Sequence
 
 from ...memory.dtypes import F16
 from ...primitives.graph import views
+from ...primitives.graph.catalogued import CatalogueNode
 from ...primitives.graph.dataflow import Dataflow, live_nodes
 from ...primitives.graph.formulas import Formula
 from ...primitives.graph.indexing import RowKind
@@ -19,13 +20,16 @@ from ...primitives.graph.node import Input, Node
 from ...primitives.graph.pointwise import Convert, Where
 from ...primitives.graph.reductions import Reduce, Rolling
 from ...primitives.graph.scatters import Scatter, index_shape_of
+from ...primitives.ops.complexes import ComplexPart
 from ...primitives.planning.cost import CPU, MICROSECOND, NANOSECOND, PICOSECOND, Machine, instructions
 
 _ENTRY_TIME = 12 * MICROSECOND  # to pass the operands of a region, and to assign its results
 _NUMPY_CALL_TIME = MICROSECOND
-# These two are in units of the model's time to move the bytes of a result.
+# These three are in units of the model's time to move the bytes of a result.
 _NUMPY_LOOP_COST = 5  # of one of NumPy's loops, on one core
 _SLOW_LOOP_COST = 2  # the extra for a loop that is far from the speed of memory
+_PARALLEL_PASS_GAIN = 1  # of a pass that fuses nothing, but has all the cores and needs no new pages
+_PARALLEL_PASS_BYTES = 24 << 20  # from which a pass has that gain
 _HIDDEN_INSTRUCTIONS = 8  # which NumPy's loops hide behind their loads as well as a kernel does
 # NumPy computes these one element at a time, and so takes this many times as long as a kernel's vectors do.
 _SCALAR_LOOPS = ("complex_div", "complex_exp", "complex_log", "complex_sqrt", "complex_pow")
@@ -73,6 +77,19 @@ def _is_slow_in_numpy(flow: Dataflow, number: int) -> bool:
     return is_transposing or isinstance(node, Where) or computes_in_halves
 
 
+def _keeps_up_with_numpy(flow: Dataflow, number: int) -> bool:
+    """Return whether a kernel for just one node is as quick as NumPy's loop, even on one core."""
+    node = flow.nodes[number]
+    if any(isinstance(other, ComplexPart) for other in flow.nodes):  # The parts must be shuffled.
+        return False
+    if isinstance(node, Reduce):
+        return node.name in ("sum", "mean") and flow.infos[number].dtype.is_float
+    if type(node) is Convert:  # It may be a copy, but must not be a fill.
+        source = flow.sources[number][0]
+        return isinstance(flow.nodes[source], Input) and flow.infos[source].shape == flow.infos[number].shape
+    return isinstance(node, CatalogueNode)
+
+
 def _scatter_gain(flow: Dataflow, number: int, node: Scatter) -> int:
     """Return the time that a scatter saves. NumPy is as quick on a vector, with terms of its own type."""
     dst, src, *indices = (flow.infos[source] for source in flow.sources[number])
@@ -118,8 +135,11 @@ def _time_saved(flow: Dataflow, number: int, is_pass: bool, saves_pass: bool) ->
         touched = [number, *sources]
     infos = [flow.infos[value] for value in touched]
     elements = max(math.prod(info.shape) for info in infos)
-    moving_time = CPU.transfer_time(elements * max(info.dtype.width for info in infos))
+    nbytes = elements * max(info.dtype.width for info in infos)
+    moving_time = CPU.transfer_time(nbytes)
     cost = _NUMPY_LOOP_COST if saves_pass else 0
+    if is_pass and not saves_pass and nbytes >= _PARALLEL_PASS_BYTES and _keeps_up_with_numpy(flow, number):
+        cost += _PARALLEL_PASS_GAIN
     if is_pass and _is_slow_in_numpy(flow, number):
         cost += _SLOW_LOOP_COST
     slowness = _SCALAR_LOOP_FACTOR if isinstance(node, Formula) and node.name in _SCALAR_LOOPS else 1
