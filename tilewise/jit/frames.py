@@ -22,9 +22,10 @@ from .prepared import PreparedFunction, prepare
 from .python.attributes import UserObject, class_attribute
 from .python.callees import Wrapper, is_helper, is_user_function
 from .python.gates import ENTRY_WORK, MIN_THRESHOLD
-from .python.masks import is_masked_read, masked_read
+from .python.masks import indices_pay, take_selected
 from .python.probes import large_size, peek, subarray
 from .regions.builder import Variant
+from .regions.cupy import RealArray
 from .regions.prologue import RegionInputs
 from .regions.region import NOT_QUICKER
 
@@ -99,8 +100,7 @@ class TwinFrame:
     PROBE_ERRORS = (NameError, IndexError)  # of a gate that reads an unbound name, or a key out of range
     IS_FORCED = False
     large_size = staticmethod(large_size)
-    is_masked_read = staticmethod(is_masked_read)
-    masked_read = staticmethod(masked_read)
+    indices_pay = staticmethod(indices_pay)
     peek = staticmethod(peek)
     subarray = staticmethod(subarray)
 
@@ -164,6 +164,11 @@ class TwinFrame:
             self.call.regions_run += 1
             self.call.idle_helpers = 0
         return reason
+
+    def take_selected(self, array: RealArray, mask: RealArray) -> RealArray:
+        """Return `array[mask]`. That counts as a region, so that a loop around it keeps its gates."""
+        self.call.regions_run += 1
+        return take_selected(array, mask)
 
     def batches(self, iterable: Iterable[object]) -> Iterator[LoopBatch]:
         """Yield a loop's items in batches, each for its gated body or for its body as written.

@@ -15,12 +15,7 @@ from tilewise.jit.python import masks
 def masked_reads(monkeypatch):
     """Grows by one each time that a twin reads through `masks.py`."""
     noted = []
-
-    def read(array, mask):
-        noted.append(0)
-        return masks.masked_read(array, mask)
-
-    monkeypatch.setattr(frames.TwinFrame, "masked_read", staticmethod(read))
+    monkeypatch.setattr(frames, "take_selected", lambda *args: noted.append(0) or masks.take_selected(*args))
     return noted
 
 
@@ -28,7 +23,7 @@ def selected(x, mask):
     return x[mask], x * x + np.exp(x)
 
 
-@pytest.mark.parametrize("share", [0, 0.02, 0.5, 1])
+@pytest.mark.parametrize("share", [0, 0.05, 0.5, 1])
 @pytest.mark.parametrize("order", "CF")
 @pytest.mark.parametrize(
     ("shape", "mask_rank"), [((40_000,), 1), ((5000, 4), 1), ((200, 200), 2), ((70, 80, 3), 2)]
@@ -39,7 +34,8 @@ def test_a_stored_selection_is_numpys(masked_reads, shape, mask_rank, order, sha
     (got, _), want = tw.jit(selected)(x, mask), x[mask]
     np.testing.assert_array_equal(got, want, strict=True)
     assert got.strides == want.strides and not np.shares_memory(got, x)
-    assert masked_reads
+    is_dense = x.flags.c_contiguous
+    assert len(masked_reads) == (is_dense and (len(shape) > mask_rank or 0 < share < 1))
 
 
 def test_a_mask_that_does_not_fit_raises_as_in_numpy():

@@ -108,8 +108,8 @@ class _StatementRewriter(ast.NodeTransformer):
         self.generic_visit(node)
         if len(names) < 2 or not isinstance(node.ctx, ast.Load):
             return node
-        applies = f"frame.is_masked_read(temporaries[{names[0]!r}], temporaries[{names[1]!r}])"
-        template = f"frame.masked_read(ARRAY, KEY) if {applies} else WRITTEN"
+        applies = f"frame.indices_pay(temporaries[{names[0]!r}], temporaries[{names[1]!r}])"
+        template = f"frame.take_selected(ARRAY, KEY) if {applies} else WRITTEN"
         return _expression(template, node, ARRAY=node.value, KEY=node.slice, WRITTEN=copy.deepcopy(node))
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
