@@ -169,16 +169,19 @@ class CudaCode(LlvmBuilder):
     def variable(self, initial: Value) -> Variable:
         return Variable(self, initial)
 
-    def exchange(self, value: Value, bit: int) -> Value:
+    def exchange(self, value: Value, bits: Value | int) -> Value:
         if value.type[0] == "f":
-            return self.exchange(value.bitcast(), bit).bitcast()
+            return self.exchange(value.bitcast(), bits).bitcast()
         if value.type == "i64":  # a shuffle moves 32 bits
             low, high = (
-                self.exchange((value >> shift).resized("i32"), bit).resized("i64") for shift in (0, 32)
+                self.exchange((value >> shift).resized("i32"), bits).resized("i64") for shift in (0, 32)
             )
             return low | (high << 32)
-        shuffle = f"shfl.sync.bfly.b32 $0, $1, {bit}, 31, -1;"
-        return self.assign("i32", f'call i32 asm sideeffect "{shuffle}", "=r,r"({typed(value)}) convergent')
+        shuffle, operands = (
+            "shfl.sync.bfly.b32 $0, $1, $2, 31, -1;",
+            f"{typed(value)}, {typed(value.like(bits))}",
+        )
+        return self.assign("i32", f'call i32 asm sideeffect "{shuffle}", "=r,r,r"({operands}) convergent')
 
     def _inline_ptx(self, type: str, instruction: str, *args: Value) -> Value:
         """Return the result, `$0`, of a PTX instruction that has no side effects."""

@@ -234,5 +234,5 @@ class OpenClCode(ScalarBuilder):
     def variable(self, initial: Value) -> _CVariable:
         return _CVariable(self, initial)
 
-    def exchange(self, value: Value, bit: int) -> Value:
+    def exchange(self, value: Value, bits: Value | int) -> Value:
         raise NotImplementedError("OpenCL has no warps")

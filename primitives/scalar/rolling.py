@@ -53,7 +53,8 @@ def _var(x: Value, ddof: Value) -> WindowResult:
     """Return the variance. An infinity makes the count NaN, so any other overflow is the result's own."""
     present = select(x.is_nan(), 0.0, x)
     weight = select(x.is_nan(), 0.0, (x - x) + 1.0)
-    count, _, offsets, squares = _over_window("shifted_moments", weight, present, x.like(0.0), x.like(0.0))
+    nothing = x.like(-0.0)  # A compiler drops an addition of this zero, but not one of the other.
+    count, _, offsets, squares = _over_window("shifted_moments", weight, present, nothing, nothing)
     # This is count**2 times the variance. It takes one division, where the mean would take another.
     spread = squares * count - offsets * offsets
     spread = select(abs(spread) < math.inf, at_least(spread, 0.0), math.inf)

@@ -87,8 +87,8 @@ class GpuCode(ScalarBuilder, Protocol):
 
     def variable(self, initial: Value) -> KernelVariable: ...
 
-    def exchange(self, value: Value, bit: int) -> Value:
-        """Return `value` as it is in the thread of this warp whose number is this thread's xor `bit`."""
+    def exchange(self, value: Value, bits: Value | int) -> Value:
+        """Return `value` as it is in the thread of this warp whose number is this thread's xor `bits`."""
 
 
 class GpuKernel(Protocol):

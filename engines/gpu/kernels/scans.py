@@ -136,19 +136,24 @@ class _ScanTeam:
         return HeldSpan(self._thread, starts, first, readable, self._row_values, roots)
 
     def _over_team(self, scan: Fold, run: Scanned[Partial], backwards: bool) -> Scanned[Partial]:
-        """Merge the scan of this thread's run with the runs of the threads before it, or after it."""
+        """Merge the scan of this thread's run with the runs of the threads before it, or after it.
+
+        The run's total is merged as its prefixes are. So at each level, the last thread of a subtree has the
+        total of that, and the threads of its sibling take it from there.
+        """
+        thread, identity = self._thread, scan.combiner.identity(self._code, scan.types)
         merge = mirrored(scan.combiner.merge) if backwards else scan.combiner.merge
-        identity = scan.combiner.identity(self._code, scan.types)
+        # These are the bits in which a thread's number differs from that of the team's last thread.
+        from_last = thread.number if backwards else ~thread.number
         prefixes, total = run
+        lower_bits = 0
         for bit in self._shape.thread_bits:
-            is_later = ~self._thread.has_bit(bit) if backwards else self._thread.has_bit(bit)
-            other = [self._thread.exchange(value, bit) for value in total]
-            sibling = either(is_later, other, identity)
-            prefixes = [merge(sibling, prefix) for prefix in prefixes]
-            if scan.combiner.commutes:
-                total = merge(other, total)
-            else:
-                total = merge(either(is_later, other, total), either(is_later, total, other))
+            received = [thread.exchange(value, (from_last & lower_bits) | bit) for value in total]
+            sibling = either((from_last & bit).eq(0), received, identity)
+            prefixes, total = [merge(sibling, prefix) for prefix in prefixes], merge(sibling, total)
+            lower_bits |= bit
+        if lower_bits:
+            total = [thread.exchange(value, from_last & lower_bits) for value in total]
         return Scanned(prefixes, total)
 
     def _prefixes(self, scan: Fold, span: HeldSpan) -> list[Scanned[Partial]]:

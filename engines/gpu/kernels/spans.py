@@ -96,11 +96,11 @@ class TeamThread:
     def has_bit(self, bit: int) -> Value:
         return ~(self.number & bit).eq(0)
 
-    def exchange(self, value: Value, bit: int) -> Value:
-        """Return `value` as it is in the team's thread whose number differs from this one's in a bit."""
+    def exchange(self, value: Value, bits: Value | int) -> Value:
+        """Return `value` as it is in the team's thread whose number differs from this one's in `bits`."""
         if bits_of(value.type) < 32:
-            return self.exchange(value.resized("i32"), bit).resized(value.type)
-        return self.code.exchange(value, bit * self._distance)
+            return self.exchange(value.resized("i32"), bits).resized(value.type)
+        return self.code.exchange(value, bits * self._distance)
 
     def position(self, slot: int, swaps: int) -> Value:
         """Return where a slot starts in its span, after so many swaps."""
