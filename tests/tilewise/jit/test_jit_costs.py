@@ -105,16 +105,17 @@ def test_one_cheap_operation_is_a_kernel_only_far_beyond_the_cache(regions, leng
     assert len(regions) == count
 
 
-def test_repeated_calls_of_many_stages_keep_their_temporaries_apart(regions):
+def test_repeated_launches_of_several_stages_keep_their_temporaries_apart(regions):
     @tw.jit
-    def balanced(x):
-        for _ in range(4):
-            x = x / x.mean(axis=0) / x.sum(axis=1, keepdims=True)
-        return x
+    def mix(u, v):
+        for _ in range(20):
+            du = np.roll(u, 1, 0) + np.roll(v, 1, 1) - 2 * u
+            dv = np.roll(v, -1, 0) - np.roll(u, -1, 1) + 3 * v
+            u += du
+            v += dv
 
-    for seed in range(4):
-        assert_as_numpy(balanced, 1 + abs(sample((200, 200), np.float64, seed)))
-    assert len(regions) >= 4
+    assert_as_numpy(mix, *(sample((200, 200), np.int64, seed) for seed in range(2)))
+    assert len(regions) == 20
 
 
 @pytest.mark.parametrize("cells", [37, 1, -5])
