@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import re
 
 import numpy as np
 import pytest
@@ -97,6 +98,10 @@ def test_numpy_still_refuses_an_array_on_the_gpu(cupy):
             tw.jit(function)(cupy.ones(5))
 
 
+# Of equal indices, CuPy writes any one.
+WRITE_BY_INDEX = re.compile(r"astype\(int\) % .*\] \W*= |\.put")
+
+
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_random_programs_give_the_same(cupy, forced):
     @settings(max_examples=round(40 * SCALE))
@@ -104,6 +109,7 @@ def test_random_programs_give_the_same(cupy, forced):
     def run(program):
         source, arguments = program
         note(source)
+        assume(not WRITE_BY_INDEX.search(source))
         function = defined(source, **HELPERS, np=cupy)
         ours, theirs = (on_gpu(cupy, arguments(0)) for _ in range(2))
         try:
