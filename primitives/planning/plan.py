@@ -106,6 +106,18 @@ class Plan(NamedTuple):
         return "\n".join([*lines, *map(str, self.stages)])
 
 
+def with_split_stages(plan: Plan, split_stage: Callable[[Stage, list[PlanArgument]], list[Stage]]) -> Plan:
+    """Return a plan in which each stage with rows is replaced by several.
+
+    `split_stage` gives those, and appends their temporaries to the plan's arguments.
+    """
+    if not any(stage.row_tasks for stage in plan.stages):
+        return plan
+    args = list(plan.args)
+    stages = [new_stage for stage in plan.stages for new_stage in split_stage(stage, args)]
+    return plan._replace(args=tuple(args), stages=tuple(stages))
+
+
 def accumulate_in_output(plan: Plan) -> Plan:
     """Return a plan that keeps the intermediate results of a chain of elementwise stages in its one output.
 

@@ -25,7 +25,7 @@ from ..scalar.program import Operand, Program, Recorder, Role
 from ..scalar.reductions import folded
 from ..scalar.scans import mirrored, scans_of
 from .boxes import Box, Loop, simplified
-from .plan import Plan, PlanArgument, ReduceTask, ScanTask, Stage
+from .plan import Plan, PlanArgument, ReduceTask, ScanTask, Stage, with_split_stages
 from .rows import Rows, choose_lanes, round_up_to_power_of_two, whole_rows
 from .scan_rows import ScanRows, whole_scan_rows
 
@@ -71,10 +71,6 @@ class _Recording:
 def _saved(type: str, **fields: Any) -> Operand:
     """Return the operand of an array in the temporary, which holds the bits of registers of a type."""
     return Operand(data_type(f"u{bits_of(type)}"), **fields)
-
-
-def _as_bits(value: Value) -> Value:
-    return value.bitcast() if value.type[0] == "f" else value
 
 
 def _from_bits(bits: Value, type: str) -> Value:
@@ -174,7 +170,7 @@ class _ScanSplitter:
             for item, place in zip(
                 folded(name, self._evaluate(recording, leaves, values)), places, strict=True
             ):
-                recording.write(_as_bits(item), _saved(item.type), place)
+                recording.write(item.as_bits(), _saved(item.type), place)
         program, places = recording.finish()
         block_strides, piece_strides, element_strides = _strides_of(places)
         all_rows = []
@@ -205,7 +201,7 @@ class _ScanSplitter:
             leaves = [*total, position.resized("i32")]
             subtree = folded(subtree_combiner(scan.name, is_suffix), leaves, op="prefix")
             for item, place in zip(subtree[:-1], subtree_places, strict=True):
-                recording.write(_as_bits(item), _saved(item.type, varies=True), place)
+                recording.write(item.as_bits(), _saved(item.type, varies=True), place)
         program, places = recording.finish()
         block_strides, piece_strides, _ = _strides_of(places)
         box = simplified(self._box(places, Loop(self._rows.blocks.extent, block_strides)))
@@ -294,10 +290,4 @@ def _split_stage(stage: Stage, piece_length: ScanPieceLength, plan_args: list[Pl
 
 def split_scans(plan: Plan, piece_length: ScanPieceLength) -> Plan:
     """Return the plan with the blocks of its scans cut into the pieces that `piece_length` asks for."""
-    if not any(stage.scan_tasks for stage in plan.stages):
-        return plan
-    args = list(plan.args)
-    stages = []
-    for stage in plan.stages:
-        stages += _split_stage(stage, piece_length, args)
-    return plan._replace(args=tuple(args), stages=tuple(stages))
+    return with_split_stages(plan, lambda stage, args: _split_stage(stage, piece_length, args))

@@ -35,7 +35,7 @@ from ..scalar.phases import Fold, phases_of
 from ..scalar.program import Operand, Program, Recorder
 from ..scalar.reductions import folded
 from .boxes import Box, Loop, simplified
-from .plan import Plan, PlanArgument, ReduceTask, Stage
+from .plan import Plan, PlanArgument, ReduceTask, Stage, with_split_stages
 from .rows import Rows, choose_lanes, whole_rows
 
 PieceLength = Callable[[Program, Rows], int | None]  # gives a power of two, or None to leave the rows whole
@@ -99,7 +99,7 @@ class _SubprogramRecorder:
         """Store the results of a fold in the temporary, as their bits."""
         for item, value in enumerate(self._fold_results[fold.number]):
             size = bits_of(value.type)
-            bits = value.bitcast() if value.type[0] == "f" else value
+            bits = value.as_bits()
             array = _SavedArray(fold.number, item, size // 8, per_piece)
             self._outputs.append((bits, Operand(data_type(f"u{size}")), array))
 
@@ -275,13 +275,7 @@ class _SplitLayout:
 
 def split(plan: Plan, piece_length: PieceLength = lambda program, rows: None) -> Plan:
     """Return the plan with no nested rows, and with rows cut into the pieces that `piece_length` asks for."""
-    if not any(stage.reduce_tasks for stage in plan.stages):
-        return plan
-    args = list(plan.args)
-    stages = []
-    for stage in plan.stages:
-        stages += _split_stage(stage, piece_length, args)
-    return plan._replace(args=tuple(args), stages=tuple(stages))
+    return with_split_stages(plan, lambda stage, args: _split_stage(stage, piece_length, args))
 
 
 def _split_stage(stage: Stage, piece_length: PieceLength, plan_args: list[PlanArgument]) -> list[Stage]:

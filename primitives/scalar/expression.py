@@ -119,6 +119,10 @@ class Value:
         """Return a float's bits as an integer, or an integer's bits as a float."""
         return self.op("bitcast", ("i" if self.type[0] == "f" else "f") + self.type[1:])
 
+    def as_bits(self) -> Value:
+        """Return a float's bits as an integer. An integer is returned as it is."""
+        return self.bitcast() if self.type[0] == "f" else self
+
     def is_nan(self) -> Value:
         return ~self.eq(self)
 

@@ -266,10 +266,6 @@ class Recorder(ScalarBuilder):
         return program, live_inputs
 
 
-def _as_bits(value: Value) -> Value:
-    return value.bitcast() if value.type[0] == "f" else value
-
-
 class Subroutine(NamedTuple):
     """A subroutine is a function that a kernel contains once, however often it is called.
 
@@ -280,7 +276,7 @@ class Subroutine(NamedTuple):
     program: Program  # from the bits of the arguments to those of the result
 
     def __call__(self, *args: Value) -> Value:
-        (result,) = self.program.evaluate(args[0].builder, [_as_bits(arg) for arg in args])
+        (result,) = self.program.evaluate(args[0].builder, [arg.as_bits() for arg in args])
         return result.bitcast() if self.program.operands[0].dtype.is_float else result
 
     def __str__(self) -> str:
@@ -295,7 +291,7 @@ def _record_subroutine(function: Callable[..., Value], *types: str) -> Subroutin
     recorder = Recorder()
     bits = [recorder.input(operand(type)) for type in types]
     result = function(*(x.bitcast() if type[0] == "f" else x for x, type in zip(bits, types, strict=True)))
-    program, live_inputs = recorder.finish([_as_bits(result)], [operand(result.type)])
+    program, live_inputs = recorder.finish([result.as_bits()], [operand(result.type)])
     assert len(live_inputs) == len(types), "a routine reads all its arguments"
     return Subroutine("_".join([function.__name__.strip("_"), *types]), program)
 
