@@ -1,19 +1,23 @@
 """The operations on dates and durations, each of which is an s64 tensor of *ticks*: counts of some unit.
 
-The least s64 stands for NaT, "not a time", which propagates as NaN does. All else wraps, as it does in NumPy.
-The operands of one operation have one unit.
+The least s64 stands for NaT, "not a time", which propagates as NaN does. All else wraps, as it does in NumPy
+before 2.5, and the `require_` functions refuse what would. The operands of one operation have one unit.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from ...memory.dtypes import F64, S64
+from .checks import require
 from .conversions import cast, convert
 from .elementwise import binary, select
 from .tensor import T
 
 NOT_A_TIME = -(2**63)
+MAX_TICKS = 2**63 - 1
+MAY_OVERFLOW = "a date or a duration may overflow"
 
 
 def _wrapping(name: str, a: T | int, b: T | int) -> T:
@@ -42,6 +46,19 @@ def rescale(ticks: T, numerator: int, denominator: int) -> T:
         bias = select(binary("lt", ticks, 0), denominator - 1, 0)
         scaled = _wrapping("div", _wrapping("sub", scaled, bias), denominator)
     return ticks if scaled is ticks else _unless_nat(scaled, ticks)
+
+
+def require_rescale_fits(ticks: T, numerator: int, denominator: int) -> None:
+    """Make the graph raise if `rescale` would wrap for some ticks, or for their negatives."""
+    limit = (MAX_TICKS - (denominator - 1)) // numerator
+    require(binary("le", absolute(ticks), limit), MAY_OVERFLOW)  # The magnitude of NaT is negative.
+
+
+def require_fits(name: str, a: T, b: T, *, times: Sequence[T]) -> None:
+    """Make the graph raise if "add", "sub" or "mul" reaches an end of s64, where none of `times` is NaT."""
+    saturated = binary(name, a, b)
+    reach = binary("max", saturated, binary("sub", 0, saturated))
+    require(binary("lt", _unless_nat(reach, *times), MAX_TICKS), MAY_OVERFLOW)
 
 
 def add(a: T, b: T) -> T:

@@ -1,6 +1,7 @@
 """Programs of dates and durations under `tw.jit` give just what NumPy gives, NaT included."""
 
 import itertools
+import warnings
 
 import numpy as np
 import pytest
@@ -11,7 +12,10 @@ import tilewise as tw
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 NAT = -(2**63)
-NOON = np.datetime64("1970-01-01T12:00")
+LONGEST = 2**63 - 1
+# From 2.5, NumPy raises where times overflow, and warns of those that have no unit.
+IS_STRICT = tuple(map(int, np.__version__.split(".")[:2])) >= (2, 5)
+NOON, LATER = np.datetime64("1970-01-01T12:00"), np.datetime64("1970-01-01T12:05")
 
 
 def times(dtype, seed, shape=(9, 31), step=7777):
@@ -44,12 +48,12 @@ def check(compiled, make=operands):
 
 
 IN_ONE_REGION = [
-    "return t - u, t + d, e + t, t - e, d - e, -d, abs(e), +d, d + 1, t - n, t.T - k",
-    "return t < u, t <= u, t > u, t >= u, t == u, t != u, d < e, d > 0, t != k, t >= k",
+    "return t - u, t + d, e + t, t - e, d - e, -d, abs(e), +d, d + n, t - n, t.T - k",
+    "return t < u, t <= u, t > u, t >= u, t == u, t != u, d < e, d > n, t != k, t >= k",
     "return np.minimum(t, u), np.maximum(d, e), np.fmin(t, u), np.fmax(t, k), np.isnat(t), np.isfinite(d)",
     "return d / e, d // e, d % e, d / np.timedelta64(1, 'h'), (t - u) // np.timedelta64(1, 'D')",
     "return d * n, 3 * d, d * 0.3, (n / n) * d, d / n, d / 7, d / (n * 0.7), d * np.inf",
-    "return np.where(t > np.datetime64('1970-01-02'), t, np.datetime64('NaT')), np.where(n > 0, d, e)",
+    "return np.where(t > np.datetime64('1970-01-02'), t, np.datetime64('NaT', 's')), np.where(n > 0, d, e)",
     "return t.astype('M8[h]'), e.astype('m8[7s]'), d.astype('m8[ns]'), (t - u).astype(int), d.astype(float)",
     "return n.astype('m8[D]') + t, (n * 2).astype('M8[W]'), t - np.datetime64('1971-03'), t - t[0, 0]",
     "return t.min(1), t.max(1), d.max(), t[0].max(), t.argmin(1), t.argmax(1), np.ptp(t, 1), t - t[1].min()",
@@ -65,6 +69,38 @@ def test_kernels_give_numpys_answer(body, forced, regions):
     compiled = jitted(body)
     check(compiled)
     assert len(regions) == 1, compiled.explain(*operands())
+
+
+def outcome(function, args):
+    """Return a call's results or the message of its overflow, and the number of its deprecation warnings."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            results = function(*args)
+        except OverflowError as error:
+            results = str(error)
+    return results, sum(warning.category is DeprecationWarning for warning in caught)
+
+
+WITHOUT_A_UNIT = [
+    "d + 1, d > 0",
+    "np.maximum(d, 0)",
+    "np.where(n > 0, t, np.datetime64('NaT'))",
+    "t + np.timedelta64(3)",
+    "t + (np.timedelta64(3, 'h') - 1)",
+]
+
+
+@pytest.mark.parametrize("expression", WITHOUT_A_UNIT)
+def test_a_time_without_a_unit_warns_as_often_as_in_numpy(expression, forced, regions):
+    compiled = jitted(f"return t - u, {expression}")
+    expected, expected_warnings = outcome(compiled.__wrapped__, operands())
+    assert bool(expected_warnings) == IS_STRICT
+    for _ in range(2):
+        found, found_warnings = outcome(compiled, operands())
+        assert_identical(found, expected)
+        assert found_warnings == expected_warnings
+    assert IS_STRICT or len(regions) == 2
 
 
 LEFT_TO_NUMPY = [
@@ -95,7 +131,7 @@ def test_errors_are_numpys(body, forced):
 
 def test_a_scalar_may_change_its_value_and_its_unit(forced, regions):
     compiled = jitted("return t - k, t > k")
-    scalars = [NOON, NOON + 5, np.datetime64(5, "ms"), np.datetime64(5, "D"), np.datetime64("NaT", "us")]
+    scalars = [NOON, LATER, np.datetime64(5, "ms"), np.datetime64(5, "D"), np.datetime64("NaT", "us")]
     for k in scalars:
         check(compiled, lambda k=k: (*operands(), k))
     assert len(regions) == len(scalars)
@@ -106,22 +142,68 @@ def test_the_clock_is_read_at_each_call(forced):
     assert "not a plain date" in str(compiled.explain(*operands()))
 
 
+def check_overflow(compiled, make):
+    """Check a call that overflows. It wraps, or raises with the same writes, as NumPy does."""
+    ours, theirs = make(), make()
+    (found, _), (expected, _) = outcome(compiled, ours), outcome(compiled.__wrapped__, theirs)
+    assert isinstance(found, str) == isinstance(expected, str) == IS_STRICT
+    if IS_STRICT:
+        assert found == expected
+    else:
+        assert_identical(found, expected)
+    assert_identical(ours, theirs)
+
+
 @pytest.mark.parametrize(("old", "new"), list(itertools.permutations(["W", "3h", "10m", "ns"], 2)))
-def test_units_convert_as_in_numpy_even_where_they_wrap(old, new, forced, regions):
-    ticks = np.array([0, 1, -1, 17, -17, 18, -18, 10**15, -(10**15), NAT, NAT + 1, -NAT - 1])
-    compiled = tw.jit(defined("def f(t, dtype):\n    return t.astype(dtype)\n"))
+def test_units_convert_as_in_numpy_even_where_they_overflow(old, new, forced, regions):
+    fitting = [0, 1, -1, 17, -17, 18, -18, NAT]
+    extreme = [*fitting, 10**15, -(10**15), NAT + 1, LONGEST]
     for kind in "mM":
-        source, dtype = ticks.view(f"{kind}8[{old}]"), np.dtype(f"{kind}8[{new}]")
-        assert_identical([compiled(source, dtype)], [source.astype(dtype)])
-    assert len(regions) == 2
+        compiled, dtype = jitted(f"return (t.astype('{kind}8[{new}]'),)"), f"{kind}8[{old}]"
+        check(compiled, lambda dtype=dtype: [np.array(fitting).view(dtype)] * 5)
+        check_overflow(compiled, lambda dtype=dtype: [np.array(extreme).view(dtype)] * 5)
+    assert len(regions) == (2 if IS_STRICT else 4)
 
 
-def test_extreme_ticks_wrap_as_in_numpy(forced, regions):
-    ticks = np.array([0, 1, -1, 2, -2, 2**53 + 1, 2**62, NAT, NAT + 1, -NAT - 1])
-    compiled = jitted("return d + e, d - e, d * n, d / n, d // e, d % e, d / e, np.fmin(d, e), d <= e")
+def test_extreme_ticks_are_as_in_numpy(forced, regions):
+    ticks = np.array([0, 1, -1, 2, -2, 2**53 + 1, 2**62, NAT, NAT + 1, LONGEST])
     durations = ticks.view("m8[s]")
-    check(compiled, lambda: (ticks, ticks, durations[:, None], durations, ticks))
-    assert regions
+    args = ticks, ticks, durations[:, None], durations, ticks
+    check(jitted("return d / n, d // e, d % e, d / e, np.fmin(d, e), d <= e"), lambda: args)
+    assert len(regions) == 1
+    check_overflow(jitted("return d + e, d - e, d * n"), lambda: args)
+    assert len(regions) == (1 if IS_STRICT else 2)
+
+
+# Each has ticks with which it just fits, and ticks with which it overflows, if only to NaT.
+OVERFLOWS = [
+    ("return (t + d,)", 2**62 - 1, 2**62),
+    ("return (d + d,)", 1 - 2**62, -(2**62)),
+    ("return ((-d - d)[:2],)", 2**62 - 1, 2**62 + 1),
+    ("return (t - u,)", 2**62 - 1, 2**62),
+    ("return (d * 4,)", 2**61 - 1, 2**61),
+    ("return (n * d,)", 3_037_000_499, 3_037_000_500),
+    ("return (t < n.astype('M8[ms]'),)", LONGEST // 1000, LONGEST // 1000 + 1),
+    ("return (np.where(n > 0, e, d),)", -(LONGEST // 1000), -(LONGEST // 1000) - 1),
+    ("return ((u.astype('M8[ms]') + e)[:2],)", LONGEST // 1000, LONGEST // 1000 + 1),
+    ("return (u[:2] + e[:2] - k,)", LONGEST // 1001, LONGEST // 1000 + 1),
+    ("return (np.concatenate([d[1:], d[1:], -d[1:]]).sum(),)", 2**61, 2**62 + 9),
+    ("e += e; d += d; return ()", 2**62 - 1, 2**62),
+]
+
+
+@pytest.mark.parametrize(("body", "fitting", "overflowing"), OVERFLOWS)
+def test_kernels_run_until_numpy_overflows(body, fitting, overflowing, forced, regions):
+    def make(extreme):
+        n = np.array([NAT, 5, -7, extreme])
+        t, u, d = n.astype("M8[s]"), (-n).astype("M8[s]"), n.astype("m8[s]")
+        return t, u, d, np.array([1, 2, NAT, 0]).view("m8[ms]"), n, np.datetime64(extreme, "s")
+
+    compiled = jitted(body)
+    check(compiled, lambda: make(fitting))
+    assert len(regions) == 1
+    check_overflow(compiled, lambda: make(overflowing))
+    assert IS_STRICT or len(regions) == 2
 
 
 def test_a_formula_pays_and_a_copy_does_not(regions):

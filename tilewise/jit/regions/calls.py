@@ -18,12 +18,13 @@ from ...numpy.arraylike import function_name
 from ..python.attributes import UserObject, class_attribute
 from . import creation, cupy, functions, objects, sharing
 from .dispatch import COMPLETE_RULES
-from .encodings import TIME_CLASSES
+from .encodings import TIME_CLASSES, times_need_units
 from .tracer import Tracer
 from .trees import leaves
 from .ufuncs import type_example
 from .values import (
     ARRAY_STAND_INS,
+    NO_UNIT,
     Method,
     Number,
     NumPyFunction,
@@ -211,6 +212,9 @@ def call_known(
         text = args[0] if function is np.datetime64 and isinstance(args[0], str | bytes) else "NaT"
         if arrays or kwargs or type(text) is not str or not re.fullmatch(_PLAIN_DATE, text):
             decline(f"{function_name(function)} is called on an array, or on text that is not a plain date")
+        has_unit = text.lower() != "nat" if len(args) < 2 else args[1] not in (None, "generic")
+        if not has_unit and times_need_units():
+            decline(NO_UNIT)
         return tracer.call_on_numbers(function, *args)
     if function in _SCALAR_CLASSES:
         (value,) = args

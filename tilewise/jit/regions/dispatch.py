@@ -65,6 +65,7 @@ class Dispatcher(Tracer):
     """A dispatcher is a tracer that chooses between NumPy and a rule for each call."""
 
     def operate(self, ufunc: np.ufunc, python: Callable[..., Any], operands: Sequence[Traced]) -> Traced:
+        encoded_ufuncs.check_has_units(ufunc, operands)
         if not any(type(operand) in ARRAY_STAND_INS for operand in operands):
             return self.call_on_numbers(python, *operands)
         if self.is_real(operands) and not self.is_large(operands):

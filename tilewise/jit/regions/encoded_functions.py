@@ -13,10 +13,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...numpy.arraylike import function_name
-from ...primitives.ops import times
+from ...primitives.ops import require, times
 from . import functions
-from .encodings import EncodedValue
+from .encodings import EncodedValue, times_need_units, times_wrap
 from .values import (
+    NO_UNIT,
     NumPyFunction,
     NumPyType,
     RegionRule,
@@ -36,6 +37,7 @@ _FOR_ANY_TYPE = {
     *(np.where, np.diff, np.ptp, np.outer, np.add.outer, np.subtract.outer, np.multiply.outer),
 }
 _FOR_COMPLEX = {np.angle, np.polyval, np.trapezoid, np.add.reduce}
+_SAFE_TOTAL = 9e18  # which is less than 2**63 by more than any error of a sum in float64
 
 
 def _components(a: TracedArray) -> list[Traced]:
@@ -109,7 +111,12 @@ def _latest(
 
 
 def _total_duration(a: TracedArray, axis: Traced = None, *, keepdims: Traced = False) -> Traced:
+    if np.datetime_data(a.dtype)[0] == "generic" and times_need_units():
+        decline(NO_UNIT)
     (ticks,) = _components(a)
+    if not times_wrap():  # No running total, in any order, is greater than the total of the magnitudes.
+        magnitudes = np.maximum(np.abs(ticks), 0)  # That of NaT is negative.
+        require(a.as_array(np.sum(magnitudes, axis, np.float64) < _SAFE_TOTAL), times.MAY_OVERFLOW)
     has_nat = np.any(times.is_nat(ticks), axis, keepdims=keepdims)
     total = np.sum(ticks, axis, keepdims=keepdims)
     result: Traced = np.where(has_nat, times.NOT_A_TIME, total)

@@ -12,12 +12,23 @@ from typing import Any
 
 import numpy as np
 
+from ...graphs.symbols import Symbol
 from ...numpy.arraylike import function_name
 from ...primitives.ops import complexes, times
 from ...primitives.scalar.functions.complex_parts import MAX_MULTIPLIED_POWER
-from .encodings import EncodedValue, GraphArray, cast, components_of, is_encoded
+from .encodings import EncodedValue, GraphArray, cast, components_of, is_encoded, times_need_units, times_wrap
 from .tracer import Tracer
-from .values import ARRAY_STAND_INS, NumPyType, Traced, TracedArray, decline, is_number
+from .values import (
+    ARRAY_STAND_INS,
+    NO_UNIT,
+    NumPyType,
+    Traced,
+    TracedArray,
+    class_of,
+    decline,
+    encoded_type_of,
+    is_number,
+)
 
 _ComponentRule = Callable[..., Any]
 
@@ -73,20 +84,28 @@ _TIME_LOOPS: dict[tuple[np.ufunc, str], _ComponentRule] = {
     (np.true_divide, "mm"): times.ratio,
     (np.floor_divide, "mm"): times.floored_ratio,
 }
+_OVERFLOWING: dict[np.ufunc, str] = {np.add: "add", np.subtract: "sub", np.multiply: "mul"}
+_SCALING = (np.multiply, np.true_divide, np.floor_divide)  # for which an integer is not a duration
 # `z ** exponent` is another ufunc than `np.power` for these, with other zeros and infinities.
 _POWER_SHORTCUTS = {(int, 2): np.square, (int, -1): np.reciprocal, (float, 0.5): np.sqrt}
 _FIRST_NUMPY_WITH_ONLY_THOSE = "2.3.0"
 
 
-@functools.cache
-def _times_wrap() -> bool:
-    """Return whether this NumPy lets dates and durations overflow silently, as kernels do."""
-    longest = np.array([2**63 - 1], "m8[s]")
-    try:
-        _ = longest + longest, longest * 3, longest.astype("m8[ms]")
-    except (OverflowError, Warning):
-        return False
-    return True
+def check_has_units(ufunc: np.ufunc, operands: Sequence[Traced]) -> None:
+    """Decline to take a Python integer for a duration, as in `t + 1`, if NumPy warns of that."""
+    if ufunc in _SCALING or not any(is_number(x) and class_of(x) is int for x in operands):
+        return
+    has_time = any(dtype is not None and dtype.kind in "mM" for dtype in map(encoded_type_of, operands))
+    if has_time and times_need_units():
+        decline(NO_UNIT)
+
+
+def _require_no_overflow(ufunc: np.ufunc, inputs: Sequence[Symbol], input_types: Sequence[NumPyType]) -> None:
+    """Make the region give way to NumPy where that may raise for the overflow of a date or a duration."""
+    kinds = [dtype.kind for dtype in input_types]
+    if ufunc in _OVERFLOWING and set(kinds) <= {"m", "M", "i"} and not times_wrap():
+        ticks = [value for value, kind in zip(inputs, kinds, strict=True) if kind != "i"]
+        times.require_fits(_OVERFLOWING[ufunc], *inputs, times=ticks)
 
 
 def _shortcut_for(exponent: complex) -> np.ufunc | None:
@@ -119,7 +138,7 @@ def _rule_for(ufunc: np.ufunc, input_types: Sequence[NumPyType]) -> _ComponentRu
     kinds = "".join(dtype.kind for dtype in input_types)
     if "c" in kinds:
         return _COMPLEX_RULES.get(ufunc)
-    return _TIME_LOOPS.get((ufunc, kinds), _TIME_RULES.get(ufunc)) if _times_wrap() else None
+    return _TIME_LOOPS.get((ufunc, kinds), _TIME_RULES.get(ufunc))
 
 
 def apply_loop(
@@ -130,6 +149,7 @@ def apply_loop(
     rule: Any = _rule_for(ufunc, input_types[: ufunc.nin])
     if rule is None:
         decline(f"{function_name(ufunc)} has no kernel for {loop[0]}")
+    check_has_units(ufunc, operands)
     if ufunc is np.power and is_number(operands[1]):
         exponent = tracer.prologue.guard(_multiplied_exponent, loop[1], tracer.term_argument(operands[1]))
         if exponent:
@@ -139,6 +159,7 @@ def apply_loop(
     first_new_node = len(nodes)
     pairs = zip(operands, input_types, strict=False)
     inputs = [components_of(cast(tracer.as_array(operand, dtype).value, dtype)) for operand, dtype in pairs]
+    _require_no_overflow(ufunc, [components[0] for components in inputs], input_types)
     result: Any = rule(*(components if len(components) > 1 else components[0] for components in inputs))
     outputs = result if type(result) is tuple else (result,)
     # NumPy takes all these steps in one loop. That is priced by the bytes of one component, since a kernel

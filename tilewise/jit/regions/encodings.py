@@ -10,6 +10,7 @@ Nothing but a move applies to an encoded value, so a rule that was written for r
 
 from __future__ import annotations
 
+import functools
 from fractions import Fraction
 from typing import Any
 
@@ -34,6 +35,24 @@ _SECONDS = {
     **{"W": Fraction(7 * 86400), "D": Fraction(86400), "h": Fraction(3600), "m": Fraction(60)},
     **{unit: Fraction(1, 1000**n) for n, unit in enumerate(("s", "ms", "us", "ns", "ps", "fs", "as"))},
 }
+
+
+@functools.cache
+def times_wrap() -> bool:
+    """Return whether this NumPy lets dates and durations overflow silently. From 2.5 it raises instead."""
+    longest = np.array([times.MAX_TICKS], "m8[s]")
+    try:
+        _ = longest + longest, longest * 3, longest.astype("m8[ms]")
+    except (OverflowError, Warning):
+        return False
+    return True
+
+
+@functools.cache
+def times_need_units() -> bool:
+    """Return whether this NumPy warns when it makes a date or a duration that has no unit."""
+    version = np.lib.NumpyVersion(np.__version__)
+    return (version.major, version.minor) >= (2, 5)
 
 
 def is_encoded(dtype: NumPyType) -> bool:
@@ -116,6 +135,8 @@ def _in_unit(ticks: Symbol, old: NumPyType, new: NumPyType) -> Symbol:
     factor = _SECONDS[old_unit] * old_count / (_SECONDS[new_unit] * new_count)
     if max(factor.numerator, factor.denominator) > S64.bounds[1]:
         raise Unimplemented(f"no kernel converts {old} to {new}")
+    if factor != 1 and not times_wrap():
+        times.require_rescale_fits(ticks, factor.numerator, factor.denominator)
     return times.rescale(ticks, factor.numerator, factor.denominator)
 
 

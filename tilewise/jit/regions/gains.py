@@ -12,6 +12,7 @@ from collections.abc import Collection, Sequence
 from ...memory.dtypes import F16
 from ...primitives.graph import views
 from ...primitives.graph.catalogued import CatalogueNode
+from ...primitives.graph.checks import AssertAll
 from ...primitives.graph.dataflow import Dataflow, live_nodes
 from ...primitives.graph.formulas import Formula
 from ...primitives.graph.indexing import RowKind
@@ -48,7 +49,7 @@ _SCATTER_LAUNCHES = 5  # of a scatter that combines its terms, or of any on a GP
 def computing_time(machine: Machine, flow: Dataflow, number: int, elements: int) -> int:
     """Return the time to compute so many elements of a node, or 0 if loading them hides it."""
     node, info = flow.nodes[number], flow.infos[number]
-    if isinstance(node, Input | Reduce | Scatter) or info.is_scalar:
+    if isinstance(node, Input | Reduce | Scatter | AssertAll) or info.is_scalar:
         return 0
     inputs = [flow.infos[source] for source in flow.sources[number]]
     count = instructions(node, node.cost(info, inputs))

@@ -17,7 +17,7 @@ from ...primitives import ops
 from ...primitives.graph.dataflow import live_nodes
 from . import sizes
 from .cupy import is_array, is_cupy_array
-from .encodings import EncodedValue, GraphArray, cast, component_type, components_of, to_plain
+from .encodings import EncodedValue, GraphArray, cast, component_type, components_of, times_wrap, to_plain
 from .operands import RegionOperands
 from .prologue import Prologue, PythonTerm
 from .trees import CONTAINERS, leaves, map_leaves, record_construction
@@ -68,10 +68,9 @@ def _as_scalar(number: complex, dtype: NumPyType | None) -> object:
     return np.asarray(number, dtype)[()]
 
 
-def _check_keeps_both_parts(number: Traced, dtype: DTypeLike | None) -> None:
-    """Decline to convert a complex number to a real type, of which NumPy warns."""
-    if number_type(number).kind == "c" and dtype is not None and np.dtype(dtype).kind not in "cb":
-        decline(f"no kernel converts a complex number to {np.dtype(dtype)}")
+def _cast_as_array(number: np.generic, dtype: NumPyType) -> None:
+    """Raise if a scalar overflows when it is cast as an array. `np.asarray(date, dtype)` would wrap."""
+    np.asarray(number).astype(dtype)
 
 
 def _component(scalar: np.generic, index: int) -> float:
@@ -245,12 +244,22 @@ class Tracer:
             dtype, *(self.as_tensor(self.node_operand(x), component_type(dtype)) for x in numbers)
         )
 
+    def _check_converts(self, number: Traced, dtype: DTypeLike | None) -> None:
+        """Decline a conversion that NumPy may object to: to a real type, or to a unit that is too fine."""
+        if dtype is None:
+            return
+        kind, dtype = number_type(number).kind, np.dtype(dtype)
+        if kind == "c" and dtype.kind not in "cb":
+            decline(f"no kernel converts a complex number to {dtype}")
+        if kind in "mM" and number_type(number) != dtype and not times_wrap():
+            self.call_on_numbers(_cast_as_array, number, dtype)
+
     def as_array(self, value: Traced, dtype: DTypeLike | None = None) -> TracedArray:
         """Return the array that NumPy would read a value as. `dtype` applies unless it is one already."""
         if type(value) is TracedArray:
             return value
         if is_number(value):
-            _check_keeps_both_parts(value, dtype)
+            self._check_converts(value, dtype)
             scalar = self.call_on_numbers(_as_scalar, value, dtype and np.dtype(dtype))
             return TracedArray(self, Storage(self._scalar_as_tensor(scalar)))
         if type(value) not in (list, tuple, range) or self.is_on_gpu:
@@ -266,7 +275,7 @@ class Tracer:
     def as_assigned(self, value: Traced, dtype: NumPyType) -> Traced:
         """Return a value as assigning it to an array of this type converts it."""
         if is_number(value):
-            _check_keeps_both_parts(value, dtype)
+            self._check_converts(value, dtype)
             return self.call_on_numbers(_assigned_scalar, dtype, value)
         return TracedArray(self, Storage(cast(self.as_array(value, dtype).value, dtype)))
 

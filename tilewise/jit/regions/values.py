@@ -46,6 +46,7 @@ _NUMBERS = (int, float, complex, np.number, np.bool_, np.datetime64)
 
 # Reasons that several modules give.
 TOO_MANY_ITEMS = f"a loop or a sequence has more than {NARROW} items"
+NO_UNIT = "NumPy warns of a date or a duration that has no unit"
 UNKNOWN_LENGTH = "the number of elements that a mask selects is not known"
 
 
