@@ -35,7 +35,18 @@ def _scan(name: str, a: Traced, axis: int, dtype: Any) -> Traced:
         return ops.cast(ops.running(f"wrapping_{name}", ops.cast(a, result), axis), result)
     if result.bits < 32:
         raise Unimplemented("NumPy rounds each step of this scan to 16 bits")
-    return ops.scan(name, ops.cast(a, result), axis)
+    prefixes = ops.scan(name, ops.cast(a, result), axis)
+    if name == "prod":
+        require_finite_product(prefixes)
+    return prefixes
+
+
+def require_finite_product(product: Traced) -> None:
+    """Leave a product of floats to NumPy if it is not finite.
+
+    A kernel multiplies in a tree, in which what follows a zero may overflow. NumPy goes in turn, and gets 0.
+    """
+    ops.require(ops.unary("isfinite", product), "a product is not finite", on_gpus=False)
 
 
 def _flattened(a: Traced) -> Traced:

@@ -94,3 +94,11 @@ def test_a_kernel_runs_only_where_it_pays(body, is_kernel, regions):
     found, expected = (f(*operands(100_000)) for f in (jitted(body), jitted(body).__wrapped__))
     assert_alike(found, expected, 4096, largest)
     assert bool(regions) == is_kernel
+
+
+def test_a_product_stays_zero_however_large_the_rest(forced, regions):
+    for body in ("np.cumprod(x + 0)", "(x + 0).prod()", "np.nanprod(x * 1), np.multiply.accumulate(x)"):
+        compiled = jitted(body)
+        assert_same(compiled, np.arange(3000.0), None, None, None)
+        regions.clear()
+        assert np.allclose(compiled(np.full(3000, 1.001), None, None, None)[0].max(), 1.001**3000) and regions

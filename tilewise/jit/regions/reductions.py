@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...numpy import compounds, rules, windows
+from ...numpy import compounds, cumulative, rules, windows
 from ...numpy.arraylike import apply_rule
 from ...primitives import ops
 from .cupy import RealArray
@@ -123,9 +123,10 @@ def _reduce(
         return apply_rule(function, functools.partial(_reduce_integers, function, dtype), (a, *args), kwargs)
     if function not in _UNCAST and (not a.is_float or a.itemsize != dtype.itemsize):
         source = cast(source, dtype)
-    return TracedArray(
-        a.tracer, Storage(apply_rule(function, rules.FUNCTIONS[function], (source, *args), kwargs))
-    )
+    result = apply_rule(function, rules.FUNCTIONS[function], (source, *args), kwargs)
+    if function is np.prod:
+        cumulative.require_finite_product(result)
+    return TracedArray(a.tracer, Storage(result))
 
 
 def _reduce_with_identity(
