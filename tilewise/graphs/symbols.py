@@ -16,7 +16,7 @@ from ..functions.calling import Symbolic
 from ..memory.desc import MemoryDesc
 from ..memory.dtypes import TypeName, data_type
 from ..memory.errors import InvalidArguments, Unimplemented
-from ..numpy import rearranging, rules, vectorized
+from ..numpy import at, rearranging, rules, vectorized
 from ..numpy.arraylike import (
     OUTSIDE,
     ArrayLike,
@@ -222,7 +222,7 @@ class Symbol(ArrayLike, Symbolic):
         "a traced value has no number yet; use np.exp and the like in place of math, tw.take(table, indices) "
         "for a table that is not an argument, and take axes and counts from a closure, or use tw.jit"
     )
-    __setitem__ = _refusal("a fused function assigns to nothing; write np.where or tw.scatter, or use tw.jit")
+    __setitem__ = at.assign
 
 
 class _UnknownMethod(Unimplemented, AttributeError):

@@ -1,4 +1,4 @@
-"""The rules for `np.add.at` and its kin, which write to their first operand."""
+"""The rules for `np.add.at` and its kin, and for `a[indices] = b`, which write to their first operand."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from ..memory.dtypes import S64
-from ..memory.errors import Unimplemented
+from ..memory.errors import InvalidArguments, Unimplemented
 from ..primitives import ops
 from ..primitives.graph.views import SliceItem
 from .arraylike import ArrayLike, NumPyFunction, Operand, Rule, Traced, first_traced
@@ -38,6 +38,16 @@ def indexed_view(traced: Traced, a: Operand, indices: object) -> tuple[Operand, 
 def _at(name: str, a: Operand, indices: object, b: Operand) -> None:
     traced = first_traced(a, indices, b)
     traced.scatter(name, *indexed_view(traced, a, indices), traced.as_array(b))
+
+
+def assign(a: Traced, key: object, b: Operand) -> None:
+    """Do `a[key] = b`, where the key has an array of indices."""
+    items = parse_key(a, key)
+    if not any(isinstance(item, ArrayLike) for item in items) or any(map(is_mask, items)):
+        raise InvalidArguments(
+            "a fused function assigns only by an array of indices; write np.where, or use tw.jit"
+        )
+    _at("set", a, key, b)
 
 
 def _subtract_at(a: Operand, indices: object, b: Operand) -> None:

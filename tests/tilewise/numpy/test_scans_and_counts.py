@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view as windows
-from support import fetch, put, sample
+from support import assert_same, fetch, put, sample
 
 import tilewise as tw
 
@@ -226,3 +226,38 @@ def test_isin():
 def test_what_is_refused(function, message):
     with pytest.raises(tw.Error, match=message):
         tw.fuse(function)(sample((20, 20)), np.arange(20))
+
+
+def assigns_rows(x, i, v):
+    x[i] = v * 2
+    return x.sum(0)
+
+
+def assigns_through_slices(x, i, v):
+    x[i, 1:] = v[:, :1]
+    x[::2, i % 4] = -1
+    return x[i] + 0
+
+
+def adds_by_index(x, i, v):
+    x[i, i % 4] += v[:, 0]
+    y = x + 1
+    y[[0, -1]] = v[0]
+    return y
+
+
+@pytest.mark.parametrize("function", [assigns_rows, assigns_through_slices, adds_by_index])
+def test_an_assignment_by_indices_writes_as_numpy_does(engine, function):
+    x, picks, values = sample((9, 4)), np.array([3, -1, 3, 0, 5]), sample((5, 4), seed=1)
+    target = put(engine, x)
+    found = tw.fuse(function)(target, put(engine, picks), put(engine, values))
+    assert_same(found, function(x, picks, values))
+    assert_same(target, x)
+
+
+@pytest.mark.parametrize("key", [lambda x: 0, lambda x: slice(1, 3), lambda x: x > 0])
+def test_any_other_assignment_is_refused(key):
+    x = sample(5)
+    with pytest.raises(tw.InvalidArguments, match="assigns only by an array of indices"):
+        tw.fuse(lambda a: a.__setitem__(key(a), 1))(x)
+    assert_same(x, sample(5))
