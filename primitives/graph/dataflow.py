@@ -15,7 +15,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from .node import Input, InputSpec, Node, ValueInfo, input_info
+from .node import Input, InputSpec, Node, Template, ValueInfo, input_info
 
 
 class Dataflow:
@@ -30,6 +30,8 @@ class Dataflow:
         self.sources: list[tuple[int, ...]] = []
         self.infos: list[ValueInfo] = []
         self.inputs: dict[int, InputSpec] = {}  # by value number, in the order in which a caller passes them
+        # The template and its sources, for each value whose node was resolved from one.
+        self.templates: dict[int, tuple[Template, tuple[int, ...]]] = {}
         # The values that `add` may return again, by node and sources. Their numbers ascend.
         self._reusable: dict[tuple[Node, tuple[int, ...]], int] = {}
 
@@ -49,7 +51,12 @@ class Dataflow:
 
     def append(self, node: Node, *sources: int) -> int:
         """Add a node as the last value, even if there is an equal one. Passes that copy a graph need this."""
-        return self._append(node, sources, node.infer([self.infos[source] for source in sources]))
+        inputs = [self.infos[source] for source in sources]
+        if not isinstance(node, Template):
+            return self._append(node, sources, node.infer(inputs))
+        number = self.append(node.resolve(inputs), sources[0])
+        self.templates[number] = node, sources
+        return number
 
     def _append(self, node: Node, sources: tuple[int, ...], info: ValueInfo) -> int:
         self.nodes.append(node)
@@ -61,6 +68,7 @@ class Dataflow:
         """Remove all values but the first `count`."""
         for number in range(count, len(self.nodes)):
             self.inputs.pop(number, None)
+            self.templates.pop(number, None)
         while self._reusable and next(reversed(self._reusable.values())) >= count:
             self._reusable.popitem()
         del self.nodes[count:], self.sources[count:], self.infos[count:]
@@ -74,9 +82,12 @@ class Dataflow:
         """Return a graph with the same nodes and numbers, inferred afresh from other inputs."""
         flow = Dataflow()
         remaining_specs = iter(specs)
-        for node, sources in zip(self.nodes, self.sources, strict=True):
+        for number, (node, sources) in enumerate(zip(self.nodes, self.sources, strict=True)):
             if isinstance(node, Input):
                 flow.input(next(remaining_specs), node.name)
+            elif number in self.templates:
+                template, sources = self.templates[number]
+                flow.append(template, *sources)
             else:
                 flow.append(node, *sources)
         return flow

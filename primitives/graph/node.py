@@ -15,7 +15,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar, NamedTuple, dataclass_transform
 
 from ...memory.desc import MemoryDesc, byte_strides
@@ -202,6 +202,17 @@ def _counted_cost(node: Node, mode: ComputeMode, input_types: tuple[DataType, ..
     program = program_for_cost(node, mode, input_types)
     operations = sum(instruction.op not in FREE_OPERATIONS for instruction in program.code)
     return max(operations // _OPERATIONS_PER_COST_UNIT, 1)
+
+
+class Template(Node):
+    """A node that stands for another, which depends on the shapes of its inputs. See `templates.py`."""
+
+    _: KW_ONLY
+    min_compute_type: DataType
+
+    def resolve(self, inputs: Sequence[ValueInfo]) -> Node:
+        """Return the node that this stands for, whose only input is the first of these."""
+        raise NotImplementedError
 
 
 class Input(Node):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, Generic, Self, TypeVar
+from collections.abc import Callable
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 from ...memory.dtypes import DataType
 from ...memory.errors import InvalidArguments
@@ -31,6 +32,17 @@ class GraphValue(Tensor):
         return self.builder.add(node, *operands)
 
 
+class CompositeCall(NamedTuple):
+    """A call of an operation that has a gradient of its own. See `gradients.with_gradient`."""
+
+    operation: Callable[..., Any]
+    rule: Callable[..., Any]
+    args: Any
+    kwargs: dict[str, Any]
+    results: tuple[int | None, ...]  # the number of each result's value
+    is_single: bool  # whether the operation returned one value, and not a list
+
+
 _V = TypeVar("_V", bound=GraphValue)
 
 
@@ -47,6 +59,7 @@ class GraphBuilder(Generic[_V]):
     def __init__(self, min_compute_type: DataType | None = None) -> None:
         self.min_compute_type = min_compute_type
         self.flow = Dataflow()
+        self.composite_calls: list[CompositeCall] = []  # Only the reverse pass reads these.
         # The input for each constant, by the constant's `repr`, which tells 1 from 1.0 and 0.0 from -0.0.
         self._constants: dict[str, int] = {}
 

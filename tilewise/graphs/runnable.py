@@ -58,7 +58,8 @@ class Runnable(CompiledCall):
     def structure(self) -> tuple[object, ...]:
         """Everything that the plans depend on. Traces that differ only in captured values share it."""
         nodes = [None if number in self.flow.inputs else node for number, node in enumerate(self.flow.nodes)]
-        return tuple(nodes), tuple(self.flow.sources), tuple(self.outputs), self.site.holes
+        templates = tuple(self.flow.templates.items())
+        return tuple(nodes), tuple(self.flow.sources), templates, tuple(self.outputs), self.site.holes
 
     def operand_name(self, head: object, count: int, index: int) -> str:
         return self._input_names[index]

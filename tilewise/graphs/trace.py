@@ -183,6 +183,7 @@ class Trace(GraphBuilder[Symbol]):
         """Undo what the block adds if it raises, or if it is not to be kept."""
         node_count = len(self.flow.nodes)
         constant_count = len(self._constants)
+        composite_count = len(self.composite_calls)
         operation_count = self._operation_count
         written_inputs = self.written_inputs.copy()
         outer_log, undo_log = self._undo_log, list[tuple[Symbol, int, ViewLink | None]]()
@@ -204,5 +205,6 @@ class Trace(GraphBuilder[Symbol]):
                 while len(self._constants) > constant_count:
                     self._constants.popitem()
                 self.flow.truncate(node_count)
+                del self.composite_calls[composite_count:]
                 self._operation_count = operation_count
                 self.saw_shapes = True  # A user's code may catch the error, and so learn about a shape.
