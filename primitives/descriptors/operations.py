@@ -16,6 +16,7 @@ from .. import ops
 from ..graph.axes import as_axes, checked_axis
 from ..graph.indexing import as_block
 from ..graph.promotion import as_number
+from ..ops import channel_norms
 from ..ops.reductions import DEFAULT_EPS, checked_eps, checked_flag
 from ..scalar.functions.catalogue import binary_name, check_backward, checked_parameters, unary_name
 from .attributes import Attr, DescOrNumber, checked_operand, checked_tensor
@@ -282,17 +283,41 @@ class Softmax(_ReducingOperation):
         )
 
 
+# The fields of a `Normalization` that each norm takes, of those that only some do.
+_NORM_FIELDS = {
+    "layer_norm": ("axis",),
+    "rms_norm": ("axis",),
+    "batch_norm": ("mean", "var"),
+    "group_norm": ("groups",),
+}
+
+
+def _normalize(name: str, axis: Any, groups: Any, mean: Any, var: Any, **arguments: Any) -> Any:
+    """Call the function of `ops` that a norm's name stands for."""
+    if name == "group_norm":
+        return channel_norms.group_norm(groups=groups, **arguments)
+    if name != "batch_norm":
+        return ops.normalize(name, axis=axis, **arguments)
+    if mean is None and var is None:
+        return channel_norms.batch_norm(**arguments)[0]
+    return channel_norms.batch_norm_inference(mean=mean, var=var, **arguments)
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Normalization(_ReducingOperation):
-    """Normalise along some axes, and then multiply by `weight` and add `bias`, where those are given.
+    """Normalise a tensor, and then multiply by `weight` and add `bias`, where those are given.
 
-    The name "layer_norm" gives `(src - mean) / sqrt(variance + eps)`, where `eps` is 1e-5 by default. The
-    name "rms_norm" gives `src / sqrt(mean(src ** 2) + eps)`, where it is 1e-6.
+    The name "layer_norm" gives `(src - mean) / sqrt(variance + eps)` along `axis`, where `eps` is 1e-5 by
+    default. The name "rms_norm" gives `src / sqrt(mean(src ** 2) + eps)`, where it is 1e-6.
+
+    "batch_norm" and "group_norm" are like "layer_norm", but take no `axis`, and have a weight and a bias for
+    each channel of axis 1. A batch norm normalises each channel, by `mean` and `var` if those are given. A
+    group norm normalises each of the `groups` of channels in each sample.
     """
 
     kind = "normalization"
-    _function = ops.normalize
-    _parameter_fields = ("eps", "weight", "bias")
+    _function = _normalize
+    _parameter_fields = ("eps", "weight", "bias", "mean", "var")
 
     name: str
     src: MemoryDesc
@@ -303,18 +328,29 @@ class Normalization(_ReducingOperation):
     _: KW_ONLY
     axis: int | Sequence[int] | None = -1
     eps: DescOrNumber | None = None
+    groups: int | None = None
+    mean: DescOrNumber | None = None
+    var: DescOrNumber | None = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.name, str) or self.name not in DEFAULT_EPS:
+        if not isinstance(self.name, str) or self.name not in _NORM_FIELDS:
             raise InvalidArguments(
-                f"unknown normalization {self.name!r}; the names are {' '.join(DEFAULT_EPS)}"
+                f"unknown normalization {self.name!r}; the names are {' '.join(_NORM_FIELDS)}"
             )
-        weight = None if self.weight is None else checked_operand(self.weight, "weight")
-        bias = None if self.bias is None else checked_operand(self.bias, "bias")
-        eps = DEFAULT_EPS[self.name] if self.eps is None else checked_eps(checked_operand(self.eps, "eps"))
-        self._finish_init(
-            src=checked_tensor(self.src, "src"), axis=as_axes(self.axis), eps=eps, weight=weight, bias=bias
+        fields: dict[str, Any] = {"src": checked_tensor(self.src, "src"), "axis": as_axes(self.axis)}
+        fields["groups"] = None if self.groups is None else channel_norms.checked_groups(self.groups)
+        for field in self._parameter_fields:
+            operand = getattr(self, field)
+            fields[field] = None if operand is None else checked_operand(operand, field)
+        fields["eps"] = (
+            DEFAULT_EPS.get(self.name, channel_norms.DEFAULT_EPS)
+            if self.eps is None
+            else checked_eps(fields["eps"])
         )
+        for field in ("axis", "groups", "mean", "var"):
+            if field not in _NORM_FIELDS[self.name] and fields[field] != getattr(Normalization, field):
+                raise InvalidArguments(f"{self.name} takes no {field}")
+        self._finish_init(**fields)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
