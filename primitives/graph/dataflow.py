@@ -13,7 +13,7 @@ return %1
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from .node import Input, InputSpec, Node, Template, ValueInfo, input_info
 
@@ -54,7 +54,7 @@ class Dataflow:
         inputs = [self.infos[source] for source in sources]
         if not isinstance(node, Template):
             return self._append(node, sources, node.infer(inputs))
-        number = self.append(node.resolve(inputs), sources[0])
+        number = self.append(node.resolve(*inputs, *node.options), *sources[: node.read_count])
         self.templates[number] = node, sources
         return number
 
@@ -69,9 +69,37 @@ class Dataflow:
         for number in range(count, len(self.nodes)):
             self.inputs.pop(number, None)
             self.templates.pop(number, None)
-        while self._reusable and next(reversed(self._reusable.values())) >= count:
-            self._reusable.popitem()
+        self._forget_from(count)
         del self.nodes[count:], self.sources[count:], self.infos[count:]
+
+    def bypass(self, originals: Mapping[int, int]) -> dict[int, int]:
+        """Make the readers of some copies read their originals, and then merge the nodes that are equal.
+
+        `originals` has the number of each copy's original. Return the number that now stands for each value
+        from the first copy on. No value is removed, so those that were merged away are merely unused.
+        """
+        first = min(originals)
+        self._forget_from(first)
+        merged = dict(originals)
+        for number in range(first, len(self.nodes)):
+            node, sources = self.as_added(number)
+            sources = tuple(merged.get(source, source) for source in sources)
+            self.sources[number] = sources[: len(self.sources[number])]
+            if isinstance(node, Template):
+                self.templates[number] = node, sources
+            if number not in merged:
+                can_merge = node.is_pure and number not in self.inputs
+                merged[number] = self._reusable.setdefault((node, sources), number) if can_merge else number
+        return merged
+
+    def as_added(self, number: int) -> tuple[Node, tuple[int, ...]]:
+        """Return the node and the sources that a value was added with, which may be a template's."""
+        return self.templates.get(number) or (self.nodes[number], self.sources[number])
+
+    def _forget_from(self, first: int) -> None:
+        """Stop `add` from returning any value from `first` on."""
+        while self._reusable and next(reversed(self._reusable.values())) >= first:
+            self._reusable.popitem()
 
     def __copy__(self) -> Dataflow:
         flow = Dataflow()

@@ -14,8 +14,8 @@ dtype f16 and the compute type f32. To *narrow* a value is to round or saturate 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, dataclass_transform
 
 from ...memory.desc import MemoryDesc, byte_strides
@@ -205,14 +205,17 @@ def _counted_cost(node: Node, mode: ComputeMode, input_types: tuple[DataType, ..
 
 
 class Template(Node):
-    """A node that stands for another, which depends on the shapes of its inputs. See `templates.py`."""
+    """A template stands for the node `resolve(*inputs, *options)`, which depends on its inputs' `ValueInfo`s.
 
-    _: KW_ONLY
-    min_compute_type: DataType
+    A gradient must have the shape of some value, though it reads none of that value's elements. A `Broadcast`
+    would store the extents, and so tie the graph to them. A template takes the value as a further input. The
+    dataflow puts the `Broadcast` in its place, and does so again whenever it is inferred from other inputs.
+    So the planner never meets a template, and does not count its further inputs as read.
+    """
 
-    def resolve(self, inputs: Sequence[ValueInfo]) -> Node:
-        """Return the node that this stands for, whose only input is the first of these."""
-        raise NotImplementedError
+    resolve: Callable[..., Node]
+    options: tuple[Hashable, ...] = ()
+    read_count: int = 1  # how many of the inputs, from the first, are those of the resolved node
 
 
 class Input(Node):

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ...memory.dtypes import BOOL
 from ...memory.errors import InvalidArguments
 from ..graph.catalogued import BinaryFunction, UnaryFunction, UnaryGradient
 from ..graph.pointwise import WeightedSum, Where
 from ..graph.promotion import result_type
+from ..scalar.functions import formulas
 from ..scalar.functions.catalogue import binary_name, unary_name
 from .conversions import convert, copy
+from .gradient_shapes import formula, sum_like
+from .gradients import with_gradient
 from .results import DEFAULT_RESULT, ResultOptions
 from .tensor import T, Tensor
 
@@ -104,6 +108,24 @@ def select(condition: T | float, a: T | float, b: T | float, *, wanted: ResultOp
     return wanted.add(Where(), condition, a, b)
 
 
+def _clip_gradient(
+    diff_dst: T, dst: T, src: T, low: T | float | None, high: T | float | None
+) -> dict[str, Any]:
+    """As in PyTorch, an element on a bound keeps all its gradient, which `max` and `min` would halve."""
+    bounds = -math.inf if low is None else low, math.inf if high is None else high
+
+    def share_of(operand: Any, position: int) -> T:
+        choice = formula("clip_backward", formulas.clip_choice, src, *bounds)
+        return sum_like(select(binary("eq", choice, position), diff_dst, 0.0), operand)
+
+    return {
+        "src": lambda: share_of(src, 0),
+        "low": lambda: share_of(low, 1),
+        "high": lambda: share_of(high, 2),
+    }
+
+
+@with_gradient(_clip_gradient)
 def clip(
     src: T, low: T | float | None, high: T | float | None, *, wanted: ResultOptions = DEFAULT_RESULT
 ) -> T:

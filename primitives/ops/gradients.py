@@ -17,9 +17,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
 from ...memory.errors import InvalidArguments
-from ..graph.node import Node
+from ..graph.catalogued import BinaryFunction
+from ..graph.node import Template
 from .builder import CompositeCall, GraphBuilder, GraphValue
-from .elementwise import binary
+from .results import DEFAULT_RESULT
 
 _Operation = TypeVar("_Operation", bound=Callable[..., Any])
 
@@ -35,6 +36,8 @@ class NodeCall(NamedTuple):
 
 # Returns the gradient of the operand at a position, or None if the node is piecewise constant in it.
 NodeRule = Callable[[NodeCall, int], GraphValue | None]
+# The rule for each class of node, and for the `resolve` function of each template.
+NodeRules = Mapping[Any, NodeRule]
 
 
 class _ValueNumber(NamedTuple):
@@ -64,6 +67,7 @@ def with_gradient(rule: Callable[..., Mapping[str, Any]]) -> Callable[[_Operatio
     A rule's arithmetic is not narrowed, but `dst` has been if a type was wanted. Reading a `shape` makes
     `fuse` trace again for each new shape, which the functions of `gradient_shapes.py` avoid.
 
+    >>> from tilewise.primitives.ops import binary
     >>> from tilewise.primitives.ops.gradient_shapes import sum_like
     >>> def scaled_square_gradient(diff_dst, dst, src, scale):
     ...     times_src = binary("mul", diff_dst, src)
@@ -113,9 +117,7 @@ class ReversePass:
     It stops at those, whatever they were computed from.
     """
 
-    def __init__(
-        self, builder: GraphBuilder[Any], rules: Mapping[type[Node], NodeRule], arguments: Sequence[int]
-    ) -> None:
+    def __init__(self, builder: GraphBuilder[Any], rules: NodeRules, arguments: Sequence[int]) -> None:
         self._builder, self._flow, self._rules = builder, builder.flow, rules
         self._arguments = set(arguments)
         self._varying = set(arguments)  # the values that are computed from an argument
@@ -157,13 +159,15 @@ class ReversePass:
     def _cause_of_integer(self, number: int) -> str:
         """Name the node at which a value that is not floating stopped being so, such as an argmax."""
         flow = self._flow
-        for source in flow.sources[number]:
-            if source in self._varying and not flow.infos[source].compute_type.is_float:
-                return self._cause_of_integer(source)
+        while integers := [n for n in flow.sources[number] if self._is_varying_integer(n)]:
+            number = integers[0]
         return f"{flow.nodes[number].label}, whose result is {flow.infos[number].dtype},"
 
+    def _is_varying_integer(self, number: int) -> bool:
+        return number in self._varying and not self._flow.infos[number].compute_type.is_float
+
     def _needs_gradient(self, number: int) -> bool:
-        if number in self._varying and not self._flow.infos[number].compute_type.is_float:
+        if self._is_varying_integer(number):
             self._flat_names = self._flat_names or [self._cause_of_integer(number)]
             return False
         return number in self._varying
@@ -171,13 +175,15 @@ class ReversePass:
     def _accumulate(self, number: int, gradient: GraphValue) -> None:
         shape = self._flow.infos[number].shape
         assert gradient.info.shape == shape, f"a rule gave the shape {gradient.info.shape}, not {shape}"
-        earlier = self._gradients.get(number)
-        self._gradients[number] = gradient if earlier is None else binary("add", earlier, gradient)
+        if number in self._gradients:
+            gradient = DEFAULT_RESULT.add(BinaryFunction("add"), self._gradients[number], gradient)
+        self._gradients[number] = gradient
 
     def _visit_node(self, number: int) -> None:
         flow = self._flow
-        node, sources = flow.templates.get(number) or (flow.nodes[number], flow.sources[number])
-        rule, label = self._rules.get(type(node)), flow.nodes[number].label
+        node, sources = flow.as_added(number)
+        rule = self._rules.get(node.resolve if isinstance(node, Template) else type(node))
+        label = flow.nodes[number].label
         if rule is None:
             raise no_gradient(label)
         operands = [self._value(source) for source in sources]

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import functools
 import math
+from typing import Any
 
 from ...memory.dtypes import BOOL, DataType
+from ..scalar.functions import powers
 from .conversions import convert
 from .elementwise import binary, select, unary
+from .gradient_shapes import formula, sum_like
+from .gradients import with_gradient
 from .results import DEFAULT_RESULT, ResultOptions
 from .tensor import T, Tensor
 
@@ -17,6 +21,17 @@ def _equals(operand: T, number: int, dtype: DataType) -> T:
     return binary("eq", convert(operand, dtype) if operand.info.is_scalar else operand, number)
 
 
+def _power_gradient(diff_dst: T, dst: T, base: T, exponent: Any, **options: object) -> dict[str, Any]:
+    def through(slope: Any, operand: T) -> T:
+        return sum_like(binary("mul", diff_dst, formula("pow_backward", slope, base, exponent)), operand)
+
+    return {
+        "base": lambda: through(powers.base_slope, base),
+        "exponent": lambda: through(powers.exponent_slope, exponent),
+    }
+
+
+@with_gradient(_power_gradient)
 def power(base: T, exponent: T, dtype: DataType) -> T:
     """Raise operands of one type to a power. Integers wrap. `1 ** y` and `x ** 0` are 1, even beside NaN."""
     if not dtype.is_float:
@@ -49,6 +64,7 @@ def _half_integer_power(base: T, exponent: float, wanted: ResultOptions) -> T:
     return unary("abs", product, wanted=wanted)
 
 
+@with_gradient(_power_gradient)
 def constant_power(
     base: T, exponent: float, *, overflow: str = "saturate", wanted: ResultOptions = DEFAULT_RESULT
 ) -> T:

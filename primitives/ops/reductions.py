@@ -9,7 +9,7 @@ from typing import Any
 
 from ...memory.dtypes import F32, F64, DataType
 from ...memory.errors import InvalidArguments
-from ..graph.axes import as_axes
+from ..graph.axes import Axes, as_axes, checked_axes
 from ..graph.formulas import Affine, Formula, floating_type
 from ..graph.indexing import as_block
 from ..graph.promotion import NUMBERS, as_number
@@ -19,9 +19,12 @@ from ..scalar.expression import Value
 from ..scalar.functions import formulas
 from ..scalar.reductions import REDUCTIONS, is_long_integer, reduction_name
 from .conversions import copy
-from .elementwise import presence_flags, without_none
+from .elementwise import binary, presence_flags, without_none
+from .gradient_shapes import formula, reshape_like, sum_like
+from .gradients import with_gradient
 from .results import DEFAULT_RESULT, ResultOptions
 from .tensor import T, Tensor
+from .views import WHOLE_AXIS, strided_slice
 
 AxisOption = int | Sequence[int] | None  # `axis` as a caller gives it, where None means all axes
 DEFAULT_EPS = {"layer_norm": 1e-5, "rms_norm": 1e-6}
@@ -91,6 +94,16 @@ def _working_type(wanted: ResultOptions, src: Tensor, *others: Tensor | float | 
     return F64 if is_long_integer(src.info.dtype) else wanted.working_type(src, *others)
 
 
+def _softmax_gradient(diff_dst: T, dst: T, src: T, axis: AxisOption, log: bool) -> dict[str, Any]:
+    probabilities = softmax(src, axis)  # Unlike `dst`, these have not been narrowed.
+    terms = diff_dst if log else binary("mul", diff_dst, probabilities)
+    total = accumulate("sum", terms, axis, keepdims=True, min_compute_type=_working_type(DEFAULT_RESULT, src))
+    if log:
+        return {"src": binary("sub", diff_dst, binary("mul", probabilities, total))}
+    return {"src": binary("mul", probabilities, binary("sub", diff_dst, total))}
+
+
+@with_gradient(_softmax_gradient)
 def softmax(src: T, axis: AxisOption = -1, *, log: bool = False, wanted: ResultOptions = DEFAULT_RESULT) -> T:
     """Return `exp(src)` over its sum along some axes, or the logarithm of that."""
     log = checked_flag(log, "log")
@@ -115,6 +128,81 @@ def softmax(src: T, axis: AxisOption = -1, *, log: bool = False, wanted: ResultO
     return wanted.add(Formula("softmax", operator.mul), weights, reciprocal)
 
 
+def _normalized(
+    name: str, src: T, axes: Axes, eps: T | float, dtype: DataType, is_short: bool
+) -> tuple[T, T, T]:
+    """Return a norm's values before any weight and bias, and the `scale` and the `factor` of each row.
+
+    The product of the last two is the reciprocal of the row's deviation. All are computed in `dtype`.
+    """
+    # The function takes an element, and then these fields of its row's `Statistics`.
+    function: Callable[..., Value]
+    if name == "layer_norm":
+        fields = ["scale", "mean", "mean_error", "factor"]
+        function = normalization.short_layer_normalized if is_short else normalization.layer_normalized
+    else:
+        fields = ["scale", "factor"]
+        function = normalization.rms_normalized
+    statistics = [
+        src.add_node(
+            Statistic(name, axes, keepdims=True, min_compute_type=dtype, field=field, is_short=is_short),
+            src,
+            eps,
+        )
+        for field in fields
+    ]
+    normalized = src.add_node(Formula(name, function, min_compute_type=dtype), src, *statistics)
+    return normalized, statistics[0], statistics[-1]
+
+
+def _is_short_norm(src: Tensor, dtype: DataType | None) -> bool:
+    """Return whether a norm is between floats of at most 16 bits. Its result has `dtype`, if given."""
+    src_type = src.info.compute_type
+    return src_type.is_float and max(src_type.bits, (dtype or src_type).bits) <= 16
+
+
+def _sum_to_norm_parameter(terms: T, parameter: T, axes: Axes) -> T:
+    """Sum over all the places at which a norm reads each element of its weight or its bias."""
+    dims = checked_axes(axes, terms.ndim)
+    if parameter.ndim != len(dims) or dims == tuple(range(terms.ndim - len(dims), terms.ndim)):
+        return sum_like(terms, parameter)
+    aligned = strided_slice(
+        parameter, tuple(WHOLE_AXIS if dim in dims else None for dim in range(terms.ndim))
+    )
+    return reshape_like(sum_like(terms, aligned), parameter)
+
+
+def _normalize_gradient(
+    diff_dst: T, dst: T, name: str, src: T, weight: Any, bias: Any, axis: AxisOption, eps: Any
+) -> dict[str, Any]:
+    """With n for the normalised values and w for `diff_dst * weight`, the gradient of the source is
+
+        (w - mean(w) - n * mean(w * n)) / deviation
+
+    or for an RMS norm the same without `mean(w)`. No term has the source's own mean, so none cancels if that
+    is large.
+    """
+    axes, dtype = as_axes(axis), _working_type(DEFAULT_RESULT, src)
+    normalized, scale, factor = _normalized(name, src, axes, eps, dtype, _is_short_norm(src, None))
+    weighted = diff_dst
+    if weight is not None:
+        weighted = DEFAULT_RESULT.add(Affine(name, axes, has_parameter=(True, False)), diff_dst, weight)
+
+    def row_mean(x: T) -> T:
+        return accumulate("mean", x, axes, keepdims=True, min_compute_type=dtype)
+
+    products = binary("mul", weighted, normalized)
+    centred = binary("sub", weighted, row_mean(weighted)) if name == "layer_norm" else weighted
+    label = f"{name}_backward"
+    return {
+        "src": formula(label, formulas.norm_gradient, centred, normalized, row_mean(products), scale, factor),
+        "weight": lambda: _sum_to_norm_parameter(binary("mul", diff_dst, normalized), weight, axes),
+        "bias": lambda: _sum_to_norm_parameter(diff_dst, bias, axes),
+        "eps": lambda: sum_like(formula(label, formulas.norm_eps_gradient, products, scale, factor), eps),
+    }
+
+
+@with_gradient(_normalize_gradient)
 def normalize(
     name: str,
     src: T,
@@ -130,26 +218,6 @@ def normalize(
         raise InvalidArguments(f"eps is a number, not of shape {eps.shape}")
     axes = as_axes(axis)
     min_compute_type = _working_type(wanted, src, eps, weight, bias)
-    src_type = src.info.compute_type
-    is_short = src_type.is_float and max(src_type.bits, (wanted.dtype or src_type).bits) <= 16
-    # The formula takes an element, and then these fields of its row's `Statistics`.
-    formula: Callable[..., Value]
-    if name == "layer_norm":
-        fields = ["scale", "mean", "mean_error", "factor"]
-        formula = normalization.short_layer_normalized if is_short else normalization.layer_normalized
-    else:
-        fields = ["scale", "factor"]
-        formula = normalization.rms_normalized
-    statistics = [
-        src.add_node(
-            Statistic(
-                name, axes, keepdims=True, min_compute_type=min_compute_type, field=field, is_short=is_short
-            ),
-            src,
-            eps,
-        )
-        for field in fields
-    ]
-    normalized = src.add_node(Formula(name, formula, min_compute_type=min_compute_type), src, *statistics)
+    normalized, _, _ = _normalized(name, src, axes, eps, min_compute_type, _is_short_norm(src, wanted.dtype))
     affine = Affine(name, axes, has_parameter=presence_flags((weight, bias)))
     return wanted.add(affine, normalized, *without_none((weight, bias)))

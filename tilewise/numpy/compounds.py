@@ -107,7 +107,8 @@ def _round(a: Traced, decimals: int = 0) -> Traced:
 
 def _sinc(x: Traced) -> Traced:
     angle = math.pi * x
-    return np.where(angle == 0, 1.0, np.sin(angle) / angle)[()]
+    divisor = np.where(angle == 0, 1.0, angle)  # 0 / 0 would be dropped, but would make the gradient NaN.
+    return np.where(angle == 0, 1.0, np.sin(angle) / divisor)[()]
 
 
 def _diff(a: Traced, n: int = 1, axis: int = -1, prepend: Operand = None, append: Operand = None) -> Traced:

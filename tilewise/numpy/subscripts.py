@@ -18,6 +18,7 @@ from ..memory.errors import InvalidArguments, OutOfRange, Unimplemented
 from ..primitives import ops
 from ..primitives.graph.axes import checked_axis
 from ..primitives.graph.views import SliceItem
+from ..primitives.ops.gradients import with_gradient
 from ..primitives.planning.boxes import MAX_WAYS
 from .arraylike import OUTSIDE, ArrayLike, NumPyFunction, Operand, Rule, Traced, as_traced_arrays
 
@@ -177,7 +178,7 @@ def _interpolation_table(xp: Traced, fp: Traced, left: Operand, right: Operand) 
         fallback   left     1             right
     """
     slopes = (fp[1:] - fp[:-1]) / (xp[1:] - xp[:-1])
-    nan = fp[:1] * math.nan
+    nan = np.full_like(fp[:1], math.nan)
     # Like NumPy, fall back on the line through the interval's other end, or on the value that both ends have.
     fallbacks = np.where(fp[1:] == fp[:-1], fp[1:], slopes * (xp[:-1] - xp[1:]) + fp[1:])
     before, beyond = fp[:1], fp[-1:]
@@ -189,6 +190,29 @@ def _interpolation_table(xp: Traced, fp: Traced, left: Operand, right: Operand) 
     return np.stack([np.concatenate(pieces) for pieces in vectors])
 
 
+def _on_line_gradient(
+    diff_dst: Traced, dst: Traced, x: Traced, slope: Traced, x0: Traced, y0: Traced, fallback: Traced
+) -> dict[str, Traced]:
+    """A slope that is not used may be NaN, so it must not be multiplied, even by a gradient of 0."""
+    is_on_line = ~np.isnan(slope * (x - x0) + y0)
+    of_x = np.where(is_on_line, diff_dst * slope, 0.0)
+    uses_y0 = is_on_line | (x == x0)
+    return {
+        "x": of_x,
+        "slope": np.where(is_on_line, diff_dst * (x - x0), 0.0),
+        "x0": -of_x,
+        "y0": np.where(uses_y0, diff_dst, 0.0),
+        "fallback": np.where(uses_y0, 0.0, diff_dst),
+    }
+
+
+@with_gradient(_on_line_gradient)
+def _on_line(x: Traced, slope: Traced, x0: Traced, y0: Traced, fallback: Traced) -> Traced:
+    """Return the value at x from the entries of `_interpolation_table` for its interval."""
+    line = slope * (x - x0) + y0
+    return np.where(x == x0, y0, np.where(line == line, line, fallback))
+
+
 def interp(x: Operand, xp: Operand, fp: Operand, left: Operand = None, right: Operand = None) -> Traced:
     """Return `np.interp`. Each element takes a search and four lookups in a table, and no division."""
     x, xp, fp = (a if a.is_float else a * 1.0 for a in as_traced_arrays(x, xp, fp))
@@ -197,8 +221,7 @@ def interp(x: Operand, xp: Operand, fp: Operand, left: Operand = None, right: Op
     table = _interpolation_table(xp, fp, left, right)
     interval = _searchsorted(xp, x, "right")
     slope, x0, y0, fallback = (_take(vector, interval, mode="clip") for vector in table)
-    line = slope * (x - x0) + y0
-    result = np.where(x == x0, y0, np.where(line == line, line, fallback))
+    result = _on_line(x, slope, x0, y0, fallback)
     return np.where(x == x, result, x if xp.size > 1 else fp[0])  # NaN gives NaN, unless there is one point.
 
 

@@ -21,9 +21,9 @@ from .powers import power
 Parameter = Value | float
 
 _MISH_LIMIT = 21.0  # from here on, tanh(softplus(x)) rounds to 1
-# The tanh form of GELU is x * logistic(_GELU_LINEAR * x + _GELU_CUBIC * x**3).
-_GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
-_GELU_CUBIC = 0.044715 * _GELU_LINEAR
+# The tanh form of GELU is x * logistic(GELU_LINEAR * x + GELU_CUBIC * x**3).
+GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
+GELU_CUBIC = 0.044715 * GELU_LINEAR
 
 
 def _times(factor: Parameter, x: Value) -> Value:
@@ -74,7 +74,7 @@ def linear(x: Value, alpha: Parameter, beta: Parameter) -> Value:
     return fma(select(x.like(alpha).eq(0.0) & ~x.is_nan(), 0.0, x), alpha, beta)
 
 
-def _saturated_ends(x: Value, alpha: Parameter, beta: Parameter) -> tuple[Value, Value]:
+def saturated_ends(x: Value, alpha: Parameter, beta: Parameter) -> tuple[Value, Value]:
     """Return whether `alpha * x + beta` is at most 0, and whether it is at least 1.
 
     The product is rounded first. In a fused multiply-add, -3 times an f64 1/6 falls just short of -1/2.
@@ -87,12 +87,12 @@ def hardsigmoid(x: Value, alpha: Parameter, beta: Parameter) -> Value:
     result = clamp(linear(x, alpha, beta), 0.0, 1.0)
     if x.type != "f64":
         return result
-    below, _ = _saturated_ends(x, alpha, beta)
+    below, _ = saturated_ends(x, alpha, beta)
     return select(below, 0.0, result)
 
 
 def hardsigmoid_slope(x: Value, alpha: Parameter, beta: Parameter) -> Value:
-    below, above = _saturated_ends(x, alpha, beta)
+    below, above = saturated_ends(x, alpha, beta)
     return select(~(below | above), x.like(alpha), 0.0)
 
 
@@ -101,7 +101,7 @@ def hardswish(x: Value, alpha: Parameter, beta: Parameter) -> Value:
 
 
 def hardswish_slope(x: Value, alpha: Parameter, beta: Parameter) -> Value:
-    below, above = _saturated_ends(x, alpha, beta)
+    below, above = saturated_ends(x, alpha, beta)
     return select(below, 0.0, select(above, 1.0, linear(x, alpha, beta) + _times(alpha, x)))
 
 
@@ -137,7 +137,7 @@ def swish_slope(x: Value, alpha: Parameter) -> Value:
     return logistic(z) + _gated(logistic_slope(z), z)
 
 
-def _mish_gate(x: Value) -> tuple[Value, Value]:
+def mish_gate(x: Value) -> tuple[Value, Value]:
     """Return tanh(softplus(x)) and its derivative, from one exponential."""
     e = exp(at_most(x, _MISH_LIMIT))
     n = e * (e + 2.0)
@@ -146,18 +146,18 @@ def _mish_gate(x: Value) -> tuple[Value, Value]:
 
 
 def mish(x: Value) -> Value:
-    gate, _ = _mish_gate(x)
+    gate, _ = mish_gate(x)
     return _gated(gate, x)
 
 
 def mish_slope(x: Value) -> Value:
-    gate, slope = _mish_gate(x)
+    gate, slope = mish_gate(x)
     return gate + _gated(slope, x)
 
 
 def _gelu_tanh_argument(x: Value) -> Value:
     """Return the z for which GELU is x * (1 + tanh(z / 2)) / 2, which is x * logistic(z)."""
-    return x * fma(x * x, _GELU_CUBIC, _GELU_LINEAR)
+    return x * fma(x * x, GELU_CUBIC, GELU_LINEAR)
 
 
 def gelu_tanh(x: Value) -> Value:
@@ -166,7 +166,7 @@ def gelu_tanh(x: Value) -> Value:
 
 def gelu_tanh_slope(x: Value) -> Value:
     z = _gelu_tanh_argument(x)
-    return logistic(z) + _gated(logistic_slope(z), x * fma(x * x, 3 * _GELU_CUBIC, _GELU_LINEAR))
+    return logistic(z) + _gated(logistic_slope(z), x * fma(x * x, 3 * GELU_CUBIC, GELU_LINEAR))
 
 
 def scaled_power(x: Value, alpha: Parameter, beta: Parameter) -> Value:

@@ -1,4 +1,4 @@
-"""The pointwise steps of softmax and of dynamic quantisation.
+"""The pointwise steps of softmax, of dynamic quantisation and of some operations' own gradients.
 
 Softmax is `softmax_weight(x, peak) * reciprocal_of_total(total)`. The peak is the greatest element of the
 row, and the total is the sum of the row's weights.
@@ -40,6 +40,23 @@ def reciprocal_of_total(total: Value) -> Value:
 def log_softmax(x: Value, peak: Value, log_mass: Value) -> Value:
     """Return an element of log-softmax, where `log_mass` is log(sum(exp(x - peak))) over the row."""
     return _minus_peak(x, peak) - select(log_mass.eq(-math.inf), 0.0, log_mass)
+
+
+def norm_gradient(centred: Value, normalized: Value, projection: Value, scale: Value, factor: Value) -> Value:
+    """Return an element of the gradient of a norm's source. `scale * factor` is 1 over the deviation."""
+    return fma(normalized, -projection, centred) * factor * scale
+
+
+def norm_eps_gradient(product: Value, scale: Value, factor: Value) -> Value:
+    """Return a term of the gradient of a norm's eps, from a normalised element times its own gradient."""
+    reciprocal = scale * factor
+    return product * reciprocal * reciprocal * -0.5
+
+
+def clip_choice(x: Value, low: Value, high: Value) -> Value:
+    """Return 0 where a clip gives x, 1 where it gives `low` and 2 where it gives `high`, or else NaN."""
+    bound = select((x > high) | (low > high), x.like(2.0), select(x < low, x.like(1.0), math.nan))
+    return select((x >= low) & (x <= high), 0.0, bound)
 
 
 def dynamic_scale(distances: list[Value], steps: float, dtype: DataType, rounding: str) -> Element:

@@ -6,7 +6,7 @@ import math
 
 from ..expression import Value, at_least, bits_of, branch, fma, select
 from .exponentials import exp
-from .logarithms import log_as_pair
+from .logarithms import log, log_as_pair
 from .maths import FLOAT_FIELDS, copy_sign, polynomial
 
 # (1 - e) ** (-1/3) = 1 + e * P(e), by the binomial series.
@@ -90,3 +90,14 @@ def hypot(a: Value, b: Value) -> Value:
     u, v = x * reciprocal, y * reciprocal
     is_infinite = x.eq(math.inf) | y.eq(math.inf)  # then the result is too, even if the other is NaN
     return select(is_infinite, math.inf, fma(u, u, v * v).op("sqrt") * scale_bits.bitcast())
+
+
+def base_slope(base: Value, exponent: Value) -> Value:
+    """Return the derivative of a power by its base. That of `x ** 0` is 0 at x = 0 too."""
+    lower = exponent - 1.0
+    return select(exponent.eq(0.0), 0.0, exponent * select(lower.eq(0.0), 1.0, power(base, lower)))
+
+
+def exponent_slope(base: Value, exponent: Value) -> Value:
+    """Return the derivative of a power by its exponent. As in PyTorch, that of `0 ** y` is 0 for y >= 0."""
+    return select(base.eq(0.0) & (exponent >= 0.0), 0.0, power(base, exponent) * log(base))
