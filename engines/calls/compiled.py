@@ -7,10 +7,11 @@ gets a prepared call from the call site, and runs that.
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from ...memory.adapters.adapter import Adapter
+from ...memory.arrays import MEMORY
 from ..executable import Executable
 from .arguments import Arguments, Feeds, with_implicit_operands
 from .prepared import PreparedCall
@@ -23,6 +24,28 @@ def outs_of(out: Any) -> tuple[Any, ...]:
     if out is None:
         return ()
     return tuple(out) if isinstance(out, list | tuple) else (out,)
+
+
+def _claiming_outs(run: Callable[[], None], arguments: Arguments) -> Callable[[], None]:
+    """Make a bound call announce each write to the library that owns the output, if that keeps track.
+
+    PyTorch counts a tensor's versions, so that autograd can refuse a saved tensor that was overwritten.
+    """
+    claims = []
+    for index in range(arguments.operand_count, len(arguments.values)):
+        (adapter, _, _), holder = arguments.kinds[index], arguments.holders[index]
+        lease = holder.lease if adapter is MEMORY else adapter.lease(holder)
+        if lease is not None:
+            claims.append((adapter.claim, holder))
+    if not claims:
+        return run
+
+    def claim_and_run() -> None:
+        for claim, holder in claims:
+            claim(holder)
+        run()
+
+    return claim_and_run
 
 
 class CompiledCall:
@@ -68,6 +91,10 @@ class CompiledCall:
         """Run a call by the general path, and leave a shortcut for the next call like it."""
         arguments = self.inspect(head, operands, outs)
         return self.as_return_value(self.prepare(head, arguments)(arguments, stream))
+
+    def bind_call(self, arguments: Arguments, stream: object = None) -> Callable[[], None]:
+        """Return a function that runs a call with no options on these arguments. It allocates no result."""
+        return _claiming_outs(self.prepare(None, arguments).bind(arguments, stream), arguments)
 
     def inspect(self, head: Hashable, operands: Sequence[Any], outs: Sequence[Any]) -> Arguments:
         """Return the arguments of a call, with its implicit operands added."""

@@ -50,6 +50,39 @@ def _kernels(executable: Executable) -> list[Kernel]:
     ]
 
 
+def _bind_graph(
+    graph: Runnable, operands: Sequence[object], outs: Sequence[object], stream: object
+) -> Callable[[], None]:
+    """Return a function that runs a graph on these arrays.
+
+    A device's copy of a captured NumPy array is replaced when the array changes, and is then bound again.
+    """
+    mirrors = {
+        place: feed.function
+        for place, feed in enumerate(graph.feeds)
+        if feed and feed.function and not feed.operands
+    }
+
+    def bind() -> tuple[Sequence[object], Callable[[], None]]:
+        arguments = graph.inspect(None, operands, outs)
+        if len(arguments.values) - arguments.operand_count < len(graph.outputs):
+            raise InvalidArguments("bind needs out=, with an array for each result")
+        return arguments.values, graph.bind_call(arguments, stream)
+
+    latest = bind()
+    if not mirrors:
+        return latest[1]
+
+    def refresh_and_run() -> None:
+        nonlocal latest
+        values, run = latest
+        if any(mirror() is not values[place] for place, mirror in mirrors.items()):
+            _, run = latest = bind()
+        run()
+
+    return refresh_and_run
+
+
 class CompiledGraph:
     """A compiled graph, as `Graph.compile` returns it, runs on inputs of any shapes and layouts that fit it.
 
@@ -131,6 +164,25 @@ class CompiledGraph:
             seconds = [end.seconds_since(start) for start, end in events]
             self._profiler.add(_kernels(executable), seconds, time.perf_counter() - started)
         return self._graph.as_return_value(results)
+
+    def bind(
+        self, *inputs: TensorOrNumber, out: Array | Sequence[Array] | None = None, stream: object = None
+    ) -> Callable[[], None]:
+        """Return a function of no arguments that does as `execute` would with these arguments.
+
+        They are checked once, here, and kept alive. Each call runs on whatever the arrays hold at that time.
+        It allocates no result, so `out` is needed unless the graph only writes its inputs.
+        """
+        outs = outs_of(out)
+        run = _bind_graph(self._graph, self._with_declared_kinds(inputs), outs, stream)
+
+        def bound() -> None:
+            if self.profiling:
+                self.execute(*inputs, out=outs, stream=stream)
+            else:
+                run()
+
+        return bound
 
     def profile(self, reset: bool = False) -> Profile:
         """Return what was measured while `profiling` was on. With `reset`, start again from zero."""
