@@ -35,12 +35,17 @@ _FIRST_LOOP_NODE = 101
 
 
 class Variable:
-    """A variable holds a value that may change. It is a stack slot, which LLVM turns into a register."""
+    """A variable holds a value that may change. It is a stack slot, which LLVM turns into a register.
 
-    def __init__(self, code: LlvmBuilder, initial: Value) -> None:
+    With `on_entry`, it gets its initial value, a constant, once as the function starts. It then keeps what it
+    holds from one pass of any loop to the next.
+    """
+
+    def __init__(self, code: LlvmBuilder, initial: Value, on_entry: bool = False) -> None:
         self._code, self._type = code, initial.type
-        self._slot = code.stack(code.llvm_type(initial.type))
-        self.set(initial)
+        self._slot = code.stack(code.llvm_type(initial.type), initial=initial if on_entry else None)
+        if not on_entry:
+            self.set(initial)
 
     def get(self) -> Value:
         llvm_type = self._code.llvm_type(self._type)
@@ -109,10 +114,12 @@ class LlvmBuilder(ScalarBuilder):
         self.line(f"{name} = {text}")
         return Value(self, type, name)
 
-    def stack(self, llvm_type: str, align: int = 8) -> str:
-        """Allocate a stack slot, and return the name of the pointer to it."""
+    def stack(self, llvm_type: str, align: int = 8, initial: Value | None = None) -> str:
+        """Allocate a stack slot, which may start with a constant, and return the name of its pointer."""
         name = f"%s{next(self._serial_numbers)}"
         self._allocas.append(f"  {name} = alloca {llvm_type}, align {align}")
+        if initial is not None:
+            self._allocas.append(f"  store {typed(initial)}, {llvm_type}* {name}")
         return name
 
     def call(self, type: str, function: str, *args: Value, defined: bool = False) -> Value:
@@ -172,19 +179,30 @@ class LlvmBuilder(ScalarBuilder):
         return self.assign(type, f"{opcode} {first}, {args[1].ref}")
 
     def _call_rarely(self, subroutine: Subroutine, condition: Value, usual: Value, *args: Value) -> Value:
-        name = f"{subroutine.name}_x{self.lanes}"
+        def body(code: Self, *parameters: Value) -> Value:
+            return subroutine(*parameters)
+
+        return self.only_if(
+            condition, lambda: self.call_subroutine(subroutine.name, body, usual.type, *args), usual
+        )
+
+    def call_subroutine(self, name: str, body: Callable[..., Value], type: str, *args: Value) -> Value:
+        """Call a function that seldom runs. At the first call, `body(builder, *parameters)` writes it."""
+        name = f"{name}_x{self.lanes}"
         if name not in self._subroutines:
             self._subroutines.add(name)
-            self._define_subroutine(name, subroutine, usual.type, [arg.type for arg in args])
-        return self.only_if(condition, lambda: self.call(usual.type, name, *args, defined=True), usual)
+            self._define_subroutine(name, body, type, [arg.type for arg in args])
+        return self.call(type, name, *args, defined=True)
 
-    def _define_subroutine(self, name: str, subroutine: Subroutine, type: str, arg_types: list[str]) -> None:
+    def _define_subroutine(
+        self, name: str, body: Callable[..., Value], type: str, arg_types: list[str]
+    ) -> None:
         # The caller is only half written, so the subroutine gets builders with a body of their own.
         code = copy.copy(self)
         code._allocas, code._body = [], []
         code.scalars = code.vectors(1)
         parameters = [Value(code, arg_type, f"%a{n}") for n, arg_type in enumerate(arg_types)]
-        result = subroutine(*parameters)
+        result = body(code, *parameters)
         signature = f"{code.llvm_type(type)} @{name}({', '.join(map(typed, parameters))})"
         code._end_function(f"internal {signature} cold {self.attributes}", f"ret {typed(result)}")
 
@@ -212,6 +230,38 @@ class LlvmBuilder(ScalarBuilder):
         if self.lanes == 1:
             return text
         return "<" + ",".join([f"{_FLOATS.get(type, type)} {text}"] * self.lanes) + ">"
+
+    def bitcast_from(self, value: Value, type: str) -> Value:
+        """Return the bits of a value with any number of lanes, as this builder's lanes of `type`."""
+        return self.assign(type, f"bitcast {typed(value)} to {self.llvm_type(type)}")
+
+    def shuffle(self, a: Value, b: Value, picks: Sequence[int]) -> Value:
+        """Return a vector of the lanes that `picks` number, counting through `a` and then through `b`."""
+        mask = f"<{len(picks)} x i32> <{','.join(f'i32 {pick}' for pick in picks)}>"
+        return self.vectors(len(picks)).assign(a.type, f"shufflevector {typed(a)}, {typed(b)}, {mask}")
+
+    def extract_lane(self, vector: Value, lane: int) -> Value:
+        return self.scalars.assign(vector.type, f"extractelement {typed(vector)}, i32 {lane}")
+
+    def insert_lane(self, vector: Value, lane: int, scalar: Value) -> Value:
+        return self.assign(vector.type, f"insertelement {typed(vector)}, {typed(scalar)}, i32 {lane}")
+
+    def undefined_vector(self, type: str) -> Value:
+        return Value(self, type, "poison")
+
+    def vector_literal(self, numbers: Sequence[int], type: str) -> Value:
+        """Return a constant that has an integer for each lane."""
+        return Value(self, type, f"<{','.join(f'{type} {number}' for number in numbers)}>")
+
+    def splat(self, scalar: Value) -> Value:
+        """Return a vector that has a scalar in every lane."""
+        first = self.insert_lane(self.undefined_vector(scalar.type), 0, scalar)
+        return self.shuffle(first, first, [0] * self.lanes)
+
+    def ramp(self, first: Value, stride: Value | int) -> Value:
+        """Return the i64 vector `first`, `first + stride`, `first + 2 * stride`, and so on."""
+        lane_numbers = self.vector_literal(range(self.lanes), "i64")
+        return self.splat(first) + lane_numbers * self.splat(first.like(stride))
 
     def _new_label(self) -> str:
         return f"b{next(self._serial_numbers)}"

@@ -225,6 +225,8 @@ class CudaCode(LlvmBuilder):
             return result
         if op == "mulhi":
             return self._inline_ptx(type, f"mul.hi.u{bits_of(type)} $0, $1, $2;", *args)
+        if op == "mulwide":  # NVVM would multiply in 64 bits, which takes more instructions.
+            return self._inline_ptx(type, "mul.wide.u32 $0, $1, $2;", *args)
         if op in _PTX_INSTRUCTIONS:
             return self._inline_ptx(type, f"{_PTX_INSTRUCTIONS[op].format(type)} $0, $1;", *args)
         if op == "exp2":

@@ -9,7 +9,7 @@ from ...memory.dtypes import E8M0, F4_E2M1, F8_E4M3, F32, S64, DataType
 from ...memory.errors import InvalidArguments
 from ..scalar import arithmetic
 from ..scalar.elements import Element, Source, choose, floating, largest_finite
-from ..scalar.expression import at_least, at_most
+from ..scalar.expression import Value, at_least, at_most
 from ..scalar.functions import formulas
 from .axes import checked_axis
 from .formulas import FloatingNode
@@ -88,12 +88,18 @@ class Quantize(Scaling):
     kind = "quantize"
 
     def lower(self, mode: ComputeMode, *inputs: Source) -> Element:
-        x, scale = inputs[:2]
-        zero_point = inputs[2] if len(inputs) > 2 else None
-        register, code_type = mode.float_register, mode.result
-        value, divisor = x.as_float(register), scale.as_float(register)
+        x, scale, *zero_point = inputs
+        return self.code(mode, self.quotient(mode, x, scale), *zero_point)
+
+    def quotient(self, mode: ComputeMode, x: Source, scale: Source) -> Value:
+        """Return `x / scale`."""
+        value, divisor = x.as_float(mode.float_register), scale.as_float(mode.float_register)
         # An e8m0 scale is a power of two, so its reciprocal is exact.
-        quotient = value * (1.0 / divisor) if scale.dtype is E8M0 else value / divisor
+        return value * (1.0 / divisor) if scale.dtype is E8M0 else value / divisor
+
+    def code(self, mode: ComputeMode, quotient: Value, zero_point: Source | None = None) -> Element:
+        """Return the number that becomes a quotient's code when it is converted to the result's type."""
+        register, code_type = mode.float_register, mode.result
         if code_type.is_float:
             shifted = quotient if zero_point is None else quotient + zero_point.as_float(register)
             if code_type.canonical in (F8_E4M3, F4_E2M1):  # These have no infinity, so rounding saturates.

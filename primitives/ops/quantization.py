@@ -11,6 +11,7 @@ from ..graph.axes import as_axes, checked_axis
 from ..graph.formulas import Formula
 from ..graph.indexing import as_block
 from ..graph.quantization import Dequantize, DynamicScale, Quantize
+from ..graph.randomness import StochasticQuantize
 from ..scalar.elements import largest_finite
 from ..scalar.functions import formulas
 from .conversions import copy
@@ -37,14 +38,17 @@ def quantize(
     *,
     axis: int | None = None,
     block: Sequence[int] | None = None,
+    seed: T | int | None = None,
     wanted: ResultOptions = DEFAULT_RESULT,
 ) -> T:
     """Return `saturate(round(src / scale) + zero_point)`, in s8 unless another type is wanted.
 
     The scale is a scalar, a vector along `axis`, one value for each `block`, or a tensor that broadcasts.
+    With a seed, the rounding is stochastic.
     """
-    node = Quantize(axis, _checked_block(axis, block))
-    return wanted.or_type(S8).add(node, *without_none((src, scale, zero_point)))
+    node_class = Quantize if seed is None else StochasticQuantize
+    node = node_class(axis, _checked_block(axis, block))
+    return wanted.or_type(S8).add(node, *without_none((src, scale, zero_point, seed)))
 
 
 def dequantize(
@@ -102,11 +106,13 @@ def quantize_dynamic(
     symmetric: bool = True,
     scale_dtype: TypeName = "f32",
     scale_rounding: str | None = None,
+    seed: T | int | None = None,
     wanted: ResultOptions = DEFAULT_RESULT,
 ) -> list[T]:
     """Quantise with scales that fit `src`. Return the codes, the scales and, unless symmetric, zero points.
 
     There is a scale for each index along `axis`, or for each `block`, or else one for the whole tensor.
+    With a seed, the codes are rounded stochastically.
     """
     if isinstance(as_axes(axis), tuple):
         raise InvalidArguments(f"axis must be an integer, not {axis!r}; block= gives scales along several")
@@ -134,7 +140,6 @@ def quantize_dynamic(
         _, below = reaches
         formula = Formula("scale", formulas.zero_point, options=(low, high))
         zero_point = ResultOptions(_zero_point_type(code_type), layout).add(formula, below, scale)
-    codes = quantize(
-        src, scale, zero_point, axis=axis, block=block, wanted=ResultOptions(code_type, wanted.layout)
-    )
+    wanted_codes = ResultOptions(code_type, wanted.layout)
+    codes = quantize(src, scale, zero_point, axis=axis, block=block, seed=seed, wanted=wanted_codes)
     return without_none((codes, scale, zero_point))

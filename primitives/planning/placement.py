@@ -30,8 +30,10 @@ from ..graph.joins import BlockPadding
 from ..graph.lookups import STRIDE_BIAS, Generated, Lookup
 from ..graph.node import ComputeMode, InputSpec, Node, Shape
 from ..graph.pointwise import Convert
+from ..graph.randomness import RandomNode
 from ..graph.reductions import Reduce
 from ..graph.scatters import IndexedWrite
+from ..scalar.philox import BLOCK_WORDS
 from ..scalar.program import Operand, Role
 from .boxes import MAX_WAYS, OperandView
 from .constraints import CannotFuseError
@@ -86,6 +88,7 @@ class Part:
         self.origins: list[tuple[int, IndexMap | None]] = []
         self.views: dict[int, OperandView] = {}  # for each term that reads an operand
         self._term_of: dict[tuple[int, IndexMap], int] = {}
+        self._index_terms: dict[Index, int] = {}  # the counters that `_place_row_major_index` has added
         self._path: list[int] = []  # the nodes from an output down to the one that is being placed
 
     def index_maps(self, at: IndexMap, shape: Shape) -> list[IndexMap]:
@@ -197,9 +200,19 @@ class Part:
         self.terms.append(term)
         return len(self.terms) - 1
 
-    def _add_counter(self, node: int, index: Index) -> int:
+    def _add_counter(self, node: int, index: Index, group: int = 1) -> int:
         """Add a term whose value is an index: an operand that lies in no memory, and gives its offset."""
-        return self._add_term(node, None, Operand(S64, varies=self._reduces, role=Role.COUNTER), index)
+        operand = Operand(S64, varies=self._reduces, role=Role.COUNTER, group=group)
+        return self._add_term(node, None, operand, index)
+
+    def _place_row_major_index(self, node: int, at: IndexMap) -> int:
+        """Return the counter that numbers a value's elements in row-major order, for their random bits."""
+        index = Index()
+        for along_axis, extent in zip(at, self._flow.infos[node].shape, strict=True):
+            index = index * extent + along_axis
+        if index not in self._index_terms:
+            self._index_terms[index] = self._add_counter(node, index, BLOCK_WORDS)
+        return self._index_terms[index]
 
     def _view(self, offset: Index) -> OperandView:
         view_or_quotient = view_of(offset, self.shape)
@@ -242,11 +255,13 @@ class Part:
         else:
             positions = range(len(sources))
         inputs = [self._place(sources[n], self._input_map(number, n, at)) for n in positions]
+        if isinstance(node, RandomNode):
+            inputs.append(self._place_row_major_index(number, at))
         return Apply(node.without_extents, info.mode, tuple(inputs))
 
     def _fits_among_rows(self, node: Node, at: IndexMap) -> bool:
-        """Return whether a kernel with rows can compute a node. It has tables only along the rows."""
-        if isinstance(node, Generated | Lookup):
+        """Return whether a kernel with rows can compute a node. It has counters only along the rows."""
+        if isinstance(node, Generated | Lookup | RandomNode):
             return Domain(self.shape, self.block).varies(at)
         return node.may_fuse_with_reduction
 

@@ -3,6 +3,7 @@
 expression                    values, the basic operations and recorded programs; start here
 composites                    the operations that only some hardware has, in terms of the basic ones
 elements                      values that have a data type, and the conversions between types
+philox stochastic             random bits, and the conversions that round by them
 integers arithmetic overflow  exact arithmetic on integers
 functions                     the mathematical functions, and the catalogue that lists them
 combiners phases              how a fold merges a row, and in which pass over it

@@ -2,7 +2,8 @@
 
 `decode` turns the bits of a narrow float, which is one of fewer than 32 bits, into an f32. `encode` rounds an
 f32 to such bits, which are called its code. The literal of both is the narrow type. `exp2` is a quick 2**x
-in f32, and `mulhi` is the upper half of an unsigned product.
+in f32. `mulhi` is the upper half of an unsigned product, and `mulwide` the whole product of two i32, as an
+i64. For `random`, see `philox`.
 
 An f32 has a sign bit, 8 bits of exponent with a bias of 127, and 23 bits of mantissa.
 """
@@ -16,8 +17,9 @@ from typing import NamedTuple
 from ...memory.dtypes import BF16, E8M0, F4_E2M1, F8_E4M3, F8_E5M2, F16, DataType
 from .expression import Value, at_least, at_most, select
 from .functions.maths import polynomial
+from .philox import expand_random
 
-OPERATIONS = "decode", "encode", "exp2", "mulhi"
+OPERATIONS = "decode", "encode", "exp2", "mulhi", "mulwide", "random"
 
 
 class NarrowFloatFormat(NamedTuple):
@@ -51,6 +53,10 @@ def expand(op: str, args: Sequence[Value], literal: object) -> Value:
         return _exp2(*args)
     if op == "mulhi":
         return high_product(*args)
+    if op == "mulwide":
+        return args[0].resized("i64") * args[1].resized("i64")
+    if op == "random":
+        return expand_random(*args)
     assert isinstance(literal, DataType)
     (x,) = args
     if op == "decode":

@@ -23,7 +23,7 @@ from .program import Program, Role
 
 _SOURCES = ("input", "index", "count", "span", "item")  # the operations whose values a kernel supplies
 _FREE_OPERATIONS = ("const", "bitcast")
-_SLOW_OPERATIONS = ("exp2", "div", "sqrt", "fetch")
+_SLOW_OPERATIONS = ("exp2", "div", "sqrt", "fetch", "random")
 _STORE_AND_LOAD_COST = 5  # in simple operations
 
 

@@ -50,6 +50,7 @@ class Operand(NamedTuple):
     grain: int = 16  # of a table: a power of two that divides every distance that it is fetched from
     entries: int = 0  # of a short, contiguous table: the number of its elements; of any other operand, 0
     ways: int = 1  # of an output: it is one of this many consecutive outputs that are interleaved in memory
+    group: int = 1  # of a counter: so many values, from a multiple of this, share most of the work on them
 
     @property
     def in_memory(self) -> bool:

@@ -202,9 +202,9 @@ class _FunctionCalls(CompiledCall):
         return "dst" if FUNCTIONS[head[0]].write_in_graph else "out"
 
     def build(self, head: Head, arguments: Arguments, terms: list[Any], devices: list[Any]) -> Executable:
-        name, dtype, layout, *_ = head
+        name, dtype, layout, operand_names, *_ = head
         describe = FUNCTIONS[name].describe
-        if describe is None:
+        if describe is None or "seed" in operand_names:  # No `Operation` rounds stochastically.
             return _compile_as_graph(head, arguments, terms, devices)
         dst = destination(dtype, layout, *terms[arguments.operand_count :])
         op = describe(**_keyword_arguments(head, terms[: arguments.operand_count]), dst=dst)

@@ -18,6 +18,7 @@ from ..memory.errors import InvalidArguments
 from ..primitives import ops
 from ..primitives.descriptors import operations
 from ..primitives.graph.promotion import NUMBERS, as_number
+from ..primitives.ops.randomness import stochastic_reorder
 from ..primitives.scalar.functions.catalogue import (
     BINARY,
     UNARY,
@@ -36,9 +37,17 @@ from .calling import (
     run,
     validated,
 )
+from .randomness import rounding_seed
+
+
+def _reorder_in_graph(src: ops.Tensor, *, wanted: ops.ResultOptions, seed: ops.Tensor | None = None) -> Any:
+    return (
+        ops.reorder(src, wanted=wanted) if seed is None else stochastic_reorder(src, seed=seed, wanted=wanted)
+    )
+
 
 FUNCTIONS |= {
-    "reorder": ArrayFunction(ops.reorder, operations.Reorder),
+    "reorder": ArrayFunction(_reorder_in_graph, operations.Reorder),
     "concat": ArrayFunction(ops.concat, operations.Concat, ("axis",)),
     "sum": ArrayFunction(ops.weighted_sum, operations.Sum),
     "eltwise": ArrayFunction(ops.unary, operations.Eltwise, ("name",)),
@@ -54,14 +63,25 @@ FUNCTIONS |= {
 
 
 def reorder(
-    src: TensorLike, layout: str | None = None, dtype: TypeName | None = None, *, out: Array | None = None
+    src: TensorLike,
+    layout: str | None = None,
+    dtype: TypeName | None = None,
+    *,
+    rounding: str = "nearest",
+    seed: TensorOrNumber | None = None,
+    out: Array | None = None,
 ) -> Any:
     """Copy `src` to another layout (row-major by default), type or, with `out`, engine.
+
+    With `rounding="stochastic"` and a `seed`, elements round up or down at random, without bias.
 
     >>> reorder(np.ones((2, 3, 4, 5), np.float32), "nhwc", "f16").strides
     (120, 2, 30, 6)
     """
-    return run(("reorder", dtype, layout, ("src",)), (src,), out)
+    if seed is None and rounding == "nearest":
+        return run(("reorder", dtype, layout, ("src",)), (src,), out)
+    operands = {"src": src, **rounding_seed("reorder", rounding, seed)}
+    return run(("reorder", dtype, layout, tuple(operands)), tuple(operands.values()), out)
 
 
 def concat(

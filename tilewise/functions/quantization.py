@@ -22,6 +22,7 @@ from .calling import (
     block_option,
     run,
 )
+from .randomness import rounding_seed
 
 
 def _quantizing_reorder(src: Any, dst: Any, scale: Any, **options: Any) -> Reorder:
@@ -63,11 +64,17 @@ def _run_with_scale(
     dtype: TypeName | None,
     layout: str | None,
     out: Array | None,
+    seed: dict[str, Any] | None = None,
 ) -> Any:
-    """Run `quantize` or `dequantize`. The operands are a source, a scale, and a zero point or None."""
+    """Run `quantize` or `dequantize`. The operands are a source, a scale, and a zero point or None.
+
+    `seed` is what `rounding_seed` has returned.
+    """
     names: tuple[str, ...] = ("src", "scale", "zero_point")
     if operands[2] is None:
         names, operands = names[:2], operands[:2]
+    if seed:
+        names, operands = (*names, *seed), (*operands, *seed.values())
     axis = None if axis is None else axis_option(function, axis)
     return run((function, dtype, layout, names, axis, block_option(function, block)), operands, out)
 
@@ -80,17 +87,21 @@ def quantize(
     dtype: TypeName | None = None,
     axis: int | None = None,
     block: Sequence[int] | None = None,
+    rounding: str = "nearest",
+    seed: TensorOrNumber | None = None,
     layout: str | None = None,
     out: Array | None = None,
 ) -> Any:
     """Return `saturate(round(src / scale) + zero_point)`, in s8 by default.
 
     The scale is a scalar, a vector along `axis`, one value for each `block`, or an array that broadcasts.
+    `rounding` and `seed` are as for `reorder`.
 
     >>> quantize(np.array([0.25, 0.75, 100], np.float32), 0.5)
     array([  0,   2, 127], dtype=int8)
     """
-    return _run_with_scale("quantize", (src, scale, zero_point), axis, block, dtype, layout, out)
+    seeds = None if seed is None and rounding == "nearest" else rounding_seed("quantize", rounding, seed)
+    return _run_with_scale("quantize", (src, scale, zero_point), axis, block, dtype, layout, out, seeds)
 
 
 def dequantize(
@@ -129,6 +140,8 @@ def quantize_dynamic(
     symmetric: bool = True,
     scale_dtype: TypeName = "f32",
     scale_rounding: str | None = None,
+    rounding: str = "nearest",
+    seed: TensorOrNumber | None = None,
     dtype: TypeName | None = None,
     layout: str | None = None,
     out: Array | Sequence[Array | None] | None = None,
@@ -137,7 +150,7 @@ def quantize_dynamic(
 
     The codes are s8 by default. There is one scale, a vector along `axis`, or one for each `block`, as
     `quantize` takes them. If `symmetric`, the zero points are None. `out` is the array for the codes, or a
-    tuple with arrays for the other results too.
+    tuple with arrays for the other results too. `rounding` and `seed` apply to the codes, as in `reorder`.
 
     >>> quantize_dynamic(np.array([[127, -64], [2, 254]], np.float32), block=(-1,))[:2]
     (array([[127, -64],
@@ -148,6 +161,10 @@ def quantize_dynamic(
     options = axes_option(name, axis), block_option(name, block), symmetric, scale_dtype, scale_rounding
     if isinstance(out, list | tuple):
         out = _without_trailing_none(out)
-    results = run((name, dtype, layout, ("src",), *options), (src,), out)
+    if seed is None and rounding == "nearest":
+        results = run((name, dtype, layout, ("src",), *options), (src,), out)
+    else:
+        operands = {"src": src, **rounding_seed(name, rounding, seed)}
+        results = run((name, dtype, layout, tuple(operands), *options), tuple(operands.values()), out)
     zero_points = results[2] if len(results) > 2 else None
     return results[0], results[1], zero_points

@@ -18,6 +18,7 @@ from ....primitives.scalar.program import rarely
 from ...codegen.llvm import LlvmBuilder, typed
 from ..compiler import MODULE_BREAK
 from ..target import Target
+from .random_words import random_words
 
 CACHE_LINE = 64  # bytes
 WORD = 8  # bytes of an address, and of each entry in the tables that native code reads
@@ -76,6 +77,8 @@ class CpuCode(LlvmBuilder):
             return self._call_for_each_lane(literal, type, args)
         if op == "report":
             return self._report(*args[:4])
+        if op == "random":
+            return random_words(self, self.target.vector_bytes, *args)
         if literal is F16 and self.target.has_f16_conversions:
             if op == "decode":
                 return args[0].op("bitcast", "f16").op("fpext", "f32")
@@ -248,15 +251,6 @@ class CpuCode(LlvmBuilder):
 
     # Lanes
 
-    def bitcast_from(self, value: Value, type: str) -> Value:
-        """Return the bits of a value with any number of lanes, as this builder's lanes of `type`."""
-        return self.assign(type, f"bitcast {typed(value)} to {self.llvm_type(type)}")
-
-    def shuffle(self, a: Value, b: Value, picks: Sequence[int]) -> Value:
-        """Return a vector of the lanes that `picks` number, counting through `a` and then through `b`."""
-        mask = f"<{len(picks)} x i32> <{','.join(f'i32 {pick}' for pick in picks)}>"
-        return self.vectors(len(picks)).assign(a.type, f"shufflevector {typed(a)}, {typed(b)}, {mask}")
-
     def slice_lanes(self, vector: Value, start: int, count: int) -> Value:
         return self.shuffle(vector, vector, range(start, start + count))
 
@@ -269,29 +263,6 @@ class CpuCode(LlvmBuilder):
             pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
             vectors = [self.shuffle(a, b, range(2 * lanes_of(a))) for a, b in pairs]
         return vectors[0]
-
-    def extract_lane(self, vector: Value, lane: int) -> Value:
-        return self.scalars.assign(vector.type, f"extractelement {typed(vector)}, i32 {lane}")
-
-    def insert_lane(self, vector: Value, lane: int, scalar: Value) -> Value:
-        return self.assign(vector.type, f"insertelement {typed(vector)}, {typed(scalar)}, i32 {lane}")
-
-    def undefined_vector(self, type: str) -> Value:
-        return Value(self, type, "poison")
-
-    def vector_literal(self, numbers: Sequence[int], type: str) -> Value:
-        """Return a constant that has an integer for each lane."""
-        return Value(self, type, f"<{','.join(f'{type} {number}' for number in numbers)}>")
-
-    def splat(self, scalar: Value) -> Value:
-        """Return a vector that has a scalar in every lane."""
-        first = self.insert_lane(self.undefined_vector(scalar.type), 0, scalar)
-        return self.shuffle(first, first, [0] * self.lanes)
-
-    def ramp(self, first: Value, stride: Value | int) -> Value:
-        """Return the i64 vector `first`, `first + stride`, `first + 2 * stride`, and so on."""
-        lane_numbers = self.vector_literal(range(self.lanes), "i64")
-        return self.splat(first) + lane_numbers * self.splat(first.like(stride))
 
     def unpack_half_bytes(self, stored: Value) -> Value:
         """Return a vector with an i8 lane for each half of these bytes, the low half first."""

@@ -26,7 +26,7 @@ class Access(enum.Enum):
 
     SCALAR = enum.auto()  # the operand is passed by value
     CONSTANT = enum.auto()  # one element serves all the lanes
-    CONTIGUOUS = enum.auto()  # with aligned vector loads or stores
+    CONTIGUOUS = enum.auto()  # with aligned vector loads or stores; a counter rises by 1 from lane to lane
     STRIDED = enum.auto()  # an element at a time
     UNALIGNED = enum.auto()  # a byte at a time, as the elements are not aligned to their own size
     BUNDLE = enum.auto()  # through a bundle, as the elements lie close together; see `bundles`

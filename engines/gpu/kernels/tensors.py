@@ -145,6 +145,8 @@ class GlobalTensor:
             if self.access is Access.CONSTANT:
                 before, after = self._load_element(offset), self._load_element(line_break.offset)
                 return [select(line_break.lanes_before > lane, before, after) for lane in range(lanes)]
+        if role is Role.COUNTER and self.access is Access.CONTIGUOUS:
+            return self._grouped_counter(offset, lanes)
         lane_offsets = []
         for lane in range(lanes):
             start = offset
@@ -156,6 +158,12 @@ class GlobalTensor:
         if role is Role.COUNTER:
             return [self._position + lane_offset for lane_offset in lane_offsets]
         return self._table_fetchers(lane_offsets, stride)
+
+    def _grouped_counter(self, offset: Value, lanes: int) -> list[Value]:
+        """Return the lanes of a counter in a form that shows the compiler which of them are in one group."""
+        group = min(self.operand.group, lanes)
+        first = (self._position + offset.resized("i64", signed=True)) & -group
+        return [(first + start) | lane for start in range(0, lanes, group) for lane in range(group)]
 
     def _table_fetchers(self, lane_offsets: Sequence[Value], stride: Value) -> list[LaneInput]:
         """Return for each lane a function that loads the element at a given distance from the lane's offset.

@@ -25,7 +25,7 @@ class AlignedBox(NamedTuple):
 
     program: Program
     box: Box
-    start_residues: tuple[int, ...]  # where each operand starts modulo 16 bytes, in its address units
+    start_residues: tuple[int, ...]  # modulo 16 bytes, in address units; of a counter, modulo its group
     base_alignments: tuple[int, ...]  # of each operand's argument, in bytes
 
     @property
@@ -79,7 +79,8 @@ class AlignedBox(NamedTuple):
         if not any(loop.strides[n] for loop in spanned_loops):
             return Access.CONSTANT
         if operand.role is Role.COUNTER:
-            return Access.STRIDED if within_one_loop else None
+            other_loops = [*lane_loops[1:], *outer_loops]
+            return self.counter_access(n, lanes, lane_loops[0], other_loops) if within_one_loop else None
         if count_contiguous_loops(lane_loops, n, width) == len(lane_loops):
             return Access.CONTIGUOUS if self.is_aligned(n, lanes, outer_loops) else None
         if within_one_loop and lane_loops[0].strides[n] == width:
@@ -88,12 +89,20 @@ class AlignedBox(NamedTuple):
         must_be_contiguous = n == 0 or (n < self.program.outputs and operand.dtype.is_packed)
         return Access.STRIDED if within_one_loop and not must_be_contiguous else None
 
+    def counter_access(self, n: int, lanes: int, lane_loop: Loop, outer_loops: Sequence[Loop]) -> Access:
+        """Return the access to a counter, which is contiguous if the lanes run through whole groups of it."""
+        group = min(self.program.operands[n].group, lanes)
+        if group == 1 or lane_loop.strides[n] != 1:
+            return Access.STRIDED
+        terms = [self.start_residues[n], *(loop.strides[n] for loop in outer_loops)]
+        return Access.STRIDED if any(term % group for term in terms) else Access.CONTIGUOUS
+
     def lane_choices(self, operands: Sequence[int], extent: int = 0) -> list[int]:
         """Return the numbers of lanes to try for vectors of these operands, from the most down to 1.
 
         Each divides `extent`, if one is given. A long program gets fewer lanes, to keep its kernel small.
         """
-        widths = [self.width(n) for n in operands if not self.program.operands[n].is_scalar]
+        widths = [self.width(n) for n in operands if self.program.operands[n].in_memory]
         longest = VECTOR_BYTES // max(widths, default=1)
         while longest > _SHORTEST_VECTOR and longest * len(self.program.code) > MAX_INSTRUCTIONS:
             longest //= 2
@@ -143,4 +152,8 @@ def aligned_box(
 ) -> AlignedBox:
     """Return a box with the alignment of its operands, given that of each argument of its stage."""
     alignments = tuple(base_alignments[arg] if base_alignments else VECTOR_BYTES for arg in box.args)
-    return AlignedBox(program, box, start_residues(box, residues, position_scales(program)), alignments)
+    starts = list(start_residues(box, residues, position_scales(program)))
+    for n, operand in enumerate(program.operands):
+        if operand.group > 1:
+            starts[n] = box.offsets[n] % operand.group
+    return AlignedBox(program, box, tuple(starts), alignments)

@@ -151,7 +151,12 @@ class _ItemLayout:
         access = self._aligned.element_access(n)
         if n < self._outputs or access is Access.UNALIGNED:
             return None
-        return Access.CONSTANT if access is Access.STRIDED and not self.lane_loop.strides[n] else access
+        if access is Access.STRIDED and not self.lane_loop.strides[n]:
+            return Access.CONSTANT
+        if self._operands[n].role is Role.COUNTER and n not in self.torn:
+            jumps = [self.way_loop] if self._items_span_lines else [self.way_loop, *self.outer_loops]
+            return self._aligned.counter_access(n, self._lanes, self.lane_loop, jumps)
+        return access
 
     def tail(self) -> Box | None:
         """Return the end of the last line, which is less than an item, or None if nothing is left."""

@@ -40,7 +40,7 @@ def unroll_factor(program: Program, access: Sequence[Access], item_size: int) ->
     """Return how many items of `item_size` elements a thread should take, to keep enough loads in flight."""
     item_bytes = 0
     for n in range(program.outputs, len(access)):
-        if access[n] not in (Access.SCALAR, Access.CONSTANT):
+        if program.operands[n].in_memory and access[n] is not Access.CONSTANT:
             item_bytes += item_size * program.operands[n].dtype.width
     wanted = _BYTES_IN_FLIGHT // max(item_bytes, 1)
     limit = min(4 if item_size > 1 else 8, MAX_INSTRUCTIONS // (item_size * len(program.code)))
