@@ -22,6 +22,7 @@ NEEDS = {
     },
     "awkward": "import cv2, torch",
     "scans": "import bottleneck, numbagg, torch",
+    "layers": "import torch",
     "formats": "import benchmarks.workloads.format_references",
     "shipped": "import benchmarks.workloads.shipped",
     "pytorch": "import torch, transformers",

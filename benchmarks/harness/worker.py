@@ -10,8 +10,12 @@ from functools import partial
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
+import numpy as np
+
 from ..peers import MODULES, Job, Setup, onednn
+from ..workloads.layer_cases import Layer
 from ..workloads.table import Row
+from . import layer_reference
 from .data import POISON, random_block, tile
 from .devices import device
 from .reference import WrongResult
@@ -66,6 +70,24 @@ class Server:
         problem.check(problem.outcome(self.job.run, args), reference_path)
         settle()
         return {"implementation": ""}
+
+    def prepare_layer(self, layer: Layer, reference_path: str) -> dict[str, Any]:
+        """A peer's layers are in a module of their own. On a GPU, the reference is computed here."""
+        self.job = self.buffers = None
+        self.device.release()
+        self.buffers = raw = layer_reference.buffers(layer, self.device, self.setup.offset)
+        self.job = importlib.import_module(f"{self.peer.__name__}_layers").prepare(layer, raw, self.setup)
+        returned = self.job.run()
+        self.device.wait()
+        found = [layer_reference.logical(raw[name], tensor) for name, tensor in layer.outputs.items()]
+        if self.setup.device == "cuda":
+            wanted = layer_reference.expected(layer, raw)
+        else:
+            wanted = list(np.load(reference_path).values())
+        layer_reference.check(layer, self.job.fetch(returned) if self.job.fetch else found, wanted)
+        del found, wanted
+        self.device.release()
+        return {"implementation": self.job.implementation}
 
     def time(self, budget: float) -> dict[str, Any]:
         seconds = median_seconds(self.job.run, budget, self.clock)

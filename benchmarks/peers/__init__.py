@@ -2,6 +2,8 @@
 
 `srcs` and `dst` are raw bytes on the host or in CUDA tensors. A peer declines a row with NotImplementedError.
 The peers of the suites that run NumPy code have `everyday(function)`, which gives their version of it.
+A peer of the layers has a second module, with `prepare(layer, raw, setup)`. `raw` holds the bytes of each
+input and output by name, and `fetch` gives a list of arrays of the outputs' logical shapes.
 """
 
 from collections.abc import Callable

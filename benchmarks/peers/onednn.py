@@ -13,7 +13,7 @@ from ..workloads.table import EPS, GROUP, SUM_SCALES, Row, Tensor
 from . import Job, Setup
 
 # From dnnl_types.h.
-TYPES = {"f16": 1, "bf16": 2, "f32": 3, "s8": 5, "u8": 6, "f8_e4m3": 10, "s4": 11}
+TYPES = {"f16": 1, "bf16": 2, "f32": 3, "s32": 4, "s8": 5, "u8": 6, "f8_e4m3": 10, "s4": 11}
 ELTWISE = {"relu": 0x20, "tanh": 0x21, "swish": 0x2C, "gelu_erf": 0x31}
 CPU = IN_ORDER = 1
 UNIMPLEMENTED, QUERY_NAME, INFERENCE, ADD = 3, 8, 96, 0x1FFF0
@@ -49,34 +49,36 @@ def environment() -> dict[str, str]:
 
 
 @functools.cache
-def _library() -> ctypes.CDLL:
+def library() -> ctypes.CDLL:
     path = next(iter(_root_libraries("libdnnl.*")), None) or ctypes.util.find_library("dnnl")
     if path is None:
         raise ImportError("no libdnnl; set ONEDNN_ROOT to the prefix of conda-forge's onednn")
-    library = ctypes.CDLL(path)
-    library.dnnl_version.restype = POINTER(c_int * 3)
-    library.dnnl_fmt_tag2str.restype = c_char_p
-    return library
+    dnnl = ctypes.CDLL(path)
+    dnnl.dnnl_version.restype = POINTER(c_int * 3)
+    dnnl.dnnl_fmt_tag2str.restype = c_char_p
+    dnnl.dnnl_primitive_desc_query_md.restype = c_void_p
+    dnnl.dnnl_memory_desc_get_size.restype = c_size_t
+    return dnnl
 
 
-def _call(function: str, *args: object) -> None:
-    status = getattr(_library(), f"dnnl_{function}")(*args)
+def call(function: str, *args: object) -> None:
+    status = getattr(library(), f"dnnl_{function}")(*args)
     if status == UNIMPLEMENTED:
         raise NotImplementedError("no implementation on this CPU")
     if status:
         raise RuntimeError(f"dnnl_{function} returned status {status}")
 
 
-def _create(function: str, *args: object) -> c_void_p:
+def create(function: str, *args: object) -> c_void_p:
     handle = c_void_p()
-    _call(function, byref(handle), *args)
+    call(function, byref(handle), *args)
     return handle
 
 
-def _desc(tensor: Tensor) -> c_void_p:
-    tag = next(n for n in range(2000) if _library().dnnl_fmt_tag2str(n).decode() == tensor.layout)
+def memory_desc(tensor: Tensor) -> c_void_p:
+    tag = next(n for n in range(2000) if library().dnnl_fmt_tag2str(n).decode() == tensor.layout)
     rank, dims = len(tensor.shape), Dims(*tensor.shape)
-    return _create("memory_desc_create_with_tag", rank, dims, TYPES[tensor.dtype], tag)
+    return create("memory_desc_create_with_tag", rank, dims, TYPES[tensor.dtype], tag)
 
 
 def _f32_terms(row: Row, srcs: list[Array]) -> tuple[Row, list[Array]]:
@@ -88,34 +90,34 @@ def _f32_terms(row: Row, srcs: list[Array]) -> tuple[Row, list[Array]]:
 
 def _primitive_desc(row: Row, engine: c_void_p) -> tuple[c_void_p, list[int]]:
     """Also gives the argument index of each source."""
-    srcs, count = [_desc(tensor) for tensor in row.srcs], len(row.srcs)
-    dst = _desc(row.dst) if row.dst.dtype in TYPES else None
+    srcs, count = [memory_desc(tensor) for tensor in row.srcs], len(row.srcs)
+    dst = memory_desc(row.dst) if row.dst.dtype in TYPES else None
     array, many = (c_void_p * count)(*srcs), [MULTIPLE_SRC + i for i in range(count)]
     if row.op == "reorder":
-        return _create("reorder_primitive_desc_create", srcs[0], engine, dst, engine, None), [SRC]
+        return create("reorder_primitive_desc_create", srcs[0], engine, dst, engine, None), [SRC]
     if row.op in SCALED:
         index, mask, groups = SCALED[row.op]
-        attr = _create("primitive_attr_create")
-        _call("primitive_attr_set_scales", attr, index, mask, len(groups), Dims(*groups), TYPES["f32"])
-        pd = _create("reorder_primitive_desc_create", srcs[0], engine, dst, engine, attr)
+        attr = create("primitive_attr_create")
+        call("primitive_attr_set_scales", attr, index, mask, len(groups), Dims(*groups), TYPES["f32"])
+        pd = create("reorder_primitive_desc_create", srcs[0], engine, dst, engine, attr)
         return pd, [SRC, SCALES | index]
     if row.op == "concat":
-        return _create("concat_primitive_desc_create", engine, dst, count, 1, array, None), many
+        return create("concat_primitive_desc_create", engine, dst, count, 1, array, None), many
     if row.op == "sum":
         scales = (c_float * count)(*SUM_SCALES)
-        return _create("sum_primitive_desc_create", engine, dst, count, scales, array, None), many
+        return create("sum_primitive_desc_create", engine, dst, count, scales, array, None), many
     if row.op == "add":
-        return _create("binary_primitive_desc_create", engine, ADD, *srcs, dst, None), [SRC, SRC + 1]
+        return create("binary_primitive_desc_create", engine, ADD, *srcs, dst, None), [SRC, SRC + 1]
     if row.op in ELTWISE:
         alpha, beta = c_float(row.op == "swish"), c_float(0)
         args = (engine, INFERENCE, ELTWISE[row.op], srcs[0], dst, alpha, beta, None)
-        return _create("eltwise_forward_primitive_desc_create", *args), [SRC]
+        return create("eltwise_forward_primitive_desc_create", *args), [SRC]
     if row.op == "total":
         args = (engine, REDUCTION_SUM, srcs[0], dst, c_float(0), c_float(0), None)
-        return _create("reduction_primitive_desc_create", *args), [SRC]
+        return create("reduction_primitive_desc_create", *args), [SRC]
     if row.op == "softmax":
         args = (engine, INFERENCE, SOFTMAX, srcs[0], dst, *row.axes, None)
-        return _create("softmax_forward_primitive_desc_create", *args), [SRC]
+        return create("softmax_forward_primitive_desc_create", *args), [SRC]
     if row.op in NORMS:
         args = (
             engine,
@@ -128,7 +130,7 @@ def _primitive_desc(row: Row, engine: c_void_p) -> tuple[c_void_p, list[int]]:
             NORMS[row.op],
             None,
         )
-        return _create("layer_normalization_forward_primitive_desc_create_v2", *args), [SRC, SCALE, SHIFT][
+        return create("layer_normalization_forward_primitive_desc_create_v2", *args), [SRC, SCALE, SHIFT][
             :count
         ]
     if row.op in ("moments", "argmax", "dynamic"):
@@ -138,25 +140,31 @@ def _primitive_desc(row: Row, engine: c_void_p) -> tuple[c_void_p, list[int]]:
     raise NotImplementedError("not compared on fused rows")
 
 
+def bind(pd: c_void_p, engine: c_void_p, operands: dict[int, tuple[c_void_p, Array]]) -> Job:
+    """The job that executes a primitive, given the descriptor and the array for each argument's index."""
+    name = c_char_p()
+    call("primitive_desc_query", pd, QUERY_NAME, 0, byref(name))
+    arguments = [
+        Argument(index, create("memory_create", desc, engine, c_void_p(raw.ctypes.data)))
+        for index, (desc, raw) in operands.items()
+    ]
+    primitive, stream = create("primitive_create", pd), create("stream_create", engine, IN_ORDER)
+    table = (Argument * len(arguments))(*arguments)
+    # An OpenMP build has finished when the call returns, so nothing waits on the stream.
+    run = functools.partial(library().dnnl_primitive_execute, primitive, stream, len(arguments), table)
+    vars(run)["operands"] = operands  # which must outlive it
+    return Job(run, implementation=(name.value or b"").decode())
+
+
 def start(setup: Setup) -> str:
-    return ".".join(map(str, _library().dnnl_version().contents))
+    return ".".join(map(str, library().dnnl_version().contents))
 
 
 def prepare(row: Row, srcs: list[Array], dst: Array, setup: Setup) -> Job:
     if len(srcs) > 512:
         raise NotImplementedError("it refuses to execute with more than 512 inputs")
     row, srcs = _f32_terms(row, srcs) if row.op in NORMS else (row, srcs)
-    engine = _create("engine_create", CPU, c_size_t(0))
+    engine = create("engine_create", CPU, c_size_t(0))
     pd, indices = _primitive_desc(row, engine)
-    name = c_char_p()
-    _call("primitive_desc_query", pd, QUERY_NAME, 0, byref(name))
-    arguments = [
-        Argument(index, _create("memory_create", _desc(tensor), engine, c_void_p(raw.ctypes.data)))
-        for index, tensor, raw in zip([*indices, DST], [*row.srcs, row.dst], [*srcs, dst], strict=True)
-    ]
-    primitive, stream = _create("primitive_create", pd), _create("stream_create", engine, IN_ORDER)
-    table = (Argument * len(arguments))(*arguments)
-    # An OpenMP build has finished when the call returns, so nothing waits on the stream.
-    run = functools.partial(_library().dnnl_primitive_execute, primitive, stream, len(arguments), table)
-    vars(run)["sources"] = srcs
-    return Job(run, implementation=(name.value or b"").decode())
+    operands = zip([*indices, DST], [*row.srcs, row.dst], [*srcs, dst], strict=True)
+    return bind(pd, engine, {index: (memory_desc(tensor), raw) for index, tensor, raw in operands})

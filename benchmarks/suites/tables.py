@@ -60,13 +60,18 @@ def measure(options: Options) -> Result:
             result["rows"].append(
                 {"name": row.name, "extended": row.extended, "bytes": row.nbytes, "peers": cells}
             )
+    keep_faster_copy(result)
+    if options.suite == "gpu" and "tilewise" in workers and options.rows in "launch":
+        result["launch"] = calls.launch_costs(options)
+    return result
+
+
+def keep_faster_copy(result: Result) -> None:
+    """Drop the last row, which is the copy again, and give the first row each peer's faster time."""
     if result["rows"]:
         first = result["rows"][0]["peers"]
         for peer, cell in result["rows"].pop()["peers"].items():
             first[peer] = min(first[peer], cell, key=lambda cell: cell.get("seconds", 0))
-    if options.suite == "gpu" and "tilewise" in workers and options.rows in "launch":
-        result["launch"] = calls.launch_costs(options)
-    return result
 
 
 def start_workers(
@@ -125,13 +130,13 @@ def copy_limit(result: Result) -> float | None:
     return max(filter(None, (rate(first, peer) for peer in first["peers"])), default=None)
 
 
-def _ratio(row: Result, ours: str, *others: str) -> float | None:
+def ratio_to_fastest(row: Result, ours: str, *others: str) -> float | None:
     """Our speed over that of the fastest of `others`."""
     best = max(filter(None, (rate(row, peer) for peer in others)), default=None)
     return own / best if best and (own := rate(row, ours)) else None
 
 
-def _is_reference_loop(row: Result) -> bool:
+def is_reference_loop(row: Result) -> bool:
     name = row["peers"].get("oneDNN", {}).get("implementation", "")
     return "ref" in name or (rate(row, "oneDNN") or 0) < 1
 
@@ -142,7 +147,7 @@ def _cell(row: Result, peer: str) -> str:
     return "failed" if "failed" in row["peers"][peer] else "-"
 
 
-def _table(result: Result, peers: list[str], limit: float | None) -> str:
+def rate_table(result: Result, peers: list[str], limit: float | None) -> str:
     ours, *others = peers
     columns = {"GB/s": lambda row: row["name"]}
     for peer in peers:
@@ -150,7 +155,9 @@ def _table(result: Result, peers: list[str], limit: float | None) -> str:
     if ours == "tilewise" and limit:
         columns["of copy"] = lambda row: f"{speed / limit:.0%}" if (speed := rate(row, ours)) else "-"
     if ours.startswith("tilewise") and others not in ([], ["pyopencl"]):
-        columns["vs best"] = lambda row: f"{ratio:.2f}x" if (ratio := _ratio(row, ours, *others)) else "-"
+        columns["vs best"] = lambda row: (
+            f"{ratio:.2f}x" if (ratio := ratio_to_fastest(row, ours, *others)) else "-"
+        )
     if "oneDNN" in peers:
         columns["oneDNN kernel"] = lambda row: row["peers"]["oneDNN"].get("implementation", "-")
     return table(list(columns), [[column(row) for column in columns.values()] for row in result["rows"]])
@@ -172,7 +179,9 @@ def _summary(result: Result, limit: float | None) -> list[str]:
 
     def against(peer: str, title: str, chosen: list[Result]) -> list[str]:
         ours = "tilewise-alloc" if peer in ALLOCATING else "tilewise"
-        return mean_line(f"Against {peer}, {title}", {row["name"]: _ratio(row, ours, peer) for row in chosen})
+        return mean_line(
+            f"Against {peer}, {title}", {row["name"]: ratio_to_fastest(row, ours, peer) for row in chosen}
+        )
 
     lines = []
     if limit:
@@ -181,7 +190,7 @@ def _summary(result: Result, limit: float | None) -> list[str]:
             shares = {row["name"]: (rate(row, "tilewise") or 0) / limit for row in chosen}
             lines += mean_line(f"Share of that copy, {title}", shares, "{:.0%}")
     lines += against("oneDNN", "core rows that it runs", core)
-    optimised = [row for row in core if not _is_reference_loop(row)]
+    optimised = [row for row in core if not is_reference_loop(row)]
     lines += against("oneDNN", "core rows where it is not a reference loop", optimised)
     lines += against("PyTorch", "core rows", core) if "all rows" in groups else []
     for peer in ("PyTorch", "torch.compile", "CuPy", "NumPy", "numexpr", *ALLOCATING[1:]):
@@ -194,7 +203,7 @@ def _reductions_summary(result: Result, limit: float | None) -> list[str]:
 
     def against(title: str, ours: str, *peers: str, only: str = "") -> list[str]:
         return mean_line(
-            title, {row["name"]: _ratio(row, ours, *peers) for row in rows if only in row["name"]}
+            title, {row["name"]: ratio_to_fastest(row, ours, *peers) for row in rows if only in row["name"]}
         )
 
     lines = []
@@ -233,11 +242,11 @@ def present(result: Result) -> list[str]:
     peers, limit = list(result["rows"][0]["peers"]), copy_limit(result)
     blocks = []
     if preallocated := [peer for peer in peers if peer not in ALLOCATING]:
-        blocks.append(_table(result, preallocated, limit))
+        blocks.append(rate_table(result, preallocated, limit))
     if allocating := [peer for peer in peers if peer in ALLOCATING]:
         blocks += [
             "Without `out=`, so that each call allocates its result:",
-            _table(result, allocating, limit),
+            rate_table(result, allocating, limit),
         ]
     summary = _reductions_summary if result["suite"].startswith("reductions") else _summary
     blocks.append(bullets(summary(result, limit) + gaps(result)))
