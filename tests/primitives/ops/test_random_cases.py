@@ -14,6 +14,7 @@ from support import put as put_array
 import tilewise as tw
 from tilewise.engines.codegen import cache
 from tilewise.functions.randomness import dropout
+from tilewise.fuse.vjp import vjp
 
 SEEDS = [0, 7, -1, 40_000, 2**31, 2**40 + 3, -(2**63), 2**63, 2**64 - 1]
 
@@ -324,3 +325,21 @@ def test_under_torch_compile(torch):
     x, compiled = torch.randn(5, 40), torch.compile(step, backend="aot_eager", fullgraph=True)
     for seed in (1, 2, 3, torch.tensor(4)):
         assert torch.equal(compiled(x, 0.25, seed), step(x, 0.25, seed))
+
+
+def test_the_gradient_of_dropout_drops_the_same_elements(quick_engine):
+    x, diff_dst = normal((30, 50)), normal((30, 50), seed=1)
+    arrays = put_array(quick_engine, diff_dst, "ba"), put_array(quick_engine, x)
+    for p, seed in ((0.3, 5), (0.6, 2**63 + 5), (1, 5)):
+        (found,) = vjp(dropout)(*arrays, p, seed=seed)
+        assert_same_bits(found, random_oracle.dropout(diff_dst, p, seed))
+    (found,) = vjp(tw.fuse(lambda x, seed: dropout(x * x, 0.5, seed=seed)))(*arrays, 7)
+    assert_same(fetch(found), random_oracle.dropout(diff_dst, 0.5, 7) * 2 * x)
+
+
+def test_the_gradient_of_a_stochastic_conversion_is_that_of_a_plain_one():
+    x, diff_dst = normal(100), normal(100, ml_dtypes.bfloat16, seed=1)
+    (found,) = vjp(tw.reorder)(diff_dst, x, dtype="bf16", **stochastic(3))
+    assert_same_bits(found, diff_dst.astype(np.float32))
+    with pytest.raises(tw.InvalidArguments, match="has no gradient"):
+        vjp(tw.reorder)(x, x, dtype="s8", **stochastic(3))
