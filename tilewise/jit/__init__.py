@@ -5,6 +5,7 @@
   statement has an array that is large enough for that.
 - `regions/` turns a run of steps into one graph. What it builds for a step is a *variant*: a region, or the
   decision to have none, with the guards under which that holds.
-- The modules here join the two. `function.py` is the entry, `prepared.py` caches twins and variants, and
+- `labels/` lets the objects of xarray, pandas and Dask take part in a region.
+- The modules here join those. `function.py` is the entry, `prepared.py` caches twins and variants, and
   `frames.py` is what a twin calls as it runs.
 """

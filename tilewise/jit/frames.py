@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from ..memory.lazy import cached_property
+from .labels.callbacks import calls_back, with_callbacks
 from .prepared import PreparedFunction, prepare
 from .python.attributes import UserObject, class_attribute
 from .python.callees import Wrapper, is_helper, is_user_function
@@ -204,6 +205,8 @@ class TwinFrame:
             return self.call.bind_twin(callee, prepared, self)
         if kind is types.BuiltinFunctionType:
             return callee
+        if is_stepwise and kind is types.MethodType and calls_back(callee):
+            return with_callbacks(callee, functools.partial(self.follow, is_stepwise=True))
         return with_inner_function(callee, lambda function: self.follow(function, is_stepwise))
 
     def _is_worth_following(self, function: types.FunctionType, is_stepwise: bool) -> bool:

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ..labels.libraries import CLASS_NAMES, gate_size, is_labelled_class
 from ..regions.cupy import RealArray, is_cupy_array
 from .attributes import UserObject, instance_attributes, stored_attribute
 
@@ -25,6 +26,12 @@ _ATTRIBUTES_SEARCHED = 4  # of an object, for an array
 _SCALARS = {int, float, bool, str, types.NoneType, np.float64, np.float32, np.int64}
 _CONTAINERS = {list, tuple, dict}
 _ARRAY = np.ndarray
+_FOREIGN_NAMES = CLASS_NAMES | {"ndarray"}  # of the classes of CuPy's arrays and of labelled objects
+
+
+def _is_foreign(value: object) -> bool:
+    """Return whether a value is an array of CuPy's, or an object of xarray, pandas or Dask."""
+    return type(value).__name__ in _FOREIGN_NAMES and (is_cupy_array(value) or is_labelled_class(type(value)))
 
 
 def peek(value: UserObject, *path: str | None) -> UserObject:
@@ -40,13 +47,13 @@ def peek(value: UserObject, *path: str | None) -> UserObject:
         if kind is _ARRAY:
             break
         if name is None:
-            if not is_cupy_array(value):
+            if not _is_foreign(value):
                 value = _first_item(value)
             continue
         fields = value if kind is dict else instance_attributes(value)
         if name in fields:
             value = fields[name]
-        elif not is_cupy_array(value):
+        elif not _is_foreign(value):
             value = stored_attribute(value, name, None)
     return value
 
@@ -77,7 +84,7 @@ def _may_broadcast_to(array: RealArray, threshold: int) -> bool:
 def _first_array_attribute(owner: object) -> RealArray | None:
     """Return the first array among an object's first few attributes, or None."""
     for value in itertools.islice(instance_attributes(owner).values(), _ATTRIBUTES_SEARCHED):
-        if type(value) is _ARRAY or is_cupy_array(value):
+        if type(value) is _ARRAY or _is_foreign(value):
             return value
     return None
 
@@ -107,11 +114,14 @@ def large_size(threshold: int, may_broadcast: bool, *values: UserObject) -> int:
         if kind is not _ARRAY:
             if kind in _SCALARS:
                 continue
-            if not is_cupy_array(value):
+            if not _is_foreign(value):
                 value = _first_item(value) if kind in _CONTAINERS else _first_array_attribute(value)
             if type(value) is not _ARRAY:
-                if is_cupy_array(value):
-                    return sys.maxsize  # On a GPU, any operation takes the time of a launch.
+                if value is not None and _is_foreign(value):
+                    # On a GPU, any operation takes the time of a launch.
+                    size = sys.maxsize if is_cupy_array(value) else gate_size(value)
+                    if size >= threshold:
+                        return size
                 continue
         size = value.size
         if size >= threshold:

@@ -18,6 +18,7 @@ To *decline* a step is to end the region before it, so that Python runs it. A fi
 | `array_functions` | the rules of Tilewise's own scans and scatters |
 | `encodings`, `encoded_ufuncs`, `encoded_functions` | hold complex numbers and times as real tensors |
 | `spellings`, `errstate` | keep the code of a prologue quick |
+| `labelled` | is the base of the stand-ins for the objects of xarray, pandas and Dask |
 | `view_kinds` | says what NumPy does for each view node |
 | `layouts`, `sizes`, `samples` | tell the layouts, sizes and mask densities that the rules go by |
 """

@@ -116,10 +116,10 @@ class _StepTracing:
         return obstacle_to_ending(list(self._live_values().values()))
 
     def finish(self) -> Region | None:
-        """Return the region of the steps so far, or None if its graph would have no output."""
+        """Return the region of the steps so far, or None if it would compute nothing."""
         live_values, variables = self._live_values(), self._scope.variables
         epilogue = Epilogue(self.tracer, list(live_values.values()))
-        if not epilogue.outputs:
+        if not (epilogue.outputs or self.tracer.lazy_work):
             return None
         dead = [name for name in variables if name in self._scope.assigned and name not in live_values]
         temporaries_at_entry = self._steps[0].live & _temporaries_in(self._steps)
@@ -137,6 +137,8 @@ def _reason_to_stop(tracer: Tracer, work: int, has_new_nodes: bool) -> str:
     flow = tracer.trace.flow
     if tracer.has_small_operations and not work:
         return "its operands are small"
+    if tracer.lazy_work and (tracer.operands.written or tracer.operands.masked_writes):
+        return "Dask must copy its operands before they are written"
     if len(flow.nodes) > _MAX_NODES:
         return "the region has grown too long"
     if tracer.is_on_gpu and has_new_nodes and checks_of(flow):
@@ -149,10 +151,10 @@ def _possible_ends(survey: _StepTracing) -> Iterator[_RegionEnd]:
     flow = survey.tracer.trace.flow
     work = scalars = 0
     while not survey.is_over:
-        first_new_node = len(flow.nodes)
+        first_new_node, lazy_work = len(flow.nodes), survey.tracer.lazy_work
         survey.advance()
         new_nodes = range(first_new_node, len(flow.nodes))
-        work += sum(is_work(flow, n) for n in new_nodes)
+        work += sum(is_work(flow, n) for n in new_nodes) + survey.tracer.lazy_work - lazy_work
         scalars += sum(not flow.infos[n].shape and not isinstance(flow.nodes[n], Input) for n in new_nodes)
         if reason := _reason_to_stop(survey.tracer, work, bool(new_nodes)):
             survey.step_count -= 1

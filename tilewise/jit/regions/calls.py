@@ -267,8 +267,10 @@ def _call_dict_method(tracer: Tracer, owner: Traced, name: str, args: Sequence[T
 
 
 def call_method(tracer: Tracer, method: Method, args: Sequence[Traced], kwargs: dict[str, Traced]) -> Traced:
-    """Return the result of a method of an array, a string, a list or a dict."""
+    """Return the result of a method of an array, a string, a list, a dict or a labelled object."""
     owner, name = method
+    if objects.is_labelled(owner) and (library := objects.library_among(owner)):
+        return library.call_method(tracer, method, args, kwargs)
     if type(owner) in ARRAY_STAND_INS:
         args, kwargs = objects.resolve_opaque(tracer, (tuple(args), kwargs))
         return _call_array_method(owner, name, args, kwargs)

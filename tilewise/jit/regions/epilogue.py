@@ -19,6 +19,7 @@ from ...primitives.graph import views
 from . import layouts
 from .cupy import RealArray
 from .encodings import EncodedValue, GraphArray, encoded_view
+from .labelled import Labelled
 from .prologue import PythonTerm, compile_terms
 from .tracer import Tracer
 from .trees import CONTAINERS, leaves, record_construction
@@ -38,12 +39,14 @@ from .view_kinds import apply_views, is_full_key, keeps_every_element
 
 
 def _reachable(values: Sequence[Traced]) -> Iterator[Traced]:
-    """Yield the leaves of some values, with the owner of each method in place of the method."""
+    """Yield the leaves of some values, with a method's owner in its place, and a labelled value's parts."""
     for leaf in leaves(list(values)):
         if type(leaf) is Method:
             yield from _reachable([leaf.owner])
         else:
             yield leaf
+        if isinstance(leaf, Labelled):
+            yield from _reachable(leaf.parts)
 
 
 def _computed_arrays(values: Sequence[Traced]) -> list[TracedArray]:
@@ -56,6 +59,9 @@ def obstacle_to_ending(live_values: Sequence[Traced]) -> str:
     """Return why a region cannot end with these values live, or "" if it can."""
     if any(type(leaf) in (Selection, RegionIterator) for leaf in _reachable(live_values)):
         return UNKNOWN_LENGTH
+    for leaf in _reachable(live_values):
+        if isinstance(leaf, Labelled) and leaf.obstacle:
+            return leaf.obstacle
     storages = {array.storage for array in _computed_arrays(live_values)}
     if any(storage.layout is None for storage in storages):
         return "the layout that NumPy gives the result is not known"
@@ -113,20 +119,23 @@ class Epilogue:
             array.storage for array in _computed_arrays(live_values)
         )
 
+        if tracer.labelling:
+            tracer.labelling.finish([leaf for leaf in _reachable(live_values) if isinstance(leaf, Labelled)])
         for target, values, mask in tracer.operands.masked_writes:
-            self._call(_copy_where, self._rebuild(target), self._output(values), self._output(mask))
-        results = list(map(self._rebuild, live_values))
+            self.call(_copy_where, self.rebuild(target), self._output(values), self._output(mask))
+        results = list(map(self.rebuild, live_values))
         parameters = [self._outputs_parameter, self._inputs_parameter]
         self.function = compile_terms("epilogue", parameters, self._terms, results)
 
-    def _call(self, function: Callable[..., object], *args: object) -> PythonTerm:
+    def call(self, function: Callable[..., object], *args: object) -> PythonTerm:
+        """Return the term of a call that the epilogue makes."""
         self._terms.append(PythonTerm(function, args))
         return self._terms[-1]
 
-    def _input(self, prologue_term: PythonTerm) -> PythonTerm:
+    def input(self, prologue_term: PythonTerm) -> PythonTerm:
         """Return the epilogue's term for a value that the prologue computes."""
         self.inputs.append(prologue_term)
-        return self._call(operator.getitem, self._inputs_parameter, len(self.inputs) - 1)
+        return self.call(operator.getitem, self._inputs_parameter, len(self.inputs) - 1)
 
     def _output(self, value: GraphArray, layout: layouts.DimOrder | None = None) -> PythonTerm:
         """Make a value an output of the graph, and return the term of its array."""
@@ -134,8 +143,8 @@ class Epilogue:
         if plain.ndim > value.ndim:  # The axis of a complex number's parts is the innermost.
             layout = layouts.with_innermost_axis(layout or layouts.row_major(value.ndim))
         self.outputs.append((plain, layouts.tag_of(layout) if layout else None))
-        term = self._call(operator.getitem, self._outputs_parameter, len(self.outputs) - 1)
-        return self._call(encoded_view, term, value.dtype) if isinstance(value, EncodedValue) else term
+        term = self.call(operator.getitem, self._outputs_parameter, len(self.outputs) - 1)
+        return self.call(encoded_view, term, value.dtype) if isinstance(value, EncodedValue) else term
 
     def _once(self, value: object, rebuild: Callable[[Any], PythonTerm]) -> PythonTerm:
         """Return the one term of an object, so that two names for it stay names for one object."""
@@ -144,33 +153,35 @@ class Epilogue:
         _, term = self._term_by_id[id(value)]
         return term
 
-    def _rebuild(self, value: Traced) -> object:
+    def rebuild(self, value: Traced) -> object:
         """Return the term that gives what a traced value stands for, or the value if it is a constant."""
         if type(value) in (Number, Opaque):
-            return self._input(value.term)
+            return self.input(value.term)
         if type(value) is Method:
-            return self._call(getattr, self._rebuild(value.owner), value.name)
+            return self.call(getattr, self.rebuild(value.owner), value.name)
+        if isinstance(value, Labelled):
+            return self._once(value, lambda labelled: labelled.rebuild(self))
         if type(value) in CONTAINERS:
             return self._once(value, self._rebuild_container)
         return self._once(value, self._rebuild_array) if type(value) is TracedArray else value
 
     def _rebuild_container(self, container: Traced) -> PythonTerm:
-        return record_construction(container, self._call, self._rebuild)
+        return record_construction(container, self.call, self.rebuild)
 
     def _rebuild_array(self, array: TracedArray) -> PythonTerm:
         storage = array.storage
         if array.is_scalar and array.dtype.kind == "c":  # To interleave two sums would take another kernel.
-            return self._call(_complex_scalar, array.dtype, *map(self._output, array.value.components))
+            return self.call(_complex_scalar, array.dtype, *map(self._output, array.value.components))
         if array.is_scalar:
-            return self._call(operator.getitem, self._output(array.value), ())
+            return self.call(operator.getitem, self._output(array.value), ())
         is_sole_view = bool(array.view_chain) and self._arrays_per_storage[storage] == 1
         if is_sole_view and not storage.allocation and _is_gapless(array):
             return self._output(array.value, array.layout)  # The rest of its storage is never seen.
-        return apply_views(self._once(storage, self._rebuild_storage), array.view_chain, self._call)
+        return apply_views(self._once(storage, self._rebuild_storage), array.view_chain, self.call)
 
     def _rebuild_storage(self, storage: Storage) -> PythonTerm:
         if storage.source:
-            return self._input(storage.source)
+            return self.input(storage.source)
         if storage.allocation:
-            return self._call(storage.allocation.function, *map(self._rebuild, storage.allocation.args))
+            return self.call(storage.allocation.function, *map(self.rebuild, storage.allocation.args))
         return self._output(_value_of(storage), storage.layout)

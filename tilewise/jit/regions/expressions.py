@@ -188,6 +188,8 @@ class Evaluator:
         if python is operator.add and classes in ({list}, {tuple}):
             (sequence_class,) = classes
             return sequence_class(item for x in operands for item in objects.iterate(self.tracer, x))
+        if library := objects.library_among(operands):
+            return library.operate(self.tracer, python, operands)
         operands = objects.resolve_opaque(self.tracer, operands)
         if any(type(operand) in ARRAY_STAND_INS for operand in operands):
             if any(operand is None or type(operand) in (str, bytes, type) for operand in operands):
@@ -288,6 +290,9 @@ class Evaluator:
         if type(callee) is not Opaque:
             decline("it calls something that is not a function")
         tracer, prologue, term = self.tracer, self.tracer.prologue, callee.term
+        library = objects.library_among((args, kwargs))
+        if library and prologue.guard(library.has_rule, term):
+            return library.call(tracer, term.pin(), args, kwargs)
         function = calls.known_function(term.value)
         if function is not None:
             return self._call_known(term, function, args, kwargs)
@@ -301,7 +306,10 @@ class Evaluator:
             )
 
         if class_of(callee) is types.MethodType:
-            args = [tracer.stand_in_for(prologue.derive(getattr, term, "__self__")), *args]
+            owner = tracer.stand_in_for(prologue.derive(getattr, term, "__self__"))
+            if library := objects.library_among(owner):
+                return library.call_bound(tracer, term, args, kwargs)
+            args = [owner, *args]
             term = prologue.derive(getattr, term, "__func__")
         if type(term.value) is not types.FunctionType:
             term = prologue.derive(unwrapped, term)

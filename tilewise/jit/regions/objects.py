@@ -12,11 +12,13 @@ from collections.abc import Collection, Iterator, Sized
 
 import numpy as np
 
+from ..labels.libraries import Library, is_labelled_class, library_of
 from ..python.attributes import MISSING, class_attribute, stored_attribute
+from .labelled import Labelled
 from .prologue import NARROW, PythonTerm
 from .spellings import get_shape
 from .tracer import Tracer
-from .trees import map_leaves
+from .trees import leaves, map_leaves
 from .values import (
     ARRAY_STAND_INS,
     TOO_MANY_ITEMS,
@@ -48,6 +50,21 @@ _VIEW_ATTRIBUTES: dict[str, NumPyFunction] = {
     "real": np.real,
     "imag": np.imag,
 }
+
+
+def library_among(values: Traced) -> Library | None:
+    """Return the adapter for the first object of xarray, pandas or Dask in a tree, or None if it has none."""
+    for leaf in leaves(values):
+        if isinstance(leaf, Labelled):
+            return leaf.library
+        if type(leaf) is Opaque and is_labelled_class(class_of(leaf)):
+            return library_of(class_of(leaf))
+    return None
+
+
+def is_labelled(value: Traced) -> bool:
+    """Return whether a value stands for an object of xarray, pandas or Dask, or for what one has given."""
+    return isinstance(value, Labelled) or is_labelled_class(class_of(value))
 
 
 def _is_immutable(value: object) -> bool:
@@ -116,6 +133,8 @@ def resolve_opaque(tracer: Tracer, value: Traced) -> Traced:
     def resolve(leaf: Traced) -> Traced:
         if type(leaf) in (Method, RegionIterator):
             decline("an operand is neither a number nor an array")
+        if isinstance(leaf, Labelled):
+            decline(f"an operand is a {class_of(leaf).__name__}")
         if type(leaf) is not Opaque:
             return leaf
         kind, term = class_of(leaf), leaf.term
@@ -189,6 +208,8 @@ def attribute(tracer: Tracer, owner: Traced, name: str) -> Traced:
     kind = class_of(owner)
     if type(owner) in ARRAY_STAND_INS:
         return _array_attribute(tracer, owner, name)
+    if is_labelled(owner) and (library := library_among(owner)):
+        return library.attribute(tracer, owner, name)
     if name in _METHODS_WITH_RULES.get(kind, ()):
         return Method(owner, name)
     if type(owner) is Number:
@@ -204,6 +225,8 @@ def attribute(tracer: Tracer, owner: Traced, name: str) -> Traced:
 
 def item(tracer: Tracer, owner: Traced, key: Traced) -> Traced:
     """Return `owner[key]`."""
+    if is_labelled(owner) and (library := library_among(owner)):
+        return library.item(tracer, owner, key)
     key = resolve_opaque(tracer, key)
     if type(owner) is TracedArray:
         if owner.dtype.kind not in "biufcmM":
@@ -228,7 +251,8 @@ def length(tracer: Tracer, value: Traced) -> Traced:
         return len(value)
     if type(value) is Selection:
         decline(UNKNOWN_LENGTH)
-    if type(value) is not Opaque or not (_is_sequence(value) or class_of(value) in (dict, str)):
+    is_sized = _is_sequence(value) or class_of(value) in (dict, str) or is_labelled(value)
+    if type(value) is not Opaque or not is_sized:
         decline(f"it takes the length of a {class_of(value).__name__}")
     return tracer.call_on_numbers(len, value)
 

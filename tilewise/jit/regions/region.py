@@ -22,6 +22,7 @@ from .trees import make_list, make_tuple
 
 Extents = tuple[int, ...]
 NOT_QUICKER = "a kernel would not be quicker"
+_MIN_LAZY_WORK = 2  # operations on Dask's arrays, below which there is nothing to fuse
 _VERDICTS_COMPARED = 8  # the latest of each verdict by the cost model, with which new shapes are compared
 
 
@@ -44,6 +45,13 @@ class _RegionGraph(Entry):
         runnable = self.runnable
         results = runnable.run(operands, outs)
         return results if runnable.result_count > 1 else (results,)
+
+
+class _NoGraph:
+    """This serves for the graph of a region whose work is all on Dask's arrays, and so in its epilogue."""
+
+    def run(self, operands: Sequence[object], outs: Sequence[RealArray]) -> Sequence[RealArray]:
+        return ()
 
 
 _graphs = Cache[_RegionGraph]()
@@ -125,11 +133,17 @@ class Region:
         arrays are freed. `variables` are the names of the frame's cells, in order.
         """
         operands = list(tracer.operands.symbols)
-        if not tracer.operands.arrays:
-            raise Unimplemented("it reads no array")
-        self._graph = _finish_graph(tracer, epilogue)
+        self._graph: _RegionGraph | _NoGraph = _NoGraph()
+        self._verdicts: _Verdicts | None = None
+        if epilogue.outputs:
+            if not tracer.operands.arrays:
+                raise Unimplemented("it reads no array")
+            self._graph = graph = _finish_graph(tracer, epilogue)
+            if not (tracer.is_forced or tracer.lazy_work):
+                self._verdicts = _Verdicts(tracer, graph)
+        elif tracer.lazy_work < _MIN_LAZY_WORK and not tracer.is_forced:
+            raise Unimplemented(NOT_QUICKER)
         self._epilogue = epilogue.function
-        self._verdicts = None if tracer.is_forced else _Verdicts(tracer, self._graph)
         # `run` takes the values of these from the prologue.
         derive, as_passed = tracer.prologue.derive, tracer.operands.as_passed
         self.input_terms = [

@@ -96,6 +96,8 @@ class Tracer:
         self.has_small_operations = False  # The prologue calls NumPy on arrays.
         self.fused_by_numpy: set[int] = set()  # nodes that cost NumPy no pass of their own
         self.lines: dict[SourceLine, None] = {}  # an ordered set of those that have been traced
+        self.labelling: Any = None  # a `labels.labelling.Labelling`, once an operand is labelled
+        self.lazy_work = 0  # the operations on Dask's arrays, which are not in the graph
         self._stand_ins: dict[PythonTerm, Traced] = {}
 
     @property

@@ -28,6 +28,7 @@ from ...primitives.graph.pointwise import Pointwise
 from . import layouts
 from .cupy import RealArray
 from .encodings import TIME_CLASSES, EncodedValue, GraphArray, is_encoded
+from .labelled import Labelled
 from .prologue import NARROW, PythonTerm
 from .trees import leaves
 from .view_kinds import ViewChain, apply_views, kind_of
@@ -63,7 +64,7 @@ class Opaque:
 
 
 class Method(NamedTuple):
-    """A method is one that has been looked up on an array, a string, a list or a dict, but not yet called."""
+    """A method has been looked up, as on an array, a string or a list, but has not yet been called."""
 
     owner: Traced
     name: str
@@ -125,6 +126,8 @@ def class_of(value: Traced) -> type:
     """Return the class of what a value stands for."""
     if type(value) in (Number, Opaque):
         return type(value.term.value)
+    if isinstance(value, Labelled):
+        return value.python_class
     if type(value) is TracedArray and value.is_scalar:
         return value.dtype.type
     if type(value) is TracedArray and value.storage.source:
