@@ -21,21 +21,28 @@ class _UserLauncher(Launcher):
         self, name: str, args: Sequence[object], engine: Backend, function: Callable[..., None]
     ) -> None:
         self.name = name
-        self._args = args
+        *inputs, dst = args
+        # An operation of several results has a tuple for its destination, with None for each that it omits.
+        self._dst = dst if isinstance(dst, tuple) else None
+        self._args = args if self._dst is None else [*inputs, *filter(None, self._dst)]
         self._engine = engine
         self._function = function
 
     def launch(self, words: Sequence[Any], stream: Stream) -> None:
         engine = self._engine
-        *inputs, dst = (
+        values = [
             Memory(arg, engine, engine.at(word, arg.nbytes)) if isinstance(arg, MemoryDesc) else word
             for arg, word in zip(self._args, words, strict=True)
-        )
+        ]
         # The function may use these on any stream. Submitting an empty write to them before it and after it
         # puts its work between that of the stages around it.
-        buffers = [buffer_of(value) for value in (*inputs, dst) if isinstance(value, Memory)]
+        buffers = [buffer_of(value) for value in values if isinstance(value, Memory)]
         engine.submit(lambda _: None, stream, (), buffers)
-        self._function(*inputs, dst=dst, stream=stream)
+        if self._dst is None:
+            dst = values.pop()
+        else:
+            dst = tuple(reversed([desc and values.pop() for desc in reversed(self._dst)]))
+        self._function(*values, dst=dst, stream=stream)
         engine.submit(lambda _: None, stream, (), buffers)
 
 
@@ -63,9 +70,10 @@ def opaque_executable(
     The launcher takes the operands whose indices are `read_operands`, and then the destination. Any input
     that overlaps the destination is copied first, except the destination itself if the operation reads it.
     """
-    args = tuple[Any, ...]((*op.operands, op.dst))
+    args = tuple[Any, ...]((*op.operands, *op.outputs))
     dst = len(op.operands)
+    outputs = range(dst, len(args))
     in_place = frozenset([(dst - 1, dst)] if op.reads_dst else [])
-    stage = Stage(node=0, name=label, map_tasks=(), args=(*read_operands, dst), nbytes=0)
-    plan = Plan(args, inputs=len(op.operands), outputs=1, stages=(stage,), in_place=in_place)
+    stage = Stage(node=0, name=label, map_tasks=(), args=(*read_operands, *outputs), nbytes=0)
+    plan = Plan(args, inputs=len(op.operands), outputs=len(outputs), stages=(stage,), in_place=in_place)
     return Executable(plan, engine, [launcher], label)

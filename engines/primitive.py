@@ -15,6 +15,7 @@ from .executable import Executable
 from .transfer import transfer_for
 
 _D = TypeVar("_D")
+Destination = Array | Sequence[Array | None]  # A `Backward` may write several gradients.
 
 
 class _PrimitiveCall(CompiledCall):
@@ -46,7 +47,7 @@ class _PrimitiveCall(CompiledCall):
 
     def build(self, head: Any, arguments: Arguments, terms: list[Any], devices: list[Any]) -> Executable:
         op, engine = self.op, self.executable.engine
-        for index, (actual, expected) in enumerate(zip(terms, (*op.operands, op.dst), strict=True)):
+        for index, (actual, expected) in enumerate(zip(terms, (*op.operands, *op.outputs), strict=True)):
             if isinstance(expected, MemoryDesc) and actual != expected:
                 raise InvalidArguments(
                     f"{arguments.name(index)} does not match its descriptor: it is {actual!r}, not {expected}"
@@ -67,36 +68,41 @@ class Primitive(Generic[_D]):
         self.desc = desc
         self._name = name
         self._call = _PrimitiveCall(op, executable)
+        self._has_shortcuts = not op.reads_dst
 
-    def execute(self, *inputs: Array, dst: Array, stream: object = None) -> None:
+    def execute(self, *inputs: Array | None, dst: Destination, stream: object = None) -> None:
         """Run the operation on a Memory or an array for each of `op.inputs`, and write the result to `dst`.
 
         Each must match its descriptor in the operation. On a GPU this returns once the work is queued.
         """
-        if stream is not None or self._call.op.reads_dst:
-            self._call.run_general_path(None, inputs, (dst,), stream)
+        operands, outs = self._call.op.arrays_of_call(inputs, dst)
+        if stream is None and self._has_shortcuts:
+            self._call.run(operands, outs)
         else:
-            self._call.run(inputs, (dst,))
+            self._call.run_general_path(None, operands, outs, stream)
 
-    def bind(self, *inputs: Array, dst: Array, stream: object = None) -> Callable[[], None]:
+    def bind(self, *inputs: Array | None, dst: Destination, stream: object = None) -> Callable[[], None]:
         """Return a function of no arguments that does as `execute` would with these arguments.
 
         They are checked once, here, and kept alive. Each call runs on whatever they hold at that time.
         """
-        arguments = self._call.inspect(None, inputs, (dst,))
-        return _claiming_dst(self._call.prepare(None, arguments).bind(arguments, stream), arguments)
+        arguments = self._call.inspect(None, *self._call.op.arrays_of_call(inputs, dst))
+        run = self._call.prepare(None, arguments).bind(arguments, stream)
+        for index in range(arguments.operand_count, len(arguments.holders)):
+            run = _claiming_dst(run, arguments, index)
+        return run
 
     def __repr__(self) -> str:
         return f"<primitive {self._name} on {self._call.executable.engine!r}: {self._call.op!r:.400}>"
 
 
-def _claiming_dst(run: Callable[[], None], arguments: Arguments) -> Callable[[], None]:
-    """Make a bound call announce each write to the library that owns its destination, if that keeps track.
+def _claiming_dst(run: Callable[[], None], arguments: Arguments, index: int) -> Callable[[], None]:
+    """Make a bound call announce each write to the library that owns a destination, if that keeps track.
 
     PyTorch counts a tensor's versions, so that autograd can refuse a saved tensor that was overwritten.
     """
-    adapter, _, _ = arguments.kinds[-1]
-    holder = arguments.holders[-1]
+    adapter, _, _ = arguments.kinds[index]
+    holder = arguments.holders[index]
     lease = holder.lease if adapter is MEMORY else adapter.lease(holder)
     if lease is None:
         return run

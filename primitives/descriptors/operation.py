@@ -7,10 +7,11 @@ A record's *operands* are all the tensors and numbers that it reads. Its *source
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
 from ...memory.desc import MemoryDesc
+from ...memory.dtypes import DataType
 from ...memory.errors import InvalidArguments
 from ...memory.lazy import cached_property
 from ..graph.promotion import spec_of
@@ -77,6 +78,15 @@ class Operation(Record):
         """Whether a `PostOp.sum` reads what the destination held before."""
         return bool(self.attr) and any(post_op.kind == "sum" for post_op in self.attr.post_ops)
 
+    @property
+    def outputs(self) -> tuple[MemoryDesc, ...]:
+        """The tensors that the operation writes. Only one whose `dst` is a tuple has several."""
+        return (self.dst,)
+
+    def arrays_of_call(self, inputs: Sequence[Any], dst: Any) -> tuple[Sequence[Any], Sequence[Any]]:
+        """Return an array for each of `inputs` and for each of `outputs`, from the arguments of `execute`."""
+        return inputs, (dst,)
+
     def _operands_in(self, fields: tuple[str, ...]) -> list[DescOrNumber]:
         return [operand for field in fields for operand in _as_tuple(getattr(self, field))]
 
@@ -106,10 +116,17 @@ class Operation(Record):
     @cached_property
     def _result(self) -> GraphValue:
         """The operation's result, in a graph of its own that has an input for each of the `operands`."""
+        builder = GraphBuilder[GraphValue](self._min_compute_type)
+        return self._add_result([builder.input(spec_of(operand)) for operand in self.operands])
+
+    @property
+    def _min_compute_type(self) -> DataType | None:
+        """That of the operation's graph, which is None unless `attr` puts several steps in it."""
+        return working_type(self.operands, type_option_of(self.dst)) if self.attr else None
+
+    def _add_result(self, values: Sequence[GraphValue]) -> GraphValue:
+        """Add the operation and its `attr` to the graph of some values, one for each of the `operands`."""
         wanted = type_option_of(self.dst)
-        min_compute_type = working_type(self.operands, wanted) if self.attr else None
-        builder = GraphBuilder[GraphValue](min_compute_type)
-        values = [builder.input(spec_of(operand)) for operand in self.operands]
         if self.attr is None:
             return self._add_to_graph(iter(values), wanted)
         count = len(self._operands_in(self._source_fields + self._parameter_fields))

@@ -9,6 +9,7 @@ from ..graph.axes import checked_axis
 from ..graph.catalogued import BinaryFunction, UnaryFunction, UnaryGradient
 from ..graph.pointwise import Convert, WeightedSum, Where
 from ..graph.quantization import Dequantize, DynamicScale, Quantize
+from ..graph.randomness import StochasticQuantize
 from ..scalar.functions import derivatives
 from .builder import GraphValue
 from .elementwise import binary, select, unary, unary_backward
@@ -153,6 +154,7 @@ RULES: NodeRules = {
     Where: _select,
     WeightedSum: _weighted_sum,
     Quantize: lambda call, position: None,
+    StochasticQuantize: lambda call, position: None,
     Dequantize: _dequantize,
     DynamicScale: _dynamic_scale,
 }

@@ -26,6 +26,7 @@ from .gradient_shapes import (
     gradient_type,
     reshape_like,
     reshape_node,
+    squeeze_node,
     sum_like,
     sum_node,
 )
@@ -154,6 +155,7 @@ RULES: NodeRules = {
     # Only a gradient has the nodes below.
     broadcast_node: _broadcast,
     reshape_node: _reshape,
+    squeeze_node: _reshape,
     sum_node: lambda call, position: broadcast_like(call.diff_dst, call.operands[0]),
     block_broadcast_node: lambda call, position: _sum(call.diff_dst, block=call.node.options[0]),
     _part_node: _part,

@@ -13,11 +13,10 @@ from ..graph.formulas import Formula
 from ..graph.node import Node, Template, ValueInfo
 from ..graph.pointwise import Convert
 from ..graph.reductions import Reduce
-from ..graph.views import Broadcast, Reshape
+from ..graph.views import Broadcast, Reshape, Slice
 from ..scalar.expression import Value
 from .results import DEFAULT_RESULT
 from .tensor import T, Tensor
-from .views import strided_slice
 
 
 def gradient_type(value: Tensor) -> DataType:
@@ -55,17 +54,31 @@ def reshape_like(src: T, like: T) -> T:
 
 
 def sum_node(src: ValueInfo, like: ValueInfo, dtype: DataType) -> Node:
-    """Return the sum over the axes along which `like` broadcasts. (2, 3, 4) and (3, 1) give (1, 3, 1)."""
-    extents = (1,) * (len(src.shape) - len(like.shape)) + like.shape
+    """Return the sum over the axes along which `like` broadcasts to `src`.
+
+    If those are just its missing axes, the sum has the shape of `like`. Otherwise it keeps the rank of `src`.
+    So with (2, 3, 4), the shape (3, 4) gives (3, 4), and (3, 1) gives (1, 3, 1).
+    """
+    missing = len(src.shape) - len(like.shape)
+    extents = (1,) * missing + like.shape
     axes = tuple(dim for dim, extent in enumerate(src.shape) if extents[dim] != extent)
     if not axes:
         return Convert(min_compute_type=dtype)
+    if axes[-1] < missing:
+        return Reduce("sum", tuple(range(missing)), min_compute_type=dtype)
     return Reduce("sum", axes, keepdims=True, min_compute_type=dtype)
+
+
+def squeeze_node(src: ValueInfo, like: ValueInfo, dtype: DataType) -> Node:
+    """Return the view that drops leading extents of 1, down to the rank of `like`."""
+    extra = len(src.shape) - len(like.shape)
+    return Slice((0,) * extra, min_compute_type=dtype) if extra else Convert(min_compute_type=dtype)
 
 
 def sum_like(src: T, like: T) -> T:
     """Sum `src` down to the shape of `like`, which broadcasts to it. This is the gradient of a broadcast."""
     if not src.ndim:
         return src
-    total = src.add_node(Template(sum_node, (gradient_type(src),)), src, like)
-    return strided_slice(total, (0,) * (src.ndim - like.ndim)) if src.ndim > like.ndim else total
+    options = (gradient_type(src),)
+    total = src.add_node(Template(sum_node, options), src, like)
+    return src.add_node(Template(squeeze_node, options), total, like) if src.ndim > like.ndim else total

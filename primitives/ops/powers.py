@@ -9,7 +9,7 @@ from typing import Any
 from ...memory.dtypes import BOOL, DataType
 from ..scalar.functions import powers
 from .conversions import convert
-from .elementwise import binary, select, unary
+from .elementwise import binary, select, unary, unary_backward
 from .gradient_shapes import formula, sum_like
 from .gradients import with_gradient
 from .results import DEFAULT_RESULT, ResultOptions
@@ -21,7 +21,7 @@ def _equals(operand: T, number: int, dtype: DataType) -> T:
     return binary("eq", convert(operand, dtype) if operand.info.is_scalar else operand, number)
 
 
-def _power_gradient(diff_dst: T, dst: T, base: T, exponent: Any, **options: object) -> dict[str, Any]:
+def _power_gradient(diff_dst: T, dst: T, base: T, exponent: T, dtype: DataType) -> dict[str, Any]:
     def through(slope: Any, operand: T) -> T:
         return sum_like(binary("mul", diff_dst, formula("pow_backward", slope, base, exponent)), operand)
 
@@ -64,7 +64,16 @@ def _half_integer_power(base: T, exponent: float, wanted: ResultOptions) -> T:
     return unary("abs", product, wanted=wanted)
 
 
-@with_gradient(_power_gradient)
+def _constant_power_gradient(diff_dst: T, dst: T, base: T, exponent: float, overflow: str) -> dict[str, Any]:
+    """A root times an integer power would give 0 times infinity at 0, so the rule is that of the whole."""
+    if exponent == 0.5:
+        return {"base": unary_backward("sqrt", diff_dst, base)}
+    return {
+        "base": binary("mul", binary("mul", diff_dst, float(exponent)), constant_power(base, exponent - 1))
+    }
+
+
+@with_gradient(_constant_power_gradient)
 def constant_power(
     base: T, exponent: float, *, overflow: str = "saturate", wanted: ResultOptions = DEFAULT_RESULT
 ) -> T:

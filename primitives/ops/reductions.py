@@ -128,12 +128,12 @@ def softmax(src: T, axis: AxisOption = -1, *, log: bool = False, wanted: ResultO
     return wanted.add(Formula("softmax", operator.mul), weights, reciprocal)
 
 
-def _normalized(
+def _norm_statistics(
     name: str, src: T, axes: Axes, eps: T | float, dtype: DataType, is_short: bool
-) -> tuple[T, T, T]:
-    """Return a norm's values before any weight and bias, and the `scale` and the `factor` of each row.
+) -> tuple[Callable[..., Value], list[T]]:
+    """Return the function that normalises an element, and the statistics that it takes, computed in `dtype`.
 
-    The product of the last two is the reciprocal of the row's deviation. All are computed in `dtype`.
+    The product of the first and the last of those is the reciprocal of the row's deviation.
     """
     # The function takes an element, and then these fields of its row's `Statistics`.
     function: Callable[..., Value]
@@ -151,8 +151,7 @@ def _normalized(
         )
         for field in fields
     ]
-    normalized = src.add_node(Formula(name, function, min_compute_type=dtype), src, *statistics)
-    return normalized, statistics[0], statistics[-1]
+    return function, statistics
 
 
 def _is_short_norm(src: Tensor, dtype: DataType | None) -> bool:
@@ -183,7 +182,8 @@ def _normalize_gradient(
     is large.
     """
     axes, dtype = as_axes(axis), _working_type(DEFAULT_RESULT, src)
-    normalized, scale, factor = _normalized(name, src, axes, eps, dtype, _is_short_norm(src, None))
+    function, statistics = _norm_statistics(name, src, axes, eps, dtype, _is_short_norm(src, None))
+    normalized, scale, factor = formula(name, function, src, *statistics), statistics[0], statistics[-1]
     weighted = diff_dst
     if weight is not None:
         weighted = DEFAULT_RESULT.add(Affine(name, axes, has_parameter=(True, False)), diff_dst, weight)
@@ -194,9 +194,13 @@ def _normalize_gradient(
     products = binary("mul", weighted, normalized)
     centred = binary("sub", weighted, row_mean(weighted)) if name == "layer_norm" else weighted
     label = f"{name}_backward"
+    # The weight's sum is a kernel of its own. If it read `normalized`, that would be stored for both kernels.
+    weight_terms = DEFAULT_RESULT.add(
+        Formula(label, formulas.times_call, (function,)), diff_dst, src, *statistics
+    )
     return {
         "src": formula(label, formulas.norm_gradient, centred, normalized, row_mean(products), scale, factor),
-        "weight": lambda: _sum_to_norm_parameter(binary("mul", diff_dst, normalized), weight, axes),
+        "weight": lambda: _sum_to_norm_parameter(weight_terms, weight, axes),
         "bias": lambda: _sum_to_norm_parameter(diff_dst, bias, axes),
         "eps": lambda: sum_like(formula(label, formulas.norm_eps_gradient, products, scale, factor), eps),
     }
@@ -218,6 +222,8 @@ def normalize(
         raise InvalidArguments(f"eps is a number, not of shape {eps.shape}")
     axes = as_axes(axis)
     min_compute_type = _working_type(wanted, src, eps, weight, bias)
-    normalized, _, _ = _normalized(name, src, axes, eps, min_compute_type, _is_short_norm(src, wanted.dtype))
+    is_short = _is_short_norm(src, wanted.dtype)
+    function, statistics = _norm_statistics(name, src, axes, eps, min_compute_type, is_short)
+    normalized = src.add_node(Formula(name, function, min_compute_type=min_compute_type), src, *statistics)
     affine = Affine(name, axes, has_parameter=presence_flags((weight, bias)))
     return wanted.add(affine, normalized, *without_none((weight, bias)))

@@ -40,7 +40,7 @@ def unflatten(structure: Structure, leaves: Iterator[object]) -> Any:
     return next(leaves) if structure is ... else structure
 
 
-def _positional_parameters(function: Callable[..., Any]) -> list[str]:
+def positional_parameters(function: Callable[..., Any]) -> list[str]:
     try:
         parameters = inspect.signature(function).parameters.values()
     except ValueError:  # A built-in function may have no signature.
@@ -52,7 +52,7 @@ def leaf_names(
     function: Callable[..., Any], args: Sequence[object], kwargs: Mapping[str, object]
 ) -> list[str]:
     """Return a name for each leaf of a call, after the parameter that holds it, such as "x" or "pair[1]"."""
-    labels = _positional_parameters(function)[: len(args)]
+    labels = positional_parameters(function)[: len(args)]
     labels += [f"argument {position}" for position in range(len(labels), len(args))]
     labels += kwargs
     names = []

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -15,7 +14,7 @@ from ..memory.errors import InvalidArguments
 from ..primitives.graph.promotion import NUMBERS
 from ..primitives.ops.gradient_rules import distinct_copy, gradients_of
 from .function import Fused
-from .nesting import flatten, unflatten
+from .nesting import flatten, positional_parameters, unflatten
 
 _MAX_FORMS = 256  # of one function, each of which has its own options
 _RESULT_OPTIONS = frozenset(("dtype", "layout"))
@@ -116,6 +115,23 @@ def _trace_gradients(
     return gradients[0] if len(gradients) == 1 else gradients
 
 
+class _GradientTracer:
+    """The function that is fused for one set of options. A watch follows its `__wrapped__`."""
+
+    def __init__(self, name: str, function: Callable[..., Any], options: Options) -> None:
+        self.__name__ = name
+        self.__wrapped__ = function
+        self._options = options
+        # Errors and listings name the operands after these parameters.
+        names = [x for place, x in enumerate(positional_parameters(function)) if place not in dict(options)]
+        names = ["diff_dst", *("_diff_dst" if name == "diff_dst" else name for name in names)]
+        kind = inspect.Parameter.POSITIONAL_ONLY
+        self.__signature__ = inspect.Signature([inspect.Parameter(x, kind) for x in dict.fromkeys(names)])
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return _trace_gradients(self.__wrapped__, self._options, *args, **kwargs)
+
+
 class VectorJacobianProduct:
     """What `vjp` returns. It takes `diff_dst`, the function's own arguments, and `out=` for the gradients."""
 
@@ -175,21 +191,7 @@ class VectorJacobianProduct:
         return form, tuple(operands), kwargs
 
     def _new_form(self, options: Options) -> Fused:
-        gradients: Any = functools.partial(_trace_gradients, self._function, options)
-        gradients.__name__ = self.__name__
-        gradients.__signature__ = self._signature_without([place for place, _ in options])
-        return Fused(gradients)
-
-    def _signature_without(self, places: Sequence[int | str]) -> inspect.Signature:
-        """Return the parameters after which errors and listings name the operands."""
-        try:
-            parameters = inspect.signature(self.__wrapped__).parameters.values()
-        except ValueError:  # A built-in function may have no signature.
-            parameters = {}.values()
-        names = [x.name for n, x in enumerate(parameters) if x.kind < x.VAR_POSITIONAL and n not in places]
-        names = ["diff_dst", *(f"{name}_" if name == "diff_dst" else name for name in names)]
-        kind = inspect.Parameter.POSITIONAL_ONLY
-        return inspect.Signature([inspect.Parameter(name, kind) for name in dict.fromkeys(names)])
+        return Fused(_GradientTracer(self.__name__, self._function, options))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return vjp, (self.__wrapped__,)

@@ -7,6 +7,7 @@ row, and the total is the sum of the row's weights.
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from ....memory.dtypes import BF16, E8M0, F32, F64, DataType
 from ..elements import Element, floating, largest_finite, least_positive, stored
@@ -40,6 +41,12 @@ def reciprocal_of_total(total: Value) -> Value:
 def log_softmax(x: Value, peak: Value, log_mass: Value) -> Value:
     """Return an element of log-softmax, where `log_mass` is log(sum(exp(x - peak))) over the row."""
     return _minus_peak(x, peak) - select(log_mass.eq(-math.inf), 0.0, log_mass)
+
+
+def times_call(factor: Value, *operands_and_function: Any) -> Value:
+    """Return `factor * function(*operands)`."""
+    *operands, function = operands_and_function
+    return factor * function(*operands)
 
 
 def norm_gradient(centred: Value, normalized: Value, projection: Value, scale: Value, factor: Value) -> Value:
