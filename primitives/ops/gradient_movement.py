@@ -30,7 +30,7 @@ from .gradient_shapes import (
     sum_like,
     sum_node,
 )
-from .gradients import NodeCall, NodeRules, no_gradient
+from .gradients import NodeCall, NodeRules
 from .movement import overlay, pad, roll
 from .reductions import accumulate
 from .tensor import T
@@ -131,14 +131,6 @@ def _overlay(call: NodeCall, position: int) -> GraphValue:
     return sum_like(written, patch)
 
 
-def _reinterpret(call: NodeCall, position: int) -> GraphValue:
-    """Arithmetic on bits may well be smooth, as a mask that clears the sign is, so zero would be wrong."""
-    source_type, dtype = call.operands[0].info.dtype, call.dst.info.dtype
-    if source_type is not dtype:
-        raise no_gradient(f"a view of {source_type} as {dtype}")
-    return call.diff_dst
-
-
 RULES: NodeRules = {
     Slice: _slice,
     Transpose: _transpose,
@@ -151,7 +143,7 @@ RULES: NodeRules = {
     Join: _concat,
     Pad: _pad,
     Overlay: _overlay,
-    Reinterpret: _reinterpret,
+    Reinterpret: lambda call, position: call.diff_dst,  # The pass has refused a view as another type.
     # Only a gradient has the nodes below.
     broadcast_node: _broadcast,
     reshape_node: _reshape,

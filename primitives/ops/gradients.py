@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
 from ...memory.errors import InvalidArguments
+from ..graph.casts import Alias, Reinterpret
 from ..graph.catalogued import BinaryFunction
 from ..graph.node import Template
 from .builder import CompositeCall, GraphBuilder, GraphValue
@@ -184,6 +185,9 @@ class ReversePass:
         node, sources = flow.as_added(number)
         rule = self._rules.get(node.resolve if isinstance(node, Template) else type(node))
         label = flow.nodes[number].label
+        if isinstance(node, Reinterpret | Alias) and flow.infos[sources[-1]].dtype is not node.dtype:
+            # Arithmetic on bits may be smooth, as a mask that clears the sign is, so zero could be wrong.
+            raise no_gradient(f"a view of {flow.infos[sources[-1]].dtype} as {node.dtype}")
         if rule is None:
             raise no_gradient(label)
         operands = [self._value(source) for source in sources]

@@ -153,19 +153,16 @@ def as_list(returned):
     return list(returned) if isinstance(returned, list | tuple) else [returned]
 
 
-def finite_differences(function, diff_dsts, args, step=1e-6):
-    """The central differences of the results' inner product with `diff_dsts`, by every element of `args`."""
+def assert_as_differences(gradients, function, diff_dsts, args, context="", step=1e-6):
+    """Compare each gradient with a central difference along a random direction, which weighs every element."""
 
-    def loss():
+    def loss(args):
         return sum(np.sum(y * g) for y, g in zip(as_list(function(*args)), diff_dsts, strict=True))
 
-    gradients = [np.zeros_like(x) for x in args]
-    for x, gradient in zip(args, gradients, strict=True):
-        for index in np.ndindex(x.shape):
-            kept = x[index]
-            x[index] = kept + step
-            above = loss()
-            x[index] = kept - step
-            gradient[index] = (above - loss()) / (2 * step)
-            x[index] = kept
-    return gradients
+    directions = arguments_of([x.shape for x in args], seed=2)
+    for n, (x, gradient, direction) in enumerate(zip(args, gradients, directions, strict=True)):
+        moved = ([*args[:n], np.asarray(x + h * direction), *args[n + 1 :]] for h in (step, -step))
+        above, below = map(loss, moved)
+        expected, terms = (above - below) / (2 * step), gradient * direction
+        assert gradient.shape == x.shape and gradient.dtype == x.dtype
+        assert abs(terms.sum() - expected) <= 1e-7 * (1 + abs(terms).sum()), f"argument {n} of {context}"
