@@ -154,7 +154,7 @@ def as_list(returned):
 
 
 def assert_as_differences(gradients, function, diff_dsts, args, context="", step=1e-6):
-    """Compare each gradient with a central difference along a random direction, which weighs every element."""
+    """Compare each gradient with a central difference along a random direction, which has every element."""
 
     def loss(args):
         return sum(np.sum(y * g) for y, g in zip(as_list(function(*args)), diff_dsts, strict=True))
