@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from ..memory.desc import MemoryDesc
@@ -29,7 +29,7 @@ from .opaque import custom_kernel_launcher, opaque_executable, user_launcher
 from .primitive import Primitive
 
 ROW_LIST_NAMES = ("reduction", "scan")  # the lists of the operations whose kernels run along rows
-_LIST_NAMES = ("reorder", "concat", "sum", "elementwise", *ROW_LIST_NAMES)
+_LIST_NAMES = ("reorder", "concat", "sum", "elementwise", "pooling", "resampling", *ROW_LIST_NAMES)
 
 
 class Implementation:
@@ -68,14 +68,13 @@ class GeneratedImplementation(Implementation):
         raise NotImplementedError
 
     def decline(self, op: Operation, engine: Engine) -> str | None:
-        stages = op.plan.stages
+        """Judge an operation by its main stage. `PrimitiveDesc._launcher` places the others."""
+        stages = op.plan_for(engine.machine).stages
         if op.list_name in ROW_LIST_NAMES:
-            # Only the stage that reads the source counts. `PrimitiveDesc._launcher` places the others.
-            stages = tuple(stage for stage in stages if stage.row_tasks)[:1]
-        for stage in stages:
-            if reason := self.decline_stage(stage, engine):
-                return reason
-        return None
+            main = next((stage for stage in stages if stage.row_tasks), None)
+        else:
+            main = max(stages, key=lambda stage: stage.nbytes, default=None)
+        return None if main is None else self.decline_stage(main, engine)
 
 
 Implementations = tuple[Implementation | None, ...]  # As in oneDNN, a list ends in None.
@@ -107,7 +106,7 @@ class PrimitiveDesc:
         op, engine, implementation = self.op, self.engine, self.implementation
         label = " ".join(filter(None, (op.kind, getattr(op, "name", ""))))
         if isinstance(implementation, GeneratedImplementation):
-            plan = engine._with_short_pieces(op.plan)
+            plan = engine._with_short_pieces(op.plan_for(engine.machine))
             launchers = engine.compile_stages(
                 lambda: [self._launcher(implementation, stage) for stage in plan.stages]
             )
@@ -119,8 +118,8 @@ class PrimitiveDesc:
         return opaque_executable(op, tensors[: len(op.inputs)], engine, launcher, label)
 
     def _launcher(self, implementation: GeneratedImplementation, stage: Stage) -> Launcher:
-        """Compile one stage. A reduction's other stages, such as merging pieces, may go to other entries."""
-        if self.op.list_name in ROW_LIST_NAMES and implementation.decline_stage(stage, self.engine):
+        """Compile one stage. One that is not the main stage may go to another entry."""
+        if implementation.decline_stage(stage, self.engine):
             implementation = implementation_for_stage(stage, self.engine)
         return implementation.compile(stage, self.engine)
 
@@ -135,6 +134,12 @@ class Engine(Backend):
     def __init__(self, index: int = 0, implementations: Iterable[Implementation] = ()) -> None:
         super().__init__(index)
         self._lists: dict[str, Implementations] = dict.fromkeys(_LIST_NAMES, (*implementations, None))
+
+    def _list_row_implementations(self, entries: Sequence[Implementation]) -> None:
+        """Give the reductions and the scans their own lists. A pool may be a reduction, and so gets both."""
+        self._lists |= dict.fromkeys(ROW_LIST_NAMES, (*entries, None))
+        others = [entry for entry in self._lists["pooling"][:-1] if entry not in entries]
+        self._lists["pooling"] = (*others, *entries, None)
 
     def reorder_implementation_list(self) -> Implementations:
         """Return the implementations of `Reorder`, fastest first and ending in None."""
@@ -160,6 +165,14 @@ class Engine(Backend):
         """Return the implementations of `Scan`, fastest first and ending in None."""
         return self._lists["scan"]
 
+    def pooling_implementation_list(self) -> Implementations:
+        """Return the implementations of `Pooling`, fastest first and ending in None."""
+        return self._lists["pooling"]
+
+    def resampling_implementation_list(self) -> Implementations:
+        """Return the implementations of `Resampling`, fastest first and ending in None."""
+        return self._lists["resampling"]
+
     def piece_length(self, program: Program, rows: Rows) -> int | None:
         """Return the length of the pieces that generated kernels need these rows cut into, or None.
 
@@ -177,7 +190,7 @@ class Engine(Backend):
     def register_implementation(self, kind: str, implementation: Implementation) -> None:
         """Put an implementation at the head of a list, so that it is asked before all the others.
 
-        `kind` is "reorder", "concat", "sum", "elementwise", "reduction" or "scan".
+        `kind` is "reorder", "concat", "sum", "elementwise", "pooling", "resampling", "reduction" or "scan".
         """
         if not isinstance(kind, str) or kind not in _LIST_NAMES:
             raise InvalidArguments(f"unknown list {kind!r}; the lists are {' '.join(_LIST_NAMES)}")

@@ -22,7 +22,6 @@ from typing import Any, NamedTuple
 from ..memory.desc import MemoryDesc
 from ..memory.symbolic import call_on_replay
 from ..primitives.graph.dataflow import Dataflow, live_nodes
-from ..primitives.graph.exactness import with_exact_integers
 from ..primitives.graph.lookups import Take
 from ..primitives.graph.node import RangeLimit
 from ..primitives.graph.overflows import AssertNoOverflow
@@ -30,9 +29,8 @@ from ..primitives.graph.reporting import RangeCheck, checks_of, with_reports
 from ..primitives.graph.rewritten import RewrittenGraph
 from ..primitives.graph.scatters import IndexedWrite
 from ..primitives.planning import planner
-from ..primitives.planning.pixel_lookups import with_pixel_lookups
 from ..primitives.planning.plan import Plan, ScalarArgument, Stage
-from ..primitives.planning.scatters import with_indexed_writes
+from ..primitives.planning.rewrites import plannable
 from .backend import Backend
 from .executable import Executable
 from .launcher import Launcher
@@ -257,8 +255,7 @@ def compile_graph(
     For `updates`, see `planner.plan`.
     """
     make_plan = functools.partial(planner.plan, machine=engine.machine, updates=updates)
-    graph = with_indexed_writes(with_exact_integers(flow, outputs), engine.machine)
-    graph = with_pixel_lookups(graph)
+    graph = plannable(flow, outputs, engine.machine)
     checks = [check for check in checks_of(graph.flow) if check.limit.on_gpus or not engine.asynchronous]
     if not checks:
         return engine.generate(_plan(graph, make_plan), label)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
-from ..memory.arrays import MEMORY, Array
+from ..memory.arrays import Array
 from ..memory.desc import MemoryDesc
 from ..memory.errors import InvalidArguments
 from ..primitives.descriptors.operation import Operation
@@ -87,29 +87,7 @@ class Primitive(Generic[_D]):
         They are checked once, here, and kept alive. Each call runs on whatever they hold at that time.
         """
         arguments = self._call.inspect(None, *self._call.op.arrays_of_call(inputs, dst))
-        run = self._call.prepare(None, arguments).bind(arguments, stream)
-        for index in range(arguments.operand_count, len(arguments.holders)):
-            run = _claiming_dst(run, arguments, index)
-        return run
+        return self._call.bind_call(arguments, stream)
 
     def __repr__(self) -> str:
         return f"<primitive {self._name} on {self._call.executable.engine!r}: {self._call.op!r:.400}>"
-
-
-def _claiming_dst(run: Callable[[], None], arguments: Arguments, index: int) -> Callable[[], None]:
-    """Make a bound call announce each write to the library that owns a destination, if that keeps track.
-
-    PyTorch counts a tensor's versions, so that autograd can refuse a saved tensor that was overwritten.
-    """
-    adapter, _, _ = arguments.kinds[index]
-    holder = arguments.holders[index]
-    lease = holder.lease if adapter is MEMORY else adapter.lease(holder)
-    if lease is None:
-        return run
-    claim = adapter.claim
-
-    def claim_and_run() -> None:
-        claim(holder)
-        run()
-
-    return claim_and_run

@@ -9,8 +9,10 @@ from .engines.factories import EngineFactory, engine, engine_factory, register_e
 from .functions.elementwise import binary, concat, eltwise, eltwise_backward, reorder, select, sum
 from .functions.lookups import scatter, take
 from .functions.quantization import dequantize, quantize, quantize_dynamic
-from .functions.reductions import layer_norm, reduce, rms_norm, softmax
+from .functions.randomness import dropout
+from .functions.reductions import batch_norm, group_norm, layer_norm, reduce, rms_norm, softmax
 from .functions.scans import rolling, scan
+from .functions.spatial import pool, resample
 from .graphs import recording as _recording  # noqa: F401  (The import lets PyTorch trace our calls.)
 from .memory.desc import MemoryDesc
 from .memory.errors import DeviceError, Error, InvalidArguments, OutOfMemory, Unimplemented
@@ -29,18 +31,22 @@ from .primitives.descriptors.operations import (
     Softmax,
     Sum,
 )
+from .primitives.descriptors.spatial import Pooling, Resampling
 from .public import publish as _publish
 
 if TYPE_CHECKING:
     from .functions.bucket import Bucket
     from .fuse.function import fuse
+    from .fuse.vjp import vjp
     from .graphs.custom import CustomKernel
     from .graphs.graph import Graph
     from .jit.function import jit
+    from .primitives.descriptors.backward import Backward
 
 __version__ = "0.1.0"
 __all__ = [
     "Attr",
+    "Backward",
     "Binary",
     "Bucket",
     "Concat",
@@ -58,18 +64,22 @@ __all__ = [
     "MemoryDesc",
     "Normalization",
     "OutOfMemory",
+    "Pooling",
     "PostOp",
     "Reduction",
     "Reorder",
+    "Resampling",
     "Scale",
     "Scan",
     "Select",
     "Softmax",
     "Sum",
     "Unimplemented",
+    "batch_norm",
     "binary",
     "concat",
     "dequantize",
+    "dropout",
     "eltwise",
     "eltwise_backward",
     "engine",
@@ -77,13 +87,16 @@ __all__ = [
     "explain",
     "fuse",
     "get_num_threads",
+    "group_norm",
     "jit",
     "layer_norm",
+    "pool",
     "quantize",
     "quantize_dynamic",
     "reduce",
     "register_engine_factory",
     "reorder",
+    "resample",
     "rms_norm",
     "rolling",
     "scan",
@@ -93,15 +106,18 @@ __all__ = [
     "softmax",
     "sum",
     "take",
+    "vjp",
 ]
 
 # The front ends that are imported on first use, with the module of each.
 _DEFERRED = {
+    "Backward": ".primitives.descriptors.backward",
     "Bucket": ".functions.bucket",
     "CustomKernel": ".graphs.custom",
     "Graph": ".graphs.graph",
     "fuse": ".fuse.function",
     "jit": ".jit.function",
+    "vjp": ".fuse.vjp",
 }
 _publish(__name__, [globals()[name] for name in __all__ if name not in _DEFERRED])
 

@@ -217,6 +217,12 @@ class LlvmBuilder(ScalarBuilder):
                 result.set(select(condition, then(), otherwise))
         return result.get()
 
+    def iterate(self, count: Value, initial: Value, step: Callable[[Value, Value], Value]) -> Value:
+        value = Variable(self, initial)
+        with self.scalars.loop(0, self.extract_lane(count, 0) if self.lanes > 1 else count) as counter:
+            value.set(step(self.splat(counter) if self.lanes > 1 else counter, value.get()))
+        return value.get()
+
     def _constant_text(self, type: str, bits: int) -> str:
         """Return LLVM's spelling of the constant that has `bits` in every lane."""
         if type == "f32":  # LLVM spells every float as the bits of a double

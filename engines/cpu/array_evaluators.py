@@ -94,6 +94,12 @@ def _fma(a: Lanes, b: Lanes, c: Lanes) -> Lanes:
 class ArrayEvaluator(ScalarBuilder):
     """A builder that computes each operation at once. The `ref` of each of its values is an array."""
 
+    def iterate(self, count: Value, initial: Value, step: Callable[[Value, Value], Value]) -> Value:
+        value = initial
+        for counter in range(count.ref.item(0)):
+            value = step(count.like(counter), value)
+        return value
+
     def apply(self, op: str, type: str, args: Sequence[Value], literal: Any = None) -> Value:
         if op in composites.OPERATIONS:
             return composites.expand(op, args, literal)

@@ -14,7 +14,7 @@ from ...memory.arrays import MEMORY, NUMPY
 from ...memory.desc import MemoryDesc, byte_strides
 from ...memory.storage import Buffer
 from ...memory.symbolic import call_on_replay
-from ..engine import ROW_LIST_NAMES, Engine
+from ..engine import Engine
 from ..executable import Chain
 from ..launcher import Launcher
 from ..streams import Stream
@@ -38,7 +38,7 @@ class CpuEngine(Engine):
 
     def __init__(self, index: int) -> None:
         super().__init__(index, IMPLEMENTATIONS)
-        self._lists |= dict.fromkeys(ROW_LIST_NAMES, (*ROW_IMPLEMENTATIONS, None))
+        self._list_row_implementations(ROW_IMPLEMENTATIONS)
         self._tensor_stream = Stream(self)  # It runs on PyTorch's OpenMP threads, if there are any.
 
     def compile_stages(self, make: Callable[[], list[Launcher]]) -> list[Launcher]:

@@ -77,7 +77,7 @@ def _offsets_at(starts: Lanes, loops: Sequence[Loop], points: Lanes) -> Lanes:
 
 def _input_value(
     evaluator: ArrayEvaluator, operand: Operand, word: int, offsets: Lanes
-) -> Value | Callable[[Value], Value]:
+) -> Value | Callable[..., Value]:
     """Return what a program gets from an input at some offsets, which depends on the input's role."""
 
     def read(element_offsets: Lanes) -> Value:
@@ -87,7 +87,7 @@ def _input_value(
         )
 
     if operand.role is Role.TABLE:
-        return lambda distance: read(offsets + distance.ref.view(np.int64))
+        return lambda *distances: read(offsets + sum(distance.ref.view(np.int64) for distance in distances))
     return Value(evaluator, "i64", offsets) if operand.role is Role.COUNTER else read(offsets)
 
 

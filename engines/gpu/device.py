@@ -18,7 +18,7 @@ from ...primitives.planning.cost import GPU
 from ...primitives.planning.rows import Rows
 from ...primitives.planning.scan_rows import ScanRows
 from ...primitives.scalar.program import Program
-from ..engine import ROW_LIST_NAMES, Engine
+from ..engine import Engine
 from ..streams import Stream, WorkMarker
 from .kernels.code import GpuKernel
 from .launcher import KernelLaunch, implementations, row_implementations
@@ -64,7 +64,7 @@ class DeviceEngine(Engine):
 
     def __init__(self, index: int) -> None:
         super().__init__(index, implementations(self.kind))
-        self._lists |= dict.fromkeys(ROW_LIST_NAMES, (*row_implementations(self.kind), None))
+        self._list_row_implementations(row_implementations(self.kind))
         # A retired owner waits first for events to be recorded at its marks, and then for those to pass.
         self._awaiting_events: collections.deque[tuple[object, list[WorkMarker]]] = collections.deque()
         self._awaiting_work: collections.deque[tuple[list[Any], object]] = collections.deque()

@@ -152,12 +152,23 @@ class OpenClCode(ScalarBuilder):
 
     def only_if(self, condition: Value, then: Callable[[], Value], otherwise: Value) -> Value:
         result = self.variable(otherwise)
-        branch_start = len(self._lines)
-        with self.when(condition):
+        with self._as_one_value(), self.when(condition):
             result.set(then())
-        if self._depth == _TOP_LEVEL:  # a later section needs the whole branch to compute the result again
-            self._value_lines += self._lines[branch_start:]
         return result.get()
+
+    def iterate(self, count: Value, initial: Value, step: Callable[[Value, Value], Value]) -> Value:
+        value = self.variable(initial)
+        with self._as_one_value(), self.loop(count.like(0), count, 1) as counter:
+            value.set(step(counter, value.get()))
+        return value.get()
+
+    @contextlib.contextmanager
+    def _as_one_value(self) -> Iterator[None]:
+        """Keep a whole branch or loop for the later sections, which need it to compute its result again."""
+        start = len(self._lines)
+        yield
+        if self._depth == _TOP_LEVEL:
+            self._value_lines += self._lines[start:]
 
     def _define_routine(self, routine: Subroutine, result_type: str, arg_types: Sequence[str]) -> None:
         """Add the C function for a subroutine, unless the kernel has it already."""

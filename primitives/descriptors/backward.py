@@ -16,10 +16,6 @@ from ..graph.rewritten import RewrittenGraph
 from ..ops import GraphBuilder, GraphValue
 from ..ops.gradient_rules import gradients_of
 from ..ops.results import DEFAULT_RESULT, resolve_destination
-from ..planning import planner
-from ..planning.cost import CPU, Machine
-from ..planning.plan import Plan
-from ..planning.scatters import with_indexed_writes
 from .attributes import DescOrNumber, checked_tensor, set_frozen_fields
 from .operation import Operation
 
@@ -86,7 +82,7 @@ class Backward(Operation):
         diff_dst = op.dst if self.diff_dst is None else checked_tensor(self.diff_dst, "diff_dst")
         set_frozen_fields(self, diff_dst=None if diff_dst == op.dst else diff_dst)
         set_frozen_fields(self, dst=self._completed_dst())
-        _ = self._graph  # This refuses what has no gradient.
+        _ = self._backward  # This refuses what has no gradient.
 
     def _completed_dst(self) -> MemoryDesc | tuple[MemoryDesc | None, ...]:
         builder = GraphBuilder[GraphValue]()
@@ -113,7 +109,7 @@ class Backward(Operation):
         return self.dst if isinstance(self.dst, tuple) else (self.dst,)
 
     @cached_property
-    def _graph(self) -> _BackwardGraph:
+    def _backward(self) -> _BackwardGraph:
         op, builder = self.op, _OperandBuilder(self.op)
         diff_dst = builder.operand(self.diff_dst or op.dst)
         values = [builder.operand(operand) for operand in op.operands]
@@ -145,14 +141,14 @@ class Backward(Operation):
 
     @cached_property
     def operands(self) -> tuple[DescOrNumber, ...]:
-        return self._graph.operands
+        return self._backward.operands
 
     @cached_property
     def outputs(self) -> tuple[MemoryDesc, ...]:
         return tuple(desc for desc in self._destinations if desc is not None)
 
     def arrays_of_call(self, inputs: Sequence[Any], dst: Any) -> tuple[Sequence[Any], Sequence[Any]]:
-        is_read, descs = self._graph.is_read, self._destinations
+        is_read, descs = self._backward.is_read, self._destinations
         if len(inputs) != len(self.inputs):
             if len(inputs) != len(is_read):
                 raise InvalidArguments(
@@ -167,10 +163,6 @@ class Backward(Operation):
             )
         return inputs, [out for out in outs if out is not None]
 
-    @cached_property
-    def plan(self) -> Plan:
-        return self.plan_for(CPU)
-
-    def plan_for(self, machine: Machine) -> Plan:
-        graph = with_indexed_writes(self._graph.graph, machine)
-        return planner.plan(graph.flow, graph.outputs, machine)
+    @property
+    def _graph(self) -> RewrittenGraph:
+        return self._backward.graph

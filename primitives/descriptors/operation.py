@@ -15,10 +15,14 @@ from ...memory.dtypes import DataType
 from ...memory.errors import InvalidArguments
 from ...memory.lazy import cached_property
 from ..graph.promotion import spec_of
+from ..graph.rewritten import RewrittenGraph
 from ..ops import GraphBuilder, GraphValue
 from ..ops.results import DEFAULT_RESULT, ResultOptions, resolve_destination, type_option_of
 from ..planning import planner
+from ..planning.cost import CPU, Machine
 from ..planning.plan import Plan, accumulate_in_output
+from ..planning.scatters import with_indexed_writes
+from ..planning.spatial import with_bands
 from .attributes import Attr, DescOrNumber, Record, set_frozen_fields
 from .post_ops import add_with_attr, operands_of, working_type
 
@@ -106,12 +110,28 @@ class Operation(Record):
         operands = self.operands[:-1] if self.reads_dst else self.operands
         return tuple(operand for operand in operands if isinstance(operand, MemoryDesc))
 
-    @cached_property
+    @property
     def plan(self) -> Plan:
-        """The stages that compute the operation, whatever the engine. Print it to see their loops."""
-        result = self._result
-        plan = planner.plan(result.builder.flow, [(result.node, self.dst)])
-        return accumulate_in_output(plan) if self.kind == "sum" and not self.attr else plan
+        """The stages that compute the operation on the CPU. Print it to see their loops."""
+        return self.plan_for(CPU)
+
+    def plan_for(self, machine: Machine) -> Plan:
+        """Return the stages that compute the operation on a kind of machine."""
+        if machine not in self._plans:
+            graph = with_indexed_writes(with_bands(self._graph, machine), machine)
+            plan = planner.plan(graph.flow, graph.outputs, machine)
+            is_plain_sum = self.kind == "sum" and not self.attr
+            self._plans[machine] = accumulate_in_output(plan) if is_plain_sum else plan
+        return self._plans[machine]
+
+    @property
+    def _graph(self) -> RewrittenGraph:
+        flow = self._result.builder.flow
+        return RewrittenGraph(flow, [(self._result.node, self.dst)], range(len(flow.nodes)))
+
+    @cached_property
+    def _plans(self) -> dict[Machine, Plan]:
+        return {}
 
     @cached_property
     def _result(self) -> GraphValue:

@@ -13,7 +13,7 @@ import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from ...memory.checks import checked_shape
 from ...memory.dtypes import BOOL, S64, DataType
@@ -46,9 +46,9 @@ class LookupTable(NamedTuple):
         entries = constant(self.base.builder, register, self.entries)
         return entries, entries.like(self.dtype.width)
 
-    def fetch(self, distance: Value) -> Element:
-        """Load the element at a distance from the base, in the units of the strides."""
-        args = self.base, distance.resized("i64", signed=True)
+    def fetch(self, *distances: Value) -> Element:
+        """Load the element at a distance from the base, in the units of the strides; see the operation."""
+        args = self.base, *(distance.resized("i64", signed=True) for distance in distances)
         return stored(self.base.builder.apply("fetch", self.base.type, args), self.dtype)
 
 
@@ -79,18 +79,24 @@ class Iota(Generated):
 
 
 class Lookup(Pointwise):
-    """The base of the nodes whose first input is a table.
+    """The base of the nodes whose first inputs are tables.
 
-    `lower` gets a `LookupTable`, then an element of each other input, and then two counters for each of
-    `axes`: its extent and its stride.
+    `lower` gets a `LookupTable` for each, then an element of each other input, and then two counters for each
+    axis of `table_axes`: its extent and its stride.
     """
 
     may_fuse_with_reduction = False
-    axes: tuple[int, ...]  # the table's axes that are looked up, of which none is negative
+    reads_anywhere: ClassVar[bool] = True  # whether neighbouring results may read entries that lie far apart
+    axes: tuple[int, ...]  # the first table's axes that are looked up, of which none is negative
+
+    @property
+    def table_axes(self) -> list[tuple[int, ...]]:
+        """For each table, the axes that are looked up."""
+        return [self.axes]
 
     def for_extents(self, extents: Sequence[int]) -> Lookup:
         """Return the node to lower, for a table that has these extents along `axes`."""
-        raise NotImplementedError
+        return self
 
 
 @dataclass(frozen=True)

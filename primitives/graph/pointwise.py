@@ -136,6 +136,13 @@ class Convert(Pointwise):
 _PLAIN_CONVERT = Convert()
 
 
+class Stored(Convert):
+    """A copy that the planner must store, in its input's compute type."""
+
+    def _compute_mode(self, dtype: DataType, operands: Sequence[ValueInfo]) -> ComputeMode:
+        return ComputeMode(operands[0].compute_type)
+
+
 class Where(Pointwise):
     """Gives `a` where `condition` is not zero, and `b` elsewhere. The inputs (condition, a, b) broadcast."""
 

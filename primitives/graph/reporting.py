@@ -128,7 +128,7 @@ def _dims_read_in_full(flow: Dataflow, number: int, full_dims: _Dims) -> Iterato
         # An input's dimension is read in full if its index is just the counter of a full dimension of the
         # same extent. A lookup's table and the optional parameters are left out.
         full_extents = {loop_index(dim): info.shape[dim] for dim in full_dims}
-        first = 1 if isinstance(node, Lookup) else 0
+        first = len(node.table_axes) if isinstance(node, Lookup) else 0
         for position in range(first, len(shapes) - sum(node.has_parameter)):
             dims = [
                 dim

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ...memory.desc import MemoryDesc
 from .dataflow import Dataflow
@@ -29,9 +29,9 @@ def extend_origins(origins: list[int], flow: Dataflow, origin: int) -> None:
 
 
 def with_replacements(
-    graph: RewrittenGraph, numbers: Collection[int], add: Callable[[Dataflow, Any, Sequence[int]], int]
+    graph: RewrittenGraph, numbers: Collection[int], add: Callable[[Dataflow, int, Sequence[int]], int]
 ) -> RewrittenGraph:
-    """Return a copy of a graph in which the values `numbers` are made by `add(flow, node, sources)`."""
+    """Return a copy of a graph in which the values `numbers` are made by `add(flow, number, sources)`."""
     if not numbers:
         return graph
     old, flow = graph.flow, Dataflow()
@@ -42,6 +42,8 @@ def with_replacements(
         if isinstance(node, Input):
             new_numbers.append(flow.input(old.inputs[number], node.name))
         else:
-            new_numbers.append(add(flow, node, sources) if number in numbers else flow.append(node, *sources))
+            new_numbers.append(
+                add(flow, number, sources) if number in numbers else flow.append(node, *sources)
+            )
         extend_origins(origins, flow, graph.origins[number])
     return RewrittenGraph(flow, [(new_numbers[number], desc) for number, desc in graph.outputs], origins)

@@ -25,6 +25,7 @@ from .quantization import dequantize, quantize, quantize_dynamic
 from .reductions import accumulate, normalize, reduce, softmax
 from .results import ResultOptions
 from .scans import rolling, running, scan
+from .spatial import pool, resample
 from .tensor import Tensor
 from .view_scatters import scatter_through
 from .views import (
@@ -64,6 +65,7 @@ __all__ = [
     "normalize",
     "overlay",
     "pad",
+    "pool",
     "power",
     "quantize",
     "quantize_dynamic",
@@ -74,6 +76,7 @@ __all__ = [
     "repeat",
     "require",
     "require_mask_fits",
+    "resample",
     "reshape",
     "roll",
     "rolling",

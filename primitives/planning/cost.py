@@ -32,6 +32,7 @@ class Machine(NamedTuple):
     launch: int  # launching a kernel, with the allocation of its result
     program: int  # compiling a program, spread over the ten thousand calls that may follow
     writes_in_order: bool = False  # whether a scatter's kernel takes the updates of each row in turn
+    min_run: int = 1  # the elements that must lie side by side for a loop over taps to take whole vectors
 
     def compute_time(self, instructions: int, elements: int, width: int) -> int:
         """Return the time of so many instructions on each of some elements of `width` bytes."""
@@ -51,6 +52,7 @@ CPU = Machine(
     launch=5 * MICROSECOND,
     program=3 * MICROSECOND,
     writes_in_order=True,
+    min_run=16,
 )
 GPU = Machine(
     instruction=10,

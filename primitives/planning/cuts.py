@@ -17,7 +17,8 @@ from ..graph.custom import Custom
 from ..graph.dataflow import Dataflow, live_nodes
 from ..graph.indexing import IndexMap, broadcast_map, term_count
 from ..graph.joins import Join
-from ..graph.lookups import Lookup
+from ..graph.lookups import Iota, Lookup
+from ..graph.pointwise import Stored
 from ..graph.quantization import Scaling
 from ..graph.scatters import IndexedWrite
 from ..graph.views import ViewNode
@@ -115,7 +116,8 @@ class Cuts:
             self._store_block_scales(number)
         self._bound_index_maps(number)
         if isinstance(node, Lookup):
-            self._store_table(self.flow.sources[number][0])
+            for table in self.flow.sources[number][: len(node.table_axes)]:
+                self._store_table(table)
         self.cones[number] = self._store_inputs_until_it_fits(number)
         if self._anchors or info.domain:
             anchor, _ = self._find_anchor(number)
@@ -123,7 +125,7 @@ class Cuts:
                 self._anchors[number] = anchor
         if isinstance(node, IndexedWrite):
             self._store_write(number)
-        elif self._is_worth_storing(number):
+        elif isinstance(node, Stored) or self._is_worth_storing(number):
             self.stored.add(number)
 
     def _store_write(self, number: int) -> None:
@@ -230,8 +232,10 @@ class Cuts:
         cost = node.cost(info, [self.flow.infos[source] for source in sources])
         work = instructions(node, cost)
         cones = list(map(self.cone_for_reader, sources))
-        if isinstance(node, Lookup | IndexedWrite):  # its table is in memory by then
-            cones[0] = Cone.of_read(sources[0])
+        table_count = (
+            len(node.table_axes) if isinstance(node, Lookup) else int(isinstance(node, IndexedWrite))
+        )
+        cones[:table_count] = map(Cone.of_read, sources[:table_count])  # They are in memory by then.
         if info.seams:
             return self._cone_with_seams(number, cost, cones)
         hidden_seams: dict[Hashable, int] = {}
@@ -270,11 +274,13 @@ class Cuts:
 
     @cached_property
     def _reads(self) -> dict[int, Reads]:
-        return count_reads(self.flow, self.live, self._outputs, self.constraints.early_updates)
+        copies = (number for number in self.live if isinstance(self.flow.nodes[number], Stored))
+        return count_reads(self.flow, self.live, self._outputs, self.constraints.early_updates.union(copies))
 
     def _is_worth_storing(self, number: int) -> bool:
         """Return whether to store a value, rather than compute it for each index map that it is read by."""
-        if is_movement(self.flow.nodes[number]) or number in self._anchors or number == self.live[-1]:
+        node = self.flow.nodes[number]
+        if is_movement(node) or isinstance(node, Iota) or number in self._anchors or number == self.live[-1]:
             return False
         reads, seams = self._reads[number], 0
         if reads.index_maps > 1:

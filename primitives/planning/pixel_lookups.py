@@ -63,7 +63,9 @@ def _looks_up_pixels(flow: Dataflow, number: int) -> bool:
     )
 
 
-def _add_pixel_lookup(flow: Dataflow, node: Take, sources: Sequence[int]) -> int:
+def _add_pixel_lookup(old: Dataflow, flow: Dataflow, number: int, sources: Sequence[int]) -> int:
+    node = old.nodes[number]
+    assert isinstance(node, Take)
     table, *indices = sources
     dtype = flow.infos[table].compute_type
     planes = [flow.add(Slice((..., n), dtype=dtype), table) for n in range(flow.infos[table].shape[-1])]
@@ -96,4 +98,4 @@ def with_pixel_lookups(graph: RewrittenGraph) -> RewrittenGraph:
         if old.infos[number].domain or number in feeds_rows:
             feeds_rows.update(old.sources[number])
     chosen = [n for n in range(len(old.nodes)) if n not in feeds_rows and _looks_up_pixels(old, n)]
-    return with_replacements(graph, chosen, _add_pixel_lookup)
+    return with_replacements(graph, chosen, functools.partial(_add_pixel_lookup, old))

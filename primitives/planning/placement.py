@@ -283,20 +283,27 @@ class Part:
         return first
 
     def _place_lookup(self, number: int, node: Lookup, at: IndexMap) -> Apply:
-        """Return the term of a lookup. Its inputs are the table, the other sources, and the table's sizes."""
+        """Return the term of a lookup. Its inputs are the tables, the other sources, and their sizes."""
         infos, sources = self._flow.infos, self._flow.sources[number]
+        tables, sizes = [], []
+        for n, axes in enumerate(node.table_axes):
+            table_map = self._input_map(number, n, at)
+            table, table_sizes = self._place_table(sources[n], table_map, axes, node.reads_anywhere)
+            tables.append(table)
+            sizes += table_sizes
+        positions = range(len(tables), len(sources))
+        others = [self._place(sources[n], self._input_map(number, n, at)) for n in positions]
         extents = [infos[sources[0]].shape[axis] for axis in node.axes]
-        table, sizes = self._place_table(sources[0], self._input_map(number, 0, at), node.axes, extents)
-        others = [self._place(sources[n], self._input_map(number, n, at)) for n in range(1, len(sources))]
-        return Apply(node.for_extents(extents), infos[number].mode, (table, *others, *sizes))
+        return Apply(node.for_extents(extents), infos[number].mode, (*tables, *others, *sizes))
 
     def _place_table(
-        self, number: int, at: IndexMap, axes: Sequence[int], extents: Sequence[int]
+        self, number: int, at: IndexMap, axes: Sequence[int], may_be_short: bool
     ) -> tuple[int, list[int]]:
         """Return the term of a lookup's table, and counters for the extent and the stride of each of `axes`.
 
         The table is a stored value, or a view of one.
         """
+        extents = [self._flow.infos[number].shape[axis] for axis in axes]
         at = self._with_imaginary_loops(at, axes)
         base = number
         while base not in self._stored:
@@ -308,7 +315,7 @@ class Part:
         table = table_offsets(desc, at, self.shape, extents)
         if table is None:
             raise CannotFuseError(store=[base, number])
-        is_short = table.strides == [desc.dtype.width] and not self._reduces
+        is_short = may_be_short and table.strides == [desc.dtype.width] and not self._reduces
         entries = _short_table_entries(extents[0]) if is_short else 0
         operand = Operand(
             desc.dtype, varies=self._reduces, role=Role.TABLE, grain=table.grain, entries=entries

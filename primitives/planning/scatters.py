@@ -229,4 +229,10 @@ class _ScatterRewriter:
 def with_indexed_writes(graph: RewrittenGraph, machine: Machine) -> RewrittenGraph:
     """Return a graph with the same inputs and results, and with no `Scatter`."""
     scatters = {number for number, node in enumerate(graph.flow.nodes) if isinstance(node, Scatter)}
-    return with_replacements(graph, scatters, lambda *args: _ScatterRewriter(*args, machine=machine).result())
+
+    def add(flow: Dataflow, number: int, sources: Sequence[int]) -> int:
+        node = graph.flow.nodes[number]
+        assert isinstance(node, Scatter)
+        return _ScatterRewriter(flow, node, sources, machine=machine).result()
+
+    return with_replacements(graph, scatters, add)

@@ -18,7 +18,10 @@ has values as its arguments, and may have a literal: an attribute that is known 
     decode encode exp2 mulhi      made of the above in `composites`, unless the hardware has them
     mulwide random                likewise; `random` gives 32 bits for a seed and an index
     rare                          select(args[0], a subroutine of args[2:], args[1]); see `program.rarely`
-    fetch                         the element of the table args[0] at a distance of args[1] address units
+    fetch                         the element of the table args[0] at a distance of args[1] address units. Any
+                                  args[2] adds to that, is the same in all lanes, and hints that the lanes'
+                                  elements lie close together, in ascending order
+    loop iteration carried        the result, the counter and the running value of `ScalarBuilder.iterate`
     report                        args[0], with a message to the host where args[1] holds; see `report`
     call                          a user's scalar function, on the CPU alone
 
@@ -55,6 +58,13 @@ class ScalarBuilder(Protocol):
         A builder that can emit jumps skips the code of `then` whenever no lane has the condition.
         """
         return select(condition, then(), otherwise)
+
+    def iterate(self, count: Value, initial: Value, step: Callable[[Value, Value], Value]) -> Value:
+        """Start with `value = initial`, set `value = step(n, value)` for each n below `count`, and return it.
+
+        `count` is an i32 that is the same in all lanes.
+        """
+        raise NotImplementedError
 
     def is_uniform(self, value: Value) -> bool:
         """Return whether a value is known to be the same throughout a kernel, so that work on it is free."""

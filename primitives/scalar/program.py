@@ -95,30 +95,38 @@ class Program:
     def has(self, op: str) -> bool:
         return any(instruction.op == op for instruction in self.code)
 
-    def invariant_instructions(self, constant: Sequence[bool]) -> list[bool]:
+    @property
+    def reads_taps(self) -> bool:
+        """Whether the program fetches entries that lie close together, as those of a band do."""
+        return any(op == "fetch" and len(args) > 2 for op, _, args, _ in self.code)
+
+    def invariant_instructions(self, constant: Sequence[bool], at_top_level: bool = False) -> list[bool]:
         """Return for each instruction whether it is invariant in a loop.
 
-        `constant` says for each operand whether it stays the same along that loop.
+        `constant` says for each operand whether it stays the same along that loop. With `at_top_level`,
+        whatever depends on the counter of one of the program's own loops does not count.
         """
         invariant: list[bool] = []
         for op, _, args, literal in self.code:
             if op == "input":
                 invariant.append(constant[self.outputs + literal])
+            elif op == "iteration" and at_top_level:
+                invariant.append(False)
             else:
                 invariant.append(all(invariant[arg] for arg in args))
         return invariant
 
     def invariant_fetches(self, table: int, constant: Sequence[bool]) -> list[bool]:
         """Return for each fetch from the operand `table` whether its distance is invariant."""
-        fetches = (args for op, _, args, _ in self.code if op == "fetch")
+        fetches = (args[:2] for op, _, args, _ in self.code if op == "fetch")
         is_invariant = self.invariant_instructions(constant)
         return [
             is_invariant[at] for source, at in fetches if self.outputs + self.code[source].literal == table
         ]
 
-    def has_invariant_fetch(self, table: int, constant: Sequence[bool]) -> bool:
-        """Return whether the operand `table` is fetched from just once, at an invariant distance."""
-        return self.invariant_fetches(table, constant) == [True]
+    def has_invariant_fetches(self, table: int, constant: Sequence[bool]) -> bool:
+        """Return whether every fetch from the operand `table` is at an invariant distance."""
+        return all(self.invariant_fetches(table, constant))
 
     def needed(
         self, roots: Iterable[int], known: Container[int], sources: Container[str], always: bool = False
@@ -126,7 +134,7 @@ class Program:
         """Return `roots` and the instructions that they depend on, in the program's order.
 
         The search includes, but does not look behind, the `known` instructions and those whose operation is
-        one of `sources`. With `always`, it leaves out the instructions that a branch may skip.
+        one of `sources`. With `always`, it leaves out the instructions that a branch or a loop may skip.
         """
         reached: set[int] = set()
         pending = list(roots)
@@ -141,6 +149,8 @@ class Program:
             if always and op == "select" and literal == BRANCH:
                 condition, _, otherwise = args
                 pending += condition, otherwise
+            elif always and op == "loop":
+                pending += *args[:2], *args[5:]
             else:
                 pending += args
         return sorted(reached)
@@ -163,6 +173,10 @@ class Program:
             # What is computed under a jump does not exist after it, so it stays out of `values`.
             return self.compute(builder, [root], collections.ChainMap({}, values), supply, sources)[0]
 
+        def compute_in_loop(iteration: int, carried: int, root: int, counter: Value, value: Value) -> Value:
+            inner_values = collections.ChainMap({iteration: counter, carried: value}, values)
+            return self.compute(builder, [root], inner_values, supply, sources)[0]
+
         for number in self.needed(roots, values, sources, always=True):
             op, type, args, literal = self.code[number]
             if number in values:
@@ -170,8 +184,11 @@ class Program:
             if op in sources:
                 values[number] = supply(number)
             elif op == "fetch":
-                table, distance = values[args[0]], values[args[1]]
-                values[number] = table(distance)
+                table, *distances = (values[arg] for arg in args)
+                values[number] = table(*distances)
+            elif op == "loop":
+                step = functools.partial(compute_in_loop, args[2], args[3], args[4])
+                values[number] = builder.iterate(values[args[0]], values[args[1]], step)
             elif op == "select" and literal == BRANCH:
                 then = functools.partial(compute_in_branch, args[1])
                 values[number] = builder.only_if(values[args[0]], then, values[args[2]])
@@ -216,6 +233,7 @@ class Recorder(ScalarBuilder):
         self._numbers: dict[Instruction, int] = {}
         self._inputs: list[Operand] = []
         self._uniform: set[int] = set()  # the instructions that depend only on constants and scalar inputs
+        self._loop_count = 0
 
     def apply(self, op: str, type: str, args: Sequence[Value], literal: Any = None) -> Value:
         instruction = Instruction(op, type, tuple(arg.ref for arg in args), literal)
@@ -231,6 +249,22 @@ class Recorder(ScalarBuilder):
     def only_if(self, condition: Value, then: Callable[[], Value], otherwise: Value) -> Value:
         return branch(condition, then(), otherwise)
 
+    def iterate(self, count: Value, initial: Value, step: Callable[[Value, Value], Value]) -> Value:
+        """Record a loop. Its last arguments are the earlier values that it uses, so that those come first."""
+        self._loop_count += 1
+        counter = self.apply("iteration", "i32", (count,), self._loop_count)
+        carried = self.apply("carried", initial.type, (initial, counter))
+        self._uniform -= {counter.ref, carried.ref}
+        result = step(counter, carried)
+        recorded, used = list(self._numbers), {result.ref}
+        for number in range(result.ref, carried.ref, -1):
+            if number in used:
+                used.update(recorded[number].args)
+        earlier = [
+            Value(self, recorded[number].type, number) for number in sorted(used) if number < counter.ref
+        ]
+        return self.apply("loop", initial.type, (count, initial, counter, carried, result, *earlier))
+
     def is_uniform(self, value: Value) -> bool:
         return value.ref in self._uniform
 
@@ -244,7 +278,7 @@ class Recorder(ScalarBuilder):
         bits = self.input(operand)
         if operand.role is not Role.TABLE:
             return bits
-        return lambda distance: self.apply("fetch", bits.type, (bits, distance))
+        return lambda *distances: self.apply("fetch", bits.type, (bits, *distances))
 
     def finish(self, results: Sequence[Value], outputs: Sequence[Operand]) -> tuple[Program, list[int]]:
         """Return the program without its dead code, and the positions of the inputs that it still reads."""

@@ -11,10 +11,9 @@ from ..memory.desc import MemoryDesc
 from ..memory.dtypes import TypeName
 from ..memory.errors import Error, InvalidArguments
 from ..primitives.descriptors.attributes import checked_tensor
-from ..primitives.graph.exactness import with_exact_integers
 from ..primitives.graph.promotion import NUMBERS, as_number, scalar_type
 from ..primitives.planning import planner
-from ..primitives.planning.scatters import with_indexed_writes
+from ..primitives.planning.rewrites import plannable
 from .compiled import CompiledGraph
 from .symbols import Symbol
 from .trace import Trace
@@ -127,7 +126,7 @@ class Graph:
             result = trial.add(function, *trial_args, **trial_options)
             outputs = [(value.node, value.desc) for value in _values_in(result)]
             engine = self.engine or engine_for("cpu")
-            graph = with_indexed_writes(with_exact_integers(trial._trace.flow, outputs), engine.machine)
+            graph = plannable(trial._trace.flow, outputs, engine.machine)
             for stage in planner.plan(graph.flow, graph.outputs).stages:
                 if stage.custom is None:
                     implementation_for_stage(stage, engine)

@@ -65,12 +65,12 @@ class LaneAccess(NamedTuple):
         if stride == 1 and count is None:
             return code.load_elements(address, self.bits)
         if stride == 1 and count is not None and self.bits == 4:
-            stored = _masked_load(address >> 1, type, first_lanes_mask(code.vectors(lanes // 2), count >> 1))
+            stored = masked_load(address >> 1, type, first_lanes_mask(code.vectors(lanes // 2), count >> 1))
             return code.unpack_half_bytes(stored)
         if stride == -1 and count is None:
             return code.reverse_lanes(code.load(self.address(address, address.like(lanes - 1)), type))
         if stride is not None and stride > 0:
-            spread = _masked_load(address, type, _strided_mask(code, stride, count))
+            spread = masked_load(address, type, _strided_mask(code, stride, count))
             return code.shuffle(spread, spread, range(0, lanes * stride, stride))
         vector = code.undefined_vector(type)
         for lane in range(lanes):
@@ -125,7 +125,7 @@ def lane_accesses(
     constant = [stride == 0 for stride in lane_strides]
     accesses = []
     for n, operand in enumerate(program.operands):
-        uniform_fetch = operand.role is Role.TABLE and all(program.invariant_fetches(n, constant))
+        uniform_fetch = operand.role is Role.TABLE and program.has_invariant_fetches(n, constant)
         accesses.append(
             LaneAccess(operand.dtype.bits, lane_strides[n], runtime_strides[n], operand.role, uniform_fetch)
         )
@@ -155,7 +155,7 @@ def _strided_mask(code: CpuCode, stride: int, count: Value | None) -> Value:
     return mask if count is None else mask & first_lanes_mask(wide, count * stride)
 
 
-def _masked_load(address: Value, type: str, mask: Value) -> Value:
+def masked_load(address: Value, type: str, mask: Value) -> Value:
     code = mask.builder
     assert isinstance(code, CpuCode)
     spelled, name = code.llvm_type(type), f"llvm.masked.load.v{code.lanes}{type}.p0"

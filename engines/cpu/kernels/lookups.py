@@ -56,15 +56,19 @@ def load_entries(code: CpuCode, table: Value, indices: Value, index_bits: int, b
     return vector
 
 
+def permutable_lanes(code: CpuCode, bits: int) -> int:
+    """Return the lanes of a register that `look_up_in_registers` can permute such entries in, or else 0."""
+    lanes = min(code.target.vector_bytes // 4, code.lanes)
+    return lanes if lanes in _PERMUTE_INTRINSICS and not code.lanes % lanes and bits in (8, 16, 32) else 0
+
+
 def load_register_table(code: CpuCode, address: Value, entries: int, bits: int) -> list[Value]:
     """Load a short table into the 32-bit lanes of a few registers, for `look_up_in_registers`.
 
     Return an empty list if the table does not suit that, or the target lacks the instruction.
     """
-    lanes = code.target.vector_bytes // 4
-    if lanes not in _PERMUTE_INTRINSICS or code.lanes % lanes:
-        return []
-    if entries > _MAX_TABLE_REGISTERS * lanes or bits not in (8, 16, 32):
+    lanes = permutable_lanes(code, bits)
+    if entries > _MAX_TABLE_REGISTERS * lanes:
         return []
     table = code.vectors(entries).load(address, f"i{bits}").resized("i32")
     registers = []

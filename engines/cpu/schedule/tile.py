@@ -86,4 +86,4 @@ def _offsets(loops: Sequence[Loop]) -> list[int]:
 
 def contiguous_stride(operand: Operand) -> int:
     """Return an operand's stride when it has no gaps, other than for the outputs interleaved with it."""
-    return operand.dtype.width * operand.ways
+    return 1 if operand.role is Role.COUNTER else operand.dtype.width * operand.ways

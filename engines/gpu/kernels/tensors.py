@@ -168,16 +168,20 @@ class GlobalTensor:
     def _table_fetchers(self, lane_offsets: Sequence[Value], stride: Value) -> list[LaneInput]:
         """Return for each lane a function that loads the element at a given distance from the lane's offset.
 
-        Where the distance is the same in all lanes, the first call loads a vector that serves them all.
+        Where each distance is the same in all lanes, the first lane's calls load vectors that serve them all.
         """
-        vector: list[Value] = []
+        vectors: list[list[Value]] = []
+        call_counts = [0] * len(lane_offsets)
 
-        def fetch(lane: int, distance: Value) -> Value:
+        def fetch(lane: int, *distances: Value) -> Value:
             if not (self._uniform_fetch and self.access is Access.CONTIGUOUS):
-                return self._load_element(lane_offsets[lane] + distance)
-            if not vector:
-                vector.extend(self._load_elements(lane_offsets[0] + distance, stride, len(lane_offsets)))
-            return vector[lane]
+                return self._load_element(sum(distances, lane_offsets[lane]))
+            if call_counts[lane] == len(vectors):
+                vectors.append(
+                    self._load_elements(sum(distances, lane_offsets[0]), stride, len(lane_offsets))
+                )
+            call_counts[lane] += 1
+            return vectors[call_counts[lane] - 1][lane]
 
         return [functools.partial(fetch, lane) for lane in range(len(lane_offsets))]
 
@@ -233,7 +237,8 @@ def operand_tensors(code: GpuCode, program: Program, access: Sequence[Access]) -
     same_in_all_lanes = [how in (Access.SCALAR, Access.CONSTANT) for how in access]
     tensors = []
     for n, operand in enumerate(program.operands):
-        uniform_fetch = operand.role is Role.TABLE and program.has_invariant_fetch(n, same_in_all_lanes)
+        may_share = operand.role is Role.TABLE and not program.has("loop")  # Each lane has its own loop.
+        uniform_fetch = may_share and program.has_invariant_fetches(n, same_in_all_lanes)
         tensors.append(GlobalTensor(code, n, operand, access[n], uniform_fetch))
     return tensors
 
