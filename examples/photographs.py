@@ -21,8 +21,12 @@ def read(path):
         sys.exit(f"cannot read {path} as an image: {error}")
 
 
-def load_batch(paths, side):
-    """Return the files, or else scikit-image's samples, cropped square and resized, as u8 RGB in NHWC."""
+def load(paths):
+    """Return the files, or else scikit-image's samples, as a list of u8 RGB images in HWC order."""
     samples = skimage.data.astronaut, skimage.data.chelsea, skimage.data.coffee, skimage.data.rocket
-    images = map(read, paths) if paths else (sample() for sample in samples)
-    return np.stack([ImageOps.fit(Image.fromarray(image), (side, side)) for image in images])
+    return [read(path) for path in paths] if paths else [sample() for sample in samples]
+
+
+def load_batch(paths, side):
+    """Return those images cropped square and resized, in NHWC order."""
+    return np.stack([ImageOps.fit(Image.fromarray(image), (side, side)) for image in load(paths)])

@@ -45,13 +45,18 @@ def test_demo_names_a_file_that_it_cannot_read(pictures, tmp_path, name):
     assert f"cannot read {tmp_path / name}" in err and "Traceback" not in err
 
 
-def test_normalise_is_one_kernel_and_keeps_each_colour(pictures, tmp_path):
-    out, _ = example("normalise", *pictures.values(), "--output", tmp_path / "batch.npy")
-    assert re.findall(r"^kernel (\d+)", out, re.M) == ["0"]
-    batch = np.load(tmp_path / "batch.npy")
+def test_normalise_agrees_with_transformers_and_keeps_each_colour(pictures, tmp_path):
+    need("transformers")
+    photograph = tmp_path / "coffee.png"
+    need("PIL.Image").fromarray(need("skimage.data").coffee()).save(photograph)
+    files = [*pictures.values(), photograph]
+    out, _ = example("normalise", *files, "--mirror", "--output", tmp_path / "batch.npy")
+    assert "400x600 to float32 (6, 1024, 588)" in out and "agrees with Transformers" in out
+    channels = np.load(tmp_path / "batch.npy")[:5].reshape(5, 1024, 3, 14 * 14)
     expected = (np.array(list(pictures)) / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
-    assert batch.dtype == np.float16 and batch.flags.c_contiguous
-    np.testing.assert_allclose(batch, np.broadcast_to(expected[..., None, None], (5, 3, 224, 224)), rtol=1e-3)
+    np.testing.assert_allclose(
+        channels, np.broadcast_to(expected[:, None, :, None], channels.shape), atol=1e-6
+    )
 
 
 def test_two_processes_train_as_one_does():
