@@ -12,13 +12,16 @@ from typing import Any
 
 from ...memory.desc import MemoryDesc
 from ...memory.errors import InvalidArguments
+from ...memory.lazy import cached_property
 from .. import ops
 from ..graph.axes import as_axes, checked_axis
 from ..graph.indexing import as_block
 from ..graph.promotion import as_number
-from ..ops import channel_norms
-from ..ops.reductions import DEFAULT_EPS, checked_eps, checked_flag
+from ..ops.reductions import checked_flag
+from ..planning import planner
+from ..planning.plan import Plan
 from ..scalar.functions.catalogue import binary_name, check_backward, checked_parameters, unary_name
+from . import norms
 from .attributes import Attr, DescOrNumber, checked_operand, checked_tensor
 from .operation import Operation
 
@@ -283,26 +286,6 @@ class Softmax(_ReducingOperation):
         )
 
 
-# The fields of a `Normalization` that each norm takes, of those that only some do.
-_NORM_FIELDS = {
-    "layer_norm": ("axis",),
-    "rms_norm": ("axis",),
-    "batch_norm": ("mean", "var"),
-    "group_norm": ("groups",),
-}
-
-
-def _normalize(name: str, axis: Any, groups: Any, mean: Any, var: Any, **arguments: Any) -> Any:
-    """Call the function of `ops` that a norm's name stands for."""
-    if name == "group_norm":
-        return channel_norms.group_norm(groups=groups, **arguments)
-    if name != "batch_norm":
-        return ops.normalize(name, axis=axis, **arguments)
-    if mean is None and var is None:
-        return channel_norms.batch_norm(**arguments)[0]
-    return channel_norms.batch_norm_inference(mean=mean, var=var, **arguments)
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class Normalization(_ReducingOperation):
     """Normalise a tensor, and then multiply by `weight` and add `bias`, where those are given.
@@ -311,12 +294,13 @@ class Normalization(_ReducingOperation):
     default. The name "rms_norm" gives `src / sqrt(mean(src ** 2) + eps)`, where it is 1e-6.
 
     "batch_norm" and "group_norm" are like "layer_norm", but take no `axis`, and have a weight and a bias for
-    each channel of axis 1. A batch norm normalises each channel, by `mean` and `var` if those are given. A
-    group norm normalises each of the `groups` of channels in each sample.
+    each channel of axis 1. A batch norm normalises each channel, by `mean` and `var` if those are given. With
+    `statistics`, it also writes those that it finds, and `execute` takes `dst=(result, mean, var)`. A group
+    norm normalises each of the `groups` of channels in each sample.
     """
 
     kind = "normalization"
-    _function = _normalize
+    _function = norms.add_norm
     _parameter_fields = ("eps", "weight", "bias", "mean", "var")
 
     name: str
@@ -331,26 +315,31 @@ class Normalization(_ReducingOperation):
     groups: int | None = None
     mean: DescOrNumber | None = None
     var: DescOrNumber | None = None
+    statistics: bool = False
 
     def __post_init__(self) -> None:
-        if not isinstance(self.name, str) or self.name not in _NORM_FIELDS:
-            raise InvalidArguments(
-                f"unknown normalization {self.name!r}; the names are {' '.join(_NORM_FIELDS)}"
-            )
-        fields: dict[str, Any] = {"src": checked_tensor(self.src, "src"), "axis": as_axes(self.axis)}
-        fields["groups"] = None if self.groups is None else channel_norms.checked_groups(self.groups)
-        for field in self._parameter_fields:
-            operand = getattr(self, field)
-            fields[field] = None if operand is None else checked_operand(operand, field)
-        fields["eps"] = (
-            DEFAULT_EPS.get(self.name, channel_norms.DEFAULT_EPS)
-            if self.eps is None
-            else checked_eps(fields["eps"])
-        )
-        for field in ("axis", "groups", "mean", "var"):
-            if field not in _NORM_FIELDS[self.name] and fields[field] != getattr(Normalization, field):
-                raise InvalidArguments(f"{self.name} takes no {field}")
-        self._finish_init(**fields)
+        self._finish_init(**norms.checked_fields(self))
+        if self.statistics and (self.mean is not None or self.reads_dst or (self.attr and self.attr.src)):
+            raise InvalidArguments("statistics goes with no given mean, no source scale and no PostOp.sum")
+
+    @cached_property
+    def outputs(self) -> tuple[MemoryDesc, ...]:
+        statistics = norms.batch_statistics(self) if self.statistics else ()
+        return (*super().outputs, *(value.info.desc for value in statistics))
+
+    def arrays_of_call(self, inputs: Sequence[Any], dst: Any) -> tuple[Sequence[Any], Sequence[Any]]:
+        if not self.statistics:
+            return inputs, (dst,)
+        if not isinstance(dst, list | tuple) or len(dst) != 3:
+            raise InvalidArguments("with statistics, dst is a tuple of the result, the mean and the variance")
+        return inputs, dst
+
+    @cached_property
+    def plan(self) -> Plan:
+        if not self.statistics:
+            return super().plan
+        nodes = [value.node for value in (self._result, *norms.batch_statistics(self))]
+        return planner.plan(self._result.builder.flow, list(zip(nodes, self.outputs, strict=True)))
 
 
 @dataclass(frozen=True, eq=False, repr=False)

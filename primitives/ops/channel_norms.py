@@ -20,19 +20,18 @@ from typing import Any, Generic
 from ...memory.checks import integer
 from ...memory.dtypes import F32, F64, DataType
 from ...memory.errors import InvalidArguments
-from ..graph.channels import ChannelFormula, ChannelStatistic, GroupReduce, GroupStatistic
+from ..graph.channels import ChannelFormula, ChannelStatistic, GroupReduce, GroupStatistic, PlaneSum
 from ..graph.formulas import Formula
 from ..graph.views import SliceItem
 from ..scalar import channel_norms as formulas
 from ..scalar.expression import Value
 from ..scalar.reductions import is_long_integer
-from .conversions import copy
 from .elementwise import binary, presence_flags, without_none
 from .gradients import with_gradient
 from .reductions import accumulate
 from .results import DEFAULT_RESULT, ResultOptions
 from .tensor import T, Tensor
-from .views import WHOLE_AXIS, reshape, strided_slice
+from .views import WHOLE_AXIS, strided_slice
 
 DEFAULT_EPS = 1e-5
 _Function = Callable[..., Value]
@@ -68,35 +67,41 @@ def _add(node: Any, first: T, *others: Any, wanted: ResultOptions | None = None)
     return first.add_node(node, *operands) if wanted is None else wanted.add(node, *operands)
 
 
-def _sum_for(parameter: T, values: T) -> T:
-    """Add up some values that lie along the channels, to the shape of a vector or of a single number."""
-    axes = [dim for dim in range(values.ndim) if dim != 1] if parameter.ndim else None
-    return accumulate("sum", values, axes, min_compute_type=F64)
+def _gradient_like(parameter: T, gradient: T) -> T:
+    """Return the gradient of a vector as it is, and add up that of a parameter that is a single number."""
+    return gradient if parameter.ndim else accumulate("sum", gradient)
 
 
 class _Planes(Generic[T]):
     """Adds the pass that makes the sums of a source's planes, and then the nodes that work on those.
 
-    `groups` is None in a batch norm. Every value has the rank of the source. `name` labels the nodes, and
-    keeps those of a backward pass apart from the forward ones, since the planner merges only reductions that
-    were added together.
+    `groups` is None in a batch norm. `name` labels the nodes. The values of planes and of rows have the
+    rank of the source.
     """
 
-    def __init__(self, name: str, src: T, groups: int | None, eps: Any, working: DataType) -> None:
+    def __init__(
+        self, name: str, src: T, groups: int | None, eps: Any, working: DataType, diff_dst: T | None = None
+    ) -> None:
         self._name, self._groups, self._eps, self._working = name, groups, eps, working
-        self._axes = [dim for dim in range(src.ndim) if dim > 1 or (dim == 0 and groups is None)]
+        self._axes = tuple(dim for dim in range(src.ndim) if dim > 1 or (dim == 0 and groups is None))
         self.prescale: T | None = None
         if working is F64:
             self.prescale = self.formula(formulas.prescale_for, self._reduce_rows("magnitude", src), eps)
         self.centre = self._find_centres(src)
-        self.deviations = self.formula(formulas.deviation, src, self.centre, self.prescale)
-        self.total = self.reduce("sum", self.deviations)
-        self.count = self.reduce("length", self.deviations)
-        self.squares = self.reduce("sum", self.formula(operator.mul, self.deviations, self.deviations))
+        self._operands = src, self.centre, self.prescale, diff_dst
+        self.count, self.total, self.squares = map(self.sum, ("length", "total", "squares"))
 
-    def reduce(self, name: str, values: T) -> T:
-        """Reduce each plane, in f64."""
-        return accumulate(name, values, self._axes, keepdims=True, min_compute_type=F64)
+    def sum(self, field: str, keepdims: bool = True) -> T:
+        """Return one of the `PlaneSums`."""
+        return _add(PlaneSum(self._name, self._axes, keepdims, field=field), *self._operands)
+
+    def for_channels(self, values: T, dtype: DataType = F64) -> T:
+        """Add up the values of each channel's planes, to a vector."""
+        if self._groups is not None:
+            return accumulate("sum", values, (0, *self._axes))
+        # Unlike a reshape, this stays in the kernel of the sums.
+        node = ChannelFormula(self._name, formulas.second, dtype=dtype)
+        return _add(node, self.sum("length", keepdims=False), values)
 
     def formula(self, function: _Function, first: T, *others: Any) -> T:
         """Add a formula in f64, which has the shape of its first operand."""
@@ -128,6 +133,10 @@ class _Planes(Generic[T]):
         # A reduction over no axes is stored, so no element has to compute it, or to find its group.
         return [accumulate("sum", coefficient, ()) for coefficient in coefficients]
 
+    def _reduce(self, name: str, values: T) -> T:
+        """Reduce each plane, in f64."""
+        return accumulate(name, values, self._axes, keepdims=True, min_compute_type=F64)
+
     def _merge(self, name: str, values: T) -> T:
         """Reduce the values of each row's planes."""
         if self._groups is None:
@@ -135,16 +144,16 @@ class _Planes(Generic[T]):
         return values.add_node(GroupReduce(name, groups=self._groups), values)
 
     def _reduce_rows(self, name: str, values: T) -> T:
-        return self._merge(name, self.reduce(name, values))
+        return self._merge(name, self._reduce(name, values))
 
     def _find_centres(self, src: T) -> T:
         """Return the centre of each plane: its first element, or with a prescale the mean of its row."""
         if self.prescale is None:
             key = tuple(SliceItem(stop=1) if dim in self._axes else WHOLE_AXIS for dim in range(src.ndim))
             # The sum is of one element, or of none if the plane is empty.
-            return self.reduce("sum", self.formula(formulas.centre_at, strided_slice(src, key), None))
+            return self._reduce("sum", self.formula(formulas.centre_at, strided_slice(src, key), None))
         centres = self.formula(formulas.centre_at, self._reduce_rows("mean", src), self.prescale)
-        return self.formula(formulas.second, self.reduce("mean", src), centres)
+        return self.formula(formulas.second, self._reduce("mean", src), centres)
 
 
 def _normalize(name: str, src: T, planes: _Planes[T], weight: Any, bias: Any, wanted: ResultOptions) -> T:
@@ -162,9 +171,8 @@ def _gradients(
     """Return the gradients of a norm that finds its own statistics."""
     working = _checked_working_type(DEFAULT_RESULT, src, eps, weight=weight, bias=bias)
     working = F64 if diff_dst.info.compute_type is F64 else working
-    planes = _Planes(name, src, groups, eps, working)
-    products = planes.reduce("sum", planes.formula(operator.mul, planes.deviations, diff_dst))
-    diff_total = planes.reduce("sum", diff_dst)
+    planes = _Planes(name, src, groups, eps, working, diff_dst)
+    diff_total, products = planes.sum("diff_total"), planes.sum("products")
     scale, mean, mean_error, ratio, factor, slope, shift, diff_eps = planes.statistics(
         formulas.row_gradients, formulas.RowGradients._fields, diff_total, products, weight
     )
@@ -176,9 +184,9 @@ def _gradients(
     correlation = planes.formula(formulas.correlation_of, *sums, scale, mean, mean_error, factor)
     return {
         "src": diff_src,
-        "weight": lambda: _sum_for(weight, correlation),
-        "bias": lambda: _sum_for(bias, diff_total),
-        "eps": lambda: _sum_for(eps, diff_eps),
+        "weight": lambda: _gradient_like(weight, planes.for_channels(correlation)),
+        "bias": lambda: _gradient_like(bias, planes.for_channels(diff_total)),
+        "eps": lambda: _gradient_like(eps, diff_eps),
     }
 
 
@@ -237,8 +245,8 @@ def batch_norm(
     planes = _Planes("batch_norm", src, None, eps, working)
     mean, var = planes.statistics(formulas.row_statistics, ("src_mean", "src_variance"))
     dst = _normalize("batch_norm", src, planes, weight, bias, wanted)
-    statistic = ResultOptions(F64 if src.info.dtype is F64 else F32)
-    return [dst, *(copy(reshape(values, (-1,)), wanted=statistic) for values in (mean, var))]
+    dtype = F64 if src.info.dtype is F64 else F32
+    return [dst, planes.for_channels(mean, dtype), planes.for_channels(var, dtype)]
 
 
 def _given_normalized(name: str, src: T, mean: Any, var: Any, eps: Any, working: DataType) -> tuple[T, T]:
@@ -260,17 +268,17 @@ def _given_gradients(
     normalized, factor = _given_normalized(name, src, mean, var, eps, working)
     axes = [dim for dim in range(src.ndim) if dim != 1]
     correlation, diff_total = (
-        accumulate("sum", terms, axes, keepdims=True, min_compute_type=working)
+        accumulate("sum", terms, axes, min_compute_type=working)
         for terms in (formula(operator.mul, normalized, diff_dst), diff_dst)
     )
     diff_var = formula(formulas.given_diff_var, correlation, factor, weight)
     return {
         "src": formula(formulas.given_diff_src, src, diff_dst, factor, weight),
-        "weight": lambda: _sum_for(weight, correlation),
-        "bias": lambda: _sum_for(bias, diff_total),
-        "mean": lambda: _sum_for(mean, formula(formulas.given_diff_mean, diff_total, factor, weight)),
-        "var": lambda: _sum_for(var, diff_var),
-        "eps": lambda: _sum_for(eps, diff_var),
+        "weight": lambda: _gradient_like(weight, correlation),
+        "bias": lambda: _gradient_like(bias, diff_total),
+        "mean": lambda: _gradient_like(mean, formula(formulas.given_diff_mean, diff_total, factor, weight)),
+        "var": lambda: _gradient_like(var, diff_var),
+        "eps": lambda: _gradient_like(eps, diff_var),
     }
 
 

@@ -22,6 +22,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from .expression import Value, at_least, clamp, fma, select
+from .reductions import Row, float_sum
 
 # Merges a value of each of a row's planes, with the combiner that is named.
 MergePlanes = Callable[[str, Value], Value]
@@ -64,8 +65,28 @@ def centre_at(x: Value, prescale: Value | None) -> Value:
     return _times(_finite_or_zero(x), prescale)
 
 
-def deviation(x: Value, centre: Value, prescale: Value | None) -> Value:
+def _deviation(x: Value, centre: Value, prescale: Value | None) -> Value:
     return x - centre if prescale is None else fma(x, prescale, -centre)
+
+
+class PlaneSums(NamedTuple):
+    """The sums over a plane, in f64. Only a backward pass has the last two."""
+
+    length: Value
+    total: Value  # of the deviations
+    squares: Value
+    diff_total: Value | None = None  # of diff_dst
+    products: Value | None = None  # of diff_dst and the deviations
+
+
+def plane_sums(
+    plane: Row, x: Value, centre: Value, prescale: Value | None, diff_dst: Value | None
+) -> PlaneSums:
+    deviation = _deviation(x, centre, prescale)
+    terms = [deviation, deviation * deviation]
+    if diff_dst is not None:
+        terms += [diff_dst, diff_dst * deviation]
+    return PlaneSums(plane.length(), *(float_sum(term, plane) for term in terms))
 
 
 # The statistics of a row
@@ -235,7 +256,7 @@ def diff_src_of_statistics(
     """Return what an element's gradient gains from those of the mean and the variance of a batch norm."""
     gradient = x.like(0.0) if diff_mean is None else diff_mean
     if diff_var is not None:
-        from_mean = _over(deviation(x, centre, prescale) - total / count, prescale)
+        from_mean = _over(_deviation(x, centre, prescale) - total / count, prescale)
         gradient = fma(from_mean, diff_var * 2.0, gradient)
     return gradient / count
 

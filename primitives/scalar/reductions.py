@@ -330,8 +330,6 @@ INTERNAL_REDUCTIONS = {
     # For softmax. The peak is the maximum, except that it passes over NaN and is never -inf.
     "peak": ReductionEntry(lambda x, row: floating(_peak(x, row))),
     "log_mass": ReductionEntry(lambda x, row: float_result(_log_mass(x, row))),
-    # For batch norm and group norm: the number of a row's elements, as a float.
-    "length": ReductionEntry(lambda x, row: floating(row.length())),
     # For dynamic scales: how far a row's values lie from zero in either direction, above it, and below it.
     "magnitude": ReductionEntry(lambda x, row: _float_absmax(x.as_float(row.float_type), row)),
     "above": ReductionEntry(lambda x, row: _float_absmax(at_least(x.as_float(row.float_type), 0.0), row)),

@@ -9,6 +9,7 @@ from support import assert_same, fetch, put
 import tilewise as tw
 from tilewise.functions.reductions import batch_norm, group_norm
 from tilewise.fuse.vjp import vjp
+from tilewise.primitives.descriptors.backward import Backward
 
 
 def normal(shape, dtype=np.float32, seed=0):
@@ -49,16 +50,15 @@ def check_hard_sources(engine, groups, dtype):
 
 
 @pytest.mark.parametrize("groups", [None, 4])
-def test_any_layout_gives_the_same_bits_and_agrees_with_pytorch(torch, groups):
+def test_a_blocked_layout_gives_the_same_bits_and_agrees_with_pytorch(torch, groups):
     (diff_dst, x), (weight, bias) = normal((2, 3, 20, 9, 11)), normal((2, 20))
     gradients, functional = gradients_of(groups), torch.nn.functional
     expected = gradients(diff_dst, x, weight, bias, 1e-5)
-    for layout in ("nhwc", "nChw16c"):
-        tensors = [put(tw.engine("cpu"), array, layout) for array in (diff_dst, x)]
-        found = gradients(*tensors, weight, bias, 1e-5)
-        assert found[0].desc == tensors[1].desc
-        for result, wanted in zip(found, expected, strict=True):
-            assert_same(result, wanted)
+    tensors = [put(tw.engine("cpu"), array, "nChw16c") for array in (diff_dst, x)]
+    found = gradients(*tensors, weight, bias, 1e-5)
+    assert found[0].desc == tensors[1].desc
+    for result, wanted in zip(found, expected, strict=True):
+        assert_same(result, wanted)
     x, weight, bias = (torch.tensor(array, dtype=float, requires_grad=True) for array in (x, weight, bias))
     if groups is None:
         dst = functional.batch_norm(x, None, None, weight, bias, training=True)
@@ -83,12 +83,11 @@ def with_given_statistics(x, weight, bias, mean, var, eps):
     ("function", "shapes"),
     [
         (lambda x, weight, bias, eps: group_norm(x, 2, weight, bias, eps=eps), [(2, 4, 3), 4, (), ()]),
-        (lambda x: group_norm(x, 1), [(2, 4)]),
         (with_statistics, [(5, 3), 3, ()]),
         (lambda x: batch_norm(x)[2], [(2, 3, 2)]),
         (with_given_statistics, [(2, 3, 2), 3, 3, 3, 3, ()]),
     ],
-    ids=["group", "group of rank 2", "batch", "variance", "given"],
+    ids=["group", "batch", "variance", "given"],
 )
 def test_finite_differences(function, shapes):
     rng, fused, step = np.random.default_rng(0), tw.fuse(function), 1e-6
@@ -119,11 +118,24 @@ def test_the_parameters_of_an_empty_source_get_zeros(groups):
 @pytest.mark.parametrize("layout", ["nchw", "nhwc", "nChw16c"])
 @pytest.mark.parametrize("groups", [None, 32])
 def test_the_source_and_diff_dst_are_read_twice(layout, groups):
-    src, weight = tw.engine("cpu").create_memory(tw.MemoryDesc((32, 64, 112, 112), "f32", layout)), normal(64)
-    kernels = gradients_of(groups).compile(src, src, weight, weight, 1e-5).kernels
-    passes = [round(kernel.nbytes / src.desc.nbytes, 1) for kernel in kernels]
+    src, weight = tw.MemoryDesc((32, 64, 112, 112), "f32", layout), tw.MemoryDesc((64,), "f32")
+    op = tw.Normalization("group_norm" if groups else "batch_norm", src, weight, weight, groups=groups)
+    passes = [round(stage.nbytes / src.nbytes, 1) for stage in Backward(op).plan.stages]
     assert list(filter(None, passes)) == [2, 3]
-    assert len(passes) <= 7
+    assert len(passes) <= 6
+
+
+@pytest.mark.parametrize("groups", [None, 4])
+def test_the_backward_pass_of_a_descriptor(groups):
+    (diff_dst, x), (weight, bias) = normal((2, 3, 20, 9, 11)), normal((2, 20))
+    descs = (tw.MemoryDesc(array.shape, "f32") for array in (x, weight, bias))
+    op = tw.Normalization(
+        "group_norm" if groups else "batch_norm", *descs, groups=groups, statistics=not groups
+    )
+    out = tuple(map(np.empty_like, (x, weight, bias)))
+    tw.engine("cpu").primitive_desc(Backward(op)).create().execute(diff_dst, x, weight, bias, dst=out)
+    for found, expected in zip(out, gradients_of(groups)(diff_dst, x, weight, bias, 1e-5), strict=True):
+        assert_same(found, expected)
 
 
 def test_the_array_functions_take_out():

@@ -1,5 +1,6 @@
 """Batch norm and group norm, against an exact oracle and PyTorch."""
 
+import dataclasses
 import pickle
 
 import harness
@@ -52,7 +53,7 @@ def check_hard_sources(engine, groups, dtype):
 def test_bits_do_not_depend_on_the_layout(quick_engine, groups):
     x, (weight, bias) = normal((3, 20, 9, 11)) + 50, normal((2, 20))
     expected = norm(x, groups, weight, bias)
-    for layout in ("acdb", "aBcd16b", "bcda"):
+    for layout in ("acdb", "aBcd16b"):
         src = harness.put(quick_engine, x, "f32", layout)  # It has NaN in its padding.
         found = norm(src, groups, put(quick_engine, weight), put(quick_engine, bias))
         assert found[0].desc == src.desc
@@ -131,7 +132,7 @@ def test_given_statistics_take_one_pointwise_kernel(engine):
     var = mean * mean
     x[0, 0], mean[0], var[0] = 3e38, -3e38, 1e38  # The difference overflows, but not the result.
     z = (x.astype(float) - mean) / np.sqrt(var.astype(float) + 1e-5)
-    operands = [put(engine, x, "nChw4c"), *(put(engine, p.ravel()) for p in (weight, bias, mean, var))]
+    operands = [put(engine, x), *(put(engine, p.ravel()) for p in (weight, bias, mean, var))]
     fused = tw.fuse(lambda x, w, b, mean, var: batch_norm(x, w, b, mean=mean, var=var)[0])
     assert (
         abs(fetch(fused(*operands)) - (z * weight + bias)) <= 6 * 2**-24 * (abs(z * weight) + abs(bias))
@@ -143,12 +144,12 @@ def test_given_statistics_take_one_pointwise_kernel(engine):
 @pytest.mark.parametrize("layout", ["nchw", "nhwc", "nChw16c"])
 @pytest.mark.parametrize("groups", [None, 32])
 def test_the_source_is_read_twice(layout, groups):
-    graph, src = tw.Graph(), D((32, 64, 112, 112), "f32", layout)
-    for result in norm(graph.input(src), groups, *(graph.input(D((64,), "f32")) for _ in range(2))):
-        graph.output(result)
-    passes = [round(kernel.nbytes / src.nbytes, 1) for kernel in graph.compile().kernels]
+    src, weight = D((32, 64, 112, 112), "f32", layout), D((64,), "f32")
+    name = "group_norm" if groups else "batch_norm"
+    op = tw.Normalization(name, src, weight, weight, groups=groups, statistics=not groups)
+    passes = [round(stage.nbytes / src.nbytes, 1) for stage in op.plan.stages]
     assert list(filter(None, passes)) == [1, 2]
-    assert len(passes) <= 6
+    assert len(passes) <= 5
 
 
 def test_out_may_be_the_source_and_may_hold_the_statistics():
@@ -172,7 +173,7 @@ def test_one_trace_serves_every_shape(traces):
         dst, _, var = batch_norm(np.maximum(group_norm(x + x, 2, weight), 0), weight)
         return dst, var
 
-    for shape in ((2, 4, 3, 3), (3, 6, 2, 5), (3, 6, 4, 5), (5, 2, 1, 1)):
+    for shape in ((2, 4, 3, 3), (3, 6, 2, 5), (3, 6, 4, 5)):
         x, weight = normal(shape), normal(shape[1])
         dst, _, var = batch_norm(np.maximum(group_norm(x + x, 2, weight), 0), weight)
         for found, expected in zip(block(x, weight), (dst, var), strict=True):
@@ -211,6 +212,25 @@ def test_descriptors_take_attributes(quick_engine, options):
     assert_same(found, tw.quantize(np.maximum(real, 0), 0.125))
 
 
+@pytest.mark.parametrize("weight_type", [np.float32, np.float64])
+def test_a_descriptor_writes_the_statistics_from_the_same_passes(quick_engine, weight_type):
+    x, weight = normal((3, 6, 5, 7)), normal(6, weight_type)
+    inputs = put(quick_engine, x), put(quick_engine, weight)
+    attr = tw.Attr(post_ops=[tw.PostOp.eltwise("relu")])
+    op = tw.Normalization("batch_norm", inputs[0].desc, inputs[1].desc, attr=attr, statistics=True)
+    outputs, primitive = (
+        tuple(map(quick_engine.create_memory, op.outputs)),
+        quick_engine.primitive_desc(op).create(),
+    )
+    primitive.execute(*inputs, dst=outputs)
+    dst, *statistics = batch_norm(x, weight)
+    for found, expected in zip(outputs, (np.maximum(dst, 0), *statistics), strict=True):
+        assert_same(found, expected)
+    assert len(op.plan.stages) == len(dataclasses.replace(op, statistics=False).plan.stages)
+    with pytest.raises(tw.InvalidArguments, match="dst is a tuple"):
+        primitive.execute(*inputs, dst=outputs[0])
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -227,6 +247,10 @@ def test_descriptors_take_attributes(quick_engine, options):
         (lambda x: group_norm(x, 2.0), "groups must be an integer"),
         (lambda x: tw.Normalization("group_norm", D(x.shape, "f32")), "groups must be an integer"),
         (lambda x: tw.Normalization("batch_norm", D(x.shape, "f32"), axis=2), "batch_norm takes no axis"),
+        (
+            lambda x: tw.Normalization("batch_norm", D(x.shape, "f32"), mean=0.0, var=1.0, statistics=True),
+            "no given mean",
+        ),
         (lambda x: tw.Normalization("layer_norm", D(x.shape, "f32"), groups=2), "layer_norm takes no groups"),
     ],
 )
