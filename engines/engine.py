@@ -114,7 +114,8 @@ class PrimitiveDesc:
         # A user's function takes the input tensors, but no numbers, nor a destination that is read too.
         tensors = [index for index, operand in enumerate(op.operands) if isinstance(operand, MemoryDesc)]
         function = implementation.create(op, engine)
-        launcher = user_launcher(implementation.name, (*op.inputs, op.dst), engine, function)
+        dst = op.outputs if isinstance(op.dst, MemoryDesc) and len(op.outputs) > 1 else op.dst
+        launcher = user_launcher(implementation.name, (*op.inputs, dst), engine, function)
         return opaque_executable(op, tensors[: len(op.inputs)], engine, launcher, label)
 
     def _launcher(self, implementation: GeneratedImplementation, stage: Stage) -> Launcher:

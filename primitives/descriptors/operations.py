@@ -17,9 +17,8 @@ from .. import ops
 from ..graph.axes import as_axes, checked_axis
 from ..graph.indexing import as_block
 from ..graph.promotion import as_number
+from ..graph.rewritten import RewrittenGraph
 from ..ops.reductions import checked_flag
-from ..planning import planner
-from ..planning.plan import Plan
 from ..scalar.functions.catalogue import binary_name, check_backward, checked_parameters, unary_name
 from . import norms
 from .attributes import Attr, DescOrNumber, checked_operand, checked_tensor
@@ -334,12 +333,12 @@ class Normalization(_ReducingOperation):
             raise InvalidArguments("with statistics, dst is a tuple of the result, the mean and the variance")
         return inputs, dst
 
-    @cached_property
-    def plan(self) -> Plan:
-        if not self.statistics:
-            return super().plan
-        nodes = [value.node for value in (self._result, *norms.batch_statistics(self))]
-        return planner.plan(self._result.builder.flow, list(zip(nodes, self.outputs, strict=True)))
+    @property
+    def _graph(self) -> RewrittenGraph:
+        values = self._result, *(norms.batch_statistics(self) if self.statistics else ())
+        return super()._graph._replace(
+            outputs=[(x.node, desc) for x, desc in zip(values, self.outputs, strict=True)]
+        )
 
 
 @dataclass(frozen=True, eq=False, repr=False)

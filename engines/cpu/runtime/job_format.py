@@ -27,7 +27,7 @@ BOX_COUNT, IS_SERIAL, JOB_HEADER_WORDS = range(3)
 (
     STEP_FUNCTION,
     STEP_PARAMETERS,  # their position
-    STEP_ONCE,  # whether the step runs only for the first of the tiles that a thread takes in one go
+    STEP_SOURCE,  # if not 0, an operand; the step is skipped while that stays where it was for the last tile
     STEP_WORDS,
 ) = range(4)
 

@@ -21,8 +21,8 @@ from .job_format import (
     OPERAND_COUNT,
     STEP_COUNT,
     STEP_FUNCTION,
-    STEP_ONCE,
     STEP_PARAMETERS,
+    STEP_SOURCE,
     STEP_WORDS,
     TILE_COUNT,
     TILING_HEADER_WORDS,
@@ -34,7 +34,7 @@ class TileWalker(CpuCode):
 
     # `emit_items` sets these to the addresses of two arrays on the stack.
     _box_starts: Value  # where each operand starts for the box's first tile
-    _slots: Value  # the slots of this tile, and after MAX_SLOTS words those of the next
+    _slots: Value  # the slots of this tile, of the next and of the last, MAX_SLOTS words apart
 
     def emit_items(self) -> None:
         """Define `items(job, words, rounds, scratch, first, last)`, which runs work items [first, last)."""
@@ -42,7 +42,7 @@ class TileWalker(CpuCode):
             job, words, rounds, scratch, first, last = parameters
             box_count = self.load_word(job, BOX_COUNT)
             self._box_starts = self.stack_buffer(WORD * MAX_SLOTS)
-            self._slots = self.stack_buffer(2 * WORD * MAX_SLOTS)
+            self._slots = self.stack_buffer(3 * WORD * MAX_SLOTS)
             # Divisions would take longer than the tile of a narrow box. So the round and the box are counted
             # up, and a box takes over the range of the one before if they have equally many tiles.
             next_round = Variable(self, first // box_count)
@@ -86,11 +86,12 @@ class TileWalker(CpuCode):
         operand_count = self.load_word(tiling, OPERAND_COUNT)
         loop_bytes, step_bytes = (operand_count + 1) * WORD, STEP_WORDS * WORD
         steps = loops + self.load_word(tiling, LOOP_COUNT) * loop_bytes
-        next_slots = self._slots + WORD * MAX_SLOTS
+        next_slots, last_slots = (self._slots + n * WORD * MAX_SLOTS for n in (1, 2))
         # Each turn moves on to the tile that was next, and finds the one after it, which the steps prefetch.
         # So an extra turn comes first, which only finds the first tile.
         with self.loop(start - 1, stop) as tile:
             with self.loop(0, operand_count) as n:
+                self.store_word(last_slots, n, self.load_word(self._slots, n))
                 self.store_word(self._slots, n, self.load_word(next_slots, n))
                 self.store_word(next_slots, n, self.load_word(self._box_starts, n))
             quotient = Variable(self, tile + 1)
@@ -106,10 +107,12 @@ class TileWalker(CpuCode):
             with (
                 self.when(tile >= start),
                 self.loop(steps, steps + self.load_word(tiling, STEP_COUNT) * step_bytes, step_bytes) as step,
-                self.when(self.load_word(step, STEP_ONCE).eq(0) | tile.eq(start)),
             ):
-                function = self.load_word(step, STEP_FUNCTION)
-                self.call_indirect("void", function, job + self.load_word(step, STEP_PARAMETERS), self._slots)
+                source = self.load_word(step, STEP_SOURCE)
+                has_moved = ~self.load_word(self._slots, source).eq(self.load_word(last_slots, source))
+                with self.when(source.eq(0) | has_moved | tile.eq(start)):
+                    parameters = job + self.load_word(step, STEP_PARAMETERS)
+                    self.call_indirect("void", self.load_word(step, STEP_FUNCTION), parameters, self._slots)
 
 
 def _set_range_of_round(

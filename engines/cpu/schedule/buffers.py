@@ -78,7 +78,7 @@ class TileBuffers:
             # What spare lanes happened to hold could be a bad address, or keep a loop from ending.
             # So the whole vector is first filled with the first element.
             movers.insert(0, choose_mover(tile, [channels, Loop(self._lanes, (width, 0))], leader, slot, {}))
-        self.fill_steps += [mover._replace(once=tile.is_invariant(leader)) for mover in movers]
+        self.fill_steps += [mover._replace(source=leader) for mover in movers]
 
 
 def _bundles(tile: Tile, buffered: Sequence[int]) -> Iterator[Sequence[int]]:

@@ -21,7 +21,7 @@ class TileStep(NamedTuple):
 
     kernel: compiler.Routine
     parameters: JobWords
-    once: bool = False  # whether it fills its buffer alike for every tile, and so need not run again
+    source: int = 0  # if not 0, the input that it fills a buffer from; it runs only when that has moved
 
 
 class TileSteps(NamedTuple):
@@ -93,7 +93,7 @@ def _pack_job(tiled_boxes: Sequence[tuple[Box, Tiling]], is_serial: bool) -> byt
     for tiling, head in zip(tilings, tiling_heads, strict=True):
         words += head
         for step in tiling.pipeline.steps:
-            words += _step_address(step.kernel), position_by_id[id(step)], int(step.once)
+            words += _step_address(step.kernel), position_by_id[id(step)], step.source
     for step in steps:
         words += step.parameters
     return pack_words(words)

@@ -34,8 +34,8 @@ class Tile(NamedTuple):
         return self.program.operands[operand].role is not Role.ELEMENT
 
     def is_invariant(self, operand: int) -> bool:
-        """Return whether every tile has the same elements of an operand."""
-        return not any(loop.strides[operand] for loop in self.outer)
+        """Return whether tiles that follow each other mostly have the same elements of an operand."""
+        return not self.outer or not self.outer[0].strides[operand]
 
     def has_whole_bytes(self, operand: int, dim: int = 0) -> bool:
         """Return whether a packed operand's runs along loop `dim` are whole bytes in every tile."""
