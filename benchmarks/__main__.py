@@ -23,6 +23,7 @@ NEEDS = {
     "awkward": "import cv2, torch",
     "scans": "import bottleneck, numbagg, torch",
     "layers": "import torch",
+    "images": "import PIL, skimage, torch",
     "formats": "import benchmarks.workloads.format_references",
     "shipped": "import benchmarks.workloads.shipped",
     "pytorch": "import torch, transformers",
