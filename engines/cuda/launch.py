@@ -13,6 +13,7 @@ from typing import Any
 
 from ...memory.symbolic import call_on_replay, pack_integers
 from ..gpu.kernels.code import GpuKernel
+from ..gpu.kernels.sweeps import SweepKernel
 from ..gpu.kernels.transposes import TransposeKernel
 from ..gpu.kernels.vectors import VectorKernel
 from ..gpu.launcher import BoundLaunch, KernelLaunch, call_each
@@ -117,7 +118,7 @@ class _TableLaunch(_CudaLaunch):
 
 def prepare_launch(engine: Any, kernel: GpuKernel, work: Sequence[BoxWork]) -> KernelLaunch:
     """Compile and load a kernel on a `CudaEngine`, and return its launch over these boxes."""
-    if isinstance(kernel, VectorKernel | TransposeKernel) and needs_table(kernel, work):
+    if isinstance(kernel, VectorKernel | TransposeKernel | SweepKernel) and needs_table(kernel, work):
         return call_on_replay(_TableLaunch, engine, kernel, work)
     ((box, blocks, parameters, threads),) = work
     operands = tuple(zip(box.args, position_scales(kernel.program), box.offsets, strict=True))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from ...memory.dtypes import data_type
+from ...memory.dtypes import F32, F64, data_type
 from ..graph.dataflow import Dataflow, live_nodes
 from ..graph.indexing import IndexMap, broadcast_map, shifted_map
 from ..graph.joins import BlockPadding, Zero
@@ -83,6 +83,22 @@ def _is_read_in_order(graph: RewrittenGraph, number: int) -> bool:
     return all(desc.layout == own.desc.layout for desc in written)
 
 
+def _before_widening(flow: Dataflow, number: int) -> int:
+    """Return the floats that a value is an exact copy of. A band widens its taps itself."""
+    while type(flow.nodes[number]) is Convert:
+        (source,) = flow.sources[number]
+        wide, narrow = flow.infos[number].compute_type, flow.infos[source].compute_type
+        if (
+            flow.infos[source].is_scalar
+            or wide not in (F32, F64)
+            or not narrow.is_float
+            or narrow.bits > wide.bits
+        ):
+            break
+        number = source
+    return number
+
+
 def _add_nodes(
     graph: RewrittenGraph, machine: Machine, flow: Dataflow, number: int, sources: Sequence[int]
 ) -> int:
@@ -91,6 +107,8 @@ def _add_nodes(
     assert isinstance(node, SpatialNode)
     passes, working_type = PassBuilder(flow, node.label, machine), data_type(info.mode.float_register)
     whole = _whole(info.shape)
+    if isinstance(node, SpatialGradient):
+        sources = [_before_widening(flow, sources[0]), *sources[1:]]
     bounds = _needed_bounds(graph, number) if isinstance(node, Resample) else whole
     if isinstance(node, Pool):
         value = add_pool(passes, node, sources[0], working_type)

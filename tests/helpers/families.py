@@ -53,6 +53,12 @@ FAMILIES = {
         "VectorKernel",
         "CONSTANT",
     ),
+    "sweep": (
+        tw.Pooling("mean", D((37, 3, 9, 13), "f32"), (3, 3), stride=2, padding=1),
+        "SweepKernel",
+        "CONSTANT",
+    ),
+    "sweep of vectors": (tw.Pooling("max", D(RAGGED, "f16", "nhwc"), (2, 3)), "SweepKernel", "CONTIGUOUS"),
     "table": (tw.Concat([D((1 + n % 5, 301), "f32") for n in range(40)]), "VectorKernel", "STRIDED"),
     "columns": (tw.Concat([D((301, 1 + n % 5), "f32") for n in range(40)], 1), "VectorKernel", "STRIDED"),
     "table of tiles": (

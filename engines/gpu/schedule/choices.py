@@ -9,6 +9,7 @@ from ....primitives.planning.boxes import Box
 from ....primitives.scalar.program import Program
 from ..kernels.code import Access
 from ..kernels.indexing import floor_power_of_two
+from ..kernels.sweeps import SweepKernel
 from ..kernels.transposes import TransposeKernel
 from ..kernels.vectors import VectorKernel
 
@@ -21,7 +22,7 @@ _BYTES_IN_FLIGHT = 32  # what each thread should load before it computes
 class ChosenKernel(NamedTuple):
     """A chosen kernel is the kernel for an elementwise box, with its launch geometry."""
 
-    kernel: VectorKernel | TransposeKernel
+    kernel: VectorKernel | TransposeKernel | SweepKernel
     blocks: int
     parameters: list[int]
     tail: Box | None = None  # the end of the box, if the kernel leaves that to another launch

@@ -2,7 +2,8 @@
 
 A box gets a transpose kernel if an input is contiguous along another loop than the destination. It gets a
 vector kernel with bundles if it interleaves a short loop, or if it is large and cannot be read in whole
-vectors. Any other box gets a simple vector kernel, with one way and no bundles.
+vectors. A box that reads taps gets a sweep kernel if it has planes. Any other box gets a simple vector
+kernel, with one way and no bundles.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ from ..kernels.vectors import VectorKernel
 from .alignment import AlignedBox, aligned_box
 from .bundle_geometry import choose_bundles
 from .choices import LARGE_BOX, ChosenKernel, rounded_rank, unroll_factor
+from .sweep_geometry import choose_sweep
 from .tile_geometry import choose_tiles
 
 MAX_BOX = 1 << 30  # elements; indices then fit in 32 bits, with room for a last partial block
@@ -116,6 +118,8 @@ def _choose(aligned: AlignedBox, strided_only: bool, one_of_many: bool) -> Chose
     """Choose the kernel for a box. If it is `one_of_many`, it should share a launch with the others."""
     if strided_only:
         return _choose_simple(aligned, max_lanes=1)
+    if aligned.program.reads_taps:
+        return choose_sweep(aligned) or _choose_simple(aligned)
     pattern = box_pattern(aligned.program, aligned.box)
     if pattern in (Pattern.INTERLEAVED, Pattern.TRANSPOSED):
         chosen = _choose_for_transpose(aligned, pattern)
