@@ -180,7 +180,7 @@ class _JittedMethod(Wrapper):
 
 
 def jit(function: Callable[_P, _R]) -> Jitted[_P, _R]:
-    """Speed up a function that is written in NumPy, CuPy or PyTorch.
+    """Speed up a function that is written in NumPy, CuPy, PyTorch, xarray, pandas or Dask.
 
     The result returns, raises, prints and writes what the function does, in the same order. Python still
     runs the loops, branches and library calls, and the whole-array work between those runs as fused kernels

@@ -165,9 +165,9 @@ def test_random_formulas_on_disturbed_operands(seed):
 def test_no_write_leaks_into_another_object(regions):
     @tw.jit
     def columns(df):
-        first, second, total = df.a, df.a, df.a * 2 + df.b
+        first, second, total, other = df.a, df.a, df.a * 2 + df.b, df.a * 2 + df.b
         df["c"] = total
-        return first, second, total, df.b.clip(0, 9) * 1, df.a * 2 + df.b
+        return first, second, total, other, df.b.clip(0, 9) * 1
 
     df = frame()
     results = columns(df)
@@ -175,6 +175,7 @@ def test_no_write_leaks_into_another_object(regions):
     for place, result in enumerate(results):
         result.iloc[:] = place
         result.attrs["source"].append(place)
+        result.index.name = place
         for series, copy in list(zip((*results, df.a, df.b, df.c), before, strict=True))[place + 1 :]:
             pd.testing.assert_series_equal(series, copy)
             assert series.attrs == {"source": ["test"]}

@@ -20,5 +20,5 @@ unless it has met those labels before. The epilogue puts the labels of its resul
 | `labelling` | records the calls on miniatures, and replays them with labels |
 | `rules` | what the rules of all the libraries share |
 | `chunks`, `tasks` | record the work on Dask's arrays, and run it on each chunk |
-| `for_dask`, `for_pandas`, `for_xarray`, `xarray_labels` | the adapters |
+| `for_dask`, `for_pandas`, `for_xarray` | the adapters, with `pandas_rules` and `xarray_labels` |
 """

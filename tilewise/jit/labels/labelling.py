@@ -6,7 +6,7 @@ import datetime
 import operator
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence, Set
 from typing import Any, TypeVar
 
 import numpy as np
@@ -19,12 +19,12 @@ from ..regions.trees import leaves
 from ..regions.values import Traced, decline
 from .chunks import lazy_array
 from .libraries import Library
-from .stand_ins import Field, LabelledValue, Structure
+from .stand_ins import Field, LabelledValue, Structure, member_of
 
 _LABELS_KEPT = 64  # for one region
 _MAX_ATTRIBUTE_SIZE = 1024  # elements of an array or a list
 _EXACT_CLASSES = {int, bool, bytes, type(None), type}
-_PRINTED_CLASSES = (float, complex, np.generic, np.dtype, datetime.date, datetime.timedelta)
+_PRINTED_CLASSES = (float, complex, np.generic, datetime.date, datetime.timedelta)
 _Result = TypeVar("_Result")
 _get_item = Inline("{0}[{1}]", has_fixed_class=True)
 
@@ -50,6 +50,8 @@ def frozen(value: UserObject, is_compared: bool = True) -> Hashable:
         return kind, value
     if isinstance(value, _PRINTED_CLASSES):
         return kind, repr(value)
+    if isinstance(value, np.dtype) and value.kind in "biufcmMSUO" and value.metadata is None:
+        return kind, value.str
     if kind in (tuple, list) and len(value) <= _MAX_ATTRIBUTE_SIZE:
         return kind, *[frozen(item, is_compared) for item in value]
     if kind is np.ndarray and value.size <= _MAX_ATTRIBUTE_SIZE and not value.dtype.hasobject:
@@ -109,11 +111,13 @@ class _Replay:
         self,
         library: Library,
         structures: Sequence[tuple[type, Structure]],
+        members: Set[int],
         calls: Callable[..., Sequence[UserObject]],
         expected: Sequence[object],
     ) -> None:
         self._library = library
         self._structures = structures
+        self._members = members  # the places of the operands that are taken from other objects
         self._calls = calls
         self._expected = expected  # the outline of each result, from miniatures without labels
         self._known: dict[Hashable, tuple[list[UserObject] | None, object]] = {}
@@ -145,7 +149,7 @@ class _Replay:
         has_changed_operands = library.labels_key(miniatures) != before
         if has_changed_operands or [_outline(library, result) for result in results] != self._expected:
             raise UnknownLabels
-        return [library.template(result, miniatures) for result in results], miniatures
+        return [library.template(result, miniatures, self._members) for result in results], miniatures
 
 
 def _outline(library: Library, miniature: UserObject) -> object:
@@ -213,7 +217,9 @@ class Labelling:
         parameters = [operand.miniature for operand in self.operands.values()]
         calls = compile_terms("labels", parameters, self._calls, [result.miniature for result in results])
         expected = [_outline(library, result.miniature.value) for result in results]
-        labels = prologue.derive(_Replay(library, self._structures, calls, expected), *self.operands)
+        members = {place for place, term in enumerate(self.operands) if term.function is member_of}
+        replay = _Replay(library, self._structures, members, calls, expected)
+        labels = prologue.derive(replay, *self.operands)
         if labels.value is None:
             decline(f"{library.name} must work out these labels")
         for index, result in enumerate(results):

@@ -7,7 +7,7 @@ import inspect
 import operator
 import sys
 import types
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence, Set
 from typing import Any, ClassVar
 
 import numpy as np
@@ -32,6 +32,7 @@ from .stand_ins import (
     Structure,
     Window,
     is_plain_type,
+    member_of,
 )
 
 Arguments = tuple[Sequence[Traced], dict[str, Traced]]
@@ -116,8 +117,8 @@ class LabelledLibrary:
         """Return a miniature of each operand, with its labels."""
         return [self.miniature(kind, structure) for kind, structure in structures]
 
-    def template(self, result: UserObject, miniatures: Sequence[UserObject]) -> object:
-        """Return the labels of a result in miniature, in terms of those of the operands."""
+    def template(self, result: UserObject, miniatures: Sequence[UserObject], members: Set[int]) -> object:
+        """Return a miniature result's labels in terms of the operands', of which some are `members`."""
         return None
 
     def assemble(self, labels: tuple[Any, Sequence[UserObject]], *arrays: UserObject) -> UserObject:
@@ -141,7 +142,7 @@ class LabelledLibrary:
     def real_term(self, tracer: Tracer, value: Traced) -> PythonTerm | None:
         """Return the term of a real object or of a member, and None for a result."""
         if type(value) is Member:
-            return tracer.prologue.derive(operator.getitem, value.owner, value.key)
+            return tracer.prologue.derive(member_of, value.owner, value.key)
         return value.term if type(value) is Opaque else None
 
     def operand(self, tracer: Tracer, value: Traced) -> Traced:

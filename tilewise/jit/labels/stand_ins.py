@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -73,6 +72,10 @@ class LabelledValue(Labelled):
         return epilogue.call(self.library.assemble, epilogue.input(self.labels), *arrays)
 
 
+def member_of(owner: UserObject, key: str) -> UserObject:
+    return owner[key]
+
+
 class Member(Labelled):
     """A member stands for a column, a variable or a coordinate that is taken from a real object.
 
@@ -88,7 +91,7 @@ class Member(Labelled):
 
     def rebuild(self, epilogue: Epilogue) -> PythonTerm:
         key = self.key if isinstance(self.key, str) else epilogue.input(self.key)
-        return epilogue.call(operator.getitem, epilogue.input(self.owner), key)
+        return epilogue.call(member_of, epilogue.input(self.owner), key)
 
 
 class ComputedNumber(Labelled):

@@ -7,7 +7,7 @@ of those is filled with the number of the first operand that has an equal one.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -203,7 +203,7 @@ class _ResultLabels(NamedTuple):
     origins: dict[Hashable, _Origin]
 
 
-def template(result: UserObject, miniatures: Sequence[UserObject]) -> _ResultLabels:
+def template(result: UserObject, miniatures: Sequence[UserObject], members: Set[int]) -> _ResultLabels:
     """Return the labels of a result in miniature, in terms of those of the operands."""
     origins = {name: _origin(name, result, miniatures) for name in _coordinates(result)}
     return _ResultLabels(
