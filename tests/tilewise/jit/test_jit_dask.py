@@ -109,6 +109,8 @@ def test_a_task_takes_one_thread(monkeypatch):
     x, y, *_ = operands()
     result, limits, run, both = formula(x, y), [], Region.run, threading.Barrier(2, timeout=60)
 
+    result.compute()  # The other threads wait for the first call.
+
     def run_beside_another(*args):
         both.wait()
         limits.append(tw.get_num_threads())

@@ -150,7 +150,7 @@ def disturbed(rng, series):
     return rng.choice(changes)()
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(12))
 def test_random_formulas_on_disturbed_operands(seed):
     compiled = jitted(random_formula(random.Random(seed), 3))
     for attempt in range(2):

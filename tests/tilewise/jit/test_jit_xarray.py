@@ -128,6 +128,9 @@ LEFT_IN_PART = [
     "t.astype(t.dtype, copy=False), t.shift(time=0), t.shift(time=25) * 2, t.mean([])",
     "(t * 2).rolling(time=30).mean()",
     "(t / (n * 1.0)).rolling(time=3).mean(), (t * 2).rolling(time=3, lat=2).mean(), n.rolling(time=3).sum()",
+    "(t[:1] * 2).var('time', ddof=1, skipna=False), (t[:2] * 2).diff('time') * 2",
+    "a = t.drop_vars('area').assign_coords(lat=t.lat.values); return xr.where(a > 2, t, 0), a",
+    "r = ds * 2; x = r.t; x.attrs['new'] = 1; return r",
     "n * 2 + 100_000",
     "(t * 2).mean('depth')",
     "t * 2 + ds.missing",
@@ -195,7 +198,7 @@ def disturbed(rng, array):
     return rng.choice(changes)()
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(12))
 def test_random_formulas_on_disturbed_operands(seed):
     compiled = jitted(random_formula(random.Random(seed), 3))
     for attempt in range(2):

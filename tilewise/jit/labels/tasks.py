@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import linecache
 import sys
@@ -15,10 +14,10 @@ from ...engines.cpu.runtime.serial import one_thread_for_each_caller
 from ..function import Jitted
 
 _FUNCTIONS_KEPT = 256
-_compiling = threading.Lock()
+_functions: dict[str, Callable[..., Any]] = {}  # by their source, once each has been called
+_first_call = threading.Lock()
 
 
-@functools.lru_cache(maxsize=_FUNCTIONS_KEPT)
 def _jitted(text: str) -> Callable[..., Any]:
     """Return the function of some source, which `jit` finds again as it finds a notebook's cell."""
     filename = f"<tilewise chunk {hashlib.sha1(text.encode()).hexdigest()[:12]}>"
@@ -26,6 +25,22 @@ def _jitted(text: str) -> Callable[..., Any]:
     namespace: dict[str, Any] = {"__name__": "tilewise_chunk"}
     exec(compile(text, filename, "exec"), namespace)
     return Jitted(namespace["chunk"], "tilewise_chunk")
+
+
+def _call(text: str, args: Sequence[object]) -> object:
+    """Call the function of some source. Other threads wait for its first call, rather than compile it too."""
+    function = _functions.get(text)
+    if function is None:
+        with _first_call:
+            function = _functions.get(text)
+            if function is None:
+                function = _jitted(text)
+                result = function(*args)
+                if len(_functions) >= _FUNCTIONS_KEPT:
+                    _functions.clear()
+                _functions[text] = function
+                return result
+    return function(*args)
 
 
 def _is_on_worker() -> bool:
@@ -39,10 +54,8 @@ def run_on_chunks(text: str, constants: Sequence[object], *chunks: object) -> ob
 
     Dask gives each task one core, so the kernels take no more.
     """
-    with _compiling:
-        function = _jitted(text)
     with one_thread_for_each_caller:
-        result = function(*chunks, *constants)
+        result = _call(text, (*chunks, *constants))
     if _is_on_worker():  # A worker spills chunks to stay within its memory, which must then be given back.
         recycling.release_unused()
     return result

@@ -114,7 +114,7 @@ def large_size(threshold: int, may_broadcast: bool, *values: UserObject) -> int:
         if kind is not _ARRAY:
             if kind in _SCALARS:
                 continue
-            if not _is_foreign(value):
+            if kind.__name__ not in _FOREIGN_NAMES or not _is_foreign(value):
                 value = _first_item(value) if kind in _CONTAINERS else _first_array_attribute(value)
             if type(value) is not _ARRAY:
                 if value is not None and _is_foreign(value):

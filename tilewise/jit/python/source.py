@@ -9,18 +9,30 @@ import copy
 import functools
 import inspect
 import linecache
+import threading
 import types
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
+from ...memory import system
+
 FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 AstNode = TypeVar("AstNode", bound=ast.AST)
 
+_parsing = threading.RLock()
+system.at_fork(before=_parsing.acquire, after_in_parent=_parsing.release, after_in_child=_parsing.release)
+
 
 class NoSource(Exception):
     """The source of a function cannot be found, or is not what the function was compiled from."""
+
+
+def parse(text: str) -> ast.Module:
+    """Return the tree of some source. Some releases of CPython raise if two threads build trees at once."""
+    with _parsing:
+        return ast.parse(text)
 
 
 def nodes_in_scope(node: ast.AST) -> Iterator[ast.AST]:
@@ -52,7 +64,7 @@ class _ParsedFile:
 
     def __init__(self, text: str) -> None:
         with warnings.catch_warnings(action="ignore"):  # Python gave them when it compiled the file.
-            tree = ast.parse(text)
+            tree = parse(text)
         self.functions_by_line: dict[int, list[FunctionNode]] = {}
         for node in ast.walk(tree):
             if isinstance(node, FunctionNode):
@@ -111,7 +123,7 @@ def _is_same_code(compiled: types.CodeType, original: types.CodeType) -> bool:
 
 def _parse_statement(text: str, **fields: object) -> Any:
     """Return a parsed statement with some fields replaced, so that the rest are as this Python wants them."""
-    (node,) = ast.parse(text).body
+    (node,) = parse(text).body
     return with_fields(node, **fields)
 
 

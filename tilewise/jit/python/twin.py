@@ -44,7 +44,7 @@ from typing import Any
 from .callees import Namespace, names_library_member
 from .gates import Gate, Section, split_into_sections, stays_small
 from .paths import AccessPath
-from .source import SCOPES, AstNode, FunctionNode, compile_like, nodes_in_scope, with_body, with_fields
+from .source import SCOPES, AstNode, FunctionNode, compile_like, nodes_in_scope, parse, with_body, with_fields
 from .steps import FOREVER, Block, NameSet, Statement, Step, body_fields, header_field, is_temporary
 
 FRAME = "~frame"  # the free variable through which a twin reaches its frame
@@ -71,7 +71,7 @@ class _TemplateFiller(ast.NodeTransformer):
 
 def _statements(template: str, location: ast.AST, /, **fragments: _Fragment) -> list[ast.stmt]:
     """Return the statements of a filled template, at the source location of one of the user's nodes."""
-    module = ast.parse(template)
+    module = parse(template)
     for node in ast.walk(module):
         ast.copy_location(node, location)
     return _TemplateFiller(fragments).visit(module).body
