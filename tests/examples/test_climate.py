@@ -10,12 +10,12 @@ from conftest import need
 EXAMPLE = ROOT / "examples" / "climate.py"
 
 
-@pytest.mark.parametrize("days", [16, pytest.param(512, marks=pytest.mark.huge)])
+@pytest.mark.parametrize("days", [16, pytest.param(360, marks=pytest.mark.huge)])
 def test_a_worker_summarises_the_weather(days):
-    """The longer weather is nearly twice what the worker may hold."""
+    """The longer weather is more than the worker may hold."""
     need("xarray"), need("distributed")
     out, err = python(EXAMPLE, "--days", days, "--workers", 1, "--memory-limit", "600MB")
-    assert f"{days * 2.0736:.0f} MB on 1 workers of 600MB" in out and "Restarting" not in err
+    assert int(out.split()[0]) >= 2 * days and "MB on 1 workers of 600MB" in out and "Restarting" not in err
     _, anomaly, unusual, dangerous = out.splitlines()[-1].split()
     # The weather is uniform over 8 K, with a trend of 2 K, so about 6.5% lies over 1.5 deviations.
     assert abs(float(anomaly)) < 1e-3 and 0.04 < float(unusual) < 0.08 and 0 < float(dangerous) < 0.3

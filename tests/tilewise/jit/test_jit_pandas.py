@@ -165,7 +165,8 @@ def test_random_formulas_on_disturbed_operands(seed):
 def test_no_write_leaks_into_another_object(regions):
     @tw.jit
     def columns(df):
-        first, second, total, other = df.a, df.a, df.a * 2 + df.b, df.a * 2 + df.b
+        twice = df.b * 2  # The region starts here, and so takes the later columns itself.
+        first, second, total, other = df.a, df.a, df.a * 2 + twice, df.a * 2 + twice
         df["c"] = total
         return first, second, total, other, df.b.clip(0, 9) * 1
 
@@ -173,9 +174,9 @@ def test_no_write_leaks_into_another_object(regions):
     results = columns(df)
     before = [series.copy() for series in (*results, df.a, df.b, df.c)]
     for place, result in enumerate(results):
+        result.index.name = place
         result.iloc[:] = place
         result.attrs["source"].append(place)
-        result.index.name = place
         for series, copy in list(zip((*results, df.a, df.b, df.c), before, strict=True))[place + 1 :]:
             pd.testing.assert_series_equal(series, copy)
             assert series.attrs == {"source": ["test"]}
