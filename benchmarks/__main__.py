@@ -24,6 +24,7 @@ NEEDS = {
     "scans": "import bottleneck, numbagg, torch",
     "layers": "import torch",
     "images": "import PIL, skimage, torch",
+    "labelled": "import dask.array, numexpr, pandas, xarray",
     "formats": "import benchmarks.workloads.format_references",
     "shipped": "import benchmarks.workloads.shipped",
     "pytorch": "import torch, transformers",

@@ -3,6 +3,7 @@
 import itertools
 import sys
 import time
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -49,7 +50,7 @@ def _torch_resize(pixels: np.ndarray, size: tuple[int, int], method: str) -> Any
     return torch.nn.functional.interpolate(planes, size, mode=TORCH_MODES[method], antialias=True)[0]
 
 
-def _resize_row(shape: tuple[int, int], size: tuple[int, int], method: str, options: Options) -> Result:
+def _resize_calls(shape: tuple[int, int], size: tuple[int, int], method: str) -> dict[str, Any]:
     from PIL import Image
 
     import tilewise as tw
@@ -59,10 +60,15 @@ def _resize_row(shape: tuple[int, int], size: tuple[int, int], method: str, opti
         "tilewise": partial(tw.resample, pixels, size, method=method, antialias=True, axes=(0, 1)),
         "Pillow": partial(_pillow_resize, Image.fromarray(pixels), size, method),
     }
-    if calls["tilewise"]().tobytes() != calls["Pillow"]().tobytes():
-        raise WrongResult("it differs from Pillow's bytes")
     if method in TORCH_MODES:
         calls["PyTorch"] = partial(_torch_resize, pixels, size, method)
+    return calls
+
+
+def _resize_row(shape: tuple[int, int], size: tuple[int, int], method: str, options: Options) -> Result:
+    calls = _resize_calls(shape, size, method)
+    if calls["tilewise"]().tobytes() != calls["Pillow"]().tobytes():
+        raise WrongResult("it differs from Pillow's bytes")
     return {"kind": "resize", "seconds": in_turns(calls, options)}
 
 
@@ -115,28 +121,23 @@ def _pipeline_calls(shape: tuple[int, int]) -> dict[str, Any]:
     }
 
 
-def _check_pipeline(calls: dict[str, Any]) -> None:
-    if not np.allclose(calls["tilewise"](), calls["Pillow"](), rtol=0, atol=2e-6):
-        raise WrongResult("it differs from Pillow with NumPy")
-
-
 def _pipeline_row(shape: tuple[int, int], options: Options) -> Result:
     calls = _pipeline_calls(shape)
-    _check_pipeline(calls)
+    if not np.allclose(calls["tilewise"](), calls["Pillow"](), rtol=0, atol=2e-6):
+        raise WrongResult("it differs from Pillow with NumPy")
     return {"kind": "pipeline", "seconds": in_turns(calls, options)}
 
 
-def _new_sizes_row() -> Result:
-    """The mean time of the first call at each of some sizes, which includes tracing and planning."""
-    _check_pipeline(_pipeline_calls((1000, 1700)))
+def _new_sizes_row(calls_for: Callable[[tuple[int, int]], dict[str, Any]]) -> Result:
+    """The mean time of the first call at each of many sizes, which includes any tracing and planning."""
+    shapes = np.random.default_rng(0).integers(600, 1500, (2 * NEW_SIZES, 2)).tolist()
     seconds = dict.fromkeys(("tilewise", "Pillow", "PyTorch"), 0.0)
-    for number in range(NEW_SIZES):
-        calls = _pipeline_calls((1001 + 7 * number, 1920 - 11 * number))
-        for peer, call in calls.items():
+    for number, shape in enumerate(shapes):
+        for peer, call in calls_for(shape).items():
             start = time.perf_counter()
             call()
-            seconds[peer] += (time.perf_counter() - start) / NEW_SIZES
-        _check_pipeline(calls)
+            if number >= NEW_SIZES:  # The first half warms every peer up.
+                seconds[peer] += (time.perf_counter() - start) / NEW_SIZES
     return {"kind": "new sizes", "seconds": seconds}
 
 
@@ -155,7 +156,10 @@ def measure(options: Options) -> Result:
     rows |= {
         f"pipeline, {shape[0]}x{shape[1]}": partial(_pipeline_row, shape, options) for shape in PIPELINES
     }
-    rows["pipeline, each size new"] = _new_sizes_row
+    rows["(cubic, new sizes to 448x448)"] = partial(
+        _new_sizes_row, partial(_resize_calls, size=(448, 448), method="cubic")
+    )
+    rows["(pipeline, new sizes)"] = partial(_new_sizes_row, _pipeline_calls)
     tw.set_num_threads(1), torch.set_num_threads(1)
     chosen = tqdm([item for item in rows.items() if options.rows in item[0]], "images", leave=False)
     measured = list(itertools.starmap(attempt, chosen))
@@ -181,4 +185,7 @@ def present(result: Result) -> list[str]:
     for kind, peer in itertools.product(("resize", "pipeline"), ("Pillow", "PyTorch")):
         chosen = {row["name"]: ratio(row, peer) for row in rows if row["kind"] == kind}
         notes += tables.mean_line(f"The {kind} against {peer}", chosen)
-    return [table(["", "ms", "vs Pillow", "vs PyTorch"], cells), bullets(notes + failures(result))]
+    return [
+        table(["", "ms", "vs Pillow", "vs PyTorch"], cells),
+        bullets([*notes, "Rows in brackets count towards no mean.", *failures(result)]),
+    ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, NoReturn
@@ -22,6 +23,7 @@ from .schedule.jobs import Tiling, addressing_of, pack_jobs
 from .schedule.scans import scan_tiling
 from .schedule.scatters import scatter_tiling
 from .schedule.steps import choose_steps
+from .schedule.sweeps import sweep_tilings
 from .schedule.tile import Tile
 from .schedule.tiling import element_work, tiles
 from .tabulation import TabulatedLauncher, tabulate
@@ -32,8 +34,22 @@ from .target import current_target
 LARGE_BYTES = 24 << 20
 
 
+@functools.lru_cache(maxsize=1024)
+def _for_any_alignment(program: Program) -> Program:
+    """Return a program whose tables have no coarser grain than the CPU can use, so that it serves more."""
+    if not program.has("fetch"):
+        return program
+    operands = [
+        x._replace(grain=min(x.grain, 2 if x.dtype.is_packed else x.dtype.width)) for x in program.operands
+    ]
+    return dataclasses.replace(program, operands=tuple(operands))
+
+
 def _tilings(program: Program, box: Box, large: bool, shuffles: bool, misalignment: int) -> list[Tiling]:
     """Return the tilings that together cover a box: one for most of it, and one for each edge."""
+    program = _for_any_alignment(program)
+    if shuffles and program.reads_taps and (sweeps := sweep_tilings(program, box, large, current_target())):
+        return sweeps
     packed_outputs = [n for n in range(program.outputs) if program.operands[n].dtype.is_packed]
     addressing = list(map(addressing_of, program.operands))
     tilings = []
@@ -177,8 +193,14 @@ def launcher_for(name: str, stage: Stage, shuffles: bool) -> Launcher:
     return call_on_replay(TabulatedLauncher, fill, look_up, stage.map_tasks[0].program, current_target())
 
 
+def _scheduled_launcher(settings: _LauncherSettings, stage: Stage) -> Launcher:
+    return CpuLauncher(settings, pack_jobs(schedule(stage, settings.shuffles)))
+
+
 def _compile_stage(name: str, stage: Stage, shuffles: bool) -> Launcher:
     settings = _LauncherSettings(name, shuffles, builtins.run_function())
+    if stage.is_one_of_many and not stage.row_tasks and stage.nbytes < LARGE_BYTES:
+        return call_on_replay(_scheduled_launcher, settings, stage)
     if stage.row_tasks or stage.nbytes < LARGE_BYTES:
         return call_on_replay(CpuLauncher, settings, pack_jobs(schedule(stage, shuffles)))
     # A replay tiles a large stage afresh, which takes less time than running it.

@@ -18,7 +18,7 @@ from ...primitives.planning.plan import Stage
 from ...primitives.planning.rows import Rows
 from ...primitives.planning.scan_rows import ScanRows
 from ...primitives.scalar.expression import Value
-from ...primitives.scalar.program import NOWHERE, Operand, Program, Role
+from ...primitives.scalar.program import NOWHERE, Operand, Program, Role, TapOffset
 from ...primitives.scalar.scans import scans_of
 from ..launcher import Launcher
 from ..streams import Stream
@@ -86,8 +86,11 @@ def _input_value(
             evaluator, operand.register, bits if operand.is_scalar else bits.reshape(element_offsets.shape)
         )
 
+    def fetch(distance: Value, tap: TapOffset | None = None) -> Value:
+        return read(offsets + (distance + tap.offset if tap else distance).ref.view(np.int64))
+
     if operand.role is Role.TABLE:
-        return lambda *distances: read(offsets + sum(distance.ref.view(np.int64) for distance in distances))
+        return fetch
     return Value(evaluator, "i64", offsets) if operand.role is Role.COUNTER else read(offsets)
 
 

@@ -12,9 +12,10 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from ...memory.dtypes import DataType
-from ..scalar.bands import BandAxis, BandTerms
+from ..scalar.bands import BandAxis, BandTerms, TapNumber
 from ..scalar.elements import Element
 from ..scalar.expression import Value
+from ..scalar.program import TapHint, TapOffset
 from .indexing import Index, IndexMap, loop_index
 from .lookups import Lookup, LookupTable
 from .node import ComputeMode, Shape, ValueInfo
@@ -37,8 +38,6 @@ class BandRule(NamedTuple):
     options: Hashable
     register: str
     step: int = 1  # from one tap's index to the next
-    # (options, first tap's index, result's index) -> whether all the weights, which are bools, are true
-    is_interior: Callable[..., Value] | None = None
 
 
 class BandTaps(NamedTuple):
@@ -46,6 +45,7 @@ class BandTaps(NamedTuple):
 
     unrolled: int  # their count, or 0 if a loop takes as many as an input says
     step: int
+    advance: int  # about how far the first tap moves from one result to the next; only speed depends on it
     rule: BandRule | None  # computes each weight in the kernel; without it, they are read from a table
 
 
@@ -73,6 +73,10 @@ class Band(Lookup):
     @property
     def table_axes(self) -> list[tuple[int, ...]]:
         return [self.axes] * self.sources + [(0,) for taps in self.taps if taps.rule is None]
+
+    @property
+    def has_loop(self) -> bool:
+        return not all(taps.unrolled for taps in self.taps)
 
     def _data_inputs(self, inputs: Sequence[ValueInfo]) -> Sequence[ValueInfo]:
         return inputs[:1]
@@ -110,40 +114,49 @@ class Band(Lookup):
         axes = []
         for n, taps in enumerate(self.taps):
             first, index, count, own_extent = (x.value for x in vectors[4 * n : 4 * n + 4])
-            rule, is_interior = taps.rule, None
+            rule = taps.rule
             if rule is None:
                 table, ((_, stride),) = next(weight_tables)
                 weight = functools.partial(_stored_weight, table, stride)
             else:
                 read_extent, _ = sizes[0][n]
                 weight = functools.partial(_computed_weight, rule, first, (index, read_extent, own_extent))
-                if rule.is_interior and taps.unrolled:
-                    is_interior = rule.is_interior(
-                        rule.options, first.resized(rule.register), index.resized(rule.register)
-                    )
-            axes.append(BandAxis(taps.unrolled or count.resized("i32"), weight, is_interior))
+            axes.append(BandAxis(taps.unrolled or count.resized("i32"), weight))
         zero = firsts[0].resized("i32").like(0)
         return self.combine(BandTerms(axes, readers, zero, mode.float_register), mode.result)
 
     def _read(
-        self, table: LookupTable, firsts: Sequence[Value], strides: Sequence[Value], numbers: Sequence[Value]
+        self,
+        table: LookupTable,
+        firsts: Sequence[Value],
+        strides: Sequence[Value],
+        numbers: Sequence[TapNumber],
     ) -> Element:
         """Fetch the tap that has these numbers along the axes."""
-        to_first = [first.resized("i64") * stride for first, stride in zip(firsts, strides, strict=True)]
-        onwards = [
-            (number.resized("i64") * taps.step) * stride
-            for number, taps, stride in zip(numbers, self.taps, strides, strict=True)
-        ]
-        return table.fetch(functools.reduce(operator.add, to_first), functools.reduce(operator.add, onwards))
+        to_first, onwards, is_new = [], [], True
+        for taps, first, stride, number in zip(self.taps, firsts, strides, numbers, strict=True):
+            to_first.append(first.resized("i64") * stride)
+            onwards.append(_as_i64(number, stride) * taps.step * stride)
+            is_new &= isinstance(number, Value) or number >= taps.unrolled - taps.advance
+        hint = TapHint(is_new, max(taps.advance for taps in self.taps))
+        return table.fetch(
+            functools.reduce(operator.add, to_first), TapOffset(functools.reduce(operator.add, onwards), hint)
+        )
 
     def cost(self, info: ValueInfo, inputs: Sequence[ValueInfo]) -> int:
         return min(2 * math.prod(taps.unrolled or _MAX_COST for taps in self.taps), _MAX_COST)
 
 
-def _stored_weight(table: LookupTable, stride: Value, number: Value) -> Element:
-    return table.fetch(stride.like(0), number.resized("i64") * stride)
+def _as_i64(number: TapNumber, like: Value) -> Value:
+    return like.like(number).resized("i64")
 
 
-def _computed_weight(rule: BandRule, first: Value, sizes: Sequence[Value], number: Value) -> Element:
-    tap = first.resized(rule.register) + number.resized(rule.register) * rule.step
+def _stored_weight(table: LookupTable, stride: Value, number: TapNumber) -> Element:
+    offset = TapOffset(_as_i64(number, stride) * stride, TapHint(is_new=False, advance=1))
+    return table.fetch(stride.like(0), offset)
+
+
+def _computed_weight(rule: BandRule, first: Value, sizes: Sequence[Value], number: TapNumber) -> Element:
+    first = first.resized(rule.register)
+    tap = first + first.like(number).resized(rule.register) * rule.step
     return rule.weight(rule.options, tap, *(size.resized(rule.register) for size in sizes))

@@ -21,6 +21,7 @@ from ...memory.errors import InvalidArguments, OutOfRange
 from ..scalar import arithmetic
 from ..scalar.elements import Element, Source, choose, floating, integer, stored
 from ..scalar.expression import Value, at_least, at_most, constant, select
+from ..scalar.program import TapOffset, record_fetch
 from .axes import broadcast, checked_axis
 from .indexing import Index, IndexMap, broadcast_map, loop_index
 from .node import ComputeMode, Node, RangeLimit, Shape, ValueInfo
@@ -46,10 +47,9 @@ class LookupTable(NamedTuple):
         entries = constant(self.base.builder, register, self.entries)
         return entries, entries.like(self.dtype.width)
 
-    def fetch(self, *distances: Value) -> Element:
-        """Load the element at a distance from the base, in the units of the strides; see the operation."""
-        args = self.base, *(distance.resized("i64", signed=True) for distance in distances)
-        return stored(self.base.builder.apply("fetch", self.base.type, args), self.dtype)
+    def fetch(self, distance: Value, tap: TapOffset | None = None) -> Element:
+        """Load the element at a distance from the base, in the units of the strides."""
+        return stored(record_fetch(self.base, distance.resized("i64", signed=True), tap), self.dtype)
 
 
 class Generated(Node):
@@ -93,6 +93,11 @@ class Lookup(Pointwise):
     def table_axes(self) -> list[tuple[int, ...]]:
         """For each table, the axes that are looked up."""
         return [self.axes]
+
+    @property
+    def has_loop(self) -> bool:
+        """Whether the node fetches in a loop, where no engine needs to know how vectors are aligned."""
+        return False
 
     def for_extents(self, extents: Sequence[int]) -> Lookup:
         """Return the node to lower, for a table that has these extents along `axes`."""

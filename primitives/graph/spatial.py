@@ -58,7 +58,7 @@ class SpatialNode(Pointwise):
         return _COST
 
 
-class Pool(SpatialNode):
+class PoolNode(SpatialNode):
     """Gives the "max" or the "mean" of each window of the last axes of its one input."""
 
     name: str
@@ -104,7 +104,7 @@ class Pool(SpatialNode):
         return tuple(shape)
 
 
-class Resample(SpatialNode):
+class ResampleNode(SpatialNode):
     """Gives its one input with the extents `size` along `axes`."""
 
     kind = "resample"
@@ -146,7 +146,7 @@ class SpatialGradient(SpatialNode):
     The input is the gradient with respect to its result. A max pool takes its source as a second input.
     """
 
-    forward: Pool | Resample
+    forward: PoolNode | ResampleNode
     source_shape: Shape | None = None  # None if the source is an input
 
     @property

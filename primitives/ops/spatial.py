@@ -9,7 +9,7 @@ from ...memory.checks import MAX_SIZE, integer, integers
 from ...memory.dtypes import DataType
 from ...memory.errors import InvalidArguments
 from ..graph.node import Node, Template, ValueInfo
-from ..graph.spatial import Pool, Resample, SpatialGradient
+from ..graph.spatial import PoolNode, ResampleNode, SpatialGradient
 from ..scalar.filters import FILTERS, Filter
 from ..scalar.pooling import PoolAxis
 from .gradient_shapes import gradient_type
@@ -59,7 +59,7 @@ def pool_node(
     dilation: object,
     ceil_mode: object,
     count_padding: object,
-) -> Pool:
+) -> PoolNode:
     """Validate the options of a pool, and return its node."""
     if not isinstance(name, str) or name not in POOLS:
         raise InvalidArguments(f"unknown pool {name!r}; the pools are {' '.join(POOLS)}")
@@ -75,10 +75,10 @@ def pool_node(
             "ceil_mode keeps the last elements, and a negative padding drops them; pass one"
         )
     windows = tuple(map(PoolAxis, sizes, strides, befores, afters, dilations))
-    return Pool(name, windows, bool(ceil_mode), checked_flag(count_padding, "count_padding"))
+    return PoolNode(name, windows, bool(ceil_mode), checked_flag(count_padding, "count_padding"))
 
 
-def resample_node(size: object, method: object, antialias: object, axes: object) -> Resample:
+def resample_node(size: object, method: object, antialias: object, axes: object) -> ResampleNode:
     """Validate the options of a resampling, and return its node."""
     if not isinstance(method, str) or method not in FILTERS:
         raise InvalidArguments(f"unknown method {method!r}; the methods are {' '.join(FILTERS)}")
@@ -91,16 +91,18 @@ def resample_node(size: object, method: object, antialias: object, axes: object)
     dims = integers(axes, "axes") if hasattr(axes, "__len__") else (integer(axes, "axes"),)
     if len(dims) != len(sizes):
         raise InvalidArguments(f"size {sizes} must have one number for each of the axes {dims}")
-    return Resample(sizes, dims, Filter(method, antialias))
+    return ResampleNode(sizes, dims, Filter(method, antialias))
 
 
-def _gradient_node(diff_dst: ValueInfo, src: ValueInfo, forward: Pool | Resample, dtype: DataType) -> Node:
+def _gradient_node(
+    diff_dst: ValueInfo, src: ValueInfo, forward: PoolNode | ResampleNode, dtype: DataType
+) -> Node:
     return SpatialGradient(forward, src.shape, min_compute_type=dtype)
 
 
-def _source_gradient(forward: Pool | Resample, diff_dst: T, src: T) -> dict[str, T]:
+def _source_gradient(forward: PoolNode | ResampleNode, diff_dst: T, src: T) -> dict[str, T]:
     dtype = gradient_type(src)
-    if isinstance(forward, Pool) and forward.name == "max":
+    if isinstance(forward, PoolNode) and forward.name == "max":
         return {"src": src.add_node(SpatialGradient(forward, min_compute_type=dtype), diff_dst, src)}
     return {"src": src.add_node(Template(_gradient_node, (forward, dtype)), diff_dst, src)}
 

@@ -40,6 +40,7 @@ class AxisBand(NamedTuple):
     own_extent: int
     tap_count: int  # of each result
     is_unrolled: bool
+    advance: int  # about how far the first tap moves from one result to the next
     weights: int | None = None  # the value that holds them, if the kernel is not to compute them
     results: tuple[int, int] | None = None  # the start and the stop of those to compute, if not all
     origin: int = 0  # the index that the first element of the tensor which is read stands for
@@ -154,7 +155,10 @@ class PassBuilder:
         vectors: list[int] = []
         for band in bands:
             unrolled = operator.index(band.tap_count) if band.is_unrolled else 0
-            taps.append(BandTaps(unrolled, band.rule.step, band.rule if band.weights is None else None))
+            advance = next(n for n in (1, 2, 4) if n == 4 or band.advance <= n) if unrolled else 2
+            taps.append(
+                BandTaps(unrolled, band.rule.step, advance, band.rule if band.weights is None else None)
+            )
             indices, count = self.indices(band), self.size(band, "tap_count")
             inputs = self.size(band, "origin"), indices, *self._extents(band), count
             first = self.formula(_first_tap, _INTEGER_TYPES[band.rule.register], *inputs, rule=band.rule)

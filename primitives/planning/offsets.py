@@ -10,7 +10,7 @@ from ..graph.indexing import Index, IndexMap, Quotient, broadcast_map
 from ..graph.node import Shape
 from .boxes import BROADCAST_DIGITS, OperandView, Track
 
-_MAX_GRAIN = 16
+MAX_GRAIN = 16
 
 
 def offset_in(desc: MemoryDesc, at: IndexMap) -> Index:
@@ -34,7 +34,7 @@ class TableOffsets(NamedTuple):
 
 
 def table_offsets(
-    desc: MemoryDesc, at: IndexMap, shape: Shape, extents: Sequence[int]
+    desc: MemoryDesc, at: IndexMap, shape: Shape, extents: Sequence[int], max_grain: int = MAX_GRAIN
 ) -> TableOffsets | None:
     """Return where a table's entries lie, or None if an axis that is indexed has no single stride.
 
@@ -46,7 +46,7 @@ def table_offsets(
         return None
     weights = dict(offset.terms)
     strides = [weights.get(rank + n, 0) for n in range(len(extents))]
-    grain = _MAX_GRAIN
+    grain = max_grain
     while any(stride % grain for stride in strides):
         grain //= 2
     first_entry = offset.substituted(broadcast_map(rank, rank) + (Index(),) * len(extents))

@@ -38,7 +38,7 @@ from ..scalar.program import Operand, Role
 from .boxes import MAX_WAYS, OperandView
 from .constraints import CannotFuseError
 from .lowering import Apply, Term
-from .offsets import offset_in, table_offsets, view_of
+from .offsets import MAX_GRAIN, offset_in, table_offsets, view_of
 from .subdivision import MustSubdivideError, PartLoops, subdivide_at_seams, subdivide_for_quotient
 
 SPARE_PARTS = 32  # how many parts the partition allows a kernel, beyond one for each input of its concats
@@ -288,7 +288,7 @@ class Part:
         tables, sizes = [], []
         for n, axes in enumerate(node.table_axes):
             table_map = self._input_map(number, n, at)
-            table, table_sizes = self._place_table(sources[n], table_map, axes, node.reads_anywhere)
+            table, table_sizes = self._place_table(sources[n], table_map, axes, node)
             tables.append(table)
             sizes += table_sizes
         positions = range(len(tables), len(sources))
@@ -297,7 +297,7 @@ class Part:
         return Apply(node.for_extents(extents), infos[number].mode, (*tables, *others, *sizes))
 
     def _place_table(
-        self, number: int, at: IndexMap, axes: Sequence[int], may_be_short: bool
+        self, number: int, at: IndexMap, axes: Sequence[int], reader: Lookup
     ) -> tuple[int, list[int]]:
         """Return the term of a lookup's table, and counters for the extent and the stride of each of `axes`.
 
@@ -312,10 +312,11 @@ class Part:
         desc = self._stored[base]
         assert isinstance(desc, MemoryDesc)
 
-        table = table_offsets(desc, at, self.shape, extents)
+        max_grain = max(desc.dtype.width, 1 + desc.dtype.is_packed) if reader.has_loop else MAX_GRAIN
+        table = table_offsets(desc, at, self.shape, extents, max_grain)
         if table is None:
             raise CannotFuseError(store=[base, number])
-        is_short = may_be_short and table.strides == [desc.dtype.width] and not self._reduces
+        is_short = reader.reads_anywhere and table.strides == [desc.dtype.width] and not self._reduces
         entries = _short_table_entries(extents[0]) if is_short else 0
         operand = Operand(
             desc.dtype, varies=self._reduces, role=Role.TABLE, grain=table.grain, entries=entries

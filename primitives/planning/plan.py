@@ -63,6 +63,9 @@ class Stage(NamedTuple):
     reduce_tasks: tuple[ReduceTask, ...] = ()
     scan_tasks: tuple[ScanTask, ...] = ()
     scatter_tasks: tuple[ScatterTask, ...] = ()
+    # Whether the plan has so many stages, each with its own choices of tiles, that a recipe which guarded
+    # them all would seldom serve. A replay then tiles the stage afresh.
+    is_one_of_many: bool = False
 
     @property
     def row_tasks(self) -> tuple[RowTask, ...]:

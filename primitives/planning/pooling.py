@@ -10,7 +10,7 @@ from ..graph.bands import BandRule
 from ..graph.indexing import WHOLE
 from ..graph.node import Shape
 from ..graph.reductions import Reduce
-from ..graph.spatial import Pool
+from ..graph.spatial import PoolNode
 from ..graph.views import Slice, SliceItem
 from ..scalar import bands, pooling
 from ..scalar.pooling import PoolAxis, PoolTaps
@@ -19,7 +19,7 @@ from .band_passes import MAX_UNROLLED, AxisBand, PassBuilder, index_register, pa
 _MIN_REDUCED_WINDOW = 32  # elements, from which windows that tile the source are the rows of a reduction
 
 
-def _forward_bands(node: Pool, shape: Shape) -> list[AxisBand]:
+def _forward_bands(node: PoolNode, shape: Shape) -> list[AxisBand]:
     """Return the band of each axis that is pooled, from the last axis to the first.
 
     In that order, the first greatest along each axis is the first in the whole window.
@@ -34,10 +34,8 @@ def _forward_bands(node: Pool, shape: Shape) -> list[AxisBand]:
         register = index_register(extent, axis.span, axis.stride, axis.before * step, axis.after)
         taps = PoolTaps(axis, count, step, node.count_padding)
         rule = BandRule(pooling.first_element, pooling.is_in_window, taps, register, step)
-        if (count, step) == (axis.window, axis.dilation):
-            rule = rule._replace(is_interior=pooling.is_unmoved)
         own_extent = axis.result_extent(extent, node.ceil_mode)
-        result.append(AxisBand(dim, rule, extent, own_extent, count, is_unrolled=count <= MAX_UNROLLED))
+        result.append(AxisBand(dim, rule, extent, own_extent, count, count <= MAX_UNROLLED, axis.stride))
     return result[::-1]
 
 
@@ -54,7 +52,7 @@ def _tiles_the_source(axis: PoolAxis, band: AxisBand) -> bool:
 
 
 def _add_block_reduction(
-    passes: PassBuilder, node: Pool, source: int, forward: Sequence[AxisBand], working_type: DataType
+    passes: PassBuilder, node: PoolNode, source: int, forward: Sequence[AxisBand], working_type: DataType
 ) -> int:
     key = [SliceItem(0, band.own_extent * _taps_of(band).axis.window) for band in forward[::-1]]
     covered = passes.flow.add(Slice((..., *key)), source)
@@ -62,7 +60,7 @@ def _add_block_reduction(
     return passes.flow.add(Reduce(node.name, block=block, min_compute_type=working_type), covered)
 
 
-def add_pool(passes: PassBuilder, node: Pool, source: int, working_type: DataType) -> int:
+def add_pool(passes: PassBuilder, node: PoolNode, source: int, working_type: DataType) -> int:
     """Add the nodes of a pool, and return its value before any conversion."""
     flow = passes.flow
     info = flow.infos[source]
@@ -89,8 +87,10 @@ def _transposed(band: AxisBand, rule: BandRule) -> AxisBand:
     """Return the band from a pool's results back to its source, in which the taps are windows."""
     axis = _taps_of(band).axis
     count = int(min(-(-axis.span // axis.stride), band.own_extent))
-    rule = rule._replace(first=pooling.first_window, step=1, is_interior=None)
-    return AxisBand(band.axis, rule, band.own_extent, band.read_extent, count, count <= MAX_UNROLLED)
+    rule = rule._replace(first=pooling.first_window, step=1)
+    return AxisBand(
+        band.axis, rule, band.own_extent, band.read_extent, count, count <= MAX_UNROLLED, advance=1
+    )
 
 
 def _with_table_of_weights(passes: PassBuilder, band: AxisBand, dtype: DataType) -> AxisBand:
@@ -99,7 +99,7 @@ def _with_table_of_weights(passes: PassBuilder, band: AxisBand, dtype: DataType)
 
 
 def add_pool_gradient(
-    passes: PassBuilder, node: Pool, inputs: Sequence[int], shape: Shape, working_type: DataType
+    passes: PassBuilder, node: PoolNode, inputs: Sequence[int], shape: Shape, working_type: DataType
 ) -> int:
     """Add the nodes of a pool's gradient. A max pool first finds again where each window has its greatest."""
     diff_dst, source = inputs[0], inputs[-1]

@@ -10,7 +10,7 @@ from ..graph.bands import BandRule
 from ..graph.lookups import Take
 from ..graph.node import Shape
 from ..graph.pointwise import Convert
-from ..graph.spatial import Resample
+from ..graph.spatial import ResampleNode
 from ..graph.views import Slice, SliceItem
 from ..scalar import bands, filters
 from ..scalar.elements import Element, floating
@@ -28,7 +28,9 @@ def _band(
     """Return a band with taps enough for a filter's `reach`. With antialiasing, no count is compiled in."""
     count = min(_ceil_div(reach, own_extent), read_extent)
     is_unrolled = not filter.antialias and count <= MAX_UNROLLED
-    return AxisBand(axis, rule, read_extent, own_extent, count, is_unrolled)
+    return AxisBand(
+        axis, rule, read_extent, own_extent, count, is_unrolled, _ceil_div(read_extent, own_extent)
+    )
 
 
 def _forward_band(filter: Filter, axis: int, extent: int, size: int) -> AxisBand:
@@ -36,7 +38,9 @@ def _forward_band(filter: Filter, axis: int, extent: int, size: int) -> AxisBand
     return _band(filter, axis, rule, extent, size, filter.reach(extent, size))
 
 
-def _resized_axes(node: Resample, shape: Shape, even_if_equal: bool = False) -> list[tuple[int, int, int]]:
+def _resized_axes(
+    node: ResampleNode, shape: Shape, even_if_equal: bool = False
+) -> list[tuple[int, int, int]]:
     """Return each axis whose extent changes, with the old extent and the new one, the last axis first."""
     sizes = {checked_axis(axis, len(shape)): size for axis, size in zip(node.axes, node.size, strict=True)}
     dims = [dim for dim in sorted(sizes, reverse=True) if even_if_equal or shape[dim] != sizes[dim]]
@@ -85,7 +89,7 @@ def _cropped(filter: Filter, band: AxisBand, start: int, stop: int) -> tuple[Axi
 
 def add_resampling(
     passes: PassBuilder,
-    node: Resample,
+    node: ResampleNode,
     source: int,
     working_type: DataType,
     needed: Sequence[tuple[int, int] | None],
@@ -125,7 +129,7 @@ def add_resampling(
 
 
 def add_resampling_gradient(
-    passes: PassBuilder, node: Resample, diff_dst: int, shape: Shape, working_type: DataType
+    passes: PassBuilder, node: ResampleNode, diff_dst: int, shape: Shape, working_type: DataType
 ) -> int:
     """Add the nodes of the gradient of a resampling whose source has this shape. Its taps are samples."""
     flow, filter = passes.flow, node.filter

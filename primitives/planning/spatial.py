@@ -13,7 +13,7 @@ from ..graph.lookups import Lookup
 from ..graph.node import Shape
 from ..graph.pointwise import Convert, Pointwise
 from ..graph.rewritten import RewrittenGraph, with_replacements
-from ..graph.spatial import Pool, Resample, SpatialGradient, SpatialNode
+from ..graph.spatial import PoolNode, ResampleNode, SpatialGradient, SpatialNode
 from .band_passes import PassBuilder
 from .cost import Machine
 from .pooling import add_pool, add_pool_gradient
@@ -109,16 +109,16 @@ def _add_nodes(
     whole = _whole(info.shape)
     if isinstance(node, SpatialGradient):
         sources = [_before_widening(flow, sources[0]), *sources[1:]]
-    bounds = _needed_bounds(graph, number) if isinstance(node, Resample) else whole
-    if isinstance(node, Pool):
+    bounds = _needed_bounds(graph, number) if isinstance(node, ResampleNode) else whole
+    if isinstance(node, PoolNode):
         value = add_pool(passes, node, sources[0], working_type)
-    elif isinstance(node, Resample):
+    elif isinstance(node, ResampleNode):
         cropped = [None if part == axis else part for part, axis in zip(bounds, whole, strict=True)]
         value = add_resampling(passes, node, sources[0], working_type, cropped)
-    elif isinstance(node, SpatialGradient) and isinstance(node.forward, Pool):
+    elif isinstance(node, SpatialGradient) and isinstance(node.forward, PoolNode):
         value = add_pool_gradient(passes, node.forward, sources, info.shape, working_type)
     else:
-        assert isinstance(node, SpatialGradient) and isinstance(node.forward, Resample)
+        assert isinstance(node, SpatialGradient) and isinstance(node.forward, ResampleNode)
         value = add_resampling_gradient(passes, node.forward, sources[0], info.shape, working_type)
 
     if flow.infos[value].compute_type is not info.compute_type:

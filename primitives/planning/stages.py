@@ -53,6 +53,9 @@ class PlanBuilder:
         self._problem = problem
         self._flow = problem.flow
         self._constraints = constraints
+        self._has_loop_over_taps = any(
+            isinstance(node, Lookup) and node.has_loop for node in self._flow.nodes
+        )
         self._stages: list[Stage] = []
         self._args: list[PlanArgument] = [*problem.input_specs, *problem.output_descs]
         self._scalar_args: dict[ScalarArgument, int] = {}
@@ -231,6 +234,7 @@ class PlanBuilder:
             map_tasks=tuple(MapTask(program, boxes) for program, boxes in boxes_of.items() if boxes),
             args=tuple(stage_args),
             nbytes=nbytes,
+            is_one_of_many=self._has_loop_over_taps,
         )
         return self._with_row_tasks(stage, group.domain, rows_of) if group.domain else stage
 

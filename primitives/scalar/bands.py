@@ -22,29 +22,37 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ...memory.dtypes import BOOL, S32, U8, DataType
-from .elements import S64_MAX, Element, boolean, floating, integer, stored
-from .expression import Value, branch, clamp, fma, select
+from .elements import S64_MAX, Element, floating, integer, stored
+from .expression import Value, at_least, branch, clamp, fma, select
 
 FRACTION_BITS = 22  # of a weight in fixed point. That leaves an i32 room for 8 bits, an overshoot and a sign.
+TapNumber = int | Value  # of a tap along one axis: a constant, or the counter of a loop
 
 
 class BandAxis(NamedTuple):
     """The taps of one result along one axis."""
 
     tap_count: int | Value  # A number is unrolled, and an i32 is the length of a loop.
-    weight: Callable[[Value], Element]  # of the tap that has a given number
-    is_interior: Value | None = None  # whether all the weights are true, if that is quick to tell
+    weight: Callable[[TapNumber], Element]  # of the tap that has a given number
+
+    def repeat(self, step: Callable[[TapNumber, Value], Value], value: Value) -> Value:
+        """Set `value = step(number, value)` for each tap, and return it."""
+        if isinstance(self.tap_count, Value):
+            return value.builder.iterate(self.tap_count, value, step)
+        for number in range(self.tap_count):
+            value = step(number, value)
+        return value
 
 
 class Tap(NamedTuple):
     """One of a result's taps along one axis."""
 
-    number: Value
+    number: TapNumber
     weight: Element
 
 
 # Returns the element of a table at the tap with a given number along each axis.
-TapReader = Callable[[Sequence[Value]], Element]
+TapReader = Callable[[Sequence[TapNumber]], Element]
 
 
 class BandTerms(NamedTuple):
@@ -61,7 +69,7 @@ class BandTerms(NamedTuple):
     @property
     def sample(self) -> Element:
         """The first table's element at the first tap."""
-        return self.readers[0]([self.zero] * len(self.axes))
+        return self.readers[0]([0] * len(self.axes))
 
     def fold(
         self,
@@ -78,25 +86,30 @@ class BandTerms(NamedTuple):
             return leaf(outer_taps)
         axis = self.axes[len(outer_taps)]
 
-        def add_tap(number: Value, total: Value) -> Value:
+        def add_tap(number: TapNumber, total: Value) -> Value:
             tap = Tap(number, axis.weight(number))
             return merge(total, self.fold(leaf, merge, initial, [*outer_taps, tap]), tap.weight)
 
-        if isinstance(axis.tap_count, Value):
-            return initial.builder.iterate(axis.tap_count, initial, add_tap)
-        total = initial
-        for number in range(axis.tap_count):
-            total = add_tap(self.zero.like(number), total)
-        return total
+        return axis.repeat(add_tap, initial)
 
-    def by_cheapest_way(self, compute: Callable[[BandTerms], Value]) -> Value:
-        """Return `compute(self)`. Away from the edges, a kernel skips the tests of the weights."""
-        flags = [axis.is_interior for axis in self.axes if axis.is_interior is not None]
-        if len(flags) < len(self.axes):
-            return compute(self)
-        true = boolean(self.zero.eq(0))
-        interior = self._replace(axes=[BandAxis(axis.tap_count, lambda number: true) for axis in self.axes])
-        return branch(~functools.reduce(operator.and_, flags), compute(self), compute(interior))
+    def visit(
+        self,
+        update: Callable[[Sequence[Tap], Value], Value],
+        initial: Value,
+        backwards: bool = False,
+        outer_taps: Sequence[Tap] = (),
+    ) -> Value:
+        """Update a value with each tap that has weight, in row-major order or in its reverse."""
+        if len(outer_taps) == len(self.axes):
+            return update(outer_taps, initial)
+        axis = self.axes[len(outer_taps)]
+
+        def visit_tap(turn: TapNumber, value: Value) -> Value:
+            number = axis.tap_count - 1 - turn if backwards else turn
+            tap = Tap(number, axis.weight(number))
+            return select(tap.weight.truth(), self.visit(update, value, backwards, [*outer_taps, tap]), value)
+
+        return axis.repeat(visit_tap, initial)
 
     def float_constant(self, number: float) -> Value:
         return self.zero.op("sitofp", self.float_register).like(number)
@@ -109,22 +122,15 @@ def pick(terms: BandTerms, dtype: DataType) -> Element:
 
 def weighted_sum(terms: BandTerms, dtype: DataType) -> Element:
     """Add the taps from first to last, each times its weight. A weight may also be a bool."""
-    zero = terms.float_constant(0.0)
+
+    def merge(total: Value, term: Value, weight: Element) -> Value:
+        added = total + term if weight.dtype is BOOL else fma(term, weight.as_float(term.type), total)
+        return select(weight.truth(), added, total)
 
     def leaf(taps: Sequence[Tap]) -> Value:
         return terms.read(taps).as_float(terms.float_register)
 
-    def add(total: Value, term: Value, weight: Element) -> Value:
-        return total + term if weight.dtype is BOOL else fma(term, weight.as_float(term.type), total)
-
-    def add_if_weighted(total: Value, term: Value, weight: Element) -> Value:
-        return select(weight.truth(), add(total, term, weight), total)
-
-    if terms.axes[0].weight(terms.zero).dtype is BOOL:
-        return floating(terms.by_cheapest_way(lambda way: way.fold(leaf, add_if_weighted, zero)))
-    # A tap without weight adds nothing, unless it is not finite. That shows as a NaN.
-    total = terms.fold(leaf, add, zero)
-    return floating(branch(total.is_nan(), terms.fold(leaf, add_if_weighted, zero), total))
+    return floating(terms.fold(leaf, merge, terms.float_constant(0.0)))
 
 
 def fixed_point_sum(terms: BandTerms, dtype: DataType) -> Element:
@@ -141,19 +147,35 @@ def _ordered(x: Element) -> Value:
     return x.value ^ (1 << 63) if x.high > S64_MAX else x.value
 
 
-def _greatest_ordered(terms: BandTerms) -> Value:
-    def merge(total: Value, term: Value, weight: Element) -> Value:
-        wins = (term > total) | term.is_nan() if term.type[0] == "f" else term > total
-        return select(weight.truth() & wins, term, total)
+def _unless_nan(terms: BandTerms, usual: Value, at_a_nan: Callable[[Sequence[Tap]], Value]) -> Value:
+    """Return `usual`, or `at_a_nan` of the first tap with weight that is NaN, which their sum warns of."""
+    x = terms.sample
+    if not x.dtype.is_float:
+        return usual
+    total = terms.fold(lambda taps: terms.read(taps).value, lambda a, b, weight: a + b, x.value.like(-0.0))
+    marked = terms.visit(
+        lambda taps, found: select(terms.read(taps).value.is_nan(), at_a_nan(taps), found),
+        usual,
+        backwards=True,
+    )
+    return branch(total.is_nan(), marked, usual)
 
+
+def _greatest_number(terms: BandTerms) -> Value:
+    """Return the first greatest tap that has weight and is not NaN, as `_ordered` gives it."""
     x = terms.sample
     least = x.value.like(-math.inf) if x.dtype.is_float else _ordered(stored(x.bits.like(x.low), x.dtype))
-    return terms.by_cheapest_way(lambda way: way.fold(lambda taps: _ordered(way.read(taps)), merge, least))
+
+    def merge(best: Value, term: Value, weight: Element) -> Value:
+        return at_least(best, select(weight.truth(), term, least))
+
+    return terms.fold(lambda taps: _ordered(terms.read(taps)), merge, least)
 
 
 def greatest(terms: BandTerms, dtype: DataType) -> Element:
     """Return the greatest tap that has weight, or a NaN among those. With none, it is the least number."""
-    x, result = terms.sample, _greatest_ordered(terms)
+    x = terms.sample
+    result = _unless_nan(terms, _greatest_number(terms), lambda taps: terms.read(taps).value)
     if x.dtype.is_float:
         return floating(result)
     return (
@@ -161,29 +183,23 @@ def greatest(terms: BandTerms, dtype: DataType) -> Element:
     )
 
 
-def _place(terms: BandTerms, numbers: Sequence[Value]) -> Value:
+def _place(terms: BandTerms, taps: Sequence[Tap]) -> Value:
     """Return the row-major number of a tap among all the taps of a result."""
-    place = numbers[0]
-    for axis, number in zip(terms.axes[1:], numbers[1:], strict=True):
-        place = place * axis.tap_count + number
+    place = terms.zero
+    for axis, tap in zip(terms.axes, taps, strict=True):
+        place = place * axis.tap_count + tap.number
     return place
 
 
 def place_of_greatest(terms: BandTerms, dtype: DataType) -> Element:
     """Return the place of the first tap that is `greatest`, or the type's largest number if there is none."""
-    best, nowhere = _greatest_ordered(terms), terms.zero.like(dtype.bounds[1])
+    best, nowhere = _greatest_number(terms), terms.zero.like(dtype.bounds[1])
 
-    def leaf(taps: Sequence[Tap]) -> Value:
-        x = _ordered(terms.read(taps))
-        is_best = x.eq(best) | x.is_nan() if x.type[0] == "f" else x.eq(best)
-        return select(is_best, _place(terms, [tap.number for tap in taps]), nowhere)
+    def mark(taps: Sequence[Tap], found: Value) -> Value:
+        return select(_ordered(terms.read(taps)).eq(best), _place(terms, taps), found)
 
-    def merge(total: Value, term: Value, weight: Element) -> Value:
-        return select(weight.truth() & (term < total), term, total)
-
-    return integer(
-        terms.by_cheapest_way(lambda way: way.fold(leaf, merge, nowhere)), 0, dtype.bounds[1], dtype
-    )
+    place = _unless_nan(terms, terms.visit(mark, nowhere, backwards=True), functools.partial(_place, terms))
+    return integer(place, 0, dtype.bounds[1], dtype)
 
 
 def routed_sum(terms: BandTerms, dtype: DataType) -> Element:

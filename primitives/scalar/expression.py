@@ -18,9 +18,8 @@ has values as its arguments, and may have a literal: an attribute that is known 
     decode encode exp2 mulhi      made of the above in `composites`, unless the hardware has them
     mulwide random                likewise; `random` gives 32 bits for a seed and an index
     rare                          select(args[0], a subroutine of args[2:], args[1]); see `program.rarely`
-    fetch                         the element of the table args[0] at a distance of args[1] address units. Any
-                                  args[2] adds to that, is the same in all lanes, and hints that the lanes'
-                                  elements lie close together, in ascending order
+    fetch                         the element of the table args[0] at a distance of args[1] address units,
+                                  plus any args[2]; see `program.TapOffset`
     loop iteration carried        the result, the counter and the running value of `ScalarBuilder.iterate`
     report                        args[0], with a message to the host where args[1] holds; see `report`
     call                          a user's scalar function, on the CPU alone

@@ -6,13 +6,12 @@ Throughout, `i` is an index of the source, whose extent is `extent`, and `o` is 
 from __future__ import annotations
 
 import functools
-import math
 import operator
 from typing import NamedTuple
 
 from ...memory.dtypes import S32
 from .elements import Element, boolean, floating, stored
-from .expression import Value, at_least, at_most, branch, clamp, select
+from .expression import Value, at_least, at_most, clamp, select
 
 _OUTSIDE = -(1 << 24)  # stays negative when the places along other axes are added to it
 
@@ -108,10 +107,6 @@ def is_in_window(taps: PoolTaps, i: Value, o: Value, extent: Value, result_exten
     return boolean(taps.holds(i, o))
 
 
-def is_unmoved(taps: PoolTaps, first: Value, o: Value) -> Value:
-    return first.eq(taps.start(o))
-
-
 def first_window(taps: PoolTaps, i: Value, result_extent: Value, extent: Value, count: Value) -> Value:
     """Return the first of `count` windows, among which are all that hold an element."""
     last = _quotient(i + taps.axis.before, taps.axis.stride)
@@ -131,14 +126,8 @@ def place_in_window(taps: PoolTaps, o: Value, i: Value, result_extent: Value, ex
 
 def mean(total: Element, *sizes: Element, axes: tuple[PoolTaps, ...], register: str) -> Element:
     """Divide a window's sum by its count. `sizes` has the window's index and the extent, for each axis."""
-    divisors, at_edges = [], []
-    for taps, index, size in zip(axes, sizes[::2], sizes[1::2], strict=True):
-        o, extent = index.value.resized(register), size.value.resized(register)
-        divisors.append(taps.divisor(o, extent).op("sitofp", total.value.type))
-        at_edges.append((taps.start(o) < 0) | (extent - taps.axis.span < taps.start(o)))
-    whole = total.value.like(math.prod(taps.axis.window for taps in axes))
-    is_at_an_edge, divisor = (
-        functools.reduce(operator.or_, at_edges),
-        functools.reduce(operator.mul, divisors),
-    )
-    return floating(total.value / branch(is_at_an_edge, divisor, whole))
+    divisors = [
+        taps.divisor(o.value.resized(register), extent.value.resized(register)).op("sitofp", total.value.type)
+        for taps, o, extent in zip(axes, sizes[::2], sizes[1::2], strict=True)
+    ]
+    return floating(total.value / functools.reduce(operator.mul, divisors))

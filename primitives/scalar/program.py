@@ -40,6 +40,27 @@ class Role(enum.Enum):
     COUNTER = enum.auto()  # the offset itself, as an s64 that is not negative; it lies in no memory
 
 
+class TapHint(NamedTuple):
+    """What is known of the fetch of a band's tap. It changes no result, and is the fetch's literal."""
+
+    is_new: bool  # whether the results before this one have yet to read the element, so that it is far away
+    advance: int  # about how many elements lie between those of neighbouring lanes, in ascending order
+
+
+class TapOffset(NamedTuple):
+    """How far a tap lies past the distance that all the taps of a result share. All lanes have the same."""
+
+    offset: Value
+    hint: TapHint
+
+
+def record_fetch(table: Value, distance: Value, tap: TapOffset | None = None) -> Value:
+    """Apply the operation `fetch`. A program that is replayed calls its table with the last two arguments."""
+    if tap is None:
+        return table.builder.apply("fetch", table.type, (table, distance))
+    return table.builder.apply("fetch", table.type, (table, distance, tap.offset), tap.hint)
+
+
 class Operand(NamedTuple):
     """An operand is an input or an output of a program."""
 
@@ -98,7 +119,7 @@ class Program:
     @property
     def reads_taps(self) -> bool:
         """Whether the program fetches entries that lie close together, as those of a band do."""
-        return any(op == "fetch" and len(args) > 2 for op, _, args, _ in self.code)
+        return any(isinstance(instruction.literal, TapHint) for instruction in self.code)
 
     def invariant_instructions(self, constant: Sequence[bool], at_top_level: bool = False) -> list[bool]:
         """Return for each instruction whether it is invariant in a loop.
@@ -127,6 +148,12 @@ class Program:
     def has_invariant_fetches(self, table: int, constant: Sequence[bool]) -> bool:
         """Return whether every fetch from the operand `table` is at an invariant distance."""
         return all(self.invariant_fetches(table, constant))
+
+    def keeps_taps(self, strides: Sequence[int]) -> bool:
+        """Return whether every table is read at the same distances all along a loop with these strides."""
+        constant = [not stride for stride in strides]
+        tables = [n for n, operand in enumerate(self.operands) if operand.role is Role.TABLE]
+        return all(self.has_invariant_fetches(n, constant) for n in tables)
 
     def needed(
         self, roots: Iterable[int], known: Container[int], sources: Container[str], always: bool = False
@@ -184,8 +211,8 @@ class Program:
             if op in sources:
                 values[number] = supply(number)
             elif op == "fetch":
-                table, *distances = (values[arg] for arg in args)
-                values[number] = table(*distances)
+                table, distance, *offsets = (values[arg] for arg in args)
+                values[number] = table(distance, *(TapOffset(offset, literal) for offset in offsets))
             elif op == "loop":
                 step = functools.partial(compute_in_loop, args[2], args[3], args[4])
                 values[number] = builder.iterate(values[args[0]], values[args[1]], step)
@@ -278,7 +305,7 @@ class Recorder(ScalarBuilder):
         bits = self.input(operand)
         if operand.role is not Role.TABLE:
             return bits
-        return lambda *distances: self.apply("fetch", bits.type, (bits, *distances))
+        return functools.partial(record_fetch, bits)
 
     def finish(self, results: Sequence[Value], outputs: Sequence[Operand]) -> tuple[Program, list[int]]:
         """Return the program without its dead code, and the positions of the inputs that it still reads."""

@@ -56,7 +56,7 @@ FAMILIES = {
     "sweep": (
         tw.Pooling("mean", D((37, 3, 9, 13), "f32"), (3, 3), stride=2, padding=1),
         "SweepKernel",
-        "CONSTANT",
+        "STRIDED",
     ),
     "sweep of vectors": (tw.Pooling("max", D(RAGGED, "f16", "nhwc"), (2, 3)), "SweepKernel", "CONTIGUOUS"),
     "table": (tw.Concat([D((1 + n % 5, 301), "f32") for n in range(40)]), "VectorKernel", "STRIDED"),

@@ -9,7 +9,7 @@ from ..memory.arrays import Array
 from ..memory.dtypes import TypeName
 from ..primitives import ops
 from ..primitives.descriptors.spatial import Pooling, Resampling
-from ..primitives.graph.spatial import Pool, Resample
+from ..primitives.graph.spatial import PoolNode, ResampleNode
 from ..primitives.ops.spatial import Padding, PerAxis, pool_node, resample_node
 from .calling import FUNCTIONS, ArrayFunction, TensorLike, run, validated
 
@@ -29,7 +29,7 @@ def _is_plain(option: object) -> bool:
 
 
 def _options(
-    function: str, make_node: Callable[..., Pool | Resample], *options: object
+    function: str, make_node: Callable[..., PoolNode | ResampleNode], *options: object
 ) -> tuple[object, ...]:
     """Return a function's options in a form that a head can hold."""
     return options if _is_plain(options) else tuple(validated(function, make_node, *options).options.values())

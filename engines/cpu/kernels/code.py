@@ -173,6 +173,10 @@ class CpuCode(LlvmBuilder):
             result = self.concatenate([code.assign(value.type, f"{extract}, {n}") for n in range(count)])
         return Value(value.builder, value.type, result.ref)
 
+    def opaque_word(self, word: Value) -> Value:
+        """Do as `opaque` does, for an i64 in a general register."""
+        return self.scalars.assign("i64", f'call i64 asm "", "=r,0"({typed(word)}) memory(none)')
+
     # Memory
 
     def pointer(self, address: Value) -> str:
@@ -208,16 +212,16 @@ class CpuCode(LlvmBuilder):
         pointers = f"{self.pointer(dst)}, {self.pointer(src)}"
         self.line(f"call void @llvm.memcpy.p0.p0.i64({pointers}, {typed(nbytes)}, i1 0)")
 
-    def store_streaming(self, address: Value, value: Value) -> None:
-        """Store a vector past the cache, STREAMING_STORE_BYTES at a time. The address must be so aligned."""
+    def store_streaming(self, address: Value, value: Value, nbytes: int = STREAMING_STORE_BYTES) -> None:
+        """Store a vector past the cache, `nbytes` at a time. The address must be so aligned."""
         as_i32 = self.vectors(lanes_of(value) * bits_of(value.type) // 32).bitcast_from(value, "i32")
         self.declare("!0 = !{i32 1}")
-        for offset in range(0, 4 * lanes_of(as_i32), STREAMING_STORE_BYTES):
+        for offset in range(0, 4 * lanes_of(as_i32), nbytes):
             # LLVM would merge a narrowing into the store, which then goes through the cache. A line that gets
             # both kinds of store takes twenty times as long.
-            chunk = self.opaque(self.slice_lanes(as_i32, offset // 4, STREAMING_STORE_BYTES // 4))
+            chunk = self.opaque(self.slice_lanes(as_i32, offset // 4, nbytes // 4))
             pointer = self.pointer(address + offset)
-            self.line(f"store {typed(chunk)}, {pointer}, align {STREAMING_STORE_BYTES}, !nontemporal !0")
+            self.line(f"store {typed(chunk)}, {pointer}, align {nbytes}, !nontemporal !0")
 
     def prefetch(self, address: Value, write: bool = False) -> None:
         """Ask for a line in the second-level cache, or in the first if it is to be written."""

@@ -9,13 +9,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ....primitives.scalar.expression import Value, bits_of, select
-from ....primitives.scalar.program import Program, Role
+from ....primitives.scalar.program import Program, Role, TapOffset
 from ..tabulation import TABLE_ENTRY
 from ..target import Target
 from .code import CACHE_LINE, STREAMING_STORE_BYTES, WORD, CpuCode, address_units, byte_shift
 from .lookahead import Lookahead, next_tile_address
-from .lookups import gather, load_entries, load_register_table, look_up_in_registers
-from .nearby import gather_nearby
+from .lookups import load_entries, load_register_table, look_up_in_registers
+from .operands import TableAccess, load_constant
 from .permutations import interleave
 from .splats import SplatCode
 
@@ -24,7 +24,7 @@ from .splats import SplatCode
 _ROW_LENGTH, _ROW_COUNT, _OPERANDS = range(3)
 
 _LINE_BITS = 8 * CACHE_LINE
-_MIN_LANES, _MIN_TAP_LANES = 16, 8
+_MIN_LANES = 16
 _POLYNOMIAL_FMAS = 4  # From so many fused multiply-adds, their latency limits a program.
 _FMAS_OF = {"fma": 1, "exp2": _POLYNOMIAL_FMAS}
 _SHORT_PROGRAM = 80  # instructions
@@ -47,18 +47,6 @@ def lane_count(program: Program, target: Target) -> int:
     in_registers = nbytes * 8 // max(_widest_bits(program), 8)
     in_one_store = 8 * STREAMING_STORE_BYTES // program.operands[0].dtype.bits
     return max(_MIN_LANES, in_registers, in_one_store)
-
-
-def tap_lane_count(program: Program, target: Target, run: int) -> int:
-    """Return the lane count of a program that reads taps, whose operands are contiguous for `run` elements.
-
-    Lanes that passed the end of such a run would make each tap a gather. A loop over taps takes four
-    registers at a time, to spread the cost of finding each tap.
-    """
-    lanes = target.vector_bytes if program.has("loop") else _MIN_LANES
-    while lanes > run and lanes > _MIN_TAP_LANES:
-        lanes //= 2
-    return lanes if lanes <= run else _MIN_LANES
 
 
 def long_lane_count(program: Program, target: Target) -> int:
@@ -86,8 +74,6 @@ class Compute(NamedTuple):
     streaming_stores: bool  # whether the first output may bypass the cache
     prefetched: tuple[int, ...] | None  # the operands to prefetch, or None if all come from the cache
     buffered_addresses: tuple[int, ...] = ()  # the tables and counters that a `PlaceWriter` has buffered
-    steady: tuple[int, ...] = ()  # the numbers and counters that are the same for all rows
-    is_whole: bool = False  # whether each row is known to be whole vectors, and so has no edges
 
     def source(self, target: Target) -> str:
         code = SplatCode(target) if self.program.has("fetch") else CpuCode(target)
@@ -105,17 +91,10 @@ class Compute(NamedTuple):
                 prefetch_distances.append(select(distance.eq(0), to_next_tile, distance))
             table, entry_bytes = parameters + WORD * (_OPERANDS + 2 * operand_count), WORD * operand_count
             table_end = table + code.load_word(parameters, _ROW_COUNT) * entry_bytes
-            steady = {n: self.constant_operand(code, n, bases[n]) for n in self.steady}
             with code.loop(table, table_end, entry_bytes) as offsets:
                 starts = [base + code.load_word(offsets, n) for n, base in enumerate(bases)]
-                _RowEvaluator(self, code, starts, steady, length, lookahead, prefetch_distances).emit()
+                _RowEvaluator(self, code, starts, length, lookahead, prefetch_distances).emit()
         return code.source()
-
-    def constant_operand(self, code: CpuCode, n: int, start: Value) -> Value:
-        """Return, as a scalar, an operand other than a table that is constant along a row."""
-        return (
-            start if self.program.operands[n].role is Role.COUNTER else code.load_element(start, self.bits[n])
-        )
 
 
 class _RowEvaluator:
@@ -131,7 +110,6 @@ class _RowEvaluator:
         key: Compute,
         code: CpuCode,
         starts: list[Value],
-        steady: dict[int, Value],
         length: Value,
         lookahead: Lookahead,
         prefetch_distances: list[Value],
@@ -144,10 +122,11 @@ class _RowEvaluator:
         self.aligned_block = max(self.lanes, _LINE_BITS // math.gcd(_LINE_BITS, key.bits[0]))
         self.stored_outputs = [n for n in range(self.program.outputs) if key.bits[n]]
 
-        scalars = dict(steady)
-        for n, operand in enumerate(self.program.operands):
-            if key.constant[n] and operand.role is not Role.TABLE and n not in steady:
-                scalars[n] = key.constant_operand(code, n, starts[n])
+        scalars = {
+            n: load_constant(code, operand, starts[n], key.bits[n])
+            for n, operand in enumerate(self.program.operands)
+            if key.constant[n] and operand.role is not Role.TABLE
+        }
         self.constants = {n: self.vectors.splat(scalar) for n, scalar in scalars.items()}
         self.register_tables = {
             n: load_register_table(self.vectors, starts[n], operand.entries, key.bits[n])
@@ -189,27 +168,17 @@ class _RowEvaluator:
         bits = self.key.bits[n]
         return self.vectors.load_elements(self.starts[n] + index * address_units(bits), bits)
 
-    def _fetch(self, n: int, index: Value, distance: Value, onwards: Value | None = None) -> Value:
+    def _fetch(self, n: int, index: Value, distance: Value, tap: TapOffset | None = None) -> Value:
         """Return the entries of table `n` that lie at each lane's distance from that lane's own address."""
         key, vectors, table = self.key, self.vectors, self.program.operands[n]
-        bits, width = table.dtype.bits, table.dtype.width
         if self.register_tables.get(n):
-            entry = distance.resized("i32") >> (width.bit_length() - 1)
-            return look_up_in_registers(vectors, self.register_tables[n], entry).resized(f"i{bits}")
-        start = index.like(0) if onwards is None else vectors.extract_lane(onwards, 0)
-        read_lanes = gather if onwards is None else gather_nearby
+            entry = distance.resized("i32") >> (table.dtype.width.bit_length() - 1)
+            return look_up_in_registers(vectors, self.register_tables[n], entry).resized(table.register)
         if n in key.buffered_addresses:
-            return read_lanes(vectors, start, self._read(n, index) + distance, bits)
-        start += self.starts[n]
-        is_uniform = self.program.has_invariant_fetches(n, key.constant)  # All lanes have one distance.
-        if key.constant[n] and is_uniform:
-            return vectors.splat(self.code.load_element(start + vectors.extract_lane(distance, 0), bits))
-        if key.constant[n]:
-            return read_lanes(vectors, start, distance, bits)
-        start += index * width
-        if is_uniform and (table.grain > 1 or not table.dtype.is_packed):
-            return vectors.load_elements(start + vectors.extract_lane(distance, 0), bits)
-        return read_lanes(vectors, start, vectors.ramp(index.like(0), width) + distance, bits)
+            access = TableAccess(table, is_contiguous=False, is_uniform=False)
+            return access.fetch(vectors, index.like(0), self._read(n, index) + distance, tap)
+        start = self.starts[n] if key.constant[n] else self.starts[n] + index * table.dtype.width
+        return TableAccess.along_row(self.program, n, key.constant).fetch(vectors, start, distance, tap)
 
     def _supply(self, index: Value, instruction: int) -> Value | Callable[..., Value]:
         """Return the value of an instruction that reads an operand. A table's is a function to fetch with."""
@@ -241,9 +210,6 @@ class _RowEvaluator:
         A cached store and a streaming one must not meet in a line, so with edges the body is whole lines.
         """
         length, lanes, bits = self.length, self.lanes, self.key.bits[0]
-        if self.key.is_whole:
-            is_aligned = (self._byte_address(0, length.like(0)) & (STREAMING_STORE_BYTES - 1)).eq(0)
-            return is_aligned & self.code.number(self.key.streaming_stores, "i1"), length.like(0), length
         if not self.key.streaming_stores:
             return self.code.number(0, "i1"), length.like(0), length & -lanes
         address = self._byte_address(0, length.like(0))

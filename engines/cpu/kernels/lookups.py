@@ -78,15 +78,24 @@ def load_register_table(code: CpuCode, address: Value, entries: int, bits: int) 
     return registers
 
 
+def _permuted(code: CpuCode, registers: Sequence[Value], index: Value) -> Value:
+    if len(registers) == 1:
+        return code.call("i32", _PERMUTE_INTRINSICS[code.lanes], registers[0], index)
+    return code.call(
+        "i32", f"llvm.x86.avx512.vpermi2var.d.{32 * code.lanes}", registers[0], index, registers[1]
+    )
+
+
 def look_up_in_registers(code: CpuCode, registers: Sequence[Value], indices: Value) -> Value:
     """Return the i32 entry for each lane's index: permute every register, and keep the right one's result."""
     lanes = lanes_of(registers[0])
-    one_register, permute = code.vectors(lanes), _PERMUTE_INTRINSICS[lanes]
+    one_register = code.vectors(lanes)
+    group = 2 if "avx512vl" in code.target.features else 1  # the registers that one instruction permutes
     results = []
     for start in range(0, code.lanes, lanes):
         index = code.slice_lanes(indices, start, lanes)
-        entry = one_register.call("i32", permute, registers[0], index)
-        for n, register in enumerate(registers[1:], 1):
-            entry = select(index < n * lanes, entry, one_register.call("i32", permute, register, index))
+        entry = _permuted(one_register, registers[:group], index)
+        for n in range(group, len(registers), group):
+            entry = select(index < n * lanes, entry, _permuted(one_register, registers[n : n + group], index))
         results.append(entry)
     return Value(code, "i32", code.concatenate(results).ref)

@@ -6,17 +6,11 @@ vectors of i64, and only then take the first lane.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from ....primitives.scalar.expression import Value
-from ...codegen.llvm import Variable
 from .code import CpuCode
-
-_SCALAR_OPERATIONS = {
-    *("const", "add", "sub", "mul", "div", "and", "or", "xor", "shl", "lshr", "ashr"),
-    *("lt", "le", "eq", "ult", "select", "sext", "zext", "trunc", "bitcast", "sitofp"),
-}
 
 
 class Splat(Value):
@@ -38,17 +32,9 @@ class SplatCode(CpuCode):
     def extract_lane(self, vector: Value, lane: int) -> Value:
         return vector.scalar if isinstance(vector, Splat) else super().extract_lane(vector, lane)
 
-    def only_if(self, condition: Value, then: Callable[[], Value], otherwise: Value) -> Value:
-        if not isinstance(condition, Splat):
-            return super().only_if(condition, then, otherwise)
-        result = Variable(self, otherwise)
-        with self.when(condition.scalar):
-            result.set(then())
-        return result.get()
-
     def apply(self, op: str, type: str, args: Sequence[Value], literal: Any = None) -> Value:
         scalars = [arg.scalar for arg in args if isinstance(arg, Splat)]
-        if self.lanes == 1 or op not in _SCALAR_OPERATIONS or len(scalars) < len(args):
+        if self.lanes == 1 or len(scalars) < len(args):
             return super().apply(op, type, args, literal)
         scalar = self.scalars.apply(op, type, scalars, literal)
         return self.splat(scalar) if args else Splat(super().apply(op, type, args, literal), scalar)

@@ -16,7 +16,7 @@ Each thread's buffers lie in its scratch memory, which is on the heap: nothing o
 from __future__ import annotations
 
 from ....memory import system
-from ....primitives.scalar.expression import Value, at_least, at_most, select
+from ....primitives.scalar.expression import Value, at_least, at_most, clamp, select
 from ...codegen.llvm import Variable
 from ..kernels.code import CACHE_LINE, WORD
 from . import openmp
@@ -28,7 +28,9 @@ from .tile_walker import TileWalker
 # Work is measured in bytes. These were tuned on two cores with AVX2, and on sixteen with AVX-512.
 MIN_THREAD_WORK = 96 << 10  # the least that pays for another thread
 MIN_WAKING_WORK = 4 << 20  # the least that pays for waking one, in one job or in several
-_ROUND_WORK = 128 << 10  # to aim for in a round, and in a chunk
+_ROUND_WORK = 128 << 10  # to aim for in a round, and at least in a chunk
+# To claim a chunk waits for the streaming stores of the last one, so a large job has larger chunks.
+_CHUNKS_OF_A_SEAT, _MAX_CHUNK_WORK = 64, 8 << 20
 _MIN_ITEM_WORK = 512
 _MIN_ROUNDS, _MAX_ROUNDS = 16, 1 << 24  # The minimum holds if there is work for so many threads.
 
@@ -205,13 +207,15 @@ class Driver(TileWalker):
         seats_result, rounds_result, chunk_result = (Variable(self, self.number(1)) for _ in range(3))
         with self.when((work >= 2 * MIN_THREAD_WORK) & (boxes * max_tiles > 1)):
             useful_threads = select(self.load_word(job, IS_SERIAL).eq(0), work // MIN_THREAD_WORK, 1)
-            rounds = at_most(work // at_least(boxes * _MIN_ITEM_WORK, _ROUND_WORK), _MAX_ROUNDS)
-            rounds = at_least(rounds, at_most(useful_threads, _MIN_ROUNDS))
             seats = at_most(useful_threads, self.load_word(pool, POOL_THREAD_LIMIT))
+            chunk_work = clamp(work // (seats * _CHUNKS_OF_A_SEAT), _ROUND_WORK, _MAX_CHUNK_WORK)
+            # Rounds are short so that boxes share the cache. A lone box has no need of that.
+            round_work = select(boxes.eq(1), chunk_work, at_least(boxes * _MIN_ITEM_WORK, _ROUND_WORK))
+            rounds = at_least(at_most(work // round_work, _MAX_ROUNDS), at_most(useful_threads, _MIN_ROUNDS))
             # A multiple of the seats gives equal shares, so that each thread keeps its own data.
             rounds = at_most((at_most(rounds, max_tiles) + seats - 1) // seats * seats, max_tiles)
             items = boxes * rounds
-            chunk = at_least(at_most(items * _ROUND_WORK // work, items // useful_threads), 1)
+            chunk = at_least(at_most(items * chunk_work // work, items // useful_threads), 1)
             seats_result.set(at_most(seats, items))
             rounds_result.set(rounds)
             chunk_result.set(chunk)

@@ -8,16 +8,13 @@ Longer rows waste fewer lanes but leave fewer operands direct, so each choice of
 
 from __future__ import annotations
 
-import dataclasses
-import functools
 import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from ....primitives.planning.boxes import MAX_WAYS, Loop, contiguous_loops
-from ....primitives.scalar.program import Program
 from ..kernels.code import CACHE_LINE, STREAMING_STORE_BYTES, address_units
-from ..kernels.compute import Compute, lane_count, long_lane_count, tap_lane_count
+from ..kernels.compute import Compute, lane_count, long_lane_count
 from ..kernels.lookahead import lookahead_words
 from ..runtime.threads import get_num_threads
 from .buffers import TileBuffers, dense_strides
@@ -53,10 +50,7 @@ class _TileWalk(NamedTuple):
 def choose_steps(tile: Tile) -> TileSteps:
     """Return the steps that process a tile: movers that fill buffers, the program, and movers that drain."""
     program, loops = tile.program, tile.box.loops
-    if program.reads_taps and loops and not program.operands[0].dtype.is_packed:
-        lanes = tap_lane_count(program, tile.target, loops[0].extent)
-    else:
-        lanes = lane_count(program, tile.target)
+    lanes = lane_count(program, tile.target)
     orders = [tile]
     has_short_inner_loop = tile.shuffles and len(loops) > 1 and loops[0].extent < MAX_WAYS
     if has_short_inner_loop and (not program.is_move or _is_copied_in_short_rows(tile, 1)):
@@ -79,9 +73,7 @@ def choose_steps(tile: Tile) -> TileSteps:
 def _cheapest_walk(tile: Tile, lanes: int) -> _TileWalk:
     """Return the cheapest choice of how many loops make a row."""
     loop_count, walks = len(tile.box.loops), []
-    # Along further loops, the taps of a band would no longer be a run, and would have to be gathered.
-    has_runs_of_taps = tile.program.reads_taps and loop_count and tile.box.loops[0].extent >= lanes
-    for row_loops in range(min(loop_count, 1), (1 if has_runs_of_taps else loop_count) + 1):
+    for row_loops in range(min(loop_count, 1), loop_count + 1):
         access = [_operand_access(tile, n, row_loops, lanes) for n in range(len(tile.program.operands))]
         walks.append(_TileWalk(_walk_cost(tile, row_loops, access, lanes), tile, row_loops, access))
     return min(walks, key=lambda walk: walk.cost)
@@ -182,43 +174,19 @@ def _compute_step(walk: _TileWalk, buffers: TileBuffers, lanes: int, streaming_s
     prefetched = None
     if tile.large:
         more_lanes = long_lane_count(program, tile.target)
-        if not program.reads_taps and (length % more_lanes == 0 or length > _LONG_ROW * more_lanes):
+        if length % more_lanes == 0 or length > _LONG_ROW * more_lanes:
             lanes = more_lanes
         cached = range(1 if streaming_stores else 0, len(program.operands))
         direct = (n for n in cached if walk.access[n] == "direct")
         prefetched = tuple(n for n in direct if bits[n] and not tile.is_address_only(n))
     constant = tuple(access == "constant" for access in walk.access)
     buffered_addresses = tuple(filter(tile.is_address_only, sorted(buffers.planes)))
-    steady = tuple(
-        n
-        for n, operand in enumerate(program.operands)
-        if constant[n] and not operand.in_memory and not any(strides[n])
-    )
-    is_whole = program.reads_taps and not program.has("loop") and length % lanes == 0
-    kernel = Compute(
-        _for_any_alignment(program),
-        lanes,
-        tuple(bits),
-        constant,
-        streaming_stores,
-        prefetched,
-        buffered_addresses,
-        steady,
-        is_whole,
-    )
-
+    kernel = Compute(program, lanes, tuple(bits), constant, streaming_stores, prefetched, buffered_addresses)
     strides_by_loop = list(zip(*strides, strict=True))
     rows = [(loops[dim].extent, strides_by_loop[dim]) for dim in range(row_loops, len(loops))]
     row_count = math.prod(extent for extent, _ in rows)
     parameters: JobWords = [length, row_count, *operand_words, offset_table(rows, tuple(starts))]
     return TileStep(kernel, [*lookahead_words(buffers.compute_step_lines, tile.box.size), *parameters])
-
-
-@functools.lru_cache(maxsize=1024)
-def _for_any_alignment(program: Program) -> Program:
-    """Return a program without the grain of its tables, which on the CPU matters only for half bytes."""
-    operands = tuple(x._replace(grain=min(x.grain, 2) if x.dtype.is_packed else 1) for x in program.operands)
-    return dataclasses.replace(program, operands=operands) if program.has("fetch") else program
 
 
 def _prefetch_distance(tile: Tile, n: int) -> int:

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ....primitives.scalar.expression import Value, at_most, bits_of, constant, select
-from ....primitives.scalar.program import Operand, Program, Role
+from ....primitives.scalar.program import Operand, Program, Role, TapOffset
 from .code import VECTOR_BYTES, Access, GpuCode
 from .indexing import ceil_div, power_of_two_factor
 
@@ -173,13 +173,13 @@ class GlobalTensor:
         vectors: list[list[Value]] = []
         call_counts = [0] * len(lane_offsets)
 
-        def fetch(lane: int, *distances: Value) -> Value:
+        def fetch(lane: int, distance: Value, tap: TapOffset | None = None) -> Value:
+            if tap:
+                distance += tap.offset
             if not (self._uniform_fetch and self.access is Access.CONTIGUOUS):
-                return self._load_element(sum(distances, lane_offsets[lane]))
+                return self._load_element(lane_offsets[lane] + distance)
             if call_counts[lane] == len(vectors):
-                vectors.append(
-                    self._load_elements(sum(distances, lane_offsets[0]), stride, len(lane_offsets))
-                )
+                vectors.append(self._load_elements(lane_offsets[0] + distance, stride, len(lane_offsets)))
             call_counts[lane] += 1
             return vectors[call_counts[lane] - 1][lane]
 

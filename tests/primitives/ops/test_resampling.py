@@ -11,7 +11,6 @@ from conftest import IN_CI, need
 from harness import Arena, assert_all, assert_same, budget, dense, get, implementations, preferring, put
 
 import tilewise as tw
-from tilewise.engines.cpu.kernels.compute import Compute
 
 CPU, D = tw.engine("cpu"), tw.MemoryDesc
 FILTERS = ("linear", "cubic", "lanczos")
