@@ -87,7 +87,7 @@ def fetches_of(program: Program) -> list[int]:
 
 
 class _Evaluation:
-    """The values of a program in each lane of one plane, or without `invariants` those that all planes share."""
+    """A program's values in each lane of one plane, or without `invariants` those that all planes share."""
 
     def __init__(
         self,

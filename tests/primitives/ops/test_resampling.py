@@ -150,17 +150,15 @@ def test_a_new_size_of_photograph_compiles_nothing_and_is_seldom_planned(photogr
         resized = tw.resample(pixels, (96, 96), method="cubic", antialias=True, axes=(0, 1))
         return (resized[8:-8, -9:7:-1] / 255).transpose(2, 0, 1)
 
-    programs, source = [], Compute.source
     prepare(photographs[1][:300, :400].copy(), layout="chw")
-    monkeypatch.setattr(Compute, "source", lambda *args: programs.append(0) or source(*args))
+    monkeypatch.setattr(compiler, "_look_up", lambda routine: pytest.fail(f"{routine!r:.300} is new"))
     chance = random.Random(0)
     sizes = [(96, 200), (200, 96), (256, 256), (70, 80), (400, 100)]
     for height, width in sizes + [(chance.randint(250, 400), chance.randint(450, 600)) for _ in range(40)]:
         pixels = photographs[1][:height, :width].copy()
         expected = pillows(pixels, (96, 96), "cubic")[8:-8, -9:7:-1].transpose(2, 0, 1) / np.float32(255)
         assert_same(prepare(pixels, layout="chw"), expected, (height, width))
-    assert not programs
-    assert len(plannings) < 25
+    assert len(plannings) < 16
 
 
 @pytest.mark.parametrize("options", [{"method": "nearest"}, {}, {"method": "lanczos", "antialias": True}])
