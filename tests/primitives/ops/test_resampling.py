@@ -11,6 +11,7 @@ from conftest import IN_CI, need
 from harness import Arena, assert_all, assert_same, budget, dense, get, implementations, preferring, put
 
 import tilewise as tw
+from tilewise.engines.cpu import compiler
 
 CPU, D = tw.engine("cpu"), tw.MemoryDesc
 FILTERS = ("linear", "cubic", "lanczos")
