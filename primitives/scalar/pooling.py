@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ...memory.dtypes import S32
 from .elements import Element, boolean, floating, stored
-from .expression import Value, at_least, at_most, clamp, fma, select
+from .expression import Value, at_least, at_most, clamp, select
 
 _OUTSIDE = -(1 << 24)  # stays negative when the places along other axes are added to it
 
@@ -130,8 +130,4 @@ def mean(total: Element, *sizes: Element, axes: tuple[PoolTaps, ...], register: 
         taps.divisor(o.value.resized(register), extent.value.resized(register)).op("sitofp", total.value.type)
         for taps, o, extent in zip(axes, sizes[::2], sizes[1::2], strict=True)
     ]
-    # A reciprocal serves many windows, and one correction makes its product the nearest to the quotient.
-    divisor = functools.reduce(operator.mul, divisors)
-    estimate = total.value * (1.0 / divisor)
-    remainder = fma(-estimate, divisor, total.value)
-    return floating(select(remainder.is_nan(), estimate, fma(remainder, 1.0 / divisor, estimate)))
+    return floating(total.value / functools.reduce(operator.mul, divisors))

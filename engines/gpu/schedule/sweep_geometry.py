@@ -9,7 +9,7 @@ from .alignment import AlignedBox
 from .choices import ChosenKernel, rounded_rank
 
 _MAX_DEPTH, _MAX_UNROLL = 32, 4
-_TAPS_IN_FLIGHT = 36  # elements, each of which takes a register
+_TAPS_IN_FLIGHT = 16  # elements, each of which takes a register
 _MIN_THREADS = 1 << 19  # A stack is shallower if the device would have fewer threads to run.
 
 

@@ -30,6 +30,7 @@ _MAX_HOLDING_TEAM = 512  # threads; a row that needs more to hold it is walked
 _MAX_SLOTS = 8  # each holds an address too, so more short vectors than this leave room for few threads
 _MAX_LANES_ACROSS = 4
 _MAX_COLUMNS = 32  # that the teams of a block take side by side
+_WIDE_PARTIAL_BYTES = 16  # A tree of such partial results leaves a thread registers for only half the column.
 _FEW_SPANS, _MAX_SPANS = 256, 1024  # the two numbers of entries that a walking kernel is compiled for
 _MIN_STASHED_SPANS = 32
 _SECTOR_BYTES = 32  # the least that the device reads from memory
@@ -83,6 +84,8 @@ def _team_limits(program: Program, across: bool, hardware: Hardware) -> _TeamLim
         entry_size = max(usual_bytes + guarded_bytes, 4)
     entries = floor_power_of_two(_ENTRY_BYTES // entry_size)
 
+    if across and usual_bytes >= _WIDE_PARTIAL_BYTES and not _is_one_counted_pass(program):
+        hardware = hardware._replace(held_elements=max(hardware.held_elements // 2, Hardware().held_elements))
     held = hardware.held_elements * (2 if across else 1)
     if _is_one_counted_pass(program):  # the last span of a row is slow, so the shorter the better
         held //= 2
