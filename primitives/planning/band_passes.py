@@ -129,6 +129,12 @@ class PassBuilder:
     def _extents(self, band: AxisBand) -> list[int]:
         return [self.size(band, "read_extent"), self.size(band, "own_extent")]
 
+    def first_taps(self, band: AxisBand) -> int:
+        """Add the vector of each result's first tap, counted from the band's origin."""
+        sizes = self.indices(band), *self._extents(band), self.size(band, "tap_count")
+        dtype = _INTEGER_TYPES[band.rule.register]
+        return self.formula(_first_tap, dtype, self.size(band, "origin"), *sizes, rule=band.rule)
+
     def tap_indices(self, band: AxisBand) -> int:
         """Add the matrix of the taps' indices, with a row for each tap and a column for each result."""
         numbers = self.flow.add(Slice((SliceItem(), None)), self._iota(band, "numbers", band.tap_count))
@@ -150,6 +156,8 @@ class PassBuilder:
         """Add one pass over some tensors of one shape. Its result has the layout of the first."""
         layout = self._layout_with_long_rows(sources[0], bands)
         if layout is not None:
+            # An earlier pass keeps its own layout, or its taps would no longer be runs.
+            sources = [self.stored(source) if self.computes_band(source) else source for source in sources]
             sources = [self.stored(source, layout) for source in sources]
         taps: list[BandTaps] = []
         vectors: list[int] = []
@@ -160,8 +168,7 @@ class PassBuilder:
                 BandTaps(unrolled, band.rule.step, advance, band.rule if band.weights is None else None)
             )
             indices, count = self.indices(band), self.size(band, "tap_count")
-            inputs = self.size(band, "origin"), indices, *self._extents(band), count
-            first = self.formula(_first_tap, _INTEGER_TYPES[band.rule.register], *inputs, rule=band.rule)
+            first = self.first_taps(band)
             if band.weights is not None:
                 first = self.stored(first)
             vectors += first, indices, count, self.size(band, "own_extent")

@@ -70,8 +70,9 @@ def _share(weight: Element, total: Element) -> Element:
 
 def _totals(passes: PassBuilder, filter: Filter, band: AxisBand) -> int:
     """Add the vector of the sums of each sample's weights, for a forward band."""
-    sizes = [passes.size(band, field) for field in ("read_extent", "own_extent", "tap_count")]
-    return passes.stored(passes.formula(filters.total, F64, passes.indices(band), *sizes, filter=filter))
+    sizes = [passes.size(band, field) for field in ("origin", "read_extent", "own_extent", "tap_count")]
+    inputs = passes.indices(band), passes.stored(passes.first_taps(band)), *sizes
+    return passes.stored(passes.formula(filters.total, F64, *inputs, filter=filter))
 
 
 def _cropped(filter: Filter, band: AxisBand, start: int, stop: int) -> tuple[AxisBand, SliceItem]:

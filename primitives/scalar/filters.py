@@ -139,9 +139,18 @@ def weight_in_sample(filter: Filter, o: Value, i: Value, size: Value, extent: Va
     return weight_of_element(filter, i, o, extent, size)
 
 
-def total(o: Element, extent: Element, size: Element, count: Element, *, filter: Filter) -> Element:
-    """Return the sum of a sample's weights, added from first to last."""
-    first = first_element(filter, o.value, extent.value, size.value, count.value)
+def total(
+    o: Element,
+    tap: Element,
+    origin: Element,
+    extent: Element,
+    size: Element,
+    count: Element,
+    *,
+    filter: Filter,
+) -> Element:
+    """Return the sum of a sample's weights, added in order. Its first `tap` counts from `origin`."""
+    first = tap.value + origin.value
 
     def add_tap(number: Value, total: Value) -> Value:
         i = first + number.resized("i64")

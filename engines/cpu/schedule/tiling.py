@@ -40,6 +40,7 @@ _MAX_TILE_ROWS = 128  # where the rows of the output have gaps between them
 _BAND_BYTES, _MIN_BAND_ROWS = 128 << 10, 8
 _MAX_UNTILED_ROWS = 1024
 _SHORT_ROW = 64  # elements; shorter rows are expected to need buffers
+_MIN_EDGE = 16  # In the cache a thinner edge joins the last tile, as it would need movers of its own.
 _MAX_UNCUT_ROW = 16  # tiles' worth of a row that is left in one piece
 _MUCH_REUSE = 8  # An operand that is read so many times over stays in the cache, whatever the order.
 
@@ -231,7 +232,9 @@ def tiles(
         if size >= extent:
             count = 0
         elif is_exact:
-            count = extent // size
+            count, edge = divmod(extent, size)
+            if not large and 0 < edge < _MIN_EDGE <= size // 2:
+                count -= 1
         else:  # Always leave an edge, of at least half a tile, so that one recipe serves every extent.
             count = (extent - max(size // 2, 1)) // size
         if count < 1:

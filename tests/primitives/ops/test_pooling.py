@@ -184,6 +184,13 @@ def test_a_pool_takes_scales_and_post_ops_in_one_kernel_and_is_a_value():
     assert CPU.pooling_implementation_list()[-1] is None
 
 
+def test_a_backward_primitive_gives_the_gradient_to_the_first_of_equal_maxima():
+    x, found = np.array([[1.0, 5, 5, 0, 7, 7]]), np.empty((1, 6))
+    backward = tw.Backward(tw.Pooling("max", D(x.shape, "f64"), 3))
+    CPU.primitive_desc(backward).create().execute(np.array([[10.0, 20]]), x, dst=found)
+    assert found.tolist() == [[0, 10, 0, 0, 20, 0]]
+
+
 def test_views_empty_batches_and_overlapping_results_work():
     x = np.random.default_rng(0).normal(size=(6, 50)).astype(np.float32)
     view = x[::-1, 1::3].T

@@ -162,6 +162,15 @@ def test_a_new_size_of_photograph_compiles_nothing_and_is_seldom_planned(photogr
     assert len(plannings) < 16
 
 
+def test_one_fused_function_takes_a_list_of_photographs_of_different_sizes(photographs):
+    @tw.fuse
+    def batch(images):
+        return np.stack([tw.resample(x, (64, 80), antialias=True, axes=(0, 1))[:, ::-1] for x in images])
+
+    for images in (photographs[:3], photographs[1:4]):
+        assert_same(batch(list(images)), np.stack([pillows(x, (64, 80), "linear")[:, ::-1] for x in images]))
+
+
 @pytest.mark.parametrize("options", [{"method": "nearest"}, {}, {"method": "lanczos", "antialias": True}])
 def test_a_crop_of_the_result_is_all_that_is_computed(options):
     x = np.random.default_rng(0).integers(0, 256, (20, 190, 230), np.uint8)
@@ -202,6 +211,19 @@ def test_a_resampling_takes_post_ops_and_is_a_value():
     assert_same(found, x.repeat(2, 2).repeat(2, 3) + skip)
     assert op == pickle.loads(pickle.dumps(op)) == eval(repr(op), vars(tw))
     assert CPU.resampling_implementation_list()[-1] is None
+
+
+def test_a_backward_primitive_needs_no_source_and_jit_runs_a_resampling():
+    x = np.random.default_rng(0).normal(size=(2, 3, 150, 170))
+    backward = tw.Backward(tw.Resampling(D(x.shape, "f64"), (300, 340), method="nearest"))
+    found = np.empty_like(x)
+    CPU.primitive_desc(backward).create().execute(x.repeat(2, 2).repeat(2, 3), dst=found)
+    assert_same(found, 4 * x)
+
+    def doubled(x):
+        return tw.resample(x + 1, (300, 340), method="nearest") * 2
+
+    assert_same(tw.jit(doubled)(x), (x + 1).repeat(2, 2).repeat(2, 3) * 2)
 
 
 def test_equal_sizes_and_empty_batches_work():
