@@ -20,6 +20,7 @@ from tilewise.engines.gpu.kernels.indexing import Divisor
 from tilewise.engines.gpu.launcher import implementations
 from tilewise.engines.gpu.schedule.geometry import MAX_BOX, elementwise_launches
 from tilewise.engines.opencl.code import OpenClCode
+from tilewise.primitives.planning.cost import GPU
 
 
 def groups_of(op, residue=0):
@@ -177,6 +178,8 @@ def test_narrow_inputs_are_one_launch_that_covers_each_item_once(count):
 )
 def test_dispatch(family, first):
     class Device:
+        machine = GPU
+
         def decline_program(self, program):
             return None
 
