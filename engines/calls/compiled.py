@@ -105,12 +105,14 @@ class CompiledCall:
 
     def prepare(self, head: Hashable, arguments: Arguments) -> PreparedCall:
         """Return the prepared call for some arguments, and leave its shortcut in `self.shortcuts`."""
-        return self.prepare_for(self.shortcuts, head, arguments)
+        return self.prepare_for(self.shortcuts, head, head, arguments)
 
-    def prepare_for(self, shortcuts: Shortcuts | None, head: Hashable, arguments: Arguments) -> PreparedCall:
+    def prepare_for(
+        self, shortcuts: Shortcuts | None, shortcut_head: Hashable, head: Hashable, arguments: Arguments
+    ) -> PreparedCall:
         """Do as `prepare` does, but leave the shortcut in a table of the caller's, or in none."""
         build = functools.partial(self.build, head, arguments)
-        return self.site.prepared_call(head, arguments, build, shortcuts, self.feeds)
+        return self.site.prepared_call(head, arguments, build, shortcuts, shortcut_head, self.feeds)
 
     def with_holes(self, results: Sequence[Any]) -> list[Any]:
         """Return the results, with None at each place where the call gives no array."""

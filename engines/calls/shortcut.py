@@ -78,7 +78,7 @@ class Shortcuts:
         self, site: ShortcutSite, family: Hashable, form: CallForm, arguments: Arguments, feeds: Feeds
     ) -> Shortcut | None:
         """Return the shortcut for a family's calls on values of these classes, or None if there is none."""
-        key = family, id(form), *map(type, arguments.values)
+        key = site, family, id(form), *map(type, arguments.values)
         try:
             return self._by_family[key]
         except KeyError:

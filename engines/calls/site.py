@@ -4,6 +4,10 @@ The key of a call has two parts. Calls of one **family** have the same options, 
 ranks, and differ only in their **geometry**: the shapes and strides. When a family keeps meeting new
 geometries, it is planned with a `Size` for each number that changes. That is a **recording**, and it leaves a
 recipe that serves every geometry which plans alike.
+
+A function that reads a shape has a graph, and so a site, for each geometry. Where those graphs differ only in
+the extents and indices that their nodes hold, their sites share their families. Those **sizes** then count as
+one more shape of the geometry.
 """
 
 from __future__ import annotations
@@ -20,7 +24,7 @@ from .prepared import CallForm, PreparedCall, prepare_call
 from .recipes import Position, Recipe, record
 from .shortcut import Shortcuts
 
-Build = Callable[[list[Any], list[Any]], Executable]  # takes what `Arguments.describe` returns
+Build = Callable[..., Executable]  # takes what `Arguments.describe` returns, and then any sizes of the site
 CallKey = tuple[Any, ...]  # a family, followed by a geometry
 Positions = frozenset[Position]
 
@@ -102,14 +106,19 @@ class CallSite:
         self.calls = Cache[PreparedCall]()
         self.latest: PreparedCall | None = None  # the call that was looked up last
         self._families = Cache[_Family]()
+        self._sizes: tuple[tuple[int, ...], ...] = ()  # as they extend a geometry: a shape, without strides
+
+    def share_recipes(self, other: CallSite, sizes: tuple[int, ...]) -> None:
+        """Let a new site share its recipes with the others of a graph, which has these sizes here."""
+        self._families, self._sizes = other._families, (sizes, ())
 
     def replay(self, key: CallKey, from_general_path: bool = False) -> PreparedCall | None:
         """Return a new prepared call from one of its family's recipes, or None if none applies."""
         family = key[0]
         if from_general_path or self.serves_new_shapes:
-            recipes = family.recipes
+            recipes, recipe_key = family.recipes, key + self._sizes
             for recipe in recipes:
-                call = recipe(key)
+                call = recipe(recipe_key)
                 if call is not None:
                     if recipe is not recipes[0]:
                         family.recipes = (recipe, *(other for other in recipes if other is not recipe))
@@ -123,12 +132,13 @@ class CallSite:
         head: Hashable,
         arguments: Arguments,
         build: Build,
-        shortcuts: Shortcuts | None = None,
-        feeds: Feeds = (),
+        shortcuts: Shortcuts | None,
+        shortcut_head: Hashable,
+        feeds: Feeds,
     ) -> PreparedCall:
         """Return the prepared call for some arguments and the options `head`.
 
-        If it can have a shortcut, leave that in `shortcuts` for later calls.
+        If it can have a shortcut, leave that in `shortcuts`, under `shortcut_head`, for later calls.
         """
         family_key = (head, Backend.registrations, arguments.operand_count, *arguments.kinds)
         try:
@@ -145,7 +155,9 @@ class CallSite:
             return call
         if shortcut := shortcuts.find_or_write(self, family, call.form, arguments, feeds):
             first_passed = arguments.values[feeds.index(None) if None in feeds else 0]
-            shortcuts.register(head, first_passed, len(arguments.values) == arguments.operand_count, shortcut)
+            shortcuts.register(
+                shortcut_head, first_passed, len(arguments.values) == arguments.operand_count, shortcut
+            )
         return call
 
     def _key(self, family: _Family, arguments: Arguments) -> CallKey:
@@ -161,11 +173,11 @@ class CallSite:
 
         def plan(geometry: Geometry) -> PreparedCall:
             terms, devices = arguments.describe(geometry)
-            executable = build(terms, devices)
+            executable = build(terms, devices, geometry[-2]) if self._sizes else build(terms, devices)
             family.generalises = executable.generalises
             return prepare_call(arguments, terms, devices, executable, family.forms)
 
-        geometry = arguments.geometry
+        geometry = [*arguments.geometry, *self._sizes]
         is_recordable = family.generalises and len(arguments.values) <= _MAX_RECORDED_VALUES
         varying = family.choose_varying(geometry) if is_recordable else None
         if varying:

@@ -106,10 +106,25 @@ class Dataflow:
         vars(flow).update({name: container.copy() for name, container in vars(self).items()})
         return flow
 
-    def with_inputs(self, specs: Sequence[InputSpec]) -> Dataflow:
-        """Return a graph with the same nodes and numbers, inferred afresh from other inputs."""
+    def outline(self) -> tuple[tuple[Node | None, ...], tuple[int, ...]]:
+        """Return the nodes as they were added but without their sizes, and those sizes. An input is None."""
+        sizes: list[int] = []
+
+        def take(size: int) -> int:
+            sizes.append(size)
+            return 0
+
+        nodes = [self.as_added(number)[0] for number in range(len(self.nodes))]
+        outline = tuple(None if isinstance(node, Input) else node.with_sizes(take) for node in nodes)
+        return outline, tuple(sizes)
+
+    def with_inputs(self, specs: Sequence[InputSpec], sizes: Sequence[int] = ()) -> Dataflow:
+        """Return a graph with the same nodes and numbers, inferred afresh from other inputs.
+
+        Any `sizes` take the place of those that `outline` lists.
+        """
         flow = Dataflow()
-        remaining_specs = iter(specs)
+        remaining_specs, remaining_sizes = iter(specs), iter(sizes)
         for number, (node, sources) in enumerate(zip(self.nodes, self.sources, strict=True)):
             if isinstance(node, Input):
                 flow.input(next(remaining_specs), node.name)
@@ -117,7 +132,7 @@ class Dataflow:
                 template, sources = self.templates[number]
                 flow.append(template, *sources)
             else:
-                flow.append(node, *sources)
+                flow.append(node.with_sizes(lambda _: next(remaining_sizes)) if sizes else node, *sources)
         return flow
 
     def summary(self, outputs: Sequence[int]) -> str:

@@ -154,6 +154,14 @@ class Node:
         """
         return self
 
+    def with_sizes(self, replace: Callable[[int], int]) -> Node:
+        """Return the node with `replace(n)` for each extent and index `n` among its fields, in order.
+
+        A user's code often computes those from a shape, so a recipe may leave them open as it does the shape.
+        A node that does this must plan rightly when they are `Size`s.
+        """
+        return self
+
     def infer(self, inputs: Sequence[ValueInfo]) -> ValueInfo:
         """Validate the inputs, and describe the value."""
         raise NotImplementedError

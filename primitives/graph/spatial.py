@@ -6,7 +6,8 @@ known, `planning/spatial.py` replaces each by the nodes that compute it.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Callable, Sequence
 
 from ...memory.dtypes import F32, F64, U8, DataType
 from ...memory.errors import InvalidArguments
@@ -116,6 +117,9 @@ class ResampleNode(SpatialNode):
     def options(self) -> dict[str, object]:
         """The arguments of `ops.resample` that make this node, each in its fullest form."""
         return {"size": self.size, **self.filter._asdict(), "axes": self.axes}
+
+    def with_sizes(self, replace: Callable[[int], int]) -> ResampleNode:
+        return dataclasses.replace(self, size=tuple(map(replace, self.size)))
 
     def is_in_fixed_point(self, source: DataType, dtype: DataType) -> bool:
         """Return whether the weights are in fixed point, and each axis rounds to bytes, as in Pillow."""

@@ -7,10 +7,11 @@ serves any shape.
 
 from __future__ import annotations
 
+import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import EllipsisType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...memory.errors import InvalidArguments, OutOfRange
 from ...memory.tags import Layout, parse_layout
@@ -129,6 +130,16 @@ class Slice(ViewNode):
     kind = "slice"
     key: Key
 
+    def with_sizes(self, replace: Callable[[int], int]) -> Slice:
+        key: list[Any] = []
+        for item in self.key:
+            if isinstance(item, SliceItem):
+                start, stop = (None if end is None else replace(end) for end in (item.start, item.stop))
+                key.append(SliceItem(start, stop, item.step))
+            else:
+                key.append(item if item is None or item is ... else replace(item))
+        return dataclasses.replace(self, key=tuple(key))
+
     def _view_of(self, source_shape: Shape) -> tuple[Shape, IndexMap]:
         shape: list[int] = []
         index_map = []
@@ -167,6 +178,9 @@ class Reshape(ViewNode):
     shape: Shape  # the new extents of the dimensions that are not kept, of which one may be -1
     before: int = 0  # how many dimensions at the front are kept as they are
     after: int = 0  # and how many at the back
+
+    def with_sizes(self, replace: Callable[[int], int]) -> Reshape:
+        return dataclasses.replace(self, shape=tuple(map(replace, self.shape)))
 
     def _view_of(self, source_shape: Shape) -> tuple[Shape, IndexMap]:
         stop = len(source_shape) - self.after

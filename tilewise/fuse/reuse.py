@@ -44,7 +44,7 @@ class _TracePlans(Entry):
     """The plans of a trace lie in its call site. This entry keeps them without the captured values."""
 
     def __init__(self, graph: Runnable) -> None:
-        self.structure = graph.structure
+        self.structure, self.sizes = graph.structure, graph.sizes
         self.site = graph.site
         self.weight = graph.site.node_count
 
@@ -102,12 +102,14 @@ class TraceCache:
         assert self.watch is not None
         finished = FinishedTrace(trace, is_single)
         key = signature if finished.serves_any_shape else (signature, *arguments.geometry)
-        finished.graph.site.serves_new_shapes = finished.serves_any_shape
-        plans = self._plans.get(key)
-        if plans is not None and plans.structure == finished.graph.structure:
-            finished.graph.site = plans.site
+        graph, plans = finished.graph, self._plans.get(key)
+        if plans is not None and (plans.structure, plans.sizes) == (graph.structure, graph.sizes):
+            graph.site = plans.site
         else:
-            self._plans.add(key, _TracePlans(finished.graph))
+            self._plans.add(key, _TracePlans(graph))
+            if not finished.serves_any_shape:
+                graph.site.serves_new_shapes = False
+                self._share_recipes(signature, graph)
 
         constants = [feed.value for feed in trace.feeds.values() if feed and not feed.function]
         finished.is_reusable = self.watch.vouches_for(constants)
@@ -118,6 +120,14 @@ class TraceCache:
                 self._table_bytes += sum(getattr(table, "nbytes", 0) for table in tables)
             self._traces.add(key, finished)
         return finished
+
+    def _share_recipes(self, signature: Hashable, graph: Runnable) -> None:
+        """Give a graph for one geometry the recipes of the earlier ones that differ only in their sizes."""
+        key = signature, tuple(graph.flow.sources)
+        first = self._plans.get(key)
+        if first is None or first.structure != graph.structure:
+            first = self._plans.add(key, _TracePlans(graph))
+        graph.site.share_recipes(first.site, graph.sizes)
 
     def run(
         self,
@@ -141,5 +151,5 @@ class TraceCache:
         # A shortcut returns a lone result by itself, so it cannot serve a function that returns a 1-tuple.
         gets_shortcut = finished.is_reusable and (finished.is_single or graph.result_count > 1)
         head = self.shortcut_head(options, leaves)
-        prepared = graph.prepare_for(shortcuts if gets_shortcut else None, head, arguments)
+        prepared = graph.prepare_for(shortcuts if gets_shortcut else None, head, None, arguments)
         return finished.as_returned(prepared(arguments))

@@ -15,8 +15,9 @@ from ..engines.graphs import compile_graph
 from ..functions.calling import destination
 from ..memory.desc import MemoryDesc
 from ..memory.errors import InvalidArguments
+from ..memory.lazy import cached_property
 from ..primitives.graph.dataflow import Dataflow
-from ..primitives.graph.node import InputSpec
+from ..primitives.graph.node import InputSpec, Node
 from ..primitives.graph.promotion import spec_of
 from ..primitives.ops.results import ResultOptions, resolve_destination
 
@@ -56,10 +57,19 @@ class Runnable(CompiledCall):
 
     @property
     def structure(self) -> tuple[object, ...]:
-        """Everything that the plans depend on. Traces that differ only in captured values share it."""
-        nodes = [None if number in self.flow.inputs else node for number, node in enumerate(self.flow.nodes)]
-        templates = tuple(self.flow.templates.items())
-        return tuple(nodes), tuple(self.flow.sources), templates, tuple(self.outputs), self.site.holes
+        """All that the plans depend on, but for `sizes`. Traces that capture other values may share it."""
+        nodes, _ = self._outline
+        sources = tuple(self.flow.as_added(number)[1] for number in range(len(nodes)))
+        return nodes, sources, tuple(self.outputs), self.site.holes
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The extents and the indices that the nodes hold."""
+        return self._outline[1]
+
+    @cached_property
+    def _outline(self) -> tuple[tuple[Node | None, ...], tuple[int, ...]]:
+        return self.flow.outline()
 
     def operand_name(self, head: object, count: int, index: int) -> str:
         return self._input_names[index]
@@ -89,12 +99,19 @@ class Runnable(CompiledCall):
             raise InvalidArguments(f"the graph takes {len(self.passed_inputs)} inputs, not {len(operands)}")
         return super().inspect(head, operands, self.all_outs(operands, outs))
 
-    def build(self, head: object, arguments: Arguments, terms: list[Any], devices: list[Any]) -> Executable:
+    def build(
+        self,
+        head: object,
+        arguments: Arguments,
+        terms: list[Any],
+        devices: list[Any],
+        sizes: Sequence[int] = (),
+    ) -> Executable:
         engine = arguments.engine(devices, self.engine)
-        flow = self.infer([spec_of(term) for term in terms[: arguments.operand_count]])
+        flow = self.infer([spec_of(term) for term in terms[: arguments.operand_count]], sizes)
         return self.compile(flow, self.output_descs(flow, terms[arguments.operand_count :]), engine)
 
-    def infer(self, specs: Sequence[InputSpec]) -> Dataflow:
+    def infer(self, specs: Sequence[InputSpec], sizes: Sequence[int] = ()) -> Dataflow:
         """Return the dataflow for other inputs, which must have the types that were declared."""
         for name, spec, node in zip(self._input_names, specs, self.flow.inputs, strict=True):
             declared = self.flow.infos[node]
@@ -102,7 +119,7 @@ class Runnable(CompiledCall):
                 raise InvalidArguments(f"{name} must be {'a number' if declared.is_scalar else 'a tensor'}")
             if isinstance(spec, MemoryDesc) and spec.dtype.canonical is not declared.dtype:
                 raise InvalidArguments(f"{name} has type {spec.dtype}, but the graph has {declared.dtype}")
-        return self.flow.with_inputs(specs)
+        return self.flow.with_inputs(specs, sizes)
 
     def output_descs(self, flow: Dataflow, outs: Sequence[MemoryDesc] = ()) -> list[MemoryDesc]:
         """Return the descriptor of each output of an inferred dataflow. `outs` gives the first few."""

@@ -73,7 +73,7 @@ class WritingRunnable(Runnable):
         return [*(operands[place] for place in self._written), *self.checked_outs(outs)]
 
     def prepare(self, head: Hashable, arguments: Arguments) -> PreparedCall:
-        return self.prepare_for(self._own_shortcuts, head, arguments)
+        return self.prepare_for(self._own_shortcuts, head, head, arguments)
 
     def run_shortcut(self, operands: Sequence[Any], outs: Sequence[object]) -> Sequence[Any] | None:
         if len(operands) != len(self.passed_inputs):

@@ -162,6 +162,22 @@ def test_a_new_size_of_photograph_compiles_nothing_and_is_seldom_planned(photogr
     assert len(plannings) < 16
 
 
+def test_a_size_that_follows_from_the_shape_is_seldom_planned(photographs, plannings):
+    @tw.fuse
+    def square(pixels):
+        width = 80 * pixels.shape[1] // pixels.shape[0]
+        resized = tw.resample(pixels, (80, width), method="cubic", antialias=True, axes=(0, 1))
+        return resized[:, (width - 80) // 2 :][:, :80]
+
+    chance = random.Random(0)
+    for _ in range(60):
+        pixels = photographs[1][: chance.randint(150, 300), : chance.randint(350, 600)].copy()
+        width = 80 * pixels.shape[1] // pixels.shape[0]
+        expected = pillows(pixels, (80, width), "cubic")[:, (width - 80) // 2 :][:, :80]
+        assert_same(square(pixels), expected, pixels.shape)
+    assert len(plannings) < 20
+
+
 def test_one_fused_function_takes_a_list_of_photographs_of_different_sizes(photographs):
     @tw.fuse
     def batch(images):
