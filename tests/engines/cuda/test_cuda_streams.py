@@ -252,6 +252,7 @@ def test_a_memory_result_made_under_capture_lives_as_long_as_the_graph(cuda, cup
         return kept
 
     chain()
+    cupy.cuda.Device().synchronize()  # The stream below does not wait for that call's writes.
     with cupy.cuda.Stream(non_blocking=True) as stream:
         stream.begin_capture()
         kept = chain()
