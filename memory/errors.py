@@ -25,6 +25,10 @@ class TracerActive(Unimplemented):
     """PyTorch is tracing, and would miss a kernel. The call must be recorded as a custom operation."""
 
 
+class GradientNeeded(InvalidArguments):
+    """A PyTorch tensor needs a gradient. The call must be recorded in autograd, or else be refused."""
+
+
 class OutOfMemory(Error, MemoryError):
     """An allocation failed. The engine is still usable."""
 

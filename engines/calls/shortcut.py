@@ -8,10 +8,10 @@ returns None for anything else: a mismatch, an overlap or an error is left to th
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
-from ...memory.errors import Error, TracerActive, add_context
+from ...memory.errors import Error, add_context
 from ..backend import Backend
 from .arguments import Arguments, Feeds
 from .cache import QUEUE_LENGTH
@@ -31,15 +31,15 @@ class Shortcuts:
     Args:
         caller: gives, from a head, the name of the function that errors say was called.
         general: runs a call that no shortcut serves.
-        record: is called if the call meets one of PyTorch's tracers. It records the call there and returns
-            the result, or returns None if it cannot.
+        recorders: by the error that tells that a call must be recorded, in one of PyTorch's tracers or in its
+            autograd. Each records the call there and returns the result, or returns None if it cannot.
     """
 
     def __init__(
         self,
         caller: Callable[[Any], str] | None = None,
         general: Fallback | None = None,
-        record: Fallback | None = None,
+        recorders: Mapping[type[Error], Fallback] = {},
     ) -> None:
         self._by_call_key = by_call_key = dict[Hashable, tuple[Shortcut, ...]]()
         self._by_family: dict[Hashable, Shortcut | None] = {}
@@ -64,8 +64,8 @@ class Shortcuts:
                         return result
                 return general(head, operands, out) if general else None
             except Error as error:
-                if type(error) is TracerActive and record:
-                    result = record(head, operands, out)
+                if recorder := recorders.get(type(error)):
+                    result = recorder(head, operands, out)
                     if result is not None:
                         return result
                 if caller:

@@ -15,7 +15,7 @@ from typing import Any
 from ..desc import MemoryDesc, desc_from_byte_strides, retyped
 from ..dlpack import HOST, Device
 from ..dtypes import U8, data_type
-from ..errors import InvalidArguments, OutOfMemory, TracerActive, Unimplemented
+from ..errors import GradientNeeded, InvalidArguments, OutOfMemory, TracerActive, Unimplemented
 from ..symbolic import call_on_replay
 from ..system import ask_for_huge_pages
 from . import torch_internals
@@ -78,9 +78,10 @@ class TorchAdapter(Adapter):
     def _inspect(self, array: ForeignArray) -> Inspected:
         """Do as `inspect` does, when it is known that nothing is recording the call."""
         if array.requires_grad and self.torch.is_grad_enabled():
-            raise InvalidArguments(
-                "the tensor needs a gradient, which Tilewise would not record; "
-                "detach() it, call under torch.no_grad(), or write it in PyTorch under tw.jit"
+            raise GradientNeeded(
+                "the tensor needs a gradient, which is recorded only if it is passed to an array function "
+                "or a fused function, beside only tensors and numbers, and nothing is written; "
+                "detach() it, or call under torch.no_grad()"
             )
         try:
             storage = array.untyped_storage()

@@ -21,19 +21,20 @@ from ..engines.calls.arguments import Arguments
 from ..engines.calls.compiled import outs_of
 from ..engines.engine import checked_engine
 from ..functions.calling import refuse_out
+from ..graphs.autograd import detached
 from ..graphs.compiled import CompiledGraph
 from ..graphs.recording import read_by_dynamo, record_call, register_call, run_between_graphs, run_by_dynamo
 from ..graphs.symbols import Symbol
 from ..graphs.trace import Trace
 from ..memory.arrays import Array
 from ..memory.cpython import object_with_id
-from ..memory.errors import Error, InvalidArguments, TracerActive, add_context
+from ..memory.errors import Error, GradientNeeded, InvalidArguments, TracerActive, add_context
 from ..memory.lazy import cached_property
 from ..primitives.graph.node import InputSpec
 from ..primitives.graph.promotion import spec_of
 from .blame import add_users_line
 from .nesting import Structure, flatten, leaf_names, unflatten
-from .reuse import TraceCache
+from .reuse import FinishedTrace, TraceCache
 from .tracing import Layouts, ResultTypes, inline_function, trace_function
 from .watch import Watch
 
@@ -135,19 +136,27 @@ class Fused:
         else:
             shortcuts = traces.shortcuts
 
-        arguments = self._inspect(leaves, outs, args, kwargs)
+        arguments, refusal = self._inspect_for_autograd(leaves, outs, args, kwargs)
+
+        def run(finished: FinishedTrace) -> Any:
+            if refusal is None:
+                return traces.run(finished, arguments, outs, shortcuts, options, call_form)
+            result = finished.run_in_autograd(leaves)
+            if result is None:
+                raise GradientNeeded(refusal)
+            return result
+
         signature = _signature(call_form, arguments, dtype, layout)
         finished = traces.find(signature, arguments)
         if finished is not None:
             try:
-                return traces.run(finished, arguments, outs, shortcuts, options, call_form)
+                return run(finished)
             except InvalidArguments:
                 # Shapes that do not fit are traced anew, since the function itself may catch the error.
                 if not finished.serves_any_shape:
                     raise
         trace, is_single = self._trace_arguments(arguments, structure, kwargs, dtype, layout)
-        finished = traces.add(signature, arguments, trace, is_single)
-        return traces.run(finished, arguments, outs, shortcuts, options, call_form)
+        return run(traces.add(signature, arguments, trace, is_single))
 
     @property
     def _function(self) -> Callable[..., Any]:
@@ -160,6 +169,18 @@ class Fused:
         """Inspect the operands of a call, which errors name after the function's parameters."""
         arrays = [out for out in outs if out is not None]
         return Arguments(leaves, arrays, lambda index: leaf_names(self._function, args, kwargs)[index])
+
+    def _inspect_for_autograd(
+        self, leaves: list[Any], outs: Sequence[object], args: Sequence[object], kwargs: dict[str, Any]
+    ) -> tuple[Arguments, str | None]:
+        """Do as `_inspect` does. If a tensor needs a gradient, also return the words that would refuse it."""
+        try:
+            return self._inspect(leaves, outs, args, kwargs), None
+        except GradientNeeded as refusal:
+            plain = None if outs else detached(leaves)
+            if plain is None:
+                raise
+            return self._inspect(plain, outs, args, kwargs), str(refusal)
 
     def _trace_arguments(self, arguments: Arguments, *call_form: Any) -> tuple[Trace, bool]:
         """Trace a call on inspected operands. `call_form` is the remaining arguments of `_trace`."""

@@ -13,10 +13,10 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from ..engines.calls.arguments import Arguments
+from ..engines.calls.arguments import Arguments, with_implicit_operands
 from ..engines.calls.cache import QUEUE_LENGTH, Cache, Entry
 from ..engines.calls.shortcut import Shortcuts
-from ..graphs.runnable import Runnable
+from ..graphs.autograd import DifferentiableGraph, needs_gradient, run_recorded
 from ..graphs.trace import Trace
 from .watch import Watch
 
@@ -29,10 +29,18 @@ class FinishedTrace(Entry):
 
     def __init__(self, trace: Trace, is_single: bool) -> None:
         self.graph = trace.snapshot(None)
+        self.differentiable = DifferentiableGraph(trace)
         self.is_single = is_single  # whether the function returned one value, and not a tuple
         self.serves_any_shape = not trace.saw_shapes
         self.is_reusable = False  # whether it may serve a later call
         self.weight = self.graph.site.node_count
+
+    def run_in_autograd(self, leaves: Sequence[Any]) -> Any:
+        """Run the graph, and record it in PyTorch's autograd. Return None if that cannot be done."""
+        feeds = self.graph.feeds
+        if self.graph.updates or any(feed and needs_gradient(feed.value) for feed in feeds):
+            return None
+        return self.as_returned(run_recorded(self.differentiable, with_implicit_operands(leaves, feeds)))
 
     def as_returned(self, outputs: Sequence[Any]) -> Any:
         """Return the graph's outputs in the form in which the function returned its values."""
@@ -43,7 +51,8 @@ class FinishedTrace(Entry):
 class _TracePlans(Entry):
     """The plans of a trace lie in its call site. This entry keeps them without the captured values."""
 
-    def __init__(self, graph: Runnable) -> None:
+    def __init__(self, finished: FinishedTrace) -> None:
+        graph, self.differentiable = finished.graph, finished.differentiable
         self.structure, self.sizes = graph.structure, graph.sizes
         self.site = graph.site
         self.weight = graph.site.node_count
@@ -104,12 +113,12 @@ class TraceCache:
         key = signature if finished.serves_any_shape else (signature, *arguments.geometry)
         graph, plans = finished.graph, self._plans.get(key)
         if plans is not None and (plans.structure, plans.sizes) == (graph.structure, graph.sizes):
-            graph.site = plans.site
+            graph.site, finished.differentiable = plans.site, plans.differentiable
         else:
-            self._plans.add(key, _TracePlans(graph))
+            self._plans.add(key, _TracePlans(finished))
             if not finished.serves_any_shape:
                 graph.site.serves_new_shapes = False
-                self._share_recipes(signature, graph)
+                self._share_recipes(signature, finished)
 
         constants = [feed.value for feed in trace.feeds.values() if feed and not feed.function]
         finished.is_reusable = self.watch.vouches_for(constants)
@@ -121,12 +130,13 @@ class TraceCache:
             self._traces.add(key, finished)
         return finished
 
-    def _share_recipes(self, signature: Hashable, graph: Runnable) -> None:
+    def _share_recipes(self, signature: Hashable, finished: FinishedTrace) -> None:
         """Give a graph for one geometry the recipes of the earlier ones that differ only in their sizes."""
+        graph = finished.graph
         key = signature, tuple(graph.flow.sources)
         first = self._plans.get(key)
         if first is None or first.structure != graph.structure:
-            first = self._plans.add(key, _TracePlans(graph))
+            first = self._plans.add(key, _TracePlans(finished))
         graph.site.share_recipes(first.site, graph.sizes)
 
     def run(

@@ -148,5 +148,11 @@ def _run_under_dynamo(head: calling.Head, operands: Sequence[object], out: objec
     return result
 
 
-calling.torch_recorder = _record_array_function
+def _record_in_autograd(head: calling.Head, operands: Sequence[object], out: object) -> Any:
+    from .autograd import record_array_function
+
+    return record_array_function(head, operands, _trace_array_function) if out is None else None
+
+
+calling.torch_recorder, calling.autograd_recorder = _record_array_function, _record_in_autograd
 read_by_dynamo(calling.run, _run_under_dynamo)

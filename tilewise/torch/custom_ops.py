@@ -121,7 +121,8 @@ def _run(
     call = _look_up(key)
     operands = _unpacked(kinds, tensors, integers, floats)
     _check_once(call, operands)
-    returned = call.run(operands, outs)  # The function itself refuses a tensor that needs a gradient.
+    _refuse_gradients(key, tensors)
+    returned = call.run(operands, outs)
     if isinstance(returned, tuple | list):
         call.presence = tuple(result is not None for result in returned)
         results = [result for result in returned if result is not None]

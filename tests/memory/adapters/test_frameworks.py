@@ -70,8 +70,9 @@ def test_gradients_are_never_dropped_silently(torch):
         assert type(tw.binary("add", weight, 1.0)) is torch.Tensor
         assert tw.binary("add", weight, 1.0, out=weight) is weight
     assert weight.tolist() == [2] * 4
+    assert tw.binary("add", weight, 1.0).requires_grad
     with pytest.raises(tw.InvalidArguments, match=r"a: .*gradient"):
-        tw.binary("add", weight, 1.0)
+        tw.binary("add", weight, 1.0, out=torch.ones(4))
     with pytest.raises(tw.InvalidArguments, match=r"out: .*gradient"):
         tw.reorder(torch.ones(4), out=weight)
 
