@@ -45,6 +45,14 @@ NAMES = {
     "FrameExecStrategy": "torch._dynamo.types.FrameExecStrategy",
     "SkipFrame": "torch._dynamo.exc.SkipFrame",
     "TracingContext": "torch._guards.TracingContext",
+    # The modes of `torch.compile`, and the CUDA graphs that some ask for.
+    "options_of_modes": "torch._inductor.list_mode_options",
+    "describe_placeholders": "torch._inductor.cudagraph_utils.get_placeholder_info",
+    "first_uncapturable_node": "torch._inductor.utils.get_first_incompatible_cudagraph_node",
+    "has_complex_overlap": "torch._inductor.output_code.complex_memory_overlap",
+    "record_in_graph_tree": "torch._inductor.cudagraph_trees.cudagraphify_impl",
+    "reset_graph_trees": "torch._inductor.cudagraph_trees.reset_cudagraph_trees",
+    "written_inputs": "torch._dynamo.backends.cudagraphs.find_input_mutations",
 }
 # Whether forward-mode gradients may be in use, as a shortcut spells it. `forward_ad` is PyTorch's module.
 IN_A_DUAL_LEVEL = "forward_ad._current_level >= 0"

@@ -10,7 +10,8 @@ A function takes these steps on its way to kernels:
 4. A region holds a **script**, which has its operations but no shapes. That is translated to a dataflow
    (`translation.py`) whenever the region is planned for new shapes.
 
-`custom_ops.py` serves the other direction, in which PyTorch traces a call of one of our functions.
+`cuda_graphs.py` may then replay the whole graph. `custom_ops.py` serves the other direction, in which
+PyTorch traces a call of one of our functions.
 """
 
 from ..memory.adapters import torch_internals

@@ -6,7 +6,7 @@ if gradients are needed, a backward one. Each of those is then rewritten so that
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,10 +17,13 @@ from ..memory.adapters import torch_internals
 from ..memory.errors import InvalidArguments
 from .backward import CheckedBackward, save_old_values
 from .corrections import correct_calls
+from .cuda_graphs import compile_for_replay, forget_recordings
 from .decompositions import decompositions
 from .grouping import Grouping
 from .in_place import restore_in_place
 from .overlap import with_overlap_guard
+
+_REPLAY_OPTION = "triton.cudagraphs"  # Inductor's name, which programs already pass
 
 
 def compile_aten_graph(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[[list[Any]], Any]:
@@ -40,7 +43,10 @@ def _compile_backward(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable
 
 
 def compile_through_autograd(
-    module: fx.GraphModule, inputs: Sequence[Any], observe: Callable[[str, fx.Graph], None] = lambda *_: None
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    observe: Callable[[str, fx.Graph], None] = lambda *_: None,
+    replays: bool = False,
 ) -> Any:
     """Return a function that runs Dynamo's graph, with gradients if its inputs need them.
 
@@ -56,7 +62,10 @@ def compile_through_autograd(
         return forward, backward
 
     def compile_for_inference(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
-        run = compile_aten_graph(module, inputs)
+        if replays:
+            run = compile_for_replay(module, inputs, compile_aten_graph)
+        else:
+            run = compile_aten_graph(module, inputs)
         observe("forward", module.graph)
         return run
 
@@ -75,14 +84,30 @@ def compile_through_autograd(
     return with_overlap_guard(compiled_module, module, inputs)
 
 
-def backend(module: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
+def _asks_for_replay(mode: str, options: Mapping[str, Any]) -> bool:
+    """Validate the mode and the options of `torch.compile`, and return whether they ask for CUDA graphs."""
+    modes = torch_internals.options_of_modes()
+    if mode not in modes:
+        raise InvalidArguments(f"unknown mode {mode!r}; the modes are {', '.join(modes)}")
+    for name in options:
+        if name != _REPLAY_OPTION:
+            raise InvalidArguments(
+                f"unknown option {name!r}; the tilewise back end has only {_REPLAY_OPTION!r}"
+            )
+    return bool({**modes[mode], **options}.get(_REPLAY_OPTION))
+
+
+def backend(
+    module: fx.GraphModule, inputs: Sequence[Any], mode: str = "default", options: Mapping[str, Any] = {}
+) -> Any:
     """Compile a graph that Dynamo has traced. This is what `torch.compile(model, backend="tilewise")` calls.
 
-    It takes no `mode` and no `options`.
+    It takes every mode. They differ only in whether a graph without gradients is replayed as a CUDA graph.
     """
-    if options:
-        raise InvalidArguments(f"the tilewise back end takes no mode and no options, not {options}")
-    return compile_through_autograd(module, inputs)
+    return compile_through_autograd(module, inputs, replays=_asks_for_replay(mode, options))
+
+
+vars(backend)["reset"] = forget_recordings  # `torch.compiler.reset` calls this.
 
 
 def jit_on_tensors(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -307,8 +307,3 @@ def test_it_needs_no_compiler_on_the_path(tmp_path):
         print(x.grad[0].item())
     """
     assert python("-c", script(code), PATH=tmp_path, TILEWISE_CACHE_DIR=tmp_path)[0] == "18.0\n"
-
-
-def test_options_are_refused():
-    with pytest.raises(Exception, match="takes no mode"):
-        compiled(lambda x: x + 1, mode="max-autotune")(torch.ones(3))
