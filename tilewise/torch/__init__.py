@@ -3,7 +3,7 @@
 A function takes these steps on its way to kernels:
 
 1. `compiler.py` takes Dynamo's graph, mends some calls in it (`corrections.py`), and has AOTAutograd trace it
-   to ATen operations, of which some are decomposed (`decompositions.py`).
+   to ATen operations, of which some are decomposed (`decompositions.py`), and some padded (`products.py`).
 2. `eligibility.py` decides which operations are translated. Each needs a **rule** (`rules.py`), which adds
    the operation to a dataflow.
 3. `grouping.py` gathers those into **regions**, and replaces each with one call (`regions.py`).

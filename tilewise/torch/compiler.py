@@ -22,12 +22,14 @@ from .decompositions import decompositions
 from .grouping import Grouping
 from .in_place import restore_in_place
 from .overlap import with_overlap_guard
+from .products import pad_products
 
 _REPLAY_OPTION = "triton.cudagraphs"  # Inductor's name, which programs already pass
 
 
 def compile_aten_graph(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[[list[Any]], Any]:
     """Return a function that runs a graph of ATen operations. It takes a list of inputs, and empties it."""
+    pad_products(module.graph)
     restore_in_place(module.graph)
     forward = fx.GraphModule(module, Grouping(module.graph).graph).forward
 

@@ -1,0 +1,67 @@
+"""Matrix products are padded until their rows are whole vectors, which changes no result."""
+
+import itertools
+
+import pytest
+from conftest import need
+
+torch = need("torch")
+
+from compiling import assert_as_eager, compiled  # noqa: E402
+
+from tilewise.torch import products  # noqa: E402
+
+
+@pytest.fixture
+def strides(monkeypatch):
+    """Pads products of any size on any device. It gains the strides of each product that is compiled."""
+    monkeypatch.setattr(products, "_DEVICES", ("cpu", "cuda"))
+    monkeypatch.setattr(products, "_MIN_EXTENT", 2)
+    noted, pad = [], products.pad_products
+
+    def pad_and_note(graph):
+        pad(graph)
+        for node in graph.nodes:
+            if node.target in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default):
+                noted.extend(max(x.meta["val"].stride()) for x in (node, *node.args[-2:]))
+
+    monkeypatch.setattr("tilewise.torch.compiler.pad_products", pad_and_note)
+    return noted
+
+
+def integers(device, *shape):
+    """Small integers, whose products and sums are exact in any order."""
+    return torch.randint(-2, 3, shape, device=device).half()
+
+
+@pytest.mark.parametrize("transposed", list(itertools.product((False, True), repeat=2)), ids=str)
+def test_a_product_of_any_memory_order_is_aligned_and_gives_a_dense_result(device, strides, transposed):
+    a, b = integers(device, 13, 21), integers(device, 21, 11)
+    a[0, 0], b[3, 4] = torch.inf, torch.nan
+    a, b = (x.T.contiguous().T if flag else x for x, flag in zip((a, b), transposed, strict=True))
+
+    def function(a, b):
+        return a @ b, (a @ b).view(-1)[5:] + 1
+
+    found, _ = assert_as_eager(compiled(function), function, a, b, rtol=0, atol=0)
+    assert found.is_contiguous() and strides and not any(stride % 8 for stride in strides)
+
+
+@pytest.mark.parametrize("bias_shape", [(37,), (1,), (1, 37)])
+def test_a_linear_layer_has_eagers_gradients_for_changing_lengths(device, strides, bias_shape):
+    def head(x, weight, bias):
+        return torch.addmm(bias, x, weight.T, beta=2).relu()
+
+    fast = compiled(head)
+    for rows in (6, 9, 14):
+        args = [integers(device, *shape).requires_grad_() for shape in ((rows, 16), (37, 16), bias_shape)]
+        assert_as_eager(fast, head, *args, rtol=2e-3, atol=2e-2)
+    assert bias_shape != (37,) or (strides and not any(stride % 8 for stride in strides))
+
+
+def test_a_product_whose_size_depends_on_values_is_left_as_it_is(device, strides, monkeypatch):
+    def function(a, b):
+        return a[a[:, 0] > 0] @ b
+
+    monkeypatch.setattr("tilewise.torch.compiler.pad_products", products.pad_products)
+    assert_as_eager(compiled(function), function, integers(device, 13, 21), integers(device, 21, 11))
