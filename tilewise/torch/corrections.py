@@ -1,4 +1,4 @@
-"""Mends the calls in Dynamo's graph that AOTAutograd would trace to another result than eager PyTorch's."""
+"""Mends the calls in Dynamo's graph that AOTAutograd would trace to another result or kernel than eager's."""
 
 from __future__ import annotations
 
@@ -82,7 +82,20 @@ def _one_hot(input: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
     return (functional.embedding(input, classes[:, None]) == classes).long()
 
 
+def _attention(query: Any, key: Any, value: Any, attn_mask: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """Do attention, with a mask that repeats along the keys written out, as a GPU's fused kernels need.
+
+    Transformers passes such a mask only while it is traced, where an eager call has none.
+    """
+    is_dense = attn_mask is not None and attn_mask.layout is torch.strided and not attn_mask.is_nested
+    if is_dense and attn_mask.is_cuda and attn_mask.ndim and attn_mask.stride(-1) == 0:
+        distinct = [slice(1) if stride == 0 else slice(None) for stride in attn_mask.stride()[:-1]]
+        attn_mask = attn_mask[tuple(distinct)].contiguous().expand(attn_mask.shape)
+    return functional.scaled_dot_product_attention(query, key, value, attn_mask, *args, **kwargs)
+
+
 _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
+    functional.scaled_dot_product_attention: _attention,
     functional.dropout: _dropout,
     torch.dropout: _builtin_dropout,
     functional.one_hot: _one_hot,

@@ -1,4 +1,4 @@
-"""Matrix products are padded until their rows are whole vectors, which changes no result."""
+"""The products that stay with PyTorch get operands that its quickest kernels take, and the same results."""
 
 import itertools
 
@@ -7,7 +7,7 @@ from conftest import need
 
 torch = need("torch")
 
-from compiling import assert_as_eager, compiled  # noqa: E402
+from compiling import assert_as_eager, compiled, explained  # noqa: E402
 
 from tilewise.torch import products  # noqa: E402
 
@@ -65,3 +65,13 @@ def test_a_product_whose_size_depends_on_values_is_left_as_it_is(device, strides
 
     monkeypatch.setattr("tilewise.torch.compiler.pad_products", products.pad_products)
     assert_as_eager(compiled(function), function, integers(device, 13, 21), integers(device, 21, 11))
+
+
+def test_attention_keeps_its_fused_kernel_under_a_mask_that_repeats_along_the_keys(device):
+    def attend(x):
+        mask = (torch.arange(x.shape[2], device=x.device) >= 0)[:, None].expand(len(x), 1, -1, x.shape[2])
+        return torch.nn.functional.scaled_dot_product_attention(x, x, x * 2, attn_mask=mask)
+
+    x = torch.randn(2, 4, 48, 64, device=device, dtype=torch.bfloat16, requires_grad=True)
+    assert_as_eager(compiled(attend), attend, x, rtol=0.05, atol=0.1)
+    assert "scaled_dot_product" in str(explained(attend, x))
