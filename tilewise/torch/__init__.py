@@ -3,7 +3,8 @@
 A function takes these steps on its way to kernels:
 
 1. `compiler.py` takes Dynamo's graph, mends some calls in it (`corrections.py`), and has AOTAutograd trace it
-   to ATen operations, of which some are decomposed (`decompositions.py`), and some padded (`products.py`).
+   to ATen operations, of which some are decomposed (`decompositions.py`).
+   Some that stay with PyTorch get operands in better layouts (`products.py`, `convolutions.py`).
 2. `eligibility.py` decides which operations are translated. Each needs a **rule** (`rules.py`), which adds
    the operation to a dataflow.
 3. `grouping.py` gathers those into **regions**, and replaces each with one call (`regions.py`).

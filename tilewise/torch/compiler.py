@@ -16,6 +16,7 @@ from torch import fx
 from ..memory.adapters import torch_internals
 from ..memory.errors import InvalidArguments
 from .backward import CheckedBackward, save_old_values
+from .convolutions import convolve_channels_last
 from .corrections import correct_calls
 from .cuda_graphs import compile_for_replay, forget_recordings
 from .decompositions import decompositions
@@ -64,6 +65,7 @@ def compile_through_autograd(
         return forward, backward
 
     def compile_for_inference(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+        convolve_channels_last(module.graph)
         if replays:
             run = compile_for_replay(module, inputs, compile_aten_graph)
         else:

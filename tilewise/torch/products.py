@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from .traced import hint, stride_order, traced_value
+from .traced import add_call, hint, stride_order, traced_value
 
 aten = torch.ops.aten
 _DEVICES = ("cuda",)
@@ -40,7 +40,7 @@ def _paddings(a: torch.Tensor, b: torch.Tensor) -> tuple[int, int, int]:
     return _shortfall(m) if _is_column_major(a) else 0, _shortfall(k) if runs_along_k else 0, _shortfall(n)
 
 
-def _may_be_padded(x: Any) -> bool:
+def suits_tensor_cores(x: Any) -> bool:
     """Return whether an operand is a strided tensor of 16-bit floats on a GPU, with sizes that are known."""
     if not isinstance(x, torch.Tensor) or x.device.type not in _DEVICES or x.dtype not in _TYPES:
         return False
@@ -52,29 +52,26 @@ def _is_transpose(node: fx.Node) -> bool:
 
 
 class _Padder:
-    """A padder adds nodes to a graph with their traced values. Two products share a matrix that both pad."""
+    """A padder pads the products of one graph. Two products share a matrix that both pad."""
 
     def __init__(self, graph: fx.Graph) -> None:
         self._graph = graph
         self._padded: dict[tuple[fx.Node, int, int], fx.Node] = {}
-
-    def _call(self, operation: Any, *args: Any, **kwargs: Any) -> fx.Node:
-        node = self._graph.call_function(operation, args, kwargs)
-        values = fx.node.map_arg(args, traced_value)
-        with values[0].fake_mode:
-            node.meta["val"] = operation(*values, **kwargs)
-        return node
 
     def _padded_matrix(self, matrix: fx.Node, rows: int, columns: int) -> fx.Node:
         """Return a matrix with more rows and columns of zeros, in the same memory order."""
         if not rows and not columns:
             return matrix
         if _is_column_major(traced_value(matrix)):
-            transposed = matrix.args[0] if _is_transpose(matrix) else self._call(aten.t.default, matrix)
-            return self._call(aten.t.default, self._padded_matrix(transposed, columns, rows))
+            transposed = (
+                matrix.args[0] if _is_transpose(matrix) else add_call(self._graph, aten.t.default, matrix)
+            )
+            return add_call(self._graph, aten.t.default, self._padded_matrix(transposed, columns, rows))
         key = matrix, rows, columns
         if key not in self._padded:
-            self._padded[key] = self._call(aten.constant_pad_nd.default, matrix, [0, columns, 0, rows])
+            self._padded[key] = add_call(
+                self._graph, aten.constant_pad_nd.default, matrix, [0, columns, 0, rows]
+            )
         return self._padded[key]
 
     def pad(self, product: fx.Node) -> None:
@@ -89,14 +86,18 @@ class _Padder:
             return
         with self._graph.inserting_before(product):
             if more_n:
-                biases = [self._call(aten.constant_pad_nd.default, bias, [0, more_n]) for bias in biases]
+                biases = [
+                    add_call(self._graph, aten.constant_pad_nd.default, bias, [0, more_n]) for bias in biases
+                ]
             operands = self._padded_matrix(a, more_m, more_k), self._padded_matrix(b, more_k, more_n)
-            result = self._call(product.target, *biases, *operands, **product.kwargs)
+            result = add_call(self._graph, product.target, *biases, *operands, **product.kwargs)
             for dim, extent, more in (0, m, more_m), (1, n, more_n):
                 if more:
-                    result = self._call(aten.slice.Tensor, result, dim, 0, extent)
+                    result = add_call(self._graph, aten.slice.Tensor, result, dim, 0, extent)
             if more_m or more_n:  # What follows was traced on a dense result.
-                result = self._call(aten.clone.default, result, memory_format=torch.contiguous_format)
+                result = add_call(
+                    self._graph, aten.clone.default, result, memory_format=torch.contiguous_format
+                )
         product.replace_all_uses_with(result)
         self._graph.erase_node(product)
         for operand in dict.fromkeys((a, b)):
@@ -109,5 +110,5 @@ def pad_products(graph: fx.Graph) -> None:
     padder = _Padder(graph)
     for node in list(graph.nodes):
         is_product = node.target in (aten.mm.default, aten.addmm.default)
-        if is_product and all(_may_be_padded(traced_value(operand)) for operand in node.args):
+        if is_product and all(suits_tensor_cores(traced_value(operand)) for operand in node.args):
             padder.pad(node)

@@ -27,6 +27,15 @@ def device_of(node: fx.Node) -> torch.device:
     return traced_tensor(node).device
 
 
+def add_call(graph: fx.Graph, operation: Any, *args: Any, **kwargs: Any) -> fx.Node:
+    """Add a call of an ATen operation, whose first argument is a tensor, with its traced value."""
+    node = graph.call_function(operation, args, kwargs)
+    values = fx.node.map_arg(args, traced_value)
+    with values[0].fake_mode:
+        node.meta["val"] = operation(*values, **kwargs)
+    return node
+
+
 def expression(size: int | torch.SymInt) -> Any:
     """Return the SymPy expression of a size, or a plain integer itself. Unlike a `SymInt`, it is hashable."""
     return size if isinstance(size, int) else size.node.expr

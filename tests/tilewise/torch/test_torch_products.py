@@ -75,3 +75,21 @@ def test_attention_keeps_its_fused_kernel_under_a_mask_that_repeats_along_the_ke
     x = torch.randn(2, 4, 48, 64, device=device, dtype=torch.bfloat16, requires_grad=True)
     assert_as_eager(compiled(attend), attend, x, rtol=0.05, atol=0.1)
     assert "scaled_dot_product" in str(explained(attend, x))
+
+
+def test_convolutions_run_channels_last_and_give_eagers_strides(device, monkeypatch):
+    def block(x, first, second):
+        hidden = torch.conv2d(x, first, padding=1).relu()
+        result = torch.conv2d(hidden, second, second[:, 0, 0, 0])
+        return result, (result + hidden).flatten(1)
+
+    monkeypatch.setattr(products, "_DEVICES", ("cpu", "cuda"))
+    weights, fast = (integers(device, 8, 3, 3, 3), integers(device, 8, 8, 1, 1)), compiled(block)
+    for shape in (2, 3, 9, 7), (5, 3, 6, 11), (3, 3, 4, 4):
+        x = integers(device, *shape)
+        assert assert_as_eager(fast, block, x, *weights, rtol=0, atol=0)[0].is_contiguous()
+
+    with torch.profiler.profile(record_shapes=True) as profile:
+        fast(x, *weights)
+    convolutions = [event for event in profile.events() if event.name == "aten::convolution"]
+    assert [event.structured_input_strides[0][1] for event in convolutions] == [1, 1]
