@@ -1,7 +1,8 @@
 """Runs the convolutions that stay with PyTorch channels-last, as cuDNN would otherwise do by its own copies.
 
 Each gets a copy before it and a copy after it, so the rest of the graph keeps its traced strides. The copies
-are operations of ours. Between two convolutions they join one kernel, which reads and writes channels-last.
+are operations of ours. A value that only our pointwise operations read can have any strides, so those that
+lead to a convolution become channels-last too. That leaves no copy between two convolutions.
 """
 
 from __future__ import annotations
@@ -9,11 +10,15 @@ from __future__ import annotations
 import torch
 from torch import fx
 
+from .arithmetic import POINTWISE
+from .eligibility import reason_to_keep
 from .products import suits_tensor_cores
+from .rules import rule_name
 from .traced import add_call, dense_order, stride_order, traced_value
 
 aten = torch.ops.aten
 _ROW_MAJOR = 0, 1, 2, 3
+_CONVERSIONS = "clone", "_to_copy", "prims.convert_element_type"
 
 
 def _gains(convolution: fx.Node) -> bool:
@@ -43,6 +48,31 @@ def convolve_channels_last(graph: fx.Graph) -> None:
             result = add_call(graph, aten.clone.default, result, memory_format=torch.contiguous_format)
         node.replace_all_uses_with(result)
         graph.erase_node(node)
+    _spread_backwards(graph, {copy for operand, copy in copies.items() if copy is not operand})
+
+
+def _takes_any_strides(node: fx.Node) -> bool:
+    """Return whether a node is ours and elementwise, so that its strides do not follow from its operands'."""
+    name = rule_name(node.target)
+    return (name in POINTWISE or name in _CONVERSIONS) and reason_to_keep(node) is None
+
+
+def _spread_backwards(graph: fx.Graph, copies: set[fx.Node]) -> None:
+    """Make channels-last each value that leads to one of these copies, if nothing can see its strides."""
+    channels_last = set(copies)
+    for node in reversed(graph.nodes):
+        if channels_last.isdisjoint(node.users) or not _takes_any_strides(node):
+            continue
+        value = traced_value(node)
+        if dense_order(value) != _ROW_MAJOR or not all(map(_takes_any_strides, node.users)):
+            continue
+        with value.fake_mode:
+            node.meta["val"] = value.clone(memory_format=torch.channels_last)
+        channels_last.add(node)
+    for copy in copies:
+        if copy.args[0] in channels_last:
+            copy.replace_all_uses_with(copy.args[0])
+            graph.erase_node(copy)
 
 
 def _channels_last(graph: fx.Graph, operand: fx.Node) -> fx.Node:

@@ -9,7 +9,7 @@ torch = need("torch")
 
 from compiling import assert_as_eager, compiled, explained  # noqa: E402
 
-from tilewise.torch import products  # noqa: E402
+from tilewise.torch import compiler, products  # noqa: E402
 
 
 @pytest.fixture
@@ -78,18 +78,23 @@ def test_attention_keeps_its_fused_kernel_under_a_mask_that_repeats_along_the_ke
 
 
 def test_convolutions_run_channels_last_and_give_eagers_strides(device, monkeypatch):
-    def block(x, first, second):
-        hidden = torch.conv2d(x, first, padding=1).relu()
+    def blocks(x, first, second):
+        stem = torch.conv2d(x, first, padding=1).relu()
+        hidden = (torch.conv2d(stem, second).clamp(-1, 1) + stem).clamp(-2, 2)
         result = torch.conv2d(hidden, second, second[:, 0, 0, 0])
-        return result, (result + hidden).flatten(1)
+        return result, hidden, (result + hidden).flatten(1)
+
+    channel_strides, convolve = set(), compiler.convolve_channels_last
+
+    def convolve_and_note(graph):
+        convolve(graph)
+        for node in graph.find_nodes(op="call_function", target=torch.ops.aten.convolution.default):
+            channel_strides.add(str(node.args[0].meta["val"].stride(1)))
 
     monkeypatch.setattr(products, "_DEVICES", ("cpu", "cuda"))
-    weights, fast = (integers(device, 8, 3, 3, 3), integers(device, 8, 8, 1, 1)), compiled(block)
+    monkeypatch.setattr(compiler, "convolve_channels_last", convolve_and_note)
+    weights, fast = (integers(device, 8, 3, 3, 3), integers(device, 8, 8, 1, 1)), compiled(blocks)
     for shape in (2, 3, 9, 7), (5, 3, 6, 11), (3, 3, 4, 4):
-        x = integers(device, *shape)
-        assert assert_as_eager(fast, block, x, *weights, rtol=0, atol=0)[0].is_contiguous()
-
-    with torch.profiler.profile(record_shapes=True) as profile:
-        fast(x, *weights)
-    convolutions = [event for event in profile.events() if event.name == "aten::convolution"]
-    assert [event.structured_input_strides[0][1] for event in convolutions] == [1, 1]
+        results = assert_as_eager(fast, blocks, integers(device, *shape), *weights, rtol=0, atol=0)
+        assert all(result.is_contiguous() for result in results)
+    assert channel_strides == {"1"}
