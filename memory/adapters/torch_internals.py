@@ -49,7 +49,6 @@ NAMES = {
     "options_of_modes": "torch._inductor.list_mode_options",
     "describe_placeholders": "torch._inductor.cudagraph_utils.get_placeholder_info",
     "first_uncapturable_node": "torch._inductor.utils.get_first_incompatible_cudagraph_node",
-    "has_complex_overlap": "torch._inductor.output_code.complex_memory_overlap",
     "record_in_graph_tree": "torch._inductor.cudagraph_trees.cudagraphify_impl",
     "reset_graph_trees": "torch._inductor.cudagraph_trees.reset_cudagraph_trees",
     "written_inputs": "torch._dynamo.backends.cudagraphs.find_input_mutations",

@@ -88,7 +88,7 @@ def compile_through_autograd(
     return with_overlap_guard(compiled_module, module, inputs)
 
 
-def _asks_for_replay(mode: str, options: Mapping[str, Any]) -> bool:
+def _asks_for_replay(mode: str = "default", options: Mapping[str, Any] = {}) -> bool:
     """Validate the mode and the options of `torch.compile`, and return whether they ask for CUDA graphs."""
     modes = torch_internals.options_of_modes()
     if mode not in modes:
@@ -101,14 +101,13 @@ def _asks_for_replay(mode: str, options: Mapping[str, Any]) -> bool:
     return bool({**modes[mode], **options}.get(_REPLAY_OPTION))
 
 
-def backend(
-    module: fx.GraphModule, inputs: Sequence[Any], mode: str = "default", options: Mapping[str, Any] = {}
-) -> Any:
+def backend(module: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
     """Compile a graph that Dynamo has traced. This is what `torch.compile(model, backend="tilewise")` calls.
 
-    It takes every mode. They differ only in whether a graph without gradients is replayed as a CUDA graph.
+    The keywords are the `mode` and the `options` of `torch.compile`. They say only whether a graph without
+    gradients is replayed as a CUDA graph.
     """
-    return compile_through_autograd(module, inputs, replays=_asks_for_replay(mode, options))
+    return compile_through_autograd(module, inputs, replays=_asks_for_replay(**options))
 
 
 vars(backend)["reset"] = forget_recordings  # `torch.compiler.reset` calls this.

@@ -13,7 +13,7 @@ import torch
 from torch import fx
 
 from ..memory.adapters import torch_internals
-from .traced import traced_value
+from .traced import hint, stride_order, traced_value
 
 ListCall = Callable[[list[Any]], Any]  # takes a list of inputs, and empties it
 _ALIGNMENT = 16  # The trees copy an input that is not aligned to this, and would lose a write to it.
@@ -27,10 +27,24 @@ def _is_plain_operation(node: fx.Node) -> bool:
 
 
 def _is_plain_input(value: object) -> bool:
-    """Return whether an input is a size, or a tensor that can be copied to where the recording reads it."""
+    """Return whether an input is a size, or a tensor that can be copied to where the recording reads it.
+
+    >>> x = torch.ones(4, 6)
+    >>> [_is_plain_input(view) for view in (x.T, x[:, -1:], x[:, ::2], x.expand(3, 4, 6), x.unfold(1, 3, 1))]
+    [True, True, True, True, False]
+    """
     if not isinstance(value, torch.Tensor):
         return isinstance(value, int | torch.SymInt)
-    return value.layout is torch.strided and not torch_internals.has_complex_overlap(value)
+    order = stride_order(value) if value.layout is torch.strided else None
+    if order is None:
+        return False
+    span = 1  # of the dimensions inside the next one. Windows that overlap cannot be copied to.
+    for dim in reversed(order):
+        extent, stride = hint(value.shape[dim]), hint(value.stride(dim))
+        if 0 < stride < span:
+            return False
+        span += (extent - 1) * stride
+    return True
 
 
 def _device_to_record_on(module: fx.GraphModule) -> torch.device | None:

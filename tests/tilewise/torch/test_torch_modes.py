@@ -97,3 +97,18 @@ def test_transformers_generates_with_a_static_cache(replays):
         )
         assert torch.equal(found, expected)
     assert len(replays) >= 12
+
+
+def test_a_graph_on_the_cpu_or_with_a_custom_operation_is_not_recorded():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    from tilewise.torch import cuda_graphs
+
+    def device_for(function, device):
+        with torch._subclasses.FakeTensorMode():
+            x = torch.empty(4, 6, device=device)
+        return cuda_graphs._device_to_record_on(make_fx(function, tracing_mode="fake")(x))
+
+    assert device_for(lambda x: x.sin(), "cuda:0") == torch.device("cuda:0")
+    assert device_for(lambda x: x.sin(), "cpu") is None
+    assert device_for(lambda x: tw.eltwise("relu", x), "cuda:0") is None
