@@ -191,7 +191,7 @@ def test_dispatch(family, first):
     assert accepted == list(dict.fromkeys([f"cuda:{first}", "cuda:strided"]))
 
 
-def test_a_missing_device_counts_as_zero_and_says_why():
+def test_a_missing_device_counts_as_zero_and_says_why(tmp_path):
     script = """
 import tilewise as tw
 for kind in ("cuda", "opencl"):
@@ -201,7 +201,8 @@ for kind in ("cuda", "opencl"):
     except tw.DeviceError as error:
         print(error)
 """
-    hidden = {"CUDA_VISIBLE_DEVICES": "", "OCL_ICD_VENDORS": os.devnull, "OCL_ICD_FILENAMES": ""}
+    # The folder is empty. Given a file in its place, the OpenCL loader may write outside its own memory.
+    hidden = {"CUDA_VISIBLE_DEVICES": "", "OCL_ICD_VENDORS": str(tmp_path), "OCL_ICD_FILENAMES": ""}
     done = subprocess.run(
         [sys.executable, "-c", script], env=os.environ | hidden, capture_output=True, text=True
     )
