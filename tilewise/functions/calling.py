@@ -30,7 +30,7 @@ from ..memory.arrays import Array
 from ..memory.checks import integer
 from ..memory.desc import MemoryDesc
 from ..memory.dtypes import TypeName, data_type
-from ..memory.errors import Error, GradientNeeded, InvalidArguments, TracerActive, add_context
+from ..memory.errors import Error, InvalidArguments, add_context
 from ..primitives.descriptors.operation import Operation
 from ..primitives.graph.axes import Axes, as_axes
 from ..primitives.graph.indexing import as_block
@@ -86,9 +86,9 @@ class ArrayFunction(NamedTuple):
 
 FUNCTIONS: dict[str, ArrayFunction] = {}  # The module that defines a function adds its entry.
 
-# These hand a call to the PyTorch tracer that is active, and to autograd. `graphs/recording.py` sets them.
-torch_recorder: Callable[[Head, Sequence[Any], Any], Any] | None = None
-autograd_recorder: Callable[[Head, Sequence[Any], Any], Any] | None = None
+# What records a call in PyTorch's active tracer or in its autograd, by the error that asks for that.
+# `graphs/recording.py` adds the entries.
+RECORDERS: dict[type[Error], Callable[[Head, Sequence[Any], Any], Any]] = {}
 
 
 def result_options(dtype: TypeName | None, layout: str | None) -> ResultOptions:
@@ -228,25 +228,11 @@ def run_generally(head: Head, operands: Sequence[object], out: object) -> Any:
     return _calls.run_general_path(head, operands, (out,))
 
 
-def _record_for_torch(head: Head, operands: Sequence[object], out: object) -> Any:
-    assert torch_recorder is not None
-    return torch_recorder(head, operands, out)
-
-
-def _record_in_autograd(head: Head, operands: Sequence[object], out: object) -> Any:
-    assert autograd_recorder is not None
-    return autograd_recorder(head, operands, out)
-
-
 def inspect(head: Head, operands: Sequence[object]) -> Arguments:
     """Return the arguments of a call that has no `out=`."""
     return _calls.inspect(head, operands, ())
 
 
 _calls = _FunctionCalls()
-_calls.shortcuts = Shortcuts(
-    caller=lambda head: f"tw.{head[0]}",
-    general=run_generally,
-    recorders={TracerActive: _record_for_torch, GradientNeeded: _record_in_autograd},
-)
+_calls.shortcuts = Shortcuts(caller=lambda head: f"tw.{head[0]}", general=run_generally, recorders=RECORDERS)
 run = _calls.shortcuts.run

@@ -29,7 +29,7 @@ class FinishedTrace(Entry):
 
     def __init__(self, trace: Trace, is_single: bool) -> None:
         self.graph = trace.snapshot(None)
-        self.differentiable = DifferentiableGraph(trace)
+        self.differentiable = DifferentiableGraph(trace, self.graph)
         self.is_single = is_single  # whether the function returned one value, and not a tuple
         self.serves_any_shape = not trace.saw_shapes
         self.is_reusable = False  # whether it may serve a later call

@@ -8,7 +8,6 @@ Importing this module does not import PyTorch.
 
 from __future__ import annotations
 
-import copy
 import functools
 import sys
 from collections.abc import Callable, Hashable, Sequence
@@ -36,8 +35,8 @@ class DifferentiableGraph(Entry):
     It holds none of the values that the trace captured, so equal traces can share one.
     """
 
-    def __init__(self, trace: Trace) -> None:
-        self._flow = copy.copy(trace.flow)
+    def __init__(self, trace: Trace, snapshot: Runnable) -> None:
+        self._flow = snapshot.flow
         self._composite_calls = list(trace.composite_calls)
         self._min_compute_type = trace.min_compute_type
         self._outputs = list(trace.outputs)
@@ -90,8 +89,9 @@ class FedGraph(DifferentiableGraph):
     """A graph that only our own operations have built, with the feeds of the constants that they added."""
 
     def __init__(self, trace: Trace, is_single: bool = False) -> None:
-        super().__init__(trace)
-        self.feeds = trace.snapshot(None).feeds
+        snapshot = trace.snapshot(None)
+        super().__init__(trace, snapshot)
+        self.feeds = snapshot.feeds
         self.is_single = is_single  # whether an array function returns its result by itself
 
 

@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any
 from ..functions import calling
 from ..memory.adapters import torch_internals
 from ..memory.desc import MemoryDesc
-from ..memory.errors import Unimplemented
+from ..memory.errors import GradientNeeded, TracerActive, Unimplemented
 from ..primitives.graph.node import InputSpec
 
 if TYPE_CHECKING:
@@ -154,5 +154,5 @@ def _record_in_autograd(head: calling.Head, operands: Sequence[object], out: obj
     return record_array_function(head, operands, _trace_array_function) if out is None else None
 
 
-calling.torch_recorder, calling.autograd_recorder = _record_array_function, _record_in_autograd
+calling.RECORDERS.update({TracerActive: _record_array_function, GradientNeeded: _record_in_autograd})
 read_by_dynamo(calling.run, _run_under_dynamo)

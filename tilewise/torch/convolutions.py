@@ -12,13 +12,13 @@ from torch import fx
 
 from .arithmetic import POINTWISE
 from .eligibility import reason_to_keep
+from .movement import CONVERSIONS
 from .products import suits_tensor_cores
 from .rules import rule_name
 from .traced import add_call, dense_order, stride_order, traced_value
 
 aten = torch.ops.aten
 _ROW_MAJOR = 0, 1, 2, 3
-_CONVERSIONS = "clone", "_to_copy", "prims.convert_element_type"
 
 
 def _gains(convolution: fx.Node) -> bool:
@@ -54,7 +54,7 @@ def convolve_channels_last(graph: fx.Graph) -> None:
 def _takes_any_strides(node: fx.Node) -> bool:
     """Return whether a node is ours and elementwise, so that its strides do not follow from its operands'."""
     name = rule_name(node.target)
-    return (name in POINTWISE or name in _CONVERSIONS) and reason_to_keep(node) is None
+    return (name in POINTWISE or name in CONVERSIONS) and reason_to_keep(node) is None
 
 
 def _spread_backwards(graph: fx.Graph, copies: set[fx.Node]) -> None:

@@ -230,9 +230,11 @@ def _fill(builder: AtenBuilder, x: AtenValue, value: AtenOperand, **options: Any
     return builder.broadcast(value, x.shape)
 
 
+# The operations that give the same elements in the type and the layout of their traced result.
+CONVERSIONS = "clone", "_to_copy", "prims.convert_element_type"
 # The operations that move or convert elements into a new tensor, and `copy_`.
 COPIES: dict[str, AtenRule] = {
-    **dict.fromkeys(("clone", "_to_copy", "prims.convert_element_type"), _identity),
+    **dict.fromkeys(CONVERSIONS, _identity),
     **dict.fromkeys(("copy", "copy_"), _copy),
     **dict.fromkeys(("index.Tensor", "_unsafe_index"), _index),
     **dict.fromkeys(("fill", "full_like"), _fill),
