@@ -39,6 +39,7 @@ NAMES = {
     "aot_autograd": "torch._dynamo.backends.common.aot_autograd",
     "list_backends": "torch._dynamo.list_backends",
     "register_backend": "torch._dynamo.register_backend",
+    "inductor_config": "torch._inductor.config",
     "patch_inductor_config": "torch._inductor.config.patch",
     "set_code_exec_strategy": "torch._dynamo.eval_frame.set_code_exec_strategy",
     "FrameAction": "torch._dynamo.types.FrameAction",
