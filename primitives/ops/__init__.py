@@ -22,10 +22,11 @@ from .lookups import gather, iota, scatter, scatter_into, search_sorted, take, t
 from .movement import concat, extend, overlay, pad, repeat, roll, tile
 from .powers import constant_power, power
 from .quantization import dequantize, quantize, quantize_dynamic
+from .randomness import dropout
 from .reductions import accumulate, normalize, reduce, softmax
 from .results import ResultOptions
 from .scans import rolling, running, scan
-from .spatial import pool, resample
+from .spatial import pool, pool_backward, resample
 from .tensor import Tensor
 from .view_scatters import scatter_through
 from .views import (
@@ -58,6 +59,7 @@ __all__ = [
     "convert",
     "copy",
     "dequantize",
+    "dropout",
     "extend",
     "flip",
     "gather",
@@ -66,6 +68,7 @@ __all__ = [
     "overlay",
     "pad",
     "pool",
+    "pool_backward",
     "power",
     "quantize",
     "quantize_dynamic",

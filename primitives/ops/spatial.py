@@ -144,3 +144,8 @@ def resample(
 ) -> T:
     """Give some axes, which are the last ones by default, new extents."""
     return wanted.add(resample_node(size, method, antialias, axes), src)
+
+
+def pool_backward(name: str, diff_dst: T, src: T, window: PerAxis, **options: Any) -> T:
+    """Return the gradient with respect to the source of a pool. Every option of `pool_node` is needed."""
+    return _source_gradient(pool_node(name, window, **options), diff_dst, src)["src"]

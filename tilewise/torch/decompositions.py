@@ -18,7 +18,9 @@ import torch
 from ..memory.adapters import torch_internals
 from ..memory.errors import Unimplemented
 from .eager import NamedArguments, TensorTraits, arguments_by_name, eager_results
+from .layer_operators import NAMESPACE
 from .movement import CONSTANTS, VIEWS
+from .pooling import POOL_DECOMPOSITIONS
 from .rules import RULES, rule_name
 from .traced import dense_order, stride_order
 
@@ -178,7 +180,7 @@ def _as_eager(op: Any, decomposition: Callable[..., Any] | None, *args: Any, **k
 def _translated_operations() -> list[Any]:
     """Return the operations that we translate and that give a new tensor from others."""
     names = {name.partition(".")[0] for name in RULES.keys() - VIEWS.keys() - CONSTANTS.keys()}
-    packets = [getattr(aten, name) for name in names - {"prims", "copy_"}]
+    packets = [getattr(aten, name) for name in names - {"prims", NAMESPACE, "copy_"}]
     overloads = [getattr(packet, overload) for packet in packets for overload in packet.overloads()]
     return [op for op in overloads if rule_name(op)]
 
@@ -188,6 +190,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     """Return the decomposition of each ATen overload that has one."""
     table = torch_internals.get_decompositions([getattr(aten, name) for name in _DECOMPOSED])
     table = table | dict.fromkeys(_translated_operations())  # None leaves an operation as it is.
+    table |= POOL_DECOMPOSITIONS
     table |= {
         aten.cat.default: _cat,
         aten.smooth_l1_loss_backward.default: _smooth_l1_loss_backward,

@@ -16,9 +16,11 @@ import torch
 
 from ..memory.adapters import torch_internals
 from .arithmetic import POINTWISE, REDUCTIONS
+from .dropout import DROPOUT
 from .movement import CONSTANTS, COPIES, VIEWS
+from .pooling import POOLS
 
-RULES = POINTWISE | REDUCTIONS | VIEWS | CONSTANTS | COPIES
+RULES = POINTWISE | REDUCTIONS | VIEWS | CONSTANTS | COPIES | POOLS | DROPOUT
 
 
 def rule_name(target: object) -> str | None:

@@ -25,7 +25,8 @@ ON_FLOATS = """
     permute repeat roll select select_scatter slice slice_scatter split split_with_sizes squeeze
     t transpose tril unbind unfold unsafe_split unsqueeze view __getitem__ nn.functional.batch_norm
     nn.functional.cross_entropy nn.functional.embedding nn.functional.gelu nn.functional.group_norm
-    nn.functional.layer_norm nn.functional.relu nn.functional.silu
+    nn.functional.layer_norm nn.functional.relu nn.functional.silu nn.functional.avg_pool2d
+    nn.functional.avg_pool3d
 """.split()
 ON_INTEGERS = """
     abs add all any bitwise_and bitwise_left_shift bitwise_not bitwise_or bitwise_right_shift bitwise_xor div
@@ -118,4 +119,5 @@ def test_operations_without_samples(name, device, translated):
 def test_every_rule_is_sampled():
     spelled = {name.rpartition(".")[2] for name in (*ON_FLOATS, *ON_INTEGERS)} | OTHERS.keys()
     through_others = "_to_copy copy_ detach gelu_backward getitem index.Tensor prims.fma".split()
+    through_others += rules.POOLS | rules.DROPOUT  # These have files of their own.
     assert {n for n in rules.RULES if not {n, n.partition(".")[0]} & spelled} <= set(through_others)
