@@ -24,6 +24,7 @@ from .grouping import Grouping
 from .in_place import restore_in_place
 from .overlap import with_overlap_guard
 from .products import pad_products
+from .substitutions import substitute_layers
 
 _REPLAY_OPTION = "triton.cudagraphs"  # Inductor's name, which programs already pass
 
@@ -56,15 +57,18 @@ def compile_through_autograd(
     `observe` is called with a direction and its ATen graph. It sees the backward graph at once,
     though that is compiled only when it is first run.
     """
+    keeps_dropout = torch_internals.inductor_config.fallback_random  # the user's, before it is patched below
 
-    def partition(*args: Any, **kwargs: Any) -> Any:
-        forward, backward = min_cut_rematerialization_partition(*args, **kwargs)
+    def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        substitute_layers(joint, keeps_dropout)
+        forward, backward = min_cut_rematerialization_partition(joint, *args, **kwargs)
         save_old_values(forward, backward, kwargs["num_fwd_outputs"])
         observe("forward", forward.graph)
         observe("backward", backward.graph)
         return forward, backward
 
     def compile_for_inference(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+        substitute_layers(module, keeps_dropout)
         convolve_channels_last(module.graph)
         if replays:
             run = compile_for_replay(module, inputs, compile_aten_graph)

@@ -39,8 +39,19 @@ def _predicted_tensors(node: fx.Node) -> dict[fx.Node, torch.Tensor]:
 
 def _dropout(input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
     """Do a dropout. If it drops nothing, return the very input, so that a write to the result reaches it."""
+    if training and p == 1:  # Eager PyTorch multiplies, and so keeps a NaN. The traced GPU kernel would not.
+        zero = input.new_zeros(())
+        return input.mul_(zero) if inplace else input * zero
     dropped = functional.dropout(input, p, training, inplace)
     return dropped if training and p != 0 else input
+
+
+def _fusible_dropout(
+    input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Any:
+    """Do a dropout out of place. One in place is traced as a draw of floats, which stays with PyTorch."""
+    dropped = _dropout(input, p, training)
+    return input.copy_(dropped) if inplace and dropped is not input else dropped
 
 
 def _builtin_dropout(input: torch.Tensor, p: float, train: bool) -> Any:
@@ -151,7 +162,9 @@ def _correct_call(node: fx.Node) -> None:
     accepts = _ACCEPTED_TYPES.get(node.target)
     if accepts and not all(accepts(value.dtype) for value in _predicted_tensors(node).values()):
         raise torch_internals.SkipFrame("eager PyTorch refuses the type of an argument")
-    if node.target in _REPLACEMENTS:
+    if node.target is functional.dropout and not torch_internals.inductor_config.fallback_random:
+        node.target = _fusible_dropout
+    elif node.target in _REPLACEMENTS:
         node.target = _REPLACEMENTS[node.target]
     elif _is_foreach_on_shared_memory(node):
         node.target = functools.wraps(node.target)(functools.partial(_one_by_one, node.target))

@@ -172,6 +172,7 @@ def test_views_and_strides_are_as_in_eager(device):
     )
 
 
+@torch._inductor.config.patch(fallback_random=True)
 def test_random_numbers_keep_their_order(device):
     def function(x):
         return F.dropout(x.exp(), 0.5) + torch.rand_like(x) * torch.randn_like(x)
