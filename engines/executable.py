@@ -28,6 +28,7 @@ from .streams import Event, Stream
 
 VERBOSE = os.environ.get("TILEWISE_VERBOSE", "0") not in ("", "0")
 Launch = Callable[[Sequence[Any], Stream], None]  # runs on some words, on a stream
+TemporaryAllocator = Callable[[int, Stream], Buffer]  # as `Backend.temporary`
 Span = tuple[int, int]  # the offsets from a tensor's word to its first byte, and to just past its last
 StageEvents = list[tuple[Event, Event]]  # the start and the end of each stage that has been launched
 
@@ -68,8 +69,8 @@ class Chain(Launcher):
     It takes a word for every argument of the plan, and fills in those of the temporaries itself.
     """
 
-    def __init__(self, engine: Backend, steps: Sequence[_ChainLink]) -> None:
-        self._engine = engine
+    def __init__(self, allocate: TemporaryAllocator, steps: Sequence[_ChainLink]) -> None:
+        self._allocate = allocate
         self.links = steps
 
     def launch(self, words: Sequence[Any], stream: Stream, events: StageEvents | None = None) -> None:
@@ -78,7 +79,7 @@ class Chain(Launcher):
         try:
             for launcher, args, to_allocate, to_free in self.links:
                 for arg, nbytes in to_allocate:
-                    temporaries[arg] = self._engine.temporary(nbytes, stream)
+                    temporaries[arg] = self._allocate(nbytes, stream)
                     words[arg] = temporaries[arg].address
                 if events is not None:
                     start = stream.record()
@@ -105,6 +106,7 @@ class Executable(NamedTuple):
     # A quicker form, which may refuse its inputs after it has written. It serves where the call allocates all
     # the results, since nobody sees those if it raises.
     for_new_results: Executable | None = None
+    allocate: TemporaryAllocator | None = None  # gives the temporaries, if they are not to be the engine's
 
     def _word_order(self, args: Sequence[int]) -> WordOrder:
         """Return the order that gives a word for each of these arguments of the plan."""
@@ -144,7 +146,7 @@ class Executable(NamedTuple):
         links = self._links()
         if len(links) == 1 and not links[0].to_allocate:
             return self._word_order(links[0].args), call_on_replay(getattr, links[0].launcher, "launch")
-        chain = call_on_replay(Chain, self.engine, links)
+        chain = call_on_replay(Chain, self.allocate or self.engine.temporary, links)
         return self._word_order(range(len(self.plan.args))), call_on_replay(getattr, chain, "launch")
 
     def spans(self) -> tuple[Span, ...]:
@@ -192,7 +194,7 @@ class Executable(NamedTuple):
                 run_words[source] = copies[-1].address - skipped
                 copy_bytes = _byte_copy(self.engine, end - first)
                 copy_bytes([words[source] + first, run_words[source] + first], stream)
-            Chain(self.engine, links).launch(run_words, stream, events)
+            Chain(self.allocate or self.engine.temporary, links).launch(run_words, stream, events)
             if VERBOSE and self.label:
                 stream.synchronize()
                 args, inputs = self.plan.args[: len(words)], self.plan.inputs

@@ -148,7 +148,9 @@ class CudaCode(LlvmBuilder):
         self.line(f"store {typed(stored)}, {pointer}, align {len(values) * bits_of(type) // 8}")
 
     def update_atomically(self, merge: str, memory: int, address: Value, value: Value) -> None:
-        instruction = f"red.global.{merge}.u{bits_of(value.type)} [$0], $1;"
+        operation = "add.f" if merge == "float_add" else f"{merge}.u"
+        instruction = f"red.global.{operation}{bits_of(value.type)} [$0], $1;"
+        value = value.bitcast() if merge == "float_add" else value
         constraints = f"l,{_ASM_CONSTRAINTS[value.type]},~{{memory}}"
         self.line(
             f'call void asm sideeffect "{instruction}", "{constraints}"({typed(address)}, {typed(value)})'

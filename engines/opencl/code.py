@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from ...memory.errors import Unimplemented
 from ...primitives.scalar import composites
 from ...primitives.scalar.expression import ScalarBuilder, Value
 from ...primitives.scalar.program import Program, Subroutine
@@ -211,6 +212,8 @@ class OpenClCode(ScalarBuilder):
         self.line(f"{self._lvalue(memory, address, c_type)} = ({c_type})({components});")
 
     def update_atomically(self, merge: str, memory: int, address: Value, value: Value) -> None:
+        if merge == "float_add":
+            raise Unimplemented("OpenCL has no atomic addition of floats")
         if value.type == "i64":
             self._extensions.update(dict.fromkeys(ATOMIC_EXTENSIONS))
         function = f"atom_{merge}" if value.type == "i64" else f"atomic_{merge}"

@@ -44,6 +44,7 @@ NAMES = {
     "set_code_exec_strategy": "torch._dynamo.eval_frame.set_code_exec_strategy",
     "FrameAction": "torch._dynamo.types.FrameAction",
     "FrameExecStrategy": "torch._dynamo.types.FrameExecStrategy",
+    "PlainAOTOutput": "torch._functorch._aot_autograd.descriptors.PlainAOTOutput",
     "SkipFrame": "torch._dynamo.exc.SkipFrame",
     "TracingContext": "torch._guards.TracingContext",
     # The modes of `torch.compile`, and the CUDA graphs that some ask for.

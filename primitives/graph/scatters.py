@@ -35,7 +35,7 @@ class Scatter(Node):
     """Gives a tensor after some terms have been written into it. The inputs are (dst, src, *indices).
 
     `name` says how the terms of one element combine with it: "set", "sum", "wrapping_sum", "min" or "max".
-    There is also "ordered_sum", for floats, whose bits may differ between the CPU and a GPU.
+    There are also "ordered_sum", "racing_sum" and "racing_set", which `ops.scatter_into` describes.
     `src` broadcasts to the updates. The other fields are those of the `Take` that would read the updates.
     """
 
@@ -76,7 +76,7 @@ class IndexedWrite(Node):
 
     `merge` says what becomes of an element's bits: "set" replaces them, "add" adds to them as an integer
     that wraps, and "max" keeps the greater as an unsigned integer. Of equal indices, "set" keeps the last on
-    a machine that writes in order, and any one of them elsewhere. Only the former has "float_add".
+    a machine that writes in order, and any one of them elsewhere. "float_add" adds floats as they come.
 
     The domain is the updates. A row is those that may have the same target, so rows can run in parallel.
     Two axes of the base are optional, and `axes` and `place` do not count them:

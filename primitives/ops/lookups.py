@@ -51,19 +51,21 @@ def take(
     return gather(src, {axis: indices}, axis, clips=clips, from_end=from_end, wanted=wanted)
 
 
-def take_along_axis(src: T, indices: T, axis: int, extents: Sequence[int], *, from_end: bool = True) -> T:
-    """Look up `indices` along one axis, and take the first `extents[dim]` positions along each other one.
-
-    For `axis=1` of a matrix, `result[i, j]` is `src[i, indices[i, j]]`.
-    """
-    indices_by_axis: dict[int, T | float] = {}
+def indices_along_axis(indices: T, axis: int, extents: Sequence[int]) -> dict[int, T]:
+    """Return `indices` for one axis, and the first `extents[dim]` positions for each other one."""
+    by_axis = {}
     for dim, extent in enumerate(extents):
         if dim == axis:
-            indices_by_axis[dim] = indices
+            by_axis[dim] = indices
         else:  # The new axes after it make the vector broadcast along `dim`.
             new_axes = [None] * (len(extents) - dim - 1)
-            indices_by_axis[dim] = strided_slice(iota(src, extent), (WHOLE_AXIS, *new_axes))
-    return gather(src, indices_by_axis, 0, from_end=from_end)
+            by_axis[dim] = strided_slice(iota(indices, extent), (WHOLE_AXIS, *new_axes))
+    return by_axis
+
+
+def take_along_axis(src: T, indices: T, axis: int, extents: Sequence[int], *, from_end: bool = True) -> T:
+    """Look up along one axis. For `axis=1` of a matrix, `result[i, j]` is `src[i, indices[i, j]]`."""
+    return gather(src, indices_along_axis(indices, axis, extents), 0, from_end=from_end)
 
 
 def search_sorted(table: T, values: T, *, after_equals: bool = False) -> T:
@@ -97,8 +99,10 @@ def scatter_into(
     """Return the value of `dst` after `src` has been written to what `gather` would read.
 
     The name may also be "wrapping_sum", for integers, or "ordered_sum", with which the CPU adds f32 or f64 in
-    turn as NumPy does. That is quicker than "sum", but a GPU has other bits for it. Without `checks`, an
-    index that is out of range is no error, and its terms are left out.
+    turn as NumPy does. That is quicker than "sum", but a GPU has other bits for it. "racing_sum" and
+    "racing_set" are "ordered_sum" and "set" on the CPU. CUDA does them in one pass, in an order that may
+    change from run to run. Without `checks`, an index that is out of range is no error, and its terms are
+    left out.
     """
     node = Scatter(name, tuple(indices), place, from_end, checks)
     return first_tensor(dst, src, *indices.values()).add_node(node, dst, src, *indices.values())

@@ -9,7 +9,8 @@ destination is written only once those are complete. There are two ways to lay t
   writes its own position into a table of *owners*, and equal indices then all use the one that stayed.
 
 "set" is a single write on a machine that writes in order. Elsewhere the owner is made the last of the equal
-indices, and only it writes. "ordered_sum" is likewise one pass there, and a "sum" elsewhere.
+indices, and only it writes. "ordered_sum" is likewise one pass there, and a "sum" elsewhere. The two
+racing scatters are one pass everywhere.
 """
 
 from __future__ import annotations
@@ -85,12 +86,12 @@ class _ScatterRewriter:
     def result(self) -> int:
         """Return the destination after the scatter."""
         name, in_order = self._node.name, self._machine.writes_in_order
-        if name == "set" and (in_order or self._index_count <= 1):
+        if name == "racing_set" or (name == "set" and (in_order or self._index_count <= 1)):
             return self._write("set", self._dst, [self._src], self._in_dst)
         if name == "set":
             return self._written_by_owners(self._src, self._owners(last=True))
-        if name == "ordered_sum" and in_order and self._dtype in (F32, F64):
-            return self._summed_in_order()
+        if self._dtype in (F32, F64) and (name == "racing_sum" or (name == "ordered_sum" and in_order)):
+            return self._summed_as_they_come()
         if math.prod(self._indexed_extents) <= _MAX_TARGETS_PER_INDEX * self._index_count:
             return self._combined(self._dst, self._in_dst, as_old=lambda table: table)
         if name == "wrapping_sum" and in_order and not self._dtype.is_packed:
@@ -114,7 +115,7 @@ class _ScatterRewriter:
         node = Take(targets.axes, place, from_end=targets.from_end, checks=False, dtype=unnarrowed)
         return self._flow.add(node, table, *targets.indices)
 
-    def _summed_in_order(self) -> int:
+    def _summed_as_they_come(self) -> int:
         """Return the destination after one pass that adds floats as they come, in copies if those pay."""
         term = self._flow.add(Convert(dtype=self._dtype), self._src)
         if self._copies(self._in_dst) is None:

@@ -1,10 +1,14 @@
 """Runs a PyTorch function through the back end, and compares it with eager PyTorch."""
 
 import copy
+import itertools
+import weakref
+from unittest import mock
 
 import torch
 
 import tilewise.torch
+from tilewise.engines.cpu.engine import CpuEngine
 
 
 def compiled(function, **options):
@@ -32,3 +36,29 @@ def assert_as_eager(fast, function, *args, **bounds):
     found, expected = (_with_gradients(each, copy.deepcopy(args)) for each in (fast, function))
     torch.testing.assert_close(found, expected, equal_nan=True, **bounds)
     return found[0]
+
+
+def _temporaries_seen():
+    """The profiler sees only tensors, so each buffer of ours on the host gets a tensor of its size."""
+    allocate, alive = CpuEngine.allocate, weakref.WeakKeyDictionary()
+
+    def with_a_tensor(engine, nbytes, *args):
+        buffer = allocate(engine, nbytes, *args)
+        alive[buffer] = torch.empty(nbytes, dtype=torch.uint8)
+        return buffer
+
+    return mock.patch.object(CpuEngine, "allocate", with_a_tensor)
+
+
+def peak_bytes(device, function, *args):
+    """Return the most memory that a call holds at once, beyond what was held before it."""
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        function(*args)
+        return torch.cuda.max_memory_allocated() - before
+    with torch.profiler.profile(profile_memory=True) as profile, _temporaries_seen():
+        function(*args)
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return max(itertools.accumulate((event.nbytes() for event in events), initial=0))

@@ -21,7 +21,7 @@ from .eager import NamedArguments, TensorTraits, arguments_by_name, eager_result
 from .layer_operators import NAMESPACE
 from .movement import CONSTANTS, VIEWS
 from .pooling import POOL_DECOMPOSITIONS
-from .rules import RULES, rule_name
+from .rules import RULES, WRITES, rule_name
 from .traced import dense_order, stride_order
 
 aten = torch.ops.aten
@@ -38,7 +38,7 @@ _DECOMPOSED = """
     native_batch_norm_backward _fused_rms_norm _fused_rms_norm_backward native_group_norm
     native_group_norm_backward native_layer_norm native_layer_norm_backward _weight_norm_interface
     binary_cross_entropy_backward binary_cross_entropy_with_logits huber_loss
-    huber_loss_backward mse_loss mse_loss_backward nll_loss_forward smooth_l1_loss
+    huber_loss_backward mse_loss mse_loss_backward nll_loss_forward nll_loss2d_forward smooth_l1_loss
     channel_shuffle pixel_shuffle pixel_unshuffle rot90 select_backward slice_backward stack take tril triu
     new_full new_ones new_zeros ones ones_like zero zeros zeros_like
 """.split()
@@ -111,6 +111,22 @@ def _smooth_l1_loss_backward(gradient: Any, x: Any, target: Any, reduction: int,
     return slope * (gradient.to(wide) / x.numel() if reduction == _MEAN_REDUCTION else gradient)
 
 
+def _nll_loss_backward(
+    gradient: Any, x: Any, target: Any, weight: Any, reduction: int, ignore_index: int, total_weight: Any
+) -> Any:
+    """Return the gradient by a comparison with each class, where PyTorch's decomposition has a scatter."""
+    if x.ndim < 2:
+        return NotImplemented
+    if reduction == _MEAN_REDUCTION:
+        gradient = gradient / total_weight
+    is_counted = target != ignore_index
+    if weight is not None:
+        gradient = gradient * weight[torch.where(is_counted, target, 0).long()]
+    terms = torch.where(is_counted, -gradient, 0)
+    classes = torch.arange(x.shape[1], device=x.device).view(-1, *[1] * (x.ndim - 2))
+    return torch.where(classes == target.unsqueeze(1), terms.unsqueeze(1), 0)
+
+
 def _has_inexact_threshold(op: Any, arguments: NamedArguments) -> bool:
     """Return whether an operation jumps at a number that its 16-bit type cannot hold.
 
@@ -179,8 +195,8 @@ def _as_eager(op: Any, decomposition: Callable[..., Any] | None, *args: Any, **k
 
 def _translated_operations() -> list[Any]:
     """Return the operations that we translate and that give a new tensor from others."""
-    names = {name.partition(".")[0] for name in RULES.keys() - VIEWS.keys() - CONSTANTS.keys()}
-    packets = [getattr(aten, name) for name in names - {"prims", NAMESPACE, "copy_"}]
+    names = {name.partition(".")[0] for name in RULES.keys() - {*VIEWS, *CONSTANTS, *WRITES}}
+    packets = [getattr(aten, name) for name in names - {"prims", NAMESPACE}]
     overloads = [getattr(packet, overload) for packet in packets for overload in packet.overloads()]
     return [op for op in overloads if rule_name(op)]
 
@@ -193,6 +209,8 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     table |= POOL_DECOMPOSITIONS
     table |= {
         aten.cat.default: _cat,
+        aten.nll_loss_backward.default: _nll_loss_backward,
+        aten.nll_loss2d_backward.default: _nll_loss_backward,
         aten.smooth_l1_loss_backward.default: _smooth_l1_loss_backward,
         # Each of our operations has one result.
         aten.var_mean.correction: functools.partial(_with_mean, aten.var.correction),

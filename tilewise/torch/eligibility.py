@@ -15,7 +15,8 @@ from .arithmetic import POINTWISE
 from .builder import AtenBuilder, AtenValue
 from .eager import arguments_by_name, eager_results
 from .movement import COPIES, VIEWS
-from .rules import rule_name
+from .rules import WRITES, rule_name
+from .scatters import SCATTERS, SCATTERS_IN_PLACE
 from .traced import SYMBOLIC_NUMBERS, dense_order, device_of, hint, traced_value
 from .translation import Script, translate
 
@@ -42,7 +43,7 @@ def _check_value(value: object, name: str, device: torch.device, is_result: bool
         return
     if value.layout is not torch.strided or value.is_nested or value.is_neg():
         raise Unimplemented("a tensor is sparse, nested or lazily negated")
-    may_be_fp8 = name in VIEWS or (name in COPIES and not is_result)
+    may_be_fp8 = name in VIEWS or ((name in COPIES or name in WRITES) and not is_result)
     if value.dtype not in (_READABLE_TYPES if may_be_fp8 else _WRITABLE_TYPES):
         raise Unimplemented(f"a tensor is of {value.dtype}")
     may_pass_as_number = not value.ndim and value.device.type == "cpu" and name in POINTWISE
@@ -61,7 +62,10 @@ def _check_operands_and_results(node: fx.Node, name: str) -> None:
     arguments = *node.args, *node.kwargs.values()
     if node.kwargs.get("pin_memory") or any(isinstance(argument, complex) for argument in arguments):
         raise Unimplemented("it asks for pinned memory, or has a complex number")
-    allocates = name not in VIEWS and name != "copy_"
+    is_scatter = name in SCATTERS or name in SCATTERS_IN_PLACE
+    if is_scatter and device.type == "cuda" and torch.are_deterministic_algorithms_enabled():
+        raise Unimplemented("the order of equal indices must not change")
+    allocates = name not in VIEWS and name not in WRITES
     if allocates and dense_order(result) is None and not _is_only_a_patch(node):
         raise Unimplemented("its result has gaps")
 

@@ -25,10 +25,10 @@ from torch import fx
 from ..memory.adapters.torch_internals import CLONED_BASES
 from .arithmetic import POINTWISE, REDUCTIONS
 from .eligibility import reason_to_keep
-from .in_place import aliasing_readers
+from .in_place import aliasing_readers, root_of
 from .movement import CONSTANTS, VIEWS
 from .regions import AtenRegion, RegionOutput, region_of
-from .rules import rule_name
+from .rules import WRITES, rule_name
 from .tensors import size_tensor
 from .traced import dense_order, device_of, expression, hint, traced_value
 from .translation import Script
@@ -72,7 +72,7 @@ def _element_count(node: fx.Node) -> int:
 
 
 def _is_write(node: fx.Node) -> bool:
-    return rule_name(node.target) == "copy_"
+    return rule_name(node.target) in WRITES
 
 
 def _is_mutating(node: fx.Node) -> bool:
@@ -118,9 +118,8 @@ class Grouping:
                 continue
             if node not in self._fusible:
                 self._keep(node)
-            elif _is_write(node) and not self._can_fuse_write(node):
-                self.reasons[node] = "what it copies is in memory"
-                self._keep(node)
+            elif _is_write(node):
+                self._write(node)
             else:
                 self._join(node)
 
@@ -128,7 +127,9 @@ class Grouping:
         if self.reasons[node] is not None:
             return
         name = rule_name(node.target)
-        if name in VIEWS or name in CONSTANTS:
+        if name in VIEWS and any(_is_write(user) and user.args[0] is node for user in node.users):
+            self.reasons[node] = "it is written"
+        elif name in VIEWS or name in CONSTANTS:
             self._floating.add(node)
         elif _is_host_arithmetic(node):
             self.reasons[node] = "it is arithmetic on numbers"
@@ -163,9 +164,9 @@ class Grouping:
     def _materialise(self, node: fx.Node) -> fx.Node:
         """Return the new node that gives an old node's value, having emitted whatever that takes.
 
-        That closes the region which computes the node, or which writes to it if it is an input.
+        That closes the region which computes the node, or which writes to its memory.
         """
-        producer = self._open_writes.get(node, node)
+        producer = self._open_writes.get(root_of(node), node)
         if producer in self._open:
             self._close(self._open[producer])
         if node not in self._new_nodes:
@@ -198,10 +199,22 @@ class Grouping:
 
     # Growing regions.
 
-    def _can_fuse_write(self, write: fx.Node) -> bool:
-        """Return whether a write to an input can join the region that computes its value, and save a copy."""
-        target, value = write.args[:2]
-        return target.op == "placeholder" and value in self._open and target not in self._open_writes
+    def _write(self, write: fx.Node) -> None:
+        """Let a write to an input, or to a view of one, join the region that computes its values."""
+        target, root = write.args[0], root_of(write.args[0])
+        self._materialise(target)
+        if target is not root:  # A region would not know that its other operands lie in the same memory.
+            for reader in aliasing_readers(root):
+                if reader in self._open and any(
+                    base is not target and root_of(base) is root for base in self._bases(reader)
+                ):
+                    self._close(self._open[reader])
+        is_computed = any(base in self._open for base in self._bases(write))
+        if root.op == "placeholder" and (is_computed or write.target is not aten.copy_.default):
+            self._join(write)
+        else:
+            self.reasons[write] = "what it copies is in memory"
+            self._keep(write)
 
     def _must_close_first(self, source: fx.Node, node: fx.Node) -> bool:
         """Return whether the open region of `source` has to run before `node`, instead of being joined."""
@@ -218,13 +231,14 @@ class Grouping:
     def _join(self, node: fx.Node) -> None:
         """Put a fusible node off, in one region with the open regions that it depends on."""
         for base in self._bases(node):
-            if base in self._open_writes or (base in self._open and self._must_close_first(base, node)):
+            is_written = root_of(base) in self._open_writes
+            if is_written or (base in self._open and self._must_close_first(base, node)):
                 self._materialise(base)
         related = list(self._bases(node))
         if _is_write(node):
-            target = node.args[0]
-            self._open_writes[target] = node
-            related += aliasing_readers(target)  # What has yet to read the old values does so in this region.
+            root = root_of(node.args[0])
+            self._open_writes[root] = node
+            related += aliasing_readers(root)  # What has yet to read the old values does so in this region.
         regions = {self._open[other] for other in related if other in self._open}
         merged = max(regions, key=lambda region: len(region.nodes), default=_OpenRegion())
         newcomers = [node]
@@ -260,7 +274,7 @@ class Grouping:
                 continue
             del self._open[node]
             if _is_write(node):
-                del self._open_writes[node.args[0]]
+                del self._open_writes[root_of(node.args[0])]
                 writes.append(node)
             elif not region.nodes.issuperset(self._readers(node)):
                 results.append(node)

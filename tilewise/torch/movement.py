@@ -21,7 +21,7 @@ from ..primitives.ops.views import WHOLE_AXIS, key_on_axis
 from .builder import AtenBuilder, AtenOperand, AtenRule, AtenValue
 
 
-def _from_front(x: AtenValue, dim: int) -> int:
+def from_front(x: AtenValue, dim: int) -> int:
     """Return a dimension counted from the front. PyTorch lets a tensor of rank 0 have a dimension 0."""
     return dim % max(x.ndim, 1)
 
@@ -46,7 +46,7 @@ def _squeeze(builder: AtenBuilder, x: AtenValue, dim: int | Sequence[int] | None
         dim = range(x.ndim)
     elif isinstance(dim, int):
         dim = [dim]
-    axes = [_from_front(x, axis) for axis in dim]
+    axes = [from_front(x, axis) for axis in dim]
     key = tuple(0 if axis in axes and extent == 1 else WHOLE_AXIS for axis, extent in enumerate(x.shape))
     return ops.strided_slice(x, key)
 
@@ -73,7 +73,7 @@ def _split(builder: AtenBuilder, x: AtenValue, size: int, dim: int = 0) -> list[
 def _unfold(builder: AtenBuilder, x: AtenValue, dim: int, size: int, step: int) -> AtenValue:
     if not x.ndim:
         return ops.broadcast_to(x, [size])
-    return _slice(builder, ops.sliding_windows(x, dim, size), _from_front(x, dim), step=step)
+    return _slice(builder, ops.sliding_windows(x, dim, size), from_front(x, dim), step=step)
 
 
 def _reinterpret(builder: AtenBuilder, x: AtenValue, dtype: Any) -> AtenValue:
@@ -90,7 +90,7 @@ VIEWS: dict[str, AtenRule] = {
     **dict.fromkeys(("split", "unsafe_split"), _split),
     "expand": _expand,
     "getitem": lambda builder, pieces, index: pieces[index],
-    "permute": lambda builder, x, dims: ops.transpose(x, [_from_front(x, dim) for dim in dims]),
+    "permute": lambda builder, x, dims: ops.transpose(x, [from_front(x, dim) for dim in dims]),
     "select": lambda builder, x, dim, index: ops.slice_axis(x, dim, index),
     "slice": _slice,
     "split_with_sizes": _split_with_sizes,
@@ -178,7 +178,7 @@ def _pad(builder: AtenBuilder, x: AtenValue, pad: Sequence[int], value: AtenOper
 
 def _scatter(builder: AtenBuilder, x: AtenValue, patch: AtenValue, dim: int, item: Any) -> AtenValue:
     """Return `x` with a patch in place of what an index or a slice selects along one dimension."""
-    return ops.overlay(x, key_on_axis(_from_front(x, dim), item), builder.cast(patch, x.dtype))
+    return ops.overlay(x, key_on_axis(from_front(x, dim), item), builder.cast(patch, x.dtype))
 
 
 def _slice_scatter(
@@ -200,11 +200,18 @@ def _integer_indices(index: AtenValue) -> AtenValue:
     return index
 
 
-def _index(builder: AtenBuilder, x: AtenValue, indices: Sequence[AtenValue | None]) -> AtenValue:
-    """Index by tensors. Their dimensions go where their axes were if those are neighbours, or else first."""
+def tensor_indices(indices: Sequence[AtenValue | None]) -> tuple[dict[int, AtenValue], int]:
+    """Return the tensor that indexes each axis, and the place of their dimensions among the other axes.
+
+    That is where their axes were if those are neighbours, and else first.
+    """
     by_axis = {axis: _integer_indices(index) for axis, index in enumerate(indices) if index is not None}
     are_neighbours = max(by_axis) - min(by_axis) < len(by_axis)
-    return ops.gather(x, by_axis, min(by_axis) if are_neighbours else 0)
+    return by_axis, min(by_axis) if are_neighbours else 0
+
+
+def _index(builder: AtenBuilder, x: AtenValue, indices: Sequence[AtenValue | None]) -> AtenValue:
+    return ops.gather(x, *tensor_indices(indices))
 
 
 def _index_select(builder: AtenBuilder, x: AtenValue, dim: int, index: AtenValue) -> AtenValue:
@@ -214,7 +221,7 @@ def _index_select(builder: AtenBuilder, x: AtenValue, dim: int, index: AtenValue
 def _gather(
     builder: AtenBuilder, x: AtenValue, dim: int, index: AtenValue, sparse_grad: bool = False
 ) -> AtenValue:
-    return ops.take_along_axis(x, index, _from_front(x, dim), index.shape or (1,), from_end=False)
+    return ops.take_along_axis(x, index, from_front(x, dim), index.shape or (1,), from_end=False)
 
 
 def _embedding(builder: AtenBuilder, weight: AtenValue, indices: AtenValue, *_: Any) -> AtenValue:
@@ -232,16 +239,16 @@ def _fill(builder: AtenBuilder, x: AtenValue, value: AtenOperand, **options: Any
 
 # The operations that give the same elements in the type and the layout of their traced result.
 CONVERSIONS = "clone", "_to_copy", "prims.convert_element_type"
-# The operations that move or convert elements into a new tensor, and `copy_`.
+# The operations that move or convert elements into a new tensor.
 COPIES: dict[str, AtenRule] = {
     **dict.fromkeys(CONVERSIONS, _identity),
-    **dict.fromkeys(("copy", "copy_"), _copy),
     **dict.fromkeys(("index.Tensor", "_unsafe_index"), _index),
     **dict.fromkeys(("fill", "full_like"), _fill),
     "cat": _cat,
     "constant_pad_nd": _pad,
+    "copy": _copy,
     "embedding": _embedding,
-    "flip": lambda builder, x, dims: ops.flip(x, [_from_front(x, dim) for dim in dims]),
+    "flip": lambda builder, x, dims: ops.flip(x, [from_front(x, dim) for dim in dims]),
     "gather": _gather,
     "index_select": _index_select,
     "repeat": lambda builder, x, repeats: ops.tile(x, repeats),

@@ -17,7 +17,7 @@ from ..primitives.graph.dataflow import Dataflow
 from ..primitives.graph.node import InputSpec
 from ..primitives.graph.promotion import spec_of
 from .builder import AtenBuilder
-from .tensors import GUARDED_TENSORS
+from .tensors import GUARDED_TENSORS, cuda_temporary
 from .translation import Script, ScriptStep, translate
 
 # The step that gives an output, and the order of its dimensions in memory, from the outermost. The order is
@@ -44,7 +44,7 @@ class AtenRegion(CompiledCall):
         self._steps = steps
         self._outputs = outputs
         self._input_count = len(specs)
-        # A write is a `copy_` into an input, of which only the elements that change are stored.
+        # A write is to its first argument, of which only the elements that change are stored.
         writes = [steps[step] for step, order in outputs if order is None]
         self.updates = {output: write.args[0].place for output, write in enumerate(writes)}
 
@@ -80,7 +80,8 @@ class AtenRegion(CompiledCall):
         flow, outputs = self.dataflow(specs, terms[arguments.operand_count :])
         engine = arguments.engine(devices)
         # A PyTorch program never waits on our engine. So a bad index asserts, as it does in eager PyTorch.
-        return compile_graph(flow, outputs, engine, "graph", fatal=True, updates=self.updates)
+        executable = compile_graph(flow, outputs, engine, "graph", fatal=True, updates=self.updates)
+        return executable._replace(allocate=cuda_temporary) if engine.kind == "cuda" else executable
 
 
 _regions = weakref.WeakValueDictionary[str, AtenRegion]()

@@ -13,6 +13,7 @@ from torch import fx
 from ..memory.adapters import torch_internals
 from ..primitives.planning import planner
 from ..primitives.planning.cost import CPU, GPU
+from ..primitives.planning.rewrites import plannable
 from .compiler import compile_through_autograd
 from .grouping import Fusion, Grouping
 from .movement import VIEWS
@@ -79,7 +80,8 @@ class BackendReport:
 def _count_kernels(fusion: Fusion) -> int:
     flow, outputs = fusion.region.dataflow(fusion.script.specs())
     machine = GPU if fusion.script.device.type == "cuda" else CPU
-    return len(planner.plan(flow, outputs, machine, fusion.region.updates).stages)
+    graph = plannable(flow, outputs, machine)
+    return len(planner.plan(graph.flow, graph.outputs, machine, fusion.region.updates).stages)
 
 
 def _operation_name(node: fx.Node) -> str:

@@ -12,31 +12,29 @@ from __future__ import annotations
 
 import operator
 
-import torch
-
 from ..memory.adapters import torch_internals
 from .arithmetic import POINTWISE, REDUCTIONS
 from .dropout import DROPOUT
 from .movement import CONSTANTS, COPIES, VIEWS
 from .pooling import POOLS
+from .scatters import LOOKUP_GRADIENTS, SCATTERS, SCATTERS_IN_PLACE
 
+# The operations that write to their first argument. Each rule gives the new value of that.
+WRITES = SCATTERS_IN_PLACE | {"copy_": COPIES["copy"]}
 RULES = POINTWISE | REDUCTIONS | VIEWS | CONSTANTS | COPIES | POOLS | DROPOUT
+RULES |= SCATTERS | LOOKUP_GRADIENTS | WRITES
 
 
 def rule_name(target: object) -> str | None:
     """Return the key in `RULES` for the target of an FX node, or None if it has no rule.
 
     A key names all the overloads of an operation, as "add" and "prims.fma" do, or one, as "max.default" does.
-    Of the operations that write to an argument, only `copy_` has a rule.
     """
     if target is operator.getitem:
         return "getitem"
     if not isinstance(target, torch_internals.OpOverload):
         return None
-    if torch_internals.schema_of(target).is_mutable and target is not torch.ops.aten.copy_.default:
-        return None
     overload = str(target).removeprefix("aten.")
-    if overload in RULES:
-        return overload
     operation, _, _ = overload.rpartition(".")
-    return operation if operation in RULES else None
+    rules = WRITES if torch_internals.schema_of(target).is_mutable else RULES
+    return next((name for name in (overload, operation) if name in rules), None)

@@ -1,4 +1,4 @@
-"""The adapter for the tensors inside a compiled graph, and the size tensors that regions take."""
+"""The adapter for the tensors inside a compiled graph, and the other tensors that regions need."""
 
 from __future__ import annotations
 
@@ -7,11 +7,13 @@ from collections.abc import Sequence
 
 import torch
 
+from ..engines.streams import Stream
 from ..memory.adapters import torch_internals
 from ..memory.adapters.adapter import Allocator
 from ..memory.adapters.torch import LARGE_BYTES, TorchAdapter
 from ..memory.desc import MemoryDesc
 from ..memory.dlpack import HOST, Device
+from ..memory.storage import Buffer
 from ..memory.symbolic import call_on_replay
 
 _empty_strided = torch_internals.empty_strided_on_cpu
@@ -46,6 +48,15 @@ def _allocate_on_host(
 
 
 GUARDED_TENSORS = _GuardedTensorAdapter()
+
+
+def cuda_temporary(nbytes: int, stream: Stream) -> Buffer:
+    """Return a region's temporary from PyTorch's allocator, so that a model's memory is all in one pool.
+
+    The stream is PyTorch's current one, which is the one that the allocator orders its reuse on.
+    """
+    tensor = torch.empty(nbytes, dtype=torch.uint8, device=stream.engine.index)
+    return Buffer(tensor.data_ptr(), nbytes, tensor)
 
 
 def size_tensor(device: torch.device, *sizes: int) -> torch.Tensor:

@@ -69,7 +69,7 @@ class GpuCode(ScalarBuilder, Protocol):
         """Store 1, 2 or 4 integers with one instruction, under the same rules as `load`."""
 
     def update_atomically(self, merge: str, memory: int, address: Value, value: Value) -> None:
-        """Do "add", or an unsigned "max", of an i32 or an i64 to the one at an address in an operand."""
+        """Merge an i32 or an i64 with the one at an address in an operand, as `IndexedWrite` says."""
 
     def reserve_shared(self, nbytes: int) -> None:
         """Declare the block's shared memory. A kernel does so at most once, before it uses any."""

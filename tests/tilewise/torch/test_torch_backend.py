@@ -13,7 +13,7 @@ from tilewise.primitives.planning import planner
 
 torch = need("torch")
 F = torch.nn.functional
-from compiling import assert_as_eager, compiled, explained  # noqa: E402
+from compiling import assert_as_eager, compiled, explained, peak_bytes  # noqa: E402
 
 
 def rand(device, *shape, dtype=torch.float32, grad=False):
@@ -136,9 +136,10 @@ def test_a_write_touches_only_the_elements_that_it_names(device, monkeypatch):
     monkeypatch.setattr(
         planner, "plan", lambda *args, **kwargs: plans.append(plan(*args, **kwargs)) or plans[-1]
     )
-    assert_as_eager(compiled(walls), walls, rand(device, 300, 200))
+    fast, u = compiled(walls), rand(device, 300, 200)
+    assert_as_eager(fast, walls, u)
     stored = sum(written_elements(each, arg) for each in plans for arg in range(len(each.args)))
-    assert 0 < stored <= 2 * (300 + 200) and all((0, each.inputs) in each.in_place for each in plans)
+    assert 0 < stored <= 2 * (300 + 200) and peak_bytes(device, fast, u) < u.nbytes / 100
 
 
 def test_arguments_that_overlap(device):
@@ -149,15 +150,6 @@ def test_arguments_that_overlap(device):
     bases = [rand(device, 100) for _ in range(2)]
     found, expected = (f(x[1:], x[:-1]) for f, x in zip((compiled(function), function), bases, strict=True))
     torch.testing.assert_close((found, bases[0]), (expected, bases[1]))
-
-
-def test_a_cache_is_updated_without_a_copy_of_it(device):
-    def function(cache, place, new):
-        return cache.index_copy_(0, place, new * 2).sum(0)
-
-    args = rand(device, 50, 8), torch.tensor([3], device=device), rand(device, 1, 8)
-    assert_as_eager(compiled(function), function, *args)
-    assert [each.operation for each in explained(function, *args).kept] == ["index_copy_"]
 
 
 def test_views_and_strides_are_as_in_eager(device):

@@ -26,14 +26,16 @@ ON_FLOATS = """
     t transpose tril unbind unfold unsafe_split unsqueeze view __getitem__ nn.functional.batch_norm
     nn.functional.cross_entropy nn.functional.embedding nn.functional.gelu nn.functional.group_norm
     nn.functional.layer_norm nn.functional.relu nn.functional.silu nn.functional.avg_pool2d
-    nn.functional.avg_pool3d
+    nn.functional.avg_pool3d index_add index_copy index_fill index_put scatter_add scatter_reduce
 """.split()
 ON_INTEGERS = """
     abs add all any bitwise_and bitwise_left_shift bitwise_not bitwise_or bitwise_right_shift bitwise_xor div
     floor_divide logical_and logical_not logical_or logical_xor mul pow prod remainder sub sum long
+    index_add scatter_add
 """.split()
 WITH_GRADIENTS = """
     amax lerp nn.functional.gelu nn.functional.layer_norm nn.functional.silu softmax unfold var
+    gather index_select nn.functional.embedding nn.functional.nll_loss
 """.split()
 CASES = [
     *((name, torch.float32, False) for name in ON_FLOATS),
@@ -46,11 +48,13 @@ OTHERS = {
     "__lshift__": lambda x, n: n << 2,
     "__rshift__": lambda x, n: n >> 2,
     "_unsafe_index": lambda x, n: torch.ops.aten._unsafe_index(x, [None, n[0] % 3]),
+    "_unsafe_index_put": lambda x, n: torch.ops.aten._unsafe_index_put(x, [n[0] % 3], x[0], True),
     "_unsafe_view": lambda x, n: x.T.reshape(-1),
     "alias": lambda x, n: torch.ops.aten.alias(x),
     "copy": lambda x, n: torch.ops.aten.copy(x, n[0]),
     "prims.convert_element_type": lambda x, n: prims.convert_element_type(x, torch.int16),
     "scalar_tensor": lambda x, n: x + torch.scalar_tensor(2.5, device=x.device),
+    "scatter": lambda x, n: x.scatter(1, n[:3, :1] % 5, x).scatter(0, n[:1] % 4, 2.5),
     "view.dtype": lambda x, n: x.view(torch.int32),
 }
 
@@ -118,6 +122,7 @@ def test_operations_without_samples(name, device, translated):
 
 def test_every_rule_is_sampled():
     spelled = {name.rpartition(".")[2] for name in (*ON_FLOATS, *ON_INTEGERS)} | OTHERS.keys()
-    through_others = "_to_copy copy_ detach gelu_backward getitem index.Tensor prims.fma".split()
-    through_others += rules.POOLS | rules.DROPOUT  # These have files of their own.
+    through_others = "_to_copy detach gelu_backward getitem index.Tensor prims.fma".split()
+    through_others += rules.LOOKUP_GRADIENTS
+    through_others += rules.POOLS | rules.DROPOUT | rules.WRITES  # These have files of their own.
     assert {n for n in rules.RULES if not {n, n.partition(".")[0]} & spelled} <= set(through_others)
