@@ -18,6 +18,7 @@ NAMES = {
     "current_raw_stream": "torch._C._cuda_getCurrentRawStream",
     "storage_id": "torch._C._storage_id",
     "TensorGuards": "torch._C._dynamo.guards.TensorGuards",
+    "tensor_version": "torch.Tensor._version",
     # The modes under which a call is traced, or means something else.
     "count_dispatch_modes": "torch._C._len_torch_dispatch_stack",
     "dispatch_mode": "torch._C._get_dispatch_mode",
@@ -25,6 +26,7 @@ NAMES = {
     "is_jit_tracing": "torch._C._is_tracing",
     "is_fx_tracing": "torch.fx._symbolic_trace.is_fx_symbolic_tracing",
     "is_fake": "torch._subclasses.fake_tensor.is_fake",
+    "set_key_excluded": "torch._C._SetExcludeDispatchKeyGuard",
     "without_autocast": "torch._C._DisableAutocast",
     "without_dispatch_modes": "torch.utils._python_dispatch._disable_current_modes",
     "without_python_dispatcher": "torch._dispatch.python.no_python_dispatcher",
