@@ -67,8 +67,8 @@ def plannings(monkeypatch):
 @pytest.fixture
 def traces(monkeypatch):
     """Grows by one each time that a fused function is traced."""
-    noted, trace = [], Fused._trace
-    monkeypatch.setattr(Fused, "_trace", lambda *args: noted.append(0) or trace(*args))
+    noted, trace = [], Fused._trace_arguments
+    monkeypatch.setattr(Fused, "_trace_arguments", lambda *args: noted.append(0) or trace(*args))
     return noted
 
 

@@ -11,7 +11,7 @@ from conftest import need, need_engine
 
 import tilewise as tw
 
-RELEASES = sorted((ROOT / "tests" / "released").iterdir())
+RELEASES = sorted((ROOT / "tests" / "released").glob("[0-9]*"))
 
 
 @pytest.fixture(params=RELEASES, ids=lambda p: p.name)

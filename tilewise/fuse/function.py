@@ -1,7 +1,7 @@
 """`fuse`, which traces a Python function into a graph, and the callable that it returns.
 
 A call takes the first of these that applies: a shortcut, an earlier trace (`reuse.py`), or a new trace
-(`tracing.py`). Under one of PyTorch's tracers it is recorded instead (`graphs/recording.py`).
+(`tracing.py`). Under one of PyTorch's tracers it is recorded instead (`recording.py`).
 """
 
 from __future__ import annotations
@@ -13,35 +13,31 @@ import secrets
 import sys
 import types
 import weakref
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from ..engines.backend import Backend
 from ..engines.calls.arguments import Arguments
 from ..engines.calls.compiled import outs_of
 from ..engines.engine import checked_engine
 from ..functions.calling import refuse_out
-from ..graphs.autograd import detached
+from ..graphs.autograd import are_tensors_or_numbers, detached
 from ..graphs.compiled import CompiledGraph
-from ..graphs.recording import read_by_dynamo, record_call, register_call, run_between_graphs, run_by_dynamo
+from ..graphs.recording import read_by_dynamo, run_by_dynamo
 from ..graphs.symbols import Symbol
 from ..graphs.trace import Trace
 from ..memory.arrays import Array
 from ..memory.cpython import object_with_id
 from ..memory.errors import Error, GradientNeeded, InvalidArguments, TracerActive, add_context
 from ..memory.lazy import cached_property
-from ..primitives.graph.node import InputSpec
 from ..primitives.graph.promotion import spec_of
 from .blame import add_users_line
-from .nesting import Structure, flatten, leaf_names, unflatten
+from .nesting import flatten, leaf_names
+from .recording import BY_TOKEN, record_fused_call, run_fused_under_dynamo
 from .reuse import FinishedTrace, TraceCache
 from .tracing import Layouts, ResultTypes, inline_function, trace_function
 from .watch import Watch
 
 Outs = Array | Sequence[Array] | None
-
-# Dynamo passes only constants to the functions that it runs for us, so a string, its token, names a function.
-_by_token = weakref.WeakValueDictionary[str, "Fused"]()
 
 
 class Fused:
@@ -61,9 +57,8 @@ class Fused:
         self._owner = owner
         self._traces = TraceCache(self.__name__)
         self._methods: dict[int, Fused] = {}  # this function bound to each object, by the object's id
-        # The token is random, since PyTorch keeps what it has compiled across processes.
         self._token = secrets.token_hex(8)
-        _by_token[self._token] = self
+        BY_TOKEN[self._token] = self
 
     def __call__(
         self,
@@ -87,7 +82,7 @@ class Fused:
             return self._call_generally(traces, args, kwargs, dtype, layout, out)
         except Error as error:
             if type(error) is TracerActive:
-                result = _record_fused_call(self._token, args, kwargs, dtype, layout, out)
+                result = record_fused_call(self._token, args, kwargs, dtype, layout, out)
                 if result is not None:
                     return result
             add_users_line(error)
@@ -95,7 +90,7 @@ class Fused:
             raise
 
     def _call_under_dynamo(self, *args: Any, **kwargs: Any) -> Any:
-        return _run_fused_under_dynamo(self._token, *args, **kwargs)
+        return run_fused_under_dynamo(self._token, None, *args, **kwargs)
 
     read_by_dynamo(__call__, _call_under_dynamo)
 
@@ -139,13 +134,26 @@ class Fused:
         arguments, refusal = self._inspect_for_autograd(leaves, outs, args, kwargs)
 
         def run(finished: FinishedTrace) -> Any:
-            if refusal is None:
-                return traces.run(finished, arguments, outs, shortcuts, options, call_form)
+            message = refusal
+            if message is None:
+                try:
+                    return traces.run(finished, arguments, outs, shortcuts, options, call_form)
+                except GradientNeeded as error:  # The function has captured a tensor that needs one.
+                    if outs or not are_tensors_or_numbers(leaves):
+                        raise
+                    message = str(error)
             result = finished.run_in_autograd(leaves)
             if result is None:
-                raise GradientNeeded(refusal)
+                raise GradientNeeded(message)
             return result
 
+        return self._run_a_trace(run, traces, arguments, call_form)
+
+    def _run_a_trace(
+        self, run: Callable[[FinishedTrace], Any], traces: TraceCache, arguments: Arguments, call_form: Any
+    ) -> Any:
+        """Return `run(trace)` for an earlier trace that serves a call, or else for a new one."""
+        (dtype, layout), structure, *keywords = call_form
         signature = _signature(call_form, arguments, dtype, layout)
         finished = traces.find(signature, arguments)
         if finished is not None:
@@ -155,8 +163,13 @@ class Fused:
                 # Shapes that do not fit are traced anew, since the function itself may catch the error.
                 if not finished.serves_any_shape:
                     raise
-        trace, is_single = self._trace_arguments(arguments, structure, kwargs, dtype, layout)
+        trace, is_single = self._trace_arguments(arguments, structure, keywords, dtype, layout)
         return run(traces.add(signature, arguments, trace, is_single))
+
+    def _current_traces(self) -> TraceCache:
+        if not self._traces.is_current():
+            self._traces = TraceCache(self.__name__, Watch(self.__wrapped__, self._owner), self._traces)
+        return self._traces
 
     @property
     def _function(self) -> Callable[..., Any]:
@@ -177,26 +190,15 @@ class Fused:
         try:
             return self._inspect(leaves, outs, args, kwargs), None
         except GradientNeeded as refusal:
-            plain = None if outs else detached(leaves)
-            if plain is None:
+            if outs or not are_tensors_or_numbers(leaves):
                 raise
-            return self._inspect(plain, outs, args, kwargs), str(refusal)
+            return self._inspect(detached(leaves), outs, args, kwargs), str(refusal)
 
     def _trace_arguments(self, arguments: Arguments, *call_form: Any) -> tuple[Trace, bool]:
-        """Trace a call on inspected operands. `call_form` is the remaining arguments of `_trace`."""
+        """Trace a call on inspected operands. `call_form` is the remaining arguments of `trace_function`."""
         terms, devices = arguments.describe()
-        return self._trace(list(map(spec_of, terms)), arguments.engine(devices), *call_form)
-
-    def _trace(
-        self,
-        specs: Sequence[InputSpec],
-        engine: Backend | None,
-        structure: Structure,
-        keywords: Collection[str],
-        dtype: ResultTypes,
-        layout: Layouts,
-    ) -> tuple[Trace, bool]:
-        return trace_function(self._function, specs, engine, structure, keywords, dtype, layout)
+        specs = list(map(spec_of, terms))
+        return trace_function(self._function, specs, arguments.engine(devices), *call_form)
 
     def compile(
         self, *args: Any, dtype: ResultTypes = None, layout: Layouts = None, **kwargs: Any
@@ -236,7 +238,7 @@ class Fused:
 
     def _get_under_dynamo(self, owner: Any, kind: Any = None) -> Any:
         token = self._token if owner is None else _method_token(self._token, id(owner))
-        return self if token == self._token else functools.partial(_run_fused_under_dynamo, token)
+        return self if token == self._token else functools.partial(run_fused_under_dynamo, token, owner)
 
     read_by_dynamo(__get__, _get_under_dynamo)
 
@@ -304,35 +306,6 @@ class _FusedMethod:
         return repr(self._fused)
 
 
-def _record_fused_call(
-    token: str, args: tuple[Any, ...], kwargs: dict[str, Any], dtype: ResultTypes, layout: Layouts, out: Outs
-) -> Any:
-    """Record a call in PyTorch's active tracer. Return its result, or None if it cannot be recorded."""
-    leaves: list[Any] = []
-    structure = flatten((args, tuple(kwargs.values())), leaves)
-    return record_call(
-        lambda: _register_fused_call(token, structure, tuple(kwargs), dtype, layout), leaves, out
-    )
-
-
-def _run_fused_under_dynamo(
-    token: str,
-    /,
-    *args: Any,
-    dtype: ResultTypes = None,
-    layout: Layouts = None,
-    out: Outs = None,
-    **kwargs: Any,
-) -> Any:
-    """Stand in for a call of a fused function in the code that Dynamo reads."""
-    result = _record_fused_call(token, args, kwargs, dtype, layout, out)
-    if result is None:
-        return run_between_graphs(
-            lambda: _by_token[token](*args, dtype=dtype, layout=layout, out=out, **kwargs)
-        )
-    return result
-
-
 _recorded_methods: set[Fused] = set()  # These are kept alive, since a recorded call may be run at any time.
 
 
@@ -342,28 +315,10 @@ def _method_token(token: str, owner_id: int) -> str:
 
     Dynamo passes only constants, hence the id. The object is alive, and Dynamo guards on that id.
     """
-    attribute = _by_token[token].__get__(object_with_id(owner_id))
+    attribute = BY_TOKEN[token].__get__(object_with_id(owner_id))
     fused = attribute._fused if isinstance(attribute, _FusedMethod) else attribute
     _recorded_methods.add(fused)
     return fused._token
-
-
-@run_by_dynamo
-def _register_fused_call(
-    token: str, structure: Structure, keywords: Sequence[str], dtype: ResultTypes, layout: Layouts
-) -> str:
-    """Register one form of call of a fused function for PyTorch's tracers, and return its key."""
-    fused = _by_token[token]
-
-    def run(operands: Sequence[Any], out: Outs) -> Any:
-        args, values = unflatten(structure, iter(operands))
-        return fused(*args, dtype=dtype, layout=layout, out=out, **dict(zip(keywords, values, strict=True)))
-
-    def trace(specs: Sequence[InputSpec]) -> tuple[Trace, bool]:
-        return fused._trace(specs, None, structure, keywords, dtype, layout)
-
-    key = f"{fused.__name__} {token} {(structure, keywords, dtype, layout)}"
-    return register_call(key, run, trace, may_write=True)
 
 
 def fuse(function: Callable[..., Any]) -> Fused:

@@ -16,7 +16,7 @@ from typing import Any
 from ..engines.calls.arguments import Arguments, with_implicit_operands
 from ..engines.calls.cache import QUEUE_LENGTH, Cache, Entry
 from ..engines.calls.shortcut import Shortcuts
-from ..graphs.autograd import DifferentiableGraph, needs_gradient, run_recorded
+from ..graphs.autograd import DifferentiableGraph, run_recorded
 from ..graphs.trace import Trace
 from .watch import Watch
 
@@ -37,10 +37,10 @@ class FinishedTrace(Entry):
 
     def run_in_autograd(self, leaves: Sequence[Any]) -> Any:
         """Run the graph, and record it in PyTorch's autograd. Return None if that cannot be done."""
-        feeds = self.graph.feeds
-        if self.graph.updates or any(feed and needs_gradient(feed.value) for feed in feeds):
+        if self.graph.updates:
             return None
-        return self.as_returned(run_recorded(self.differentiable, with_implicit_operands(leaves, feeds)))
+        operands = with_implicit_operands(leaves, self.graph.feeds)
+        return self.as_returned(run_recorded(self.differentiable, operands))
 
     def as_returned(self, outputs: Sequence[Any]) -> Any:
         """Return the graph's outputs in the form in which the function returned its values."""

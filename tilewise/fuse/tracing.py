@@ -10,7 +10,7 @@ from ..engines.backend import Backend
 from ..functions.calling import result_options
 from ..functions.elementwise import reorder
 from ..graphs.symbols import Symbol
-from ..graphs.trace import Trace
+from ..graphs.trace import OuterTracer, Trace
 from ..memory.desc import MemoryDesc
 from ..memory.dtypes import F32, F64, DataType, TypeName
 from ..memory.errors import InvalidArguments
@@ -67,13 +67,14 @@ def trace_function(
     keywords: Collection[str],
     dtype: ResultTypes,
     layout: Layouts,
+    outer: OuterTracer | None = None,
 ) -> tuple[Trace, bool]:
     """Trace one call. Return the trace, and whether the function returned a single value, not a tuple.
 
     `structure` is that of `(args, the values of the keywords)`, and `specs` describes each of its leaves.
     `engine` is where those are, if that is known.
     """
-    trace = Trace(min_compute_type=_float_compute_type(specs, dtype), engine=engine)
+    trace = Trace(min_compute_type=_float_compute_type(specs, dtype), engine=engine, outer=outer)
 
     def arguments_from(leaves: Iterator[object]) -> tuple[Sequence[object], dict[str, object]]:
         args, keyword_values = unflatten(structure, leaves)

@@ -21,10 +21,11 @@ from ..memory.desc import MemoryDesc
 from ..memory.errors import InvalidArguments
 from ..memory.lazy import cached_property
 from ..primitives.graph.dataflow import Dataflow
+from ..primitives.graph.node import InputSpec
 from ..primitives.graph.promotion import NUMBERS, spec_of
 from .runnable import Runnable
 from .symbols import Symbol
-from .trace import Trace
+from .trace import OuterTracer, Trace
 
 Flags = tuple[bool, ...]
 
@@ -46,8 +47,8 @@ class DifferentiableGraph(Entry):
     def forward(self) -> Runnable:
         return Runnable(self._flow, [None] * len(self._flow.inputs), self._outputs, None)
 
-    def run(self, operands: Sequence[Any]) -> Sequence[Any]:
-        results = self.forward.run(operands)
+    def run(self, operands: Sequence[Any], outs: Sequence[Any] = ()) -> Sequence[Any]:
+        results = self.forward.run(operands, outs)
         return results if len(self._outputs) > 1 else [results]
 
     def backward(self, operands: Sequence[Any], is_wanted: Flags, has_diff_dst: Flags) -> FedGraph:
@@ -58,7 +59,7 @@ class DifferentiableGraph(Entry):
         key: Hashable = is_wanted, has_diff_dst
         if graph := self._backward_passes.get(key):
             return graph
-        arguments = self.forward.inspect(None, list(map(_without_gradient, operands)), ())
+        arguments = self.forward.inspect(None, detached(operands), ())
         key_with_shapes = key, *arguments.geometry
         if graph := self._backward_passes.get(key_with_shapes):
             return graph
@@ -111,7 +112,7 @@ def _autograd_function() -> Any:
             context.graph = graph
             context.save_for_backward(*(x if torch.is_tensor(x) else None for x in operands))
             # Autograd would not notice a later write to an array of another library.
-            context.others = [None if torch.is_tensor(x) else _private(x) for x in operands]
+            context.others = [None if torch.is_tensor(x) else private_copy(x) for x in operands]
             return results
 
         @staticmethod
@@ -132,7 +133,7 @@ def _autograd_function() -> Any:
     return TilewiseCall
 
 
-def _private(operand: Any) -> Any:
+def private_copy(operand: Any) -> Any:
     """Return a number as it is, and a copy of an array."""
     return operand if isinstance(operand, NUMBERS) else reorder(operand)
 
@@ -146,11 +147,13 @@ def run_recorded(
     return _autograd_function().apply(graph, run or graph.run, *operands)
 
 
-def detached(operands: Sequence[Any]) -> list[Any] | None:
-    """Return some operands without their gradients, or None unless they are all tensors or numbers."""
+def are_tensors_or_numbers(operands: Sequence[Any]) -> bool:
     is_tensor = sys.modules["torch"].is_tensor
-    if not all(is_tensor(x) or isinstance(x, NUMBERS) for x in operands):
-        return None
+    return all(is_tensor(x) or isinstance(x, NUMBERS) for x in operands)
+
+
+def detached(operands: Sequence[Any]) -> list[Any]:
+    """Return some operands without their gradients."""
     return list(map(_without_gradient, operands))
 
 
@@ -162,17 +165,24 @@ def needs_gradient(operand: object) -> bool:
     return bool(getattr(operand, "requires_grad", False))
 
 
+def trace_array_function(
+    head: calling.Head, specs: Sequence[InputSpec], outer: OuterTracer | None = None
+) -> tuple[Trace, bool]:
+    """Return a call of an array function as a trace, and whether it gives one array rather than a tuple."""
+    trace = Trace(outer=outer)
+    returned = calling.run_generally(head, [trace.input(spec) for spec in specs], None)
+    is_single = not isinstance(returned, list)
+    for result in [returned] if is_single else returned:
+        trace.output(result, None, None)
+    return trace, is_single
+
+
 _array_functions = Cache[FedGraph]()
 
 
-def record_array_function(
-    head: calling.Head, operands: Sequence[Any], trace_array_function: Callable[..., tuple[Trace, bool]]
-) -> Any:
-    """Run an array function, and record it in autograd. Return its result, or None if that cannot be done."""
-    plain = detached(operands)
-    if plain is None:
-        return None
-    arguments = calling.inspect(head, plain)
+def array_function_graph(head: calling.Head, operands: Sequence[Any]) -> FedGraph:
+    """Return the graph of a call of an array function, on tensors and numbers."""
+    arguments = calling.inspect(head, detached(operands))
     key: Hashable = head, *arguments.kinds
     graph = _array_functions.get(key)
     if graph is None:
@@ -181,6 +191,14 @@ def record_array_function(
         graph = FedGraph(trace, is_single)
         if not trace.saw_shapes:
             _array_functions.add(key, graph)
+    return graph
+
+
+def record_array_function(head: calling.Head, operands: Sequence[Any]) -> Any:
+    """Run an array function, and record it in autograd. Return its result, or None if that cannot be done."""
+    if not are_tensors_or_numbers(operands):
+        return None
+    graph = array_function_graph(head, operands)
 
     def run(all_operands: Sequence[Any]) -> Sequence[Any]:
         results = calling.run(head, all_operands[: len(operands)], None)

@@ -13,9 +13,11 @@ from typing import Any, NoReturn
 import numpy as np
 
 from ..functions.calling import Symbolic
+from ..memory.checks import integers
 from ..memory.desc import MemoryDesc
 from ..memory.dtypes import TypeName, data_type
 from ..memory.errors import InvalidArguments, Unimplemented
+from ..memory.symbolic import with_fixed_sizes
 from ..numpy import at, rearranging, rules, vectorized
 from ..numpy.arraylike import (
     OUTSIDE,
@@ -36,6 +38,10 @@ from .writes import ViewLink
 
 # The functions whose result may be a view of their operand, or that operand itself.
 _SHARING_FUNCTIONS = {*rearranging.VIEWS, operator.getitem, np.einsum}
+_SHAPING_FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    np.reshape: ops.reshape,
+    np.broadcast_to: ops.broadcast_to,
+}
 
 
 def _invert(number: int) -> int:
@@ -86,12 +92,13 @@ class Symbol(ArrayLike, Symbolic):
     @property
     def desc(self) -> MemoryDesc:
         self.builder.saw_shapes = True
-        return self.info.desc
+        return with_fixed_sizes(self.info.desc)
 
     @property
     def shape(self) -> tuple[int, ...]:
         self.builder.saw_shapes = True
-        return self.info.shape
+        outer = self.builder.outer
+        return self.info.shape if outer is None else outer.in_symbols(self.info.shape)
 
     @property
     def dtype(self) -> TracedType:
@@ -156,11 +163,20 @@ class Symbol(ArrayLike, Symbolic):
 
     def operate(self, ufunc: np.ufunc, python: Callable[..., Any], *operands: Any) -> Any:
         """Apply an operator. Arithmetic among numbers alone is left to Python, at each call."""
+        if self.builder.outer is not None:
+            operands = self._with_outer_numbers(operands)
         if python is divmod:
             return operator.floordiv(*operands), operator.mod(*operands)
         if all(map(_is_number, operands)):
             return self.builder.derived_number(_invert if ufunc is np.invert else python, operands)
         return self.call(ufunc, *operands)
+
+    def _with_outer_numbers(self, operands: Sequence[Any]) -> tuple[Any, ...]:
+        """Make each symbolic number of the outer tracer an input, so that it need not be known yet."""
+        outer = self.builder.outer
+        return tuple(
+            self.builder.value_of(x) if outer.owns(x) and not hasattr(x, "shape") else x for x in operands
+        )
 
     def call(self, function: NumPyFunction, *args: Any, **kwargs: Any) -> Any:
         result = self._apply_rule(function, args, kwargs)
@@ -175,6 +191,11 @@ class Symbol(ArrayLike, Symbolic):
     def _apply_rule(self, function: NumPyFunction, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if function is np.arange:  # NumPy dispatches it here when it is given `like=`.
             return arange(self, *args, **kwargs)
+        outer = self.builder.outer
+        is_shaping = function in _SHAPING_FUNCTIONS and len(args) == 2 and not kwargs
+        if outer is not None and is_shaping and isinstance(args[1], list | tuple):
+            # The usual rules would fix each symbolic extent at its present value.
+            return _SHAPING_FUNCTIONS[function](self, integers(map(outer.size, args[1]), "shape"))
         is_ufunc = isinstance(function, np.ufunc) or vectorized.is_vectorized(function)
         if not is_ufunc or getattr(
             function, "signature", None
@@ -186,6 +207,8 @@ class Symbol(ArrayLike, Symbolic):
                 "use astype and np.where, or use tw.jit"
             )
         operands = [self.as_array(x) if isinstance(x, list | tuple) else x for x in args]
+        if outer is not None:
+            operands = list(self._with_outer_numbers(operands))
         if vectorized.is_vectorized(function):
             loop = vectorized.loop_for(function, list(map(_operand_kind, operands)))
             return ops.call_function(loop, operands)

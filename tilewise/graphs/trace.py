@@ -11,7 +11,7 @@ import contextlib
 import copy
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -21,7 +21,7 @@ from ..engines.engine import Engine
 from ..functions.calling import result_options
 from ..memory.dlpack import HOST
 from ..memory.dtypes import DataType, TypeName
-from ..memory.errors import InvalidArguments
+from ..memory.errors import GradientNeeded, InvalidArguments
 from ..primitives.descriptors.operations import MAX_INPUTS
 from ..primitives.graph.node import InputSpec, Node
 from ..primitives.graph.promotion import NUMBERS, number_kind, scalar_type
@@ -36,17 +36,38 @@ from .writing import WritingRunnable
 MAX_OPERATIONS = 10_000
 
 
+class OuterTracer(Protocol):
+    """Another library's tracer, under which a trace is built. Its sizes are `Size`s within the trace."""
+
+    def owns(self, operand: object) -> bool:
+        """Return whether an operand is one of its tensors or symbolic numbers."""
+
+    def spec_of(self, operand: Any) -> InputSpec:
+        """Describe one of those."""
+
+    def size(self, number: Any) -> Any:
+        """Return the `Size` for one of its symbolic integers, and any other integer as it is."""
+
+    def in_symbols(self, tree: Any) -> Any:
+        """Return a shape with its own symbolic integers, which are what a user's code must see."""
+
+
 class Trace(GraphBuilder[Symbol]):
     """A trace is the builder behind a `Graph`, a fused function and a region of `jit`."""
 
     value_class = Symbol
 
     def __init__(
-        self, graph: object = None, min_compute_type: DataType | None = None, engine: Backend | None = None
+        self,
+        graph: object = None,
+        min_compute_type: DataType | None = None,
+        engine: Backend | None = None,
+        outer: OuterTracer | None = None,
     ) -> None:
         super().__init__(min_compute_type)
         self.graph = graph  # the user's `Graph`, if there is one
         self._engine = engine  # where a fused function's arguments are, if that is known
+        self.outer = outer
         self.feeds: dict[int, ImplicitOperand | None] = {}  # by input node; None if the caller passes it
         self.outputs: list[tuple[int, ResultOptions]] = []
         self.holes: list[int] = []  # the places of a function's results that are None
@@ -89,8 +110,23 @@ class Trace(GraphBuilder[Symbol]):
         """Return an operand as a value of this graph. An array from outside becomes a constant input too."""
         if isinstance(operand, (GraphValue, *NUMBERS)):
             return super().value_of(operand)
-        (desc,), _ = Arguments([operand], (), operand_names_of("a constant")).describe()
-        return self.input(desc, "constant", ImplicitOperand(operand))
+        key = f"object {id(operand)}"  # The feed keeps it alive.
+        if key not in self._constants:
+            self._constants[key] = self.input(
+                self._spec_of(operand), "constant", ImplicitOperand(operand)
+            ).node
+        symbol = Symbol(self, self._constants[key])
+        symbol.input_node = symbol.node
+        return symbol
+
+    def _spec_of(self, captured: Any) -> InputSpec:
+        if self.outer is not None and self.outer.owns(captured):
+            return self.outer.spec_of(captured)
+        try:
+            (desc,), _ = Arguments([captured], (), operand_names_of("a constant")).describe()
+        except GradientNeeded:  # Whatever runs the graph records that gradient, or else refuses the tensor.
+            return self._spec_of(captured.detach())
+        return desc
 
     def derived_number(self, function: Callable[..., Any], operands: Sequence[object]) -> Symbol:
         """Return an input that Python computes at each call, by applying `function` to other numbers."""

@@ -16,6 +16,7 @@ PyTorch traces a call of one of our functions.
 """
 
 from ..memory.adapters import torch_internals
+from . import custom_ops  # noqa: F401, as a saved program needs the operations that it defines
 from .compiler import backend
 from .report import explain
 

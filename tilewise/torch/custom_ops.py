@@ -1,69 +1,30 @@
-"""The two custom operations as which PyTorch's tracers record a call of one of our functions.
+"""The custom operations as which PyTorch's tracers record a call of one of our functions.
 
-`tilewise::call` returns new tensors, and `tilewise::call_into` writes to `out=`. Each names its call by a
-**key**, which holds only in the process that recorded it. A schema has no list of mixed types, so operands
-are **packed**: sorted into lists by type, with a string that has a letter for the kind of each. The operands
-`(x, 0.5, 3, y)` become the kinds "tfit", the tensors `[x, y]`, the integers `[3]` and the floats `[0.5]`.
+`tilewise::call` returns new tensors, and `tilewise::call_into` writes to `out=`. `tilewise::call_python` is
+the same as the first, but keeps out of CUDA graphs. Each names its call by a key (`recorded_calls.py`), and
+the backward pass of a call is another call.
+
+A schema has no list of mixed types, so operands are **packed**: sorted into lists by type, with a string that
+has a letter for the kind of each. The operands `(x, 0.5, 3, y)` become the kinds "tfit", the tensors
+`[x, y]`, the integers `[3]` and the floats `[0.5]`.
 """
 
 from __future__ import annotations
 
 import contextlib
 import types
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..memory.adapters import torch_internals
-from ..memory.desc import MemoryDesc, is_strided
+from ..memory.desc import is_strided
 from ..memory.errors import Error, InvalidArguments, Unimplemented
-from ..primitives.graph.node import InputSpec
-from ..primitives.graph.promotion import scalar_type
-from .symbols import infer_on_symbols
-from .traced import hint
-
-_SAMPLE_NUMBERS = {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}  # one of each symbolic type
-ResultPresence = tuple[bool, ...] | None  # which of a tuple of results are not None; None for a lone result
-
-
-class CallDescription(NamedTuple):
-    """A description tells what a call gives, without running it."""
-
-    results: Callable[
-        [Sequence[InputSpec]], Sequence[MemoryDesc]
-    ]  # gives their descriptors from the operands'
-    presence: ResultPresence
-    any_shape: bool  # whether it holds for operands of other shapes
-
-
-class RecordedCall:
-    """A recorded call is a function `run(operands, out)`, and `describe(specs)` for its description.
-
-    `check(specs)`, if there is one, raises an error if the call must not be recorded.
-    """
-
-    presence: ResultPresence = None  # of its latest results
-
-    def __init__(
-        self,
-        run: Callable[[Any, Any], Any],
-        describe: Callable[[Any], CallDescription],
-        check: Callable[[Any], None] | None,
-    ) -> None:
-        self.run = run
-        self.check = check
-        self.describe = describe
-
-
-_calls: dict[str, RecordedCall] = {}
-
-
-def register(key: str, call: RecordedCall) -> str:
-    """Make a call known to the custom operations under a key, and return the key."""
-    _calls[key] = call
-    return key
+from .recorded_calls import GradientCall, RecordedCall, ResultPresence, look_up, with_absent_results
+from .symbols import SymbolTable, infer_on_symbols
+from .traced import SYMBOLIC_NUMBERS
 
 
 def _kind(operand: Any) -> str:
@@ -108,21 +69,13 @@ def _unpacked(kinds: str, tensors: Sequence[Any], integers: Sequence[Any], float
     return [next(sources[kind]) for kind in kinds]
 
 
-def _look_up(key: str) -> RecordedCall:
-    if key not in _calls:
-        raise InvalidArguments(f"{key} was recorded in another process; trace the program again in this one")
-    return _calls[key]
-
-
 def _run(
     key: str, kinds: str, tensors: Any, integers: Any, floats: Any, outs: Any = None
 ) -> list[torch.Tensor]:
-    """Run a call on real tensors, and return those of its results that are not None."""
-    call = _look_up(key)
-    operands = _unpacked(kinds, tensors, integers, floats)
-    _check_once(call, operands)
-    _refuse_gradients(key, tensors)
-    returned = call.run(operands, outs)
+    """Run a call on real tensors, and return those of its results that are not None, and then any ticket."""
+    call = look_up(key)
+    returned = call.run(_unpacked(kinds, tensors, integers, floats), outs)
+    returned, *ticket = returned if call.has_ticket else (returned,)
     if isinstance(returned, tuple | list):
         call.presence = tuple(result is not None for result in returned)
         results = [result for result in returned if result is not None]
@@ -131,63 +84,30 @@ def _run(
         results = [returned]
     if not all(isinstance(result, torch.Tensor) for result in results):
         raise Unimplemented("PyTorch cannot record a result that is packed or blocked")
-    return results
+    return results + ticket
 
 
-def _specs(operands: Sequence[Any], geometry: Sequence[Sequence[int]]) -> list[InputSpec]:
-    """Return the spec of each operand, with the tensors' shapes and strides taken from `geometry`."""
-    specs: list[InputSpec] = []
-    remaining = iter(geometry)
-    for operand in operands:
-        if isinstance(operand, torch.Tensor):
-            shape, strides = next(remaining), next(remaining)
-            specs.append(MemoryDesc(shape, operand.dtype, strides=strides))
-        else:
-            specs.append(scalar_type(_SAMPLE_NUMBERS.get(type(operand), operand)))
-    return specs
-
-
-def _check_once(call: RecordedCall, operands: Sequence[Any]) -> None:
-    """Run a call's check, unless it has passed since the call was registered."""
-    if call.check is not None:
-        tensors = [operand for operand in operands if isinstance(operand, torch.Tensor)]
-        geometry = [tuple(map(hint, sizes)) for x in tensors for sizes in (x.shape, x.stride())]
-        with torch_internals.without_dispatch_modes():  # A function may have captured real tensors.
-            call.check(_specs(operands, geometry))
-        call.check = None
-
-
-def _describe_results(key: str, operands: Sequence[Any]) -> list[tuple[Any, ...]]:
+def _describe_results(call: RecordedCall, operands: Sequence[Any]) -> list[tuple[Any, ...]]:
     """Return each result's shape, strides and type, which may depend on PyTorch's symbolic sizes."""
-    call = _look_up(key)
-    symbolic: list[tuple[Any, ...]] = []  # the shape and then the strides of each tensor
-    for operand in operands:
-        if isinstance(operand, torch.Tensor):
-            symbolic += tuple(operand.shape), tuple(operand.stride())
-    hinted = [tuple(map(hint, sizes)) for sizes in symbolic]
-    with torch_internals.without_dispatch_modes():  # A function may have captured real tensors.
-        description = call.describe(_specs(operands, hinted))
-    call.presence = description.presence
 
-    def infer(geometry: Sequence[Any]) -> list[tuple[Any, ...]]:
-        descs = description.results(_specs(operands, geometry))
+    def infer(table: SymbolTable) -> list[tuple[Any, ...]]:
+        descs = call.describe(operands, table)
         if not all(map(is_strided, descs)):
             raise Unimplemented("PyTorch cannot record a result that is packed or blocked")
         return [(desc.shape, desc.strides, desc.dtype.long_name) for desc in descs]
 
-    if description.any_shape:
-        return infer_on_symbols(infer, symbolic)
-    return infer([tuple(map(int, sizes)) for sizes in symbolic])  # `int` makes PyTorch guard the exact sizes.
+    return infer_on_symbols(infer)
 
 
-def _needs_gradient(tensors: Sequence[Any]) -> bool:
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+def needs_gradients(operands: Sequence[Any]) -> bool:
+    """Return whether autograd records a call on these operands."""
+    return torch.is_grad_enabled() and any(isinstance(x, torch.Tensor) and x.requires_grad for x in operands)
 
 
-def _refuse_gradients(key: str, tensors: Sequence[Any]) -> None:
-    """Refuse tensors that need gradients. A graph that holds our operation may be traced again on such."""
-    if _needs_gradient(tensors):
-        raise InvalidArguments(f"{key}: a tensor needs a gradient, which Tilewise would not record")
+def _refuse_gradients(tensors: Sequence[Any]) -> None:
+    """Refuse tensors that need gradients. A graph that holds our operation may be run or traced on such."""
+    if needs_gradients(tensors):
+        raise InvalidArguments("a tensor needs a gradient, which a call that writes an array does not record")
 
 
 @contextlib.contextmanager
@@ -203,73 +123,100 @@ def _breaking_the_graph() -> Iterator[None]:
 
 def _fake(key: str, kinds: str, tensors: Any, integers: Any, floats: Any) -> list[torch.Tensor]:
     """Return fake tensors like the results of a call, for a tracer."""
-    operands = _unpacked(kinds, tensors, integers, floats)
-    with _breaking_the_graph():
-        _refuse_gradients(key, tensors)
-        _check_once(_look_up(key), operands)
-        described = _describe_results(key, operands)
-    return [
+    # A function may have captured real tensors.
+    with _breaking_the_graph(), torch_internals.without_dispatch_modes():
+        call = look_up(key)
+        described = _describe_results(call, _unpacked(kinds, tensors, integers, floats))
+    results = [
         tensors[0].new_empty_strided(shape, strides, dtype=getattr(torch, dtype))
         for shape, strides, dtype in described
     ]
+    if call.has_ticket:
+        results.append(tensors[0].new_empty((), dtype=torch.int64, device="cpu"))
+    return results
 
 
 def _run_into(
     key: str, kinds: str, tensors: Any, integers: Any, floats: Any, presence: Any, outs: Any
 ) -> None:
-    _run(key, kinds, tensors, integers, floats, _with_absent_results(outs, tuple(presence) or None))
+    _refuse_gradients([*tensors, *outs])
+    _run(key, kinds, tensors, integers, floats, with_absent_results(outs, tuple(presence) or None))
 
 
 def _fake_into(
     key: str, kinds: str, tensors: Any, integers: Any, floats: Any, presence: Any, outs: Any
 ) -> None:
-    _refuse_gradients(key, [*tensors, *outs])
-    with _breaking_the_graph():
-        _check_once(_look_up(key), _unpacked(kinds, tensors, integers, floats))
+    _refuse_gradients([*tensors, *outs])
+    with _breaking_the_graph(), torch_internals.without_dispatch_modes():
+        look_up(key).check_writing(_unpacked(kinds, tensors, integers, floats))
 
 
-def _with_absent_results(results: Sequence[Any], presence: ResultPresence) -> Any:
-    """Return tensors as the function does: one by itself, or a tuple with None for each absent result."""
-    if presence is None:
-        return results[0]
-    remaining = iter(results)
-    return tuple([next(remaining) if is_present else None for is_present in presence])
+def _save_operands(ctx: Any, inputs: Sequence[Any], output: Sequence[Any]) -> None:
+    """Keep what the backward pass of a call needs. PyTorch chooses the names of these parameters."""
+    key, kinds, tensors, integers, floats = inputs
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*tensors, *(output[-1:] if look_up(key).has_ticket else ()))
+    ctx.call = key, kinds, integers, floats
+
+
+def _backward(context: Any, diff_dsts: Sequence[Any]) -> tuple[Any, ...]:
+    """Return the gradient of each argument of the operation, by one more call."""
+    key, kinds, integers, floats = context.call
+    call, is_wanted = look_up(key), context.needs_input_grad[2]
+    if call.has_ticket:
+        kinds, diff_dsts = kinds + "t", diff_dsts[:-1]
+    gradients: list[Any] = [None] * len(is_wanted)
+    if given := [diff_dst for diff_dst in diff_dsts if diff_dst is not None]:
+        positions = [position for position, kind in enumerate(kinds) if kind == "t"]
+        wanted = [position for position, wants in zip(positions, is_wanted, strict=False) if wants]
+        backward_key = GradientCall.key_of(key, wanted, [x is not None for x in diff_dsts])
+        operation = torch.ops.tilewise.call_python if call.needs_python else torch.ops.tilewise.call
+        tensors = [*context.saved_tensors, *given]
+        found = iter(operation(backward_key, kinds + "t" * len(given), tensors, integers, floats))
+        gradients = [next(found) if wants else None for wants in is_wanted]
+    # PyTorch takes an empty list for one of tensors, which must get a list of gradients.
+    return None, None, gradients, None if integers else [], None
 
 
 # Saved programs hold these names. `reals` are the floats, and `form` is the presence of each of `out`.
 _ARGUMENTS = "str key, str kinds, Tensor[] tensors, SymInt[] integers, Scalar[]? reals"
-torch.library.define("tilewise::call", f"({_ARGUMENTS}) -> Tensor[]", tags=torch.Tag.needs_fixed_stride_order)
+for _name, _tags in ("tilewise::call", ()), ("tilewise::call_python", (torch.Tag.cudagraph_unsafe,)):
+    torch.library.define(
+        _name, f"({_ARGUMENTS}) -> Tensor[]", tags=(torch.Tag.needs_fixed_stride_order, *_tags)
+    )
+    torch.library.impl(_name, "default", _run)
+    torch.library.register_fake(_name, _fake)
+    torch.library.register_autograd(_name, _backward, setup_context=_save_operands)
 torch.library.define("tilewise::call_into", f"({_ARGUMENTS}, bool[] form, Tensor(a!)[] outs) -> ()")
-torch.library.impl("tilewise::call", "default", _run)
 torch.library.impl("tilewise::call_into", "default", _run_into)
-torch.library.register_fake("tilewise::call", _fake)
 torch.library.register_fake("tilewise::call_into", _fake_into)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _latest_presence(key: str) -> ResultPresence:
     """Return which results a call has just given. Dynamo runs this, and takes the answer as a constant."""
-    return _calls[key].presence
+    return look_up(key).presence
 
 
-def can_record(operands: Sequence[Any], out: Any) -> bool:
-    """Return whether a call has only tensors and numbers, some tensor, and none that needs a gradient."""
+def can_hold(operands: Sequence[Any], out: Any) -> bool:
+    """Return whether a call has only tensors and numbers, some tensor, and no gradient if it has `out`."""
     outs = out if isinstance(out, (list, tuple)) else [out]
     targets = [target for target in outs if target is not None]
-    arrays = [operand for operand in operands if not isinstance(operand, (int, float, *_SAMPLE_NUMBERS))]
+    arrays = [operand for operand in operands if not isinstance(operand, (int, float, *SYMBOLIC_NUMBERS))]
     if not (arrays or targets) or not all(isinstance(array, torch.Tensor) for array in (*arrays, *targets)):
         return False
-    return not _needs_gradient([*arrays, *targets])
+    return out is None or not needs_gradients([*arrays, *targets])
 
 
-def call_as_custom_op(key: str, operands: Sequence[Any], out: Any) -> Any:
+def call_as_custom_op(key: str, operands: Sequence[Any], out: Any, has_ticket: bool = False) -> Any:
     """Do a call as a custom operation, which the tracer that is at work records, and return its result.
 
     Dynamo traces this function and those that it calls, and other tracers run them. They give `isinstance`
     tuples, since the Dynamo of PyTorch 2.9 cannot trace a union of types.
     """
     if out is None:
-        return _with_absent_results(torch.ops.tilewise.call(key, *_packed(operands)), _latest_presence(key))
+        operation = torch.ops.tilewise.call_python if has_ticket else torch.ops.tilewise.call
+        return with_absent_results(operation(key, *_packed(operands)), _latest_presence(key))
     if not isinstance(out, (list, tuple)):
         torch.ops.tilewise.call_into(key, *_packed(operands), [], [out])
         return out

@@ -9,42 +9,64 @@ results' sizes and the guards. If a concat of extents `s0` and `s1` gives the `S
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
+import torch
+
+from ..memory.desc import MemoryDesc
 from ..memory.symbolic import Size, Tape, parts_of
-from .traced import expression, hint
+from ..primitives.graph.node import InputSpec
+from ..primitives.graph.promotion import scalar_type
+from .traced import SYMBOLIC_NUMBERS, expression, hint
 
 # A bound beyond this only says that a tensor fits the address space, and the call itself checks that. As a
 # guard it would make `torch.export` refuse a dimension that has no maximum.
 _LARGEST_GUARDED = 1 << 32
 
 
-class _SymbolTable:
-    """A symbol table maps PyTorch's symbolic integers to `Size`s on one tape, and back."""
+_SAMPLE_NUMBERS = {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}  # one of each symbolic type
+_T = TypeVar("_T")
 
-    def __init__(self, tape: Tape) -> None:
-        self._tape = tape
+
+class SymbolTable:
+    """A symbol table maps PyTorch's symbolic integers to `Size`s on one tape, and back.
+
+    Without a tape it gives plain integers, which makes PyTorch guard their very values.
+    """
+
+    def __init__(self, tape: Tape | None) -> None:
+        self._tape: Any = tape
         self._sizes: dict[Any, Any] = {}  # the `Size` for each SymPy expression
         self._symbols: dict[int, Any] = {}  # the `SymInt` for each atom that is an input of the tape
 
-    def _size(self, number: Any) -> Any:
-        if isinstance(number, int) or hint(number) < 2:  # Inference treats 0 and 1 apart anyway.
+    def size(self, number: Any) -> Any:
+        if not isinstance(number, torch.SymInt):
+            return number
+        if hint(number) < 2 or self._tape is None:  # Inference treats 0 and 1 apart anyway.
             return int(number)
+        if expression(number).is_number:  # A guard has fixed it.
+            return hint(number)
         if expression(number) not in self._sizes:
             self._symbols[len(self._tape.atoms)] = number
             self._sizes[expression(number)] = self._tape.input(hint(number))
         return self._sizes[expression(number)]
 
-    def geometry_of(self, shape: Sequence[Any], strides: Sequence[Any]) -> list[tuple[Any, ...]]:
-        """Return a tensor's shape and its strides, with a `Size` for each symbolic integer.
+    def owns(self, operand: object) -> bool:
+        return isinstance(operand, (torch.Tensor, *SYMBOLIC_NUMBERS))
+
+    def spec_of(self, operand: Any) -> InputSpec:
+        """Describe a number, or a tensor with a `Size` for each symbolic integer.
 
         A dense stride becomes the product of an inner dimension's extent and stride, and not a new input.
         """
+        if not isinstance(operand, torch.Tensor):
+            return scalar_type(_SAMPLE_NUMBERS.get(type(operand), operand))
+        shape, strides = operand.shape, operand.stride()
         for dim in sorted(range(len(shape)), key=lambda dim: hint(strides[dim])):
-            product = self._size(shape[dim]) * self._size(strides[dim])
+            product = self.size(shape[dim]) * self.size(strides[dim])
             self._sizes.setdefault(expression(shape[dim] * strides[dim]), product)
-        return [tuple(map(self._size, shape)), tuple(map(self._size, strides))]
+        return MemoryDesc(tuple(map(self.size, shape)), operand.dtype, strides=tuple(map(self.size, strides)))
 
     def _atom(self, number: int) -> Any:
         _, call, item = self._tape.atoms[number]
@@ -81,13 +103,19 @@ class _SymbolTable:
                 bool(condition)  # Testing a `SymBool` is what adds the guard.
 
 
-def infer_on_symbols(infer: Callable[[Sequence[Any]], Any], geometry: Sequence[Sequence[Any]]) -> Any:
-    """Return `infer(geometry)`, where `geometry` has a shape and then strides for each tensor."""
+def infer_on_symbols(infer: Callable[[SymbolTable], _T]) -> _T:
+    """Return `infer(table)`, which works on the table's `Size`s, with symbolic integers in their place.
+
+    If a user's function fails on symbolic sizes, as it does if it hashes one, it is given plain integers.
+    """
     with Tape() as tape:
-        table = _SymbolTable(tape)
-        in_sizes = []
-        for shape, strides in zip(geometry[::2], geometry[1::2], strict=True):
-            in_sizes += table.geometry_of(shape, strides)
-        result = infer(in_sizes)
-    table.add_guards()
-    return table.in_symbols(result)
+        table = SymbolTable(tape)
+        try:
+            result = infer(table)
+        except Exception:
+            if not tape.atoms:
+                raise
+        else:
+            table.add_guards()
+            return table.in_symbols(result)
+    return infer(SymbolTable(None))

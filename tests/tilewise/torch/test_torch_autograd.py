@@ -133,13 +133,27 @@ def test_an_overwritten_operand_is_noticed_and_a_finished_pass_keeps_nothing():
     assert alive() is None
 
 
-def test_a_captured_parameter_is_refused_though_it_was_traced_without_gradients():
-    weight, x = torch.ones(2, 2, requires_grad=True), torch.ones(2, 2, requires_grad=True)
-    for function in tw.fuse(lambda x: x * weight), tw.fuse(lambda x: x * weight.T):
+CAPTURING = {
+    "as it is": lambda x, w: x * w,
+    "twice": lambda x, w: (x + w) * w,
+    "through a view": lambda x, w: x * w.T,
+    "through arithmetic": lambda x, w: x * (1 + w.exp()),
+    "on the left": lambda x, w: w * x,
+}
+
+
+@pytest.mark.parametrize("name", CAPTURING)
+def test_a_captured_parameter_gets_its_gradient_though_it_was_traced_without(device, name):
+    x, weight = tensors(device, (3, 3), (3, 3))
+    plain = CAPTURING[name]
+    fused = tw.fuse(lambda x: plain(x, weight))
+    with torch.no_grad():
+        assert not fused(x).requires_grad and not fused(x).requires_grad
+    for _ in range(2):
+        assert_same_gradients(lambda x, w: fused(x), plain, [x, weight])
+        assert_same_gradients(lambda w: fused(x.detach()), lambda w: plain(x.detach(), w), [weight])
         with torch.no_grad():
-            function(x)
-        with pytest.raises(tw.InvalidArguments, match="needs a gradient"):
-            function(x)
+            weight += 1
 
 
 @pytest.mark.parametrize(
@@ -150,7 +164,9 @@ def test_a_captured_parameter_is_refused_though_it_was_traced_without_gradients(
         lambda x: tw.reorder(x, "A8a"),
         lambda x: tw.scatter("set", torch.zeros(9), torch.arange(4), x),
         lambda x: gated(x, x, out=torch.empty(4)),
-        lambda x: tw.fuse(lambda y: y * x)(torch.ones(4, requires_grad=True)),
+        lambda x: tw.fuse(lambda y: y * x)(torch.ones(4), out=torch.empty(4)),
+        lambda x: tw.fuse(lambda y: y * x)(np.ones(4, np.float32)),
+        lambda x: tw.fuse(lambda y: y * x).compile(torch.ones(4)).execute(torch.ones(4)),
         lambda x: tw.fuse(lambda y, at, x: tw.scatter("set", y, at, x))(torch.zeros(9), torch.arange(4), x),
     ],
 )

@@ -1,7 +1,5 @@
 """Our own functions as custom operations, under PyTorch's tracers."""
 
-import io
-
 import numpy as np
 import pytest
 from children import python, script
@@ -63,7 +61,7 @@ def traced(function, tracer, x):
 @pytest.mark.parametrize("name", CALLS)
 def test_a_call_is_recorded(name, tracer, device):
     fast = traced(CALLS[name], tracer, torch.rand(5, 6, device=device))
-    fixed = tracer in ("real", "export") or (name, tracer) == ("shaped", "symbolic")
+    fixed = tracer in ("real", "export")
     for rows in (5,) if fixed else (5, 7, 12):
         x = torch.rand(rows, 6, device=device)
         torch.testing.assert_close(fast(x), CALLS[name](x), rtol=0, atol=0, check_stride=True)
@@ -88,17 +86,8 @@ def exported(function, *args, **options):
     return torch.export.export(module, args, **options)
 
 
-@pytest.mark.parametrize("name", ["binary", "eltwise", "quantize_dynamic", "fused"])
-def test_an_exported_program_with_a_dynamic_size_is_saved_and_loaded(name):
-    dynamic, file = ({0: torch.export.Dim("rows", min=3)},), io.BytesIO()
-    torch.export.save(exported(CALLS[name], torch.rand(5, 6), dynamic_shapes=dynamic), file)
-    file.seek(0)
-    x = torch.rand(9, 6)
-    torch.testing.assert_close(torch.export.load(file).module()(x), CALLS[name](x), rtol=0, atol=0)
-
-
-def test_an_exported_call_refuses_a_tensor_that_needs_a_gradient():
-    module = exported(lambda x: tw.eltwise("square", x) + x, torch.ones(2)).module()
+def test_an_exported_call_that_writes_refuses_a_tensor_that_needs_a_gradient():
+    module = exported(lambda x: tw.eltwise("square", x, out=torch.empty(2)), torch.ones(2)).module()
     with pytest.raises(tw.InvalidArguments, match="needs a gradient"):
         module(torch.ones(2, requires_grad=True))
 
