@@ -27,6 +27,8 @@ NAMES = {
     "is_fx_tracing": "torch.fx._symbolic_trace.is_fx_symbolic_tracing",
     "is_fake": "torch._subclasses.fake_tensor.is_fake",
     "set_key_excluded": "torch._C._SetExcludeDispatchKeyGuard",
+    "FunctionalTensor": "torch._subclasses.functional_tensor.FunctionalTensor",
+    "are_transforms_active": "torch._C._are_functorch_transforms_active",
     "without_autocast": "torch._C._DisableAutocast",
     "without_dispatch_modes": "torch.utils._python_dispatch._disable_current_modes",
     "without_python_dispatcher": "torch._dispatch.python.no_python_dispatcher",
