@@ -26,7 +26,7 @@ from .randomness import dropout
 from .reductions import accumulate, normalize, reduce, softmax
 from .results import ResultOptions
 from .scans import rolling, running, scan
-from .spatial import pool, pool_backward, resample
+from .spatial import pool, pool_backward, resample, resample_backward
 from .tensor import Tensor
 from .view_scatters import scatter_through
 from .views import (
@@ -80,6 +80,7 @@ __all__ = [
     "require",
     "require_mask_fits",
     "resample",
+    "resample_backward",
     "reshape",
     "roll",
     "rolling",

@@ -149,3 +149,12 @@ def resample(
 def pool_backward(name: str, diff_dst: T, src: T, window: PerAxis, **options: Any) -> T:
     """Return the gradient with respect to the source of a pool. Every option of `pool_node` is needed."""
     return _source_gradient(pool_node(name, window, **options), diff_dst, src)["src"]
+
+
+def resample_backward(diff_dst: T, source_size: Sequence[int], *, method: str, antialias: bool) -> T:
+    """Return the gradient with respect to a resampling's source, whose last extents are `source_size`."""
+    leading, size = diff_dst.shape[: -len(source_size)], diff_dst.shape[-len(source_size) :]
+    forward, shape = resample_node(size, method, antialias, None), (*leading, *source_size)
+    return diff_dst.add_node(
+        SpatialGradient(forward, shape, min_compute_type=gradient_type(diff_dst)), diff_dst
+    )

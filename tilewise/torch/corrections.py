@@ -11,6 +11,7 @@ from torch import fx
 from torch.nn import functional
 
 from ..memory.adapters import torch_internals
+from .resampling import interpolate
 from .traced import stride_order
 
 # The types that eager PyTorch accepts for some functions, which the tracer replaces with formulas for any.
@@ -109,6 +110,7 @@ _REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     functional.scaled_dot_product_attention: _attention,
     functional.dropout: _dropout,
     torch.dropout: _builtin_dropout,
+    functional.interpolate: interpolate,
     functional.one_hot: _one_hot,
     functional.multilabel_margin_loss: _multilabel_margin_loss,
 }

@@ -1,6 +1,6 @@
 """The operators that stand in a traced graph for layers of ours which have no ATen operation of their own.
 
-Each has a rule, so its kernel in Python runs only where a graph is not translated.
+Each has a rule. Where that declines, the operator's kernel runs, which only calls other kernels.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ..functions.randomness import dropout
+from .traced import stride_order
 
 NAMESPACE = "tilewise_layers"
 _library = torch.library.Library(NAMESPACE, "DEF")
@@ -34,3 +35,67 @@ keep_mask = _define(
     _keep_mask,
     lambda seed, size, p: seed.new_empty(size, dtype=torch.bool),
 )
+cummax = _define("cummax(Tensor self, int dim) -> Tensor", lambda x, dim: torch.cummax(x, dim).values)
+cummin = _define("cummin(Tensor self, int dim) -> Tensor", lambda x, dim: torch.cummin(x, dim).values)
+reverse_cumsum = _define(
+    "reverse_cumsum(Tensor self, int dim) -> Tensor", lambda x, dim: x.flip(dim).cumsum(dim).flip(dim)
+)
+
+
+def image_format(x: torch.Tensor) -> torch.memory_format:
+    """Return the memory format that has a tensor's channels innermost if they are so, or else in planes."""
+    order = stride_order(x) or []
+    if x.ndim in (4, 5) and order[-1:] == [1] and order != sorted(order):
+        return torch.channels_last if x.ndim == 4 else torch.channels_last_3d
+    return torch.contiguous_format
+
+
+def _blank_images(x: torch.Tensor, size: Sequence[int], *_: Any) -> torch.Tensor:
+    """Return a tensor like `x`, but for the extents after the batch and the channels."""
+    return torch.empty((*x.shape[:2], *size), dtype=x.dtype, device=x.device, memory_format=image_format(x))
+
+
+def aten_resampling(mode: str, antialias: bool, rank: int, suffix: str = "") -> Any:
+    """Return ATen's operation for a filtering mode of `interpolate` along `rank` axes."""
+    name = f"_upsample_{mode}{rank}d_aa" if antialias else f"upsample_{mode}{rank}d"
+    return getattr(torch.ops.aten, name + suffix).default
+
+
+def _resample(
+    x: torch.Tensor, size: Sequence[int], mode: str, antialias: bool, align_corners: bool, scales: Any
+) -> torch.Tensor:
+    """Return `interpolate` to a size. Any `scales` place the samples instead of the ratios of the extents."""
+    result = aten_resampling(mode, antialias, len(size))(x, size, align_corners, *scales or ())
+    return result.contiguous(memory_format=image_format(x))
+
+
+def _resample_backward(
+    gradient: torch.Tensor, size: Sequence[int], mode: str, antialias: bool, align_corners: bool, scales: Any
+) -> torch.Tensor:
+    """Return the gradient of `resample` with respect to its source, which has this size."""
+    operation, shape = aten_resampling(mode, antialias, len(size), "_backward"), gradient.shape
+    result = operation(gradient, shape[2:], [*shape[:2], *size], align_corners, *scales or ())
+    return result.contiguous(memory_format=image_format(gradient))
+
+
+_RESAMPLING = "(Tensor self, SymInt[] size, str mode, bool antialias, bool align_corners, float[]? scales)"
+resample = _define(f"resample{_RESAMPLING} -> Tensor", _resample, _blank_images)
+resample_backward = _define(f"resample_backward{_RESAMPLING} -> Tensor", _resample_backward, _blank_images)
+
+
+def _keep_options(ctx: Any, inputs: Any, output: Any) -> None:
+    x, _, *options = inputs
+    ctx.options = x.shape[2:], *options
+
+
+def _register_transpose(operator: Any, transpose: Any) -> None:
+    """Make one resampling operator the gradient of the other. Both are linear, so no tensor is saved."""
+
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
+        return transpose(gradient, *ctx.options), *[None] * len(ctx.options)
+
+    torch.library.register_autograd(operator, backward, setup_context=_keep_options, lib=_library)
+
+
+_register_transpose(resample, resample_backward)
+_register_transpose(resample_backward, resample)

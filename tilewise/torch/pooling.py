@@ -65,13 +65,28 @@ def _average_pool(rank: int, builder: AtenBuilder, x: AtenValue, *args: Any) -> 
     return mean if factor is None else builder.apply_wide("mul", mean, factor)
 
 
+def _windows_tile(x: AtenValue, options: dict[str, Any]) -> bool:
+    """Return whether each element of a pool's source lies in exactly one window, which has no padding."""
+    window = options["window"]
+    if options["stride"] != window or any(options["padding"]):
+        return False
+    return all(extent % count == 0 for extent, count in zip(x.shape[-len(window) :], window, strict=True))
+
+
 def _average_pool_backward(
     rank: int, builder: AtenBuilder, gradient: AtenValue, x: AtenValue, *args: Any
 ) -> AtenValue:
     if not x.dtype.is_float:
         raise Unimplemented("PyTorch truncates a mean of integers")
     options, factor = _mean_options(rank, *args)
-    shares = ops.pool_backward("mean", gradient, x, **options)
+    # The divisor is added for any extents, as a region's constants must be the same for all.
+    window, divisor = options["window"], builder.value_of(math.prod(options["window"]))
+    if _windows_tile(x, options):  # This takes one kernel, where our gradient first makes tables of weights.
+        shares = builder.apply_wide("div", gradient, divisor)
+        for axis, count in enumerate(window, x.ndim - rank):
+            shares = ops.repeat(shares, count, axis)
+    else:
+        shares = ops.pool_backward("mean", gradient, x, **options)
     return shares if factor is None else builder.apply_wide("mul", shares, factor)
 
 

@@ -17,12 +17,15 @@ from .arithmetic import POINTWISE, REDUCTIONS
 from .dropout import DROPOUT
 from .movement import CONSTANTS, COPIES, VIEWS
 from .pooling import POOLS
+from .resampling import RESAMPLINGS
+from .scans import SCANS
 from .scatters import LOOKUP_GRADIENTS, SCATTERS, SCATTERS_IN_PLACE
 
 # The operations that write to their first argument. Each rule gives the new value of that.
 WRITES = SCATTERS_IN_PLACE | {"copy_": COPIES["copy"]}
-RULES = POINTWISE | REDUCTIONS | VIEWS | CONSTANTS | COPIES | POOLS | DROPOUT
+RULES = POINTWISE | REDUCTIONS | VIEWS | CONSTANTS | COPIES
 RULES |= SCATTERS | LOOKUP_GRADIENTS | WRITES
+RULES |= POOLS | RESAMPLINGS | SCANS | DROPOUT
 
 
 def rule_name(target: object) -> str | None:

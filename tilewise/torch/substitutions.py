@@ -1,6 +1,6 @@
-"""Replaces ATen operations that have two results with ones that have one, as a rule needs.
+"""Replaces some ATen operations with ones that have rules. A rule cannot give two results, for one thing.
 
-Whether that can be done depends on what reads the second result, which a decomposition cannot see. So this
+Whether an operation can be replaced depends on what reads it, which a decomposition cannot see. So this
 rewrites a whole graph: one without gradients, or else the forward and the backward before they are parted.
 """
 
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from .layer_operators import keep_mask
+from .layer_operators import cummax, cummin, keep_mask, reverse_cumsum
 from .traced import add_call, device_of, traced_tensor, traced_value
 
 aten = torch.ops.aten
@@ -19,6 +19,8 @@ aten = torch.ops.aten
 _WITHOUT_INDICES = {
     aten.max_pool2d_with_indices.default: aten.max_pool2d.default,
     aten.max_pool3d_with_indices.default: aten.max_pool3d.default,
+    aten.cummax.default: cummax,
+    aten.cummin.default: cummin,
 }
 _DROPPED_TYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
 _SEED_LIMIT = (1 << 63) - 1
@@ -50,6 +52,23 @@ def _replace(node: fx.Node, *replacements: fx.Node) -> None:
 def _drop_unused_indices(node: fx.Node) -> None:
     if not any(indices.users for indices in _results(node, 1)):
         _replace(node, _add_step(node, traced_value(node)[0], _WITHOUT_INDICES[node.target], *node.args))
+
+
+def _is_flip(node: fx.Node, dim: int) -> bool:
+    return node.target is aten.flip.default and list(node.args[1]) == [dim]
+
+
+def _scan_in_reverse(cumsum: fx.Node) -> None:
+    """Make one operation of a `cumsum` between two flips, as its gradient is. That saves a kernel."""
+    (flipped, dim), readers = cumsum.args, list(cumsum.users)
+    if cumsum.kwargs or len(readers) != 1 or not (_is_flip(flipped, dim) and _is_flip(readers[0], dim)):
+        return
+    graph, (flipped_back,) = cumsum.graph, readers
+    scan = _add_step(cumsum, traced_value(flipped_back), reverse_cumsum, flipped.args[0], dim)
+    flipped_back.replace_all_uses_with(scan)
+    for node in flipped_back, cumsum, flipped:
+        if not node.users:
+            graph.erase_node(node)
 
 
 def _may_use_our_bits(dropout: fx.Node) -> bool:
@@ -105,10 +124,12 @@ def _substitute_dropouts(graph: fx.Graph) -> None:
 
 
 def substitute_layers(module: fx.GraphModule, keeps_dropout: bool) -> None:
-    """Rewrite the max pools and the dropouts of a graph, where they can then be translated."""
+    """Rewrite the max pools, the scans and the dropouts of a graph, where they can then be translated."""
     for node in list(module.graph.nodes):
         if node.target in _WITHOUT_INDICES:
             _drop_unused_indices(node)
+        elif node.target is aten.cumsum.default:
+            _scan_in_reverse(node)
     if not keeps_dropout:
         _substitute_dropouts(module.graph)
     module.recompile()

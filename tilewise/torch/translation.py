@@ -20,11 +20,12 @@ from torch import fx
 
 from ..memory.adapters import torch_internals
 from ..memory.desc import MemoryDesc
-from ..memory.dtypes import BOOL, F32, S64, DataType, data_type
+from ..memory.dtypes import BOOL, F32, F64, S64, DataType, data_type
 from ..primitives.graph.node import InputSpec
 from .arithmetic import POINTWISE
 from .builder import AtenBuilder, AtenTypes, AtenValue
 from .rules import RULES, rule_name
+from .scans import ACCUMULATIONS
 from .traced import device_of, expression, hint, traced_tensor, traced_value
 
 # The arithmetic whose result changes little if an operand is not rounded first.
@@ -90,6 +91,8 @@ def _types_of(node: fx.Node, name: str, script_nodes: Container[fx.Node]) -> Ate
     result = data_type(traced_tensor(node).dtype)
     if _is_continuous_in_16_bits(node):
         return AtenTypes(F32 if _may_stay_in_f32(node, script_nodes) else result, F32, is_16_bit=True)
+    if name in ACCUMULATIONS and result is F32 and device_of(node).type == "cpu":
+        return AtenTypes(result, F64)  # as in PyTorch's own kernel there
     if name not in POINTWISE or result is not BOOL:
         return AtenTypes(result, result)
     # The result of a comparison does not tell the type in which it compares.

@@ -74,14 +74,14 @@ def test_any_bound_of_a_range_may_be_a_size(device, bounds):
 
 
 def test_the_report_tells_what_was_fused_and_what_was_not(device):
-    report = explained(lambda x: (x.sin() * 2).cumsum(0).relu(), rand(device, 9, 5, grad=True))
+    report = explained(lambda x: (x.sin() * 2).logcumsumexp(0).relu(), rand(device, 9, 5, grad=True))
     forward = [(each.operations[:2], each.kernels) for each in report.fused if each.direction == "forward"]
     assert forward[0] == (("sin", "mul"), 1) and forward[1][0][0] == "relu"
     assert {(each.direction, each.operation) for each in report.kept} >= {
-        ("forward", "cumsum"),
-        ("backward", "cumsum"),
+        ("forward", "logcumsumexp"),
+        ("backward", "logcumsumexp"),
     }
-    assert "1 x PyTorch's cumsum: it has no translation" in str(report)
+    assert "1 x PyTorch's logcumsumexp: it has no translation" in str(report)
 
 
 def step(p, g, m, lr):

@@ -22,15 +22,17 @@ ON_FLOATS = """
     remainder round rsqrt sgn sigmoid sign signbit sin sinh sqrt tan tanh trunc eq ge gt le lt ne where
     masked_fill amax amin argmax argmin linalg.vector_norm log_softmax logsumexp max mean min prod softmax std
     sum var var_mean arange cat clone constant_pad_nd expand fill flip full full_like gather index_select
-    permute repeat roll select select_scatter slice slice_scatter split split_with_sizes squeeze
-    t transpose tril unbind unfold unsafe_split unsqueeze view __getitem__ nn.functional.batch_norm
+    permute repeat roll select select_scatter slice slice_scatter split split_with_sizes squeeze t transpose
+    tril unbind unfold unsafe_split unsqueeze view __getitem__ nn.functional.batch_norm
     nn.functional.cross_entropy nn.functional.embedding nn.functional.gelu nn.functional.group_norm
     nn.functional.layer_norm nn.functional.relu nn.functional.silu nn.functional.avg_pool2d
-    nn.functional.avg_pool3d index_add index_copy index_fill index_put scatter_add scatter_reduce
+    nn.functional.avg_pool3d cumprod cumsum index_add index_copy index_fill index_put scatter_add
+    scatter_reduce
 """.split()
 ON_INTEGERS = """
     abs add all any bitwise_and bitwise_left_shift bitwise_not bitwise_or bitwise_right_shift bitwise_xor div
     floor_divide logical_and logical_not logical_or logical_xor mul pow prod remainder sub sum long
+    cumsum
     index_add scatter_add
 """.split()
 WITH_GRADIENTS = """
@@ -124,5 +126,6 @@ def test_every_rule_is_sampled():
     spelled = {name.rpartition(".")[2] for name in (*ON_FLOATS, *ON_INTEGERS)} | OTHERS.keys()
     through_others = "_to_copy detach gelu_backward getitem index.Tensor prims.fma".split()
     through_others += rules.LOOKUP_GRADIENTS
-    through_others += rules.POOLS | rules.DROPOUT | rules.WRITES  # These have files of their own.
+    # These have files of their own.
+    through_others += rules.POOLS | rules.RESAMPLINGS | rules.SCANS | rules.DROPOUT | rules.WRITES
     assert {n for n in rules.RULES if not {n, n.partition(".")[0]} & spelled} <= set(through_others)

@@ -5,8 +5,7 @@ from conftest import need
 
 torch = need("torch")
 F = torch.nn.functional
-from compiling import assert_as_eager, compiled  # noqa: E402
-from kept_operations import kept  # noqa: E402
+from compiling import assert_as_eager, compiled, explained  # noqa: E402
 
 
 def ties(device, *shape):
@@ -25,6 +24,8 @@ AVERAGE_POOLS = {
     "1d": lambda x: F.avg_pool1d(x[0], 3, 2, 1, ceil_mode=True),
     "2d": lambda x: F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, count_include_pad=False),
     "divisor": lambda x: F.avg_pool2d(x, (3, 2), 1, 1, count_include_pad=False, divisor_override=-5),
+    "tiling": lambda x: F.avg_pool2d(x, (3, 2)),
+    "with a remainder": lambda x: F.avg_pool2d(x, 3),
     "3d": lambda x: F.avg_pool3d(x, 2, padding=(1, 0, 1)),
     "adaptive": lambda x: F.adaptive_avg_pool2d(x, (4, 2)),
     "adaptive 3d": lambda x: F.adaptive_avg_pool3d(x, (1, 6, None)),
@@ -36,7 +37,7 @@ def test_a_max_pool_has_eagers_values_and_strides(device, name):
     pool, x = MAX_POOLS[name], ties(device, 2, 3, 12, 10).contiguous(memory_format=torch.channels_last)
     x = x.contiguous() if name == "3d" else x  # PyTorch refuses that layout without a batch.
     assert assert_as_eager(compiled(pool), pool, x, rtol=0, atol=0).stride() == pool(x).stride()
-    assert not kept(pool, x)
+    assert not explained(pool, x).kept
     assert_as_eager(compiled(pool), pool, x.requires_grad_())
 
 
@@ -44,7 +45,7 @@ def test_a_max_pool_has_eagers_values_and_strides(device, name):
 def test_an_average_pool_and_its_gradient_are_translated(device, name):
     pool, x = AVERAGE_POOLS[name], ties(device, 2, 3, 12, 10).contiguous(memory_format=torch.channels_last)
     assert assert_as_eager(compiled(pool), pool, x.requires_grad_()).stride() == pool(x).stride()
-    assert not kept(pool, x)
+    assert not explained(pool, x).kept
 
 
 def test_indices_that_are_used_come_from_pytorch(device):
@@ -53,12 +54,12 @@ def test_indices_that_are_used_come_from_pytorch(device):
 
     x = ties(device, 2, 3, 8, 6).requires_grad_()
     assert_as_eager(compiled(pool), pool, x)
-    assert "max_pool2d_with_indices" in kept(pool, x)
+    assert "max_pool2d_with_indices" in str(explained(pool, x).kept)
 
 
 def test_a_pool_is_translated_in_inference_mode(device):
     with torch.inference_mode():
-        assert not kept(lambda x: F.max_pool2d(x, 3, 2, 1).relu(), ties(device, 2, 8, 16, 16))
+        assert not explained(lambda x: F.max_pool2d(x, 3, 2, 1).relu(), ties(device, 2, 8, 16, 16)).kept
 
 
 def test_pools_serve_changing_sizes_with_one_graph_or_two(device):
