@@ -90,7 +90,8 @@ class Fused:
             raise
 
     def _call_under_dynamo(self, *args: Any, **kwargs: Any) -> Any:
-        return run_fused_under_dynamo(self._token, None, *args, **kwargs)
+        owner = None if self._owner is None else self._owner()
+        return run_fused_under_dynamo(self._token, owner, *args, **kwargs)
 
     read_by_dynamo(__call__, _call_under_dynamo)
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from ..graphs.recording import can_record, run_between_graphs, run_by_dynamo
@@ -56,9 +56,13 @@ class FusedForm:
         form = self._structure, self._keywords, self._dtype, self._layout
         return trace_function(self._fused._function, specs, None, *form, outer)
 
-    def parameter(self, name: str) -> Any:
-        """Return a parameter of the module whose method this is."""
+    def module_tensor(self, name: str) -> Any:
+        """Return a parameter or a buffer of the module whose method this is."""
         return _attribute(self._fused._owner(), name)
+
+    def modules(self) -> Iterable[Any]:
+        """Return that module, and all that it holds."""
+        return self._fused._owner().modules()
 
 
 def _attribute(owner: Any, dotted_name: str) -> Any:
@@ -98,13 +102,14 @@ def run_fused_under_dynamo(
 
     leaves: list[Any] = []
     structure = flatten((args, tuple(kwargs.values())), leaves)
-    names = _parameter_names(token) if torch.is_grad_enabled() else ()
-    operands = leaves + [_attribute(owner, name) for name in names]
+    tensors = [(name, _attribute(owner, name)) for name in _module_tensor_names(token)]
+    operands = leaves + [tensor for _, tensor in tensors]
     if not can_record(operands, out):
         return run_between_graphs(
             lambda: BY_TOKEN[token](*args, dtype=dtype, layout=layout, out=out, **kwargs)
         )
     has_ticket = needs_gradients(operands)
+    names = tuple([(name, needs_gradients([tensor])) for name, tensor in tensors])
     key = _python_call_key(
         token, structure, tuple(kwargs), dtype, layout, names, torch.is_grad_enabled(), has_ticket
     )
@@ -119,14 +124,15 @@ def _is_exporting() -> bool:
 
 
 @run_by_dynamo
-def _parameter_names(token: str) -> tuple[str, ...]:
-    """Return the names of the parameters that a module's fused method can reach, or none for any other."""
+def _module_tensor_names(token: str) -> tuple[str, ...]:
+    """Return the names of the parameters and the buffers that a fused method of a module can reach."""
     fused = BY_TOKEN[token]
     owner = fused._owner and fused._owner()
     if not is_torch_module(owner):
         return ()
     watch = fused._current_traces().watch
-    return tuple(name for name, parameter in owner.named_parameters() if watch.has_seen(parameter))
+    tensors = *owner.named_parameters(), *owner.named_buffers()
+    return tuple(name for name, tensor in tensors if watch.has_seen(tensor))
 
 
 @run_by_dynamo
@@ -136,11 +142,11 @@ def _python_call_key(
     keywords: Sequence[str],
     dtype: ResultTypes,
     layout: Layouts,
-    parameter_names: Sequence[str],
+    module_tensors: Sequence[tuple[str, bool]],
     gradients_are_on: bool,
     has_ticket: bool,
 ) -> str:
     from ..torch.python_calls import PythonCall
 
     form = FusedForm(token, structure, keywords, dtype, layout)
-    return PythonCall(form, parameter_names, gradients_are_on, has_ticket).new_key()
+    return PythonCall(form, dict(module_tensors), gradients_are_on, has_ticket).new_key()

@@ -101,5 +101,7 @@ def record_trace_later(key: str, operands: Sequence[Any], out: Any) -> Any:
     A strict export has Dynamo put this function into its graph, and then traces that graph.
     """
     call: Any = look_up(key)
-    stand_ins = dict(zip(map(id, call.parameters()), operands[len(call.leaves(operands)) :], strict=True))
-    return record_trace(call.form, call.leaves(operands), out, stand_ins)
+    leaves, tensors = call.split(operands)
+    return record_trace(
+        call.form, leaves, out, dict(zip(map(id, call.module_tensors()), tensors, strict=True))
+    )

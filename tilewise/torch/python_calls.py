@@ -11,7 +11,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -44,7 +44,9 @@ class CallableForm(Protocol):
 
     def trace(self, specs: Sequence[InputSpec], outer: OuterTracer) -> tuple[Trace, bool]: ...
 
-    def parameter(self, name: str) -> Any: ...
+    def module_tensor(self, name: str) -> Any: ...
+
+    def modules(self) -> Iterable[Any]: ...
 
 
 def refuse_writes(writes_an_argument: object) -> None:
@@ -84,17 +86,33 @@ def _new_ticket(run: GraphRun) -> torch.Tensor:
     return ticket
 
 
-class PythonCall(RecordedCall):
-    """A call of a fused function. Its operands are its leaves, and then some parameters of its module.
+@contextlib.contextmanager
+def _replacing(modules: Iterable[Any], replacements: Mapping[int, torch.Tensor]) -> Iterator[None]:
+    """Replace some parameters and buffers, given by their ids, as `torch.func.functional_call` does."""
+    tables = [vars(module)[kind] for module in modules for kind in ("_parameters", "_buffers")]
+    originals = [(table, name, x) for table in tables for name, x in table.items() if id(x) in replacements]
+    for table, name, original in originals:
+        table[name] = replacements[id(original)]
+    try:
+        yield
+    finally:
+        for table, name, original in originals:
+            table[name] = original
 
-    The function finds those by itself. They are operands so that PyTorch knows to ask for their gradients.
+
+class PythonCall(RecordedCall):
+    """A call of a fused function. Its operands are its leaves, and then some tensors of its module.
+
+    The function finds those by itself. They are operands so that PyTorch knows to ask for their gradients,
+    and so that the function sees what the compiled code has put in their places or written to them.
+    `module_tensors` says whether each needs a gradient, by its name.
     """
 
     def __init__(
-        self, form: CallableForm, parameter_names: Sequence[str], gradients_are_on: bool, has_ticket: bool
+        self, form: CallableForm, module_tensors: Mapping[str, bool], gradients_are_on: bool, has_ticket: bool
     ) -> None:
         self.form = form
-        self._parameter_names = parameter_names
+        self._module_tensors = module_tensors
         self._gradients_are_on = gradients_are_on  # where the user's code makes the call
         self.has_ticket = self.needs_python = has_ticket
 
@@ -103,11 +121,24 @@ class PythonCall(RecordedCall):
         description = f"the fused function {self.form.name}, as torch.compile calls it"
         return write_key({"call": "python", "function": local(self, description)})
 
-    def leaves(self, operands: Sequence[Any]) -> Sequence[Any]:
-        return operands[: len(operands) - len(self._parameter_names)]
+    def split(self, operands: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+        """Return the leaves among the operands, and the module's tensors."""
+        count = len(operands) - len(self._module_tensors)
+        return operands[:count], operands[count:]
 
-    def parameters(self) -> list[Any]:
-        return list(map(self.form.parameter, self._parameter_names))
+    def module_tensors(self) -> list[Any]:
+        """Return the tensors that the module has now."""
+        return list(map(self.form.module_tensor, self._module_tensors))
+
+    def _with_module_tensors(self, tensors: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
+        """Make the module hold these tensors for a while. Most often it does already."""
+        replacements = {}
+        for own, given, wants in zip(
+            self.module_tensors(), tensors, self._module_tensors.values(), strict=True
+        ):
+            if given is not own or (self._gradients_are_on and own.requires_grad != wants):
+                replacements[id(own)] = given.detach().requires_grad_(wants)
+        return _replacing(self.form.modules(), replacements) if replacements else contextlib.nullcontext()
 
     @contextlib.contextmanager
     def _in_callers_mode(self) -> Iterator[None]:
@@ -121,26 +152,34 @@ class PythonCall(RecordedCall):
 
     def _have_their_gradients(self, captured: Sequence[Any]) -> bool:
         """Return whether the captured tensors that need gradients are just those among the operands."""
-        found, passed = ({id(x) for x in each if needs_gradient(x)} for each in (captured, self.parameters()))
-        return not self._gradients_are_on or found == passed
+        found = {id(x) for x in captured if needs_gradient(x)}
+        return not self._gradients_are_on or found == {
+            id(x) for x in self.module_tensors() if x.requires_grad
+        }
 
     def trace(self, operands: Sequence[Any], table: SymbolTable) -> tuple[Trace, bool]:
-        specs = list(map(table.spec_of, self.leaves(operands)))
-        with self._in_callers_mode():
-            trace, is_single = self.form.trace(specs, table)
-        refuse_writes(trace.written_inputs)
-        if not self._have_their_gradients([feed.value for feed in trace.feeds.values() if feed]):
-            raise Unimplemented(
-                f"{self.form.name} captures a tensor that needs a gradient, and is not a parameter of the "
-                "module whose method it is; pass the tensor as an argument"
-            )
+        leaves, _ = self.split(operands)
+        with self._in_callers_mode(), self._with_module_tensors(self.module_tensors()):
+            trace, is_single = self.form.trace(list(map(table.spec_of, leaves)), table)
+            refuse_writes(trace.written_inputs)
+            if not self._have_their_gradients([feed.value for feed in trace.feeds.values() if feed]):
+                raise Unimplemented(
+                    f"{self.form.name} captures a tensor that needs a gradient, and is not a parameter of "
+                    "the module whose method it is; pass the tensor as an argument"
+                )
         return trace, is_single
 
     def check_writing(self, operands: Sequence[Any]) -> None:
         infer_on_symbols(lambda table: bool(self.trace(operands, table)))
 
     def run(self, operands: Sequence[Any], out: Any) -> Any:
-        leaves = self.leaves(operands)
+        if not self._module_tensors:
+            return self._run_on_leaves(operands, out)
+        leaves, tensors = self.split(operands)
+        with self._with_module_tensors(tensors):
+            return self._run_on_leaves(leaves, out)
+
+    def _run_on_leaves(self, leaves: Sequence[Any], out: Any) -> Any:
         if not self._gradients_are_on:
             return self.form.run(leaves, out)
         leaves = detached(leaves)
@@ -159,7 +198,7 @@ class PythonCall(RecordedCall):
         if not self._have_their_gradients(inputs[len(leaves) :]):
             raise GradientNeeded(f"{self.form.name}: {_CHANGED_CAPTURES}")
         captured_places = {id(value): place for place, value in enumerate(inputs) if place >= len(leaves)}
-        places = [*range(len(leaves)), *(captured_places.get(id(x)) for x in self.parameters()), None]
+        places = [*range(len(leaves)), *(captured_places.get(id(x)) for x in self.module_tensors()), None]
         with torch.no_grad():
             returned = finished.as_returned(finished.differentiable.run(inputs))
             return returned, _new_ticket(GraphRun(finished.differentiable, inputs, places))

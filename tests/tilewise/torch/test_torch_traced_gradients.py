@@ -188,6 +188,30 @@ def test_a_methods_parameters_get_their_gradients_without_a_break(device, backen
     assert model.unused.grad is None
 
 
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_method_sees_the_parameters_that_compiled_code_gives_its_module(device, trains):
+    model, (x, gain) = Affine(device), tensors(device, (5, 6), (6,))
+    own = model.requires_grad_(False).gain
+
+    def call(x, gain):
+        return torch.func.functional_call(model, {"gain": gain + 1}, (x,))
+
+    with torch.set_grad_enabled(trains):
+        check = (
+            assert_same_gradients
+            if trains
+            else lambda f, g, args: torch.testing.assert_close(f(*args), g(*args))
+        )
+        check(compiled(call), lambda x, gain: x * (gain + 1) ** 2, [x, gain])
+    assert model.gain is own
+
+
+def test_a_bound_method_may_be_kept_apart_from_its_module():
+    model, (x,) = Affine("cpu"), tensors("cpu", (5, 6))
+    fast = compiled(model.fused)
+    assert_same_gradients(lambda *_: fast(x), lambda *_: model.plain(x), [x, model.gain])
+
+
 @pytest.mark.parametrize("derive", [lambda w: w, lambda w: w.exp()], ids=["itself", "derived"])
 def test_any_other_captured_parameter_gets_its_gradient_between_graphs(device, derive):
     x, w = tensors(device, (5, 6), (6,))
