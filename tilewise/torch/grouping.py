@@ -190,9 +190,11 @@ class Grouping:
             if same_size:
                 self._set_new_node(node, same_size)
                 return
-        if node.op == "output" or _is_mutating(node):
-            while self._open:
-                self._close(next(iter(self._open.values())))
+        if node.op == "output":
+            self._close_regions_of(list(self._open))
+        elif _is_mutating(node):
+            for source in node.all_input_nodes:
+                self._close_regions_of(aliasing_readers(root_of(source)))
         for base in self._bases(node):
             self._materialise(base)
         self._emit_copy(node)
@@ -204,11 +206,11 @@ class Grouping:
         target, root = write.args[0], root_of(write.args[0])
         self._materialise(target)
         if target is not root:  # A region would not know that its other operands lie in the same memory.
-            for reader in aliasing_readers(root):
-                if reader in self._open and any(
-                    base is not target and root_of(base) is root for base in self._bases(reader)
-                ):
-                    self._close(self._open[reader])
+            self._close_regions_of(
+                reader
+                for reader in aliasing_readers(root)
+                if any(base is not target and root_of(base) is root for base in self._bases(reader))
+            )
         is_computed = any(base in self._open for base in self._bases(write))
         if root.op == "placeholder" and (is_computed or write.target is not aten.copy_.default):
             self._join(write)
@@ -264,6 +266,11 @@ class Grouping:
                 reached.add(node)
                 to_visit += (source for source in node.all_input_nodes if source in self._floating)
         return sorted(reached, key=self._positions.__getitem__)
+
+    def _close_regions_of(self, nodes: Iterable[fx.Node]) -> None:
+        for node in nodes:
+            if node in self._open:
+                self._close(self._open[node])
 
     def _close(self, region: _OpenRegion) -> None:
         """Emit the call of an open region, unless nothing outside it can see what it does."""
