@@ -35,6 +35,8 @@ NAMES = {
     # Operators.
     "OperatorBase": "torch._ops.OperatorBase",
     "OpOverload": "torch._ops.OpOverload",
+    "OpOverloadPacket": "torch._ops.OpOverloadPacket",
+    "HigherOrderOperator": "torch._ops.HigherOrderOperator",
     "PromotionKind": "torch._prims_common.ELEMENTWISE_TYPE_PROMOTION_KIND",
     "elementwise_dtypes": "torch._prims_common.elementwise_dtypes",
     "get_decompositions": "torch._decomp.get_decompositions",
@@ -51,8 +53,14 @@ NAMES = {
     "PlainAOTOutput": "torch._functorch._aot_autograd.descriptors.PlainAOTOutput",
     "SkipFrame": "torch._dynamo.exc.SkipFrame",
     "TracingContext": "torch._guards.TracingContext",
+    # AOTAutograd's cache on disk.
+    "cache_folder": "torch._inductor.runtime.cache_dir_utils.cache_dir",
+    "patch_aot_config": "torch._functorch.config.patch",
+    "OutputCode": "torch._inductor.output_code.OutputCode",
+    "SerializableCompiler": "torch._functorch.aot_autograd.SerializableAOTDispatchCompiler",
     # The modes of `torch.compile`, and the CUDA graphs that some ask for.
     "options_of_modes": "torch._inductor.list_mode_options",
+    "count_saved_values": "torch._inductor.utils.count_tangents",
     "describe_placeholders": "torch._inductor.cudagraph_utils.get_placeholder_info",
     "first_uncapturable_node": "torch._inductor.utils.get_first_incompatible_cudagraph_node",
     "record_in_graph_tree": "torch._inductor.cudagraph_trees.cudagraphify_impl",
@@ -91,6 +99,11 @@ def is_in_a_dual_level(forward_ad: Any) -> bool:
 def is_zero_tensor(tensor: Any) -> bool:
     """Return whether a tensor is all zeros that are not stored, as some gradients are."""
     return tensor._is_zerotensor()
+
+
+def static_address_mark(value: object) -> str | None:
+    """Return how `mark_static_address` has marked a tensor, or None if it has not."""
+    return getattr(value, "_dynamo_static_input_type", None)
 
 
 def schema_of(operator: Any) -> Any:

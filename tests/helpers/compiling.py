@@ -10,6 +10,9 @@ import torch
 import tilewise.torch
 from tilewise.engines.cpu.engine import CpuEngine
 
+# A graph from an earlier test or run would hide the work that a test looks at.
+torch._functorch.config.enable_autograd_cache = False
+
 
 def compiled(function, **options):
     torch.compiler.reset()

@@ -7,13 +7,14 @@ Those are the values that the forward graph has saved for it, and the gradients 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 from ..memory.adapters import torch_internals
 from ..memory.errors import InvalidArguments
+from .generated import ListCall
 from .traced import traced_value
 
 aten = torch.ops.aten
@@ -82,18 +83,26 @@ def save_old_values(forward: fx.GraphModule, backward: fx.GraphModule, result_co
     backward.recompile()
 
 
-def _readable(value: Any, traced: torch.Tensor) -> Any:
+class _TracedInput(NamedTuple):
+    """What a backward graph takes for granted of a strided tensor that it reads."""
+
+    device: torch.device
+    is_conj: bool
+    is_neg: bool
+
+
+def _readable(value: Any, traced: _TracedInput) -> Any:
     """Return an input as a kernel can read it: dense, and without a lazy flag that was not traced."""
     if not isinstance(value, torch.Tensor):
         return value
     # Attention saves the state of its generator, whose device the tracer does not know.
-    if value.device != traced.device and value.ndim and value.numel() and not traced.is_meta:
+    if value.device != traced.device and value.ndim and value.numel() and traced.device.type != "meta":
         raise InvalidArguments(
             f"a tensor of the backward pass is on {value.device}, but it was on {traced.device} when traced"
         )
     value = value.to_dense()
-    value = value if traced.is_conj() else value.resolve_conj()
-    return value if traced.is_neg() else value.resolve_neg()
+    value = value if traced.is_conj else value.resolve_conj()
+    return value if traced.is_neg else value.resolve_neg()
 
 
 class CheckedBackward:
@@ -103,21 +112,18 @@ class CheckedBackward:
     caller's autocast is ignored, since the casts that are wanted are already in the graph.
     """
 
-    def __init__(self, run: Callable[[list[Any]], Any], graph: fx.Graph) -> None:
+    def __init__(self, run: ListCall, graph: fx.Graph) -> None:
         self._run = run
-        # Dynamo wraps this object, and copies only the instance's attributes.
-        torch_internals.take_arguments_in_a_list(self)
         self._traced = {
-            place: value
+            place: _TracedInput(value.device, value.is_conj(), value.is_neg())
             for place, value in enumerate(map(traced_value, graph.find_nodes(op="placeholder")))
             if isinstance(value, torch.Tensor) and value.layout is torch.strided
         }
-        # The first call has nothing to compare its inputs with.
-        self._are_readable: Callable[[list[Any]], bool] = lambda inputs: False
+        self._are_readable: Callable[[list[Any]], bool] | None = None  # The first call makes it.
 
     def __call__(self, inputs: list[Any]) -> Any:
         with torch_internals.without_autocast():
-            if not self._are_readable(inputs):
+            if not (self._are_readable and self._are_readable(inputs)):
                 self._make_readable(inputs)
             return self._run(inputs)
 

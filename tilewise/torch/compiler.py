@@ -18,78 +18,99 @@ from ..memory.errors import InvalidArguments
 from .backward import CheckedBackward, save_old_values
 from .convolutions import convolve_channels_last
 from .corrections import correct_calls
-from .cuda_graphs import compile_for_replay, forget_recordings
+from .cuda_graphs import ReplayedGraph, describe_recording, device_to_record_on, forget_recordings
 from .decompositions import decompositions
+from .generated import GeneratedFunction, ListCall
+from .graph_cache import CompiledGraph, cacheable, caching, can_cache, collecting_writes
 from .grouping import Grouping
 from .in_place import restore_in_place
-from .overlap import with_overlap_guard
+from .overlap import with_overlap_guard, written_places
 from .products import pad_products
 from .substitutions import substitute_layers
 
+Observer = Callable[[str, fx.Graph], None]
 _REPLAY_OPTION = "triton.cudagraphs"  # Inductor's name, which programs already pass
 
 
-def compile_aten_graph(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[[list[Any]], Any]:
+def compile_aten_graph(module: fx.GraphModule) -> ListCall:
     """Return a function that runs a graph of ATen operations. It takes a list of inputs, and empties it."""
     pad_products(module.graph)
     restore_in_place(module.graph)
-    forward = fx.GraphModule(module, Grouping(module.graph).graph).forward
-
-    def run(inputs: list[Any]) -> Any:
-        return forward(inputs)
-
-    torch_internals.take_arguments_in_a_list(run)
-    return run
+    return GeneratedFunction.of(Grouping(module.graph).graph, module)
 
 
-def _compile_backward(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[[list[Any]], Any]:
-    return CheckedBackward(compile_aten_graph(module, inputs), module.graph)
+class _Compilation:
+    """A compilation holds the steps that AOTAutograd calls for one graph of Dynamo's."""
+
+    def __init__(self, input_count: int, replays: bool, observe: Observer | None) -> None:
+        self._input_count, self._observe = input_count, observe
+        self.replays = replays
+        self.keeps_dropout: bool = torch_internals.inductor_config.fallback_random
+        self._replay_device: torch.device | None = None
+
+    def _choose_replay(self, *modules: fx.GraphModule) -> None:
+        """Replay all of these graphs, or none. A recorded backward graph reads its forward graph's memory."""
+        if self.replays and torch_internals.TracingContext.try_get():
+            devices = set(map(device_to_record_on, modules))
+            self._replay_device = devices.pop() if len(devices) == 1 else None
+
+    def _compiled(self, module: fx.GraphModule, direction: str) -> ListCall:
+        device = self._replay_device
+        recording = device and describe_recording(module.graph, device, direction)
+        run = compile_aten_graph(module)
+        if self._observe:
+            self._observe("backward" if direction == "backward" else "forward", module.graph)
+        return ReplayedGraph(run, recording) if recording else run
+
+    def partition(self, joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        substitute_layers(joint, self.keeps_dropout)
+        forward, backward = min_cut_rematerialization_partition(joint, *args, **kwargs)
+        save_old_values(forward, backward, kwargs["num_fwd_outputs"])
+        self._choose_replay(forward, backward)
+        return forward, backward
+
+    def inference(self, module: fx.GraphModule, inputs: Sequence[Any]) -> CompiledGraph:
+        substitute_layers(module, self.keeps_dropout)
+        convolve_channels_last(module.graph)
+        self._choose_replay(module)
+        return CompiledGraph(self._compiled(module, "inference"), written_places(self._input_count))
+
+    def forward(self, module: fx.GraphModule, inputs: Sequence[Any]) -> CompiledGraph:
+        return CompiledGraph(self._compiled(module, "forward"), written_places(self._input_count))
+
+    def backward(self, module: fx.GraphModule, inputs: Sequence[Any]) -> CompiledGraph:
+        return CompiledGraph(CheckedBackward(self._compiled(module, "backward"), module.graph))
 
 
 def compile_through_autograd(
-    module: fx.GraphModule,
-    inputs: Sequence[Any],
-    observe: Callable[[str, fx.Graph], None] = lambda *_: None,
-    replays: bool = False,
+    module: fx.GraphModule, inputs: Sequence[Any], observe: Observer | None = None, replays: bool = False
 ) -> Any:
     """Return a function that runs Dynamo's graph, with gradients if its inputs need them.
 
-    `observe` is called with a direction and its ATen graph. It sees the backward graph at once,
-    though that is compiled only when it is first run.
+    `observe` is called with a direction and its ATen graph. Nothing is then taken from the cache.
     """
-    keeps_dropout = torch_internals.inductor_config.fallback_random  # the user's, before it is patched below
-
-    def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-        substitute_layers(joint, keeps_dropout)
-        forward, backward = min_cut_rematerialization_partition(joint, *args, **kwargs)
-        save_old_values(forward, backward, kwargs["num_fwd_outputs"])
-        observe("forward", forward.graph)
-        observe("backward", backward.graph)
-        return forward, backward
-
-    def compile_for_inference(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
-        substitute_layers(module, keeps_dropout)
-        convolve_channels_last(module.graph)
-        if replays:
-            run = compile_for_replay(module, inputs, compile_aten_graph)
-        else:
-            run = compile_aten_graph(module, inputs)
-        observe("forward", module.graph)
-        return run
-
+    steps = _Compilation(len(inputs), replays, observe)
+    is_cached = not observe and can_cache(module)
+    forward, backward, inference = (
+        cacheable(step) if is_cached else step for step in (steps.forward, steps.backward, steps.inference)
+    )
     compiler = torch_internals.aot_autograd(
-        fw_compiler=compile_aten_graph,
-        bw_compiler=_compile_backward,
-        inference_compiler=compile_for_inference,
-        partition_fn=partition,
+        fw_compiler=forward,
+        bw_compiler=backward,
+        inference_compiler=inference,
+        partition_fn=steps.partition,
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
     )
     correct_calls(module)
-    # Without this setting AOTAutograd drops a random draw that is not used, which changes all later draws.
-    with torch_internals.patch_inductor_config(fallback_random=True):
+    with (
+        # Without this AOTAutograd drops a random draw that is not used, which changes all later draws.
+        torch_internals.patch_inductor_config(fallback_random=True),
+        caching(inputs, (steps.replays, steps.keeps_dropout)),
+        collecting_writes() as written,
+    ):
         compiled_module = compiler(module, inputs)
-    return with_overlap_guard(compiled_module, module, inputs)
+    return with_overlap_guard(compiled_module, module, inputs, written)
 
 
 def _asks_for_replay(mode: str = "default", options: Mapping[str, Any] = {}) -> bool:
@@ -108,8 +129,8 @@ def _asks_for_replay(mode: str = "default", options: Mapping[str, Any] = {}) -> 
 def backend(module: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
     """Compile a graph that Dynamo has traced. This is what `torch.compile(model, backend="tilewise")` calls.
 
-    The keywords are the `mode` and the `options` of `torch.compile`. They say only whether a graph without
-    gradients is replayed as a CUDA graph.
+    The keywords are the `mode` and the `options` of `torch.compile`. They say only whether the graph is
+    replayed as a CUDA graph.
     """
     return compile_through_autograd(module, inputs, replays=_asks_for_replay(**options))
 

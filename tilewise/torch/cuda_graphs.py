@@ -6,16 +6,17 @@ a new size records again, and a later call may overwrite the results of an earli
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 from ..memory.adapters import torch_internals
+from .generated import ListCall
+from .layer_operators import NAMESPACE
 from .traced import hint, stride_order, traced_value
 
-ListCall = Callable[[list[Any]], Any]  # takes a list of inputs, and empties it
+_PLAIN_NAMESPACES = "aten", "prims", NAMESPACE
 _ALIGNMENT = 16  # The trees copy an input that is not aligned to this, and would lose a write to it.
 
 
@@ -23,7 +24,7 @@ def _is_plain_operation(node: fx.Node) -> bool:
     """Return whether a node is no custom or higher-order operation, whose Python a replay would skip."""
     if not isinstance(node.target, torch_internals.OperatorBase):
         return True
-    return isinstance(node.target, torch_internals.OpOverload) and node.target.namespace in ("aten", "prims")
+    return isinstance(node.target, torch_internals.OpOverload) and node.target.namespace in _PLAIN_NAMESPACES
 
 
 def _is_plain_input(value: object) -> bool:
@@ -47,7 +48,7 @@ def _is_plain_input(value: object) -> bool:
     return True
 
 
-def _device_to_record_on(module: fx.GraphModule) -> torch.device | None:
+def device_to_record_on(module: fx.GraphModule) -> torch.device | None:
     """Return the one CUDA device that a graph runs on, or None if the graph cannot be replayed."""
     nodes = module.graph.nodes
     devices = {value.device for value in map(traced_value, nodes) if isinstance(value, torch.Tensor)}
@@ -61,36 +62,49 @@ def _device_to_record_on(module: fx.GraphModule) -> torch.device | None:
     return devices.pop()
 
 
-def compile_for_replay(
-    module: fx.GraphModule,
-    inputs: Sequence[Any],
-    compile: Callable[[fx.GraphModule, Sequence[Any]], ListCall],
-) -> ListCall:
-    """Return `compile(module, inputs)` for a graph without gradients, as a CUDA graph if it can be one."""
-    device, context = _device_to_record_on(module), torch_internals.TracingContext.try_get()
-    if device is None or context is None:
-        return compile(module, inputs)
-    written = tuple(torch_internals.written_inputs(module.graph))  # `compile` hides some of the writes.
-    run = compile(module, inputs)
-    replay = torch_internals.record_in_graph_tree(
-        run,
-        [0 if isinstance(value, torch.SymInt) else value for value in inputs],  # It looks for the sizes.
-        tuple(context.fw_metadata.static_input_indices),
-        device_index=device.index,
-        is_backward=False,
-        is_inference=True,
-        stack_traces=[None] * len(module.graph.output_node().args[0]),
-        placeholders=tuple(torch_internals.describe_placeholders(module.graph)),
-        mutated_input_idxs=written,
-    )
+class Recording(NamedTuple):
+    """What PyTorch's trees must be told of a graph to record it."""
 
-    def run_or_replay(inputs: list[Any]) -> Any:
-        if any(inputs[place].data_ptr() % _ALIGNMENT for place in written):
-            return run(inputs)
-        return replay(inputs)
+    inputs: list[int | None]  # 0 for each size, and None for each tensor
+    static_inputs: tuple[int, ...]  # the places of those whose addresses stay the same
+    options: dict[str, Any]
 
-    torch_internals.take_arguments_in_a_list(run_or_replay)
-    return run_or_replay
+
+def describe_recording(graph: fx.Graph, device: torch.device, direction: str) -> Recording:
+    """Describe an "inference", a "forward" or a "backward" graph, before its writes are rewritten."""
+    if direction == "backward":  # The saved values are where the recorded forward graph has put them.
+        static_inputs = range(torch_internals.count_saved_values(graph.owning_module))
+    else:
+        static_inputs = torch_internals.TracingContext.get().fw_metadata.static_input_indices
+    values = map(traced_value, graph.find_nodes(op="placeholder"))
+    options = {
+        "device_index": device.index,
+        "is_backward": direction == "backward",
+        "is_inference": direction == "inference",
+        "stack_traces": [None] * len(graph.output_node().args[0]),
+        "placeholders": tuple(torch_internals.describe_placeholders(graph)),
+        "mutated_input_idxs": tuple(torch_internals.written_inputs(graph)),
+    }
+    return Recording([None if torch.is_tensor(x) else 0 for x in values], tuple(static_inputs), options)
+
+
+class ReplayedGraph:
+    """A replayed graph is run once, recorded at its second call with each size, and then replayed."""
+
+    def __init__(self, run: ListCall, recording: Recording) -> None:
+        self._run, self._recording = run, recording
+        self._written = recording.options["mutated_input_idxs"]
+        self._replay = torch_internals.record_in_graph_tree(
+            run, recording.inputs, recording.static_inputs, **recording.options
+        )
+
+    def __call__(self, inputs: list[Any]) -> Any:
+        if any(inputs[place].data_ptr() % _ALIGNMENT for place in self._written):
+            return self._run(inputs)
+        return self._replay(inputs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ReplayedGraph, (self._run, self._recording)
 
 
 def forget_recordings() -> None:

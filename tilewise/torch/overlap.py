@@ -57,8 +57,8 @@ def _overlaps(args: Sequence[Any], tensor_places: Sequence[int], written: Set[in
     return overlaps
 
 
-def _written_places(count: int) -> set[int]:
-    """Return the places of the arguments that the graph which AOTAutograd has just compiled may write."""
+def written_places(count: int) -> set[int]:
+    """Return the places of those among `count` arguments that the graph being compiled may write."""
     context = torch_internals.TracingContext.try_get()
     if context is None:  # Dynamo is not the caller, so AOTAutograd has left no record.
         return set(range(count))
@@ -69,7 +69,7 @@ def _written_places(count: int) -> set[int]:
 
 
 def with_overlap_guard(
-    compiled: Callable[..., Any], eager: fx.GraphModule, inputs: Sequence[Any]
+    compiled: Callable[..., Any], eager: fx.GraphModule, inputs: Sequence[Any], written: Set[int]
 ) -> Callable[..., Any]:
     """Return a function that calls `compiled` if its arguments overlap as `inputs` do, and else `eager`."""
     tensor_places = [
@@ -77,7 +77,6 @@ def with_overlap_guard(
         for place, value in enumerate(inputs)
         if isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_nested
     ]
-    written = _written_places(len(inputs))
     if not written or len(tensor_places) < 2:
         return compiled
     traced_overlaps = _overlaps(inputs, tensor_places, written)

@@ -6,6 +6,8 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from ..engines.calls.arguments import Arguments, ImplicitOperand
 from ..engines.calls.compiled import CompiledCall
 from ..engines.calls.site import CallSite
@@ -35,8 +37,13 @@ class AtenRegion(CompiledCall):
     adapter = GUARDED_TENSORS
 
     def __init__(
-        self, steps: Sequence[ScriptStep], outputs: Sequence[RegionOutput], specs: Sequence[InputSpec]
+        self,
+        steps: Sequence[ScriptStep],
+        outputs: Sequence[RegionOutput],
+        specs: Sequence[InputSpec],
+        device: torch.device,
     ) -> None:
+        self._arguments = steps, outputs, specs, device
         trial = AtenBuilder(specs)  # A trial translation finds the constants, and the size of the graph.
         translate(steps, trial)
         feeds = [*[None] * len(specs), *map(ImplicitOperand, trial.constants)]
@@ -50,6 +57,9 @@ class AtenRegion(CompiledCall):
 
     def __call__(self, *values: Any) -> Any:
         return self.run(values[: self._input_count], values[self._input_count :])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _shared_region, self._arguments
 
     def operand_name(self, head: Any, count: int, index: int) -> str:
         return "a tensor"
@@ -87,8 +97,16 @@ class AtenRegion(CompiledCall):
 _regions = weakref.WeakValueDictionary[str, AtenRegion]()
 
 
+def _shared_region(
+    steps: Sequence[ScriptStep],
+    outputs: Sequence[RegionOutput],
+    specs: Sequence[InputSpec],
+    device: torch.device,
+) -> AtenRegion:
+    key = repr((steps, outputs, device, [getattr(spec, "dtype", None) for spec in specs]))
+    return _regions.get(key) or _regions.setdefault(key, AtenRegion(steps, outputs, specs, device))
+
+
 def region_of(script: Script, outputs: Sequence[RegionOutput]) -> AtenRegion:
     """Return the region for a script and its outputs. Equal layers of a model share one, and so its plans."""
-    specs = script.specs()
-    key = repr((script.steps, outputs, script.device, [getattr(spec, "dtype", None) for spec in specs]))
-    return _regions.get(key) or _regions.setdefault(key, AtenRegion(script.steps, outputs, specs))
+    return _shared_region(script.steps, outputs, script.specs(), script.device)

@@ -107,7 +107,7 @@ def test_a_graph_on_the_cpu_or_with_a_custom_operation_is_not_recorded():
     def device_for(function, device):
         with torch._subclasses.FakeTensorMode():
             x = torch.empty(4, 6, device=device)
-        return cuda_graphs._device_to_record_on(make_fx(function, tracing_mode="fake")(x))
+        return cuda_graphs.device_to_record_on(make_fx(function, tracing_mode="fake")(x))
 
     assert device_for(lambda x: x.sin(), "cuda:0") == torch.device("cuda:0")
     assert device_for(lambda x: x.sin(), "cpu") is None

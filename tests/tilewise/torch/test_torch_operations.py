@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree  # noqa: E402
 
 from tilewise.torch import compiler, grouping, rules  # noqa: E402
 from tilewise.torch.decompositions import decompositions  # noqa: E402
+from tilewise.torch.graph_cache import CompiledGraph  # noqa: E402
 
 SAMPLES = 3  # of each operation and type
 ON_FLOATS = """
@@ -78,13 +79,17 @@ def translated(monkeypatch):
     return names
 
 
+def compile_aten_graph(module, inputs):
+    return CompiledGraph(compiler.compile_aten_graph(module))
+
+
 def compare(function, tensors):
     def results(call):
         found = call(*tensors)
         wanted, ends = ([x for x in each if x.requires_grad] for each in (tensors, found))
         return found, ends and torch.autograd.grad([x.sin().sum() for x in ends], wanted, allow_unused=True)
 
-    fast = aot_function(function, compiler.compile_aten_graph, decompositions=decompositions())
+    fast = aot_function(function, compile_aten_graph, decompositions=decompositions())
     torch.testing.assert_close(results(fast), results(function), equal_nan=True)
 
 
