@@ -21,7 +21,7 @@ from .corrections import correct_calls
 from .cuda_graphs import ReplayedGraph, describe_recording, device_to_record_on, forget_recordings
 from .decompositions import decompositions
 from .generated import GeneratedFunction, ListCall
-from .graph_cache import CompiledGraph, cacheable, caching, can_cache, collecting_writes
+from .graph_cache import CachedGraph, cacheable, caching, can_cache, collecting_writes
 from .grouping import Grouping
 from .in_place import restore_in_place
 from .overlap import with_overlap_guard, written_places
@@ -69,17 +69,17 @@ class _Compilation:
         self._choose_replay(forward, backward)
         return forward, backward
 
-    def inference(self, module: fx.GraphModule, inputs: Sequence[Any]) -> CompiledGraph:
+    def inference(self, module: fx.GraphModule, inputs: Sequence[Any]) -> CachedGraph:
         substitute_layers(module, self.keeps_dropout)
         convolve_channels_last(module.graph)
         self._choose_replay(module)
-        return CompiledGraph(self._compiled(module, "inference"), written_places(self._input_count))
+        return CachedGraph(self._compiled(module, "inference"), written_places(self._input_count))
 
-    def forward(self, module: fx.GraphModule, inputs: Sequence[Any]) -> CompiledGraph:
-        return CompiledGraph(self._compiled(module, "forward"), written_places(self._input_count))
+    def forward(self, module: fx.GraphModule, inputs: Sequence[Any]) -> CachedGraph:
+        return CachedGraph(self._compiled(module, "forward"), written_places(self._input_count))
 
-    def backward(self, module: fx.GraphModule, inputs: Sequence[Any]) -> CompiledGraph:
-        return CompiledGraph(CheckedBackward(self._compiled(module, "backward"), module.graph))
+    def backward(self, module: fx.GraphModule, inputs: Sequence[Any]) -> CachedGraph:
+        return CachedGraph(CheckedBackward(self._compiled(module, "backward"), module.graph))
 
 
 def compile_through_autograd(

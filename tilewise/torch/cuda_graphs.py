@@ -62,7 +62,7 @@ def device_to_record_on(module: fx.GraphModule) -> torch.device | None:
     return devices.pop()
 
 
-class Recording(NamedTuple):
+class RecordingOptions(NamedTuple):
     """What PyTorch's trees must be told of a graph to record it."""
 
     inputs: list[int | None]  # 0 for each size, and None for each tensor
@@ -70,7 +70,7 @@ class Recording(NamedTuple):
     options: dict[str, Any]
 
 
-def describe_recording(graph: fx.Graph, device: torch.device, direction: str) -> Recording:
+def describe_recording(graph: fx.Graph, device: torch.device, direction: str) -> RecordingOptions:
     """Describe an "inference", a "forward" or a "backward" graph, before its writes are rewritten."""
     if direction == "backward":  # The saved values are where the recorded forward graph has put them.
         static_inputs = range(torch_internals.count_saved_values(graph.owning_module))
@@ -85,13 +85,15 @@ def describe_recording(graph: fx.Graph, device: torch.device, direction: str) ->
         "placeholders": tuple(torch_internals.describe_placeholders(graph)),
         "mutated_input_idxs": tuple(torch_internals.written_inputs(graph)),
     }
-    return Recording([None if torch.is_tensor(x) else 0 for x in values], tuple(static_inputs), options)
+    return RecordingOptions(
+        [None if torch.is_tensor(x) else 0 for x in values], tuple(static_inputs), options
+    )
 
 
 class ReplayedGraph:
     """A replayed graph is run once, recorded at its second call with each size, and then replayed."""
 
-    def __init__(self, run: ListCall, recording: Recording) -> None:
+    def __init__(self, run: ListCall, recording: RecordingOptions) -> None:
         self._run, self._recording = run, recording
         self._written = recording.options["mutated_input_idxs"]
         self._replay = torch_internals.record_in_graph_tree(

@@ -29,8 +29,8 @@ _INLINED_OPERATORS = "tag_activation_checkpoint", "wrap"  # the higher-order one
 _written_inputs = contextvars.ContextVar[set[int]]("written_inputs")
 
 
-class CompiledGraph(torch_internals.OutputCode):  # type: ignore[misc]
-    """A compiled graph is what AOTAutograd calls, and what its cache pickles.
+class CachedGraph(torch_internals.OutputCode):  # type: ignore[misc]
+    """A cached graph is what AOTAutograd calls, and what it pickles for its cache.
 
     `written` has the places of the arguments that it writes, which AOTAutograd knows only while it traces.
     """
@@ -81,9 +81,9 @@ def can_cache(module: fx.GraphModule) -> bool:
         return False
 
 
-def cacheable(compile_graph: Callable[..., CompiledGraph]) -> Any:
+def cacheable(compile_graph: Callable[..., CachedGraph]) -> Any:
     """Return a compiler of ATen graphs in the form whose results AOTAutograd caches."""
-    return torch_internals.SerializableCompiler(CompiledGraph, compile_graph)
+    return torch_internals.SerializableCompiler(CachedGraph, compile_graph)
 
 
 @functools.cache

@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree  # noqa: E402
 
 from tilewise.torch import compiler, grouping, rules  # noqa: E402
 from tilewise.torch.decompositions import decompositions  # noqa: E402
-from tilewise.torch.graph_cache import CompiledGraph  # noqa: E402
+from tilewise.torch.graph_cache import CachedGraph  # noqa: E402
 
 SAMPLES = 3  # of each operation and type
 ON_FLOATS = """
@@ -80,7 +80,7 @@ def translated(monkeypatch):
 
 
 def compile_aten_graph(module, inputs):
-    return CompiledGraph(compiler.compile_aten_graph(module))
+    return CachedGraph(compiler.compile_aten_graph(module))
 
 
 def compare(function, tensors):
