@@ -26,6 +26,7 @@ _DEFINITIONS = (
     ("node", "primitives.graph.channels", "PlaneSum"),
     ("node", "primitives.graph.checks", "AssertAll AssertMaskShape"),
     ("node", "primitives.graph.custom", "Custom"),
+    ("node", "primitives.graph.foreign", "ForeignCall"),
     ("node", "primitives.graph.formulas", "Affine Formula"),
     ("node", "primitives.graph.gradient_views", "AntiDiagonals BlockBroadcast LastElement"),
     ("node", "primitives.graph.joins", "Join Overlay Pad"),
