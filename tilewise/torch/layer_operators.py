@@ -56,16 +56,21 @@ def _blank_images(x: torch.Tensor, size: Sequence[int], *_: Any) -> torch.Tensor
 
 
 def aten_resampling(mode: str, antialias: bool, rank: int, suffix: str = "") -> Any:
-    """Return ATen's operation for a filtering mode of `interpolate` along `rank` axes."""
-    name = f"_upsample_{mode}{rank}d_aa" if antialias else f"upsample_{mode}{rank}d"
-    return getattr(torch.ops.aten, name + suffix).default
+    """Return ATen's operation for a mode of `interpolate` along `rank` axes."""
+    name = f"upsample_{mode.replace('-', '_')}{rank}d{'_aa' if antialias else ''}{suffix}"
+    return getattr(torch.ops.aten, f"_{name}" if antialias or mode == "nearest-exact" else name).default
+
+
+def _placement(mode: str, align_corners: bool, scales: Sequence[float] | None) -> list[Any]:
+    """Return the last arguments of such an operation. The nearest modes have no `align_corners`."""
+    return [*([] if mode.startswith("nearest") else [align_corners]), *(scales or ())]
 
 
 def _resample(
     x: torch.Tensor, size: Sequence[int], mode: str, antialias: bool, align_corners: bool, scales: Any
 ) -> torch.Tensor:
     """Return `interpolate` to a size. Any `scales` place the samples instead of the ratios of the extents."""
-    result = aten_resampling(mode, antialias, len(size))(x, size, align_corners, *scales or ())
+    result = aten_resampling(mode, antialias, len(size))(x, size, *_placement(mode, align_corners, scales))
     return result.contiguous(memory_format=image_format(x))
 
 
@@ -74,7 +79,7 @@ def _resample_backward(
 ) -> torch.Tensor:
     """Return the gradient of `resample` with respect to its source, which has this size."""
     operation, shape = aten_resampling(mode, antialias, len(size), "_backward"), gradient.shape
-    result = operation(gradient, shape[2:], [*shape[:2], *size], align_corners, *scales or ())
+    result = operation(gradient, shape[2:], [*shape[:2], *size], *_placement(mode, align_corners, scales))
     return result.contiguous(memory_format=image_format(gradient))
 
 

@@ -2,7 +2,8 @@
 
 This is done in Dynamo's graph. AOTAutograd would turn the call into lookups before any decomposition of ours
 saw it, and its gradient into a scatter for each of them. Those are several times as slow as PyTorch's own
-kernels, and round bytes otherwise. So where a rule declines, the operator runs those kernels.
+kernels, and give other values for bytes and for some scale factors. So where a rule declines, the operator
+runs those kernels.
 """
 
 from __future__ import annotations
@@ -37,6 +38,8 @@ def _filter_options(
     x: AtenValue, mode: str, antialias: bool, align_corners: bool, scales: Sequence[float] | None
 ) -> dict[str, Any]:
     """Return the keywords of `ops.resample`, or decline if that is another function than PyTorch's."""
+    if mode not in _METHODS:
+        raise Unimplemented("which element is nearest depends on how PyTorch rounds")
     if align_corners or scales:
         raise Unimplemented("it aligns the corners, or its scale factor gives no whole size")
     if not x.dtype.is_float:
@@ -88,9 +91,9 @@ def _repeat_count(extent: Any, size: Any) -> int | None:
     1 / 41 is.
     """
     count = hint(size) // hint(extent)
-    if not statically_known_true(size == count * extent) or float(np.float32(1 / count)) < 1 / count:
+    if not count or not statically_known_true(size == count * extent):
         return None
-    return count if size <= _MAX_NEAREST_SIZE else None
+    return count if float(np.float32(1 / count)) >= 1 / count and size <= _MAX_NEAREST_SIZE else None
 
 
 def _repeated(x: torch.Tensor, size: Sequence[Any]) -> torch.Tensor | None:
@@ -108,18 +111,15 @@ def _repeated(x: torch.Tensor, size: Sequence[Any]) -> torch.Tensor | None:
     return broadcast.reshape([extent * count for extent, count in pairs]).movedim(channels, 1)
 
 
-def _filtered(
-    x: torch.Tensor, size: Sequence[Any], mode: str, antialias: bool, align_corners: bool, scales: Any
-) -> torch.Tensor | None:
-    """Return our operator's result, or None if PyTorch's own trace must be kept."""
-    if (align_corners or scales) and torch.are_deterministic_algorithms_enabled():
-        return None  # On a GPU, eager PyTorch then takes the lookups too.
-    arguments = {"self": x, "output_size": [2] * len(size), "align_corners": False}
+def _has_eager_kernel(x: torch.Tensor, mode: str, antialias: bool) -> bool:
+    """Return whether eager PyTorch resamples a tensor of this type on its device."""
+    size = [4 if hint(extent) == 3 else 3 for extent in x.shape[2:]]  # An unchanged size is only copied.
+    arguments = {"self": x, "output_size": size} | ({"align_corners": False} if mode in _METHODS else {})
     try:
         eager_results(aten_resampling(mode, antialias, len(size)), arguments)
     except Unimplemented:
-        return None
-    return resample(x, size, mode, antialias, align_corners, scales)
+        return False
+    return True
 
 
 def interpolate(
@@ -135,7 +135,7 @@ def interpolate(
     expected = functional.interpolate(
         input, size, scale_factor, mode, align_corners, recompute_scale_factor, antialias
     )
-    if not (_is_plain_image(input) and _is_plain_image(expected)):
+    if mode == "area" or not _is_plain_image(input) or stride_order(expected) is None:
         return expected
     x, size, scales = input.to(expected.dtype), expected.shape[2:], None  # Autocast may change the type.
     if scale_factor is not None and not recompute_scale_factor:
@@ -143,12 +143,13 @@ def interpolate(
         scales = list(map(float, factors))
         if exact_size := _exactly_scaled(x.shape[2:], scales):
             size, scales = exact_size, None
-    result = None
-    if mode in _METHODS:
-        result = _filtered(x, size, mode, antialias, bool(align_corners), scales)
-    elif mode.startswith("nearest") and not scales:
-        result = _repeated(x, size)
-    if result is None:
-        return expected
-    # A broadcast is a view, but the caller may write to the result.
-    return result.to(memory_format=image_format(expected), copy=mode not in _METHODS)
+    if antialias and not _has_eager_kernel(x, mode, antialias):
+        return expected  # That is not decomposed, so it raises eager's error.
+    if mode not in _METHODS and not scales and _has_eager_kernel(x, mode, antialias):
+        repeated = _repeated(x, size)
+        if repeated is not None:
+            return repeated.clone(memory_format=image_format(expected))
+    if (align_corners or scales) and x.is_cuda and torch.are_deterministic_algorithms_enabled():
+        return expected  # The gradient of PyTorch's own kernel would be refused.
+    result = resample(x, size, mode, antialias, bool(align_corners), scales)
+    return result.contiguous(memory_format=image_format(expected))

@@ -22,7 +22,8 @@ DECLINED = [
     (2, {"mode": "bilinear", "size": 11, "align_corners": True}),
     (1, {"mode": "linear", "scale_factor": 1.7}),
     (2, {"mode": "bilinear", "scale_factor": 0.75, "antialias": True}),
-    (1, {"mode": "nearest", "size": 12}),
+    (1, {"mode": "nearest-exact", "size": 12}),
+    (2, {"mode": "nearest", "scale_factor": 1.1}),
     (1, {"mode": "nearest", "scale_factor": 41}),
 ]
 
@@ -67,6 +68,24 @@ def test_bytes_are_rounded_as_eager_pytorch_does():
         return F.interpolate(x, 7, mode="bilinear")
 
     assert_as_eager(compiled(resize), resize, (images("cpu", 4, 4).detach() * 99).abs().byte())
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [
+        (torch.float16, {"mode": "bilinear", "size": 6, "antialias": True}),
+        (torch.int32, {"mode": "nearest", "scale_factor": 2}),
+        (torch.float32, {"mode": "nearest", "scale_factor": 0.2}),
+    ],
+    ids=str,
+)
+def test_what_eager_pytorch_refuses_is_refused(dtype, options):
+    def resize(x):
+        return F.interpolate(x, **options)
+
+    for function in resize, compiled(resize):
+        with pytest.raises(RuntimeError, match=r"not implemented for|greater than 0"):
+            function(torch.ones(1, 2, 4, 4, dtype=dtype))
 
 
 def test_a_transform_still_differentiates_it(device):
