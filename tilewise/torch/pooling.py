@@ -132,40 +132,20 @@ def _adaptive_average_pool_backward(rank: int, gradient: torch.Tensor, x: torch.
     return shares.expand(_shape_in_blocks(x, size, window)).reshape(x.shape)
 
 
-def _constant_window(x: torch.Tensor, size: Sequence[Any]) -> list[int] | None:
+def constant_window(x: torch.Tensor, size: Sequence[Any]) -> list[int] | None:
     """Return the one window of an adaptive pool if it is the same at every call, or else None."""
     is_constant = all(isinstance(extent, int) for extent in (*x.shape[-len(size) :], *size))
     return _dividing_window(x, size) if is_constant else None
-
-
-def _adaptive_max_pool(pool: Any, x: torch.Tensor, size: Sequence[Any]) -> Any:
-    window = _constant_window(x, size)
-    return NotImplemented if window is None else pool(x, window)
-
-
-def _adaptive_max_pool_backward(
-    pool_backward: Any, rank: int, gradient: torch.Tensor, x: torch.Tensor, indices: torch.Tensor
-) -> Any:
-    window = _constant_window(x, gradient.shape[-rank:])
-    if window is None:
-        return NotImplemented
-    return pool_backward(gradient, x, window, window, [0] * rank, [1] * rank, False, indices)
 
 
 # None leaves an operation as it is, but for giving it eager's strides.
 POOL_DECOMPOSITIONS: dict[Any, Callable[..., Any] | None] = {
     aten.max_pool2d_with_indices.default: None,
     aten.max_pool3d_with_indices.default: None,
+    aten.adaptive_max_pool2d.default: None,
+    aten.adaptive_max_pool3d.default: None,
     aten._adaptive_avg_pool2d.default: _adaptive_average_pool,
     aten._adaptive_avg_pool3d.default: _adaptive_average_pool,
     aten._adaptive_avg_pool2d_backward.default: functools.partial(_adaptive_average_pool_backward, 2),
     aten._adaptive_avg_pool3d_backward.default: functools.partial(_adaptive_average_pool_backward, 3),
-    aten.adaptive_max_pool2d.default: functools.partial(_adaptive_max_pool, aten.max_pool2d_with_indices),
-    aten.adaptive_max_pool3d.default: functools.partial(_adaptive_max_pool, aten.max_pool3d_with_indices),
-    aten.adaptive_max_pool2d_backward.default: functools.partial(
-        _adaptive_max_pool_backward, aten.max_pool2d_with_indices_backward, 2
-    ),
-    aten.adaptive_max_pool3d_backward.default: functools.partial(
-        _adaptive_max_pool_backward, aten.max_pool3d_with_indices_backward, 3
-    ),
 }

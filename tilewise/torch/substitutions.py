@@ -12,6 +12,7 @@ import torch
 from torch import fx
 
 from .layer_operators import cummax, cummin, keep_mask, reverse_cumsum
+from .pooling import constant_window
 from .traced import add_call, device_of, traced_tensor, traced_value
 
 aten = torch.ops.aten
@@ -19,9 +20,12 @@ aten = torch.ops.aten
 _WITHOUT_INDICES = {
     aten.max_pool2d_with_indices.default: aten.max_pool2d.default,
     aten.max_pool3d_with_indices.default: aten.max_pool3d.default,
+    aten.adaptive_max_pool2d.default: aten.max_pool2d.default,
+    aten.adaptive_max_pool3d.default: aten.max_pool3d.default,
     aten.cummax.default: cummax,
     aten.cummin.default: cummin,
 }
+_ADAPTIVE = aten.adaptive_max_pool2d.default, aten.adaptive_max_pool3d.default
 _DROPPED_TYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
 _SEED_LIMIT = (1 << 63) - 1
 
@@ -50,8 +54,18 @@ def _replace(node: fx.Node, *replacements: fx.Node) -> None:
 
 
 def _drop_unused_indices(node: fx.Node) -> None:
+    """Replace an operation with one that finds no indices, if nothing reads them."""
+    source, *options = node.args
+    if node.target in _ADAPTIVE:
+        x = traced_value(source)
+        window = constant_window(x, fx.node.map_arg(options[0], traced_value))
+        if window is None or not x.is_floating_point():  # PyTorch refuses integers here.
+            return
+        options = [window]
     if not any(indices.users for indices in _results(node, 1)):
-        _replace(node, _add_step(node, traced_value(node)[0], _WITHOUT_INDICES[node.target], *node.args))
+        _replace(
+            node, _add_step(node, traced_value(node)[0], _WITHOUT_INDICES[node.target], source, *options)
+        )
 
 
 def _is_flip(node: fx.Node, dim: int) -> bool:
