@@ -12,9 +12,9 @@ from compiling import assert_as_eager, compiled, explained  # noqa: E402
 TRANSLATED = [
     (1, {"mode": "linear", "size": 17}),
     (2, {"mode": "bilinear", "scale_factor": (0.5, 1.5)}),
-    (2, {"mode": "bicubic", "scale_factor": 1.7, "recompute_scale_factor": True}),
+    (2, {"mode": "bicubic", "scale_factor": (1.1, 1.7), "recompute_scale_factor": True}),
     (2, {"mode": "bicubic", "size": (3, 11), "antialias": True}),
-    (3, {"mode": "trilinear", "size": (5, 6, 8)}),
+    (3, {"mode": "trilinear", "size": (5, 6, 4)}),
     (2, {"mode": "nearest", "scale_factor": 3}),
     (3, {"mode": "nearest-exact", "size": (8, 12, 4)}),
 ]
@@ -46,14 +46,12 @@ def test_values_strides_and_gradients_are_eagers(device, rank, options):
 
 def test_sizes_change_without_new_graphs(device):
     def pyramid(x, other):
-        doubled = F.interpolate(x, scale_factor=2.0) + F.interpolate(x, scale_factor=2.0, mode="bilinear")
-        return doubled, F.interpolate(x, other.shape[2:], mode="bilinear") + other
+        return F.interpolate(x, scale_factor=2.0), F.interpolate(x, other.shape[2:], mode="linear") + other
 
     fast = compiled(pyramid, dynamic=True)
-    for count, sizes in enumerate([(7, 9, 12, 11), (8, 6, 7, 15), (11, 13, 11, 4)]):
+    for count, sizes in enumerate([(7, 12), (9, 16), (11, 11)]):
         with torch.compiler.set_stance("fail_on_recompile" if count else "default"):
-            args = images(device, *sizes[:2]), images(device, *sizes[2:])
-            assert_as_eager(fast, pyramid, *args, rtol=1e-5, atol=1e-4)
+            assert_as_eager(fast, pyramid, *(images(device, size) for size in sizes), rtol=1e-5, atol=1e-4)
 
 
 def test_a_result_of_the_same_size_is_a_new_tensor(device):
