@@ -97,7 +97,9 @@ class Pointwise(Node):
 
     def _default_layout(self, shape: Shape, data: Sequence[ValueInfo]) -> str | None:
         """Return the value's layout if none is asked for. None stands for row-major."""
-        return next((info.layout for info in data if not info.is_scalar and info.shape == shape), None)
+        # Tuples of different lengths would still compare their first extents, which adds a guard.
+        same_rank = [info for info in data if not info.is_scalar and len(info.shape) == len(shape)]
+        return next((info.layout for info in same_rank if info.shape == shape), None)
 
     def _computes_in_integers(self, dtype: DataType, operand_types: Sequence[DataType]) -> bool:
         """Return whether a value of `dtype` is computed with no floats, from inputs of such compute types."""

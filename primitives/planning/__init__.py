@@ -2,9 +2,10 @@
 
 Start at `planner.plan`. The modules, in the order in which it uses them:
 
-    rewrites                     applies the rewrites of the next four lines to a front end's graph
+    rewrites                     applies the rewrites of the next five lines to a front end's graph
     spatial, band_passes         write each pool and resampling as passes over runs of neighbours
     pooling, resampling          say what those passes are
+    early_lookups                rewrites a lookup of a few computed entries so that only those are computed
     scatters                     rewrites each scatter as writes whose order does not matter
     pixel_lookups                rewrites a lookup of whole pixels as one of words
     problem, aliases, padding    rewrite the graph and its outputs into the form that is planned

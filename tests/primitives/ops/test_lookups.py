@@ -187,3 +187,18 @@ def test_an_ordered_sum_adds_as_numpy_does(engine, count):
     np.add.at(dst, picks, terms)
     assert_same(found, dst)
     assert np.signbit(found[-1])
+
+
+FEW_ENTRIES = {
+    "rows": lambda x, w, i: (np.log(abs(x) + 1) - x.max(1, keepdims=True))[np.arange(3), i],
+    "through views": lambda x, w, i: (x * w).astype(np.float16).T.reshape(300, 5, 3)[1:][i, i % 5, :2],
+    "wide": lambda x, w, i: (x.astype(np.float64) / 3)[:, i],
+}
+
+
+@pytest.mark.parametrize("name", FEW_ENTRIES)
+def test_only_the_entries_that_a_lookup_reads_are_computed(engine, name):
+    function, arrays = FEW_ENTRIES[name], (sample((3, 1500)), sample(1500, seed=1), indices(3, 299))
+    fused, operands = tw.fuse(function), [put(engine, array) for array in arrays]
+    np.testing.assert_allclose(fetch(fused(*operands)), function(*arrays), rtol=1e-6, strict=True)
+    assert len(fused.compile(*operands).kernels) == (2 if name == "rows" else 1)
