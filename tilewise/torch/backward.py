@@ -1,7 +1,8 @@
-"""Makes the inputs of a backward graph safe to read.
+"""Looks after the inputs of a backward graph.
 
 Those are the values that the forward graph has saved for it, and the gradients of the results.
-`save_old_values` keeps the first from being overwritten, and `CheckedBackward` checks both at run time.
+`allow_recomputation` makes the first fewer, `save_old_values` keeps them from being overwritten, and
+`CheckedBackward` checks both kinds at run time.
 """
 
 from __future__ import annotations
@@ -18,6 +19,19 @@ from .generated import ListCall
 from .traced import traced_value
 
 aten = torch.ops.aten
+
+
+def allow_recomputation(joint: fx.GraphModule) -> None:
+    """Give each `detach` of a joint graph the spelling that PyTorch's partitioner may repeat.
+
+    Autograd detaches a result that it saves. The partitioner would have to save all those, such as the f32
+    result of a softmax, though the backward pass could compute it from the 16-bit source.
+    """
+    for node in joint.graph.find_nodes(op="call_function", target=aten.detach.default):
+        with joint.graph.inserting_before(node):
+            alias = joint.graph.call_function(aten.alias.default, node.args)
+        node.replace_all_uses_with(alias, propagate_meta=True)
+        joint.graph.erase_node(node)
 
 
 def _storage_id(node: fx.Node) -> int | None:

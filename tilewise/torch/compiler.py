@@ -15,7 +15,7 @@ from torch import fx
 
 from ..memory.adapters import torch_internals
 from ..memory.errors import InvalidArguments
-from .backward import CheckedBackward, save_old_values
+from .backward import CheckedBackward, allow_recomputation, save_old_values
 from .convolutions import convolve_channels_last
 from .corrections import correct_calls
 from .cuda_graphs import ReplayedGraph, describe_recording, device_to_record_on, forget_recordings
@@ -64,6 +64,7 @@ class _Compilation:
 
     def partition(self, joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         substitute_layers(joint, self.keeps_dropout)
+        allow_recomputation(joint)
         forward, backward = min_cut_rematerialization_partition(joint, *args, **kwargs)
         save_old_values(forward, backward, kwargs["num_fwd_outputs"])
         self._choose_replay(forward, backward)

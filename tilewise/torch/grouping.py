@@ -6,7 +6,8 @@ The graph is walked in order, and each node is one of three kinds:
 - A **fusible** node is put off. It joins an **open region**, together with the open regions that it reads. A
   region is **closed**, and its call is emitted, when a kept node needs it or nothing more can join it.
 - A **floating** node is a view or a constant tensor, and belongs to no region. Each region that reads it
-  repeats it, and PyTorch makes it too if a kept node needs it. So what is a view stays one.
+  repeats it, and PyTorch makes it too if a kept node needs it. So what is a view stays one. A value that is
+  cheaper to repeat than to store also floats, once its region has been closed.
 
 In `y = (x * 2).t(); z = (y + 1) @ w`, the `mul` opens a region, the `add` joins it through the floating `t`,
 and the region is closed before the kept `mm`.
@@ -16,7 +17,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -26,7 +27,7 @@ from ..memory.adapters.torch_internals import CLONED_BASES
 from .arithmetic import POINTWISE, REDUCTIONS
 from .eligibility import reason_to_keep
 from .in_place import aliasing_readers, root_of
-from .movement import CONSTANTS, VIEWS
+from .movement import CONSTANTS, CONVERSIONS, VIEWS
 from .regions import AtenRegion, RegionOutput, region_of
 from .rules import WRITES, rule_name
 from .tensors import size_tensor
@@ -37,6 +38,7 @@ aten = torch.ops.aten
 # A value that is broadcast to at least so many times its size is stored, rather than computed again for each
 # element that it meets, unless it comes from cheap operations alone.
 _STORED_BROADCAST = 4
+_MAX_REPEATED = 12  # the operations that may be computed again, to save storing one value
 _CHEAP = {"add", "sub", "mul", "neg", "clone", "_to_copy", "prims.convert_element_type", "full_like"}
 # The kept operations that are called as methods of a tensor, which takes a third of the time. A view becomes
 # a reshape, as PyTorch's own kernels may give other strides than were traced.
@@ -69,6 +71,11 @@ class _OpenRegion:
 
 def _element_count(node: fx.Node) -> int:
     return math.prod(map(hint, traced_value(node).shape))
+
+
+def _bytes(node: fx.Node) -> int:
+    value = traced_value(node)
+    return _element_count(node) * value.itemsize if torch.is_tensor(value) else 0
 
 
 def _is_write(node: fx.Node) -> bool:
@@ -272,21 +279,56 @@ class Grouping:
             if node in self._open:
                 self._close(self._open[node])
 
+    def _recomputation(self, node: fx.Node, stored: Container[fx.Node]) -> set[fx.Node] | None:
+        """Return the nodes that later regions should repeat, instead of reading this one's value from memory.
+
+        That pays for a value that is wider than all that it comes from, as an f32 activation of bf16 is.
+        """
+        region = self._open[node]
+        for reader in self._readers(node):
+            if reader in region.nodes:
+                continue
+            if reader not in self._fusible or _is_write(reader):
+                return None
+            if _element_count(reader) >= _STORED_BROADCAST * _element_count(node):
+                return None
+        repeated: set[fx.Node] = set()
+        leaves, to_visit = set(), [node]
+        while to_visit:
+            value = to_visit.pop()
+            if value not in region.nodes or (value in stored and value is not node):
+                leaves.add(value)
+            elif rule_name(value.target) not in (*POINTWISE, *CONVERSIONS) or len(repeated) > _MAX_REPEATED:
+                return None
+            elif value not in repeated:
+                repeated.add(value)
+                to_visit += self._bases(value)
+        if any(_is_mutating(user) for leaf in leaves for user in aliasing_readers(root_of(leaf))):
+            return None
+        return repeated if sum(map(_bytes, leaves)) < _bytes(node) else None
+
     def _close(self, region: _OpenRegion) -> None:
         """Emit the call of an open region, unless nothing outside it can see what it does."""
-        nodes = self._with_floating(region.nodes)
-        writes, results = [], []
-        for node in nodes:
-            if node not in region.nodes:
-                continue
+        members = sorted(region.nodes, key=self._positions.__getitem__)
+        writes = list(filter(_is_write, members))
+        results = [
+            node
+            for node in members
+            if not _is_write(node) and not region.nodes.issuperset(self._readers(node))
+        ]
+        repeated: set[fx.Node] = set()
+        for node in list(results):
+            if recomputation := self._recomputation(node, results):
+                results.remove(node)
+                repeated |= recomputation
+        for node in members:
             del self._open[node]
-            if _is_write(node):
-                del self._open_writes[root_of(node.args[0])]
-                writes.append(node)
-            elif not region.nodes.issuperset(self._readers(node)):
-                results.append(node)
+        for node in writes:
+            del self._open_writes[root_of(node.args[0])]
+        self._floating |= repeated
+        self._fusible -= repeated
         if writes or results:
-            self._emit_call(nodes, writes, results)
+            self._emit_call(self._with_floating(region.nodes - repeated), writes, results)
 
     def _emit_call(self, nodes: list[fx.Node], writes: Sequence[fx.Node], results: Sequence[fx.Node]) -> None:
         script = Script(nodes)

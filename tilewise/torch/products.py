@@ -72,7 +72,21 @@ class _Padder:
             self._padded[key] = add_call(
                 self._graph, aten.constant_pad_nd.default, matrix, [0, columns, 0, rows]
             )
+            self._sum_from_padded(matrix, self._padded[key])
         return self._padded[key]
+
+    def _sum_from_padded(self, matrix: fx.Node, padded: fx.Node) -> None:
+        """Make the later sums of a matrix, such as a bias's gradient, read its padded copy.
+
+        The matrix itself then need not be stored.
+        """
+        sums = [user for user in matrix.users if user.target is aten.sum.dim_IntList and user > padded]
+        if sums:
+            for dim, extent in enumerate(traced_value(matrix).shape):
+                if isinstance(extent, int):  # Any other has not been padded.
+                    padded = add_call(self._graph, aten.slice.Tensor, padded, dim, 0, extent)
+            for user in sums:
+                user.replace_input_with(matrix, padded)
 
     def pad(self, product: fx.Node) -> None:
         """Replace an `mm` or an `addmm` with a padded one, if it would gain."""
