@@ -27,7 +27,8 @@ NEEDS = {
     "labelled": "import dask.array, numexpr, pandas, xarray",
     "formats": "import benchmarks.workloads.format_references",
     "shipped": "import benchmarks.workloads.shipped",
-    "pytorch": "import torch, transformers",
+    "pytorch": "import torch",
+    "models": "import torch, transformers",
     "opencl": "import tilewise as tw; tw.engine('opencl', 0)",
 }
 

@@ -14,6 +14,7 @@ from .suites import (
     in_pytorch,
     labelled,
     layers,
+    models,
     scans,
     shapes,
     startup,
@@ -40,6 +41,8 @@ MODULES |= {
     "formats": formats,
     "pytorch": in_pytorch,
     "pytorch-gpu": in_pytorch,
+    "models": models,
+    "models-gpu": models,
 }
 PREFACE = """# Benchmark results
 

@@ -1,10 +1,6 @@
-"""Inside a PyTorch program: beside its threads, under `tw.jit`, and as the back end of a model."""
+"""Inside a PyTorch program: beside its threads, and under `tw.jit`."""
 
-import os
 import statistics
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -13,10 +9,9 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from ..harness.suite import ROOT, Options, Result, attempt, bullets, failures, table
+from ..harness.suite import Options, Result, attempt, bullets, failures, table
 from . import tables
 
-MODEL, TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 256
 MEGABYTES = 1, 3, 10, 30  # Of each operand.
 PEERS = "host", "tilewise", "Inductor"
 Row = tuple[str, Callable[[], dict[str, Any]]]  # A name, and what gives each peer's seconds.
@@ -69,49 +64,6 @@ def _function(name: str, dtype: str, device: str, turns: int) -> dict[str, float
     return _in_turns({peer: partial(call, *given[peer]) for peer, call in peers.items()}, turns)
 
 
-def _model_calls(peers: tuple[str, ...]) -> dict[str, Callable[[], Any]]:
-    import torch
-    import transformers
-
-    import tilewise.torch
-
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    tokens = torch.randint(model.config.vocab_size, (1, TOKENS), generator=torch.Generator().manual_seed(0))
-    backends = {"tilewise": tilewise.torch.backend, "Inductor": "inductor"}
-    models = {
-        peer: torch.compile(model, backend=backends[peer]) if peer in backends else model for peer in peers
-    }
-    return {peer: partial(torch.no_grad()(lambda f: f(tokens).logits), each) for peer, each in models.items()}
-
-
-def _model(turns: int) -> dict[str, float]:
-    import torch
-
-    calls = _model_calls(PEERS)
-    torch.testing.assert_close(calls["tilewise"](), calls["host"](), rtol=1e-3, atol=1e-3)
-    return _in_turns(calls, turns)
-
-
-def print_first_call(peer: str) -> None:
-    (call,) = _model_calls((peer,)).values()
-    start = time.perf_counter()
-    call()
-    print(time.perf_counter() - start)
-
-
-def _first_calls(threads: int) -> dict[str, float]:
-    """Each in a new process, with empty caches. Inductor keeps compiled headers among temporary files."""
-    found = {}
-    for peer in PEERS[1:]:
-        with tempfile.TemporaryDirectory() as folder:
-            caches = dict.fromkeys(("TMPDIR", "TORCHINDUCTOR_CACHE_DIR", "TILEWISE_CACHE_DIR"), folder)
-            command = [sys.executable, "-c", f"from {__name__} import *; print_first_call({peer!r})"]
-            env = os.environ | caches | {"OMP_NUM_THREADS": str(threads)}
-            done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, check=True)
-        found[peer] = float(done.stdout.split()[-1])
-    return found
-
-
 def _rows(options: Options) -> Iterator[Row]:
     from ..workloads.layers import CASES
 
@@ -128,9 +80,6 @@ def _rows(options: Options) -> Iterator[Row]:
                 f"tw.jit: {name}, {dtype}",
                 partial(_function, name, dtype, "cuda" if on_gpu else "cpu", turns),
             )
-    if not on_gpu:
-        yield f"SmolLM2-135M: {TOKENS} tokens", partial(_model, turns)
-        yield "SmolLM2-135M: first call", partial(_first_calls, options.threads)
 
 
 def measure(options: Options) -> Result:
