@@ -42,11 +42,11 @@ reverse_cumsum = _define(
 )
 
 
-def image_format(x: torch.Tensor) -> torch.memory_format:
+def image_format(x: Any) -> torch.memory_format:
     """Return the memory format that has a tensor's channels innermost if they are so, or else in planes."""
-    order = stride_order(x) or []
-    if x.ndim in (4, 5) and order[-1:] == [1] and order != sorted(order):
-        return torch.channels_last if x.ndim == 4 else torch.channels_last_3d
+    order, rank = stride_order(x) or [], len(x.shape)
+    if rank in (4, 5) and order[-1:] == [1] and order != sorted(order):
+        return torch.channels_last if rank == 4 else torch.channels_last_3d
     return torch.contiguous_format
 
 

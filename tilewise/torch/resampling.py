@@ -20,7 +20,7 @@ from ..memory.adapters import torch_internals
 from ..memory.errors import Unimplemented
 from ..primitives import ops
 from .builder import AtenBuilder, AtenRule, AtenValue, widened
-from .eager import eager_results
+from .eager import TensorTraits, eager_results
 from .layer_operators import NAMESPACE, aten_resampling, image_format, resample
 from .traced import hint, stride_order
 
@@ -111,15 +111,14 @@ def _repeated(x: torch.Tensor, size: Sequence[Any]) -> torch.Tensor | None:
     return broadcast.reshape([extent * count for extent, count in pairs]).movedim(channels, 1)
 
 
-def _has_eager_kernel(x: torch.Tensor, mode: str, antialias: bool) -> bool:
-    """Return whether eager PyTorch resamples a tensor of this type on its device."""
+def _eager_result(x: torch.Tensor, mode: str, antialias: bool) -> TensorTraits | None:
+    """Return what eager PyTorch gives for a small tensor like this one, or None if it refuses the type."""
     size = [4 if hint(extent) == 3 else 3 for extent in x.shape[2:]]  # An unchanged size is only copied.
     arguments = {"self": x, "output_size": size} | ({"align_corners": False} if mode in _METHODS else {})
     try:
-        eager_results(aten_resampling(mode, antialias, len(size)), arguments)
+        return eager_results(aten_resampling(mode, antialias, len(size)), arguments)[0]
     except Unimplemented:
-        return False
-    return True
+        return None
 
 
 def interpolate(
@@ -143,13 +142,15 @@ def interpolate(
         scales = list(map(float, factors))
         if exact_size := _exactly_scaled(x.shape[2:], scales):
             size, scales = exact_size, None
-    if antialias and not _has_eager_kernel(x, mode, antialias):
+    eager = _eager_result(x, mode, antialias)
+    if antialias and eager is None:
         return expected  # That is not decomposed, so it raises eager's error.
-    if mode not in _METHODS and not scales and _has_eager_kernel(x, mode, antialias):
+    memory_format = image_format(eager or expected)
+    if mode not in _METHODS and not scales and eager is not None:
         repeated = _repeated(x, size)
         if repeated is not None:
-            return repeated.clone(memory_format=image_format(expected))
+            return repeated.clone(memory_format=memory_format)
     if (align_corners or scales) and x.is_cuda and torch.are_deterministic_algorithms_enabled():
         return expected  # The gradient of PyTorch's own kernel would be refused.
     result = resample(x, size, mode, antialias, bool(align_corners), scales)
-    return result.contiguous(memory_format=image_format(expected))
+    return result.contiguous(memory_format=memory_format)
