@@ -13,8 +13,8 @@ Start at `planner.plan`. The modules, in the order in which it uses them:
     cuts, cones, anchors, cost   choose the values that are stored in memory
     partition                    gathers those values and the outputs into fusion groups
     stages                       builds the stage of each group, by means of the next three lines
-    placement, subdivision       cut a group's domain into parts, and find each part's operands
-    lowering                     records the program of a part
+    parts, subdivision           cut a group's domain into parts
+    placement, lowering          find the operands of a part, and record its program
     offsets, boxes, rows         cover a part with loop nests
     scan_rows                    cuts the rows of a scan into blocks
     splitting, scan_splitting    turn a reduction or a scan over very long rows into several stages

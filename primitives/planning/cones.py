@@ -14,7 +14,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from .cost import LOAD_INSTRUCTIONS
-from .placement import SPARE_PARTS
+from .parts import SPARE_PARTS
 
 # How many seams lie along each axis. An axis of the value itself is numbered from the end, from -1. An axis
 # that lies behind an index map is (node, position of its input, that input's axis).

@@ -32,6 +32,8 @@ class Machine(NamedTuple):
     launch: int  # launching a kernel, with the allocation of its result
     program: int  # compiling a program, spread over the ten thousand calls that may follow
     writes_in_order: bool = False  # whether a scatter's kernel takes the updates of each row in turn
+    # Whether halves that read the same elements share a program. The CPU finds those in its cache.
+    pairs_halves: bool = False
     min_run: int = 1  # the elements that must lie side by side for a loop over taps to take whole vectors
 
     def compute_time(self, instructions: int, elements: int, width: int) -> int:
@@ -61,6 +63,7 @@ GPU = Machine(
     cache_bytes=16 << 20,
     launch=8 * MICROSECOND,
     program=8 * MICROSECOND,
+    pairs_halves=True,
 )
 
 

@@ -1,15 +1,9 @@
-"""Follows index maps from a stage's outputs down to what is in memory, and cuts its domain into parts.
+"""Follows index maps from a stage's outputs down to what is in memory, for one part of its domain.
 
 A part is a piece of the domain in which no seam is crossed, so that each concat, pad and overlay reads just
 one input, and in which the offset of every operand can be expressed by tracks. It has one expression, and so
-one program.
-
-Placement first tries the whole domain as one part. Wherever an index crosses a seam or keeps a quotient, the
-attempt ends with a `MustSubdivideError`, and each of the smaller parts is tried in turn. For
-`concat([a, b]) + c` with 4 elements in a and 6 in b, that leaves `a[i] + c[i]` for i < 4, and
-`b[i] + c[4 + i]` for i < 6.
-
-Parts that would alternate along a short innermost axis are woven (interleaved); see `subdivision.py`.
+one program. Wherever an index crosses a seam or keeps a quotient, placement ends with a `MustSubdivideError`,
+and `parts.py` tries smaller parts.
 """
 
 from __future__ import annotations
@@ -17,7 +11,7 @@ from __future__ import annotations
 import bisect
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -25,7 +19,7 @@ from ...memory.desc import MemoryDesc
 from ...memory.dtypes import S64
 from ...memory.symbolic import is_symbolic
 from ..graph.dataflow import Dataflow
-from ..graph.indexing import Domain, Index, IndexMap, RowKind, compose, loop_index
+from ..graph.indexing import Domain, Index, IndexMap, compose, loop_index
 from ..graph.joins import BlockPadding
 from ..graph.lookups import STRIDE_BIAS, Generated, Lookup
 from ..graph.node import ComputeMode, InputSpec, Node, Shape
@@ -39,9 +33,8 @@ from .boxes import MAX_WAYS, OperandView
 from .constraints import CannotFuseError
 from .lowering import Apply, Term
 from .offsets import MAX_GRAIN, offset_in, table_offsets, view_of
-from .subdivision import MustSubdivideError, PartLoops, subdivide_at_seams, subdivide_for_quotient
+from .subdivision import PartLoops, subdivide_at_seams, subdivide_for_quotient
 
-SPARE_PARTS = 32  # how many parts the partition allows a kernel, beyond one for each input of its concats
 MIN_WOVEN_ELEMENTS = 4096  # the smallest part for which a woven program is worth compiling
 # The most that a woven program may write, compute and read at each point.
 MAX_WOVEN_STORES = 16
@@ -82,7 +75,7 @@ class Part:
         self._stored = stored
         self._loops = loops
         self._reduces = reduces
-        self.shape, self.block, self.ways = loops
+        self.shape, self.block, self.ways, self.is_paired = loops
         self.terms: list[Term] = []
         # For each term: the node that it stands for, and the index map at which that is read, if it has one.
         self.origins: list[tuple[int, IndexMap | None]] = []
@@ -110,7 +103,8 @@ class Part:
         for (position, at), term in zip(writes, terms, strict=True):
             output = outputs[position]
             self._path = [output.node]
-            operand = Operand(output.desc.dtype, varies=domain.varies(output.at), ways=len(self.ways))
+            ways = 1 if self.is_paired else len(self.ways)
+            operand = Operand(output.desc.dtype, varies=domain.varies(output.at), ways=ways)
             stores.append(Store(position, term, self._view(offset_in(output.desc, at)), operand))
         return stores
 
@@ -348,48 +342,3 @@ def _short_table_entries(extent: int) -> int:
     if is_symbolic(extent) or not 1 < extent <= _MAX_SHORT_TABLE:
         return 0
     return extent if extent.bit_count() == 1 or (extent + 1).bit_count() == 1 else 0
-
-
-def _max_parts(flow: Dataflow) -> int:
-    """Return how many parts a stage may have, which is well above what the partition aims for."""
-    intervals = sum(len(seams.boundaries) + 1 for info in flow.infos for seams in info.seams)
-    return 4 * SPARE_PARTS + intervals
-
-
-def cut_into_parts(
-    flow: Dataflow,
-    stored: Mapping[int, InputSpec],
-    domain: Domain,
-    outputs: Sequence[StageOutput],
-    reduces: bool,
-) -> Iterator[tuple[Part, list[Store]]]:
-    """Yield the parts of a domain, each with what it stores to every output in every way.
-
-    An output that updates an input is left out of the parts in which it keeps its value. Raise
-    `CannotFuseError` if there would be too many parts.
-    """
-    pending = [] if 0 in domain.shape else [PartLoops.over(domain)]
-    count, max_parts = 1, None
-    while pending:
-        loops = pending.pop()
-        part = Part(flow, stored, loops, reduces)
-        try:
-            is_write = domain.kind is RowKind.SCATTER
-            stores = part.place_write(outputs[0]) if is_write else part.place_outputs(domain, outputs)
-        except MustSubdivideError as error:
-            if error.cut_loop is not None and part.should_weave(error.cut_loop, outputs):
-                smaller: Sequence[PartLoops] = [loops.unroll(error.cut_loop)]
-            else:
-                smaller = error.parts
-            pending += reversed(smaller)
-            count += len(smaller) - 1
-            if max_parts is None:  # it takes a walk over the graph, which most stages never need
-                max_parts = _max_parts(flow)
-            if count > max_parts:
-                raise CannotFuseError(store=error.culprits) from None
-            continue
-        needed = [store for store in stores if not part.is_redundant(store, outputs[store.output])]
-        if len(loops.ways) > 1 and (part.is_too_large_to_weave or len(needed) < len(stores)):
-            pending += [loops._replace(ways=(way,)) for way in loops.ways]  # undo the weave
-        elif needed:
-            yield part, needed

@@ -33,7 +33,7 @@ def plan(
     problem = PlanningProblem(flow, outputs, updates)
     while True:
         groups = partition(problem.flow, problem.output_nodes, constraints, machine)
-        builder = PlanBuilder(problem, constraints)
+        builder = PlanBuilder(problem, constraints, machine)
         errors = builder.add_stages(groups)
         if errors:
             stricter = constraints.avoiding(errors)

@@ -1,6 +1,6 @@
 """Builds a stage for each fusion group, and numbers the arguments of the plan.
 
-A group's domain is cut into parts (`placement.py`). Each part is lowered to a program (`lowering.py`), and is
+A group's domain is cut into parts (`parts.py`). Each part is lowered to a program (`lowering.py`), and is
 covered with boxes (`boxes.py`) or, if the group has a domain, with rows (`rows.py`).
 """
 
@@ -23,11 +23,13 @@ from ..graph.views import Slice
 from ..scalar.program import Program, Role
 from .boxes import Box, OperandView, cover
 from .constraints import CannotFuseError, FusionConstraints
+from .cost import Machine
 from .lowering import lower, zeros_program
 from .offsets import same_offsets
 from .padding import padding_ranges
 from .partition import FusionGroup
-from .placement import Part, StageOutput, cut_into_parts
+from .parts import cut_into_parts
+from .placement import Part, StageOutput
 from .plan import MapTask, Plan, PlanArgument, ReduceTask, ScalarArgument, ScanTask, ScatterTask, Stage
 from .problem import PlanningProblem
 from .rows import IrregularRowsError, Rows, cover_rows
@@ -49,7 +51,8 @@ class _LoweredPart(NamedTuple):
 class PlanBuilder:
     """One attempt to turn fusion groups into a plan. Call `add_stages`, and if that succeeds, `finish`."""
 
-    def __init__(self, problem: PlanningProblem, constraints: FusionConstraints) -> None:
+    def __init__(self, problem: PlanningProblem, constraints: FusionConstraints, machine: Machine) -> None:
+        self._machine = machine
         self._problem = problem
         self._flow = problem.flow
         self._constraints = constraints
@@ -276,7 +279,8 @@ class PlanBuilder:
         # A scatter writes at other indices than it reads, and a rolling window reads what lies behind.
         reads_elsewhere = domain.kind is RowKind.SCATTER or domain.window is not None
 
-        for part, stores in cut_into_parts(self._flow, self._stored, domain, outputs, bool(group.domain)):
+        reduces, pairs_halves = bool(group.domain), self._machine.pairs_halves
+        for part, stores in cut_into_parts(self._flow, self._stored, domain, outputs, reduces, pairs_halves):
             results = [(store.term, store.operand) for store in stores]
             program, read_terms = lower(tuple(part.terms), tuple(results))
             args = [target_args[store.output] for store in stores]
@@ -289,7 +293,7 @@ class PlanBuilder:
                 # A counter lies in no memory, so any argument will do for it.
                 arg = args[0] if operand.role is Role.COUNTER else self._arg_of[node]
                 is_elsewhere = reads_elsewhere or at not in written_at or node in self._problem.aliased_inputs
-                if is_elsewhere and operand.in_memory:
+                if (is_elsewhere or part.is_paired) and operand.in_memory:
                     self._read_elsewhere.add((len(self._stages), arg))
                 args.append(self._scalar_argument(arg, operand.dtype) if operand.is_scalar else arg)
                 views.append(part.views[term])

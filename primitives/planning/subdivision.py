@@ -8,6 +8,9 @@ There are three ways to subdivide a loop `i` of extent 10:
 
 Unrolling weaves, that is, interleaves: one program computes the parts that would alternate along a short
 innermost axis. Each of the indices that a point then stands for is a *way*.
+
+A loop that is cut into two equal halves may instead be *paired*: a point stands for `i` and `5 + i`, as two
+ways that are stored apart. A rotary embedding then reads each element once, though both halves need it.
 """
 
 from __future__ import annotations
@@ -28,6 +31,7 @@ class PartLoops(NamedTuple):
     shape: Shape
     block: tuple[int, ...]  # as in `Domain`: other than 1 for a loop that runs along the rows
     ways: tuple[IndexMap, ...]  # each maps these loops to the domain's indices; several if the part is woven
+    is_paired: bool = False  # whether the ways are two halves, rather than neighbours
 
     @staticmethod
     def over(domain: Domain) -> PartLoops:
@@ -55,6 +59,10 @@ class PartLoops(NamedTuple):
         """Return the woven part that has a way for each index of a loop."""
         slices = self.cut(loop, range(1, self.shape[loop]))
         return slices[0]._replace(ways=tuple(way for part in slices for way in part.ways))
+
+    def single_ways(self) -> list[PartLoops]:
+        """Return a part for each way, which undoes a weave or a pair."""
+        return [PartLoops(self.shape, self.block, (way,)) for way in self.ways]
 
     def _substitute(self, loop: int, extent: int, index: Index, new_extents: Shape = ()) -> PartLoops:
         """Return these loops with `index` for a loop's counter, a new extent for it, and any new loops."""

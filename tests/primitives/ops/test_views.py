@@ -195,3 +195,20 @@ def test_integer_operators_are_exact(engine):
 def test_a_bad_view_names_its_cause(function, cause):
     with pytest.raises(tw.InvalidArguments, match=cause):
         tw.fuse(function)(sample((4, 6)))
+
+
+@pytest.mark.parametrize("width", [128, 38])
+def test_a_gpu_reads_once_what_both_halves_of_a_result_need(engine, width):
+    def rotate(x, angle):
+        first, second = np.split(x, 2, axis=-1)
+        return x * angle + np.concatenate([-second, first], axis=-1), np.concatenate([first, second * 2], -1)
+
+    arrays = sample((3, 91, width)), sample((91, width), seed=1)
+    fused, operands = tw.fuse(rotate), [put(engine, array.copy()) for array in arrays]
+    for found, expected in zip(fused(*operands), rotate(*arrays), strict=True):
+        np.testing.assert_allclose(fetch(found), expected, rtol=1e-6, atol=1e-5)
+    (kernel,) = fused.compile(*operands).kernels
+    assert kernel.plan().count("over args") == (2 if engine.kind == "cpu" else 1)
+    turn = tw.fuse(lambda x, angle: rotate(x, angle)[0])
+    in_place = fetch(turn(*operands, out=operands[0]))
+    np.testing.assert_allclose(in_place, rotate(*arrays)[0], rtol=1e-6, atol=1e-5)
