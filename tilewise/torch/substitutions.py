@@ -59,7 +59,8 @@ def _drop_unused_indices(node: fx.Node) -> None:
     if node.target in _ADAPTIVE:
         x = traced_value(source)
         window = constant_window(x, fx.node.map_arg(options[0], traced_value))
-        if window is None or not x.is_floating_point():  # PyTorch refuses integers here.
+        # Only the adaptive pools refuse integers, and only `max_pool3d` some layouts without a batch.
+        if window is None or not x.is_floating_point() or (len(window), x.ndim) == (3, 4):
             return
         options = [window]
     if not any(indices.users for indices in _results(node, 1)):

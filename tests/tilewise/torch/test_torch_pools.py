@@ -48,6 +48,13 @@ def test_an_average_pool_and_its_gradient_are_translated(device, name):
     assert not explained(pool, x).kept
 
 
+def test_an_adaptive_pool_takes_a_layout_that_a_plain_one_refuses(device):
+    def pool(x):
+        return F.adaptive_max_pool3d(x, 2)
+
+    assert_as_eager(compiled(pool), pool, ties(device, 3, 4, 2, 6).movedim(-1, 1))
+
+
 def test_indices_that_are_used_come_from_pytorch(device):
     def pool(x):
         return F.max_pool2d(x, 2, return_indices=True)
