@@ -148,7 +148,7 @@ def _ordered(x: Element) -> Value:
 
 
 def _unless_nan(terms: BandTerms, usual: Value, at_a_nan: Callable[[Sequence[Tap]], Value]) -> Value:
-    """Return `usual`, or `at_a_nan` of the first tap with weight that is NaN, which their sum warns of."""
+    """Return `usual`, or `at_a_nan` of the last tap with weight that is NaN, which their sum warns of."""
     x = terms.sample
     if not x.dtype.is_float:
         return usual
@@ -156,7 +156,6 @@ def _unless_nan(terms: BandTerms, usual: Value, at_a_nan: Callable[[Sequence[Tap
     marked = terms.visit(
         lambda taps, found: select(terms.read(taps).value.is_nan(), at_a_nan(taps), found),
         usual,
-        backwards=True,
     )
     return branch(total.is_nan(), marked, usual)
 
@@ -192,7 +191,10 @@ def _place(terms: BandTerms, taps: Sequence[Tap]) -> Value:
 
 
 def place_of_greatest(terms: BandTerms, dtype: DataType) -> Element:
-    """Return the place of the first tap that is `greatest`, or the type's largest number if there is none."""
+    """Return the place of the first tap that is `greatest`, or the type's largest number if there is none.
+
+    Of several NaNs the last is taken, as in PyTorch.
+    """
     best, nowhere = _greatest_number(terms), terms.zero.like(dtype.bounds[1])
 
     def mark(taps: Sequence[Tap], found: Value) -> Value:

@@ -42,6 +42,20 @@ reverse_cumsum = _define(
 )
 
 
+def _max_pool_backward(gradient: torch.Tensor, x: torch.Tensor, rank: int, *options: Any) -> torch.Tensor:
+    """Return the gradient of a max pool along `rank` axes, which finds the indices again in its source."""
+    name = f"max_pool{rank}d_with_indices"
+    _, indices = getattr(torch.ops.aten, name)(x, *options)
+    return getattr(torch.ops.aten, f"{name}_backward")(gradient, x, *options, indices)
+
+
+max_pool_backward = _define(
+    "max_pool_backward(Tensor gradient, Tensor self, int rank, int[] kernel_size, int[] stride, "
+    "int[] padding, int[] dilation, bool ceil_mode) -> Tensor",
+    _max_pool_backward,
+)
+
+
 def image_format(x: Any) -> torch.memory_format:
     """Return the memory format that has a tensor's channels innermost if they are so, or else in planes."""
     order, rank = stride_order(x) or [], len(x.shape)

@@ -16,6 +16,7 @@ from torch.fx.experimental.symbolic_shapes import sym_and
 from ..memory.errors import Unimplemented
 from ..primitives import ops
 from .builder import AtenBuilder, AtenRule, AtenValue, widened
+from .layer_operators import NAMESPACE
 
 aten = torch.ops.aten
 _RANKS = 2, 3
@@ -38,6 +39,10 @@ def _pool_options(
 
 def _max_pool(rank: int, builder: AtenBuilder, x: AtenValue, *options: Any) -> AtenValue:
     return ops.pool("max", x, **_pool_options(rank, *options))
+
+
+def _max_pool_backward(builder: AtenBuilder, gradient: AtenValue, x: AtenValue, *options: Any) -> AtenValue:
+    return ops.pool_backward("max", gradient, x, **_pool_options(*options))
 
 
 def _mean_options(
@@ -91,6 +96,7 @@ def _average_pool_backward(
 
 
 POOLS: dict[str, AtenRule] = {
+    f"{NAMESPACE}.max_pool_backward": _max_pool_backward,
     **{f"max_pool{rank}d": functools.partial(_max_pool, rank) for rank in _RANKS},
     **{f"avg_pool{rank}d": functools.partial(_average_pool, rank) for rank in _RANKS},
     **{f"avg_pool{rank}d_backward": functools.partial(_average_pool_backward, rank) for rank in _RANKS},

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from .layer_operators import cummax, cummin, keep_mask, reverse_cumsum
+from .layer_operators import cummax, cummin, keep_mask, max_pool_backward, reverse_cumsum
 from .pooling import constant_window
 from .traced import add_call, device_of, traced_tensor, traced_value
 
@@ -26,6 +26,13 @@ _WITHOUT_INDICES = {
     aten.cummin.default: cummin,
 }
 _ADAPTIVE = aten.adaptive_max_pool2d.default, aten.adaptive_max_pool3d.default
+# The gradients of the max pools, with how many axes each pools.
+_GRADIENT_RANKS = {
+    aten.max_pool2d_with_indices_backward.default: 2,
+    aten.max_pool3d_with_indices_backward.default: 3,
+    aten.adaptive_max_pool2d_backward.default: 2,
+    aten.adaptive_max_pool3d_backward.default: 3,
+}
 _DROPPED_TYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
 _SEED_LIMIT = (1 << 63) - 1
 
@@ -53,8 +60,16 @@ def _replace(node: fx.Node, *replacements: fx.Node) -> None:
     node.graph.erase_node(node)
 
 
+def _find_maxima_again(backward: fx.Node, options: list[Any]) -> None:
+    """Replace the gradient of a max pool with one that reads the source, and not the indices."""
+    defaults = [[], [0], [1], False]  # of the options after the window
+    arguments = *backward.args[:2], _GRADIENT_RANKS[backward.target], *options, *defaults[len(options) - 1 :]
+    backward.replace_all_uses_with(_add_step(backward, traced_value(backward), max_pool_backward, *arguments))
+    backward.graph.erase_node(backward)
+
+
 def _drop_unused_indices(node: fx.Node) -> None:
-    """Replace an operation with one that finds no indices, if nothing reads them."""
+    """Replace an operation with one that finds no indices, if only a max pool's gradient reads them."""
     source, *options = node.args
     if node.target in _ADAPTIVE:
         x = traced_value(source)
@@ -63,10 +78,12 @@ def _drop_unused_indices(node: fx.Node) -> None:
         if window is None or not x.is_floating_point() or (len(window), x.ndim) == (3, 4):
             return
         options = [window]
-    if not any(indices.users for indices in _results(node, 1)):
-        _replace(
-            node, _add_step(node, traced_value(node)[0], _WITHOUT_INDICES[node.target], source, *options)
-        )
+    readers = [reader for indices in _results(node, 1) for reader in indices.users]
+    if not all(reader.target in _GRADIENT_RANKS and reader.args[1] is source for reader in readers):
+        return
+    for reader in readers:
+        _find_maxima_again(reader, options)
+    _replace(node, _add_step(node, traced_value(node)[0], _WITHOUT_INDICES[node.target], source, *options))
 
 
 def _is_flip(node: fx.Node, dim: int) -> bool:

@@ -39,6 +39,7 @@ def test_a_max_pool_has_eagers_values_and_strides(device, name):
     assert assert_as_eager(compiled(pool), pool, x, rtol=0, atol=0).stride() == pool(x).stride()
     assert not explained(pool, x).kept
     assert_as_eager(compiled(pool), pool, x.requires_grad_())
+    assert not explained(pool, x).kept
 
 
 @pytest.mark.parametrize("name", AVERAGE_POOLS)
