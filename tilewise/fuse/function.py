@@ -287,11 +287,17 @@ class _FusedMethod:
     """A bound method keeps its object alive, which the `Fused` that holds the object's traces does not."""
 
     def __init__(self, fused: Fused, owner: object) -> None:
-        self._fused = fused
+        self._fused, self._token = fused, fused._token
         self.__self__ = owner
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._fused(*args, **kwargs)
+
+    def _call_under_dynamo(self, *args: Any, **kwargs: Any) -> Any:
+        """Call without reading `_fused`, which PyTorch 2.11 takes for a descriptor of the class."""
+        return run_fused_under_dynamo(self._token, self.__self__, *args, **kwargs)
+
+    read_by_dynamo(__call__, _call_under_dynamo)
 
     def compile(self, *args: Any, **kwargs: Any) -> CompiledGraph:
         return self._fused.compile(*args, **kwargs)

@@ -93,6 +93,10 @@ def local(value: object, description: str) -> dict[str, Any]:
     return {"local": token, "is": description}
 
 
+def holds_a_local_value(key: str) -> bool:
+    return '{"local":' in key
+
+
 def _local_value(data: dict[str, Any]) -> Any:
     if data["local"] not in _local_values:
         raise Unimplemented(

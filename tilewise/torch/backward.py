@@ -45,10 +45,10 @@ def _writes(graph: fx.Graph) -> list[fx.Node]:
     return list(graph.find_nodes(op="call_function", target=aten.copy_.default))
 
 
-def _overwritten_storages(graph: fx.Graph) -> set[int | None]:
+def _overwritten_storages(graph: fx.Graph, joint: fx.Graph) -> set[int | None]:
     """Return the storages of the inputs that the graph writes, or that AOTAutograd writes once it has run."""
     # AOTAutograd describes each input and output in `meta`. An output may be the new value of an input.
-    written_afterwards = [getattr(desc, "mutated_input", None) for desc in graph.output_node().meta["desc"]]
+    written_afterwards = [getattr(desc, "mutated_input", None) for desc in joint.output_node().meta["desc"]]
     inputs = [node for node in graph.find_nodes(op="placeholder") if "desc" in node.meta]
     targets = [node for node in inputs if node.meta["desc"] in written_afterwards]
     targets += [write.args[0] for write in _writes(graph)]
@@ -60,17 +60,19 @@ def _copy_of_storage(x: torch.Tensor) -> torch.Tensor:
     return x.new_empty(0).set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride())
 
 
-def save_old_values(forward: fx.GraphModule, backward: fx.GraphModule, result_count: int) -> None:
+def save_old_values(
+    joint: fx.GraphModule, forward: fx.GraphModule, backward: fx.GraphModule, result_count: int
+) -> None:
     """Make the forward graph save a copy of each input that it both overwrites and saves for the backward.
 
     The saved values follow the first `result_count` outputs. Such inputs are among them because PyTorch's
     partitioner recomputes cheap values from the inputs, whether or not those are overwritten.
     """
     graph = forward.graph
-    overwritten = _overwritten_storages(graph)
+    overwritten = _overwritten_storages(graph, joint.graph)
     output = graph.output_node()
     outputs = list(output.args[0])
-    descs = output.meta["desc"]
+    descs = output.meta.get("desc", [])  # The partitioner drops them if it saves a generator's state.
     placeholders = {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
     reads_storage = any("as_strided" in str(node.target) for node in backward.graph.nodes)
     for place in reversed(range(result_count, len(outputs))):  # backwards, as outputs may be inserted
@@ -87,7 +89,7 @@ def save_old_values(forward: fx.GraphModule, backward: fx.GraphModule, result_co
             continue
         # The backward graph writes this input too, so it needs the input itself beside the old values.
         outputs.insert(place, copy)
-        descs.insert(place, descs[place])
+        descs[place:place] = descs[place : place + 1]
         with backward.graph.inserting_before(placeholder):
             old_values = backward.graph.placeholder(f"old_{placeholder.name}")
         old_values.meta["val"] = traced_value(copy)

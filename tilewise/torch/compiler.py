@@ -66,7 +66,7 @@ class _Compilation:
         substitute_layers(joint, self.keeps_dropout)
         allow_recomputation(joint)
         forward, backward = min_cut_rematerialization_partition(joint, *args, **kwargs)
-        save_old_values(forward, backward, kwargs["num_fwd_outputs"])
+        save_old_values(joint, forward, backward, kwargs["num_fwd_outputs"])
         self._choose_replay(forward, backward)
         return forward, backward
 
@@ -107,7 +107,7 @@ def compile_through_autograd(
     with (
         # Without this AOTAutograd drops a random draw that is not used, which changes all later draws.
         torch_internals.patch_inductor_config(fallback_random=True),
-        caching(inputs, (steps.replays, steps.keeps_dropout)),
+        caching(module, inputs, (steps.replays, steps.keeps_dropout)),
         collecting_writes() as written,
     ):
         compiled_module = compiler(module, inputs)

@@ -13,6 +13,7 @@ from torch import fx
 from .arithmetic import POINTWISE
 from .eligibility import reason_to_keep
 from .movement import CONVERSIONS
+from .pooling import POOLS
 from .products import suits_tensor_cores
 from .rules import rule_name
 from .traced import add_call, dense_order, stride_order, traced_value
@@ -52,9 +53,9 @@ def convolve_channels_last(graph: fx.Graph) -> None:
 
 
 def _takes_any_strides(node: fx.Node) -> bool:
-    """Return whether a node is ours and elementwise, so that its strides do not follow from its operands'."""
+    """Return whether a node is ours and no view, so that its strides do not follow from its operands'."""
     name = rule_name(node.target)
-    return (name in POINTWISE or name in CONVERSIONS) and reason_to_keep(node) is None
+    return (name in POINTWISE or name in CONVERSIONS or name in POOLS) and reason_to_keep(node) is None
 
 
 def _spread_backwards(graph: fx.Graph, copies: set[fx.Node]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import linecache
+import pickle
 import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from ..engines.codegen.cache import digest
+from ..memory.adapters import torch_internals
 
 ListCall = Callable[[list[Any]], Any]  # takes a list of inputs, and empties it
 
@@ -50,4 +52,10 @@ class GeneratedFunction:
         return self._run(inputs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return GeneratedFunction, self._arguments
+        with torch_internals.without_dispatch_modes():  # The constants are real, but a trace may be at work.
+            return _unpickled, (pickle.dumps(self._arguments),)
+
+
+def _unpickled(arguments: bytes) -> GeneratedFunction:
+    with torch_internals.without_dispatch_modes():
+        return GeneratedFunction(*pickle.loads(arguments))

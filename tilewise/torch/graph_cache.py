@@ -10,6 +10,7 @@ import contextlib
 import contextvars
 import functools
 import hashlib
+import inspect
 from collections.abc import Callable, Iterator, Sequence, Set
 from pathlib import Path
 from typing import Any
@@ -18,13 +19,13 @@ import torch
 from torch import fx
 
 from ..engines.codegen.cache import digest
+from ..graphs.keys import holds_a_local_value
 from ..memory import system
 from ..memory.adapters import torch_internals
-from . import corrections
 from .generated import ListCall
 
 # A user's operator is left out, as the key would not change with its Python code.
-_CACHED_NAMESPACES = "aten", "prims", "tilewise"
+_CACHED_NAMESPACES = "aten", "prims"
 _INLINED_OPERATORS = "tag_activation_checkpoint", "wrap"  # the higher-order ones that leave no inner graph
 _written_inputs = contextvars.ContextVar[set[int]]("written_inputs")
 
@@ -61,8 +62,18 @@ def collecting_writes() -> Iterator[set[int]]:
         _written_inputs.reset(token)
 
 
-def _is_known_operator(target: Any) -> bool:
-    """Return whether the target of a node is no user's operator, and holds no graph of its own."""
+def _nodes(module: fx.GraphModule) -> list[fx.Node]:
+    """Return the nodes of a module's graph, and those of the graphs inside it."""
+    return [
+        node for each in module.modules() if isinstance(each, fx.GraphModule) for node in each.graph.nodes
+    ]
+
+
+def _is_known_operator(node: fx.Node) -> bool:
+    """Return whether a node is no user's operator, holds no graph, and means the same in any process."""
+    target = node.target
+    if str(target).startswith("tilewise."):
+        return not holds_a_local_value(node.args[0])
     if isinstance(target, torch_internals.HigherOrderOperator):
         return target.name() in _INLINED_OPERATORS
     if isinstance(target, torch_internals.OpOverload | torch_internals.OpOverloadPacket):
@@ -72,8 +83,7 @@ def _is_known_operator(target: Any) -> bool:
 
 def can_cache(module: fx.GraphModule) -> bool:
     """Return whether Dynamo's graph may be cached. It never is in a folder that other users can write to."""
-    graphs = [each.graph for each in module.modules() if isinstance(each, fx.GraphModule)]
-    if not all(_is_known_operator(node.target) for graph in graphs for node in graph.nodes):
+    if not all(map(_is_known_operator, _nodes(module))):
         return False
     try:
         return system.is_private(Path(torch_internals.cache_folder()))
@@ -127,9 +137,13 @@ def _tag(inputs: Sequence[Any], settings: object) -> str:
 
 
 @contextlib.contextmanager
-def caching(inputs: Sequence[Any], settings: object) -> Iterator[None]:
-    """Make AOTAutograd look for a graph with these inputs and our `settings` in its cache, and save it."""
-    our_functions = {f"{corrections.__name__}.{name}": "" for name in vars(corrections)}
+def caching(module: fx.GraphModule, inputs: Sequence[Any], settings: object) -> Iterator[None]:
+    """Make AOTAutograd look for a graph with its inputs and our `settings` in its cache, and save it."""
+    functions = [node.target for node in _nodes(module) if inspect.isfunction(node.target)]
+    names = [f"{function.__module__}.{function.__name__}" for function in functions]
+    our_functions = {
+        name: "" for name in names if name.startswith(f"{__package__}.")
+    }  # from `corrections.py`
     marked = our_functions | torch_internals.inductor_config.unsafe_marked_cacheable_functions
     # An entry is saved once the backward graph has been compiled, which must be while these settings hold.
     with (

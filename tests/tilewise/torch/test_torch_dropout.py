@@ -108,3 +108,13 @@ def test_the_mask_has_the_same_bits_where_it_is_not_translated(device):
 
     seed = torch.tensor(-5, device=device)
     assert torch.equal(compiled(mask)(seed), mask(seed))
+
+
+def test_a_checkpoint_repeats_a_draw_that_stays_with_pytorch(device):
+    def noisy(x, count):
+        count.add_(1)
+        return torch.utils.checkpoint.checkpoint(lambda x: x * torch.rand_like(x), x, use_reentrant=False)
+
+    x, count = torch.ones(50, device=device, requires_grad=True), torch.zeros((), device=device)
+    result = compiled(noisy)(x, count)
+    assert torch.equal(torch.autograd.grad(result.sum(), x)[0], result) and count == 1

@@ -54,10 +54,10 @@ class Norm(torch.nn.Module):
 class Calls(torch.nn.Module):
     def __init__(self, function):
         super().__init__()
-        self.function = function
+        self.functions = (function,)  # PyTorch 2.11 cannot trace an attribute that has `__get__`.
 
     def forward(self, x):
-        results = torch.utils._pytree.tree_leaves(self.function(x))
+        results = torch.utils._pytree.tree_leaves(self.functions[0](x))
         return [result for result in results if result is not None]
 
 

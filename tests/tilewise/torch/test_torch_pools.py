@@ -45,7 +45,11 @@ def test_a_max_pool_has_eagers_values_and_strides(device, name):
 @pytest.mark.parametrize("name", AVERAGE_POOLS)
 def test_an_average_pool_and_its_gradient_are_translated(device, name):
     pool, x = AVERAGE_POOLS[name], ties(device, 2, 3, 12, 10).contiguous(memory_format=torch.channels_last)
-    assert assert_as_eager(compiled(pool), pool, x.requires_grad_()).stride() == pool(x).stride()
+
+    def on_the_cpu(x):  # On a GPU, PyTorch 2.11 has a wrong gradient for a padded pool in this layout.
+        return pool(x.cpu()).to(device)
+
+    assert assert_as_eager(compiled(pool), on_the_cpu, x.requires_grad_()).stride() == pool(x).stride()
     assert not explained(pool, x).kept
 
 
