@@ -26,6 +26,7 @@ from .grouping import Grouping
 from .in_place import restore_in_place
 from .overlap import with_overlap_guard, written_places
 from .products import pad_products
+from .row_products import substitute_row_products
 from .substitutions import substitute_layers
 
 Observer = Callable[[str, fx.Graph], None]
@@ -35,6 +36,7 @@ _REPLAY_OPTION = "triton.cudagraphs"  # Inductor's name, which programs already 
 def compile_aten_graph(module: fx.GraphModule) -> ListCall:
     """Return a function that runs a graph of ATen operations. It takes a list of inputs, and empties it."""
     pad_products(module.graph)
+    substitute_row_products(module.graph)
     restore_in_place(module.graph)
     return GeneratedFunction.of(Grouping(module.graph).graph, module)
 

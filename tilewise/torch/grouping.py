@@ -29,6 +29,7 @@ from .eligibility import reason_to_keep
 from .in_place import aliasing_readers, root_of
 from .movement import CONSTANTS, CONVERSIONS, VIEWS
 from .regions import AtenRegion, RegionOutput, region_of
+from .row_products import ROW_PRODUCTS
 from .rules import WRITES, rule_name
 from .tensors import size_tensor
 from .traced import dense_order, device_of, expression, hint, traced_value
@@ -229,6 +230,8 @@ class Grouping:
         """Return whether the open region of `source` has to run before `node`, instead of being joined."""
         if _is_write(source) or device_of(source) != device_of(node):
             return True
+        if any(rule_name(each.target) in ROW_PRODUCTS for each in (source, node)):
+            return True  # Its row and its result are small, and must not be computed twice.
         if rule_name(node.target) not in POINTWISE:
             return False
         if _element_count(node) < _STORED_BROADCAST * _element_count(source):

@@ -42,6 +42,11 @@ reverse_cumsum = _define(
 )
 
 
+linear_on_a_row = _define(
+    "linear_on_a_row(Tensor row, Tensor weight, Tensor? bias) -> Tensor", torch.nn.functional.linear
+)
+
+
 def _max_pool_backward(gradient: torch.Tensor, x: torch.Tensor, rank: int, *options: Any) -> torch.Tensor:
     """Return the gradient of a max pool along `rank` axes, which finds the indices again in its source."""
     name = f"max_pool{rank}d_with_indices"

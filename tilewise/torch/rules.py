@@ -18,13 +18,14 @@ from .dropout import DROPOUT
 from .movement import CONSTANTS, COPIES, VIEWS
 from .pooling import POOLS
 from .resampling import RESAMPLINGS
+from .row_products import ROW_PRODUCTS
 from .scans import SCANS
 from .scatters import LOOKUP_GRADIENTS, SCATTERS, SCATTERS_IN_PLACE
 
 # The operations that write to their first argument. Each rule gives the new value of that.
 WRITES = SCATTERS_IN_PLACE | {"copy_": COPIES["copy"]}
 RULES = POINTWISE | REDUCTIONS | VIEWS | CONSTANTS | COPIES
-RULES |= SCATTERS | LOOKUP_GRADIENTS | WRITES
+RULES |= SCATTERS | LOOKUP_GRADIENTS | ROW_PRODUCTS | WRITES
 RULES |= POOLS | RESAMPLINGS | SCANS | DROPOUT
 
 

@@ -132,5 +132,7 @@ def test_every_rule_is_sampled():
     through_others = "_to_copy detach gelu_backward getitem index.Tensor prims.fma".split()
     through_others += rules.LOOKUP_GRADIENTS
     # These have files of their own.
-    through_others += rules.POOLS | rules.RESAMPLINGS | rules.SCANS | rules.DROPOUT | rules.WRITES
+    through_others += (
+        rules.POOLS | rules.RESAMPLINGS | rules.SCANS | rules.DROPOUT | rules.ROW_PRODUCTS | rules.WRITES
+    )
     assert {n for n in rules.RULES if not {n, n.partition(".")[0]} & spelled} <= set(through_others)

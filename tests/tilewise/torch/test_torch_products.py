@@ -98,3 +98,18 @@ def test_convolutions_run_channels_last_and_give_eagers_strides(device, monkeypa
         results = assert_as_eager(fast, blocks, integers(device, *shape), *weights, rtol=0, atol=0)
         assert all(result.is_contiguous() for result in results)
     assert channel_strides == {"1"}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("rows", "outputs", "is_ours"), [(1, 701, True), (2, 701, False), (1, 9, False)])
+def test_a_large_linear_layer_on_one_row_is_a_sum_of_ours(dtype, rows, outputs, is_ours):
+    def layer(x, weight, bias):
+        return torch.nn.functional.linear(x.sin(), weight, bias).relu(), x @ weight.T
+
+    torch.manual_seed(0)
+    args = [
+        torch.randint(-3, 4, shape).to(dtype) / 4 for shape in ((1, rows, 203), (outputs, 203), (outputs,))
+    ]
+    bound = 1e-5 if dtype is torch.float32 else 2**-7
+    assert_as_eager(compiled(layer), layer, *args, rtol=bound, atol=bound)
+    assert bool(explained(layer, *args).kept) != is_ours

@@ -181,6 +181,8 @@ def test_a_methods_parameters_get_their_gradients_without_a_break(device, backen
     model.gain.requires_grad_(False)
     check(x, *model.inner.parameters())
     model.gain.requires_grad_(True)
+    if torch.__version__ < "2.12":  # That has no guard on whether a parameter needs a gradient.
+        torch.compiler.reset()
     check(x, model.gain, *model.inner.parameters())
     model.gain = torch.nn.Parameter(model.gain.detach() + 1)
     check(model.gain)
