@@ -28,11 +28,12 @@ def _on_gpu(kind: Any, config: Any) -> Any:
 
 def _training(model: Any, backend: str | None, batch: int, lengths: tuple[int, ...]) -> Job:
     """Return a job of forward and backward passes. The check is on the gradient that comes last."""
-    forward = _compiled(model.train(), backend)
+    # Inductor is given a graph for each length. That is its best case, and in PyTorch 2.11 the padding that
+    # it adds for an odd vocabulary fails on a length that changes.
+    forward = _compiled(model.train(), backend, dynamic=False if backend == "inductor" else None)
 
     def step_on(length: int) -> Callable[[], torch.Tensor]:
         tokens = torch.randint(model.config.vocab_size, (batch, length), device="cuda")
-        torch._dynamo.mark_dynamic(tokens, 1)
 
         def step() -> torch.Tensor:
             model.zero_grad()
@@ -51,12 +52,12 @@ def _llama(**sizes: int) -> Any:
 def llama_training(backend: str | None) -> Job:
     model = _llama(hidden_size=1024, intermediate_size=2816, num_hidden_layers=4, num_attention_heads=16)
     model.config.use_cache = False
-    return _training(model, backend, 8, (1021, 768, 901))
+    return _training(model, backend, 8, (1021, 901))
 
 
 def bert_training(backend: str | None) -> Job:
     model = _on_gpu(transformers.BertForMaskedLM, transformers.BertConfig(num_hidden_layers=4))
-    return _training(model, backend, 32, (509, 384, 451))
+    return _training(model, backend, 32, (509, 451))
 
 
 def resnet_inference(backend: str | None) -> Job:

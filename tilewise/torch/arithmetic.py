@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -150,6 +151,13 @@ def _bitwise_not(builder: AtenBuilder, x: AtenValue) -> AtenValue:
     return builder.apply("eq", x, False) if x.dtype is BOOL else builder.apply("invert", x)
 
 
+def _silu(builder: AtenBuilder, x: AtenValue) -> AtenValue:
+    """Return `x * sigmoid(x)`, which is NaN for -inf. 16 bits hide the error of the quick `swish`."""
+    if not is_narrow_float(x.dtype):
+        return builder.apply("mul", x, builder.apply("logistic", x))
+    return builder.select(builder.apply("eq", x, -math.inf), math.nan, builder.apply("swish", x))
+
+
 def _gelu_backward(
     builder: AtenBuilder, gradient: AtenValue, x: AtenValue, approximate: str = "none"
 ) -> AtenValue:
@@ -177,6 +185,7 @@ POINTWISE: dict[str, AtenRule] = {
     "rsqrt": _rsqrt,
     "sgn": _sign,
     "sign": _sign,
+    "silu": _silu,
     "where": lambda builder, condition, x, y: builder.select(condition, x, y),
 }
 

@@ -31,7 +31,7 @@ _DECOMPOSED = """
     logit_backward logsumexp masked_fill nan_to_num nansum rsub sinc xlogy elu elu_backward glu glu_backward
     hardshrink hardsigmoid hardsigmoid_backward hardswish hardswish_backward hardtanh hardtanh_backward
     leaky_relu leaky_relu_backward log_sigmoid_backward log_sigmoid_forward mish mish_backward _prelu_kernel
-    _prelu_kernel_backward sigmoid_backward silu silu_backward softplus softplus_backward softshrink
+    _prelu_kernel_backward sigmoid_backward silu_backward softplus softplus_backward softshrink
     tanh_backward threshold threshold_backward native_dropout_backward _log_softmax _log_softmax_backward_data
     _safe_softmax _softmax _softmax_backward_data _batch_norm_no_update _batch_norm_with_update_functional
     _native_batch_norm_legit _native_batch_norm_legit_functional _native_batch_norm_legit_no_training

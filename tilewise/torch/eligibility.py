@@ -17,7 +17,7 @@ from .eager import arguments_by_name, eager_results
 from .movement import COPIES, VIEWS
 from .rules import WRITES, rule_name
 from .scatters import SCATTERS, SCATTERS_IN_PLACE
-from .traced import SYMBOLIC_NUMBERS, dense_order, device_of, hint, traced_value
+from .traced import SYMBOLIC_NUMBERS, dense_order, device_of, expression, hint, traced_value
 from .translation import Script, translate
 
 _WRITABLE_TYPES = {
@@ -98,3 +98,33 @@ def reason_to_keep(node: fx.Node) -> str | None:
     except Error as error:
         return str(error)
     return None
+
+
+def _traits(value: object) -> object:
+    """Return all of a traced value or of a constant that can decide whether an operation is translated."""
+    if isinstance(value, fx.Node):
+        return fx.Node, _traits(traced_value(value))
+    if isinstance(value, list | tuple):
+        return tuple(map(_traits, value))
+    if isinstance(value, SYMBOLIC_NUMBERS):
+        return type(value), expression(value)
+    if not isinstance(value, torch.Tensor):
+        return repr(value)
+    if value.layout is not torch.strided or value.is_nested:
+        return value.layout, value.is_nested
+    return value.dtype, value.device, value.is_neg(), *map(expression, (*value.shape, *value.stride()))
+
+
+def reasons_to_keep(graph: fx.Graph) -> dict[fx.Node, str | None]:
+    """Return `reason_to_keep` for each node. The equal layers of a model are tried only once."""
+    reasons, by_traits = {}, {}
+    for node in graph.nodes:
+        if node.op != "call_function" or rule_name(node.target) in (None, "getitem"):
+            reasons[node] = reason_to_keep(node)
+            continue
+        operands = node, node.args, tuple(node.kwargs.items())
+        key = node.target, _traits(operands), _is_only_a_patch(node)
+        if key not in by_traits:
+            by_traits[key] = reason_to_keep(node)
+        reasons[node] = by_traits[key]
+    return reasons

@@ -25,6 +25,7 @@ from torch import fx
 
 from ..memory.adapters.torch_internals import CLONED_BASES
 from .arithmetic import POINTWISE, REDUCTIONS
+from .donation import NEW_RESULTS, choose_donor
 from .eligibility import reason_to_keep
 from .in_place import aliasing_readers, root_of
 from .movement import CONSTANTS, CONVERSIONS, VIEWS
@@ -113,6 +114,7 @@ class Grouping:
         self._positions = {node: position for position, node in enumerate(graph.nodes)}
         self._floating: set[fx.Node] = set()
         self._fusible: set[fx.Node] = set()
+        self._has_run: set[fx.Node] = set()  # the old nodes that have been emitted, and will not be again
         self._new_nodes: dict[fx.Node, fx.Node] = {}  # for each old node that has been emitted
         self._new_sizes: dict[object, fx.Node] = {}  # the new node of each symbolic size, by its expression
         self._open: dict[fx.Node, _OpenRegion] = {}  # the region of each node that has been put off
@@ -189,6 +191,8 @@ class Grouping:
             new_node.op = "call_method"
             new_node.target = _METHODS[node.target]
         self.kept.append(node)
+        if node not in self._floating and str(node.target).startswith("aten."):  # A collective runs later.
+            self._has_run.add(node)
 
     def _keep(self, node: fx.Node) -> None:
         """Emit a node that stays with PyTorch, after all that must come before it."""
@@ -333,21 +337,34 @@ class Grouping:
         if writes or results:
             self._emit_call(self._with_floating(region.nodes - repeated), writes, results)
 
+    def _donor(self, nodes: Sequence[fx.Node], result: fx.Node, script: Script) -> fx.Node | None:
+        owners = [
+            source
+            for source in script.inputs
+            if source.target in NEW_RESULTS or (source in self._fusible and not _is_write(source))
+        ]
+        return choose_donor(nodes, result, owners, self._has_run)
+
     def _emit_call(self, nodes: list[fx.Node], writes: Sequence[fx.Node], results: Sequence[fx.Node]) -> None:
         script = Script(nodes)
+        self._has_run.update(node for node in nodes if node not in self._floating)
         outputs: list[RegionOutput] = [(script.results[node].step, None) for node in writes]
-        for node in results:
-            tensor = traced_value(node)
-            row_major = tuple(range(tensor.ndim))  # for a patch whose traced result has gaps
-            outputs.append((script.results[node].step, dense_order(tensor) or row_major))
+        targets = [write.args[0] for write in writes]
+        if len(results) == 1 and (donor := self._donor(nodes, results[0], script)):
+            outputs.append((script.results[results[0]].step, None))
+            targets.append(donor)
+        else:
+            for node in results:
+                tensor = traced_value(node)
+                row_major = tuple(range(tensor.ndim))  # for a patch whose traced result has gaps
+                outputs.append((script.results[node].step, dense_order(tensor) or row_major))
         region = region_of(script, outputs)
 
         operands = [self._operand(script, source) for source in script.inputs]
         if script.takes_size_tensor:
             sizes = map(self._materialise, script.extra_sizes)
             operands.append(self.graph.call_function(size_tensor, (script.device, *sizes)))
-        targets = [self._materialise(write.args[0]) for write in writes]
-        call = self.graph.call_function(region, (*operands, *targets))
+        call = self.graph.call_function(region, (*operands, *map(self._materialise, targets)))
         for index, node in enumerate((*writes, *results)):
             if len(outputs) == 1:
                 self._new_nodes[node] = call

@@ -19,11 +19,13 @@ from ..primitives.graph.dataflow import Dataflow
 from ..primitives.graph.node import InputSpec
 from ..primitives.graph.promotion import spec_of
 from .builder import AtenBuilder
+from .rules import WRITES
 from .tensors import GUARDED_TENSORS, cuda_temporary
 from .translation import Script, ScriptStep, translate
 
 # The step that gives an output, and the order of its dimensions in memory, from the outermost. The order is
-# None for a write to an input. Writes come before the other outputs.
+# None for an output whose tensor the caller passes: a write, or a result that takes over an operand's memory.
+# Those come before the other outputs, and writes come first.
 RegionOutput = tuple[int, tuple[int, ...] | None]
 
 
@@ -52,7 +54,7 @@ class AtenRegion(CompiledCall):
         self._outputs = outputs
         self._input_count = len(specs)
         # A write is to its first argument, of which only the elements that change are stored.
-        writes = [steps[step] for step, order in outputs if order is None]
+        writes = [steps[step] for step, _ in outputs if steps[step].name in WRITES]
         self.updates = {output: write.args[0].place for output, write in enumerate(writes)}
 
     def __call__(self, *values: Any) -> Any:

@@ -27,6 +27,7 @@ from .sweep_geometry import choose_sweep
 from .tile_geometry import choose_tiles
 
 MAX_BOX = 1 << 30  # elements; indices then fit in 32 bits, with room for a last partial block
+_LONG_LINE = 256  # elements
 _FEW_BOXES = 8  # so many boxes may each have launches of their own
 
 
@@ -49,6 +50,23 @@ def cut_for_32_bit_indices(box: Box) -> Iterator[Box]:
         yield from cut_for_32_bit_indices(box.sliced(dim, cut, extent - cut))
     else:
         yield box
+
+
+def _cut_off_line_ends(box: Box) -> list[Box]:
+    """Cut the ends off long lines that are no whole vectors, if each line of the destination starts on one.
+
+    Those are the rows of a padded matrix. Items cannot run on from one to the next, as in a dense one.
+    """
+    if len(box.loops) < 2 or box.size < LARGE_BOX or box.loops[0].extent < _LONG_LINE:
+        return [box]
+    (extent, strides), *outer_loops = box.loops
+    end = extent % VECTOR_BYTES
+    has_gaps = outer_loops[0].strides[0] != extent * strides[0]
+    if not has_gaps or any(loop.strides[0] % VECTOR_BYTES for loop in outer_loops):
+        return [box]
+    if not extent * strides[0] % VECTOR_BYTES:
+        return [box]
+    return [box.sliced(0, 0, extent - end), box.sliced(0, extent - end, end)]
 
 
 def _choose_simple(aligned: AlignedBox, max_lanes: int = VECTOR_BYTES, min_rank: int = 1) -> ChosenKernel:
@@ -165,6 +183,7 @@ def _schedule_boxes(
     )
     args_differ = len({box.args for box in boxes}) > 1  # as they do between the inputs of a concat
     boxes = [smaller for box in boxes for smaller in cut_for_32_bit_indices(box)]
+    boxes = [smaller for box in boxes for smaller in _cut_off_line_ends(box)]
     one_of_many = args_differ and len(boxes) > _FEW_BOXES
 
     # Boxes that differ only in where they lie have the same key, and share one choice.

@@ -205,3 +205,11 @@ def test_arguments_that_overlap_only_on_a_later_call(device):
             base = torch.arange(40.0, device=device)
             outcomes.append((each(base[first : first + 10], base[second : second + 10]), base))
         torch.testing.assert_close(*outcomes)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_silu_of_every_16_bit_value(device, dtype):
+    x = torch.arange(1 << 16, device=device).to(torch.int16).view(dtype)
+    silu = torch.nn.functional.silu
+    bounds = {"rtol": torch.finfo(dtype).eps, "atol": max(torch.finfo(dtype).smallest_normal / 1024, 1e-35)}
+    assert_as_eager(compiled(silu), silu, x, **bounds)

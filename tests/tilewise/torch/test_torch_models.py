@@ -4,7 +4,7 @@ import pytest
 from conftest import need
 
 torch, transformers = need("torch"), need("transformers")
-from compiling import compiled, explained, peak_bytes  # noqa: E402
+from compiling import assert_as_eager, compiled, explained, peak_bytes  # noqa: E402
 
 SIZES = {"hidden_size": 48, "intermediate_size": 80, "num_hidden_layers": 2, "num_attention_heads": 4}
 COMPUTE_BOUND = ("mm", "bmm", "addmm", "convolution", "_scaled_dot_product")
@@ -96,3 +96,32 @@ def test_a_step_of_an_optimiser_holds_no_copy_of_a_parameter(device, foreach):
     (found, ours), (expected, _) = map(trained, (torch.compile(backend="tilewise"), lambda step: step))
     torch.testing.assert_close(found, expected)
     assert ours < found[-1].nbytes / 4
+
+
+def residual(x, weight):
+    return ((x @ weight).relu() + 1).amax(0).sort().values, ((x @ weight.T) * 2).sin().sort(0).values
+
+
+def product_is_read_again(x, weight):
+    product = x @ weight
+    return (product * 2) @ weight + product, (product.T[:9] + 1).sort().values
+
+
+def reads_across(x, weight):
+    square = x[:64] @ weight
+    return (square + square.T) @ weight
+
+
+@pytest.mark.parametrize("function", [residual, product_is_read_again, reads_across])
+def test_no_operand_is_overwritten_while_it_is_needed(device, function):
+    x, weight = (torch.randint(-2, 3, (rows, 64), device=device).float() for rows in (999, 64))
+    assert_as_eager(compiled(function), function, x, weight)
+
+
+def test_an_activation_takes_over_the_memory_of_a_product(device):
+    def layers(x, wide, narrow):
+        return (x @ wide).relu() @ narrow
+
+    args, fast = [torch.randn(n, device=device) for n in ((999, 2), (2, 500), (500, 2))], compiled(layers)
+    assert_as_eager(fast, layers, *args, rtol=1e-4, atol=1e-4)
+    assert peak_bytes(device, fast, *args) < 1.1 * 999 * 500 * 4
