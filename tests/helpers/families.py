@@ -83,6 +83,15 @@ TEAMS = {
     "held": (tw.Softmax(D((5, 5120), "bf16"), log=True), {"team_size": 256, "walked_spans": 0}),
     "whole spans": (tw.Reduction("var", D((5, 3136), "f32"), 1), {"team_size": 32, "walked_spans": 8}),
     "walked": (tw.Reduction("argmax", D((3, 40_008), "bf16"), 1), {"walked_spans": 256, "stashed_spans": 0}),
+    "ragged": (
+        tw.Reduction("var", D((3, 40_003), "bf16", strides=(40_008, 1)), 1),
+        {"ragged": True, "lanes": 8, "stashed_spans": 0},
+    ),
+    "ragged, with indices": (tw.Reduction("argmin", D((1, 50_257), "f16"), 1), {"ragged": True, "lanes": 8}),
+    "ragged and stashed": (
+        tw.Normalization("layer_norm", D((1, 70_001), "f32"), D((70_001,), "bf16")),
+        {"ragged": True, "lanes": 4, "stashed_inputs": (1,)},
+    ),
     "stashed": (tw.Softmax(D((3, 70_004), "f32")), {"stashed_inputs": (1,), "team_size": 1024}),
     "odd and stashed": (
         tw.Normalization("rms_norm", D((2, 50_257), "bf16")),

@@ -26,6 +26,13 @@ class Slot(NamedTuple):
     in_row: Value | None  # whether it lies before the end of the row; None if it is sure to
     offsets: list[Value]  # of each operand
     lanes: list[ProgramValues]
+    last_lane: Value | None = None  # if the row may end within the vector, the last lane that is in the row
+
+    def with_lane_masked(self, lane: int, inside: Partial, outside: Partial) -> Partial:
+        """Return one of two partials, by whether a lane is in the row, given that the first lane is."""
+        return (
+            either(self.last_lane >= lane, inside, outside) if self.last_lane is not None and lane else inside
+        )
 
 
 class RunningPartials:
@@ -59,17 +66,18 @@ class SlotFolder:
         """Merge the slots' elements into `partial`, one by one. The fold's combiner must not be ordered."""
         for slot in slots:
             extended = partial
-            for element in self._element_partials(fold, slot, column):
-                extended = fold.combiner.extend(extended, element)
+            for lane, element in enumerate(self._element_partials(fold, slot, column)):
+                extended = slot.with_lane_masked(lane, fold.combiner.extend(extended, element), extended)
             partial = extended if slot.in_row is None else either(slot.in_row, extended, partial)
         return partial
 
     def _subtrees(self, fold: Fold, slots: Sequence[Slot], column: int) -> list[Partial]:
         """Return a partial for each slot, merged in the fixed tree that an ordered combiner needs."""
-        partials = [tree(fold.combiner.merge, self._element_partials(fold, slot, column)) for slot in slots]
-        for n, slot in enumerate(slots):
-            if slot.in_row is not None:
-                partials[n] = either(slot.in_row, partials[n], fold.combiner.identity(self._code, fold.types))
+        identity, partials = fold.combiner.identity(self._code, fold.types), []
+        for slot in slots:
+            elements = enumerate(self._element_partials(fold, slot, column))
+            partial = tree(fold.combiner.merge, [slot.with_lane_masked(n, x, identity) for n, x in elements])
+            partials.append(partial if slot.in_row is None else either(slot.in_row, partial, identity))
         return partials
 
     def fold_member(self, fold: Fold, slots: Sequence[Slot]) -> list[Partial]:

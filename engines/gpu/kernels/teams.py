@@ -30,14 +30,14 @@ from typing import NamedTuple
 from ....primitives.planning.boxes import Loop
 from ....primitives.planning.rows import Rows
 from ....primitives.scalar.combiners import Partial
-from ....primitives.scalar.expression import Value, at_most, select
+from ....primitives.scalar.expression import Value, at_most
 from ....primitives.scalar.phases import Fold, Phase, phases_of
 from ....primitives.scalar.program import Program
 from .code import Access, GpuCode
-from .exchanges import SharedEntries, ThreadPlace, fold_over_member
-from .indexing import Nest, ceil_div, log2, read_strides, stride_parameters
+from .exchanges import SharedEntries, fold_over_member
+from .indexing import Nest, ceil_div, log2, stride_parameters
 from .slots import ProgramValues, RowStash, RunningPartials, Slot, SlotFolder
-from .tensors import operand_tensors
+from .team_rows import TeamRow
 
 _ColumnPartials = dict[Fold, list[Partial]]  # each fold's partial for each column
 _NO_LIMIT = 1 << 30  # more spans than any row has
@@ -60,6 +60,7 @@ class ReductionKernel(NamedTuple):
     ranks: tuple[int, int] = (1, 1)  # of the loops over the rows, and of the loops along one row
     stashed_inputs: tuple[int, ...] = ()  # the operands that later passes read from shared memory
     stashed_spans: int = 0  # how many spans of each are kept there
+    ragged: bool = False  # whether a row that is walked may end within a vector
     warp_size: int = 1  # the threads that must all take part in an exchange; they may be several teams
 
     @property
@@ -101,59 +102,6 @@ class ReductionKernel(NamedTuple):
         _TeamWriter(self, code).emit()
 
 
-class _TeamRow:
-    """A team row is the row, or the piece of one, that this thread's team reduces.
-
-    Creating it reads the kernel's parameters.
-    """
-
-    def __init__(self, kernel: ReductionKernel, code: GpuCode) -> None:
-        self._kernel = kernel
-        operand_count = len(kernel.access)
-        _, team_count, piece_length, last_length, last_piece = (code.next_parameter() for _ in range(5))
-        # The values of the program's operations of these names.
-        self.sizes = dict(zip(("count", "span"), read_strides(code, 2, True), strict=True))
-        self.lane_strides = read_strides(code, operand_count, kernel.wide)
-        over_teams = Nest(code, kernel.ranks[0], operand_count + 1, kernel.wide)
-        self._along_row = Nest(code, kernel.ranks[1], operand_count, kernel.wide)
-        self.tensors = operand_tensors(code, kernel.program, kernel.access)
-        self.place = self._place_of(code.thread())
-        team = code.block() * self.place.teams_per_block + self.place.team
-        self.exists = team < team_count  # a spare team takes the last row again, and writes nothing
-        *self.offsets, piece = over_teams.offsets(at_most(team, team_count - 1))
-        self.length = select(piece.resized("i32").eq(last_piece), last_length, piece_length)
-        # With one loop along the row, the offsets already lead to the piece.
-        self._start = piece.resized("i32") * piece_length if kernel.ranks[1] > 1 else piece_length.like(0)
-
-    def _place_of(self, thread: Value) -> ThreadPlace:
-        """Arrange a block's threads in teams, so that neighbouring threads read neighbouring vectors."""
-        kernel = self._kernel
-        teams = kernel.threads // kernel.team_size
-        if kernel.across:
-            team, in_team = thread & (teams - 1), thread >> log2(teams)
-        else:
-            team, in_team = thread >> log2(kernel.team_size), thread & (kernel.team_size - 1)
-        columns = kernel.lanes if kernel.across else 1
-        return ThreadPlace(team, in_team, teams, kernel.team_size, kernel.member_size, columns)
-
-    def slot(self, span: Value, number: Value | int, masked: bool) -> Slot:
-        """Return one of this thread's slots in a span. Only a `masked` one may lie past the row's end."""
-        kernel = self._kernel
-        slot_length = 1 if kernel.across else kernel.lanes
-        span_start = span * kernel.span_length
-        in_member = self.place.thread & (kernel.member_size - 1)
-        index = span_start + (in_member + number * kernel.member_size) * slot_length
-        # A slot past the end reads the last vector again: with no branch, all loads are in flight at once.
-        loaded_index = at_most(index, self.length - slot_length) if masked else index
-        within_row = self._along_row.offsets(self._start + loaded_index)
-        offsets = [start + offset for start, offset in zip(self.offsets, within_row, strict=True)]
-        in_row = index < self.length if masked else None
-        return Slot(index, in_row, offsets, [{} for _ in range(kernel.lanes)])
-
-    def slots(self, span: Value, masked: bool) -> list[Slot]:
-        return [self.slot(span, number, masked) for number in range(self._kernel.slots)]
-
-
 class _TeamWriter:
     """A team writer emits the passes of a reduction kernel.
 
@@ -163,7 +111,7 @@ class _TeamWriter:
     def __init__(self, kernel: ReductionKernel, code: GpuCode) -> None:
         self._kernel, self._code = kernel, code
         self._phases = phases_of(kernel.program)
-        self._row = row = _TeamRow(kernel, code)
+        self._row = row = TeamRow(kernel, code)
         self._columns = row.place.columns
         self._member = row.place.thread >> log2(kernel.member_size)  # the one that this thread is in
         self._folder = SlotFolder(code, kernel.program, row.place, kernel.across)
@@ -261,9 +209,10 @@ class _TeamWriter:
             if not fold.combiner.ordered
         }
 
-        def loop_over_spans(start: Value, stop: Value, masked: bool) -> None:
+        def loop_over_spans(start: Value, stop: Value, masked: bool, ragged: bool = False) -> Value:
+            """Emit a loop over this member's spans up to `stop`, and return the one that comes next."""
             with code.loop(start, stop, kernel.members) as span:
-                slots = self._row.slots(span, masked)
+                slots = self._row.slots(span, masked, ragged)
                 self._evaluate(phase, slots, row_values)
                 for fold in phase.folds:
                     if fold.combiner.ordered:
@@ -272,14 +221,16 @@ class _TeamWriter:
                         before = enumerate(accumulators[fold].get())
                         after = [folder.accumulate(fold, old, slots, column) for column, old in before]
                         accumulators[fold].set(after)
+            return stop + ((start - stop) & (kernel.members - 1))
 
-        first_span = self._member
+        first_span, whole_spans = self._member, self._row.length // kernel.span_length
         if kernel.member_size > 1 or kernel.across:
             # Whole spans need no masks, and get a loop of their own. It ends with the stash, if there is one.
-            unmasked = at_most(self._row.length // kernel.span_length, kernel.stashed_spans or _NO_LIMIT)
-            loop_over_spans(first_span, unmasked, masked=False)
-            first_span = unmasked + ((first_span - unmasked) & (kernel.members - 1))  # this member's next
-        loop_over_spans(first_span, span_count, masked=True)
+            unmasked = at_most(whole_spans, kernel.stashed_spans or _NO_LIMIT)
+            first_span = loop_over_spans(first_span, unmasked, masked=False)
+        if kernel.ragged and (kernel.stashed_spans or kernel.member_size == 1):
+            first_span = loop_over_spans(first_span, whole_spans, masked=True)
+        loop_over_spans(first_span, span_count, masked=True, ragged=kernel.ragged)
         self._stash.mark_filled(self._phases.reads(phase))
         return {
             fold: [fold_over_member(code, self._row.place, fold, [partial]) for partial in accumulator.get()]
@@ -333,7 +284,7 @@ class _TeamWriter:
             fold: [RunningPartials(code, fold, self._columns) for _ in range(levels)] for fold in partials
         }
         with code.loop(span.like(0), span.like(1 << levels), 1, rolled=True) as number:
-            slot = self._row.slot(span, number, masked=True)
+            slot = self._row.slot(span, number, masked=True, ragged=self._kernel.ragged)
             self._evaluate(phase, [slot], row_values)
             for fold, partial in partials.items():
                 partial.set(self._folder.fold_member(fold, [slot]))
@@ -348,7 +299,6 @@ class _TeamWriter:
 
     def _evaluate(self, phase: Phase, slots: Sequence[Slot], row_values: Sequence[ProgramValues]) -> None:
         """Compute the values of a pass in each lane of the slots, and store the pass's outputs."""
-        row = self._row
         for slot in slots:
             for lane, values in enumerate(slot.lanes):
                 values |= row_values[lane % self._columns]
@@ -358,9 +308,8 @@ class _TeamWriter:
             for lane in range(len(slot.lanes)):
                 self._evaluate_lane(phase, slot, lane)
             for n in phase.outputs:
-                with self._code.when(row.exists if slot.in_row is None else row.exists & slot.in_row):
-                    results = [values[self._kernel.program.results[n]] for values in slot.lanes]
-                    row.tensors[n].store(slot.offsets[n], row.lane_strides[n], results)
+                results = [values[self._kernel.program.results[n]] for values in slot.lanes]
+                self._row.store(self._code, n, slot, results)
 
     def _load_inputs(self, phase: Phase, slot: Slot) -> None:
         """Load the inputs that a pass reads and that the slot does not hold yet."""
@@ -368,11 +317,7 @@ class _TeamWriter:
             n = self._phases.operand(instruction)
             if n is None or instruction in slot.lanes[0]:
                 continue
-            if self._stash.serves(n, slot):
-                loaded = self._stash.load(n, slot)
-            else:
-                tensor = self._row.tensors[n]
-                loaded = tensor.load(slot.offsets[n], self._row.lane_strides[n], self._kernel.lanes)
+            loaded = self._stash.load(n, slot) if self._stash.serves(n, slot) else self._row.load(n, slot)
             for values, value in zip(slot.lanes, loaded, strict=True):
                 values[instruction] = value
 

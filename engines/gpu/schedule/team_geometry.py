@@ -133,11 +133,12 @@ def _large_operands(program: Program, rows: Rows) -> list[int]:
 
 
 def _choose_vectors(
-    aligned: AlignedBox, rows: Rows, max_lanes: int, strided_only: bool
+    aligned: AlignedBox, rows: Rows, max_lanes: int, strided_only: bool, may_be_ragged: bool = False
 ) -> tuple[int, tuple[Access, ...]]:
     """Return the most lanes that the large operands allow, and the access to each operand.
 
     Any other operand is read singly if it must be. A packed output takes two lanes at least, a whole byte.
+    With `may_be_ragged`, the lanes need not divide the rows.
     """
     program = aligned.program
     lane_loop, *other_loops = aligned.box.loops
@@ -147,6 +148,8 @@ def _choose_vectors(
     widest = max(map(aligned.width, large), default=4)
     max_lanes = max(1 if strided_only else min(max_lanes, VECTOR_BYTES // widest), min_lanes)
     extents = [lane_loop.extent] if rows.across else [lane_loop.extent, rows.length, rows.last_length]
+    if may_be_ragged:
+        extents, lane_loop = [], lane_loop._replace(extent=VECTOR_BYTES)
     for lanes in (16, 8, 4, 2, 1):
         if lanes > max_lanes or any(extent % lanes for extent in extents):
             continue
@@ -232,8 +235,11 @@ def _kernel_along(
 ) -> ReductionKernel:
     """Return a kernel whose lanes lie along a row. It holds the row if a team can, and else walks it."""
     program = aligned.program
-    lanes, access = _choose_vectors(aligned, rows, limits.held_elements, strided_only)
-    if rows.length <= min(limits.threads, _MAX_HOLDING_TEAM) * limits.held_elements:
+    is_held = rows.length <= min(limits.threads, _MAX_HOLDING_TEAM) * limits.held_elements
+    is_packed = any(operand.dtype.is_packed for operand in program.operands)
+    may_be_ragged = not is_held and not is_packed and len(rows.along) == 1
+    lanes, access = _choose_vectors(aligned, rows, limits.held_elements, strided_only, may_be_ragged)
+    if is_held:
         team_size, slots = _holding_team(program, rows, lanes, limits, hardware)
         walked_spans = 0
         threads = min(max(team_size, _SMALL_BLOCK), limits.threads)
@@ -251,6 +257,7 @@ def _kernel_along(
         threads=threads,
         walked_spans=walked_spans,
         wide=aligned.wide,
+        ragged=may_be_ragged and any(length % lanes for length in (rows.length, rows.last_length)),
     )
 
 
