@@ -15,6 +15,7 @@ TESTED = "2.11 to 2.13"
 NAMES = {
     # Tensors and streams. Each public equivalent is missing, or takes as long as a whole launch.
     "empty_strided_on_cpu": "torch._C._dynamo.guards._empty_strided_cpu",
+    "empty_strided_on_cuda": "torch._C._dynamo.guards._empty_strided_cuda",
     "current_raw_stream": "torch._C._cuda_getCurrentRawStream",
     "storage_id": "torch._C._storage_id",
     "TensorGuards": "torch._C._dynamo.guards.TensorGuards",

@@ -35,6 +35,8 @@ def _holds_instance(kind: type, value: object) -> bool:
     """Return whether a value is of a class, or is a dataclass or a container whose first items hold one."""
     if type(value) in _NOT_CONTAINERS:
         return False
+    if isinstance(value, kind):
+        return True
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
     items: Iterable[object] = ()
@@ -43,7 +45,7 @@ def _holds_instance(kind: type, value: object) -> bool:
     elif isinstance(value, list | tuple):
         items = value
     first_items = itertools.islice(items, _ITEMS_SEARCHED)
-    return isinstance(value, kind) or any(_holds_instance(kind, item) for item in first_items)
+    return any(_holds_instance(kind, item) for item in first_items)
 
 
 def _is_torch_call(tensor_class: type, args: Sequence[object], kwargs: Mapping[str, object]) -> bool:

@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from .arithmetic import POINTWISE
-from .eligibility import reason_to_keep
+from .eligibility import reasons_to_keep
 from .movement import CONVERSIONS
 from .pooling import POOLS
 from .products import suits_tensor_cores
@@ -49,23 +49,28 @@ def convolve_channels_last(graph: fx.Graph) -> None:
             result = add_call(graph, aten.clone.default, result, memory_format=torch.contiguous_format)
         node.replace_all_uses_with(result)
         graph.erase_node(node)
-    _spread_backwards(graph, {copy for operand, copy in copies.items() if copy is not operand})
+    if copies:
+        _spread_backwards(graph, {copy for operand, copy in copies.items() if copy is not operand})
 
 
-def _takes_any_strides(node: fx.Node) -> bool:
-    """Return whether a node is ours and no view, so that its strides do not follow from its operands'."""
-    name = rule_name(node.target)
-    return (name in POINTWISE or name in CONVERSIONS or name in POOLS) and reason_to_keep(node) is None
+def _with_any_strides(graph: fx.Graph) -> set[fx.Node]:
+    """Return the nodes that are ours and no views, whose strides need not follow from their operands'."""
+    names = {*POINTWISE, *CONVERSIONS, *POOLS}
+    return {
+        node
+        for node, reason in reasons_to_keep(graph).items()
+        if not reason and rule_name(node.target) in names
+    }
 
 
 def _spread_backwards(graph: fx.Graph, copies: set[fx.Node]) -> None:
     """Make channels-last each value that leads to one of these copies, if nothing can see its strides."""
-    channels_last = set(copies)
+    channels_last, with_any_strides = set(copies), _with_any_strides(graph)
     for node in reversed(graph.nodes):
-        if channels_last.isdisjoint(node.users) or not _takes_any_strides(node):
+        if channels_last.isdisjoint(node.users) or node not in with_any_strides:
             continue
         value = traced_value(node)
-        if dense_order(value) != _ROW_MAJOR or not all(map(_takes_any_strides, node.users)):
+        if dense_order(value) != _ROW_MAJOR or not with_any_strides.issuperset(node.users):
             continue
         with value.fake_mode:
             node.meta["val"] = value.clone(memory_format=torch.channels_last)

@@ -1,4 +1,4 @@
-"""Lets the result of an elementwise region take over the memory of an operand that is no longer needed.
+"""Lets the result of a region take over the memory of an operand that is no longer needed.
 
 A residual block then holds two activations at a time, and not three.
 """
@@ -12,7 +12,7 @@ from torch import fx
 
 from .arithmetic import POINTWISE
 from .in_place import aliasing_readers
-from .movement import CONVERSIONS, VIEWS
+from .movement import CONVERSIONS
 from .rules import rule_name
 from .traced import expression, traced_value
 
@@ -27,15 +27,14 @@ def _form(node: fx.Node) -> tuple[object, ...]:
     return value.dtype, value.device, *map(expression, (*value.shape, *value.stride()))
 
 
-def _is_elementwise(nodes: Sequence[fx.Node]) -> bool:
-    """Return whether a region reads each operand only at the index that it writes, or else through views."""
+def _is_read_in_place(operand: fx.Node, nodes: Sequence[fx.Node]) -> bool:
+    """Return whether all that a region computes from an operand is computed element by element."""
+    dependents = {operand}
     for node in nodes:
-        name = rule_name(node.target)
-        is_view_of_an_operand = name in VIEWS and (
-            node.args[0] not in nodes or rule_name(node.args[0].target) in VIEWS
-        )
-        if name not in _ELEMENTWISE and not is_view_of_an_operand:
-            return False
+        if not dependents.isdisjoint(node.all_input_nodes):
+            if rule_name(node.target) not in _ELEMENTWISE:
+                return False
+            dependents.add(node)
     return True
 
 
@@ -47,10 +46,10 @@ def choose_donor(
     Each of them has memory of its own, and `has_run` includes the region. A result that the graph returns is
     not given any, since a kernel of PyTorch's may have chosen other strides than were traced.
     """
-    if not _is_elementwise(nodes) or any(reader.op == "output" for reader in aliasing_readers(result)):
+    if any(reader.op == "output" for reader in aliasing_readers(result)):
         return None
     for operand in operands:
-        if _form(operand) != _form(result) or any(rule_name(user.target) in VIEWS for user in operand.users):
+        if _form(operand) != _form(result) or not _is_read_in_place(operand, nodes):
             continue
         if all(reader in has_run for reader in aliasing_readers(operand)):
             return operand

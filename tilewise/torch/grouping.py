@@ -190,6 +190,8 @@ class Grouping:
         if node.target in _METHODS:
             new_node.op = "call_method"
             new_node.target = _METHODS[node.target]
+        elif node.target is aten.convolution.default:
+            new_node.target = torch.convolution
         self.kept.append(node)
         if node not in self._floating and str(node.target).startswith("aten."):  # A collective runs later.
             self._has_run.add(node)

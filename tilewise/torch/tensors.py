@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -15,8 +15,6 @@ from ..memory.desc import MemoryDesc
 from ..memory.dlpack import HOST, Device
 from ..memory.storage import Buffer
 from ..memory.symbolic import call_on_replay
-
-_empty_strided = torch_internals.empty_strided_on_cpu
 
 
 class _GuardedTensorAdapter(TorchAdapter):
@@ -34,16 +32,21 @@ class _GuardedTensorAdapter(TorchAdapter):
     inline_after = "if high# and not w#: return None"
 
     def allocator(self, desc: MemoryDesc, device: Device) -> Allocator:
-        if device != HOST or desc.nbytes >= LARGE_BYTES:
+        # The quick allocator for CUDA takes the current device, and only a sole one is sure to be that.
+        if device == HOST and desc.nbytes < LARGE_BYTES:
+            empty = torch_internals.empty_strided_on_cpu
+        elif device != HOST and torch.cuda.device_count() == 1:
+            empty = torch_internals.empty_strided_on_cuda
+        else:
             return super().allocator(desc, device)
         dtype = getattr(torch, desc.dtype.long_name)
-        return call_on_replay(functools.partial, _allocate_on_host, desc.shape, desc.strides, dtype)
+        return call_on_replay(functools.partial, _allocate, empty, desc.shape, desc.strides, dtype)
 
 
-def _allocate_on_host(
-    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
+def _allocate(
+    empty: Callable[..., torch.Tensor], shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
 ) -> tuple[torch.Tensor, int]:
-    tensor = _empty_strided(shape, strides, dtype)
+    tensor = empty(shape, strides, dtype)
     return tensor, tensor.data_ptr()
 
 
