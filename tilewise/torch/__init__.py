@@ -2,13 +2,15 @@
 
 A function takes these steps on its way to kernels:
 
-1. `compiler.py` takes Dynamo's graph, mends some calls in it (`corrections.py`), and has AOTAutograd trace it
-   to ATen operations, of which some are decomposed (`decompositions.py`).
-   Some that stay with PyTorch get operands in better layouts (`products.py`, `convolutions.py`).
-2. `eligibility.py` decides which operations are translated. Each needs a **rule** (`rules.py`), which adds
+1. `compiler.py` takes Dynamo's graph, and mends some calls in it (`corrections.py`). Unless AOTAutograd has
+   the result in its cache (`graph_cache.py`), it traces the graph to ATen operations, of which some are
+   decomposed (`decompositions.py`) or replaced (`substitutions.py`, `row_products.py`).
+2. Some operations that stay with PyTorch get operands in better layouts (`products.py`, `convolutions.py`),
+   and writes go back in place (`in_place.py`).
+3. `eligibility.py` decides which operations are translated. Each needs a **rule** (`rules.py`), which adds
    the operation to a dataflow.
-3. `grouping.py` gathers those into **regions**, and replaces each with one call (`regions.py`).
-4. A region holds a **script**, which has its operations but no shapes. That is translated to a dataflow
+4. `grouping.py` gathers those into **regions**, and replaces each with one call (`regions.py`).
+5. A region holds a **script**, which has its operations but no shapes. That is translated to a dataflow
    (`translation.py`) whenever the region is planned for new shapes.
 
 `cuda_graphs.py` may then replay the whole graph. `custom_ops.py` serves the other direction, in which

@@ -30,7 +30,7 @@ from .row_products import substitute_row_products
 from .substitutions import substitute_layers
 
 Observer = Callable[[str, fx.Graph], None]
-_REPLAY_OPTION = "triton.cudagraphs"  # Inductor's name, which programs already pass
+_OPTIONS = "triton.cudagraphs", "fallback_random"  # Inductor's names, which programs already pass
 
 
 def compile_aten_graph(module: fx.GraphModule) -> ListCall:
@@ -116,26 +116,27 @@ def compile_through_autograd(
     return with_overlap_guard(compiled_module, module, inputs, written)
 
 
-def _asks_for_replay(mode: str = "default", options: Mapping[str, Any] = {}) -> bool:
-    """Validate the mode and the options of `torch.compile`, and return whether they ask for CUDA graphs."""
+def _settings_of(mode: str = "default", options: Mapping[str, Any] = {}) -> dict[str, Any]:
+    """Validate the mode and the options of `torch.compile`, and return the settings that they stand for."""
     modes = torch_internals.options_of_modes()
     if mode not in modes:
         raise InvalidArguments(f"unknown mode {mode!r}; the modes are {', '.join(modes)}")
     for name in options:
-        if name != _REPLAY_OPTION:
-            raise InvalidArguments(
-                f"unknown option {name!r}; the tilewise back end has only {_REPLAY_OPTION!r}"
-            )
-    return bool({**modes[mode], **options}.get(_REPLAY_OPTION))
+        if name not in _OPTIONS:
+            raise InvalidArguments(f"unknown option {name!r}; the options are {', '.join(_OPTIONS)}")
+    return {**modes[mode], **options}
 
 
 def backend(module: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
     """Compile a graph that Dynamo has traced. This is what `torch.compile(model, backend="tilewise")` calls.
 
-    The keywords are the `mode` and the `options` of `torch.compile`. They say only whether the graph is
-    replayed as a CUDA graph.
+    The keywords are the `mode` and the `options` of `torch.compile`. They say whether the graph is replayed
+    as a CUDA graph, and whether dropout keeps eager's bits.
     """
-    return compile_through_autograd(module, inputs, replays=_asks_for_replay(**options))
+    settings = _settings_of(**options)
+    keeps_dropout = settings.get("fallback_random", torch_internals.inductor_config.fallback_random)
+    with torch_internals.patch_inductor_config(fallback_random=keeps_dropout):
+        return compile_through_autograd(module, inputs, replays=bool(settings.get("triton.cudagraphs")))
 
 
 vars(backend)["reset"] = forget_recordings  # `torch.compiler.reset` calls this.

@@ -1,7 +1,7 @@
 """Keeps compiled graphs in AOTAutograd's cache on disk, so that a later process does not trace them again.
 
 An entry holds generated functions and the scripts of their regions. The kernels are in our own cache. PyTorch
-makes the key from Dynamo's graph, its inputs and its own settings, and a **tag** adds what else we depend on.
+makes the key from Dynamo's graph, its inputs and its own settings. We add a digest of all else that matters.
 """
 
 from __future__ import annotations
@@ -119,7 +119,7 @@ def _aliasing(inputs: Sequence[Any]) -> list[tuple[Any, ...]]:
     return shared
 
 
-def _tag(inputs: Sequence[Any], settings: object) -> str:
+def _digest_for_key(inputs: Sequence[Any], settings: object) -> str:
     """Return a digest of what changes a trace or its result, but is not in the key of every PyTorch."""
     cuda = torch.backends.cuda
     return digest(
@@ -149,6 +149,6 @@ def caching(module: fx.GraphModule, inputs: Sequence[Any], settings: object) -> 
     with (
         torch_internals.patch_aot_config(bundled_autograd_cache=True, force_non_lazy_backward_lowering=True),
         torch_internals.patch_inductor_config(unsafe_marked_cacheable_functions=marked),
-        torch.compiler.config.patch(cache_key_tag=_tag(inputs, settings)),
+        torch.compiler.config.patch(cache_key_tag=_digest_for_key(inputs, settings)),
     ):
         yield

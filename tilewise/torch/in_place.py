@@ -7,9 +7,9 @@ AOTAutograd makes every write functional. For an input `cache`, `cache[1].index_
     new_cache = select_scatter(cache, new_layer, 0, 1)
     copy_(cache, new_cache)
 
-That copies the whole cache twice. Here each such value gets a **location**: the **window** of the input that
+That copies the whole cache twice. Here each such value gets a **location**: the **area** of the input that
 it stands for, and the last **edit** that it has seen. `new_layer` and `new_cache` have the same edit, and the
-windows `cache[1]` and `cache`. If nothing reads a value after a later edit, the edits are done in place.
+areas `cache[1]` and `cache`. If nothing reads a value after a later edit, the edits are done in place.
 """
 
 from __future__ import annotations
@@ -62,23 +62,23 @@ class _NotInPlace(Exception):
 
 
 class _Edit(NamedTuple):
-    """An edit is one write to a window of the input."""
+    """An edit is one write to an area of the input."""
 
     node: fx.Node  # the one that gives the new value
     writer: fx.Node  # the one that reads the old value. It is `node`, unless that is a result of our call.
 
 
 class _Location(NamedTuple):
-    window: Any  # a fake view of the input, or a list of those for a split
+    area: Any  # a fake view of the input, or a list of those for a split
     edits: tuple[_Edit, ...]  # all that the value has seen, in order
-    edits_inside: int  # how many of the last edits are known to have written only inside the window
+    edits_inside: int  # how many of the last edits are known to have written only inside the area
 
 
-def _window_key(window: torch.Tensor) -> Hashable:
-    """Return a key that is equal for windows which have the same elements at the same indices."""
-    shape = tuple(map(expression, window.shape))
-    strides = [expression(window.stride(dim)) for dim, extent in enumerate(shape) if extent != 1]
-    return window.dtype, expression(window.storage_offset()), shape, *strides
+def _area_key(area: torch.Tensor) -> Hashable:
+    """Return a key that is equal for areas which have the same elements at the same indices."""
+    shape = tuple(map(expression, area.shape))
+    strides = [expression(area.stride(dim)) for dim, extent in enumerate(shape) if extent != 1]
+    return area.dtype, expression(area.storage_offset()), shape, *strides
 
 
 def _in_place_form(node: fx.Node) -> Any:
@@ -122,13 +122,13 @@ class _InputWrites:
         self._graph, self._store = graph, store
         self._input: fx.Node = store.args[0]
         self._locations = {self._input: _Location(traced_value(self._input), (), 0)}
-        self._views = {_window_key(traced_value(self._input)): self._input}  # one node for each window
+        self._views = {_area_key(traced_value(self._input)): self._input}  # one node for each area
         for node in graph.nodes:
             if location := self._location_of(node):
                 self._locations[node] = location
 
         stored = self._locations.get(store.args[1])
-        if not stored or _window_key(stored.window) != _window_key(traced_value(self._input)):
+        if not stored or _area_key(stored.area) != _area_key(traced_value(self._input)):
             raise _NotInPlace
         self._edits = stored.edits
         # A value with any other edit is an ordinary tensor, as the result of an `index_put` may be.
@@ -139,13 +139,13 @@ class _InputWrites:
         }
         self._check_readers()
 
-    def _window_of(self, node: fx.Node, view: Any, args: Sequence[Any]) -> Any:
-        """Return a view of the window of a node's first argument."""
+    def _area_of(self, node: fx.Node, view: Any, args: Sequence[Any]) -> Any:
+        """Return a view of the area of a node's first argument."""
         args, kwargs = fx.node.map_arg((args, node.kwargs), traced_value)
         try:
             with traced_value(self._input).fake_mode:
-                return view(self._locations[node.args[0]].window, *args, **kwargs)
-        except (RuntimeError, ValueError):  # The traced value was dense, but no view reshapes its window.
+                return view(self._locations[node.args[0]].area, *args, **kwargs)
+        except (RuntimeError, ValueError):  # The traced value was dense, but no view reshapes its area.
             raise _NotInPlace from None
 
     def _location_of(self, node: fx.Node) -> _Location | None:
@@ -155,10 +155,10 @@ class _InputWrites:
             return None
         if "as_strided" in str(node.target) or node.meta.get("unbacked_bindings"):
             raise _NotInPlace
-        window, edits, edits_inside = self._locations[base]
+        area, edits, edits_inside = self._locations[base]
         if _may_alias_its_input(node):
             is_whole = (rule_name(node.target) or "").removesuffix(".default") in _REARRANGING
-            viewed = self._window_of(node, node.target, node.args[1:])
+            viewed = self._area_of(node, node.target, node.args[1:])
             return _Location(viewed, edits, edits_inside if is_whole else 0)
         if node.target in _PATCHED_VIEWS and self._is_patch_in_place(node):
             all_edits = self._locations[node.args[1]].edits
@@ -166,16 +166,16 @@ class _InputWrites:
             all_edits = (*edits, _Edit(node, node.args[0] if our_base else node))
         else:
             return None
-        return _Location(window, all_edits, edits_inside + len(all_edits) - len(edits))
+        return _Location(area, all_edits, edits_inside + len(all_edits) - len(edits))
 
     def _is_patch_in_place(self, node: fx.Node) -> bool:
-        """Return whether a node only puts back a window of its first argument, after some edits of that."""
+        """Return whether a node only puts back an area of its first argument, after some edits of that."""
         base, patch = self._locations[node.args[0]], self._locations.get(node.args[1])
         if patch is None or patch.edits[: len(base.edits)] != base.edits:
             return False
-        window = self._window_of(node, _PATCHED_VIEWS[node.target], _view_arguments(node))
+        area = self._area_of(node, _PATCHED_VIEWS[node.target], _view_arguments(node))
         are_inside = len(patch.edits) - len(base.edits) <= patch.edits_inside
-        return are_inside and _window_key(window) == _window_key(patch.window)
+        return are_inside and _area_key(area) == _area_key(patch.area)
 
     def _check_readers(self) -> None:
         """Refuse a value that is read after a later edit, or that is returned as a tensor of its own."""
@@ -206,13 +206,13 @@ class _InputWrites:
                 with self._graph.inserting_before(node):
                     self._add_write(node)
             if _may_alias_its_input(node):
-                node.meta["val"] = location.window
-            if torch.is_tensor(location.window):
-                self._share_view(node, location.window)
+                node.meta["val"] = location.area
+            if torch.is_tensor(location.area):
+                self._share_view(node, location.area)
 
-    def _share_view(self, node: fx.Node, window: torch.Tensor) -> fx.Node:
-        """Return the first node that has this window, and let it replace any later one."""
-        first = self._views.setdefault(_window_key(window), node)
+    def _share_view(self, node: fx.Node, area: torch.Tensor) -> fx.Node:
+        """Return the first node that has this area, and let it replace any later one."""
+        first = self._views.setdefault(_area_key(area), node)
         if first is not node:
             node.replace_all_uses_with(first)
             self._graph.erase_node(node)

@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 
 import pytest
-from children import python, script
 from conftest import need
 from support import written_elements
 
@@ -290,13 +289,3 @@ def test_jit_runs_our_kernels_on_tensors_in_a_record_and_still_takes_arrays(devi
     torch.testing.assert_close(fast(Batch(x, 1.25)), x.sum(0) * 1.25)
     assert plannings
     torch.testing.assert_close(fast(Batch(x.cpu().numpy(), 2.0)), x.cpu().numpy().sum(0) * 2)
-
-
-def test_it_needs_no_compiler_on_the_path(tmp_path):
-    code = """
-        import torch, tilewise.torch
-        x = torch.ones(9, requires_grad=True)
-        torch.compile(lambda x: (x * 3).square().sum(), backend="tilewise")(x).backward()
-        print(x.grad[0].item())
-    """
-    assert python("-c", script(code), PATH=tmp_path, TILEWISE_CACHE_DIR=tmp_path)[0] == "18.0\n"

@@ -1,6 +1,7 @@
 """A graph that was compiled once is loaded from AOTAutograd's cache, but only where it is still right."""
 
 import pytest
+from children import python, script
 from conftest import need
 
 torch = need("torch")
@@ -23,8 +24,9 @@ def compilations(monkeypatch, tmp_path):
 
 def layer(x, weight, log):
     log[0] = x.detach().sum()
-    hidden = torch.nn.functional.dropout(x @ weight + torch.tensor([1.0, 2, 3], device=x.device), 0.0)
-    return torch.utils.checkpoint.checkpoint(torch.log_softmax, hidden, -1, use_reentrant=False)
+    hidden = torch.nn.functional.dropout(x @ weight, 0.0)
+    scores = torch.utils.checkpoint.checkpoint(torch.log_softmax, hidden, -1, use_reentrant=False)
+    return scores + torch.tensor([1.0, 2, 3], device=x.device)
 
 
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
@@ -39,6 +41,21 @@ def test_a_second_compilation_is_loaded_and_serves_other_sizes(device, compilati
                 fast, layer, x.requires_grad_(needs_gradient), weight, torch.ones(2, device=device)
             )
         assert len(compilations) == (1 + needs_gradient if rows == 9 else 0)
+
+
+def test_a_second_process_traces_and_compiles_nothing(tmp_path):
+    code = """
+        import torch, tilewise.torch
+        x = torch.ones(9, requires_grad=True)
+        torch.compile(lambda x: (x * 3).square().sum(), backend="tilewise")(x).backward()
+        print(x.grad[0].item(), torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"])
+    """
+    # The path has no C++ compiler either.
+    folders = dict.fromkeys(("PATH", "TILEWISE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"), tmp_path)
+    assert python("-c", script(code), **folders)[0] == "18.0 0\n"
+    files = set(tmp_path.rglob("*"))
+    assert python("-c", script(code), **folders)[0] == "18.0 1\n"
+    assert set(tmp_path.rglob("*")) == files
 
 
 def test_a_loaded_graph_still_minds_arguments_that_overlap(compilations):
@@ -69,6 +86,7 @@ def test_a_setting_that_changes_the_result_is_in_the_key(compilations):
         return torch.nn.functional.dropout(x, 0.5)
 
     assert not torch.equal(draw(compiled(function)), draw(function))
+    assert torch.equal(draw(compiled(function, options={"fallback_random": True})), draw(function))
     with torch._inductor.config.patch(fallback_random=True):
         assert torch.equal(draw(compiled(function)), draw(function))
 

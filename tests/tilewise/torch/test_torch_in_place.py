@@ -105,7 +105,7 @@ def the_old_value_is_read_later(x, at):
     return difference
 
 
-def no_view_reshapes_the_window(x, at):
+def no_view_reshapes_the_area(x, at):
     x[:, :3] = x[:, :3].index_fill(0, at, 7).view(-1).roll(1).view(6, 3)
 
 
@@ -117,7 +117,7 @@ def a_new_tensor_is_returned(x, at):
 
 @pytest.mark.parametrize(
     "function",
-    [only_a_part_is_kept, the_old_value_is_read_later, no_view_reshapes_the_window, a_new_tensor_is_returned],
+    [only_a_part_is_kept, the_old_value_is_read_later, no_view_reshapes_the_area, a_new_tensor_is_returned],
 )
 def test_a_functional_scatter_stays_apart_from_its_operand(device, function):
     x, at = torch.randn(6, 5, device=device), torch.tensor([2], device=device)

@@ -125,3 +125,24 @@ def test_an_activation_takes_over_the_memory_of_a_product(device):
     args, fast = [torch.randn(n, device=device) for n in ((999, 2), (2, 500), (500, 2))], compiled(layers)
     assert_as_eager(fast, layers, *args, rtol=1e-4, atol=1e-4)
     assert peak_bytes(device, fast, *args) < 1.1 * 999 * 500 * 4
+
+
+def test_transformers_trainer_trains_a_model_that_was_compiled_in_place(tmp_path, plannings):
+    need("accelerate")
+    data = [{key: value[0] for key, value in text(9).items()} for _ in range(6)]
+
+    def trained(backend):
+        torch.manual_seed(0)
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=101, **SIZES))
+        if backend:
+            model.compile(backend=backend)
+        settings = {"per_device_train_batch_size": 2, "optim": "sgd", "learning_rate": 1.0, "use_cpu": True}
+        arguments = transformers.TrainingArguments(tmp_path, num_train_epochs=1, report_to=[], **settings)
+        trainer = transformers.Trainer(model, arguments, train_dataset=data)
+        trainer.train()
+        trainer.save_model()
+        return type(model).from_pretrained(tmp_path).state_dict()
+
+    torch.compiler.reset()
+    torch.testing.assert_close(trained("tilewise"), trained(None), rtol=1e-4, atol=1e-5)
+    assert plannings

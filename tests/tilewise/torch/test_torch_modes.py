@@ -52,6 +52,27 @@ def test_a_replay_reads_new_inputs_weights_and_sizes(replays, settings):
     assert len(replays) >= 6
 
 
+def test_a_training_step_is_replayed_with_new_weights_and_new_bits(replays):
+    layers = torch.nn.Embedding(50, 24), torch.nn.LayerNorm(24), torch.nn.Linear(24, 37), torch.nn.GELU()
+    model = torch.nn.Sequential(*layers).cuda()
+
+    def forward(tokens):
+        return model(tokens).square().mean(), torch.nn.functional.dropout(tokens.float() + 1) > 0
+
+    fast, masks = compiled(forward, mode="reduce-overhead"), set()
+    for _ in range(6):
+        tokens = torch.randint(50, (99,), device="cuda")
+        loss, mask = fast(tokens)
+        masks.add(tuple(mask.tolist()))
+        found, expected = (
+            torch.autograd.grad(x, list(model.parameters())) for x in (loss, forward(tokens)[0])
+        )
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
+        model[2].weight.data.normal_()
+        del loss, mask, found
+    assert len(replays) >= 8 and len(masks) == 6
+
+
 @pytest.mark.parametrize(("is_marked", "offset"), [(True, 0), (True, 1), (False, 0)])
 def test_no_write_is_lost(replays, is_marked, offset):
     def step(cache, at, x):
