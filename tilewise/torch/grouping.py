@@ -32,6 +32,7 @@ from .movement import CONSTANTS, CONVERSIONS, VIEWS
 from .regions import AtenRegion, RegionOutput, region_of
 from .row_products import ROW_PRODUCTS
 from .rules import WRITES, rule_name
+from .spellings import use_quick_spelling
 from .tensors import size_tensor
 from .traced import dense_order, device_of, expression, hint, traced_value
 from .translation import Script
@@ -42,19 +43,6 @@ aten = torch.ops.aten
 _STORED_BROADCAST = 4
 _MAX_REPEATED = 12  # the operations that may be computed again, to save storing one value
 _CHEAP = {"add", "sub", "mul", "neg", "clone", "_to_copy", "prims.convert_element_type", "full_like"}
-# The kept operations that are called as methods of a tensor, which takes a third of the time. A view becomes
-# a reshape, as PyTorch's own kernels may give other strides than were traced.
-_METHODS = {
-    aten.t.default: "t",
-    aten.permute.default: "permute",
-    aten.unsqueeze.default: "unsqueeze",
-    aten.expand.default: "expand",
-    aten.mm.default: "mm",
-    aten.bmm.default: "bmm",
-    aten.addmm.default: "addmm",
-    aten.transpose.int: "transpose",
-    aten.view.default: "reshape",
-}
 
 
 class Fusion(NamedTuple):
@@ -187,11 +175,7 @@ class Grouping:
         sources = {source: self._materialise(source) for source in node.all_input_nodes}
         new_node = self.graph.node_copy(node, sources.__getitem__)
         self._set_new_node(node, new_node)
-        if node.target in _METHODS:
-            new_node.op = "call_method"
-            new_node.target = _METHODS[node.target]
-        elif node.target is aten.convolution.default:
-            new_node.target = torch.convolution
+        use_quick_spelling(new_node)
         self.kept.append(node)
         if node not in self._floating and str(node.target).startswith("aten."):  # A collective runs later.
             self._has_run.add(node)
