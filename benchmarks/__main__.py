@@ -10,6 +10,7 @@ import traceback
 from pathlib import Path
 
 from . import peers, report
+from .harness import avx2
 from .harness.suite import ROOT, Options, Result, cpu_name, versions
 from .workloads import table as workloads
 
@@ -44,6 +45,7 @@ def _parse() -> argparse.Namespace:
     add("--threads", type=int, default=cores, metavar="N", help="for every peer (default: %(default)s)")
     add("--size", choices=workloads.SIZES, help="in place of the suite's own size")
     add("--offset", type=int, default=0, choices=range(0, 64, 8), help="bytes past a 64-byte boundary")
+    add("--avx2", action="store_true", help="limit every peer to AVX2, and label the results so")
     add("--quick", action="store_true", help="one short round, and a tenth of the sweep")
     add("--label", help="write results/SUITE-LABEL.json in place of results/SUITE.json")
     add("--json", type=Path, metavar="PATH", help="also write this run's results there, by suite")
@@ -56,6 +58,8 @@ def _parse() -> argparse.Namespace:
         parser.error(f"unknown suite or peer: {', '.join(unknown)}")
     if args.threads < 1:
         parser.error("--threads must be at least 1")
+    if args.avx2 and not (args.rows or args.size or args.offset):
+        args.label = args.label or "avx2"
     args.peers = tuple(name for name in peers.MODULES if name in map(names.get, wanted))
     return args
 
@@ -72,7 +76,7 @@ def _measure(suite: str, args: argparse.Namespace) -> Result:
     result = report.MODULES[suite].measure(options)
     named = "rows", "size", "offset", "label"
     flags = [f"--{flag} {shlex.quote(str(value))}" for flag in named if (value := getattr(args, flag))]
-    command = " ".join(["python -m benchmarks", suite, *flags])
+    command = " ".join(["python -m benchmarks", suite, *flags, *(["--avx2"] if args.avx2 else [])])
     context = {"suite": suite, "command": command, "cpu": cpu_name(), "threads": args.threads}
     return context | result | {"versions": versions() | result.get("versions", {})}
 
@@ -85,6 +89,9 @@ def _write(path: Path, content: Result) -> None:
 def main() -> int:
     """The status is 1 if Tilewise failed anywhere. What a peer cannot do is only reported."""
     args = _parse()
+    if args.avx2 and not avx2.is_limited():  # NumPy has been loaded here already.
+        command = [sys.executable, "-m", "benchmarks", *sys.argv[1:]]
+        return subprocess.run(command, cwd=ROOT, env=os.environ | avx2.environment(), check=False).returncode
     os.environ["TILEWISE_NUM_THREADS"] = str(args.threads)
     # A run of some rows, or on unusual buffers, is kept only under a label of its own.
     keep = not (args.peers or args.quick) and (args.label or not (args.rows or args.size or args.offset))

@@ -8,6 +8,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from . import avx2
+
 ROOT = Path(__file__).resolve().parents[2]
 
 Result = dict[str, Any]  # As stored in JSON. Whatever went wrong is under a key "failed", at any depth.
@@ -38,7 +40,9 @@ def cpu_name() -> str:
     path = Path("/proc/cpuinfo")
     info = path.read_text() if path.exists() else ""
     model = re.search(r"model name\s*: (.*)", info)
-    vectors = " (AVX-512)" if "avx512f" in info else " (AVX2)" if "avx2" in info else ""
+    vectors = " (AVX2)" if "avx2" in info else ""
+    if "avx512f" in info:
+        vectors = " (limited to AVX2)" if avx2.is_limited() else " (AVX-512)"
     return (model[1] if model else platform.machine()) + vectors
 
 

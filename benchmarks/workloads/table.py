@@ -172,6 +172,14 @@ def reductions(size: str) -> list[Row]:
         shape = tuple(1 if axis in axes else extent for axis, extent in enumerate(r.shape))
         return Row(f"sum {name} f32", "total", (r,), replace(r, shape=shape), axes=axes)
 
+    def total_of_maps(name: str, axes: tuple[int, ...]) -> Row:
+        shape = tuple(1 if axis in axes else extent for axis, extent in enumerate(activation))
+        return Row(f"sum {name} f32", "total", (Tensor(activation),), Tensor(shape), axes=axes)
+
+    def softmax_of_rows(length: int) -> Row:
+        rows = Tensor((max(tokens * WIDTH // length, 1), length), "f32", "ab")
+        return Row(f"softmax f32, rows of {length:,}", "softmax", (rows,), rows, axes=(1,))
+
     def moments(name: str, layout: str) -> Row:
         src = Tensor(activation, layout=layout)
         return Row(
@@ -192,10 +200,13 @@ def reductions(size: str) -> list[Row]:
         total("of all", (0, 1)),
         total("along rows", (1,)),
         total("down columns", (0,)),
+        total_of_maps("of each map", (2, 3)),
+        total_of_maps("of each channel", (0, 2, 3)),
         moments("nchw", "abcd"),
         moments("nChw16c", "aBcd16b"),
         Row("argmax bf16 vocabulary", "argmax", (logits,), Tensor(logits.shape[:1], "s64", "a"), axes=(1,)),
         Row("softmax f32", "softmax", (r,), r, axes=(1,)),
+        *map(softmax_of_rows, (197, 151_936)),
         Row("softmax bf16", "softmax", (r16,), r16, axes=(1,)),
         Row("softmax bf16 vocabulary", "softmax", (logits,), logits, axes=(1,)),
         Row("softmax 19 channels f32", "softmax", (classes,), classes, axes=(1,)),
