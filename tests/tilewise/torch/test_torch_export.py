@@ -2,6 +2,8 @@
 
 import enum
 
+import functools
+
 import numpy as np
 import pytest
 from children import python, script
@@ -54,10 +56,11 @@ class Norm(torch.nn.Module):
 class Calls(torch.nn.Module):
     def __init__(self, function):
         super().__init__()
-        self.functions = (function,)  # PyTorch 2.11 cannot trace an attribute that has `__get__`.
+        # PyTorch 2.11 cannot trace an attribute that has `__get__`.
+        self.function = function if isinstance(function, torch.nn.Module) else functools.partial(function)
 
     def forward(self, x):
-        results = torch.utils._pytree.tree_leaves(self.functions[0](x))
+        results = torch.utils._pytree.tree_leaves(self.function(x))
         return [result for result in results if result is not None]
 
 
