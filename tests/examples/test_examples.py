@@ -100,4 +100,4 @@ def test_the_language_model_answers_as_eager_pytorch_does(tmp_path):
     transformers.AutoTokenizer.from_pretrained(name).save_pretrained(tmp_path)
     transformers.AutoModelForCausalLM.from_pretrained(name, num_hidden_layers=2).save_pretrained(tmp_path)
     out, _ = example("language_model", "--model", tmp_path, "--tokens", 5, "--explain")
-    assert "fused in 1: sigmoid mul mul" in out and "This is the same as eager" in out
+    assert "fused in 1: silu mul" in out and "This is the same as eager" in out
