@@ -44,6 +44,11 @@ _ACROSS_LANES = 16
 _MAX_GROUP_ACROSS, _MAX_GROUP_ALONG = 8, 16  # vectors
 _MAX_LEAF_ELEMENTS = 4
 _LIGHT_WORK = 40  # operations for an element, up to which a strip takes a whole leaf in one sweep
+_READ_AHEAD_BYTES = 2 * PREFETCH_DISTANCE  # A pass that stores nothing reads twice as fast as a copy does.
+_MAX_SHORT_RUN = 1 << 13  # elements; a longer run is prefetched from within itself
+_UNCACHED_LENGTH = 1 << 16  # from which a row that was prefetched whole would crowd the second-level cache
+_LONG_RUN_ACROSS = 1024  # rows, from which it matters little that strips do not start on cache lines
+_STORE_BITS = 8 * STREAMING_STORE_BYTES
 _NEVER_ALIGNED = -1  # a mask that no address passes
 
 _LaneStrides = tuple[int | None, ...]
@@ -112,7 +117,8 @@ def _choose_key(program: Program, rows: Rows, large: bool, shuffles: bool, targe
         key = _across_key(program, rows, lane_strides, bool(strided), equal_pieces)
     else:
         key = _along_key(program, rows, lane_strides, bool(strided), equal_pieces, target)
-    streaming_stores = large and target.has_fast_streaming_stores
+    can_stream = large and _alignment_mask(program, rows) != _NEVER_ALIGNED
+    streaming_stores = can_stream and target.has_fast_streaming_stores
     streamed = (n for n in large_operands(program, rows) if operands[n].role is Role.ELEMENT)
     prefetched = [n for n in streamed if large and (n >= program.outputs or not streaming_stores)]
     return key._replace(
@@ -191,7 +197,12 @@ def _alignment_mask(program: Program, rows: Rows) -> int:
     """
     outputs = [n for n in range(program.outputs) if program.operands[n].varies]
     run, *outer = (*rows.box.loops[:1], *rows.along) if rows.across else (*rows.along, *rows.box.loops)
-    if not outputs or run.extent >= LONG_RUN:
+    if rows.across:  # No head brings such a run to an aligned address, so its length must.
+        run_bits = [run.extent * program.operands[n].dtype.bits for n in outputs]
+        is_long = run.extent >= _LONG_RUN_ACROSS and not any(bits % _STORE_BITS for bits in run_bits)
+    else:
+        is_long = run.extent >= LONG_RUN
+    if not outputs or is_long:
         return STREAMING_STORE_BYTES - 1
     if run.extent % CACHE_LINE:
         return _NEVER_ALIGNED
@@ -205,12 +216,20 @@ def _prefetch_distance(key: FoldKey, rows: Rows, n: int, row_stride: int, batch:
     program = key.program
     if n < program.outputs:
         return 0
-    if _has_several_passes(program) or (len(rows.along) > 1 and not rows.across):  # into a later batch
+    several_runs = len(rows.along) > 1 and not rows.across
+    if _has_several_passes(program) or (several_runs and length < _UNCACHED_LENGTH):  # into a later batch
         return row_stride * max(batch, _BATCH_ELEMENTS // length)
-    if rows.across and rows.length > MAX_LANE_DISTANCE:  # some sweeps further along the same strip
-        sweep_bytes = batch * program.operands[n].dtype.width
-        return rows.along[0].strides[n] * max(PREFETCH_DISTANCE // sweep_bytes, key.leaf_elements)
-    return PREFETCH_DISTANCE
+    width = program.operands[n].dtype.width
+    if rows.across:
+        if rows.length <= MAX_LANE_DISTANCE:
+            return PREFETCH_DISTANCE
+        sweeps = max(PREFETCH_DISTANCE // (batch * width), key.leaf_elements)
+        return rows.along[0].strides[n] * sweeps  # further along the same strip
+    if several_runs and rows.along[0].extent <= _MAX_SHORT_RUN:
+        run_length = round_up_to_power_of_two(rows.along[0].extent, CACHE_LINE, _MAX_SHORT_RUN)
+        runs = max(_READ_AHEAD_BYTES // (run_length * width), 1)
+        return rows.along[1].strides[n] * runs  # into a later run of the same row
+    return _READ_AHEAD_BYTES
 
 
 def fold_tiling(program: Program, rows: Rows, large: bool, shuffles: bool, target: Target) -> Tiling:

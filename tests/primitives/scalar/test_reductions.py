@@ -14,6 +14,7 @@ from strategies import COMMON_TYPES, for_random, shapes, tensors
 
 import tilewise as tw
 from tilewise.engines.cpu import launcher
+from tilewise.engines.cpu.kernels.folds.writer import LONG_RUN
 from tilewise.engines.cpu.schedule import batches, tiling
 from tilewise.engines.cpu.target import Target
 from tilewise.primitives.planning import rows
@@ -240,10 +241,27 @@ def test_threads_and_streaming_stores_change_no_bit(monkeypatch):
         monkeypatch.setattr(Target, "has_fast_streaming_stores", random.random() < 0.75)
         draw = Draw(random, ["f32", "f32", "bf16"], ["sum", "var"], 30_000)
         if random.random() < 0.5:
-            draw.shape = random.randint(2, 9), random.choice((1024, 2048, random.randint(1024, 3000)))
+            lengths = 1024, 2048, random.randint(1024, LONG_RUN), LONG_RUN + random.randint(0, 1000)
+            draw.shape = random.randint(2, 9), random.choice(lengths)
         draw.any(CPU, random.choice((None, "after")))
 
     try:
         for_random(budget(CPU, 14), check, "large")
     finally:
         tw.set_num_threads(None)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("length", [197, LONG_RUN - 1, LONG_RUN + 5])
+def test_large_rows_are_stored_whole_at_any_alignment(monkeypatch, length, dtype):
+    x = np.random.default_rng(length).normal(size=(19, length)).astype(dtype)
+    expected = tw.softmax(x)
+    monkeypatch.setattr(launcher, "LARGE_BYTES", 1)
+    monkeypatch.setattr(Target, "has_fast_streaming_stores", True)
+    softmax = tw.fuse(lambda x: tw.softmax(x))  # A new function has no plans from before.
+    for start in range(1, 33):
+        buffer = np.full(x.size + 64, -1, dtype)
+        softmax(x, out=buffer[start : start + x.size].reshape(x.shape))
+        np.testing.assert_array_equal(
+            buffer, np.pad(expected.ravel(), (start, 64 - start), constant_values=-1)
+        )

@@ -1,7 +1,6 @@
 """An exported program that holds our calls is saved, and runs in a process that lacks the user's code."""
 
 import enum
-
 import functools
 
 import numpy as np

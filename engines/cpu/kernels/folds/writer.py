@@ -19,7 +19,9 @@ from .batch import BatchWriter, VectorVisitor
 from .key import ALIGNMENT_MASK, FoldKey, stored_bytes
 from .trees import FoldTree, StackAddresses, get_partial, set_partial
 
-LONG_RUN = 16 * CACHE_LINE  # the elements from which a run is worth aligning for streaming stores
+# The elements from which a run is worth aligning for streaming stores. Its two ends take cached stores, and
+# each change between the two kinds costs as much as some hundreds of elements.
+LONG_RUN = 48 * CACHE_LINE
 
 
 class FoldWriter(BatchWriter):
