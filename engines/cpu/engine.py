@@ -42,7 +42,7 @@ class CpuEngine(Engine):
         self._tensor_stream = Stream(self)  # It runs on PyTorch's OpenMP threads, if there are any.
 
     def compile_stages(self, make: Callable[[], list[Launcher]]) -> list[Launcher]:
-        return compiler.side_by_side(make, get_num_threads())
+        return compiler.TOOLCHAIN.side_by_side(make, get_num_threads())
 
     def stream_for(self, adapters: Iterable[Adapter | None]) -> Stream:
         """Return the stream for calls on arrays of these libraries, with an OpenMP team if it needs one."""

@@ -171,7 +171,7 @@ class _LargeStageLauncher(Launcher):
         misalignment = address % CACHE_LINE
         if misalignment not in self.by_misalignment:
             make = functools.partial(self.schedule_for, misalignment)
-            self.by_misalignment[misalignment] = compiler.side_by_side(make, get_num_threads())
+            self.by_misalignment[misalignment] = compiler.TOOLCHAIN.side_by_side(make, get_num_threads())
         return self.by_misalignment[misalignment]
 
     def launch(self, words: Sequence[int], stream: Stream) -> None:

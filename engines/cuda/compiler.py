@@ -16,7 +16,6 @@ from cuda.bindings import nvjitlink, nvrtc, nvvm
 
 from ...memory.errors import DeviceError
 from ..codegen import cache
-from ..codegen.compile_lock import compiling
 
 _DATA_LAYOUT = (  # the one that the NVVM IR specification gives for 64 bits
     "e-p:64:64:64-i1:8:8-i8:8:8-i16:16:16-i32:32:32-i64:64:64-i128:128:128-f32:32:32-f64:64:64"
@@ -152,10 +151,13 @@ def _assemble(ptx: bytes, capability: int) -> bytes:
 
 
 def to_cubin(source: str, capability: int) -> bytes:
-    """Compile NVVM IR to a cubin, or fetch that from the cache on disk."""
-    with compiling():
-        key = cache.digest(source, capability, _versions(), _nvvm_release(capability))
-        return cache.fetch(key, lambda: _assemble(to_ptx(source, capability), capability))
+    """Compile NVVM IR to a cubin. Several threads may be here."""
+    return _assemble(to_ptx(source, capability), capability)
+
+
+def releases(capability: int) -> tuple[object, ...]:
+    """Return what tells one release of the compiler libraries from another."""
+    return _versions(), _nvvm_release(capability)
 
 
 def compile_c(

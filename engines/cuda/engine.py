@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -16,16 +16,19 @@ from ...memory.dlpack import CURRENT_STREAM, UNORDERED
 from ...memory.errors import DeviceError, InvalidArguments
 from ...memory.host import host_bytes
 from ...memory.storage import Buffer
+from ..cpu.runtime.threads import get_num_threads
 from ..gpu.device import DeviceBuffer, DeviceEngine
 from ..gpu.kernels.code import GpuKernel
 from ..gpu.launcher import KernelLaunch
 from ..gpu.schedule.geometry import BoxWork
 from ..gpu.schedule.team_geometry import Hardware
+from ..launcher import Launcher
 from ..streams import Stream
 from .driver import LEGACY_STREAM, Context, CudaStream, check
 from .launch import prepare_launch
 from .pool import Pool
 from .reports import CudaReports
+from .toolchain import CudaToolchain
 from .user_kernels import CudaRuntime
 
 _MAX_NAME_BYTES = 256
@@ -52,6 +55,10 @@ class CudaEngine(DeviceEngine):
         self.reports = CudaReports(self)
         self.pool = Pool(self)
         self.runtime = CudaRuntime(self)
+        self.toolchain = CudaToolchain(context, self.capability)
+
+    def compile_stages(self, make: Callable[[], list[Launcher]]) -> list[Launcher]:
+        return self.toolchain.side_by_side(make, get_num_threads())
 
     def prepare_launch(self, kernel: GpuKernel, work: list[BoxWork]) -> KernelLaunch:
         return prepare_launch(self, kernel, work)

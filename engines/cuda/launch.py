@@ -19,30 +19,24 @@ from ..gpu.kernels.vectors import VectorKernel
 from ..gpu.launcher import BoundLaunch, KernelLaunch, call_each
 from ..gpu.schedule.alignment import position_scales
 from ..gpu.schedule.geometry import BoxWork
-from . import compiler
-from .code import KERNEL_NAME, CudaCode
 from .driver import CudaStream, pack_grid
 from .tables import BoxFinder, BoxTable, needs_table, table_for
+from .toolchain import CudaRoutine
 
 
-class _LoadedKernel:
-    """A loaded kernel has been compiled, and is ready to launch on an engine's device."""
+class _DeviceKernel:
+    """A device kernel is ready to launch on an engine, unless `side_by_side` has yet to compile it."""
 
     def __init__(self, engine: Any, kernel: GpuKernel, finder: BoxFinder) -> None:
         self.engine = engine
-        code = CudaCode(engine.capability, finder)
-        self._nvvm_ir = code.kernel_source(kernel)
-        self.dynamic_shared_bytes = code.dynamic_shared_bytes
-        image = compiler.to_cubin(self._nvvm_ir, engine.capability)
-        function = engine.context.load_function(image, KERNEL_NAME.encode(), self.dynamic_shared_bytes)
-        self.launch = engine.context.launcher(function)
+        self._routine = CudaRoutine(kernel, finder)
+        loaded = engine.toolchain.load_or_postpone(self._routine)
+        self.launch: Any = loaded and loaded.launch
+        self.dynamic_shared_bytes: int = loaded.dynamic_shared_bytes if loaded else 0
         self.pack_positions = struct.Struct(f"{len(kernel.access)}Q").pack
 
     def ptx(self) -> str:
-        return compiler.to_ptx(self._nvvm_ir, self.engine.capability).decode().rstrip("\0")
-
-
-_load_kernel = functools.cache(_LoadedKernel)
+        return self.engine.toolchain.ptx(self._routine)
 
 
 def _pack_parameters(kernel: GpuKernel, parameters: Sequence[int]) -> list[bytes]:
@@ -54,7 +48,7 @@ def _pack_parameters(kernel: GpuKernel, parameters: Sequence[int]) -> list[bytes
 class _CudaLaunch:
     """This class is the base of the two kinds of `KernelLaunch` on CUDA."""
 
-    _kernel: _LoadedKernel
+    _kernel: _DeviceKernel
     _grid: bytes  # from `pack_grid`
     _parameters_by_launch: Sequence[bytes]
 
@@ -75,7 +69,7 @@ class _BoxLaunch(_CudaLaunch):
 
     def __init__(
         self,
-        kernel: _LoadedKernel,
+        kernel: _DeviceKernel,
         grid: bytes,
         parameters_by_launch: Sequence[bytes],
         operands: Sequence[tuple[int, int, int]],
@@ -101,7 +95,7 @@ class _TableLaunch(_CudaLaunch):
 
     def __init__(self, engine: Any, kernel: GpuKernel, work: Sequence[BoxWork]) -> None:
         self._table: BoxTable = table_for(kernel, work)
-        self._kernel = _load_kernel(engine, self._table.kernel, self._table.finder)
+        self._kernel = _DeviceKernel(engine, self._table.kernel, self._table.finder)
         self._grid = pack_grid(self._table.blocks)
         self._parameters_by_launch = _pack_parameters(self._table.kernel, self._table.header)
 
@@ -122,6 +116,6 @@ def prepare_launch(engine: Any, kernel: GpuKernel, work: Sequence[BoxWork]) -> K
         return call_on_replay(_TableLaunch, engine, kernel, work)
     ((box, blocks, parameters, threads),) = work
     operands = tuple(zip(box.args, position_scales(kernel.program), box.offsets, strict=True))
-    loaded = _load_kernel(engine, kernel, BoxFinder.NOBODY)
+    loaded = _DeviceKernel(engine, kernel, BoxFinder.NOBODY)
     grid = pack_grid(blocks, threads, loaded.dynamic_shared_bytes)
     return call_on_replay(_BoxLaunch, loaded, grid, _pack_parameters(kernel, parameters), operands)

@@ -80,7 +80,7 @@ def test_a_warm_cache_writes_no_source_and_imports_no_compiler_or_front_end(fold
 def test_a_change_to_a_generator_is_seen(folder):
     """Another version writes the source again, and compiles what has come out differently."""
     assert compilations(folder) == KERNELS
-    another_version = "from tilewise.engines.cpu import compiler; compiler._GENERATORS += '1'"
+    another_version = "from tilewise.engines.cpu import compiler; compiler.TOOLCHAIN.generators += '1'"
     assert compilations(folder, another_version) == 0
     other_code = """
         from tilewise.engines.cpu.kernels.code import CpuCode

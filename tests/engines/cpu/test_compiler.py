@@ -55,5 +55,7 @@ def test_the_kernels_of_a_graph_compile_side_by_side(monkeypatch):
 def test_a_source_that_fails_to_build_is_named_and_spoils_no_other():
     routines = [giving(100), Written("define nonsense"), giving(101)]
     with pytest.raises(tw.DeviceError, match="failed to build; its source is in"):
-        compiler.side_by_side(lambda: [compiler.load_or_postpone(each, "number") for each in routines], 3)
+        compiler.TOOLCHAIN.side_by_side(
+            lambda: [compiler.load_or_postpone(each, "number") for each in routines], 3
+        )
     assert ctypes.CFUNCTYPE(ctypes.c_int64)(compiler.load(routines[2], "number"))() == 101

@@ -54,7 +54,7 @@ def test_a_long_run_leaves_memory_flat():
             gc.collect()
             unit = 1 if sys.platform == "darwin" else 1024
             peak = unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-            return peak, sys.getallocatedblocks(), len(compiler._loaded)
+            return peak, sys.getallocatedblocks(), len(compiler.TOOLCHAIN.loaded)
 
         # Both end on the same shapes, as the size of what the bounded caches hold depends on those.
         first, last = run(range(1250)), run([*range(1250, 2500), *range(1250)])  # 40 calls a shape

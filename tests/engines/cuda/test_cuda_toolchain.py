@@ -1,6 +1,7 @@
 """The releases of CUDA's compiler libraries and driver that may meet on one machine."""
 
 import re
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 from conftest import need, need_engine
 
 import tilewise as tw
+from tilewise.engines.gpu.schedule.team_geometry import Hardware, team_launches
 
 EMPTY_KERNEL = """
 define void @tilewise() {
@@ -51,14 +53,61 @@ def test_the_version_of_ptx_is_only_ever_lowered(compiler, declared, toolkit, re
     assert compiler._readable_by(header.format(declared).encode(), toolkit).decode() == header.format(read)
 
 
-def test_another_release_of_nvvm_compiles_afresh(compiler, monkeypatch):
+class _NoDevice:
+    """A context whose launchers are just the cubins that it is asked to load."""
+
+    def load_function(self, image, symbol, dynamic_shared_bytes):
+        return image
+
+    def launcher(self, function):
+        return function
+
+
+@pytest.fixture
+def new_toolchain(compiler, tmp_path, monkeypatch):
+    """Give a function that makes a toolchain, as each new process does. They share a cache."""
+    from tilewise.engines.cuda.toolchain import CudaToolchain
+
+    monkeypatch.setenv("TILEWISE_CACHE_DIR", str(tmp_path))
+    return lambda capability=90: CudaToolchain(_NoDevice(), capability)
+
+
+def sum_of_rows(length):
+    from tilewise.engines.cuda.tables import BoxFinder
+    from tilewise.engines.cuda.toolchain import CudaRoutine
+
+    (stage,) = tw.Reduction("sum", tw.MemoryDesc((600, length), "f32"), 1).plan.stages
+    ((kernel, _),) = team_launches(stage, Hardware(32, 1024, 32, 227 << 10), [0, 0], False)
+    return CudaRoutine(kernel, BoxFinder.NOBODY)
+
+
+def test_a_later_process_neither_writes_nor_compiles_a_kernel(new_toolchain):
+    first = new_toolchain().load(sum_of_rows(8))
+    assert first.launch.startswith(b"\x7fELF")
+    later = new_toolchain()
+    later.write = later.compilers = None
+    assert later.load(sum_of_rows(8)) == first
+    assert new_toolchain(80).load(sum_of_rows(8)) != first != new_toolchain().load(sum_of_rows(16))
+
+
+def test_another_release_of_nvvm_compiles_afresh(new_toolchain, compiler, monkeypatch):
     keys, header = [], compiler._nvvm_release(90)
     assert re.search(rb"release \d+\.\d+, V\d+\.\d+\.\d+", header)
-    monkeypatch.setattr(compiler.cache, "fetch", lambda key, build: keys.append(key))
     for release in (header, header, header.replace(b"release ", b"release 1")):
         monkeypatch.setattr(compiler, "_nvvm_release", lambda capability, release=release: release)
-        compiler.to_cubin(EMPTY_KERNEL, 90)
+        toolchain = new_toolchain()
+        toolchain.load(sum_of_rows(8))
+        keys += toolchain.loaded
     assert keys[0] == keys[1] != keys[2]
+
+
+def test_kernels_compile_side_by_side(new_toolchain, compiler, monkeypatch):
+    """Each compilation waits for the other, so that one after another would time out."""
+    meeting, to_cubin, toolchain = threading.Barrier(2, timeout=60), compiler.to_cubin, new_toolchain()
+    monkeypatch.setattr(compiler, "to_cubin", lambda *args: (meeting.wait(), to_cubin(*args))[1])
+    routines = sum_of_rows(8), sum_of_rows(16)
+    first, second = toolchain.side_by_side(lambda: list(map(toolchain.load_or_postpone, routines)), 2)
+    assert first.launch[:4] == second.launch[:4] == b"\x7fELF" and first != second
 
 
 def test_one_driver_call_alone_is_newer_than_cuda_12_0():
