@@ -108,6 +108,10 @@ class Executable(NamedTuple):
     for_new_results: Executable | None = None
     allocate: TemporaryAllocator | None = None  # gives the temporaries, if they are not to be the engine's
 
+    @property
+    def _allocator(self) -> TemporaryAllocator:
+        return self.allocate or self.engine.temporary
+
     def _word_order(self, args: Sequence[int]) -> WordOrder:
         """Return the order that gives a word for each of these arguments of the plan."""
         word_count = self.plan.inputs + self.plan.outputs
@@ -146,7 +150,7 @@ class Executable(NamedTuple):
         links = self._links()
         if len(links) == 1 and not links[0].to_allocate:
             return self._word_order(links[0].args), call_on_replay(getattr, links[0].launcher, "launch")
-        chain = call_on_replay(Chain, self.allocate or self.engine.temporary, links)
+        chain = call_on_replay(Chain, self._allocator, links)
         return self._word_order(range(len(self.plan.args))), call_on_replay(getattr, chain, "launch")
 
     def spans(self) -> tuple[Span, ...]:
@@ -194,7 +198,7 @@ class Executable(NamedTuple):
                 run_words[source] = copies[-1].address - skipped
                 copy_bytes = _byte_copy(self.engine, end - first)
                 copy_bytes([words[source] + first, run_words[source] + first], stream)
-            Chain(self.allocate or self.engine.temporary, links).launch(run_words, stream, events)
+            Chain(self._allocator, links).launch(run_words, stream, events)
             if VERBOSE and self.label:
                 stream.synchronize()
                 args, inputs = self.plan.args[: len(words)], self.plan.inputs
