@@ -35,6 +35,20 @@ def _can_pair(error: MustSubdivideError, outputs: Sequence[StageOutput]) -> bool
     return first.shape == second.shape and math.prod(first.shape) >= MIN_WOVEN_ELEMENTS
 
 
+def _subdivide(
+    part: Part, loops: PartLoops, error: MustSubdivideError, outputs: Sequence[StageOutput], may_pair: bool
+) -> Sequence[PartLoops]:
+    """Return the loops to try in place of a part that placement has refused."""
+    if loops.is_paired:  # Each half is subdivided by itself, as their seams may differ.
+        return loops.single_ways()
+    if error.cut_loop is not None and part.should_weave(error.cut_loop, outputs):
+        return [loops.unroll(error.cut_loop)]
+    if may_pair and _can_pair(error, outputs):
+        first, second = error.parts
+        return [first._replace(ways=first.ways + second.ways, is_paired=True)]
+    return error.parts
+
+
 def _terms_needed(part: Part, stores: Sequence[Store]) -> set[int]:
     needed = {store.term for store in stores}
     for number in reversed(range(len(part.terms))):
@@ -82,15 +96,7 @@ def cut_into_parts(
             is_write = domain.kind is RowKind.SCATTER
             stores = part.place_write(outputs[0]) if is_write else part.place_outputs(domain, outputs)
         except MustSubdivideError as error:
-            if loops.is_paired:  # Each half is subdivided by itself, as their seams may differ.
-                smaller: Sequence[PartLoops] = loops.single_ways()
-            elif error.cut_loop is not None and part.should_weave(error.cut_loop, outputs):
-                smaller = [loops.unroll(error.cut_loop)]
-            elif pairs_halves and not reduces and _can_pair(error, outputs):
-                first, second = error.parts
-                smaller = [first._replace(ways=first.ways + second.ways, is_paired=True)]
-            else:
-                smaller = error.parts
+            smaller = _subdivide(part, loops, error, outputs, may_pair=pairs_halves and not reduces)
             pending += reversed(smaller)
             count += len(smaller) - 1
             if max_parts is None:  # it takes a walk over the graph, which most stages never need
