@@ -1,14 +1,18 @@
 # Each target installs what it needs into .venv. ARGS goes to its command: make demo ARGS=cat.jpg
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test bench lint
+.PHONY: demo test test-models bench lint
 
 demo: .venv/demo.installed
 	$(BIN)/python examples/demo.py $(ARGS)
 
 test: .venv/test.installed .venv/examples.installed
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+	$(PYTEST) -m "not models and not huge" $(ARGS)
+
+test-models: .venv/test.installed .venv/examples.installed .venv/test-torch.installed
+	$(PYTEST) -m "models and not huge" $(ARGS)
 
 bench: .venv/bench.installed
 	$(BIN)/python -m benchmarks $(ARGS)

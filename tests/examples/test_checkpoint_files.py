@@ -11,6 +11,8 @@ from checkpoints import EXAMPLES, LFS_POINTER, checkpoint, loaded, tiny
 from children import finished, script, started
 from conftest import need
 
+pytestmark = pytest.mark.models
+
 
 @pytest.fixture(scope="module")
 def saved_model(tmp_path_factory):

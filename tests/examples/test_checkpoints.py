@@ -8,6 +8,8 @@ from checkpoints import EXAMPLES, LFS_POINTER, checkpoint, loaded, tiny
 from children import python
 from conftest import need
 
+pytestmark = pytest.mark.models
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = (
     "The capital of France is Paris, and the capital of Germany is Berlin. Both are large cities in Europe."

@@ -10,6 +10,8 @@ import pytest
 from checkpoints import checkpoint, loaded, tiny
 from conftest import need
 
+pytestmark = pytest.mark.models
+
 QWEN = {"moe_intermediate_size": 64, "num_experts": 2, "num_experts_per_tok": 1}
 WIDE = {"hidden_size": 128, "intermediate_size": 256}
 

@@ -94,6 +94,7 @@ def test_a_running_cluster_quantises_a_file(tmp_path):
     assert_quantised(tmp_path / "out", 0, matrix)
 
 
+@pytest.mark.models
 def test_the_language_model_answers_as_eager_pytorch_does(tmp_path):
     """On the real tokenizer and the first two layers of the real model."""
     transformers, name = need("transformers"), "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -102,6 +102,7 @@ def test_a_number_that_changes_is_never_replayed_stale(replays):
         assert captures(x).tolist() == takes(x, scale).tolist() == [scale + 1] * 4
 
 
+@pytest.mark.models
 def test_transformers_generates_with_a_static_cache(replays):
     transformers = need("transformers")
     config = transformers.LlamaConfig(
