@@ -16,6 +16,10 @@ def sample(shape, dtype=np.float32, seed=0):
     return np.random.default_rng(seed).integers(low, low + 41, shape).astype(dtype)
 
 
+def normal(shape, dtype=np.float32, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
+
+
 def put(engine, array, layout=None):
     memory = engine.create_memory(tw.MemoryDesc(array.shape, array.dtype, layout))
     return tw.reorder(array, out=memory)

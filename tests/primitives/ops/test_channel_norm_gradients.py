@@ -4,16 +4,12 @@ import norm_oracle
 import numpy as np
 import pytest
 from norm_oracle import assert_within, hard_sources
-from support import assert_same, fetch, put
+from support import assert_same, fetch, normal, put
 
 import tilewise as tw
 from tilewise.functions.reductions import batch_norm, group_norm
 from tilewise.fuse.vjp import vjp
 from tilewise.primitives.descriptors.backward import Backward
-
-
-def normal(shape, dtype=np.float32, seed=0):
-    return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
 
 
 def gradients_of(groups):

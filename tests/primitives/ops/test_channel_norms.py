@@ -8,16 +8,12 @@ import norm_oracle
 import numpy as np
 import pytest
 from norm_oracle import assert_within, hard_sources
-from support import assert_same, fetch, put
+from support import assert_same, fetch, normal, put
 
 import tilewise as tw
 from tilewise.functions.reductions import batch_norm, group_norm
 
 D = tw.MemoryDesc
-
-
-def normal(shape, dtype=np.float32, seed=0):
-    return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
 
 
 def norm(x, groups, *parameters, **options):

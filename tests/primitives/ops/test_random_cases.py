@@ -8,7 +8,7 @@ import oracle
 import pytest
 import random_oracle
 from harness import assert_same, get, preferring, put, sample
-from support import fetch
+from support import fetch, normal
 from support import put as put_array
 
 import tilewise as tw
@@ -17,10 +17,6 @@ from tilewise.functions.randomness import dropout
 from tilewise.fuse.vjp import vjp
 
 SEEDS = [0, 7, -1, 40_000, 2**31, 2**40 + 3, -(2**63), 2**63, 2**64 - 1]
-
-
-def normal(shape, dtype=np.float32, seed=0):
-    return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
 
 
 def stochastic(seed):
