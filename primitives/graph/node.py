@@ -44,8 +44,8 @@ class ComputeMode(NamedTuple):
 class Seams(NamedTuple):
     """The boundaries along one index at which a node changes from one input to another.
 
-    They cut the index's values into numbered intervals. With `at=(2, 5)`, interval 0 is all that lies below
-    2, interval 1 is 2 to 4, and interval 2 is 5 and above.
+    They cut the index's values into numbered intervals. With `boundaries=(2, 5)`, interval 0 is all that lies
+    below 2, interval 1 is 2 to 4, and interval 2 is 5 and above.
     """
 
     along_index: Index  # in terms of the value's own indices
