@@ -8,7 +8,10 @@ import math
 import numpy as np
 from numexpr import evaluate
 
-from ..workloads.functions import EARTH_RADIUS_KM, MAGNUS_B, MAGNUS_C, PALETTE, Samples
+from ..workloads.functions.bit_fields import Samples
+from ..workloads.functions.geodesy import EARTH_RADIUS_KM
+from ..workloads.functions.imaging import PALETTE
+from ..workloads.functions.meteorology import MAGNUS_B, MAGNUS_C
 
 
 def _f32(**constants):

@@ -13,7 +13,10 @@ import numpy as np
 from numba import prange
 
 from ..harness.data import Array
-from ..workloads.functions import EARTH_RADIUS_KM, MAGNUS_B, MAGNUS_C, PALETTE, Samples
+from ..workloads.functions.bit_fields import Samples
+from ..workloads.functions.geodesy import EARTH_RADIUS_KM
+from ..workloads.functions.imaging import PALETTE
+from ..workloads.functions.meteorology import MAGNUS_B, MAGNUS_C
 from ..workloads.table import Row
 from . import Job, Setup
 from .ported_programs import PORTS
