@@ -1,5 +1,6 @@
 """Inside a PyTorch program: beside its threads, and under `tw.jit`."""
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -20,13 +21,13 @@ Row = tuple[str, Callable[[], dict[str, Any]]]  # A name, and what gives each pe
 def _in_turns(
     calls: dict[str, Callable[[], Any]], turns: int, before: Callable[[], Any] = int
 ) -> dict[str, float]:
-    """The median of single calls, each just after `before`."""
+    """The median of single calls, each just after `before`. The peers take their turns in every order."""
     import torch
 
     wait = torch.cuda.synchronize if torch.cuda.is_initialized() else int
     samples: dict[str, list[float]] = {peer: [] for peer in calls}
-    for _ in range(turns + 2):
-        for peer, call in calls.items():
+    for order in itertools.islice(itertools.cycle(itertools.permutations(calls.items())), turns + 2):
+        for peer, call in order:
             before(), wait()
             start = time.perf_counter()
             call(), wait()
@@ -67,7 +68,8 @@ def _function(name: str, dtype: str, device: str, turns: int) -> dict[str, float
 def _rows(options: Options) -> Iterator[Row]:
     from ..workloads.layers import CASES
 
-    turns, on_gpu = 5 * options.rounds, options.suite.endswith("gpu")
+    on_gpu = options.suite.endswith("gpu")
+    turns = (60 if on_gpu else 6) * options.rounds
     for library in () if on_gpu else ("NumPy", "PyTorch"):
         for size in MEGABYTES:
             yield (

@@ -54,8 +54,6 @@ def _first_call(name: str, peer: str, options: Options, folder: str) -> dict[str
     """Make a job in this process, whose caches are all in `folder`, and time its first call."""
     import torch
 
-    import tilewise.torch  # noqa: F401
-
     tempfile.tempdir = folder
     os.environ.update(dict.fromkeys(("TMPDIR", "TORCHINDUCTOR_CACHE_DIR", "TILEWISE_CACHE_DIR"), folder))
     torch.set_num_threads(options.threads)

@@ -1,5 +1,6 @@
 """Whole models of Transformers, with random weights. A job is what a user's loop does with one of them."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,7 +18,15 @@ class Job(NamedTuple):
 
 
 def _compiled(function: Any, backend: str | None, **options: Any) -> Any:
-    return torch.compile(function, backend=backend, **options) if backend else function
+    """Return a function whose first call does all that a back end needs, from its imports on."""
+
+    @functools.cache
+    def compiled() -> Any:
+        if backend == "tilewise":
+            import tilewise.torch  # noqa: F401
+        return torch.compile(function, backend=backend, **options)
+
+    return (lambda *args, **kwargs: compiled()(*args, **kwargs)) if backend else function
 
 
 def _on_gpu(kind: Any, config: Any) -> Any:

@@ -176,9 +176,16 @@ def reductions(size: str) -> list[Row]:
         shape = tuple(1 if axis in axes else extent for axis, extent in enumerate(activation))
         return Row(f"sum {name} f32", "total", (Tensor(activation),), Tensor(shape), axes=axes)
 
-    def softmax_of_rows(length: int) -> Row:
-        rows = Tensor((max(tokens * WIDTH // length, 1), length), "f32", "ab")
-        return Row(f"softmax f32, rows of {length:,}", "softmax", (rows,), rows, axes=(1,))
+    def rows_of(length: int, dtype: str) -> Tensor:
+        return Tensor((max(tokens * WIDTH // length, 1), length), dtype, "ab")
+
+    def softmax_of_rows(length: int, dtype: str) -> Row:
+        rows = rows_of(length, dtype)
+        return Row(f"softmax {dtype}, rows of {length:,}", "softmax", (rows,), rows, axes=(1,))
+
+    def layer_norm_of_rows(length: int, dtype: str) -> Row:
+        rows, weights = rows_of(length, dtype), Tensor((length,), dtype, "a", (0.5, 1.5))
+        return Row(f"layer norm {dtype}, rows of {length:,}", "layer_norm", (rows, weights, weights), rows)
 
     def moments(name: str, layout: str) -> Row:
         src = Tensor(activation, layout=layout)
@@ -206,12 +213,14 @@ def reductions(size: str) -> list[Row]:
         moments("nChw16c", "aBcd16b"),
         Row("argmax bf16 vocabulary", "argmax", (logits,), Tensor(logits.shape[:1], "s64", "a"), axes=(1,)),
         Row("softmax f32", "softmax", (r,), r, axes=(1,)),
-        *map(softmax_of_rows, (197, 151_936)),
+        *(softmax_of_rows(length, "f32") for length in (197, 3584, 151_936)),
         Row("softmax bf16", "softmax", (r16,), r16, axes=(1,)),
         Row("softmax bf16 vocabulary", "softmax", (logits,), logits, axes=(1,)),
+        *(softmax_of_rows(length, "bf16") for length in (1001, 151_936)),
         Row("softmax 19 channels f32", "softmax", (classes,), classes, axes=(1,)),
         Row("layer norm f32", "layer_norm", (r, weight, weight), r),
         Row("layer norm bf16", "layer_norm", (r16, weight16, weight16), r16),
+        layer_norm_of_rows(5120, "bf16"),
         Row("RMS norm bf16", "rms_norm", (r16, weight16), r16),
         by_row,
         dynamic("fp8, groups of 128", (1, GROUP)),

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ...memory.dtypes import BF16, F8_E4M3, F16
+from ...memory.dtypes import BF16, F8_E4M3, F16, DataType
 from ...primitives.scalar.expression import Value, bits_of
 from ..codegen.llvm import LlvmBuilder, Variable, typed
 from ..gpu.kernels.code import SHARED_MEMORY, THREADS, GpuKernel, consecutive_item_indices
@@ -36,7 +36,10 @@ class CudaCode(LlvmBuilder):
         self._position_count = 0  # in the argument, as far as it has been read
         self._parameter_count = 0
         self._record: Value | None = None  # the address of this thread's record in a table, once it is found
+        self._encoded: dict[str, tuple[DataType, Value]] = {}  # the type and the source of each 16-bit code
+        self._properties = {"kernel": 1}  # NVVM's annotations of the kernel
         self.dynamic_shared_bytes = 0  # what the kernel's launch must ask for
+        self.register_limits: tuple[int, ...] = ()  # see `compiler.to_cubin`
 
     def kernel_source(self, kernel: GpuKernel) -> str:
         """Return the NVVM IR of a kernel, without the module's header."""
@@ -49,9 +52,10 @@ class CudaCode(LlvmBuilder):
                 stack.enter_context(self.when(self._find_box(len(kernel.access))))
             kernel.emit(self)
         function = f"void (%arguments)* @{KERNEL_NAME}"
-        self.declare(f'!1 = !{{{function}, !"kernel", i32 1}}')
-        self.declare(f'!2 = !{{{function}, !"maxntidx", i32 {kernel.threads}}}')
-        self.declare("!nvvm.annotations = !{!1, !2}")
+        self._properties["maxntidx"] = kernel.threads
+        properties = ", ".join(f'!"{name}", i32 {value}' for name, value in self._properties.items())
+        self.declare(f"!1 = !{{{function}, {properties}}}")
+        self.declare("!nvvm.annotations = !{!1}")
         fields = f"[{self._position_count} x i64], [{self._parameter_count} x i32]"
         return f"%arguments = type {{{fields}}}\n{self.source()}"
 
@@ -151,10 +155,10 @@ class CudaCode(LlvmBuilder):
         operation = "add.f" if merge == "float_add" else f"{merge}.u"
         instruction = f"red.global.{operation}{bits_of(value.type)} [$0], $1;"
         value = value.bitcast() if merge == "float_add" else value
-        constraints = f"l,{_ASM_CONSTRAINTS[value.type]},~{{memory}}"
-        self.line(
-            f'call void asm sideeffect "{instruction}", "{constraints}"({typed(address)}, {typed(value)})'
-        )
+        self._with_side_effects(instruction, address, value)
+
+    def prefetch(self, memory: int, address: Value) -> None:
+        self._with_side_effects("prefetch.global.L2 [$0];", address)
 
     def reserve_shared(self, nbytes: int) -> None:
         if nbytes > _MAX_STATIC_SHARED:
@@ -165,8 +169,45 @@ class CudaCode(LlvmBuilder):
             self._shared_type = f"[{nbytes} x i8]"
             self.declare(f"@tile = internal addrspace(3) global {self._shared_type} undef, align 16")
 
+    def prefer_registers(self, limits: Sequence[int]) -> None:
+        self.register_limits = tuple(limits)
+
     def barrier(self) -> None:
         self.call("void", "llvm.nvvm.barrier0")
+
+    def _shared_address(self, offset: Value | int, block: Value | None = None) -> Value:
+        """Return the address that PTX takes for a byte of shared memory, in this block or in another."""
+        pointer = self._pointer(SHARED_MEMORY, self._thread.like(offset), "i8")
+        address = self.assign("i32", f"ptrtoint {pointer} to i32")
+        if block is None:
+            return address
+        return self._inline_ptx("i32", "mapa.shared::cluster.u32 $0, $1, $2;", address, block)
+
+    def form_cluster(self, blocks: int, mailboxes: Sequence[tuple[int, Value]]) -> None:
+        # A barrier of the cluster would do in place of mailboxes, but it waits for all of a thread's stores.
+        self._properties |= {"cluster_dim_x": blocks, "cluster_dim_y": 1, "cluster_dim_z": 1}
+        with self.when(self._thread.eq(0)):
+            for mailbox, nbytes in mailboxes:
+                address = self._shared_address(mailbox)
+                self._with_side_effects("mbarrier.init.shared::cta.b64 [$0], 1;", address)
+                self._with_side_effects(
+                    "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", address, nbytes
+                )
+            self._with_side_effects("fence.mbarrier_init.release.cluster;")
+        self._with_side_effects("barrier.cluster.arrive.relaxed; barrier.cluster.wait;")
+
+    def send(self, block: Value, address: Value, value: Value, mailbox: int) -> None:
+        store = (
+            f"st.async.shared::cluster.mbarrier::complete_tx::bytes.b{bits_of(value.type)} [$0], $1, [$2];"
+        )
+        target, counter = (self._shared_address(offset, block) for offset in (address, mailbox))
+        self._with_side_effects(store, target, value, counter)
+
+    def receive(self, mailbox: int) -> None:
+        wait = "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [$0], 0;"
+        self._with_side_effects(
+            f"{{ .reg .pred p; again: {wait} @!p bra again; }}", self._shared_address(mailbox)
+        )
 
     def variable(self, initial: Value) -> Variable:
         return Variable(self, initial)
@@ -192,6 +233,12 @@ class CudaCode(LlvmBuilder):
         return self.assign(
             type, f'call {self.llvm_type(type)} asm "{instruction}", "={constraints}"({operands}) readnone'
         )
+
+    def _with_side_effects(self, instructions: str, *args: Value) -> None:
+        """Emit PTX that gives no result, and across which no access to memory may be moved."""
+        constraints = ",".join([*(_ASM_CONSTRAINTS[arg.type] for arg in args), "~{memory}"])
+        operands = ", ".join(map(typed, args))
+        self.line(f'call void asm sideeffect "{instructions}", "{constraints}"({operands}) convergent')
 
     def _store_report(self, condition: Value, address: Value, tag: Value, value: Value) -> None:
         """Store a report where `condition` holds.
@@ -231,13 +278,21 @@ class CudaCode(LlvmBuilder):
             return self._inline_ptx(type, "mul.wide.u32 $0, $1, $2;", *args)
         if op in _PTX_INSTRUCTIONS:
             return self._inline_ptx(type, f"{_PTX_INSTRUCTIONS[op].format(type)} $0, $1;", *args)
+        if op == "larger":
+            return self._inline_ptx(type, f"max.{type} $0, $1, $2;", *args)
         if op == "exp2":
             return self._inline_ptx(type, "ex2.approx.ftz.f32 $0, $1;", *args)
         if op == "decode" and literal is F16:
             return self._inline_ptx(type, "cvt.f32.f16 $0, $1;", *args)
-        # The conversions below work on pairs, of which only the low half is used.
+        # The conversions below work on pairs, of which only the low half is used, unless two are paired.
         if op == "encode" and literal in (F16, BF16) and self._capability >= 80:
-            return self._inline_ptx("i32", f"cvt.rn.{literal}x2.f32 $0, $1, $1;", *args).resized("i16")
+            code = self._inline_ptx("i32", f"cvt.rn.{literal}x2.f32 $0, $1, $1;", *args).resized("i16")
+            self._encoded[code.ref] = literal, args[0]
+            return code
+        if op == "pair" and all(arg.ref in self._encoded for arg in args):
+            (low_type, low), (high_type, high) = (self._encoded[arg.ref] for arg in args)
+            if low_type is high_type:
+                return self._inline_ptx(type, f"cvt.rn.{low_type}x2.f32 $0, $1, $2;", high, low)
         if op == "encode" and literal is F8_E4M3 and self._capability >= 89:
             return self._inline_ptx("i16", "cvt.rn.satfinite.e4m3x2.f32 $0, $1, $1;", *args).resized("i8")
         if op == "decode" and literal is F8_E4M3 and self._capability >= 89:

@@ -21,6 +21,7 @@ _DATA_LAYOUT = (  # the one that the NVVM IR specification gives for 64 bits
     "e-p:64:64:64-i1:8:8-i8:8:8-i16:16:16-i32:32:32-i64:64:64-i128:128:128-f32:32:32-f64:64:64"
     "-v16:16:16-v32:32:32-v64:64:64-v128:128:128-n16:32:64"
 )
+_MAX_SPILLED_BYTES = 32  # of a thread, for the sake of more threads
 # NVRTC does not tell the types of a kernel's parameters, but it does give mangled names. So this is appended
 # to a user's source, to put each parameter's kind and size into the name of an instance of `tilewise_probe`.
 # For `(float*, int)` that name contains Lc80E and Lc105E, for 'P' and 'i', and then Li8E and Li4E.
@@ -50,6 +51,12 @@ class CompiledC(NamedTuple):
     symbol: bytes  # the kernel's name there
     parameter_kinds: list[str]  # see `gpu.user_kernels`
     parameter_sizes: list[int]  # in bytes
+
+
+class _Assembled(NamedTuple):
+    image: bytes  # the cubin
+    registers: int  # of a thread
+    spilled_bytes: int
 
 
 class _NvrtcResult(NamedTuple):
@@ -131,17 +138,24 @@ def _readable_by(ptx: bytes, toolkit: tuple[int, int]) -> bytes:
     return re.sub(rb"^\.version (\d+)\.(\d+)", lowered, ptx, count=1, flags=re.MULTILINE)
 
 
-def _assemble(ptx: bytes, capability: int) -> bytes:
+def _assemble(ptx: bytes, capability: int) -> _Assembled:
     """Assemble PTX to a cubin. The driver could too, but not PTX from a newer toolkit than its own."""
     _, toolkit = _versions()
     ptx = _readable_by(ptx, toolkit)
-    linker = nvjitlink.create(1, [f"-arch=sm_{capability}"])
+    options = [f"-arch=sm_{capability}", "-Xptxas=-v", "-no-cache"]  # A cached result would have no log.
+    linker = nvjitlink.create(len(options), options)
     try:
         nvjitlink.add_data(linker, nvjitlink.InputType.PTX, ptx, len(ptx), "kernel")
         nvjitlink.complete(linker)
         image = bytearray(nvjitlink.get_linked_cubin_size(linker))
         nvjitlink.get_linked_cubin(linker, image)
-        return bytes(image)
+        log = bytearray(nvjitlink.get_info_log_size(linker))
+        nvjitlink.get_info_log(linker, log)
+        registers, spilled = (
+            max(map(int, re.findall(pattern, log)), default=0)
+            for pattern in (rb"Used (\d+) registers", rb"(\d+) bytes spill stores")
+        )
+        return _Assembled(bytes(image), registers, spilled)
     except nvjitlink.nvJitLinkError as error:
         log = bytearray(nvjitlink.get_error_log_size(linker))
         nvjitlink.get_error_log(linker, log)
@@ -150,9 +164,21 @@ def _assemble(ptx: bytes, capability: int) -> bytes:
         nvjitlink.destroy(linker)
 
 
-def to_cubin(source: str, capability: int) -> bytes:
-    """Compile NVVM IR to a cubin. Several threads may be here."""
-    return _assemble(to_ptx(source, capability), capability)
+def to_cubin(source: str, capability: int, register_limits: Sequence[int] = ()) -> bytes:
+    """Compile NVVM IR to a cubin. Several threads may be here.
+
+    The assembler spends registers freely, to start loads early. A thread is held to the first of the
+    `register_limits` at which hardly any values are spilled to memory, if there is one.
+    """
+    ptx = to_ptx(source, capability)
+    unlimited = _assemble(ptx, capability)
+    for limit in register_limits:
+        if unlimited.registers <= limit:
+            break
+        limited = _assemble(ptx.replace(b".maxntid", b".maxnreg %d\n.maxntid" % limit, 1), capability)
+        if limited.spilled_bytes <= _MAX_SPILLED_BYTES:
+            return limited.image
+    return unlimited.image
 
 
 def releases(capability: int) -> tuple[object, ...]:

@@ -20,8 +20,8 @@ from ..cpu.runtime.threads import get_num_threads
 from ..gpu.device import DeviceBuffer, DeviceEngine
 from ..gpu.kernels.code import GpuKernel
 from ..gpu.launcher import KernelLaunch
+from ..gpu.schedule.choices import Hardware
 from ..gpu.schedule.geometry import BoxWork
-from ..gpu.schedule.team_geometry import Hardware
 from ..launcher import Launcher
 from ..streams import Stream
 from .driver import LEGACY_STREAM, Context, CudaStream, check
@@ -33,6 +33,7 @@ from .user_kernels import CudaRuntime
 
 _MAX_NAME_BYTES = 256
 _MAX_CACHED_STREAMS = 256
+_PORTABLE_CLUSTER = 8  # the blocks that a cluster may have on every device that has clusters
 
 
 class CudaEngine(DeviceEngine):
@@ -48,7 +49,13 @@ class CudaEngine(DeviceEngine):
         minor = context.attribute("COMPUTE_CAPABILITY_MINOR")
         self.capability = 10 * major + minor
         shared_bytes = context.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
-        self.hardware = Hardware(warp_size=32, max_threads=1024, held_elements=32, shared_bytes=shared_bytes)
+        self.hardware = Hardware(
+            warp_size=32,
+            max_threads=1024,
+            held_elements=32,
+            shared_bytes=shared_bytes,
+            cluster_blocks=_PORTABLE_CLUSTER if context.attribute("CLUSTER_LAUNCH") else 1,
+        )
         self.stream: CudaStream = CudaStream(self, CallerStream(0))
         # Only streams without an owner are cached, as the cache would keep an owner alive.
         self._wrap_ownerless = functools.lru_cache(_MAX_CACHED_STREAMS)(functools.partial(CudaStream, self))

@@ -29,6 +29,7 @@ class CudaRoutine(NamedTuple):
 class CudaSource(NamedTuple):
     nvvm_ir: str
     dynamic_shared_bytes: int  # what the kernel's launch must ask for
+    register_limits: tuple[int, ...]
 
 
 class LoadedKernel(NamedTuple):
@@ -37,7 +38,8 @@ class LoadedKernel(NamedTuple):
 
 
 def _compile(capability: int, key: str, source: CudaSource) -> bytes:
-    return source.dynamic_shared_bytes.to_bytes(_SIZE_BYTES) + compiler.to_cubin(source.nvvm_ir, capability)
+    cubin = compiler.to_cubin(source.nvvm_ir, capability, source.register_limits)
+    return source.dynamic_shared_bytes.to_bytes(_SIZE_BYTES) + cubin
 
 
 class CudaToolchain(Toolchain[CudaSource, LoadedKernel]):
@@ -53,7 +55,7 @@ class CudaToolchain(Toolchain[CudaSource, LoadedKernel]):
     def write(self, routine: CudaRoutine) -> CudaSource:
         code = CudaCode(self._capability, routine.finder)
         nvvm_ir = code.kernel_source(routine.kernel)
-        return CudaSource(nvvm_ir, code.dynamic_shared_bytes)
+        return CudaSource(nvvm_ir, code.dynamic_shared_bytes, code.register_limits)
 
     def compilers(self, count: int) -> list[Callable[[str, CudaSource], bytes]]:
         return [functools.partial(_compile, self._capability)] * count

@@ -23,9 +23,10 @@ from ..streams import Stream, WorkMarker
 from .kernels.code import GpuKernel
 from .launcher import KernelLaunch, implementations, row_implementations
 from .reports import Reports
+from .schedule.choices import Hardware
 from .schedule.geometry import BoxWork
 from .schedule.scan_geometry import scan_piece_length
-from .schedule.team_geometry import Hardware, piece_length
+from .schedule.team_geometry import piece_length
 
 _MAX_BUSY_OWNERS = 2  # one collection stops once it has met so many owners whose work has not ended
 

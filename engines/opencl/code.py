@@ -219,8 +219,14 @@ class OpenClCode(ScalarBuilder):
         function = f"atom_{merge}" if value.type == "i64" else f"atomic_{merge}"
         self.line(f"{function}(&{self._lvalue(memory, address, _C_TYPES[value.type])}, {value.ref});")
 
+    def prefetch(self, memory: int, address: Value) -> None:
+        """Do nothing. Only a kernel with a stash prefetches, and OpenCL's have none."""
+
     def reserve_shared(self, nbytes: int) -> None:
         self._shared_declarations.append(f"  local uchar tile[{nbytes}] __attribute__((aligned(16)));")
+
+    def prefer_registers(self, limits: Sequence[int]) -> None:
+        """Do nothing, as OpenCL leaves that to the driver."""
 
     def barrier(self) -> None:
         self._earlier_sections.append(self._lines)
@@ -250,3 +256,12 @@ class OpenClCode(ScalarBuilder):
 
     def exchange(self, value: Value, bits: Value | int) -> Value:
         raise NotImplementedError("OpenCL has no warps")
+
+    def form_cluster(self, blocks: int, mailboxes: Sequence[tuple[int, Value]]) -> None:
+        raise NotImplementedError("OpenCL has no clusters")
+
+    def send(self, block: Value, address: Value, value: Value, mailbox: int) -> None:
+        raise NotImplementedError("OpenCL has no clusters")
+
+    def receive(self, mailbox: int) -> None:
+        raise NotImplementedError("OpenCL has no clusters")

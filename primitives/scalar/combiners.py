@@ -76,6 +76,10 @@ def _greater(a: Partial, b: Partial) -> Partial:
     return [at_least(a[0], b[0])]
 
 
+def _larger(a: Partial, b: Partial) -> Partial:
+    return [a[0].builder.apply("larger", a[0].type, (a[0], b[0]))]
+
+
 def _merge_moments(a: Partial, b: Partial) -> Partial:
     """Apply Chan's update to a count, a mean and the sum of the squared deviations from that mean.
 
@@ -137,7 +141,7 @@ COMBINERS = {
         _merge_shifted_moments, neutral=lambda _: [0, 0, 0, 0], ordered=True, commutes=False
     ),
     # The maximum. As a fold starts from the identity, it passes over NaN and is never -inf.
-    "peak": Combiner(_greater, neutral=lambda type: [-largest_finite(F64 if type == "f64" else F32)]),
+    "peak": Combiner(_larger, neutral=lambda type: [-largest_finite(F64 if type == "f64" else F32)]),
     # Of integers.
     "integer_sum": Combiner(_add, neutral=lambda _: [0]),
     "integer_product": Combiner(_multiply_saturating, neutral=lambda _: [0, 1]),

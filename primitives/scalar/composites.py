@@ -3,7 +3,9 @@
 `decode` turns the bits of a narrow float, which is one of fewer than 32 bits, into an f32. `encode` rounds an
 f32 to such bits, which are called its code. The literal of both is the narrow type. `exp2` is a quick 2**x
 in f32. `mulhi` is the upper half of an unsigned product, and `mulwide` the whole product of two i32, as an
-i64. For `random`, see `philox`.
+i64. `larger` is the greater of two floats, or the first if the second is NaN. The first is never NaN, and of
+two zeros either may be given. `pair` joins two i16 in an i32, the first in its low half. For `random`, see
+`philox`.
 
 An f32 has a sign bit, 8 bits of exponent with a bias of 127, and 23 bits of mantissa.
 """
@@ -19,7 +21,7 @@ from .expression import Value, at_least, at_most, select
 from .functions.maths import polynomial
 from .philox import expand_random
 
-OPERATIONS = "decode", "encode", "exp2", "mulhi", "mulwide", "random"
+OPERATIONS = "decode", "encode", "exp2", "larger", "mulhi", "mulwide", "pair", "random"
 
 
 class NarrowFloatFormat(NamedTuple):
@@ -51,10 +53,14 @@ def expand(op: str, args: Sequence[Value], literal: object) -> Value:
     """Apply one of `OPERATIONS` by means of basic operations."""
     if op == "exp2":
         return _exp2(*args)
+    if op == "larger":
+        return at_least(*args)
     if op == "mulhi":
         return high_product(*args)
     if op == "mulwide":
         return args[0].resized("i64") * args[1].resized("i64")
+    if op == "pair":
+        return args[0].resized("i32") + (args[1].resized("i32") << 16)
     if op == "random":
         return expand_random(*args)
     assert isinstance(literal, DataType)

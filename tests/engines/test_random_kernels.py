@@ -9,8 +9,9 @@ from conftest import need
 import tilewise as tw
 from tilewise.engines.cpu.kernels import random_words
 from tilewise.engines.gpu.kernels.code import Access
+from tilewise.engines.gpu.schedule.choices import Hardware
 from tilewise.engines.gpu.schedule.geometry import elementwise_launches
-from tilewise.engines.gpu.schedule.team_geometry import Hardware, team_launches
+from tilewise.engines.gpu.schedule.team_geometry import team_launches
 from tilewise.functions.randomness import dropout
 
 H100 = Hardware(32, 1024, 32, 227 << 10)

@@ -36,6 +36,16 @@ FAMILIES = {
     ),
     "tiles": (reorder(RAGGED, ("f32", "nchw"), ("f32", "nhwc")), "TransposeKernel", "TRANSPOSED"),
     "odd tiles": (reorder((131, 67), ("bf16", "ab"), ("f8_e4m3", "ba")), "TransposeKernel", "TRANSPOSED"),
+    "staggered tiles": (
+        reorder((2, 197, 1001), ("u8", "acb"), ("u8", "abc")),
+        "TransposeKernel",
+        "TRANSPOSED",
+    ),
+    "staggered sum": (
+        tw.Binary("add", D((301, 999), "f32", "ba"), D((301, 999), "f16"), D((301, 999), "bf16")),
+        "TransposeKernel",
+        "TRANSPOSED",
+    ),
     "wide tiles": (reorder((70, 66), ("f64", "ab"), ("f64", "ba")), "TransposeKernel", "TRANSPOSED"),
     "two wide tiles": (
         tw.Binary("lt", D((70, 96), "f64", "ba"), D((70, 96), "f64", "ba"), D((70, 96), "bool")),
@@ -78,7 +88,12 @@ TEAMS = {
     ),
     "odd rows": (
         tw.Normalization("layer_norm", D((9, 1001), "f16"), D((1001,), "f32")),
-        {"lanes": 1, "walked_spans": 0},
+        {"lanes": 8, "ragged": True, "walked_spans": 0},
+    ),
+    "short odd rows": (tw.Softmax(D((77, 197), "bf16")), {"lanes": 8, "ragged": True, "member_size": 8}),
+    "every second": (
+        tw.Normalization("rms_norm", D((2, 50_257), "bf16", strides=(100_514, 2))),
+        {"stashed_inputs": (1,), "lanes": 1},
     ),
     "held": (tw.Softmax(D((5, 5120), "bf16"), log=True), {"team_size": 256, "walked_spans": 0}),
     "whole spans": (tw.Reduction("var", D((5, 3136), "f32"), 1), {"team_size": 32, "walked_spans": 8}),
@@ -92,10 +107,11 @@ TEAMS = {
         tw.Normalization("layer_norm", D((1, 70_001), "f32"), D((70_001,), "bf16")),
         {"ragged": True, "lanes": 4, "stashed_inputs": (1,)},
     ),
-    "stashed": (tw.Softmax(D((3, 70_004), "f32")), {"stashed_inputs": (1,), "team_size": 1024}),
+    "stashed": (tw.Softmax(D((3, 70_004), "f32")), {"stashed_inputs": (1,), "cluster_blocks": 8}),
+    "past the stash": (tw.Softmax(D((33, 250_001), "f64"), log=True), {"cluster_blocks": 8, "threads": 1024}),
     "odd and stashed": (
         tw.Normalization("rms_norm", D((2, 50_257), "bf16")),
-        {"stashed_inputs": (1,), "lanes": 1},
+        {"stashed_inputs": (1,), "lanes": 8, "cluster_blocks": 4},
     ),
     "pieces": (tw.Reduction("sum", D((300_003,), "f32")), {"exact_fit": True}),
     "columns": (tw.Softmax(D((300, 44), "f32"), 0), {"across": True, "lanes": 4, "team_size": 32}),

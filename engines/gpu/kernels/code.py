@@ -17,6 +17,7 @@ from ....primitives.scalar.program import Program
 
 THREADS = 256  # in a block, unless the kernel says otherwise
 VECTOR_BYTES = 16  # the widest load or store
+SECTOR_BYTES = 32  # the least that the device reads from memory, or writes to it
 SHARED_BYTES = 32 << 10  # the shared memory that every device has for a block
 SHARED_MEMORY = None  # names shared memory in `load` and `store`, in place of an operand's number
 
@@ -27,6 +28,7 @@ class Access(enum.Enum):
     SCALAR = enum.auto()  # the operand is passed by value
     CONSTANT = enum.auto()  # one element serves all the lanes
     CONTIGUOUS = enum.auto()  # with aligned vector loads or stores; a counter rises by 1 from lane to lane
+    SHIFTED = enum.auto()  # with aligned vectors that are shifted into place; see `shifts`
     STRIDED = enum.auto()  # an element at a time
     UNALIGNED = enum.auto()  # a byte at a time, as the elements are not aligned to their own size
     BUNDLE = enum.auto()  # through a bundle, as the elements lie close together; see `bundles`
@@ -71,11 +73,30 @@ class GpuCode(ScalarBuilder, Protocol):
     def update_atomically(self, merge: str, memory: int, address: Value, value: Value) -> None:
         """Merge an i32 or an i64 with the one at an address in an operand, as `IndexedWrite` says."""
 
+    def prefetch(self, memory: int, address: Value) -> None:
+        """Start to bring the cache line at an address in an operand into the device's cache."""
+
     def reserve_shared(self, nbytes: int) -> None:
         """Declare the block's shared memory. A kernel does so at most once, before it uses any."""
 
+    def prefer_registers(self, limits: Sequence[int]) -> None:
+        """Ask that a thread use no more registers than the first of these limits that its values fit in."""
+
     def barrier(self) -> None:
         """Wait until every thread of the block has come here, so that their stores to shared memory show."""
+
+    def form_cluster(self, blocks: int, mailboxes: Sequence[tuple[int, Value]]) -> None:
+        """Make a *cluster* of every so many blocks, which run at once, and wait until all have started.
+
+        A *mailbox* is 8 bytes of shared memory that count what a block is sent. Each is given as its address
+        and the number of bytes that it awaits.
+        """
+
+    def send(self, block: Value, address: Value, value: Value, mailbox: int) -> None:
+        """Store an i32 or an i64 in the shared memory of the block that has this number in the cluster."""
+
+    def receive(self, mailbox: int) -> None:
+        """Wait until this block has been sent all that a mailbox awaits."""
 
     def when(self, condition: Value) -> AbstractContextManager[None]:
         """Run the code of the `with` block only in the threads for which `condition` holds."""

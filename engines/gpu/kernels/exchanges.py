@@ -25,9 +25,10 @@ class ThreadPlace(NamedTuple):
     team: Value  # the number of the thread's team within the block
     thread: Value  # the number of the thread within that team
     teams_per_block: int
-    team_size: int  # in threads
+    team_size: int  # in threads, within this block
     member_size: int  # in threads
     columns: int  # the rows that one team takes side by side
+    cluster_blocks: int  # that share one team
 
 
 def entry_bytes(fold: Fold) -> int:
@@ -83,6 +84,8 @@ class SharedEntries:
     of 256 threads with 256 entries has levels of 256, 32 and 4.
 
     Each level has memory of its own, so that no address is written twice. `OpenClCode` relies on that.
+
+    In a cluster, a member puts its entry in every block, and each block folds all the entries for itself.
     """
 
     def __init__(self, code: GpuCode, place: ThreadPlace, entry_counts: dict[Fold, int]) -> None:
@@ -96,6 +99,18 @@ class SharedEntries:
                 self._array_starts[fold, level, n] = self.nbytes
                 length = size * place.teams_per_block * place.columns
                 self.nbytes += round_up(length * bits_of(type) // 8, VECTOR_BYTES)
+        self._mailboxes: dict[Fold, int] = {}
+        for fold in entry_counts if place.cluster_blocks > 1 else ():
+            self._mailboxes[fold] = self.nbytes
+            self.nbytes += VECTOR_BYTES
+
+    def form_cluster(self, filled: Value) -> None:
+        """Join the team's blocks. Each fold is to be given its first `filled` entries, or all that it has."""
+        mailboxes = [
+            (mailbox, at_most(filled, self._level_sizes[fold][0]) * entry_bytes(fold))
+            for fold, mailbox in self._mailboxes.items()
+        ]
+        self._code.form_cluster(self._place.cluster_blocks, mailboxes)
 
     def _plan_levels(self, fold: Fold, entry_count: int) -> list[int]:
         """Return the number of entries that each column has at each level."""
@@ -115,9 +130,12 @@ class SharedEntries:
         for n, type in enumerate(fold.types):
             yield index * (bits_of(type) // 8) + self._array_starts[fold, level, n], type
 
-    def _store(self, fold: Fold, level: int, entry: Value, column: Value | int, partial: Partial) -> None:
+    def _words(
+        self, fold: Fold, level: int, entry: Value, column: Value | int, partial: Partial
+    ) -> Iterator[tuple[Value, Value]]:
+        """Yield the address and the bits of each value of a partial, as an entry."""
         for (address, type), value in zip(self._addresses(fold, level, entry, column), partial, strict=True):
-            self._code.store(SHARED_MEMORY, address, [value.bitcast() if type[0] == "f" else value])
+            yield address, value.bitcast() if type[0] == "f" else value
 
     def _load(
         self, fold: Fold, level: int, entry: Value, column: Value | int, filled: Value | None
@@ -139,14 +157,28 @@ class SharedEntries:
         return tree(fold.combiner.merge, entries)
 
     def put(self, fold: Fold, entry: Value, partials: Sequence[Partial]) -> None:
-        """Store a member's partial for each column as an entry. The member's first thread does so."""
-        thread, member_size = self._place.thread, self._place.member_size
-        in_first_thread: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
-        if member_size > 1:
-            in_first_thread = self._code.when((thread & (member_size - 1)).eq(0))
-        with in_first_thread:
+        """Store a member's partial for each column as an entry. One of its threads does so for each block."""
+        code, place = self._code, self._place
+        in_member = place.thread & (place.member_size - 1)
+        with (
+            code.when(in_member < place.cluster_blocks) if place.member_size > 1 else contextlib.nullcontext()
+        ):
             for column, partial in enumerate(partials):
-                self._store(fold, 0, entry, column, partial)
+                for address, bits in self._words(fold, 0, entry, column, partial):
+                    if place.cluster_blocks > 1:
+                        code.send(in_member, address, bits, self._mailboxes[fold])
+                    else:
+                        code.store(SHARED_MEMORY, address, [bits])
+
+    def _put_identities(self, folds: Sequence[Fold], filled: Value) -> None:
+        """Store the identity as each entry from `filled` on. The first member has a thread for each."""
+        code, thread = self._code, self._place.thread
+        for fold in folds:
+            with code.when((thread >= filled) & (thread < self._level_sizes[fold][0])):
+                for address, bits in self._words(
+                    fold, 0, thread, 0, fold.combiner.identity(code, fold.types)
+                ):
+                    code.store(SHARED_MEMORY, address, [bits])
 
     def totals(
         self, folds: Sequence[Fold], filled: Value | None, needed: Value | None
@@ -156,7 +188,13 @@ class SharedEntries:
         Only the first `filled` entries count, or all of them with None. A team for which `needed` is false
         has put no entries. It meets the barriers all the same, and its totals are junk.
         """
-        totals = {}
+        totals, place = {}, self._place
+        has_few = all(self._level_sizes[fold][0] <= place.member_size for fold in folds)
+        if filled is not None and has_few and place.member_size > 1:
+            self._put_identities(folds, filled)  # which is quicker than for every thread to mask its loads
+            filled = None
+        for fold in folds if self._mailboxes else ():
+            self._code.receive(self._mailboxes[fold])
         for level in range(max(len(self._level_sizes[fold]) for fold in folds)):
             self._code.barrier()
             level_filled = filled if level == 0 else None
@@ -184,4 +222,5 @@ class SharedEntries:
         has_work = entry < next_size
         with self._code.when(has_work if needed is None else needed & has_work):
             partial = self._fold_run(fold, level, entry * run_length, run_length, column, filled)
-            self._store(fold, level + 1, entry, column, partial)
+            for address, bits in self._words(fold, level + 1, entry, column, partial):
+                self._code.store(SHARED_MEMORY, address, [bits])

@@ -5,16 +5,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ....primitives.scalar.combiners import Partial, either, tree
 from ....primitives.scalar.expression import Value
 from ....primitives.scalar.phases import Fold
 from ....primitives.scalar.program import Program
-from .code import SHARED_MEMORY, GpuCode
+from .code import GpuCode
 from .exchanges import ThreadPlace, fold_over_member
-from .tensors import Chunk, GlobalTensor, chunk_bytes, load_chunks, unpack_elements
 
 ProgramValues = dict[int, Value]  # the values computed so far, by the numbers of their instructions
 
@@ -23,6 +22,7 @@ class Slot(NamedTuple):
     """A slot is one vector of a row in a thread's registers."""
 
     start: Value  # the index of its first element in the row
+    place_in_block: Value  # and among the elements of the row that this thread's block takes
     in_row: Value | None  # whether it lies before the end of the row; None if it is sure to
     offsets: list[Value]  # of each operand
     lanes: list[ProgramValues]
@@ -94,49 +94,3 @@ class SlotFolder:
                 partials = [self.accumulate(fold, combiner.identity(self._code, fold.types), slots, column)]
             totals.append(fold_over_member(self._code, self._place, fold, partials, literal_count))
         return totals
-
-
-class RowStash:
-    """A stash keeps the start of a long row in shared memory, for the inputs that several passes read.
-
-    The first pass that reads such an input fills its stash, and later passes read from there. A thread reads
-    back only what it wrote itself, so no barrier is needed.
-    """
-
-    def __init__(self, code: GpuCode, tensors: Mapping[int, GlobalTensor], length: int, start: int) -> None:
-        """Lay out `length` elements of each of `tensors` in shared memory, from the byte `start` on."""
-        self._code, self._tensors = code, tensors
-        self._starts: dict[int, int] = {}
-        self.end = start
-        for operand, tensor in tensors.items():
-            self._starts[operand] = self.end
-            self.end += length * tensor.bits // 8
-        self._filled: set[int] = set()
-        self._pending_stores: list[tuple[Value, Chunk]] = []
-
-    def serves(self, operand: int, slot: Slot) -> bool:
-        """Return whether a slot is stashed. Only the spans that a pass walks without masks are."""
-        return operand in self._starts and slot.in_row is None
-
-    def load(self, operand: int, slot: Slot) -> list[Value]:
-        """Load a slot from the stash. If that is still to be filled, load it from global memory instead."""
-        tensor, lanes = self._tensors[operand], len(slot.lanes)
-        shared_address = ((slot.start * tensor.bits) >> 3) + self._starts[operand]
-        if operand in self._filled:
-            chunks = load_chunks(self._code, SHARED_MEMORY, shared_address, tensor.bits, lanes)
-        else:
-            address = tensor.address(slot.offsets[operand])
-            chunks = load_chunks(self._code, operand, address, tensor.bits, lanes)
-            for n, chunk in enumerate(chunks):
-                self._pending_stores.append((shared_address + n * chunk_bytes(tensor.bits, lanes), chunk))
-        return unpack_elements(chunks, tensor.bits)
-
-    def store_loaded(self) -> None:
-        """Stash what `load` took from global memory. This is a separate step to keep the loads together."""
-        for shared_address, chunk in self._pending_stores:
-            self._code.store(SHARED_MEMORY, shared_address, chunk)
-        self._pending_stores.clear()
-
-    def mark_filled(self, operands: set[int]) -> None:
-        """Record that a pass has read these operands from end to end."""
-        self._filled |= operands

@@ -11,15 +11,17 @@ row of 4096 f32 elements has a team of 4 warps. With 8 slots of 4 lanes, each wa
 
 A row with at most one span for each member is *held*: it stays in registers from pass to pass. A longer row
 is *walked*: in each pass the members loop over its spans and read them again, from a stash in shared memory
-as far as the row fits there, and then from the cache.
+as far as the row fits there, and then from the cache. Where a device has clusters, the team of a long row is
+several small blocks. They have room for more of it, and one row's arithmetic overlaps another's loads.
 
-A team skips the work of a guarded pass unless one of its rows needs it. The other teams of its block may
-decide otherwise, so it still meets the barriers. Such a pass reads the row again, a vector at a time, so that
-it adds little code to a kernel and takes few of its registers.
+A team skips the work of a guarded pass unless one of its rows needs it. If its block has other teams, which
+may decide otherwise, it still meets the barriers. Such a pass reads the row again, a vector at a time, so
+that it adds little code to a kernel and takes few of its registers.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import math
@@ -36,10 +38,13 @@ from ....primitives.scalar.program import Program
 from .code import Access, GpuCode
 from .exchanges import SharedEntries, fold_over_member
 from .indexing import Nest, ceil_div, log2, stride_parameters
-from .slots import ProgramValues, RowStash, RunningPartials, Slot, SlotFolder
+from .slots import ProgramValues, RunningPartials, Slot, SlotFolder
+from .stashes import RowStash
 from .team_rows import TeamRow
 
 _ColumnPartials = dict[Fold, list[Partial]]  # each fold's partial for each column
+# While a team waits at a barrier, others must keep the memory busy. These leave room for 1024 or 768 threads.
+_PREFERRED_REGISTERS = 64, 80
 _NO_LIMIT = 1 << 30  # more spans than any row has
 
 
@@ -52,7 +57,7 @@ class ReductionKernel(NamedTuple):
     lanes: int
     slots: int  # the vectors that a thread holds at once
     member_size: int  # in threads
-    team_size: int  # in threads
+    team_size: int  # in threads, in each block that the team has
     threads: int  # in a block
     walked_spans: int  # the most spans in a row that is walked, or 0 if the row is held
     wide: bool  # whether offsets take 64 bits
@@ -60,8 +65,11 @@ class ReductionKernel(NamedTuple):
     ranks: tuple[int, int] = (1, 1)  # of the loops over the rows, and of the loops along one row
     stashed_inputs: tuple[int, ...] = ()  # the operands that later passes read from shared memory
     stashed_spans: int = 0  # how many spans of each are kept there
-    ragged: bool = False  # whether a row that is walked may end within a vector
+    # A float that is slow to compute, and the pass that puts it in the place of the only stashed input.
+    stashed_value: tuple[int, int] | None = None
+    ragged: bool = False  # whether a row may end within a vector
     warp_size: int = 1  # the threads that must all take part in an exchange; they may be several teams
+    cluster_blocks: int = 1  # the blocks of one team
 
     @property
     def launch_count(self) -> int:
@@ -75,7 +83,7 @@ class ReductionKernel(NamedTuple):
     @property
     def members(self) -> int:
         """The number of members in a team."""
-        return self.team_size // self.member_size
+        return self.team_size // self.member_size * self.cluster_blocks
 
     def launch_geometry(self, rows: Rows) -> tuple[int, list[int]]:
         """Return the number of blocks for these rows, and the parameters that `emit` reads.
@@ -96,7 +104,7 @@ class ReductionKernel(NamedTuple):
         parameters += stride_parameters(rows.lane_loop.strides, self.wide)
         parameters += Nest.parameters(loops, self.ranks[0], operand_count + 1, self.wide)
         parameters += Nest.parameters(rows.along, self.ranks[1], operand_count, self.wide)
-        return ceil_div(team_count, self.threads // self.team_size), parameters
+        return ceil_div(team_count, self.threads // self.team_size) * self.cluster_blocks, parameters
 
     def emit(self, code: GpuCode) -> None:
         _TeamWriter(self, code).emit()
@@ -113,16 +121,19 @@ class _TeamWriter:
         self._phases = phases_of(kernel.program)
         self._row = row = TeamRow(kernel, code)
         self._columns = row.place.columns
-        self._member = row.place.thread >> log2(kernel.member_size)  # the one that this thread is in
+        self._member = row.member
         self._folder = SlotFolder(code, kernel.program, row.place, kernel.across)
         self._row_values: list[ProgramValues] = [{} for _ in range(self._columns)]
         self._totals: dict[int, list[Partial]] = {}  # for each column, by the instruction of each fold
+        self._pass_number = 0  # of the one that is being emitted
         self._has_entries = kernel.members > 1 or kernel.walked_spans > 0
         self._entries = SharedEntries(code, row.place, self._entry_counts() if self._has_entries else {})
         stashed = {n: row.tensors[n] for n in kernel.stashed_inputs}
-        self._stash = RowStash(code, stashed, kernel.stashed_spans * kernel.span_length, self._entries.nbytes)
+        stashed_length = kernel.stashed_spans // kernel.cluster_blocks * kernel.span_length
+        self._stash = RowStash(code, stashed, stashed_length, self._entries.nbytes)
         if self._stash.end:
             code.reserve_shared(self._stash.end)
+        code.prefer_registers(_PREFERRED_REGISTERS)
 
     def _entry_counts(self) -> dict[Fold, int]:
         """Return how many entries each fold has: one a member, or one a span if it must keep them apart."""
@@ -134,23 +145,39 @@ class _TeamWriter:
 
     def emit(self) -> None:
         kernel, row = self._kernel, self._row
-        held_slots = [] if kernel.walked_spans else row.slots(self._member, masked=not kernel.exact_fit)
+        held_slots = (
+            [] if kernel.walked_spans else row.slots(self._member, not kernel.exact_fit, kernel.ragged)
+        )
         span_count = (row.length + (kernel.span_length - 1)) // kernel.span_length
+        if kernel.stashed_inputs:
+            self._prefetch_stashed(span_count)
+        if kernel.cluster_blocks > 1:
+            self._entries.form_cluster(span_count)
         for phase in self._phases.passes:
-            needed = self._is_needed(phase) if phase.guards else None
-            if needed is None:
-                totals = self._usual_pass(phase, held_slots, span_count)
+            if phase.guards:
+                totals = self._guarded_pass(phase, span_count)
             else:
-                totals = self._guarded_pass(phase, needed, span_count)
-            if self._has_entries and phase.folds:
-                totals = self._entries.totals(phase.folds, None if kernel.exact_fit else span_count, needed)
+                totals = self._usual_pass(phase, held_slots, span_count)
             self._totals |= {fold.number: partials for fold, partials in totals.items()}
+            self._pass_number += 1
         self._store_row_outputs()
+
+    def _prefetch_stashed(self, span_count: Value) -> None:
+        """Ask for all of this member's stashed spans at once, so that it waits for memory only once."""
+        kernel = self._kernel
+        stop = at_most(span_count, kernel.stashed_spans)
+        with self._code.loop(self._member, stop, kernel.members, rolled=True) as span:
+            for n in kernel.stashed_inputs:
+                self._row.prefetch(n, span)
+
+    def _entry_totals(self, phase: Phase, span_count: Value, needed: Value | None = None) -> _ColumnPartials:
+        """Return the totals of the entries that a pass has put."""
+        return self._entries.totals(phase.folds, None if self._kernel.exact_fit else span_count, needed)
 
     def _store_row_outputs(self) -> None:
         """Store the outputs that have one element for each row. The team's first thread does so."""
         row, outputs = self._row, self._phases.row_outputs
-        with self._code.when(row.exists & row.place.thread.eq(0)):
+        with self._code.when(row.exists & row.is_first_thread):
             by_column = self._compute_row_values([self._kernel.program.results[n] for n in outputs])
             for n, values in zip(outputs, zip(*by_column, strict=True), strict=True):
                 row.tensors[n].store(row.offsets[n], row.lane_strides[n], values)
@@ -182,20 +209,21 @@ class _TeamWriter:
         ]
 
     def _usual_pass(self, phase: Phase, held_slots: Sequence[Slot], span_count: Value) -> _ColumnPartials:
-        """Emit a pass with no guard, and return this member's partials.
-
-        If the kernel has entries, the partials are put there. Otherwise they are the totals.
-        """
+        """Emit a pass with no guard, and return its totals."""
         row_values = self._row_values_read_by(phase)
         if self._kernel.walked_spans:
             partials = self._walk(phase, row_values, span_count)
         else:
             self._evaluate(phase, held_slots, row_values)
             partials = {fold: self._folder.fold_member(fold, held_slots) for fold in phase.folds}
-        if self._has_entries:
+        if not (self._has_entries and phase.folds):
+            return partials
+        with (
+            contextlib.nullcontext() if self._kernel.exact_fit else self._code.when(self._member < span_count)
+        ):
             for fold, by_column in partials.items():
                 self._entries.put(fold, self._member, by_column)
-        return partials
+        return self._entry_totals(phase, span_count)
 
     def _walk(self, phase: Phase, row_values: Sequence[ProgramValues], span_count: Value) -> _ColumnPartials:
         """Emit a pass over a row that is not held, and return the partials of the folds that are not ordered.
@@ -228,8 +256,6 @@ class _TeamWriter:
             # Whole spans need no masks, and get a loop of their own. It ends with the stash, if there is one.
             unmasked = at_most(whole_spans, kernel.stashed_spans or _NO_LIMIT)
             first_span = loop_over_spans(first_span, unmasked, masked=False)
-        if kernel.ragged and (kernel.stashed_spans or kernel.member_size == 1):
-            first_span = loop_over_spans(first_span, whole_spans, masked=True)
         loop_over_spans(first_span, span_count, masked=True, ragged=kernel.ragged)
         self._stash.mark_filled(self._phases.reads(phase))
         return {
@@ -248,9 +274,11 @@ class _TeamWriter:
             votes |= self._code.exchange(votes, 1 << level)
         return ~votes.eq(0)
 
-    def _guarded_pass(self, phase: Phase, needed: Value, span_count: Value) -> _ColumnPartials:
-        """Emit a pass that runs only if `needed`. It puts entries or returns totals, as a usual one does."""
-        code = self._code
+    def _guarded_pass(self, phase: Phase, span_count: Value) -> _ColumnPartials:
+        """Emit a pass that runs only where it is needed, and return its totals. Elsewhere those are junk."""
+        kernel, code, needed = self._kernel, self._code, self._is_needed(phase)
+        # With one team to a block, all its threads decide alike. OpenCL still has no barrier in a branch.
+        skips_barriers = kernel.team_size == kernel.threads and kernel.warp_size > 1
         partials = {fold: RunningPartials(code, fold, self._columns) for fold in phase.folds}
         # The row values that the branch computes are not known after it.
         values_before = self._row_values
@@ -262,7 +290,12 @@ class _TeamWriter:
                 if self._has_entries:
                     for fold, partial in partials.items():
                         self._entries.put(fold, span, partial.get())
+            if self._has_entries and skips_barriers:
+                for fold, totals in self._entry_totals(phase, span_count).items():
+                    partials[fold].set(totals)
         self._row_values = values_before
+        if self._has_entries and not skips_barriers:
+            return self._entry_totals(phase, span_count, needed)
         return {fold: partial.get() for fold, partial in partials.items()}
 
     def _fold_span_in_a_loop(
@@ -302,14 +335,36 @@ class _TeamWriter:
         for slot in slots:
             for lane, values in enumerate(slot.lanes):
                 values |= row_values[lane % self._columns]
+            self._load_stashed_value(slot)
             self._load_inputs(phase, slot)
         self._stash.store_loaded()
+        storers = {n: self._row.storer(n, slots) for n in phase.outputs}
         for slot in slots:
             for lane in range(len(slot.lanes)):
                 self._evaluate_lane(phase, slot, lane)
-            for n in phase.outputs:
-                results = [values[self._kernel.program.results[n]] for values in slot.lanes]
-                self._row.store(self._code, n, slot, results)
+            self._stash_value(slot)
+            for n, store in storers.items():
+                store(slot, [values[self._kernel.program.results[n]] for values in slot.lanes])
+
+    def _stash_value(self, slot: Slot) -> None:
+        """Put the kernel's stashed value in the stash, if this is the pass and the slot for that."""
+        kernel = self._kernel
+        if kernel.stashed_value and self._stash.serves(kernel.stashed_inputs[0], slot):
+            instruction, pass_number = kernel.stashed_value
+            if self._pass_number == pass_number:
+                bits = [values[instruction].bitcast() for values in slot.lanes]
+                self._stash.overwrite(kernel.stashed_inputs[0], slot, bits)
+
+    def _load_stashed_value(self, slot: Slot) -> None:
+        """Load what `_stash_value` has put there in an earlier pass."""
+        kernel = self._kernel
+        if kernel.stashed_value and self._stash.serves(kernel.stashed_inputs[0], slot):
+            instruction, pass_number = kernel.stashed_value
+            if self._pass_number > pass_number:
+                for values, bits in zip(
+                    slot.lanes, self._stash.load(kernel.stashed_inputs[0], slot), strict=True
+                ):
+                    values[instruction] = bits.bitcast()
 
     def _load_inputs(self, phase: Phase, slot: Slot) -> None:
         """Load the inputs that a pass reads and that the slot does not hold yet."""

@@ -57,6 +57,8 @@ def unpack_elements(chunks: Sequence[Sequence[Value]], bits: int) -> list[Value]
 
 def _pack_word(elements: Sequence[Value], bits: int) -> Value:
     """Return one integer that holds all the elements, with the first in its lowest bits."""
+    if bits == 16 and len(elements) == 2:
+        return elements[0].builder.apply("pair", "i32", elements)
     word_type = f"i{bits * len(elements)}"
     shifted = [element.resized(word_type) << (bits * n) for n, element in enumerate(elements)]
     return sum(shifted[1:], shifted[0])
@@ -93,12 +95,27 @@ def load_shifted_words(
         may_be_past_end = valid_bytes is not None or n == count
         start = WORD_BYTES * n
         starts.append(at_most(last_word, start) if may_be_past_end else last_word.like(start))
-    aligned_words = []
-    for word_start in starts:
-        (word,) = code.load(memory, (address & -WORD_BYTES) + word_start.resized("i64"), "i32", 1)
-        aligned_words.append(word.resized("i64"))
-    shift = (misalignment << 3).resized("i64")
-    return [((low | (high << 32)) >> shift).resized("i32") for low, high in itertools.pairwise(aligned_words)]
+    first_word = address & -WORD_BYTES
+    aligned_words = [code.load(memory, first_word + start.resized("i64"), "i32", 1)[0] for start in starts]
+    return _shift_within_words(aligned_words, misalignment)
+
+
+def _shift_within_words(words: Sequence[Value], nbytes: Value) -> list[Value]:
+    """Return the 32-bit words that start 0 to 3 bytes into these, which are one more."""
+    shift = (nbytes << 3).resized("i64")
+    pairs = itertools.pairwise(word.resized("i64") for word in words)
+    return [((low | (high << 32)) >> shift).resized("i32") for low, high in pairs]
+
+
+def shift_words(words: Sequence[Value], nbytes: Value, width: int) -> Chunk:
+    """Return the chunk that starts `nbytes` into the words of two chunks. That is a multiple of `width`."""
+    count, word_size = len(words) // 2, bits_of(words[0].type) // 8
+    for step in range(count // 2, 0, -1):  # A chunk has at most 4 words, so each step is a power of two.
+        stays = (nbytes & (step * word_size)).eq(0)
+        words = [select(stays, word, later) for word, later in zip(words, words[step:], strict=False)]
+    if width < word_size:
+        words = _shift_within_words(words[: count + 1], nbytes & (word_size - 1))
+    return list(words[:count])
 
 
 class LineBreak(NamedTuple):
@@ -192,8 +209,19 @@ class GlobalTensor:
             return [self._load_element(offset)] * lanes
         if self.access in (Access.STRIDED, Access.UNALIGNED):
             return [self._load_element(offset + stride * lane) for lane in range(lanes)]
-        chunks = load_chunks(self.code, self.number, self.address(offset), self.bits, lanes)
-        return unpack_elements(chunks, self.bits)
+        return unpack_elements(self.load_vector(offset, lanes), self.bits)
+
+    def load_vector(self, offset: Value, lanes: int, last_lane: Value | None = None) -> list[Chunk]:
+        """Load consecutive elements. Those past `last_lane` are junk, from the rest of its aligned chunk."""
+        address = self.address(offset)
+        if self.access is not Access.SHIFTED:
+            return load_chunks(self.code, self.number, address, self.bits, lanes)
+        width = self.bits // 8
+        reach = (lanes - 1 if last_lane is None else at_most(last_lane, lanes - 1).resized("i64")) * width
+        words = []
+        for byte in address, address + reach:
+            words += load_chunks(self.code, self.number, byte & -(lanes * width), self.bits, lanes)[0]
+        return [shift_words(words, address.resized("i32") & (lanes * width - 1), width)]
 
     def _load_element(self, offset: Value) -> Value:
         address = self.address(offset)

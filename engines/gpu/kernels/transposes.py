@@ -8,16 +8,20 @@ along x, load any other inputs directly, evaluate the program, and store vectors
 Both may have the same short loop innermost, such as the channels of a pixel. Its iterations are the *ways*,
 and the tile is then one of pixels. That loop is the first of x's, so the extent of x counts elements, while
 the extent of y and the sizes of the tile count pixels.
+
+Where the lines of the destination start anywhere, the tiles are *staggered*. Neighbours along x then overlap
+by a few elements, and in each line one hands over to the next at an aligned address within that overlap.
+So no two blocks write parts of one sector of the cache, which would cost as much as a quarter of the speed.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ....primitives.planning.boxes import Loop
-from ....primitives.scalar.expression import Value, at_most
+from ....primitives.scalar.expression import Value, at_least, at_most
 from ....primitives.scalar.program import Program
 from .code import SHARED_MEMORY, THREADS, VECTOR_BYTES, Access, GpuCode
 from .indexing import Divisor, Nest, ceil_div, log2, power_of_two_factor, round_up
@@ -46,6 +50,7 @@ class TransposeKernel(NamedTuple):
     wide: bool  # whether offsets take 64 bits
     ways: int = 1
     shifted: bool = False  # whether runs along y may start at any address, and need not be whole vectors
+    stagger: int = 0  # the elements by which tiles overlap, and to which their stores are aligned
     threads: int = THREADS
 
     @property
@@ -58,7 +63,7 @@ class TransposeKernel(NamedTuple):
         """Return the number of blocks for a box with these loops, and the parameters that `emit` reads."""
         nests = x_loops, y_loops, outer_loops
         extent_x, extent_y, planes = (math.prod(loop.extent for loop in loops) for loops in nests)
-        tiles_x = ceil_div(extent_x, self.size_x * self.ways)
+        tiles_x = ceil_div(extent_x + self.stagger, (self.size_x - self.stagger) * self.ways)
         tiles_y = ceil_div(extent_y, self.size_y)
         parameters = [0, extent_x, extent_y, *Divisor.parameters(tiles_x), *Divisor.parameters(tiles_y)]
         for loops, rank in zip(nests, self.ranks, strict=True):
@@ -69,7 +74,10 @@ class TransposeKernel(NamedTuple):
         tile = _SharedTile(self, code)
         tile.fill()
         code.barrier()
-        tile.compute_and_store()
+        if self.stagger:
+            tile.store_staggered()
+        else:
+            tile.store()
 
 
 class _SharedTile:
@@ -89,7 +97,10 @@ class _SharedTile:
         self._tensors = operand_tensors(code, kernel.program, kernel.access)
         quotient, tile_x = tiles_x.divide(code.block())
         plane, tile_y = tiles_y.divide(quotient)
-        self._first_x, self._first_y = tile_x * kernel.size_x, tile_y * kernel.size_y
+        self._first_x, self._first_y = (
+            tile_x * (kernel.size_x - kernel.stagger) - kernel.stagger,
+            tile_y * kernel.size_y,
+        )
         self._plane_offsets = outer_nest.offsets(plane)
 
         self._shared_starts: dict[int, int] = {}  # by the number of each transposed input
@@ -134,13 +145,13 @@ class _SharedTile:
         kernel = self._kernel
         even_ways = power_of_two_factor(kernel.ways)
         segment_length = size * even_ways
-        sweep_starts = range(0, kernel.size_x * kernel.size_y * even_ways, THREADS * lanes)
-        indices = [self._code.thread() * lanes + start for start in sweep_starts]
+        first = self._code.thread() * lanes
+        first_element, first_pixel = first & (segment_length - 1), first >> log2(segment_length)
         vectors = []
         for segment in range(kernel.ways // even_ways):
-            for index in indices:
-                element = (index & (segment_length - 1)) + segment * segment_length
-                vectors.append((element, index >> log2(segment_length)))
+            for start in range(0, kernel.size_x * kernel.size_y * even_ways, THREADS * lanes):
+                pixel, element = divmod(start, segment_length)
+                vectors.append((first_element + (element + segment * segment_length), first_pixel + pixel))
         return vectors
 
     def fill(self) -> None:
@@ -152,7 +163,8 @@ class _SharedTile:
         least_loaded = 1 if kernel.shifted else kernel.lanes_y  # elements, from the start of a vector
         stores = []
         for y, x in self._thread_vectors(kernel.size_y, kernel.lanes_y):
-            x_offsets = self._x_nest.offsets(at_most((self._first_x + x) * ways, self._extent_x - ways))
+            x_element = at_most((self._first_x + x) * ways, self._extent_x - ways)
+            x_offsets = self._x_nest.offsets(at_least(x_element, 0) if kernel.stagger else x_element)
             y_element = at_most(self._first_y * ways + y, self._extent_y * ways - least_loaded)
             for n, start in self._shared_starts.items():
                 shared_address = self._shared_offset(self._tensors[n].bits // 8, x, y) + start
@@ -199,28 +211,77 @@ class _SharedTile:
             elements += unpack_elements(load_chunks(self._code, SHARED_MEMORY, address, bits, adjacent), bits)
         return elements
 
-    def compute_and_store(self) -> None:
+    def _offsets(self, x: Value, y: Value) -> list[Value]:
+        """Return the offset of each operand at element `x` and pixel `y` of the tile."""
+        x_offsets = self._x_nest.offsets(self._first_x * self._kernel.ways + x)
+        y_offsets = self._y_nest.offsets(self._first_y + y)
+        terms = zip(self._plane_offsets, x_offsets, y_offsets, strict=True)
+        return [plane_offset + x_offset + y_offset for plane_offset, x_offset, y_offset in terms]
+
+    def _results(
+        self, transposed: Mapping[int, Sequence[Value]], offsets: Sequence[Value], lanes: int
+    ) -> list[list[Value]]:
+        """Return the lanes of each output for a vector along x, given those of the transposed inputs."""
+        program, strides = self._kernel.program, self._x_nest.strides[0]
+        inputs = [
+            transposed[n] if n in transposed else self._tensors[n].load(offsets[n], strides[n], lanes)
+            for n in range(program.outputs, len(self._tensors))
+        ]
+        return evaluate_lanes(self._code, program, inputs, lanes)
+
+    def _store_if_in_plane(
+        self, x: Value, y: Value, transposed: Mapping[int, Sequence[Value]], lanes: int
+    ) -> None:
+        # The vectors share most of this arithmetic, which the compiler sees only outside a branch.
+        offsets = self._offsets(x, y)
+        x_in_plane = (self._first_x * self._kernel.ways + x).ult(self._extent_x)
+        with self._code.when(x_in_plane & (self._first_y + y < self._extent_y)):
+            for n, values in enumerate(self._results(transposed, offsets, lanes)):
+                self._tensors[n].store(offsets[n], self._x_nest.strides[0][n], values)
+
+    def store(self) -> None:
         """Evaluate the program on this thread's vectors along x, and store those that lie in the plane."""
-        kernel, code, ways = self._kernel, self._code, self._kernel.ways
-        strides = self._x_nest.strides[0]
-        for x, y in self._thread_vectors(kernel.size_x, kernel.lanes_x):
-            # The vectors share most of this arithmetic, which the compiler sees only outside a branch.
-            x_offsets = self._x_nest.offsets(self._first_x * ways + x)
-            y_offsets = self._y_nest.offsets(self._first_y + y)
-            offsets = [
-                plane_offset + x_offset + y_offset
-                for plane_offset, x_offset, y_offset in zip(
-                    self._plane_offsets, x_offsets, y_offsets, strict=True
-                )
-            ]
+        for x, y in self._thread_vectors(self._kernel.size_x, self._kernel.lanes_x):
             transposed = {n: self._read_transposed(n, x, y) for n in self._shared_starts}
-            in_plane = (self._first_x * ways + x < self._extent_x) & (self._first_y + y < self._extent_y)
-            with code.when(in_plane):
-                inputs = []
-                for n in range(kernel.program.outputs, len(self._tensors)):
-                    if n in transposed:
-                        inputs.append(transposed[n])
-                    else:
-                        inputs.append(self._tensors[n].load(offsets[n], strides[n], kernel.lanes_x))
-                for n, values in enumerate(evaluate_lanes(code, kernel.program, inputs, kernel.lanes_x)):
-                    self._tensors[n].store(offsets[n], strides[n], values)
+            self._store_if_in_plane(x, y, transposed, self._kernel.lanes_x)
+
+    def _read_singly(self, xs: Sequence[Value], y: Value, further: int = 0) -> dict[int, list[Value]]:
+        """Read the transposed inputs from shared memory at each of `xs`, so many lines after `y`."""
+        inputs = {}
+        for n, start in self._shared_starts.items():
+            bits = self._tensors[n].bits
+            addresses = (self._shared_offset(bits // 8, x, y) + (start + further * bits // 8) for x in xs)
+            inputs[n] = [self._code.load(SHARED_MEMORY, address, f"i{bits}", 1)[0] for address in addresses]
+        return inputs
+
+    def _to_alignment(self, y: Value, alignment: int) -> Value:
+        """Return how many elements of a line of the tile lie before an address that is aligned to so many."""
+        destination = self._tensors[0]
+        line_start = destination.address(self._offsets(y.like(0), y)[0]).resized("i32")
+        return (0 - (line_start >> log2(destination.bits // 8))) & (alignment - 1)
+
+    def store_staggered(self) -> None:
+        """Do as `store` does, for the one output. At the ends of its lines, elements are stored singly."""
+        kernel, code, lanes = self._kernel, self._code, self._kernel.lanes_x
+        x, first_y = self._thread_vectors(kernel.size_x, lanes)[0]
+        # A thread's vectors have the same x. Their lines are a multiple of `lanes` apart, and so start alike.
+        line_step = THREADS * lanes // kernel.size_x
+        x += self._to_alignment(first_y, lanes)
+        # The last thread of a line may be past the tile. It stores nothing.
+        xs = [at_most(x, kernel.size_x - lanes) + lane for lane in range(lanes)]
+
+        def is_ours(y: Value) -> Value:
+            return (x - self._to_alignment(y, kernel.stagger)).ult(kernel.size_x - kernel.stagger)
+
+        is_inside = (self._first_x >= 0) & (self._first_x + kernel.size_x <= self._extent_x)
+        with code.when(is_inside):
+            for further in range(0, kernel.size_y, line_step):
+                y = first_y + further
+                transposed, offsets = self._read_singly(xs, first_y, further), self._offsets(x, y)
+                with code.when(is_ours(y) & (self._first_y + y < self._extent_y)):
+                    (results,) = self._results(transposed, offsets, lanes)
+                    self._tensors[0].store_consecutive(offsets[0], results)
+        lines = code.loop(first_y, x.like(kernel.size_y), line_step, rolled=True)
+        with code.when(~is_inside), lines as y, code.when(is_ours(y)):
+            for lane_x in xs:
+                self._store_if_in_plane(lane_x, y, self._read_singly([lane_x], y), 1)

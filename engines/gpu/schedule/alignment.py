@@ -14,7 +14,7 @@ from typing import NamedTuple
 from ....primitives.planning.boxes import Box, Loop
 from ....primitives.scalar.program import Program, Role
 from ..kernels.code import VECTOR_BYTES, Access
-from ..kernels.tensors import chunk_bytes
+from ..kernels.tensors import WORD_BYTES, chunk_bytes
 from .choices import MAX_INSTRUCTIONS
 
 _SHORTEST_VECTOR = 4  # lanes; a shorter vector is used only where the elements are too wide for this many
@@ -88,6 +88,14 @@ class AlignedBox(NamedTuple):
         # Vectors are never scattered to the first output, nor to one whose elements share their bytes.
         must_be_contiguous = n == 0 or (n < self.program.outputs and operand.dtype.is_packed)
         return Access.STRIDED if within_one_loop and not must_be_contiguous else None
+
+    def shifted_access(self, n: int, lanes: int, lane_loop: Loop) -> Access | None:
+        """Return the access to an operand in vectors that start at any element, if it has one."""
+        operand, width = self.program.operands[n], self.width(n)
+        is_plain = operand.role is Role.ELEMENT and self.element_access(n) is Access.STRIDED
+        if not is_plain or operand.dtype.is_packed or lane_loop.strides[n] != width:
+            return None
+        return Access.SHIFTED if WORD_BYTES <= lanes * width <= self.base_alignments[n] else None
 
     def counter_access(self, n: int, lanes: int, lane_loop: Loop, outer_loops: Sequence[Loop]) -> Access:
         """Return the access to a counter, which is contiguous if the lanes run through whole groups of it."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ....primitives.planning.boxes import Box
 from ....primitives.scalar.program import Program
-from ..kernels.code import Access
+from ..kernels.code import THREADS, Access
 from ..kernels.indexing import floor_power_of_two
 from ..kernels.sweeps import SweepKernel
 from ..kernels.transposes import TransposeKernel
@@ -17,6 +17,16 @@ MAX_INSTRUCTIONS = 1200  # in a thread of an elementwise kernel; unrolling past 
 # From this many elements on, it pays to compile a kernel for odd lines, and to launch again for an odd tail.
 LARGE_BOX = 1 << 18
 _BYTES_IN_FLIGHT = 32  # what each thread should load before it computes
+
+
+class Hardware(NamedTuple):
+    """`Hardware` has the limits of a device that shape its teams. The defaults suit any OpenCL device."""
+
+    warp_size: int = 1  # the threads that can exchange values in registers
+    max_threads: int = THREADS  # in a block
+    held_elements: int = 8  # of a row, that fit in one thread's registers
+    shared_bytes: int = 0  # that a block may have, on a device where stashing rows pays
+    cluster_blocks: int = 1  # the most that can share their shared memory
 
 
 class ChosenKernel(NamedTuple):

@@ -20,9 +20,8 @@ from ..kernels.indexing import ceil_div, log2
 from ..kernels.scans import TEAM_COUNTERS, ScanKernel
 from ..kernels.spans import SpanShape
 from .alignment import AlignedBox, aligned_box
-from .choices import rounded_rank
+from .choices import Hardware, rounded_rank
 from .geometry import BoxWork, cut_for_32_bit_indices
-from .team_geometry import Hardware
 
 _THREADS = 64  # in a block; small ones spread few teams evenly over the device
 _PARTIAL_BYTES = 192  # that a thread holds of its elements' partials

@@ -5,7 +5,6 @@
 
 from __future__ import annotations
 
-import collections
 import itertools
 import operator
 from collections.abc import Iterator, Sequence
@@ -13,16 +12,18 @@ from typing import NamedTuple
 
 from ....primitives.planning.boxes import Loop
 from ....primitives.planning.plan import Stage
-from ....primitives.planning.rows import GUARDED_STRETCH, Rows, large_operands, round_up_to_power_of_two
+from ....primitives.planning.rows import GUARDED_STRETCH, Rows, round_up_to_power_of_two
 from ....primitives.scalar.phases import phases_of
-from ....primitives.scalar.program import Program, Role
-from ..kernels.code import SHARED_BYTES, THREADS, VECTOR_BYTES, Access
+from ....primitives.scalar.program import Program
+from ..kernels.code import SECTOR_BYTES, SHARED_BYTES, THREADS, VECTOR_BYTES
 from ..kernels.exchanges import entry_bytes
 from ..kernels.indexing import ceil_div, floor_power_of_two
 from ..kernels.teams import ReductionKernel
 from .alignment import AlignedBox, aligned_box
-from .choices import rounded_rank
+from .choices import Hardware, rounded_rank
 from .geometry import BoxWork, cut_for_32_bit_indices
+from .stash_geometry import with_stash
+from .team_vectors import choose_vectors
 
 _ENTRY_BYTES = 24 << 10  # of shared memory for a block's first level of entries; the rest take an eighth more
 _MAX_INSTRUCTIONS = 4000  # in a thread
@@ -32,21 +33,10 @@ _MAX_LANES_ACROSS = 4
 _MAX_COLUMNS = 32  # that the teams of a block take side by side
 _WIDE_PARTIAL_BYTES = 16  # A tree of such partial results leaves a thread registers for only half the column.
 _FEW_SPANS, _MAX_SPANS = 256, 1024  # the two numbers of entries that a walking kernel is compiled for
-_MIN_STASHED_SPANS = 32
-_SECTOR_BYTES = 32  # the least that the device reads from memory
 _SMALL_BLOCK = THREADS // 2
 _UNBOUNDED = 1 << 20  # as an upper limit that is never reached
 # With fewer rows than `_FEW_ROWS`, one that is longer than `_LONG_ROW` is cut up, so as to fill the device.
 _FEW_ROWS, _LONG_ROW = 512, 1 << 17
-
-
-class Hardware(NamedTuple):
-    """`Hardware` has the limits of a device that shape its teams. The defaults suit any OpenCL device."""
-
-    warp_size: int = 1  # the threads that can exchange values in registers
-    max_threads: int = THREADS  # in a block
-    held_elements: int = 8  # of a row, that fit in one thread's registers
-    shared_bytes: int = 0  # that a block may have, on a device where stashing rows pays
 
 
 def _is_one_counted_pass(program: Program) -> bool:
@@ -127,43 +117,6 @@ def piece_length(hardware: Hardware, program: Program, rows: Rows) -> int | None
     return min(limits.threads, THREADS) * limits.held_elements if too_long or too_few else None
 
 
-def _large_operands(program: Program, rows: Rows) -> list[int]:
-    """Return the operands that change along a row, from row to row, and from lane to lane."""
-    return [n for n in large_operands(program, rows) if rows.lane_loop.strides[n]]
-
-
-def _choose_vectors(
-    aligned: AlignedBox, rows: Rows, max_lanes: int, strided_only: bool, may_be_ragged: bool = False
-) -> tuple[int, tuple[Access, ...]]:
-    """Return the most lanes that the large operands allow, and the access to each operand.
-
-    Any other operand is read singly if it must be. A packed output takes two lanes at least, a whole byte.
-    With `may_be_ragged`, the lanes need not divide the rows.
-    """
-    program = aligned.program
-    lane_loop, *other_loops = aligned.box.loops
-    large = _large_operands(program, rows)
-    packed_outputs = [n for n in range(program.outputs) if program.operands[n].dtype.is_packed]
-    min_lanes = 2 if packed_outputs else 1
-    widest = max(map(aligned.width, large), default=4)
-    max_lanes = max(1 if strided_only else min(max_lanes, VECTOR_BYTES // widest), min_lanes)
-    extents = [lane_loop.extent] if rows.across else [lane_loop.extent, rows.length, rows.last_length]
-    if may_be_ragged:
-        extents, lane_loop = [], lane_loop._replace(extent=VECTOR_BYTES)
-    for lanes in (16, 8, 4, 2, 1):
-        if lanes > max_lanes or any(extent % lanes for extent in extents):
-            continue
-        accesses = [
-            aligned.vector_access(n, lanes, [lane_loop], other_loops)
-            if operand.varies or rows.across
-            else None
-            for n, operand in enumerate(program.operands)
-        ]
-        if lanes == min_lanes or all(accesses[n] for n in (*packed_outputs, *large)):
-            break
-    return lanes, tuple(access or aligned.element_access(n) for n, access in enumerate(accesses))
-
-
 def _kernel_across(
     aligned: AlignedBox, rows: Rows, limits: _TeamLimits, strided_only: bool
 ) -> ReductionKernel:
@@ -175,9 +128,9 @@ def _kernel_across(
         else:  # round up to a multiple of 4, by comparisons, so that one recipe serves several lengths
             slots = next(count for count in range(8, 33, 4) if rows.length <= count)
         max_lanes = max(min(limits.held_elements // slots, _MAX_LANES_ACROSS), 1)
-        lanes, access = _choose_vectors(aligned, rows, max_lanes, strided_only)
+        lanes, access, _ = choose_vectors(aligned, rows, 1 if strided_only else max_lanes)
     else:
-        lanes, access = _choose_vectors(aligned, rows, limits.lanes_across, strided_only)
+        lanes, access, _ = choose_vectors(aligned, rows, 1 if strided_only else limits.lanes_across)
         slots = min(limits.held_elements // lanes, limits.column_per_thread)
         team_size = round_up_to_power_of_two(
             ceil_div(rows.length, slots), 1, _largest_team_across(rows, limits)
@@ -203,7 +156,7 @@ def _holding_team(
     """Return the size of a team that holds a row in its registers, and the slots of each thread."""
     vectors = round_up_to_power_of_two(rows.length, lanes, _UNBOUNDED) // lanes
     # Even a short row takes enough threads that one load of theirs fills a sector, at 2 bytes an element.
-    threads_per_sector = _SECTOR_BYTES // min(lanes * 2, VECTOR_BYTES)
+    threads_per_sector = SECTOR_BYTES // min(lanes * 2, VECTOR_BYTES)
     smallest = min(hardware.warp_size, max(vectors // 2, 1), threads_per_sector)
     team_size = max(vectors // (limits.held_elements // lanes), smallest)
     if not phases_of(program).all_guarded:
@@ -236,9 +189,7 @@ def _kernel_along(
     """Return a kernel whose lanes lie along a row. It holds the row if a team can, and else walks it."""
     program = aligned.program
     is_held = rows.length <= min(limits.threads, _MAX_HOLDING_TEAM) * limits.held_elements
-    is_packed = any(operand.dtype.is_packed for operand in program.operands)
-    may_be_ragged = not is_held and not is_packed and len(rows.along) == 1
-    lanes, access = _choose_vectors(aligned, rows, limits.held_elements, strided_only, may_be_ragged)
+    lanes, access, ragged = choose_vectors(aligned, rows, 1 if strided_only else limits.held_elements)
     if is_held:
         team_size, slots = _holding_team(program, rows, lanes, limits, hardware)
         walked_spans = 0
@@ -257,7 +208,7 @@ def _kernel_along(
         threads=threads,
         walked_spans=walked_spans,
         wide=aligned.wide,
-        ragged=may_be_ragged and any(length % lanes for length in (rows.length, rows.last_length)),
+        ragged=ragged,
     )
 
 
@@ -275,29 +226,6 @@ def _refine_held(kernel: ReductionKernel, rows: Rows) -> ReductionKernel:
     return kernel._replace(walked_spans=kernel.members, team_size=team_size, threads=_SMALL_BLOCK)
 
 
-def _with_stash(kernel: ReductionKernel, rows: Rows, hardware: Hardware) -> ReductionKernel:
-    """Give a kernel that walks its rows a stash, for the large inputs that several passes read."""
-    operands, phases = kernel.program.operands, phases_of(kernel.program)
-    reading_passes = collections.Counter(n for phase in phases.usual_passes for n in phases.reads(phase))
-    in_one_chunk = Access.CONTIGUOUS if kernel.lanes > 1 else Access.STRIDED
-    inputs = tuple(
-        n
-        for n in _large_operands(kernel.program, rows)
-        if reading_passes[n] > 1
-        and operands[n].role is Role.ELEMENT
-        and not operands[n].dtype.is_packed
-        and kernel.access[n] is in_one_chunk
-    )
-    # A quarter more than the first level of entries is set aside, for the later levels.
-    entries_size = kernel.walked_spans * sum(map(entry_bytes, phases.folds)) * 5 // 4
-    free_bytes = hardware.shared_bytes - entries_size
-    if not inputs or free_bytes <= 0:
-        return kernel
-    span_bits = kernel.span_length * sum(operands[n].dtype.bits for n in inputs)
-    wanted = round_up_to_power_of_two(rows.length // kernel.span_length, _MIN_STASHED_SPANS, _MAX_SPANS)
-    return kernel._replace(stashed_inputs=inputs, stashed_spans=min(wanted, free_bytes * 8 // span_bits))
-
-
 def _choose_kernel(
     aligned: AlignedBox, rows: Rows, hardware: Hardware, strided_only: bool
 ) -> ReductionKernel:
@@ -309,13 +237,14 @@ def _choose_kernel(
     rank_over_rows = len(rows.box.loops) + (1 if rows.pieces.extent > 1 else 0)
     ranks = rounded_rank(rank_over_rows), rounded_rank(len(rows.along))
     kernel = kernel._replace(ranks=ranks, warp_size=hardware.warp_size)
-    return _with_stash(kernel, rows, hardware) if kernel.walked_spans else _refine_held(kernel, rows)
+    return with_stash(kernel, rows, hardware) if kernel.walked_spans else _refine_held(kernel, rows)
 
 
 def _threads_to_start(kernel: ReductionKernel, rows: Rows) -> int:
     """Return the threads of each block. A team that is a whole block starts only the warps that it needs."""
     if (
         kernel.team_size == kernel.threads
+        and kernel.cluster_blocks == 1
         and kernel.member_size > 1
         and rows.length < kernel.span_length * kernel.members
     ):

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from ....primitives.planning.boxes import Loop, contiguous_loops
 from ....primitives.scalar.program import Role
 from ...codegen.patterns import share_loops
-from ..kernels.code import SHARED_BYTES, THREADS, VECTOR_BYTES, Access
-from ..kernels.indexing import power_of_two_factor
+from ..kernels.code import SECTOR_BYTES, SHARED_BYTES, THREADS, VECTOR_BYTES, Access
+from ..kernels.indexing import floor_power_of_two, power_of_two_factor
 from ..kernels.tensors import WORD_BYTES
 from ..kernels.transposes import TransposeKernel
 from .alignment import AlignedBox, count_contiguous_loops
@@ -20,6 +20,8 @@ _TILE_BYTES = 16 << 10  # the shared memory that a block should take
 _MIN_TILE_SIDE = 4
 _MIN_PLANE = THREADS // 2  # pixels; a smaller plane would leave most of a block idle
 _MIN_SHIFTED_RUN = 4 * VECTOR_BYTES  # elements along y, from which shifted loads pay
+_MIN_STAGGERED_LINE = 512  # elements; in a shorter line, too many tiles are at its ends
+_STAGGERED_SECTORS = 8  # in a line of a staggered tile, of which one is its overlap with the next
 _MAX_AXIS_RANK = 4  # the loops that are flattened into x, or into y
 _MAX_TRANSPOSED_INPUTS = 4  # any others are read directly
 
@@ -119,6 +121,26 @@ def _choose_lanes_x(
     return lanes, tuple(filter(None, access))
 
 
+def _can_stagger(aligned: AlignedBox, plane: _TransposePlane, access: Sequence[Access]) -> bool:
+    """Return whether a large plane is a matrix with long lines, and has one output of aligned elements."""
+    return (
+        aligned.program.outputs == 1
+        and access[0] is Access.STRIDED
+        and aligned.base_alignments[0] >= WORD_BYTES
+        and plane.ways == len(plane.x_loops) == len(plane.y_loops) == 1
+        and aligned.box.size >= LARGE_BOX
+        and plane.pixels_x >= _MIN_STAGGERED_LINE
+        and plane.pixels_y >= _MIN_SHIFTED_RUN
+    )
+
+
+def _staggered_tile_size(aligned: AlignedBox, widths: Sequence[int], lanes_y: int) -> tuple[int, int]:
+    """Return the size of a staggered tile along x and y."""
+    size_x = _STAGGERED_SECTORS * SECTOR_BYTES // aligned.width(0)
+    pixels = min(_TILE_BYTES // sum(widths), THREADS * MAX_INSTRUCTIONS // len(aligned.program.code))
+    return size_x, max(floor_power_of_two(pixels), THREADS * max(lanes_y, WORD_BYTES)) // size_x
+
+
 def _choose_tile_size(
     aligned: AlignedBox, plane: _TransposePlane, widths: Sequence[int], lanes: tuple[int, int], shifted: bool
 ) -> tuple[int, int]:
@@ -164,11 +186,16 @@ def choose_tiles(aligned: AlignedBox, leader: int, pixel_rank: int = 0) -> Chose
     widths = [aligned.width(n) for n in transposed]
     if plane.least_tile_bytes(max(lanes_x, lanes_y), widths) > SHARED_BYTES:
         return None
-    size_x, size_y = _choose_tile_size(aligned, plane, widths, (lanes_x, lanes_y), shifted)
+    stagger = 0
+    if lanes_x == 1 and _can_stagger(aligned, plane, access) and sum(widths) <= VECTOR_BYTES:
+        lanes_x, stagger = max(WORD_BYTES // aligned.width(0), 1), SECTOR_BYTES // aligned.width(0)
+        size_x, size_y = _staggered_tile_size(aligned, widths, lanes_y)
+    else:
+        size_x, size_y = _choose_tile_size(aligned, plane, widths, (lanes_x, lanes_y), shifted)
     x_loops = [*plane.pixel_loops, *plane.x_loops]
     outer_rank = max(len(plane.outer_loops), 2)  # one kernel then serves up to two outer loops
     ranks = rounded_rank(len(x_loops)), rounded_rank(len(plane.y_loops)), rounded_rank(outer_rank)
     kernel = TransposeKernel(
-        program, access, size_x, size_y, lanes_x, lanes_y, ranks, aligned.wide, plane.ways, shifted
+        program, access, size_x, size_y, lanes_x, lanes_y, ranks, aligned.wide, plane.ways, shifted, stagger
     )
     return ChosenKernel(kernel, *kernel.launch_geometry(x_loops, plane.y_loops, plane.outer_loops))

@@ -9,7 +9,8 @@ import pytest
 from conftest import need, need_engine
 
 import tilewise as tw
-from tilewise.engines.gpu.schedule.team_geometry import Hardware, team_launches
+from tilewise.engines.gpu.schedule.choices import Hardware
+from tilewise.engines.gpu.schedule.team_geometry import team_launches
 
 EMPTY_KERNEL = """
 define void @tilewise() {
@@ -41,7 +42,7 @@ def compiler():
 
 def test_ptx_of_a_newer_nvvm_compiles(compiler):
     ptx = re.sub(rb"\.version \S+", b".version 9.99", compiler.to_ptx(EMPTY_KERNEL, 90))
-    assert compiler._assemble(ptx, 90).startswith(b"\x7fELF")
+    assert compiler._assemble(ptx, 90).image.startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize(

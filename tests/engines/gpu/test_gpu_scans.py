@@ -10,9 +10,9 @@ from families import SCANS, SCATTERS, D
 from support import fetch, put
 
 import tilewise as tw
+from tilewise.engines.gpu.schedule.choices import Hardware
 from tilewise.engines.gpu.schedule.scan_geometry import scan_launches, scan_piece_length
 from tilewise.engines.gpu.schedule.scatter_geometry import scatter_launches
-from tilewise.engines.gpu.schedule.team_geometry import Hardware
 from tilewise.primitives import ops
 from tilewise.primitives.graph.rewritten import RewrittenGraph
 from tilewise.primitives.planning import planner

@@ -11,13 +11,14 @@ from families import TEAMS, D
 from support import fetch
 
 import tilewise as tw
-from tilewise.engines.gpu.schedule.team_geometry import Hardware, piece_length, team_launches
+from tilewise.engines.gpu.schedule.choices import Hardware
+from tilewise.engines.gpu.schedule.team_geometry import piece_length, team_launches
 from tilewise.engines.opencl.code import OpenClCode
 from tilewise.primitives.planning import planner
 from tilewise.primitives.planning.splitting import split
 from tilewise.primitives.scalar.phases import phases_of
 
-H100 = Hardware(32, 1024, 32, 227 << 10)
+H100 = Hardware(32, 1024, 32, 227 << 10, 8)
 
 
 def kernels_of(plan, hardware=H100, residue=0):
@@ -58,6 +59,41 @@ def test_family_agrees_with_the_cpu(engine, name, spikes):
     list(cpu.primitive_descs(op))[-2].create().execute(*near, dst=expected)
     engine.primitive_desc(op).create().execute(*far, dst=found)
     assert fetch(found).tobytes() == fetch(expected).tobytes()
+
+
+def among_others(values, start, engine):
+    """Return a row of 3s on an engine, and a view of it that holds `values` and starts at this element."""
+    line = np.full(start + values.size + 9, 3, values.dtype)
+    line[start : start + values.size] = values.ravel()
+    whole = tw.reorder(line, out=engine.create_memory(D(line.shape, line.dtype)))
+    return whole, engine.create_memory(
+        D(values.shape, line.dtype, strides=(values.shape[1], 1), offset=start), whole
+    )
+
+
+@pytest.mark.parametrize(
+    ("source", "result", "lengths"),
+    [
+        ("f2", "f2", (65, 128, 1023, 2049, 20_003)),
+        ("f4", "f2", (197,)),
+        ("i1", "u1", (511,)),
+        ("f8", "f8", (99,)),
+    ],
+)
+def test_rows_that_start_anywhere_are_moved_in_whole_vectors(engine, source, result, lengths):
+    """Eight rows of an odd length start at every place in a vector. Sums of small integers are exact."""
+    centred = tw.fuse(lambda x: x - x.max(-1, keepdims=True) + x.sum(-1, keepdims=True) % 64 + 16)
+    rng = np.random.default_rng(0)
+    for length in lengths:
+        values = rng.integers(-8, 9, (9, length))
+        expected = values - values.max(-1, keepdims=True) + values.sum(-1, keepdims=True) % 64 + 16
+        source_line, x = among_others(values.astype(source), 3, engine)
+        result_line, out = among_others(np.zeros(values.shape, result), 1, engine)
+        centred(x, out=out)
+        assert fetch(result_line).tolist() == [3, *expected.flat, *[3] * 9]
+        if source == result:
+            centred(x, out=x)
+            assert fetch(source_line).tolist() == [3, 3, 3, *expected.flat, *[3] * 9]
 
 
 def test_a_team_takes_its_whole_row_in_the_memory_that_every_device_has():
