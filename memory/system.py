@@ -11,6 +11,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from .cpython import NUMPY_ASKS_FOR_HUGE_PAGES
 
@@ -74,6 +75,25 @@ def is_private(folder: Path) -> bool:
 def global_symbols() -> ctypes.CDLL | None:
     """Return the symbols that take precedence in every library, such as preloaded ones. Windows has none."""
     return None if _WINDOWS else _libc()
+
+
+class CacheSizes(NamedTuple):
+    """The bytes of a core's first two data caches, and of the last one, which cores may share."""
+
+    first: int = 32 << 10
+    second: int = 512 << 10
+    last: int = 32 << 20
+
+
+def cache_sizes(root: Path = Path("/")) -> CacheSizes:
+    """Return the sizes that Linux reports for the first CPU. Elsewhere they are those of a common one."""
+    sizes = {}  # by level
+    for cache in (root / "sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        with contextlib.suppress(OSError, ValueError):  # A virtual machine may leave some of them out.
+            level, kind, size = ((cache / name).read_text().strip() for name in ("level", "type", "size"))
+            if kind != "Instruction" and (kibibytes := int(size.removesuffix("K"))):
+                sizes[int(level)] = kibibytes << 10
+    return CacheSizes(sizes[1], sizes[2], sizes[max(sizes)]) if {1, 2} <= sizes.keys() else CacheSizes()
 
 
 def usable_cpus(pinned_cpus: int = 0) -> int:

@@ -18,6 +18,7 @@ from ..harness.timing import Call, median_seconds
 from ..workloads.table import DTYPES
 
 TYPES = ("f32", "f16", "bf16", "u8", "s8", "s32", "f64")
+CACHE_LINE, GPU_SECTOR = 64, 32  # The least bytes that are read from memory.
 
 
 class Problem(NamedTuple):
@@ -36,6 +37,23 @@ class Problem(NamedTuple):
 
     def view(self, array: Any) -> Any:
         return array.reshape(self.shape)[self.key].transpose(self.order)
+
+
+def bytes_read(case: Problem, line: int) -> int:
+    """Return the bytes of the cache lines that hold a problem's source, if its runs start anywhere in a line.
+
+    >>> views = [Problem(0, (10, 1000), (0, 1), "u8", "u8", key) for key in (np.s_[:, ::2], np.s_[:, :9])]
+    >>> [bytes_read(view, 64) for view in views]
+    [10062, 720]
+    """
+    view = case.view(np.empty(math.prod(case.shape), DTYPES[case.src]))
+    run, runs = view.itemsize, 1
+    for stride, extent in sorted(zip(map(abs, view.strides), view.shape, strict=True)):
+        if runs == 1 and stride - run < line:  # The gap skips no line.
+            run += (extent - 1) * stride
+        else:
+            runs *= extent
+    return runs * (run + line - view.itemsize)
 
 
 def _slice(rng: random.Random, extent: int) -> slice:
@@ -118,17 +136,15 @@ def _on_gpu(case: Problem, options: Options) -> tuple[dict[str, Call], int, Call
 
 
 def _rates(case: Problem, options: Options) -> Result:
-    """GB/s of Tilewise and of its peer. Skipped elements do not count, though their lines are read."""
+    """GB/s of Tilewise and of its peer. Skipped elements count if their cache lines must be read."""
     on_gpu = options.suite.endswith("gpu")
     runs, count, agree = (_on_gpu if on_gpu else _on_cpu)(case, options)
     for run in runs.values():
         run()
     if not agree():
         raise WrongResult("it differs from copyto")
-    moved, clock = (
-        count * (DTYPES[case.src].itemsize + DTYPES[case.dst].itemsize) / 1e9,
-        device(("cpu", "cuda")[on_gpu]).clock,
-    )
+    moved = (bytes_read(case, GPU_SECTOR if on_gpu else CACHE_LINE) + count * DTYPES[case.dst].itemsize) / 1e9
+    clock = device("cuda" if on_gpu else "cpu").clock
     return {peer: moved / median_seconds(run, options.budget / 2, clock) for peer, run in runs.items()}
 
 

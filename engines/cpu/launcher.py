@@ -25,13 +25,23 @@ from .schedule.scatters import scatter_tiling
 from .schedule.steps import choose_steps
 from .schedule.sweeps import sweep_tilings
 from .schedule.tile import Tile
+from .schedule.tile_cost import bytes_in_gaps
 from .schedule.tiling import element_work, tiles
 from .tabulation import TabulatedLauncher, tabulate
-from .target import current_target
+from .target import CACHES, current_target
 
-# A stage that moves so many bytes is large: it runs from memory, and not from the cache.
-# This was tuned on two cores with AVX2, and on sixteen with AVX-512.
-LARGE_BYTES = 24 << 20
+# A stage that moves so many bytes is large: it runs from memory, and not from the cache. A greater last cache
+# does not raise the limit, as a server's is shared among dozens of cores, and is little quicker than memory.
+LARGE_BYTES = min(CACHES.last, 32 << 20) * 3 // 4
+_MAX_SPREAD = 4  # The gaps between elements are counted only in a stage that is within so much of large.
+
+
+def _is_large(stage: Stage) -> bool:
+    """Return whether a stage moves `LARGE_BYTES`, with the gaps that share cache lines with its elements."""
+    if stage.nbytes >= LARGE_BYTES or stage.nbytes * _MAX_SPREAD < LARGE_BYTES:
+        return stage.nbytes >= LARGE_BYTES
+    gaps = (bytes_in_gaps(program, box) for program, boxes in stage.map_tasks for box in boxes)
+    return stage.nbytes + max(gaps, default=0) >= LARGE_BYTES
 
 
 @functools.lru_cache(maxsize=1024)
@@ -80,7 +90,7 @@ def schedule(stage: Stage, shuffles: bool, misalignment: int = 0) -> list[tuple[
     Without `shuffles`, no step rearranges strided elements in registers. `misalignment` is how far the first
     output's memory starts past a cache line.
     """
-    large = stage.nbytes >= LARGE_BYTES
+    large = _is_large(stage)
     tiled_boxes = []
     for program, all_rows in stage.reduce_tasks:
         for rows in all_rows:
@@ -199,9 +209,9 @@ def _scheduled_launcher(settings: _LauncherSettings, stage: Stage) -> Launcher:
 
 def _compile_stage(name: str, stage: Stage, shuffles: bool) -> Launcher:
     settings = _LauncherSettings(name, shuffles, builtins.run_function())
-    if stage.is_one_of_many and not stage.row_tasks and stage.nbytes < LARGE_BYTES:
-        return call_on_replay(_scheduled_launcher, settings, stage)
-    if stage.row_tasks or stage.nbytes < LARGE_BYTES:
+    if stage.row_tasks or not _is_large(stage):
+        if stage.is_one_of_many and not stage.row_tasks:
+            return call_on_replay(_scheduled_launcher, settings, stage)
         return call_on_replay(CpuLauncher, settings, pack_jobs(schedule(stage, shuffles)))
     # A replay tiles a large stage afresh, which takes less time than running it.
     launcher = call_on_replay(_LargeStageLauncher, settings, stage)

@@ -7,7 +7,10 @@ import functools
 import os
 from typing import NamedTuple
 
+from ...memory import system
 from ..codegen.compile_lock import compiling
+
+CACHES = system.cache_sizes()  # They shape tiles, and no kernel's code.
 
 
 class Target(NamedTuple):

@@ -17,7 +17,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ...memory.dtypes import BF16, E8M0, F4_E2M1, F8_E4M3, F8_E5M2, F16, DataType
-from .expression import Value, at_least, at_most, select
+from .expression import Value, at_least, at_most, bits_of, select
 from .functions.maths import polynomial
 from .philox import expand_random
 
@@ -71,13 +71,14 @@ def expand(op: str, args: Sequence[Value], literal: object) -> Value:
 
 
 def high_product(a: Value, b: Value, *, partial: Callable[[Value], Value] = lambda x: x) -> Value:
-    """Return the upper half of the unsigned product of two i32 or two i64 values.
+    """Return the upper half of the unsigned product of two i16, i32 or i64 values.
 
     An i64 is multiplied in 32-bit halves. The product of the low halves passes through `partial`, with which
     an engine can keep its compiler from recognising the idiom.
     """
-    if a.type == "i32":
-        return ((a.resized("i64") * b.resized("i64")) >> 32).resized("i32")
+    if a.type != "i64":
+        bits = bits_of(a.type)
+        return ((a.resized(f"i{2 * bits}") * b.resized(f"i{2 * bits}")) >> bits).resized(a.type)
     mask = _LOW_32_BITS
     middle = (a >> 32) * (b & mask) + (partial((a & mask) * (b & mask)) >> 32)
     upper = (a >> 32) * (b >> 32) + (middle >> 32)

@@ -57,6 +57,10 @@ def magnitude_of(n: Element) -> Element:
 def unsigned_quotient(n: Value, d: Value, largest_n: int) -> Value:
     """Return n // d for unsigned n <= largest_n and d > 0. A uniform divisor's reciprocal is found once."""
     is_uniform = d.builder.is_uniform(d)
+    if d.type == "i32" and is_uniform and largest_n < 256:
+        # A product of 16-bit numbers takes twice as many to a vector. Its error is under 1/256, and so 1/d.
+        factors = n.resized("i16") + 1, (d.like(0xFFFF) // d).resized("i16")
+        return n.builder.apply("mulhi", "i16", factors).resized("i32")
     if d.type == "i32" and largest_n < 1 << (21 if is_uniform else 24):
         # Floats divide in vectors, and at this size their rounding never reaches the next integer.
         x = n.op("sitofp", "f32")

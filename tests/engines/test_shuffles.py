@@ -101,6 +101,14 @@ def test_nothing_is_read_past_the_elements(fenced, dtype):
         assert_same(tw.reorder(x, layout="ab"[: x.ndim]), x)
 
 
+@pytest.mark.parametrize("dtype", TYPES)
+def test_short_and_stepped_rows_are_read_within_their_elements(fenced, dtype):
+    for length, at_end in itertools.product((9, 15, 39), (False, True)):
+        x = fenced(values((70, length), dtype), at_end)
+        for view in x[:, ::-1], x[:, ::2], x[:, ::2].T, x[::-1, ::-2].T, x[:, 2::3].T:
+            assert_same(tw.reorder(view, layout="ab"), view)
+
+
 def stage_of(function, *shapes):
     arrays = [np.zeros(shape, np.uint8) for shape in shapes]
     (kernel,) = tw.fuse(function).compile(*arrays, layout="abc").kernels
@@ -113,6 +121,9 @@ def stage_of(function, *shapes):
         (lambda x: x[..., ::-1], [(99, 101, 3)], "ShuffleMover"),
         (lambda x: x[:, ::-1, :3], [(99, 101, 4)], "ShuffleMover"),
         (lambda x: x[..., [2, 0, 1]], [(99, 101, 4)], "ShuffleMover"),
+        (lambda x: x[..., ::-1], [(99, 101, 11)], "ShuffleMover"),
+        (lambda x: x[..., ::2], [(99, 101, 39)], "ShuffleMover"),
+        (lambda x: x[..., ::2].swapaxes(1, 2), [(3, 101, 99)], "TransposeMover"),
         (lambda x: x.swapaxes(0, 1), [(199, 301, 3)], "TransposeMover"),
         (lambda x: (x[..., 0] + x[..., 2] + x[..., 1])[None], [(99, 101, 3)], "InterleaveMover"),
         (lambda x, y: x + y, [(9, 101, 49), (9, 101, 1)], "RowMover"),

@@ -97,6 +97,10 @@ class CpuCode(LlvmBuilder):
 
     def _vector_high_product(self, type: str, a: Value, b: Value) -> Value:
         """Return the upper half of each lane's unsigned product."""
+        if type == "i16":  # LLVM would widen an invariant factor outside the loop, and so lose the idiom.
+            both = self.opaque(self.concatenate([a, b]))
+            halves = (self.slice_lanes(both, start, self.lanes) for start in (0, self.lanes))
+            return high_product(*(Value(self, type, half.ref) for half in halves))
         if type != "i32":  # LLVM would recognise the plain formula, and compute it a lane at a time.
             return high_product(a, b, partial=self.opaque)
         pairs = self.vectors(self.lanes // 2)

@@ -16,7 +16,7 @@ from ....primitives.scalar.expression import Value, at_most
 from ..target import Target
 from .code import WORD, CpuCode, address_units
 from .lookahead import Lookahead
-from .permutations import SEGMENT_BYTES, deinterleave, interleave, transpose
+from .permutations import collect, deinterleave, interleave, transpose
 
 # The parameters that every mover has, after its lookahead. The table has a source and a destination offset
 # for each slice. After it come the "extra words", which each kind of mover defines for itself.
@@ -92,7 +92,7 @@ class RowMover(NamedTuple):
 
 
 class ElementMover(NamedTuple):
-    """Copies one strided row in each slice, an element at a time unless the copy just reverses the row.
+    """Copies one strided row in each slice, an element at a time.
 
     Its extra words are the number of elements, the source's stride and the destination's.
     """
@@ -104,23 +104,12 @@ class ElementMover(NamedTuple):
         code = _MoverCode(target)
         with code.step() as extra:
             count, src_stride, dst_stride = (code.load_word(extra, index) for index in range(3))
-            one_by_one = count > 0
-            if self.src_bits == self.dst_bits != 4:
-                width = self.src_bits // 8
-                lanes = SEGMENT_BYTES // width
-                reverses = dst_stride.eq(width) & (count >= lanes) & src_stride.eq(-width)
-                with code.when(reverses), code.slices() as (src, dst), code.blocks(count, lanes) as index:
-                    code.lookahead.advance(lanes)
-                    lowest = src - (index + (lanes - 1)) * width
-                    vector = code.vectors(lanes).load_elements(lowest, self.src_bits)
-                    code.store(dst + index * width, code.reverse_lanes(vector))
-                one_by_one = ~reverses
 
             def move(src: Value, dst: Value, index: Value) -> None:
                 element = code.load_element(src + index * src_stride, self.src_bits)
                 code.store_element(dst + index * dst_stride, self.dst_bits, element)
 
-            with code.when(one_by_one), code.slices() as (src, dst):
+            with code.slices() as (src, dst):
                 with code.loop(0, count & -_ELEMENT_UNROLL, _ELEMENT_UNROLL) as index:
                     code.lookahead.advance(_ELEMENT_UNROLL)
                     for offset in range(_ELEMENT_UNROLL):
@@ -159,10 +148,13 @@ class TransposeMover(NamedTuple):
     block_x: int  # the extents of the block that is transposed in registers
     block_y: int
     prefetches: bool  # The loop is short of registers, so on data in the cache it is quicker without.
+    step: int = 1  # A source row may have only every so many elements.
 
     def source(self, target: Target) -> str:
         code, width = _MoverCode(target), address_units(self.bits)
         block_x, block_y = self.block_x, self.block_y
+        positions = range(0, block_y * self.step, self.step)
+        readable = range(positions[-1] + 1)
         with code.step() as extra:
             extent_x, extent_y = code.load_word(extra, 0), code.load_word(extra, 1)
             src_table = extra + 2 * WORD
@@ -173,8 +165,8 @@ class TransposeMover(NamedTuple):
                 with code.blocks(extent_y, block_y) as y:
                     if self.prefetches:
                         code.lookahead.advance(block_x * block_y)
-                    vectors = code.vectors(block_y)
-                    block = [vectors.load_elements(row + y * width, self.bits) for row in src_rows]
+                    starts = [row + y * (self.step * width) for row in src_rows]
+                    block = [collect(code, self.bits, start, positions, readable) for start in starts]
                     offsets = [code.load_word(dst_table, y + n) for n in range(block_y)]
                     for offset, row in zip(offsets, transpose(code, block), strict=True):
                         code.store(dst_column + offset, row)
@@ -221,22 +213,10 @@ class ShuffleMover(NamedTuple):
     bits: int
     picks: tuple[int, ...]  # where each element of a group lies in the source, in elements
     group_stride: int  # in elements of the source
-
-    @property
-    def width(self) -> int:
-        return address_units(self.bits)
-
-    def lanes(self, target: Target) -> int:
-        return target.vector_bytes // self.width
-
-    def segment_lanes(self, target: Target) -> int:
-        """Return the number of lanes among which one instruction moves an element."""
-        nbytes = target.vector_bytes if 8 * self.width >= target.min_permute_bits else SEGMENT_BYTES
-        return nbytes // self.width
+    lanes: int  # of a vector, and so the groups that one turn of the loop moves
 
     def source(self, target: Target) -> str:
-        code, lanes, width = _MoverCode(target), self.lanes(target), self.width
-        # One turn of the loop moves `lanes` groups, whose elements have these positions in the source.
+        code, lanes, width = _MoverCode(target), self.lanes, address_units(self.bits)
         positions = [group * self.group_stride + pick for group in range(lanes) for pick in self.picks]
         readable = range(min(positions), max(positions) + 1)
         with code.step() as extra:
@@ -245,45 +225,9 @@ class ShuffleMover(NamedTuple):
                 code.lookahead.advance(len(positions))
                 base = src + group * (self.group_stride * width)
                 for start in range(0, len(positions), lanes):
-                    vector = self._collect(code, base, positions[start : start + lanes], readable)
+                    vector = collect(code, self.bits, base, positions[start : start + lanes], readable)
                     code.store(dst + (group * len(self.picks) + start) * width, vector)
         return code.source()
-
-    def _collect(self, code: CpuCode, base: Value, positions: list[int], readable: range) -> Value:
-        """Return a vector of the elements at some positions from `base`, reading only those in `readable`.
-
-        Each round loads a contiguous run for each segment of the vector, and shuffles into place whichever of
-        that segment's missing elements the run has.
-        """
-        segment, lanes = self.segment_lanes(code.target), len(positions)
-        missing = dict(enumerate(positions))  # by lane
-        vector = None
-        while missing:
-            starts = [
-                self._run_start(missing, range(first, first + segment), readable)
-                for first in range(0, lanes, segment)
-            ]
-            runs = [code.vectors(segment).load_elements(base + n * self.width, self.bits) for n in starts]
-            picks = [lanes] * lanes  # That lane belongs to the shuffle's second operand, which is zero.
-            for lane, position in list(missing.items()):
-                within_run = position - starts[lane // segment]
-                if within_run < segment:
-                    picks[lane] = lane - lane % segment + within_run
-                    del missing[lane]
-            loaded = code.concatenate(runs)
-            picked = code.shuffle(loaded, loaded.like(0), picks)
-            vector = picked if vector is None else vector | picked
-        assert vector is not None
-        return vector
-
-    def _run_start(self, missing: dict[int, int], segment: range, readable: range) -> int:
-        """Return where to load for a segment: at its lowest missing element, or earlier if that overruns."""
-        start = min((missing[lane] for lane in segment if lane in missing), default=readable.start)
-        stop = readable.stop
-        if self.bits == 4:  # A run is whole bytes.
-            start -= (start - readable.start) % 2
-            stop += len(readable) % 2
-        return min(start, stop - len(segment))
 
 
 Mover = RowMover | ElementMover | PlaceWriter | TransposeMover | InterleaveMover | ShuffleMover

@@ -1,4 +1,4 @@
-"""Rearranges elements among registers, to transpose, interleave and deinterleave them.
+"""Rearranges elements among registers, to transpose, interleave, deinterleave and collect them.
 
 Every target has quick shuffles within 16 bytes, but not always across a whole register. A "segment" is a run
 of lanes within which shuffles are quick. Elements are sorted inside their segments, and whole segments are
@@ -12,7 +12,8 @@ import operator
 from collections.abc import Sequence
 
 from ....primitives.scalar.expression import Value, bits_of
-from .code import CpuCode, lanes_of
+from ..target import Target
+from .code import CpuCode, address_units, lanes_of
 
 SEGMENT_BYTES = 16  # the least that a segment has on any target
 
@@ -111,3 +112,43 @@ def deinterleave(code: CpuCode, pixels: Value, ways: int) -> list[Value]:
         picks = [(k // segment, start + k % segment) for start in segment_starts for k in elements]
         planes.append(_pick_lanes(code, mixed, picks))
     return planes
+
+
+def segment_lanes(target: Target, width: int, lanes: int) -> int:
+    """Return how many of a vector's lanes, of so many bytes each, are in one segment."""
+    nbytes = target.vector_bytes if 8 * width >= target.min_permute_bits else SEGMENT_BYTES
+    return min(nbytes // width, lanes)
+
+
+def collect(code: CpuCode, bits: int, base: Value, positions: Sequence[int], readable: range) -> Value:
+    """Load a vector of the elements at some positions from `base`, reading only those in `readable`.
+
+    Each round loads a contiguous run for each segment of the vector, and shuffles into place whichever of
+    that segment's missing elements the run has.
+    """
+    width, lanes = address_units(bits), len(positions)
+    segment = segment_lanes(code.target, width, lanes)
+    missing = dict(enumerate(positions))  # by lane
+
+    def run_start(first_lane: int) -> int:
+        """Return where to load for a segment: at its lowest missing element, or earlier if that overruns."""
+        wanted = (missing[lane] for lane in range(first_lane, first_lane + segment) if lane in missing)
+        start, stop = min(wanted, default=readable.start), readable.stop
+        if bits == 4:  # A run is whole bytes.
+            start -= (start - readable.start) % 2
+            stop += len(readable) % 2
+        return min(start, stop - segment)
+
+    rounds = []
+    while missing:
+        starts = list(map(run_start, range(0, lanes, segment)))
+        runs = [code.vectors(segment).load_elements(base + start * width, bits) for start in starts]
+        picks = [lanes] * lanes  # That lane belongs to the shuffle's second operand, which is zero.
+        for lane, position in list(missing.items()):
+            within_run = position - starts[lane // segment]
+            if within_run < segment:
+                picks[lane] = lane - lane % segment + within_run
+                del missing[lane]
+        loaded = code.concatenate(runs)
+        rounds.append(loaded if picks == list(range(lanes)) else code.shuffle(loaded, loaded.like(0), picks))
+    return functools.reduce(operator.or_, rounds)

@@ -25,17 +25,20 @@ from ..kernels.movers import (
     ShuffleMover,
     TransposeMover,
 )
-from ..kernels.permutations import SEGMENT_BYTES
+from ..kernels.permutations import SEGMENT_BYTES, segment_lanes
 from ..target import Target
 from .jobs import TileStep
 from .tables import JobWords, OffsetTable, offset_table
-from .tile import Tile
+from .tile import CACHE_WAY_BYTES, Tile
 
 _DST, _SRC = 0, 1  # the operands of a copy
 WIDENED_ROW_BYTES = (2, 4, 8)  # A contiguous row of such a size is moved as one element.
 _SHORT_LOOP = 16  # An `ElementMover` prefers the longest loop to an innermost one that is shorter than this.
 _MIN_PLANE_BYTES = 32  # that are worth interleaving, unless a vector is shorter
-_MAX_BLOCK_ROWS = 16  # that a transpose holds at once
+_MIN_SHUFFLED_LANES = 8
+_MAX_GROUP = 16  # elements; from so many on, a shuffle takes them as a row
+_MAX_STEP = 4  # between the elements of the rows that a transpose reads
+_MAX_BLOCK_ROWS = 16  # of a transpose, as their addresses then stay in registers
 
 
 class _MoverChoice(NamedTuple):
@@ -118,11 +121,8 @@ def _copy_elements(box: Box, src_bits: int, dst_bits: int, width: int) -> _Mover
     mover = ElementMover(src_bits, dst_bits)
     if not box.loops:
         return _MoverChoice(mover, box, [], [1, 0, 0])
-    inner, dim = box.loops[0], 0
-    # A short loop is still the best if the mover can reverse it in vectors.
-    if inner.extent < _SHORT_LOOP and not (
-        inner.extent * width >= SEGMENT_BYTES and inner.strides[_SRC] == -width
-    ):
+    dim = 0
+    if box.loops[0].extent < _SHORT_LOOP:
         dim = max(range(len(box.loops)), key=lambda dim: box.loops[dim].extent)
     extent, (dst_stride, src_stride) = box.loops[dim]
     return _MoverChoice(mover, box, [dim], [extent, src_stride, dst_stride])
@@ -135,24 +135,34 @@ def _try_shuffle(box: Box, bits: int, width: int, target: Target, in_groups: boo
     byte pixels has the loops 3:(1, -1) and n:(3, 3), and gives the picks (0, -1, -2) with a stride of 3.
     """
     picks, loops = [0], list(box.loops)
-    while loops and loops[0].strides[_DST] == len(picks) * width and len(picks) * loops[0].extent <= MAX_WAYS:
+    while (
+        loops and loops[0].strides[_DST] == len(picks) * width and len(picks) * loops[0].extent < _MAX_GROUP
+    ):
         extent, (_, stride) = loops.pop(0)
-        if abs(stride) * (extent - 1) >= MAX_WAYS * width or stride % width:
+        if abs(stride) * (extent - 1) >= _MAX_GROUP * width or stride % width:
             return None
         picks = [pick + n * operator.index(stride // width) for n in range(extent) for pick in picks]
     if not loops or in_groups != (len(picks) > 1):
         return None
     group_count, (dst_stride, src_stride) = loops[0]
-    if dst_stride != len(picks) * width or not 0 < abs(src_stride) <= MAX_WAYS * width:
+    if dst_stride != len(picks) * width or not 0 < abs(src_stride) <= max(MAX_WAYS, len(picks)) * width:
         return None
     if src_stride % (2 if bits == 4 else width):
         return None
-    mover = ShuffleMover(bits, tuple(picks), operator.index(src_stride // width))
-    if group_count < mover.lanes(target):
+    whole_lanes = target.vector_bytes // width
+    if group_count < (whole_lanes if bits == 4 else min(whole_lanes, _MIN_SHUFFLED_LANES)):
         return None
-    if 2 * abs(mover.group_stride) > mover.segment_lanes(target) * len(picks):  # A load would give under two.
-        return None
+    lanes = _power_of_two_under(group_count, whole_lanes)
+    mover = ShuffleMover(bits, tuple(picks), operator.index(src_stride // width), lanes)
+    if 2 * abs(mover.group_stride) > segment_lanes(target, width, lanes) * len(picks):
+        return None  # A load would give under two elements.
     return _MoverChoice(mover, box, range(len(box.loops) - len(loops) + 1), [group_count])
+
+
+def element_step(loops: Sequence[Loop], operand: int, width: int) -> int:
+    """Return the least small step, in elements, with which an operand runs along some loop; or else 1."""
+    strides = [abs(loop.strides[operand]) for loop in loops]
+    return next((step for step in range(1, _MAX_STEP + 1) if step * width in strides), 1)
 
 
 def _try_transpose(box: Box, bits: int, width: int, tile: Tile) -> _MoverChoice | None:
@@ -160,29 +170,31 @@ def _try_transpose(box: Box, bits: int, width: int, tile: Tile) -> _MoverChoice 
 
     That is an `InterleaveMover` if one of the two is short enough, and otherwise a `TransposeMover`.
     """
-    dst_chain, src_chain = contiguous_loops(box.loops, _DST, width), contiguous_loops(box.loops, _SRC, width)
+    step = 1 if bits == 4 else element_step(box.loops, _SRC, width)
+    dst_chain = contiguous_loops(box.loops, _DST, width)
+    src_chain = contiguous_loops(box.loops, _SRC, step * width)
     if not dst_chain or not src_chain or dst_chain[0] == src_chain[0]:
         return None
     x_dims, y_dims = share_loops(box.loops, dst_chain, src_chain)
     for dim in y_dims:  # The source is read forwards, and the destination's table takes up any reversal.
         if box.loops[dim].strides[_SRC] < 0:
             box = _reverse_loop(box, dim)
-    choice = _try_interleave(box, x_dims, y_dims, bits, width, tile.target, splits=False)
-    if choice is None:
-        choice = _try_interleave(box, y_dims, x_dims, bits, width, tile.target, splits=True)
-    if choice is not None:
-        return choice
+    for channels, pixels, splits in ((x_dims, y_dims, False), (y_dims, x_dims, True)) if step == 1 else ():
+        if choice := _try_interleave(box, channels, pixels, bits, width, tile.target, splits):
+            return choice
 
     extent_x, extent_y = _extent(box, x_dims), _extent(box, y_dims)
     segment = SEGMENT_BYTES // width
     block_y = min(_power_of_two_under(extent_x, segment), _power_of_two_under(extent_y, segment))
-    # From memory, more rows at once than the first-level cache has ways evict one another.
-    dst_row_bytes = tile.target.vector_bytes if tile.large else CACHE_LINE
-    block_x = _power_of_two_under(extent_x, min(max(dst_row_bytes // width, block_y), _MAX_BLOCK_ROWS))
+    # From memory a block stores whole vectors, unless its many source rows would evict one another.
+    is_spread = tile.large and bits != 4 and box.loops[x_dims[0]].strides[_SRC] % CACHE_WAY_BYTES != 0
+    dst_lanes = max((tile.target.vector_bytes if tile.large else CACHE_LINE) // width, block_y)
+    block_x = _power_of_two_under(extent_x, dst_lanes if is_spread else min(dst_lanes, _MAX_BLOCK_ROWS))
     if bits == 4 and block_y < 4:
         return None
     words: JobWords = [extent_x, extent_y, _row_offsets(box, x_dims, _SRC), _row_offsets(box, y_dims, _DST)]
-    return _MoverChoice(TransposeMover(bits, block_x, block_y, tile.large), box, [*x_dims, *y_dims], words)
+    mover = TransposeMover(bits, block_x, block_y, tile.large, step)
+    return _MoverChoice(mover, box, [*x_dims, *y_dims], words)
 
 
 def _try_interleave(

@@ -17,7 +17,7 @@ from ..kernels.code import CACHE_LINE
 from ..kernels.lanes import constant_lane_stride
 from ..kernels.scans import ScanStep
 from ..runtime import job_format
-from ..target import Target
+from ..target import CACHES, Target
 from .jobs import TileStep, TileSteps, Tiling, addressing_of
 from .tables import JobWords
 from .tiling import element_work, prefetchable_operands
@@ -26,7 +26,7 @@ _TILE_ELEMENTS = 1 << 14
 _MIN_PIECE_ELEMENTS, _MAX_PIECES = 1 << 15, 256
 _FEW_WORKERS = 8  # With work for fewer threads than this, long rows are cut into pieces.
 _MAX_KEPT_ALONG, _MAX_KEPT_ACROSS = 1 << 14, 1024  # the longest piece whose suffixes stay in the cache
-_KEPT_BYTES = 384 << 10
+_KEPT_BYTES = min(CACHES.second, 1 << 20) * 3 // 8
 _NARROW_STRIP, _WIDE_STRIP = 32, 1024  # rows
 _MIN_LANES = 4
 _GROUP_INSTRUCTIONS = 400  # A group has fewer vectors if it would be longer than this.

@@ -13,15 +13,15 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from ....primitives.planning.boxes import MAX_WAYS, Loop, contiguous_loops
-from ..kernels.code import CACHE_LINE, STREAMING_STORE_BYTES, address_units
+from ..kernels.code import address_units
 from ..kernels.compute import Compute, lane_count, long_lane_count
 from ..kernels.lookahead import lookahead_words
 from ..runtime.threads import get_num_threads
 from .buffers import TileBuffers, dense_strides
 from .jobs import TileStep, TileSteps
-from .mover_choice import WIDENED_ROW_BYTES, choose_mover
+from .mover_choice import WIDENED_ROW_BYTES, choose_mover, element_step
 from .tables import JobWords, offset_table
-from .tile import Tile, contiguous_stride
+from .tile import Tile, contiguous_stride, is_worth_streaming
 
 PREFETCH_DISTANCE = 4096  # how far ahead to prefetch within a long contiguous run, in bytes
 _FEW_THREADS = 4  # which do not saturate the memory
@@ -124,9 +124,8 @@ def _is_copied_in_short_rows(tile: Tile, operand: int) -> bool:
         return False
     if loops[0].extent >= MAX_WAYS or loops[0].extent * width in WIDENED_ROW_BYTES:
         return False
-    return abs(loops[1].strides[operand]) > MAX_WAYS * width and contiguous_loops(loops, operand, width)[
-        :1
-    ] == [0]
+    run_dims = contiguous_loops(loops, operand, width * element_step(loops, operand, width))
+    return abs(loops[1].strides[operand]) > MAX_WAYS * width and run_dims[:1] == [0]
 
 
 def _streaming_pays(tile: Tile) -> bool:
@@ -145,9 +144,7 @@ def _streaming_pays(tile: Tile) -> bool:
     ):
         return False
     run_bytes = math.prod(loops[dim].extent for dim in run_dims) * bits // 8
-    if any(stride % STREAMING_STORE_BYTES for stride in row_strides):  # Each row shares two of its lines.
-        return run_bytes >= 8 * CACHE_LINE
-    return run_bytes >= 4 * CACHE_LINE or run_bytes % CACHE_LINE == 0
+    return is_worth_streaming(run_bytes, row_strides)
 
 
 def _compute_step(walk: _TileWalk, buffers: TileBuffers, lanes: int, streaming_stores: bool) -> TileStep:

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from ....primitives.planning.boxes import Box, Loop, runs_on_whole_bytes, simplified
 from ....primitives.scalar.program import Operand, Program, Role
-from ..kernels.code import CACHE_LINE
+from ..kernels.code import CACHE_LINE, STREAMING_STORE_BYTES
 from ..target import Target
 
+CACHE_WAY_BYTES = 4096  # Lines that lie so far apart share a set of the first-level cache.
 _DISTANT_ROWS = 4 * CACHE_LINE  # the stride from which the short rows of an output are worth prefetching
 
 
@@ -74,6 +75,13 @@ class Tile(NamedTuple):
 def has_narrow_rows(loops: Sequence[Loop], nbytes: int) -> bool:
     """Return whether the first operand has rows of under `nbytes`, with gaps between them."""
     return len(loops) > 1 and loops[0].strides[0] * loops[0].extent < min(nbytes, loops[1].strides[0])
+
+
+def is_worth_streaming(run_bytes: int, distances: Sequence[int]) -> bool:
+    """Return whether the runs of an output, which lie these strides apart, fill nearly whole lines."""
+    if any(distance % STREAMING_STORE_BYTES for distance in distances):  # Each run shares two of its lines.
+        return run_bytes >= 8 * CACHE_LINE
+    return run_bytes >= 4 * CACHE_LINE or run_bytes % CACHE_LINE == 0
 
 
 def _offsets(loops: Sequence[Loop]) -> list[int]:

@@ -16,7 +16,9 @@ from ....primitives.planning.boxes import Box, Loop
 from ....primitives.scalar.program import Program, Role
 from ..kernels.code import CACHE_LINE, WORD
 from ..runtime.driver import MIN_THREAD_WORK
+from ..target import CACHES
 from .tile import contiguous_stride, has_narrow_rows
+from .tile_cost import tile_cost
 
 
 class _TileGoals(NamedTuple):
@@ -28,16 +30,19 @@ class _TileGoals(NamedTuple):
     max_buffered: int  # The runs are shortened to stay under this.
 
 
-_IN_CACHE = _TileGoals(write_run=256, read_run=512, buffered=16 << 10, max_buffered=24 << 10)
-_FROM_MEMORY = _TileGoals(write_run=512, read_run=256, buffered=16 << 10, max_buffered=96 << 10)
-# Rows that lie a large power of two apart share their cache sets, so few of them can be prefetched at once.
-_ALIASED = _TileGoals(write_run=128, read_run=1024, buffered=16 << 10, max_buffered=96 << 10)
-_ALIASING_STRIDE = 32 << 10
+_IN_CACHE = _TileGoals(256, 512, buffered=CACHES.first // 2, max_buffered=CACHES.first * 3 // 4)
+# From memory, the cost model chooses among the tiles that these give. Each run of the output is an odd number
+# of lines, so that the rows of a buffer spread over all the sets of the cache.
+_FROM_MEMORY = [
+    _TileGoals(write_lines * CACHE_LINE, read_run, buffered=16 << 10, max_buffered=CACHES.second // 4)
+    for write_lines in (9, 3, 33)
+    for read_run in (512, 128)
+]
 
 _UNBUFFERED_TILE_BYTES = 64 << 10  # moved by a tile that needs no buffer
 _MAX_TILE_ROWS = 128  # where the rows of the output have gaps between them
 # Narrow boxes side by side fill a band of rows together. It stays in the cache while the next is prefetched.
-_BAND_BYTES, _MIN_BAND_ROWS = 128 << 10, 8
+_BAND_BYTES, _MIN_BAND_ROWS = CACHES.second // 4, 8
 _MAX_UNTILED_ROWS = 1024
 _SHORT_ROW = 64  # elements; shorter rows are expected to need buffers
 _MIN_EDGE = 16  # In the cache a thinner edge joins the last tile, as it would need movers of its own.
@@ -101,36 +106,38 @@ def _tile_shape(program: Program, box: Box, large: bool) -> list[int]:
         if has_short_rows or is_packed or not _is_contiguous_or_constant(program, box, n):
             buffered_width += width
 
-    inner_strides = [loops[0].strides[n] for n in widths if loops and loops[0].strides[n]]
-    if not large:
-        goals = _IN_CACHE
-    elif any(stride % _ALIASING_STRIDE == 0 for stride in inner_strides):
-        goals = _ALIASED
-    else:
-        goals = _FROM_MEMORY
+    distinct = {n: math.prod(loop.extent for loop in loops if loop.strides[n]) for n in widths}
+    seldom_reused = {n: width for n, width in widths.items() if _MUCH_REUSE * distinct[n] > box.size}
 
-    if buffered_width:
-        wanted_size, max_size = goals.buffered // buffered_width, goals.max_buffered // buffered_width
-    else:
-        wanted_size = _UNBUFFERED_TILE_BYTES // sum(widths.values())
-        if large and len(loops) > 1 and loops[0].extent <= _MAX_UNCUT_ROW * wanted_size:
-            wanted_size = max(wanted_size, loops[0].extent)  # An edge would sweep the rows a second time.
-        max_size = 4 * wanted_size
-    shape = _shape_of_runs(box, widths, goals, max_size, large)
-    _grow_to_size(shape, loops, wanted_size, goals, large)
-    return shape
+    def shape_for(goals: _TileGoals) -> list[int]:
+        if buffered_width:
+            wanted_size, max_size = goals.buffered // buffered_width, goals.max_buffered // buffered_width
+        else:
+            wanted_size = _UNBUFFERED_TILE_BYTES // sum(widths.values())
+            if large and len(loops) > 1 and loops[0].extent <= _MAX_UNCUT_ROW * wanted_size:
+                wanted_size = max(wanted_size, loops[0].extent)  # An edge would sweep the rows a second time.
+            max_size = 4 * wanted_size
+        shape = _shape_of_runs(box, seldom_reused, goals, max_size, large)
+        _grow_to_size(shape, loops, wanted_size, goals, large)
+        return shape
+
+    if not large:
+        return shape_for(_IN_CACHE)
+    is_known = not any(is_symbolic(number) for extent, strides in loops for number in (extent, *strides))
+    if not (buffered_width and is_known and box.size > _MUCH_REUSE):
+        return shape_for(_FROM_MEMORY[0])
+    shapes = dict.fromkeys(tuple(shape_for(goals)) for goals in _FROM_MEMORY)
+    return list(min(shapes, key=lambda shape: tile_cost(box, shape, seldom_reused, buffered_width)))
 
 
 def _shape_of_runs(
     box: Box, widths: dict[int, int], goals: _TileGoals, max_size: int, large: bool
 ) -> list[int]:
     """Return a shape that gives each operand its runs, halving those until it has at most `max_size`."""
-    distinct = {n: math.prod(loop.extent for loop in box.loops if loop.strides[n]) for n in widths}
-    seldom_reused = [n for n in widths if _MUCH_REUSE * distinct[n] > box.size]
     divisor = 1
     while True:
         shape = [1] * len(box.loops)
-        for n in seldom_reused:
+        for n in widths:
             run_bytes = goals.write_run if n == 0 else goals.read_run
             _grow_run(shape, box.loops, n, max(run_bytes // widths[n] // divisor, 1), large)
         if math.prod(shape) <= max(max_size, 1):
@@ -183,7 +190,7 @@ def _round_extent(extent: int, wanted: int, large: bool) -> int:
     if extent <= wanted * 3 // 2:
         return extent
     if wanted >= 256:
-        unit = 64
+        unit = 32 if large and wanted % 64 == 32 else 64
     elif wanted >= 16:
         unit = 16
     else:

@@ -174,7 +174,8 @@ def _with_positive_path(divisor: Element, general: Element, if_positive: Element
         return general
     usual = wrapped(if_positive.value, dtype) if wrap else if_positive.to(dtype)
     low, high = min(general.low, usual.low), max(general.high, usual.high)
-    register = register_for(low, high)
+    # The paths meet in the narrowest register, so that a compiler need not widen the usual one.
+    register = "i16" if low >= -(1 << 15) and high < 1 << 15 else register_for(low, high)
     result = branch(
         divisor.value <= 0,
         general.value.resized(register, signed=True),

@@ -37,6 +37,17 @@ def test_division_by_a_number_is_exact(engine, name, exact):
         assert fetch(tw.binary(name, put(engine, np.array(numbers, dtype)), divisor)).tolist() == expected
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+def test_every_8_bit_quotient_is_exact(engine, dtype):
+    x = np.arange(256).astype(dtype)
+    on_engine = put(engine, x)
+    for divisor in [*range(1, 300), 65_535, 65_536]:
+        assert (
+            fetch(tw.binary("floor_divide", on_engine, divisor)).tolist()
+            == (x.astype(int) // divisor).tolist()
+        )
+
+
 def test_every_16_bit_quotient_is_exact():
     x = np.arange(1 << 16).astype(np.uint16)
     for divisor in [*range(1, 300), *range(300, 1 << 15, 97)]:
