@@ -152,7 +152,9 @@ def test_a_new_size_of_photograph_compiles_nothing_and_is_seldom_planned(photogr
         return (resized[8:-8, -9:7:-1] / 255).transpose(2, 0, 1)
 
     prepare(photographs[1][:300, :400].copy(), layout="chw")
-    monkeypatch.setattr(compiler, "_look_up", lambda routine: pytest.fail(f"{routine!r:.300} is new"))
+    monkeypatch.setattr(
+        compiler.TOOLCHAIN, "_look_up", lambda routine: pytest.fail(f"{routine!r:.300} is new")
+    )
     chance = random.Random(0)
     sizes = [(96, 200), (200, 96), (256, 256), (70, 80), (400, 100)]
     for height, width in sizes + [(chance.randint(250, 400), chance.randint(450, 600)) for _ in range(40)]:

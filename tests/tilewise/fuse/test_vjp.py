@@ -209,7 +209,7 @@ def test_a_new_shape_is_replayed_and_compiles_nothing(plannings, monkeypatch):
     for rows in (40, 41, 42):
         check(rows)
     plannings.clear()
-    monkeypatch.setattr(compiler, "_look_up", None)
+    monkeypatch.setattr(compiler.TOOLCHAIN, "_look_up", None)
     for rows in (43, 44, 45):
         check(rows)
     assert not plannings
