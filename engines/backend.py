@@ -53,6 +53,10 @@ class Backend:
         """Return a plan's `Executable`, with each stage compiled by the first implementation to accept it."""
         raise NotImplementedError
 
+    def compile_ahead(self, plans: Iterable[Plan]) -> None:
+        """Compile the kernels of many plans side by side, so that `generate` will find them."""
+        raise NotImplementedError
+
     def raise_reported(self) -> None:
         """Raise the error that a kernel of an earlier call has reported, if there is one."""
 

@@ -234,6 +234,14 @@ class Engine(Backend):
 
         return Executable(plan, self, self.compile_stages(lambda: list(map(launcher_of, plan.stages))), label)
 
+    def compile_ahead(self, plans: Iterable[Plan]) -> None:
+        stages = [
+            stage for plan in plans for stage in self._with_short_pieces(plan).stages if not stage.custom
+        ]
+        self.compile_stages(
+            lambda: [implementation_for_stage(stage, self).compile(stage, self) for stage in stages]
+        )
+
     def compile_stages(self, make: Callable[[], list[Launcher]]) -> list[Launcher]:
         """Return the launchers of a plan. An engine may call `make` twice, to compile them side by side."""
         return make()

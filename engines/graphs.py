@@ -262,3 +262,17 @@ def compile_graph(
     if engine.asynchronous:
         return _compile_for_gpu(graph, checks, make_plan, engine, label, fatal)
     return _compile_for_cpu(graph, checks, make_plan, engine, label)
+
+
+def plan_for_gpu(
+    flow: Dataflow,
+    outputs: Sequence[tuple[int, MemoryDesc]],
+    engine: Backend,
+    fatal: bool = False,
+    updates: Mapping[int, int] = {},
+) -> Plan:
+    """Return the plan whose kernels `compile_graph` would compile for a GPU, given the same arguments."""
+    make_plan = functools.partial(planner.plan, machine=engine.machine, updates=updates)
+    graph = plannable(flow, outputs, engine.machine)
+    checks = [check for check in checks_of(graph.flow) if check.limit.on_gpus]
+    return _plan_with_reports(graph, checks, make_plan, fatal).plan if checks else _plan(graph, make_plan)

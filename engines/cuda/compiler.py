@@ -175,6 +175,8 @@ def to_cubin(source: str, capability: int, register_limits: Sequence[int] = ()) 
     for limit in register_limits:
         if unlimited.registers <= limit:
             break
+        if unlimited.registers > limit * 3 // 2:  # So many would surely spill.
+            continue
         limited = _assemble(ptx.replace(b".maxntid", b".maxnreg %d\n.maxntid" % limit, 1), capability)
         if limited.spilled_bytes <= _MAX_SPILLED_BYTES:
             return limited.image

@@ -15,6 +15,7 @@ from torch import fx
 
 from ..memory.adapters import torch_internals
 from ..memory.errors import InvalidArguments
+from .ahead import compile_ahead
 from .backward import CheckedBackward, allow_recomputation, save_old_values
 from .convolutions import convolve_channels_last
 from .corrections import correct_calls
@@ -38,7 +39,9 @@ def compile_aten_graph(module: fx.GraphModule) -> ListCall:
     pad_products(module.graph)
     substitute_row_products(module.graph)
     restore_in_place(module.graph)
-    return GeneratedFunction.of(Grouping(module.graph).graph, module)
+    grouping = Grouping(module.graph)
+    compile_ahead(grouping.fusions)
+    return GeneratedFunction.of(grouping.graph, module)
 
 
 class _Compilation:

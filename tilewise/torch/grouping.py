@@ -51,6 +51,7 @@ class Fusion(NamedTuple):
     nodes: list[fx.Node]
     script: Script
     region: AtenRegion
+    targets: list[fx.Node]  # the old nodes whose tensors it is given to write
 
 
 class _OpenRegion:
@@ -356,7 +357,7 @@ class Grouping:
                 self._new_nodes[node] = call
             else:
                 self._new_nodes[node] = self.graph.call_function(operator.getitem, (call, index))
-        self.fusions.append(Fusion(nodes, script, region))
+        self.fusions.append(Fusion(nodes, script, region, targets))
 
     def _operand(self, script: Script, source: fx.Node) -> fx.Node:
         """Return the new node for an input of a script. A number that is held as a tensor is taken out."""
