@@ -19,7 +19,7 @@ from ..graph.indexing import Domain, RowKind
 from ..graph.node import InputSpec
 from .constraints import CannotFuseError
 from .lowering import Apply
-from .placement import MAX_WOVEN_STORES, MIN_WOVEN_ELEMENTS, Part, StageOutput, Store
+from .placement import MAX_WOVEN_STORES, Part, StageOutput, Store
 from .subdivision import MustSubdivideError, PartLoops
 
 SPARE_PARTS = 32  # how many parts the partition allows a kernel, beyond one for each input of its concats
@@ -32,7 +32,7 @@ def _can_pair(error: MustSubdivideError, outputs: Sequence[StageOutput]) -> bool
     first, second = error.parts
     if len(first.ways) > 1 or any(output.desc.dtype.is_packed for output in outputs):
         return False
-    return first.shape == second.shape and math.prod(first.shape) >= MIN_WOVEN_ELEMENTS
+    return first.shape == second.shape
 
 
 def _subdivide(

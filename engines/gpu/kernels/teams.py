@@ -43,7 +43,7 @@ from .stashes import RowStash
 from .team_rows import TeamRow
 
 _ColumnPartials = dict[Fold, list[Partial]]  # each fold's partial for each column
-# While a team waits at a barrier, others must keep the memory busy. These leave room for 1024 or 768 threads.
+# In a team's later passes, other teams must keep the memory busy. These leave room for 1024 or 768 threads.
 _PREFERRED_REGISTERS = 64, 80
 _NO_LIMIT = 1 << 30  # more spans than any row has
 
@@ -133,7 +133,8 @@ class _TeamWriter:
         self._stash = RowStash(code, stashed, stashed_length, self._entries.nbytes)
         if self._stash.end:
             code.reserve_shared(self._stash.end)
-        code.prefer_registers(_PREFERRED_REGISTERS)
+        if len(self._phases.usual_passes) > 1:
+            code.prefer_registers(_PREFERRED_REGISTERS)
 
     def _entry_counts(self) -> dict[Fold, int]:
         """Return how many entries each fold has: one a member, or one a span if it must keep them apart."""

@@ -111,6 +111,21 @@ def test_kernels_compile_side_by_side(new_toolchain, compiler, monkeypatch):
     assert first.launch[:4] == second.launch[:4] == b"\x7fELF" and first != second
 
 
+def test_a_thread_is_held_to_fewer_registers_only_if_little_spills(compiler):
+    from tilewise.engines.cuda.code import CudaCode
+    from tilewise.engines.cuda.tables import BoxFinder
+
+    weight = tw.MemoryDesc((5120,), "bf16")
+    (stage,) = tw.Normalization("layer_norm", tw.MemoryDesc((99, 5120), "bf16"), weight, weight).plan.stages
+    ((kernel, _),) = team_launches(stage, Hardware(32, 1024, 32, 227 << 10), [0] * len(stage.args), False)
+    source = CudaCode(90, BoxFinder.NOBODY).kernel_source(kernel)
+    unlimited = compiler._assemble(compiler.to_ptx(source, 90), 90)
+    assert unlimited.registers > 32 and unlimited.spilled_bytes == 0
+    roomy, cramped, nearly = unlimited.registers, 24, unlimited.registers - 8
+    assert compiler.to_cubin(source, 90, [cramped, roomy]) == unlimited.image
+    assert compiler.to_cubin(source, 90, [nearly]) != unlimited.image
+
+
 def test_one_driver_call_alone_is_newer_than_cuda_12_0():
     root = Path(__file__).parents[3]
     sources = [*(root / "engines").rglob("*.py"), *(root / "memory").rglob("*.py")]
