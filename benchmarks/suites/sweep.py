@@ -135,8 +135,11 @@ def _on_gpu(case: Problem, options: Options) -> tuple[dict[str, Call], int, Call
     return runs, src.size, lambda: bool((cupy.from_dlpack(got.to(torch.uint8)) == case.view(numbers)).all())
 
 
-def _rates(case: Problem, options: Options) -> Result:
-    """GB/s of Tilewise and of its peer. Skipped elements count if their cache lines must be read."""
+def _rates(case: Problem, options: Options, copy: tuple[Call, float] | None = None) -> Result:
+    """GB/s of Tilewise, of its peer, and of any `copy`, which is a call and its gigabytes.
+
+    Skipped elements count if their cache lines must be read.
+    """
     on_gpu = options.suite.endswith("gpu")
     runs, count, agree = (_on_gpu if on_gpu else _on_cpu)(case, options)
     for run in runs.values():
@@ -145,34 +148,48 @@ def _rates(case: Problem, options: Options) -> Result:
         raise WrongResult("it differs from copyto")
     moved = (bytes_read(case, GPU_SECTOR if on_gpu else CACHE_LINE) + count * DTYPES[case.dst].itemsize) / 1e9
     clock = device("cuda" if on_gpu else "cpu").clock
-    return {peer: moved / median_seconds(run, options.budget / 2, clock) for peer, run in runs.items()}
+    timed = {peer: (run, moved) for peer, run in runs.items()}
+    if copy:
+        timed = {"copy": copy} | timed
+    return {
+        name: size / median_seconds(run, options.budget / 2, clock) for name, (run, size) in timed.items()
+    }
 
 
 def measure(options: Options) -> Result:
     scale, count = (8, 60) if options.suite.endswith("gpu") else (1, 200)
     copy = Problem(0, (5000 * scale, 5000), (0, 1), "f32", "f32")
     limit = max(speed for _ in range(3) for speed in _rates(copy, options).values())
+    beside = None
+    if scale == 1:  # A shared CPU's memory may halve its speed, so the copy is timed beside each problem.
+        runs, elements, _ = _on_cpu(copy, options)
+        beside = runs["tilewise"], 2 * elements * DTYPES[copy.src].itemsize / 1e9
     cases = [case for seed in range(count) if options.rows in str(case := problem(seed, scale))]
     rows = []
     for case in tqdm(
         cases[: count // 10] if options.quick else cases, options.suite, leave=False, unit="problem"
     ):
-        rows.append(attempt(str(case), _rates, case, options))
+        rows.append(attempt(str(case), _rates, case, options, beside))
     return {"limit": limit, "rows": rows} | ({"device": device("cuda").name} if scale > 1 else {})
 
 
 def present(result: Result) -> list[str]:
     limit, peer = result["limit"], "CuPy" if "device" in result else "NumPy"
-    rows = sorted((row for row in result["rows"] if "failed" not in row), key=lambda row: row["tilewise"])
+
+    def share_of_copy(row: Result) -> float:
+        return row["tilewise"] / row.get("copy", limit)
+
+    rows = sorted((row for row in result["rows"] if "failed" not in row), key=share_of_copy)
     failures = [f"`{row['name']}` failed: {row['failed']}" for row in result["rows"] if "failed" in row]
     if not rows:
         return [bullets(failures)]
-    share = statistics.median(row["tilewise"] for row in rows) / limit
+    share = statistics.median(map(share_of_copy, rows))
     ratios = sorted((row["tilewise"] / row[peer], row["name"]) for row in rows)
     median = statistics.median(ratio for ratio, _ in ratios)
     slower = [f"Slower than {peer}: `{name}`, {ratio:.2f}x." for ratio, name in ratios if ratio < 1]
     summary = [
-        f"The median of {len(rows)} problems reaches **{share:.0%}** of a copy's {limit:.1f} GB/s.",
+        f"The median of {len(rows)} problems reaches **{share:.0%}** of a copy.",
+        f"The fastest copy moves {limit:.1f} GB/s.",
         f"Against {peer}'s `copyto`: median {median:.1f}x, worst {ratios[0][0]:.2f}x; {len(slower)} slower.",
         f"To run one again: `python -m benchmarks {result['suite']} --rows '{rows[0]['name'].split()[0]}'`.",
     ]
@@ -181,7 +198,7 @@ def present(result: Result) -> list[str]:
             f"`{row['name']}`",
             f"{row['tilewise']:.1f}",
             f"{row[peer]:.1f}",
-            f"{row['tilewise'] / limit:.0%}",
+            f"{share_of_copy(row):.0%}",
         ]
         for row in rows[:12]
     ]

@@ -19,6 +19,7 @@ from ..peers import Setup
 from ..workloads import table as workloads
 from . import calls
 
+COPIER = "copy"
 ALLOCATING = ("tilewise-alloc", "PyTorch-alloc", "NumPy-alloc")
 
 
@@ -46,24 +47,37 @@ def measure(options: Options) -> Result:
     suite = SUITES[options.suite]
     size = options.size or suite.size
     rows = [row for rows_of in suite.tables for row in rows_of(size)]
-    # Every share depends on the copy, so it is measured both first and last, and the faster counts.
+    # The copy is measured both first and last, and the faster counts.
     rows = [workloads.copy(size), *(row for row in rows if options.rows in row.name), workloads.copy(size)]
     result: Result = {"size": size, "versions": {}, "missing": {}, "rows": []}
     with contextlib.ExitStack() as stack:
         path = stack.enter_context(tempfile.TemporaryDirectory()) + "/expected.npy"
         workers = start_workers(options.peers or suite.peers, suite.device, options, stack, result)
+        copier = _start_copier(size, options, stack, path) if suite.device == "cpu" else None
         for row in (progress := tqdm(rows if workers else [], options.suite, leave=False, unit="row")):
             progress.set_postfix_str(row.name)
             if suite.device != "cuda":
                 np.save(path, reference.expected(row))
-            cells = take_turns(workers, ("prepare", row, path), options)
-            result["rows"].append(
-                {"name": row.name, "extended": row.extended, "bytes": row.nbytes, "peers": cells}
-            )
+            cells = take_turns(workers, ("prepare", row, path), options, copier)
+            figures = {"name": row.name, "extended": row.extended, "bytes": row.nbytes, "peers": cells}
+            if copier:
+                figures["copy"] = rows[0].nbytes / cells.pop(COPIER)["seconds"] / 1e9
+            result["rows"].append(figures)
     keep_faster_copy(result)
     if options.suite == "gpu" and "tilewise" in workers and options.rows in "launch":
         result["launch"] = calls.launch_costs(options)
     return result
+
+
+def _start_copier(size: str, options: Options, stack: contextlib.ExitStack, path: str) -> Worker:
+    """Return a worker that times a copy beside each row, as a shared CPU's memory may halve its speed."""
+    copier, row = Worker(Setup("tilewise", "cpu", options.threads, options.offset)), workloads.copy(size)
+    stack.callback(copier.close)
+    copier.receive()
+    np.save(path, reference.expected(row))
+    copier.send("prepare", row, path)
+    copier.receive()
+    return copier
 
 
 def keep_faster_copy(result: Result) -> None:
@@ -93,11 +107,15 @@ def start_workers(
     return workers
 
 
-def take_turns(workers: dict[str, Worker], request: tuple[Any, ...], options: Options) -> Result:
-    """Time what each worker prepares in answer to `request`."""
+def take_turns(
+    workers: dict[str, Worker], request: tuple[Any, ...], options: Options, copier: Worker | None = None
+) -> Result:
+    """Time what each worker prepares in answer to `request`. A `copier` takes the first turn."""
     for worker in workers.values():
         worker.send(*request)
     cells = {peer: worker.receive() for peer, worker in workers.items()}
+    if copier:
+        workers, cells = {COPIER: copier} | workers, {COPIER: {"implementation": ""}} | cells
     samples: dict[str, list[float]] = {peer: [] for peer, cell in cells.items() if "implementation" in cell}
     for _ in range(options.rounds):
         for peer, seconds in list(samples.items()):
@@ -130,6 +148,11 @@ def copy_limit(result: Result) -> float | None:
     return max(filter(None, (rate(first, peer) for peer in first["peers"])), default=None)
 
 
+def share_of_copy(row: Result, limit: float) -> float | None:
+    """Return our speed over that of the copy beside this row, or else over `limit`."""
+    return speed / row.get("copy", limit) if (speed := rate(row, "tilewise")) else None
+
+
 def ratio_to_fastest(row: Result, ours: str, *others: str) -> float | None:
     """Our speed over that of the fastest of `others`."""
     best = max(filter(None, (rate(row, peer) for peer in others)), default=None)
@@ -153,7 +176,7 @@ def rate_table(result: Result, peers: list[str], limit: float | None) -> str:
     for peer in peers:
         columns[peer] = lambda row, peer=peer: _cell(row, peer)
     if ours == "tilewise" and limit:
-        columns["of copy"] = lambda row: f"{speed / limit:.0%}" if (speed := rate(row, ours)) else "-"
+        columns["of copy"] = lambda row: f"{share:.0%}" if (share := share_of_copy(row, limit)) else "-"
     if ours.startswith("tilewise") and others not in ([], ["pyopencl"]):
         columns["vs best"] = lambda row: (
             f"{ratio:.2f}x" if (ratio := ratio_to_fastest(row, ours, *others)) else "-"
@@ -187,8 +210,8 @@ def _summary(result: Result, limit: float | None) -> list[str]:
     if limit:
         lines.append(f"The fastest copy moves {limit:,.1f} GB/s.")
         for title, chosen in groups.items():
-            shares = {row["name"]: (rate(row, "tilewise") or 0) / limit for row in chosen}
-            lines += mean_line(f"Share of that copy, {title}", shares, "{:.0%}")
+            shares = {row["name"]: share_of_copy(row, limit) for row in chosen}
+            lines += mean_line(f"Share of a copy, {title}", shares, "{:.0%}")
     lines += against("oneDNN", "core rows that it runs", core)
     optimised = [row for row in core if not is_reference_loop(row)]
     lines += against("oneDNN", "core rows where it is not a reference loop", optimised)
@@ -210,8 +233,8 @@ def _reductions_summary(result: Result, limit: float | None) -> list[str]:
     if limit:
         lines.append(f"The fastest copy moves {limit:,.1f} GB/s.")
         lines += mean_line(
-            "Share of that copy",
-            {row["name"]: (rate(row, "tilewise") or 0) / limit for row in rows},
+            "Share of a copy",
+            {row["name"]: share_of_copy(row, limit) for row in rows},
             "{:.0%}",
         )
     eager = "the faster of oneDNN and PyTorch" if "oneDNN" in result["versions"] else "PyTorch"

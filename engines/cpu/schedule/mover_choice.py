@@ -55,6 +55,9 @@ def choose_mover(
 ) -> TileStep:
     """Return the step that copies between two slots. Each loop's strides are (destination, source)."""
     mover, box, covered, extra_words = _choose(tile, loops, src_slot, dst_slot)
+    for dim, loop in enumerate(box.loops):  # The processor's own prefetcher follows reads that go forwards.
+        if dim not in covered and loop.strides[_SRC] < 0:
+            box = _reverse_loop(box, dim)
     slices = [(loop.extent, loop.strides[::-1]) for dim, loop in enumerate(box.loops) if dim not in covered]
     slice_count = math.prod(extent for extent, _ in slices)
     slice_table = offset_table(slices, box.offsets[::-1])
