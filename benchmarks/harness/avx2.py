@@ -2,6 +2,8 @@
 
 import os
 
+import platformdirs
+
 _MARK = "TILEWISE_BENCHMARKS_AVX2"
 _WIDER_FEATURES = "avx512", "avx10", "amx", "evex512", "avxvnni", "avxifma", "avxneconvert", "gfni"
 
@@ -22,6 +24,8 @@ def environment() -> dict[str, str]:
         "NUMBA_CPU_FEATURES": features.flatten(),  # Our kernels and Numba's own follow it.
         "ONEDNN_MAX_CPU_ISA": "AVX2",
         "ATEN_CPU_CAPABILITY": "avx2",
+        # Inductor would otherwise load this code in a run with wider vectors, and give wrong results.
+        "TORCHINDUCTOR_CACHE_DIR": str(platformdirs.user_cache_path("tilewise") / "inductor-avx2"),
         "MKL_ENABLE_INSTRUCTIONS": "AVX2",
         "NPY_DISABLE_CPU_FEATURES": " ".join(n for n in __cpu_dispatch__ if "AVX512" in n or n == "X86_V4"),
         "OPENCV_CPU_DISABLE": "AVX512F,AVX512-COMMON,AVX512-SKX,AVX512-CNL,AVX512-CLX,AVX512-ICL",

@@ -32,7 +32,7 @@ from .target import CACHES, current_target
 
 # A stage that moves so many bytes is large: it runs from memory, and not from the cache. A greater last cache
 # does not raise the limit, as a server's is shared among dozens of cores, and is little quicker than memory.
-LARGE_BYTES = min(CACHES.last, 32 << 20) * 3 // 4
+LARGE_BYTES = min(max(CACHES.last, 8 << 20), 32 << 20) * 3 // 4
 _MAX_SPREAD = 4  # The gaps between elements are counted only in a stage that is within so much of large.
 
 

@@ -58,6 +58,11 @@ class Target(NamedTuple):
         return not self.cpu.startswith("znver")
 
     @property
+    def reads_ahead_into_first_cache(self) -> bool:
+        """Whether a loop that only reads is quicker if it prefetches into the first-level cache."""
+        return self.cpu.startswith("znver")
+
+    @property
     def has_fast_masked_stores(self) -> bool:
         return "avx512bw" in self.features
 

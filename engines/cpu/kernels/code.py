@@ -227,9 +227,9 @@ class CpuCode(LlvmBuilder):
             pointer = self.pointer(address + offset)
             self.line(f"store {typed(chunk)}, {pointer}, align {nbytes}, !nontemporal !0")
 
-    def prefetch(self, address: Value, write: bool = False) -> None:
-        """Ask for a line in the second-level cache, or in the first if it is to be written."""
-        locality = 3 if write else 2
+    def prefetch(self, address: Value, write: bool = False, nearest: bool = False) -> None:
+        """Ask for a line in the second-level cache, or in the first with `write` or `nearest`."""
+        locality = 3 if write or nearest else 2
         self.declare("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
         pointer = self.pointer(address)
         self.line(f"call void @llvm.prefetch.p0({pointer}, i32 {int(write)}, i32 {locality}, i32 1)")

@@ -34,7 +34,6 @@ from .tile import CACHE_WAY_BYTES, Tile
 _DST, _SRC = 0, 1  # the operands of a copy
 WIDENED_ROW_BYTES = (2, 4, 8)  # A contiguous row of such a size is moved as one element.
 _SHORT_LOOP = 16  # An `ElementMover` prefers the longest loop to an innermost one that is shorter than this.
-_MIN_PLANE_BYTES = 32  # that are worth interleaving, unless a vector is shorter
 _MIN_SHUFFLED_LANES = 8
 _MAX_GROUP = 16  # elements; from so many on, a shuffle takes them as a row
 _MAX_STEP = 4  # between the elements of the rows that a transpose reads
@@ -217,7 +216,7 @@ def _try_interleave(
         and ways < MAX_WAYS
         and pixels.strides[pixel_side] == ways * width
         and pixels.strides[plane_side] == width
-        and pixels.extent * width >= min(target.vector_bytes, _MIN_PLANE_BYTES)
+        and pixels.extent * width >= SEGMENT_BYTES
     ):
         return None
     lanes = _power_of_two_under(pixels.extent, target.vector_bytes // width)

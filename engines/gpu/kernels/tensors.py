@@ -212,16 +212,22 @@ class GlobalTensor:
         return unpack_elements(self.load_vector(offset, lanes), self.bits)
 
     def load_vector(self, offset: Value, lanes: int, last_lane: Value | None = None) -> list[Chunk]:
-        """Load consecutive elements. Those past `last_lane` are junk, from the rest of its aligned chunk."""
-        address = self.address(offset)
-        if self.access is not Access.SHIFTED:
+        """Load consecutive elements. Those past `last_lane` are junk, and no further chunk is read."""
+        address, width = self.address(offset), self.bits // 8
+        if last_lane is None and self.access is not Access.SHIFTED:
             return load_chunks(self.code, self.number, address, self.bits, lanes)
-        width = self.bits // 8
-        reach = (lanes - 1 if last_lane is None else at_most(last_lane, lanes - 1).resized("i64")) * width
-        words = []
-        for byte in address, address + reach:
-            words += load_chunks(self.code, self.number, byte & -(lanes * width), self.bits, lanes)[0]
-        return [shift_words(words, address.resized("i32") & (lanes * width - 1), width)]
+        size = chunk_bytes(self.bits, lanes)
+
+        def chunk_with(lane: int) -> Chunk:
+            last = at_most(last_lane, lane).resized("i64") if last_lane is not None and lane else lane
+            return load_chunks(
+                self.code, self.number, (address + last * width) & -size, self.bits, size // width
+            )[0]
+
+        if self.access is Access.SHIFTED:
+            words = chunk_with(0) + chunk_with(lanes - 1)
+            return [shift_words(words, address.resized("i32") & (size - 1), width)]
+        return list(map(chunk_with, range(0, lanes, size // width)))
 
     def _load_element(self, offset: Value) -> Value:
         address = self.address(offset)

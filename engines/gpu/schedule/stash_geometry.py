@@ -64,8 +64,9 @@ def _rounded_spans(count: int, most: int) -> int:
 def with_stash(kernel: ReductionKernel, rows: Rows, hardware: Hardware) -> ReductionKernel:
     """Give a stash to a kernel that walks its rows, if it has inputs for one and the device has room."""
     program, inputs = kernel.program, _inputs_to_stash(kernel, rows)
-    # A quarter more than the first level of entries is set aside, for the later levels.
-    entries_bytes = kernel.walked_spans * sum(map(entry_bytes, phases_of(program).folds)) * 5 // 4
+    # A fold has an entry for each span or each member, and a quarter more is set aside for the rest.
+    entries = max(kernel.walked_spans, kernel.members * hardware.cluster_blocks)
+    entries_bytes = entries * sum(map(entry_bytes, phases_of(program).folds)) * 5 // 4
     span_bytes = kernel.span_length * sum(program.operands[n].dtype.bits for n in inputs) // 8
     if not inputs or entries_bytes + span_bytes > hardware.shared_bytes:
         return kernel

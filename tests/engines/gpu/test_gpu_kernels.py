@@ -35,6 +35,7 @@ def ptx_of(op, capability=90):
     kernel, work = next(iter(groups_of(op).items()))
     table = table_for(kernel, work) if needs_table(kernel, work) else None
     kernel, finder = (table.kernel, table.finder) if table else (kernel, BoxFinder.NOBODY)
+    assert " at 0x" not in repr(kernel), "its repr names it in the cache"
     source = code.CudaCode(capability, finder).kernel_source(kernel)
     assert compiler.to_cubin(source, capability).startswith(b"\x7fELF")
     return compiler.to_ptx(source, capability).decode()

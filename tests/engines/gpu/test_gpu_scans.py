@@ -43,6 +43,7 @@ def ptx_of(kernel):
     from tilewise.engines.cuda import code, compiler, tables
 
     source = code.CudaCode(90, tables.BoxFinder.NOBODY).kernel_source(kernel)
+    assert " at 0x" not in repr(kernel), "its repr names it in the cache"
     assert compiler.to_cubin(source, 90).startswith(b"\x7fELF")
     return compiler.to_ptx(source, 90).decode()
 

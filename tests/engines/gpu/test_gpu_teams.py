@@ -2,7 +2,9 @@
 
 import functools
 import itertools
+import operator
 import re
+from typing import ClassVar
 
 import numpy as np
 import pytest
@@ -11,12 +13,17 @@ from families import TEAMS, D
 from support import fetch
 
 import tilewise as tw
+from tilewise.engines.gpu.kernels.code import Access
+from tilewise.engines.gpu.kernels.tensors import GlobalTensor
 from tilewise.engines.gpu.schedule.choices import Hardware
 from tilewise.engines.gpu.schedule.team_geometry import piece_length, team_launches
 from tilewise.engines.opencl.code import OpenClCode
+from tilewise.memory.dtypes import BF16, F32, F64
 from tilewise.primitives.planning import planner
 from tilewise.primitives.planning.splitting import split
+from tilewise.primitives.scalar.expression import Value
 from tilewise.primitives.scalar.phases import phases_of
+from tilewise.primitives.scalar.program import Operand
 
 H100 = Hardware(32, 1024, 32, 227 << 10, 8)
 
@@ -34,6 +41,7 @@ def test_family_is_chosen_and_compiles(name):
     op, traits = TEAMS[name]
     kernel, _ = next(kernels_of(op.plan))
     assert {trait: getattr(kernel, trait) for trait in traits} == traits
+    assert " at 0x" not in repr(kernel), "its repr names it in the cache"
     source = code.CudaCode(90, tables.BoxFinder.NOBODY).kernel_source(kernel)
     assert compiler.to_cubin(source, 90).startswith(b"\x7fELF")
     assert not re.search(r"\.local|atom\.|red\.", compiler.to_ptx(source, 90).decode().replace("shared.", ""))
@@ -94,6 +102,50 @@ def test_rows_that_start_anywhere_are_moved_in_whole_vectors(engine, source, res
         if source == result:
             centred(x, out=x)
             assert fetch(source_line).tolist() == [3, 3, 3, *expected.flat, *[3] * 9]
+
+
+class LoadRecorder:
+    """It stands in for a kernel's code, works its integers out at once, and notes the bytes that it loads."""
+
+    OPERATIONS: ClassVar = {
+        "add": operator.add,
+        "mul": operator.mul,
+        "and": operator.and_,
+        "lt": operator.lt,
+        "select": lambda condition, a, b: a if condition else b,
+    }
+
+    def __init__(self):
+        self.loaded = set()
+
+    def apply(self, op, type, args, literal=None):
+        """Any other operation is a change of width, or has no part in an address."""
+        function = self.OPERATIONS.get(op, lambda first, *_: first)
+        return Value(self, type, literal if op == "const" else function(*(arg.ref for arg in args)))
+
+    def position(self, operand):
+        return Value(self, "i64", 0)
+
+    def load(self, memory, address, type, count):
+        self.loaded.update(range(address.ref, address.ref + count * int(type[1:]) // 8))
+        return [Value(self, type, 0)] * count
+
+
+@pytest.mark.parametrize(
+    ("dtype", "access", "starts"),
+    [
+        (F32, Access.CONTIGUOUS, [64]),
+        (F64, Access.CONTIGUOUS, [64]),
+        (BF16, Access.SHIFTED, range(64, 80, 2)),
+    ],
+)
+def test_a_ragged_vector_reads_just_the_chunks_that_hold_its_row(dtype, access, starts):
+    for start, last_lane in itertools.product(starts, range(10)):
+        code = LoadRecorder()
+        tensor = GlobalTensor(code, 0, Operand(dtype), access)
+        tensor.load_vector(Value(code, "i32", start), 8, Value(code, "i32", last_lane))
+        stop = start + (min(last_lane, 7) + 1) * dtype.width
+        assert code.loaded == set(range(start // 16 * 16, -(-stop // 16) * 16))
 
 
 def test_a_team_takes_its_whole_row_in_the_memory_that_every_device_has():

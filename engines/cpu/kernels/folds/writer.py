@@ -242,6 +242,8 @@ class FoldWriter(BatchWriter):
 
     def prefetch(self, starts: Sequence[Value], index: Value, shares: int = 1) -> None:
         """Prefetch ahead of the vector at an index as many lines as it takes, or one of `shares` of them."""
+        only_reads = len(self.phases.usual_passes) == 1 and not self.key.across
+        nearest = only_reads and self.code.target.reads_ahead_into_first_cache
         for n in self.key.prefetched:
             access = self.access[n]
             if access.lane_stride is None or access.lane_stride <= 0 or n in self.phase.outputs:
@@ -249,7 +251,7 @@ class FoldWriter(BatchWriter):
             nbytes = self.key.lanes * access.lane_stride * access.bits // 8 // shares
             for offset in range(0, max(nbytes, 1), CACHE_LINE):
                 ahead = access.address(starts[n], index) + self.prefetch_distances[n]
-                self.code.prefetch((ahead >> byte_shift(access.bits)) + offset)
+                self.code.prefetch((ahead >> byte_shift(access.bits)) + offset, nearest=nearest)
 
     @functools.cached_property
     def busiest_pass(self) -> int:
