@@ -142,7 +142,9 @@ def _assemble(ptx: bytes, capability: int) -> _Assembled:
     """Assemble PTX to a cubin. The driver could too, but not PTX from a newer toolkit than its own."""
     _, toolkit = _versions()
     ptx = _readable_by(ptx, toolkit)
-    options = [f"-arch=sm_{capability}", "-Xptxas=-v", "-no-cache"]  # A cached result would have no log.
+    options = [f"-arch=sm_{capability}", "-Xptxas=-v"]
+    if toolkit >= (12, 6):  # A cached result would have no log. Older toolkits refuse the option.
+        options.append("-no-cache")
     linker = nvjitlink.create(len(options), options)
     try:
         nvjitlink.add_data(linker, nvjitlink.InputType.PTX, ptx, len(ptx), "kernel")
