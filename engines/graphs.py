@@ -241,6 +241,15 @@ def _compile_for_cpu(
     )
 
 
+def _ready_to_plan(
+    flow: Dataflow, outputs: Sequence[tuple[int, MemoryDesc]], engine: Backend, updates: Mapping[int, int]
+) -> tuple[RewrittenGraph, list[RangeCheck], Planner]:
+    """Return a graph as it is rewritten for an engine, the checks that the engine makes, and its planner."""
+    graph = plannable(flow, outputs, engine.machine)
+    checks = [check for check in checks_of(graph.flow) if check.limit.on_gpus or not engine.asynchronous]
+    return graph, checks, functools.partial(planner.plan, machine=engine.machine, updates=updates)
+
+
 def compile_graph(
     flow: Dataflow,
     outputs: Sequence[tuple[int, MemoryDesc]],
@@ -254,9 +263,7 @@ def compile_graph(
     With `fatal`, a check that fails on CUDA is a device-side assert, which any library's next wait raises.
     For `updates`, see `planner.plan`.
     """
-    make_plan = functools.partial(planner.plan, machine=engine.machine, updates=updates)
-    graph = plannable(flow, outputs, engine.machine)
-    checks = [check for check in checks_of(graph.flow) if check.limit.on_gpus or not engine.asynchronous]
+    graph, checks, make_plan = _ready_to_plan(flow, outputs, engine, updates)
     if not checks:
         return engine.generate(_plan(graph, make_plan), label)
     if engine.asynchronous:
@@ -272,7 +279,5 @@ def plan_for_gpu(
     updates: Mapping[int, int] = {},
 ) -> Plan:
     """Return the plan whose kernels `compile_graph` would compile for a GPU, given the same arguments."""
-    make_plan = functools.partial(planner.plan, machine=engine.machine, updates=updates)
-    graph = plannable(flow, outputs, engine.machine)
-    checks = [check for check in checks_of(graph.flow) if check.limit.on_gpus]
+    graph, checks, make_plan = _ready_to_plan(flow, outputs, engine, updates)
     return _plan_with_reports(graph, checks, make_plan, fatal).plan if checks else _plan(graph, make_plan)
