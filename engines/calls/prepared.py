@@ -74,7 +74,7 @@ class PreparedCall(Entry):
         self._get_executable = lazily(executable)
         return executable
 
-    def _words(self, arguments: Arguments) -> list[Any]:
+    def words(self, arguments: Arguments) -> list[Any]:
         """Return the word of each value, with each address shifted down to the array's lowest byte.
 
         The list is new, as a call adds its results to it, and may be tried again after it raises.
@@ -127,7 +127,7 @@ class PreparedCall(Entry):
         writes = tracked[inputs:]
 
         # Allocate the results.
-        words = self._words(arguments)
+        words = self.words(arguments)
         results: list[Any] = []
         for maker in self.results:
             if isinstance(maker, MemoryDesc):
@@ -173,7 +173,7 @@ class PreparedCall(Entry):
         engine = self.form.engine
         owners = arguments.retain()
         lenders = self._lenders(arguments)
-        run = self.executable().bind(self._words(arguments), self.spans)
+        run = self.executable().bind(self.words(arguments), self.spans)
         verify = _lease_verifier(lenders)
         # All that the call touches lives as long as this empty buffer, which tracks the streams it ran on.
         keep_alive = engine.at(0, 0)

@@ -55,7 +55,9 @@ def _for_any_alignment(program: Program) -> Program:
     return dataclasses.replace(program, operands=tuple(operands))
 
 
-def _tilings(program: Program, box: Box, large: bool, shuffles: bool, misalignment: int) -> list[Tiling]:
+def box_tilings(
+    program: Program, box: Box, large: bool, shuffles: bool, misalignment: int = 0
+) -> list[Tiling]:
     """Return the tilings that together cover a box: one for most of it, and one for each edge."""
     program = _for_any_alignment(program)
     if shuffles and program.reads_taps and (sweeps := sweep_tilings(program, box, large, current_target())):
@@ -110,7 +112,7 @@ def schedule(stage: Stage, shuffles: bool, misalignment: int = 0) -> list[tuple[
         for box in boxes:
             key = _tiling_key(program, box, large)
             if key not in tilings_by_key:
-                tilings_by_key[key] = _tilings(program, box, large, shuffles, misalignment)
+                tilings_by_key[key] = box_tilings(program, box, large, shuffles, misalignment)
             tiled_boxes += [(box, tiling) for tiling in tilings_by_key[key]]
     return tiled_boxes
 
@@ -128,12 +130,25 @@ class _LauncherSettings(NamedTuple):
     run: Callable[..., bool]  # see `builtins.run_function`
 
 
-class CpuLauncher(Launcher):
-    """A launcher that hands a stage's jobs to the native driver, one after another."""
+class JobLauncher(Launcher):
+    """A launcher that does nothing but hand a stage's jobs to the native driver, one after another."""
+
+    shuffles: bool  # see `schedule`
+
+    def jobs_for(self, words: Sequence[int]) -> tuple[bytes, ...]:
+        """Return the jobs that a launch with these words runs."""
+        raise NotImplementedError
+
+
+class CpuLauncher(JobLauncher):
+    """A launcher whose jobs are the same for every launch."""
 
     def __init__(self, settings: _LauncherSettings, jobs: tuple[bytes, ...]) -> None:
-        self.name, self._shuffles, self._run = settings
+        self.name, self.shuffles, self._run = settings
         self._jobs = jobs
+
+    def jobs_for(self, words: Sequence[int]) -> tuple[bytes, ...]:
+        return self._jobs
 
     def launch(self, words: Sequence[int], stream: Stream) -> None:
         for job in self._jobs:
@@ -156,25 +171,25 @@ class CpuLauncher(Launcher):
         return launch
 
     def source(self, stage: Stage) -> str:
-        steps = (step for _, tiling in schedule(stage, self._shuffles) for step in tiling.pipeline.steps)
+        steps = (step for _, tiling in schedule(stage, self.shuffles) for step in tiling.pipeline.steps)
         # Keys of two classes may be equal as tuples.
         kernels = dict.fromkeys((type(step.kernel), step.kernel) for step in steps)
         return "\n".join(f"; {kind.__name__}\n{kernel.source(current_target())}" for kind, kernel in kernels)
 
 
-class _LargeStageLauncher(Launcher):
+class _LargeStageLauncher(JobLauncher):
     """A launcher whose tiles start on the cache lines of the first output, which is argument 0.
 
     It schedules the stage once for each alignment of that output that it meets.
     """
 
     def __init__(self, settings: _LauncherSettings, stage: Stage) -> None:
-        self.name = settings.name
+        self.name, self.shuffles, _ = settings
         self._settings, self._stage = settings, stage
         self.by_misalignment: dict[int, CpuLauncher] = {}
 
     def schedule_for(self, misalignment: int) -> CpuLauncher:
-        tiled_boxes = schedule(self._stage, self._settings.shuffles, misalignment)
+        tiled_boxes = schedule(self._stage, self.shuffles, misalignment)
         return CpuLauncher(self._settings, pack_jobs(tiled_boxes))
 
     def _launcher_at(self, address: int) -> CpuLauncher:
@@ -183,6 +198,9 @@ class _LargeStageLauncher(Launcher):
             make = functools.partial(self.schedule_for, misalignment)
             self.by_misalignment[misalignment] = compiler.TOOLCHAIN.side_by_side(make, get_num_threads())
         return self.by_misalignment[misalignment]
+
+    def jobs_for(self, words: Sequence[int]) -> tuple[bytes, ...]:
+        return self._launcher_at(words[0]).jobs_for(words)
 
     def launch(self, words: Sequence[int], stream: Stream) -> None:
         self._launcher_at(words[0]).launch(words, stream)

@@ -51,8 +51,8 @@ class ExplainedCall(JitCall):
     ) -> TwinFrame:
         return _ExplainedFrame(self, function, prepared, caller)
 
-    def record_region(self, variant: Variant) -> None:
-        """Record that a variant's region has run as kernels."""
+    def count_region(self, variant: Variant) -> None:
+        super().count_region(variant)
         number = self._region_numbers.setdefault(variant.serial, len(self._region_numbers) + 1)
         for code, line in variant.lines:
             self._regions[_function_key(code)].setdefault(line, set()).add(number)
@@ -65,6 +65,8 @@ class ExplainedCall(JitCall):
         """Return the text that `explain` gives."""
         regions, times = _counted(len(self._region_numbers), "region"), _counted(self.regions_run, "time")
         lines = [f"{regions} ran as kernels, {times} in all."]
+        if self.wave_runs:
+            lines.append(f"Rounds of a loop ran together in waves, {_counted(self.wave_runs, 'time')}.")
         for function in sorted(self._regions.keys() | self._reasons.keys()):
             lines += "", *self._report_function(function)
         return "\n".join(lines)
@@ -110,8 +112,6 @@ class _ExplainedFrame(ForcedFrame):
         if reason:
             for code, line in variant.lines:
                 self.call.record_reason(code, line, reason)
-        else:
-            self.call.record_region(variant)
         if variant.stop_reason:
             self.call.record_reason(self.prepared.code, variant.stop_line, variant.stop_reason)
         return reason

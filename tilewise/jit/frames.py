@@ -25,10 +25,13 @@ from .python.callees import Wrapper, is_helper, is_user_function
 from .python.gates import ENTRY_WORK, MIN_THRESHOLD
 from .python.masks import indices_pay, take_selected
 from .python.probes import large_size, peek, subarray
+from .python.twin import LoopBody
 from .regions.builder import Variant
 from .regions.cupy import RealArray
 from .regions.prologue import RegionInputs
 from .regions.region import NOT_QUICKER
+from .regions.sizes import FIELD
+from .rounds import QueuedRounds
 
 # Some items of a loop, and whether they are for its gated body. It is a list so that the twin can pop both,
 # and so keep no item alive.
@@ -65,6 +68,9 @@ class JitCall:
 
     is_forced = os.environ.get("TILEWISE_FORCE_KERNELS") == "1"  # whether to ignore the sizes of arrays
     regions_run = 0
+    field_bytes = 0  # of the operands of those regions whose gate has seen a `FIELD` of NumPy's
+    field_reductions = 0  # the number of such regions that reduce, which no queue would take
+    wave_runs = 0  # the times that queued rounds have run in waves
     is_third_party = False  # The jitted function is a library's, and someone else has wrapped it.
     idle_helpers = 0  # of that library, which have been met since a region last ran
 
@@ -72,6 +78,11 @@ class JitCall:
     def histories(self) -> dict[tuple[PreparedFunction, int], _StepHistory]:
         """The history of each step, by its function and its number."""
         return collections.defaultdict(_StepHistory)
+
+    def count_region(self, variant: Variant) -> None:
+        """Take note that a variant's region has run as kernels."""
+        self.regions_run += 1
+        self.idle_helpers = 0
 
     def new_frame(
         self, function: types.FunctionType, prepared: PreparedFunction, caller: TwinFrame | None
@@ -162,8 +173,10 @@ class TwinFrame:
         reason = variant.region.run(self, inputs)
         if not reason:
             self.next_step = variant.next_step
-            self.call.regions_run += 1
-            self.call.idle_helpers = 0
+            self.call.count_region(variant)
+            if self._gate_size >= FIELD and not variant.region.is_on_gpu:
+                self.call.field_bytes += sum(getattr(operand, "nbytes", 0) for operand in inputs[0])
+                self.call.field_reductions += variant.region.reduces
         return reason
 
     def take_selected(self, array: RealArray, mask: RealArray) -> RealArray:
@@ -171,19 +184,30 @@ class TwinFrame:
         self.call.regions_run += 1
         return take_selected(array, mask)
 
-    def batches(self, iterable: Iterable[object]) -> Iterator[LoopBatch]:
+    def batches(self, iterable: Iterable[object], body: LoopBody | None) -> Iterator[LoopBatch]:
         """Yield a loop's items in batches, each for its gated body or for its body as written.
 
         After a gated iteration in which no kernel ran, the next 8 run as written. After another such, the
-        next 64 do, and so on. So a scalar loop pays almost nothing.
+        next 64 do, and so on. So a scalar loop pays almost nothing. After one that has read more than the
+        cache holds, the next are queued, and the twin gets only those that it must finish.
         """
         call = self.call
         items = itertools.chain(iterable)  # which calls the user's `__iter__` only once
+        if type(iterable) is not range and iterable is not self.FOREVER:
+            body = None  # Its iterator may look at the arrays.
+        rounds = None
         ungated_count = _FIRST_UNGATED_BATCH
         for item in items:
-            regions_before = call.regions_run
+            regions_before, bytes_before = call.regions_run, call.field_bytes
+            reductions_before = call.field_reductions
             self.next_step = self.retry_step = self._backoff_size = 0
             yield [(item,), True]
+            if body and call.field_bytes > bytes_before and call.field_reductions == reductions_before:
+                rounds = rounds or QueuedRounds(self, self.prepared, body, call)
+                if unfinished := rounds.run_after(call.field_bytes - bytes_before, items):
+                    self.retry_step = self._backoff_size = 0
+                    self.next_step = unfinished.next_step
+                    yield [(unfinished.item,), True]
             if call.regions_run > regions_before or call.is_forced:
                 ungated_count = _FIRST_UNGATED_BATCH
             else:
@@ -191,7 +215,7 @@ class TwinFrame:
                 ungated_count *= _BATCH_GROWTH
 
     @staticmethod
-    def one_batch(iterable: Iterable[object]) -> list[LoopBatch]:
+    def one_batch(iterable: Iterable[object], body: LoopBody | None) -> list[LoopBatch]:
         """Return all of a loop's items as one batch for its body as written."""
         return [[iterable, False]]
 

@@ -9,7 +9,7 @@ from .python.liveness import mark_live_names
 from .python.source import NoSource, body_of, definition_of
 from .python.steps import cut_into_steps
 from .python.twin import FRAME, compile_twin
-from .regions.builder import Variant, build_variant
+from .regions.builder import BuildOptions, Variant, build_variant
 from .regions.prologue import RegionInputs
 from .regions.region import FrameState
 
@@ -28,7 +28,9 @@ class PreparedFunction(Entry):
         self.twin: types.CodeType | None = None  # None if the function is to run as it is
         self.obstacle = ""  # why it has no twin
         self.has_source = True
-        self._variants: dict[int, tuple[Variant, ...]] = {}  # by step number, the latest used first
+        # These are by step number, with the latest used first.
+        self._variants: dict[int, tuple[Variant, ...]] = {}
+        self._queued_variants: dict[int, tuple[Variant, ...]] = {}
         try:
             definition = definition_of(function)
             if introspective := _INTROSPECTIVE.intersection(self.code.co_names):
@@ -48,22 +50,27 @@ class PreparedFunction(Entry):
             self.frame_cell_index = self.twin.co_freevars.index(FRAME)  # in the twin's closure
             self._block_of_step = {step.number: block for block in body.walk() for step in block.steps}
 
-    def variant_for(self, frame: FrameState, step_number: int) -> tuple[Variant, RegionInputs | None]:
+    def variant_for(
+        self, frame: FrameState, step_number: int, is_queued: bool = False
+    ) -> tuple[Variant, RegionInputs | None]:
         """Return the variant whose guards a frame passes at a step, and the inputs of its region.
 
         A new variant is built if none passes. The inputs are None if even that one's guards then fail.
         """
-        variants = self._variants.get(step_number, ())
+        by_step = self._queued_variants if is_queued else self._variants
+        variants = by_step.get(step_number, ())
         for variant in variants:
             inputs = variant.prologue(frame)
             if inputs is not None:
                 if variant is not variants[0]:
                     others = (other for other in variants if other is not variant)
-                    self._variants[step_number] = variant, *others
+                    by_step[step_number] = variant, *others
                 return variant, inputs
         block = self._block_of_step[step_number]
-        variant = build_variant(frame, block, step_number, self.package, self.is_forced)
-        self._variants[step_number] = variant, *variants[: _VARIANTS_KEPT - 1]
+        variant = build_variant(
+            frame, block, step_number, BuildOptions(self.package, self.is_forced, is_queued)
+        )
+        by_step[step_number] = variant, *variants[: _VARIANTS_KEPT - 1]
         return variant, variant.prologue(frame)
 
 

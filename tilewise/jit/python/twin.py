@@ -51,6 +51,10 @@ FRAME = "~frame"  # the free variable through which a twin reaches its frame
 RESULT = "~result"  # the temporary in which a region that runs a `return` leaves the value
 RETURNED = sys.maxsize  # the frame's `next_step` after such a region
 
+# Of a loop whose rounds may be queued: the number of its body's first step, the `end` of that block, and the
+# loop's variable, which is "" for a `while` loop.
+LoopBody = tuple[int, int, str]
+
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _Fragment = ast.AST | Sequence[ast.AST]  # what fills one placeholder of a template
 
@@ -232,7 +236,7 @@ class _TwinWriter:
             setattr(node, field, either)
         if isinstance(node, ast.For) and isinstance(written, ast.For):
             trusts_gate = gate is not None and stays_small(written)
-            node = _batched_loop(node, copy.deepcopy(written.body), trusts_gate)
+            node = _batched_loop(node, copy.deepcopy(written.body), _loop_body(statement), trusts_gate)
         elif isinstance(node, ast.AsyncFor):
             node.body[:0] = _statements("frame.next_step = frame.retry_step = 0", written)
         steps = list(self._write_steps(header_steps, statement.steps[1:]))
@@ -240,10 +244,25 @@ class _TwinWriter:
         return code + _statements(f"if not stepwise or {_python_runs(last_step)}: NODE", written, NODE=node)
 
 
-def _batched_loop(loop: ast.For, written_body: list[ast.stmt], trusts_gate: bool) -> ast.stmt:
+def _loop_body(statement: Statement) -> LoopBody | None:
+    """Return the body of a `for` loop, or None unless it has one variable, which the body does not assign."""
+    loop, block = statement.node, statement.blocks[0]
+    assert isinstance(loop, ast.For)
+    if not isinstance(loop.target, ast.Name):
+        return None
+    names = (node for part in loop.body for node in ast.walk(part) if isinstance(node, ast.Name))
+    if any(name.id == loop.target.id and not isinstance(name.ctx, ast.Load) for name in names):
+        return None
+    is_while_loop = isinstance(loop.iter, ast.Name) and loop.iter.id == FOREVER
+    return block.steps[0].number, block.end, "" if is_while_loop else loop.target.id
+
+
+def _batched_loop(
+    loop: ast.For, written_body: list[ast.stmt], body: LoopBody | None, trusts_gate: bool
+) -> ast.stmt:
     """Return a loop that takes its items in batches, each for the gated body or for the one as written.
 
-        for batch in frame.batches(ITEMS):  # A batch is [items, whether to run the gated body].
+        for batch in frame.batches(ITEMS, BODY):  # A batch is [items, whether to run the gated body].
             if batch.pop():
                 for TARGET in batch.pop(): GATED_BODY
                 else: continue
@@ -260,7 +279,7 @@ def _batched_loop(loop: ast.For, written_body: list[ast.stmt], trusts_gate: bool
     gated = with_fields(loop, iter=items, orelse=next_batch)
     written = with_fields(gated, body=written_body)
     batches = "(frame.batches if in_large_section else frame.one_batch)" if trusts_gate else "frame.batches"
-    template = f"for batch in {batches}(ITEMS):\n if batch.pop(): GATED\n else: WRITTEN\n break"
+    template = f"for batch in {batches}(ITEMS, {body!r}):\n if batch.pop(): GATED\n else: WRITTEN\n break"
     (outer,) = _statements(template, loop, ITEMS=loop.iter, GATED=gated, WRITTEN=written)
     return with_fields(outer, orelse=loop.orelse)
 

@@ -92,7 +92,7 @@ def _write(target: TracedArray, value: Traced) -> None:
     ):
         return  # as at the end of `x[1:] += y`
     _check_scalar_converts(target, value)
-    if not tracer.is_on_gpu:
+    if not (tracer.is_on_gpu or tracer.is_queued):
         if sizes.is_border(target):
             decline("it writes a thin part of an array")
         if target.is_real and not tracer.is_large([target]):
@@ -165,7 +165,7 @@ def call_with_out(
     is_ufunc_with_one_output = getattr(function, "nout", 0) == 1 and not getattr(function, "signature", None)
     if not (is_ufunc_with_one_output or function is np.clip):
         decline("out= has a rule only for elementwise functions")
-    if not tracer.is_large([out]) and type(out) is TracedArray:
+    if type(out) is TracedArray and not (tracer.is_queued or tracer.is_large([out])):
         decline("it writes a small array")
     where = kwargs.pop("where", True)
     result = tracer.call(function, *args, **kwargs)

@@ -23,7 +23,7 @@ from ..python.source import NoSource
 from ..python.steps import Block, NameSet, Step, is_temporary
 from ..python.twin import RESULT, RETURNED
 from .dispatch import Dispatcher
-from .epilogue import Epilogue, obstacle_to_ending
+from .epilogue import Epilogue, obstacle_to_ending, obstacle_to_queuing
 from .gains import is_work
 from .prologue import Prologue, PrologueFunction
 from .region import FrameState, Region
@@ -49,6 +49,14 @@ class Variant(NamedTuple):
     stop_reason: str  # why that step was declined, or "" if none was
 
 
+class BuildOptions(NamedTuple):
+    """These say how the variants of a function are built."""
+
+    package: str  # of the jitted function; its other functions count as helpers
+    is_forced: bool  # as in `Tracer`
+    is_queued: bool  # likewise
+
+
 class _RegionEnd(NamedTuple):
     """A region could end at this point. Ends compare as tuples, and the greatest is the best."""
 
@@ -68,14 +76,14 @@ class _StepTracing:
     """A tracing runs steps of one block on stand-ins, one at a time, into a graph of its own."""
 
     def __init__(
-        self, prologue: Prologue, block: Block, steps: Sequence[Step], package: str, is_forced: bool
+        self, prologue: Prologue, block: Block, steps: Sequence[Step], options: BuildOptions
     ) -> None:
         prologue.rewind()
-        self.tracer = Dispatcher(prologue, is_forced)
+        self.tracer = Dispatcher(prologue, options.is_forced, options.is_queued)
         self._block = block
         self._steps = steps
         self._scope = FrameScope(self.tracer)
-        self._interpreter = Interpreter(self._scope, package)
+        self._interpreter = Interpreter(self._scope, options.package)
         self.step_count = 0  # that have been traced
         self.has_returned = False  # by a `return` inside a compound statement
 
@@ -113,13 +121,16 @@ class _StepTracing:
 
     def obstacle(self) -> str:
         """Return why a region cannot end after the steps so far, or "" if it can."""
-        return obstacle_to_ending(list(self._live_values().values()))
+        live_values = list(self._live_values().values())
+        if self.tracer.is_queued and (obstacle := obstacle_to_queuing(self.tracer, live_values)):
+            return obstacle
+        return obstacle_to_ending(live_values)
 
     def finish(self) -> Region | None:
         """Return the region of the steps so far, or None if it would compute nothing."""
         live_values, variables = self._live_values(), self._scope.variables
         epilogue = Epilogue(self.tracer, list(live_values.values()))
-        if not (epilogue.outputs or self.tracer.lazy_work):
+        if not (epilogue.outputs or self.tracer.lazy_work or self.tracer.is_queued):
             return None
         dead = [name for name in variables if name in self._scope.assigned and name not in live_values]
         temporaries_at_entry = self._steps[0].live & _temporaries_in(self._steps)
@@ -135,7 +146,7 @@ def _temporaries_in(steps: Sequence[Step]) -> set[str]:
 def _reason_to_stop(tracer: Tracer, work: int, has_new_nodes: bool) -> str:
     """Return why the step that has just been traced must be left out after all, or "" if it may stay."""
     flow = tracer.trace.flow
-    if tracer.has_small_operations and not work:
+    if tracer.has_small_operations and not (work or tracer.is_queued):
         return "its operands are small"
     if tracer.lazy_work and (tracer.operands.written or tracer.operands.masked_writes):
         return "Dask must copy its operands before they are written"
@@ -193,29 +204,39 @@ def _retry_step(survey: _StepTracing, ends: Sequence[_RegionEnd], stop_step: Ste
     return retry_step
 
 
-def build_variant(
-    frame: FrameState, block: Block, step_number: int, package: str, is_forced: bool
-) -> Variant:
-    """Return the variant for a frame at one of a block's steps. `package` is the jitted function's."""
+def _queued_end(ends: Sequence[_RegionEnd], steps: Sequence[Step], block: Block) -> _RegionEnd:
+    """Return where a queued region ends: as late as it can, with work or without, as no twin will follow it.
+
+    If possible that is between statements. The next region would find that a view, which this one has taken
+    for it, overlaps the array that the statement writes.
+    """
+    inner_steps = {step for statement in block.statements for step in statement.steps[1:]}
+    inner_counts = {count for count, step in enumerate(steps) if step in inner_steps}
+    between = [end for end in ends[1:] if end.step_count not in inner_counts]
+    return (between or ends)[-1]
+
+
+def build_variant(frame: FrameState, block: Block, step_number: int, options: BuildOptions) -> Variant:
+    """Return the variant for a frame at one of a block's steps."""
     prologue = Prologue(frame)
     steps = [step for step in block.steps if step.number >= step_number]
     try:
         with np.errstate(all="ignore"):
-            return _build(prologue, block, steps, package, is_forced)
+            return _build(prologue, block, steps, options)
     finally:
         prologue.release()
 
 
-def _build(prologue: Prologue, block: Block, steps: Sequence[Step], package: str, is_forced: bool) -> Variant:
-    survey = _StepTracing(prologue, block, steps, package, is_forced)
+def _build(prologue: Prologue, block: Block, steps: Sequence[Step], options: BuildOptions) -> Variant:
+    survey = _StepTracing(prologue, block, steps, options)
     ends, reason = _run_survey(survey)
     stop_step = steps[min(survey.step_count, len(steps) - 1)]
     retry_step = _retry_step(survey, ends, stop_step) if reason else block.end
 
-    best_end = max(ends)
-    tracing = _StepTracing(prologue, block, steps, package, is_forced)
+    best_end = _queued_end(ends, steps, block) if options.is_queued else max(ends)
+    tracing = _StepTracing(prologue, block, steps, options)
     region = None
-    if best_end.work:
+    if best_end.step_count if options.is_queued else best_end.work:
         try:
             for _ in range(best_end.step_count):
                 tracing.advance()

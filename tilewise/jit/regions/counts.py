@@ -61,6 +61,7 @@ def _bincount(x: Traced, /, weights: Traced = None, minlength: Traced = 0) -> Tr
 
     length = tracer.term_argument(minlength)
     if x.is_real:
+        tracer.operands.add_early_read(x.storage)
         length = prologue.derive(_bin_count, x.term, length)
     elif tracer.is_on_gpu or not minlength:
         tracer.operands.defer("the length of the result depends on values")

@@ -70,6 +70,17 @@ def obstacle_to_ending(live_values: Sequence[Traced]) -> str:
     return ""
 
 
+def obstacle_to_queuing(tracer: Tracer, live_values: Sequence[Traced]) -> str:
+    """Return why a region's kernels cannot wait until after its epilogue, or "" if they can."""
+    if tracer.is_on_gpu or tracer.labelling:
+        return "its arrays are not NumPy's"
+    if tracer.operands.masked_writes or tracer.operands.copied:
+        return "NumPy must touch an array that a kernel writes"
+    if any(array.is_scalar or array.storage.allocation for array in _computed_arrays(live_values)):
+        return "it leaves a scalar that a kernel computes, or an array that NumPy allocates"
+    return ""
+
+
 def _is_gapless(view: TracedArray) -> bool:
     """Return whether a view has its elements side by side, so that no code can tell it from a new array."""
     *earlier, last = view.view_chain

@@ -230,6 +230,7 @@ def _isin(element: TracedArray, test_elements: Traced, *, invert: Traced = False
             decline("the set is large, or the region computes it")
         if tracer.is_on_gpu:
             decline("the set would have to be sorted on the GPU")
+        tracer.operands.add_early_read(members.storage)
         members = tracer.stand_in_for(tracer.prologue.derive(_sorted_members, members.term))
     return counting.COUNTS[np.isin](element, members, invert=bool(invert)).detached()
 

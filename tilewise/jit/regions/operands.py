@@ -83,6 +83,7 @@ class RegionOperands:
         self.written: list[Storage] = []
         self.masked_writes: list[MaskedWrite] = []
         self.copied: set[PythonTerm] = set()  # operands that overlap a written array, and are copied first
+        self.read_early: dict[PythonTerm, None] = {}  # the arrays whose elements the prologue reads, in order
         self.is_step_deferred = False
 
     def defer(self, reason: str) -> NoReturn:
@@ -135,6 +136,12 @@ class RegionOperands:
         for other in self.written:
             if other is not storage and self._prologue.guard(_may_overlap, storage.source, other.source):
                 decline("it reads an array that overlaps one that has just been written")
+
+    def add_early_read(self, storage: Storage) -> None:
+        """Record that the prologue reads the elements of a real array, or decline as `check_read` does."""
+        assert storage.source is not None
+        self.check_read(storage)
+        self.read_early[storage.source] = None
 
     def add_write(self, storage: Storage, by_index: bool = False) -> None:
         """Record that a real array is written, or decline if the kernels would overwrite what they read."""

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from ...engines.calls.cache import QUEUE_LENGTH, Cache, Entry
+from ...engines.cpu.queue import CallQueue
 from ...graphs.trace import Trace
 from ...memory.desc import MemoryDesc
 from ...memory.errors import IntegerOverflow, InvalidArguments, Unimplemented
@@ -46,9 +47,21 @@ class _RegionGraph(Entry):
         results = runnable.run(operands, outs)
         return results if runnable.result_count > 1 else (results,)
 
+    def add_to(
+        self, queue: CallQueue, operands: Sequence[object], outs: Sequence[RealArray]
+    ) -> Sequence[RealArray]:
+        """Do as `run` does, but leave the kernels in a queue."""
+        arguments = self.runnable.inspect(None, operands, outs)
+        return queue.add(self.runnable.prepare(None, arguments), arguments)
+
 
 class _NoGraph:
-    """This serves for the graph of a region whose work is all on Dask's arrays, and so in its epilogue."""
+    """This serves for the graph of a region with no kernel, as one whose work is all on Dask's arrays."""
+
+    def add_to(
+        self, queue: CallQueue, operands: Sequence[object], outs: Sequence[RealArray]
+    ) -> Sequence[RealArray]:
+        return ()
 
     def run(self, operands: Sequence[object], outs: Sequence[RealArray]) -> Sequence[RealArray]:
         return ()
@@ -139,9 +152,9 @@ class Region:
             if not tracer.operands.arrays:
                 raise Unimplemented("it reads no array")
             self._graph = graph = _finish_graph(tracer, epilogue)
-            if not (tracer.is_forced or tracer.lazy_work):
+            if not (tracer.is_forced or tracer.is_queued or tracer.lazy_work):
                 self._verdicts = _Verdicts(tracer, graph)
-        elif tracer.lazy_work < _MIN_LAZY_WORK and not tracer.is_forced:
+        elif tracer.lazy_work < _MIN_LAZY_WORK and not (tracer.is_forced or tracer.is_queued):
             raise Unimplemented(NOT_QUICKER)
         self._epilogue = epilogue.function
         # `run` takes the values of these from the prologue.
@@ -154,12 +167,23 @@ class Region:
             derive(make_tuple, *(derive(get_shape, as_passed(term)) for term in tracer.operands.arrays)),
             derive(make_tuple, *epilogue.inputs),
         ]
+        if tracer.is_queued:
+            self.input_terms.append(derive(make_tuple, *tracer.operands.read_early))
+        self.is_on_gpu = tracer.is_on_gpu
+        self.reduces = any(info.domain for info in tracer.trace.flow.infos)
         self._copied = [operands.index(term) for term in tracer.operands.copied]
         self._live = _FrameLocations(live, variables)
         self._dead = _FrameLocations(dead, variables)
 
-    def run(self, frame: FrameState, inputs: RegionInputs) -> str:
-        """Run the kernels, assign the results and return "". Otherwise change nothing, and return why."""
+    def run(self, frame: FrameState, inputs: RegionInputs, queue: CallQueue | None = None) -> str:
+        """Run the kernels, assign the results and return "". Otherwise change nothing, and return why.
+
+        A region that has been built to be queued takes a queue, and leaves its kernels in that.
+        """
+        if queue:
+            *inputs, read_early = inputs
+            if any(map(queue.writes_to, read_early)):
+                return "it reads what a queued kernel has yet to write"
         operands, written, shapes, epilogue_inputs = inputs
         try:
             if self._verdicts:
@@ -172,7 +196,9 @@ class Region:
                 return "np.errstate asks for more than a warning"
             for index in self._copied:
                 operands[index] = operands[index].copy()
-            outputs = self._graph.run(operands, written)
+            outputs = (
+                self._graph.add_to(queue, operands, written) if queue else self._graph.run(operands, written)
+            )
         except (InvalidArguments, IntegerOverflow, Unimplemented) as error:  # NumPy may raise its own.
             return str(error)
 

@@ -106,8 +106,8 @@ def _getitem(a: TracedArray, key: Traced) -> Traced:
     is_element = len(items) == a.ndim and all(map(_is_integer, items))
     if not is_element or a.tracer.is_on_gpu:  # CuPy gives a view even of one element.
         return basic_view(a, key)
-    if a.is_real:
-        a.tracer.operands.check_read(a.storage)
+    if a.is_real and not a.tracer.may_lag(a):
+        a.tracer.operands.add_early_read(a.storage)
         return _view_in_prologue(a, operator.getitem, key)
     return basic_view(a, key).detached(is_scalar=True)
 

@@ -7,6 +7,8 @@ import itertools
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from ...primitives.graph import views
 from ...primitives.graph.pointwise import Pointwise
 from ...primitives.ops.complexes import ComplexPart
@@ -16,6 +18,7 @@ from .spellings import Inline, get_shape
 from .values import TracedArray
 
 LARGE = 1 << 10  # elements
+FIELD = 1 << 17  # the elements of an array that may be worth stepping in waves
 _has_at_least = Inline("{1}.size >= {0}")
 
 
@@ -59,6 +62,11 @@ def is_large(prologue: Prologue, arrays: Sequence[TracedArray], threshold: int) 
     if len(terms) < 2:
         return False
     return prologue.guard(_broadcast_to_at_least, threshold, *(prologue.derive(get_shape, x) for x in terms))
+
+
+def is_within_field(array: RealArray) -> bool:
+    """Return whether a real array is a `FIELD`, or a view of one."""
+    return array.size >= FIELD or (type(array.base) is np.ndarray and array.base.size >= FIELD)
 
 
 def _largest_size(*arrays: RealArray) -> int:

@@ -86,11 +86,12 @@ class Tracer:
     The rules are written on it. `dispatch.Dispatcher` adds the choice of a rule for each call.
     """
 
-    def __init__(self, prologue: Prologue, is_forced: bool) -> None:
+    def __init__(self, prologue: Prologue, is_forced: bool, is_queued: bool) -> None:
         self.prologue = prologue
         self.trace = Trace()
         self.operands = RegionOperands(prologue, self.trace)
         self.is_forced = is_forced  # Whatever can be a kernel is one.
+        self.is_queued = is_queued  # Its kernels may run long after its prologue; see `rounds.py`.
         self.is_on_gpu = False
         self.call_depth = 0  # 1 within a NumPy call of the user's, and more within those that its rule makes
         self.has_small_operations = False  # The prologue calls NumPy on arrays.
@@ -152,7 +153,13 @@ class Tracer:
         arrays = [value for value in values if type(value) is TracedArray]
         if not all(array.is_real and class_of(array) is np.ndarray for array in arrays):
             return True
+        if any(map(self.may_lag, arrays)):
+            return True
         return sizes.is_large(self.prologue, arrays, 0 if self.is_forced else sizes.LARGE)
+
+    def may_lag(self, array: TracedArray) -> bool:
+        """Return whether queued kernels are likely to write a real array, so that a kernel should read it."""
+        return self.is_queued and self.prologue.guard(sizes.is_within_field, array.storage.source)
 
     def term_argument(self, value: Traced) -> object:
         """Return a real value as the argument of a term: another term, or a constant."""
@@ -177,7 +184,7 @@ class Tracer:
         """Return the result of a call on real operands, which NumPy itself makes at each entry."""
         arrays = [leaf for leaf in leaves((list(args), kwargs)) if type(leaf) is TracedArray]
         for array in arrays:
-            self.operands.check_read(array.storage)
+            self.operands.add_early_read(array.storage)
             if array.dtype.hasobject:
                 decline("an array of objects runs their own code")
         self.prologue.calls_numpy = True

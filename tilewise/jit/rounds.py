@@ -1,0 +1,97 @@
+"""Runs rounds of a loop with their kernels queued, so that several time steps share one pass over memory.
+
+The twin takes no part in such a round. Its steps are covered by one *queued* region after another, each of
+which assigns its variables at once, but leaves its kernels in a `CallQueue`. None of the user's code runs
+meanwhile, so nothing can see that the arrays lag behind. At a step that no queued region covers, the queue
+runs, and the twin goes on from that very step.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol
+
+from ..engines.cpu.launcher import LARGE_BYTES
+from ..engines.cpu.queue import CallQueue
+from .prepared import PreparedFunction
+from .python.twin import LoopBody
+from .regions.builder import Variant
+from .regions.region import FrameState
+
+_MAX_QUEUED_ROUNDS = 16  # More would gain little, and delay a signal for longer.
+_PAUSE_GROWTH = 4
+
+
+class _CallState(Protocol):
+    """This is what queued rounds tell a `frames.JitCall`."""
+
+    wave_runs: int
+
+    def count_region(self, variant: Variant) -> None: ...
+
+
+class UnfinishedRound(NamedTuple):
+    """An unfinished round is one that the twin must go on with, from a step of the loop's body."""
+
+    item: object
+    next_step: int
+
+
+class QueuedRounds:
+    """This queues the rounds of one run of a loop. It pauses for longer after each try that is in vain."""
+
+    def __init__(
+        self, frame: FrameState, prepared: PreparedFunction, body: LoopBody, call: _CallState
+    ) -> None:
+        self._frame, self._prepared, self._call = frame, prepared, call
+        self._first_step, self._end, self._target = body
+        self._cells = dict(
+            zip(frame.variables.__code__.co_freevars, frame.variables.__closure__, strict=True)
+        )
+        self._pause = self._rounds_to_skip = 0
+
+    def run_after(self, nbytes: int, items: Iterator[object]) -> UnfinishedRound | None:
+        """Run more rounds, after one of the twin's whose regions had so many bytes, if that may gain."""
+        if nbytes <= LARGE_BYTES or (self._target and self._target not in self._cells):
+            return None
+        if self._rounds_to_skip:
+            self._rounds_to_skip -= 1
+            return None
+        wave_runs = self._call.wave_runs
+        unfinished = self._run(items)
+        self._pause = 0 if self._call.wave_runs > wave_runs else self._pause * _PAUSE_GROWTH + 1
+        self._rounds_to_skip = self._pause
+        return unfinished
+
+    def _run(self, items: Iterator[object]) -> UnfinishedRound | None:
+        """Run rounds until the items end, the waves gain nothing, or a round needs the twin."""
+        queue = CallQueue()
+        try:
+            while True:
+                unfinished = self._queue_rounds(itertools.islice(items, _MAX_QUEUED_ROUNDS), queue)
+                is_in_waves = queue.run()
+                self._call.wave_runs += is_in_waves
+                if unfinished or not is_in_waves:
+                    return unfinished
+        finally:  # Whoever catches a KeyboardInterrupt finds arrays that agree with the variables.
+            queue.run()
+
+    def _queue_rounds(self, items: Iterator[object], queue: CallQueue) -> UnfinishedRound | None:
+        for item in items:
+            if self._target:
+                self._cells[self._target].cell_contents = item
+            step = self._first_step
+            while step < self._end and (next_step := self._queue_region(step, queue)) is not None:
+                step = next_step
+            if step != self._end:  # It is past the end if a region has run a `return`.
+                return UnfinishedRound(item, step)
+        return None
+
+    def _queue_region(self, step: int, queue: CallQueue) -> int | None:
+        """Queue the region that starts at a step. Return the step after it, or None if there is no region."""
+        variant, inputs = self._prepared.variant_for(self._frame, step, is_queued=True)
+        if variant.region is None or inputs is None or variant.region.run(self._frame, inputs, queue):
+            return None
+        self._call.count_region(variant)
+        return variant.next_step
