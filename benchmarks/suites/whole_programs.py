@@ -26,6 +26,7 @@ PEERS = {
 }
 SHIPPED_ELEMENTS = {"tiny": 300, "cache": 100_000, "large": 2_000_000}
 TIME_STEPS, NO_GAIN = "time steps, in place", "nothing to gain"
+LONG = "long"  # A size at which NumPy only gives the answer, as it takes seconds.
 ALLOWANCE = 3e-6  # Seconds for each call, in the comparison that finds the worst row.
 
 
@@ -118,9 +119,10 @@ def _problems(options: Options) -> list[Problem]:
             name for name, each in PROGRAMS.items() if options.suite == "programs" or each.kind == TIME_STEPS
         ]
     sizes = [options.size] if options.size in SIZES else SIZES[options.suite == "programs-gpu" :]
-    return [
-        problem for name in names for size in sizes if options.rows in (problem := Problem(name, size)).name
-    ]
+    problems = [Problem(name, size) for name in names for size in sizes]
+    if options.suite == "programs" and not options.size:
+        problems += [Problem(name, LONG) for name in names if PROGRAMS[name].kind == TIME_STEPS]
+    return [problem for problem in problems if options.rows in problem.name]
 
 
 def measure(options: Options) -> Result:
@@ -139,6 +141,8 @@ def measure(options: Options) -> Result:
             kind = PROGRAMS[problem.function].kind if problem.function in PROGRAMS else ""
             is_ported = kind != NO_GAIN and problem.size != "tiny"
             chosen = {peer: worker for peer, worker in workers.items() if peer != "njit" or is_ported}
+            if problem.size == LONG:
+                chosen.pop("NumPy", None)
             cells = tables.take_turns(chosen, ("prepare_program", problem, path), options)
             row = {"name": problem.name, "kind": kind, "size": problem.size, "peers": cells}
             if (
@@ -175,7 +179,7 @@ def _summary(rows: list[Result], plain: str) -> list[str]:
     def against(title: str, peer: str, chosen: list[Result], allowance: float = 0) -> list[str]:
         return tables.mean_line(title, {row["name"]: _speedup(row, peer, allowance) for row in chosen})
 
-    worked = [row for row in rows if row["size"] != "tiny" and row["kind"] != NO_GAIN]
+    worked = [row for row in rows if row["size"] not in ("tiny", LONG) and row["kind"] != NO_GAIN]
     lines = against(f"Against {plain}, all rows, allowing 3 microseconds a call", plain, rows, ALLOWANCE)
     if plain == "NumPy":
         lines += against("Against NumPy, rows with whole-array work", plain, worked)
@@ -183,6 +187,7 @@ def _summary(rows: list[Result], plain: str) -> list[str]:
             "Against NumPy, time steps", plain, [row for row in worked if row["kind"] == TIME_STEPS]
         )
     lines += against("Against the ports to njit", "njit", worked)
+    lines += against("Against those ports, long runs", "njit", [row for row in rows if row["size"] == LONG])
     if cold := [row for row in rows if "first call" in row]:
         slowest = max(cold, key=lambda row: row["first call"])
         lines.append(f"The longest cold first call takes {slowest['first call']:.1f} s ({slowest['name']}).")

@@ -1,4 +1,4 @@
-"""Programs that step fields through time, in place. They also run on CuPy arrays."""
+"""Programs that step fields through time, in place. They also run on CuPy arrays, and have a size "long"."""
 
 import math
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from numpy.random import Generator
 from .program import Program
 
 GRAVITY = 9.81
+LONG = 40  # steps, on the large grid
 
 
 def jacobi(potential: ndarray, charge: ndarray, spacing: float, sweeps: int) -> None:
@@ -22,7 +23,7 @@ def jacobi(potential: ndarray, charge: ndarray, spacing: float, sweeps: int) -> 
 
 
 def make_jacobi(rng: Generator, size: str) -> tuple:
-    n, sweeps = {"tiny": (18, 3), "cache": (200, 100), "large": (3000, 5)}[size]
+    n, sweeps = {"tiny": (18, 3), "cache": (200, 100), "large": (3000, 5), "long": (3000, LONG)}[size]
     potential = np.zeros((n, n))
     potential[0] = 1.0
     return potential, rng.uniform(0, 20, (n, n)), 1 / (n - 1), sweeps
@@ -47,7 +48,7 @@ def heat_3d(temperature: ndarray, diffusivity: float, dx: float, dt: float, step
 
 
 def make_heat_3d(rng: Generator, size: str) -> tuple:
-    n, steps = {"tiny": (8, 3), "cache": (32, 50), "large": (200, 4)}[size]
+    n, steps = {"tiny": (8, 3), "cache": (32, 50), "large": (200, 4), "long": (200, LONG)}[size]
     return rng.uniform(290, 600, (n, n, n)), 1.11e-4, 1e-3, 1e-3, steps
 
 
@@ -72,7 +73,7 @@ def fdtd(
 
 
 def make_fdtd(rng: Generator, size: str) -> tuple:
-    n, steps = {"tiny": (18, 4), "cache": (140, 100), "large": (2000, 6)}[size]
+    n, steps = {"tiny": (18, 4), "cache": (140, 100), "large": (2000, 6), "long": (2000, LONG)}[size]
     ez = np.pad(rng.normal(0, 1e-3, (n - 2, n - 2)), 1)
     permittivity = np.ones((n, n))
     permittivity[:, 2 * n // 3 :] = 4.0
@@ -104,7 +105,7 @@ def gray_scott(u: ndarray, v: ndarray, rates: ReactionRates, steps: int) -> None
 
 
 def make_gray_scott(rng: Generator, size: str) -> tuple:
-    n, steps = {"tiny": (18, 3), "cache": (256, 40), "large": (3000, 3)}[size]
+    n, steps = {"tiny": (18, 3), "cache": (256, 40), "large": (3000, 3), "long": (3000, LONG)}[size]
     u = 1 - 0.05 * rng.random((n, n), dtype=np.float32)
     v = 0.05 * rng.random((n, n), dtype=np.float32)
     seed = slice(2 * n // 5, 3 * n // 5)
@@ -155,7 +156,7 @@ def shallow_water(eta: ndarray, u: ndarray, v: ndarray, depth: ndarray, dx: floa
 
 
 def make_shallow_water(rng: Generator, size: str) -> tuple:
-    n, steps = {"tiny": (18, 3), "cache": (128, 50), "large": (1800, 3)}[size]
+    n, steps = {"tiny": (18, 3), "cache": (128, 50), "large": (1800, 3), "long": (1800, LONG)}[size]
     y, x = np.ogrid[-1 : 1 : n * 1j, -1 : 1 : n * 1j]
     depth = 100 - 30 * (x**2 + y**2) + rng.random((n, n))
     return np.exp(-20 * (x**2 + y**2)), np.zeros((n, n + 1)), np.zeros((n + 1, n)), depth, 5e3, steps
@@ -203,7 +204,12 @@ def cavity_flow(u: ndarray, v: ndarray, p: ndarray, reynolds: float, steps: int,
 
 
 def make_cavity_flow(rng: Generator, size: str) -> tuple:
-    n, steps, tolerance = {"tiny": (18, 2, 0.3), "cache": (129, 10, 0.02), "large": (1801, 1, 0.15)}[size]
+    n, steps, tolerance = {
+        "tiny": (18, 2, 0.3),
+        "cache": (129, 10, 0.02),
+        "large": (1801, 1, 0.15),
+        "long": (1801, 4, 0.15),
+    }[size]
     u, v = rng.normal(0, 1e-6, (n, n)), rng.normal(0, 1e-6, (n, n))
     return u, v, np.zeros((n, n)), 100.0, steps, tolerance
 
@@ -232,7 +238,12 @@ def lattice_boltzmann(f: ndarray, solid: ndarray, tau: float, steps: int) -> nda
 
 
 def make_lattice_boltzmann(rng: Generator, size: str) -> tuple:
-    ny, nx, steps = {"tiny": (6, 10, 2), "cache": (50, 160, 20), "large": (600, 2000, 3)}[size]
+    ny, nx, steps = {
+        "tiny": (6, 10, 2),
+        "cache": (50, 160, 20),
+        "large": (600, 2000, 3),
+        "long": (600, 2000, LONG),
+    }[size]
     inflow = np.array(LATTICE_WEIGHTS) * (1 + 3 * 0.05 * np.array(LATTICE_X))
     f = inflow[:, None, None] * rng.uniform(0.99, 1.01, (9, ny, nx))
     y, x = np.ogrid[:ny, :nx]
@@ -264,7 +275,12 @@ def seismic_wave(
 
 
 def make_seismic_wave(rng: Generator, size: str) -> tuple:
-    nz, nx, steps = {"tiny": (16, 20, 4), "cache": (160, 300, 100), "large": (2000, 4000, 6)}[size]
+    nz, nx, steps = {
+        "tiny": (16, 20, 4),
+        "cache": (160, 300, 100),
+        "large": (2000, 4000, 6),
+        "long": (2000, 4000, LONG),
+    }[size]
     noise = np.pad(1e-3 * rng.standard_normal((nz - 4, nx - 4), dtype=np.float32), 2)
     z, x = np.ogrid[:nz, :nx]
     velocity = (1500 + 2500 * z / nz + 200 * np.sin(6 * x / nx)).astype(np.float32)
