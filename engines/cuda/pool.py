@@ -25,6 +25,7 @@ from ...memory import cpython
 from ...memory.errors import Error, OutOfMemory
 from ...memory.storage import Buffer
 from ..gpu.device import DeviceBuffer
+from ..gpu.kernels.code import VECTOR_BYTES
 from ..streams import WorkMarker
 from .driver import Context, CudaEvent, CudaStream, check
 
@@ -127,7 +128,8 @@ class Pool:
         in_graph = capturing and temporary and self.native is not None
         outlives_capture = capturing and not in_graph
         allocating = self.housekeeping if stream is None or outlives_capture else stream
-        size = max(nbytes, 1)
+        # A kernel may read all of the vector that the last element is in, which compute-sanitizer must allow.
+        size = -(-max(nbytes, 1) // VECTOR_BYTES) * VECTOR_BYTES
         try:
             if self.native is None:
                 address = int(self._context.call(cu.cuMemAlloc, size))

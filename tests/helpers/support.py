@@ -35,6 +35,13 @@ def assert_same(found, expected):
     )
 
 
+def capturing_into(graph, stream=None):
+    """Capture a CUDA graph. Only this thread's calls can spoil it, and not those of JAX's idle threads."""
+    import torch
+
+    return torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local")
+
+
 def peak_bytes(call):
     """The most host memory that a repeat of `call` holds at once."""
     call()

@@ -25,7 +25,7 @@ from ..kernels.folds.key import FoldKey
 from ..kernels.folds.writer import LONG_RUN
 from ..kernels.lanes import constant_lane_stride
 from ..runtime import job_format
-from ..target import Target
+from ..target import CACHES, Target
 from .jobs import TileStep, TileSteps, Tiling, addressing_of
 from .steps import PREFETCH_DISTANCE
 from .tables import JobWords
@@ -37,8 +37,9 @@ _PIECE_LENGTH = 1 << 15  # along
 _MIN_PIECE_LENGTH = 256  # across
 _FEW_TILES = 64  # Under this, long rows are split, to give every thread a share.
 _TILE_WORK = 512 << 10
-_BATCH_ELEMENTS = 2048  # that stay in the first-level cache from one pass to the next
-_STRIP_ELEMENTS = 1 << 17  # that stay in the second-level cache
+# These stay in the first-level cache from one pass to the next, and in the second. Both are powers of two.
+_BATCH_ELEMENTS = round_up_to_power_of_two(CACHES.first // 24, 1 << 10, 1 << 13)
+_STRIP_ELEMENTS = round_up_to_power_of_two(CACHES.second // 8, 1 << 15, 1 << 17)
 _NARROW_STRIP, _MEDIUM_STRIP, _WIDE_STRIP = 64, 256, 512  # rows
 _ACROSS_LANES = 16
 _MAX_GROUP_ACROSS, _MAX_GROUP_ALONG = 8, 16  # vectors

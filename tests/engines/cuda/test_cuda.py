@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from conftest import need, need_engine
+from support import capturing_into
 
 import tilewise as tw
 
@@ -87,7 +88,7 @@ def test_graph_capture(cuda, torch):
     square = cuda.primitive_desc(tw.Eltwise("square", op.dst)).create().bind(joined, dst=joined)
     tw.concat(parts, 1)
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with capturing_into(graph):
         join()
         square()
         again = tw.concat(parts, 1)

@@ -9,6 +9,7 @@ import threading
 import numpy as np
 import pytest
 from conftest import need, need_engine
+from support import capturing_into
 
 import tilewise as tw
 
@@ -98,7 +99,7 @@ def test_a_chain_through_memory_is_captured_whole(cuda, torch):
         tw.reorder(plain, out=y)
 
     chain()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    with capturing_into(graph := torch.cuda.CUDAGraph()):
         chain()
     for value in (5, 6):
         x.fill_(value)
@@ -143,7 +144,7 @@ def test_dropping_shared_memory_spoils_no_capture(cuda, torch, side, shared_on):
     ):
         shared = torch.from_dlpack(tw.reorder(x, out=cuda.create_memory(DESC)))
         unshared = tw.reorder(x, out=cuda.create_memory(DESC))
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=capturing):
+    with capturing_into(graph := torch.cuda.CUDAGraph(), stream=capturing):
         x += 1
         del shared, unshared
         gc.collect()

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from children import python, script
 from conftest import ASKED, need, need_engine
-from support import assert_same, fetch, put, sample
+from support import assert_same, capturing_into, fetch, put, sample
 
 import tilewise as tw
 from tilewise.engines.gpu.schedule.geometry import elementwise_launches
@@ -194,7 +194,7 @@ def test_a_cuda_graph_reports_at_each_replay(torch):
     engine = need_engine("cuda")
     table, picks = torch.tensor([5, 6, 7], device="cuda"), torch.tensor([1, 2], device="cuda")
     tw.take(table, picks)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    with capturing_into(graph := torch.cuda.CUDAGraph()):
         result = tw.take(table, picks)
     for _ in range(2):
         picks[1] = 9

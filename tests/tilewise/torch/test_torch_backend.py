@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 from conftest import need
-from support import written_elements
+from support import capturing_into, written_elements
 
 import tilewise as tw
 from tilewise.primitives.planning import planner
@@ -261,7 +261,7 @@ def test_a_side_stream_and_a_cuda_graph():
         found = fast(*args)
     side.synchronize()
     torch.testing.assert_close(found, block(*args))
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    with capturing_into(graph := torch.cuda.CUDAGraph()):
         found = fast(*args)
     args[0].exp_(), graph.replay()
     torch.testing.assert_close(found, block(*args))
