@@ -29,6 +29,8 @@ from .launcher import JobLauncher, raise_out_of_memory
 from .runtime import builtins
 from .waves import Launch, SlicedStage, Turn, is_sliceable, turns_in_waves
 
+# What a call will have written once the queue has run, and a built-in function that adds it to the queue.
+QueuedCall = tuple[Sequence[NDArray[Any]], Callable[[], object]]
 _Series = tuple[Sequence[Launch], list[Turn] | None]  # launches, and their turns if they run in waves
 _Allocator = Callable[[], tuple[Any, int]]  # gives new memory, and its address
 
@@ -52,7 +54,8 @@ class _QueuingLauncher(Launcher):
         self._stage, self._launches = stage, launches
 
     def launch(self, words: Sequence[int], stream: Stream) -> None:
-        self._launches.append(Launch(self._stage, words))
+        if self._stage.boxes:
+            self._launches.append(Launch(self._stage, words))
 
 
 def _owner_of(value: object) -> object:
@@ -79,13 +82,14 @@ class _Loan:
 
 
 class CallQueue:
-    """A queue of calls on NumPy's arrays.
+    """A queue of calls on NumPy's arrays, which is run once.
 
     Launches are ordered by the addresses that they touch. So a result or a temporary that nothing refers to
     any more serves again for a later call, and many queued steps take the memory of one or two.
     """
 
     def __init__(self) -> None:
+        self.distinct_calls: set[PreparedCall] = set()  # each of which may have loans of its own
         self._launches: list[Launch] = []
         self._team = 0  # as in `Stream`
         self._loans: dict[Hashable, list[_Loan]] = {}  # by what has made them
@@ -109,8 +113,8 @@ class CallQueue:
 
         return self._lend(next(kinds), allocate).value
 
-    def add(self, call: PreparedCall, arguments: Arguments) -> Sequence[NDArray[Any]]:
-        """Queue a call, and return what it would. Raise `Unimplemented` if it must run at once."""
+    def prepare(self, call: PreparedCall, arguments: Arguments) -> QueuedCall:
+        """Make a call ready to be queued, or raise `Unimplemented` if it must run at once."""
         stages, form, words = _sliced_stages(call), call.form, call.words(arguments)
         outs = arguments.values[arguments.operand_count :]
         if stages is None or VERBOSE or not form.library_allocates:
@@ -130,14 +134,15 @@ class CallQueue:
 
         launches: list[Launch] = []
         launchers = [_QueuingLauncher(stage, launches) for stage in stages]
-        # A temporary serves again only in the same role, or a grid's first row might wait for its last.
+        # A temporary serves again only at the same place in the same call. If one that holds a grid's last
+        # row were then used for its first, the first would have to wait for the last wave.
         roles = zip(itertools.repeat(call), itertools.count())
         allocate = functools.partial(self._temporary, roles)
         queuing = call.executable()._replace(launchers=launchers, allocate=allocate)
         queuing.bind(words)(form.host_stream)
         self._team = form.host_stream.team
-        self._launches += (launch for launch in launches if launch.stage.boxes)
-        return *outs, *results
+        self.distinct_calls.add(call)
+        return (*outs, *results), functools.partial(self._launches.extend, launches)
 
     def writes_to(self, array: NDArray[Any]) -> bool:
         """Return whether a queued call may write to an array."""
@@ -165,9 +170,8 @@ class CallQueue:
                 calls.append((job, self._team, *launches[number].words))
         failures = itertools.starmap(builtins.run_function(), calls)
         self._launches = []
-        if any(failures):  # This is one loop in C.
+        if any(failures):  # This runs no Python, and so handles no signal.
             raise_out_of_memory()
-        self._operands.clear()
 
 
 def _whole_turns(launches: Sequence[Launch]) -> list[Turn]:

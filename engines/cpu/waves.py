@@ -21,6 +21,8 @@ from .schedule.waves import Course, Footprint, largest_share, merged, plan_waves
 _WAVE_BYTES = LARGE_BYTES // 3  # of all the arrays together, by which a wave moves on
 _MAX_CACHED_BYTES = LARGE_BYTES  # that a wave may touch, with the rows by which its last launch lags
 _MIN_REUSE = 2.5  # the times that the launches must touch each byte, on average
+_MAX_COMPONENTS = 16  # An outermost loop of so few iterations may run over a vector's components.
+_THIN = 4  # A box is thin if the largest is so many times its size.
 _ARRAYS_APART = 1 << 48  # in a series whose addresses have been made relative
 _MAX_KEPT_JOBS = 1 << 12  # of one stage
 
@@ -49,6 +51,16 @@ def _footprints_by_argument(program: Program, box: Box) -> list[tuple[int, Footp
     return [(arg, footprint) for arg, of_arg in footprints.items() for footprint in merged(of_arg)]
 
 
+def _along_rows(box: Box) -> list[Box]:
+    """Return a box as some whose outermost loop is worth slicing: one for each component, if it has those."""
+    if not box.loops:
+        return [box._replace(loops=(Loop(1, (0,) * len(box.args)),))]
+    *inner, outermost = box.loops
+    if not inner or outermost.extent > _MAX_COMPONENTS or inner[-1].extent <= _MAX_COMPONENTS:
+        return [box]
+    return [box.sliced(len(inner), n, 1)._replace(loops=tuple(inner)) for n in range(outermost.extent)]
+
+
 def is_sliceable(stage: Stage) -> bool:
     """Return whether a stage's boxes tell all the bytes that each of their iterations touches."""
     operands = [operand for program in stage.programs for operand in program.operands]
@@ -62,9 +74,10 @@ class SlicedStage:
     def __init__(self, stage: Stage, launcher: JobLauncher) -> None:
         self.launcher = launcher
         self.boxes = [
-            (program, box if box.loops else box._replace(loops=(Loop(1, (0,) * len(box.args)),)))
+            (program, part)
             for program, boxes in stage.map_tasks
             for box in boxes
+            for part in _along_rows(box)
         ]
         self._footprints = [_footprints_by_argument(program, box) for program, box in self.boxes]
         self.spans: dict[int, Span] = {}  # of each argument that is in memory
@@ -157,7 +170,7 @@ def _relative(launches: Sequence[Launch], arrays: Sequence[Span]) -> tuple[_Rela
 def _turns(launches: tuple[_RelativeLaunch, ...], nbytes: int) -> list[Turn] | None:
     """Do as `turns_in_waves` does, for launches that touch so many bytes."""
     wave_count = max(-(-nbytes // _WAVE_BYTES), 2)
-    min_paced_size = max(box.size for stage, _ in launches for _, box in stage.boxes) // wave_count
+    min_paced_size = max(box.size for stage, _ in launches for _, box in stage.boxes) // _THIN
     courses = [
         list(stage.courses(dict(zip(stage.spans, addresses, strict=True)), min_paced_size))
         for stage, addresses in launches
@@ -179,8 +192,11 @@ def turns_in_waves(launches: Sequence[Launch]) -> list[Turn] | None:
     """Return the turns that run some launches in waves, or None if they would gain nothing by that.
 
     They gain nothing if their arrays fit the cache anyway, if they seldom touch a byte again, or if the later
-    ones must lag so far that a wave would not fit the cache.
+    ones must lag so far that a wave would not fit the cache. Stages that do not recur, as on a grid that
+    grows, would take as long to slice as they gain.
     """
+    if len(launches) < 2 * len({launch.stage for launch in launches}):
+        return None
     spans = [span for launch in launches for span in launch.spans(launch.stage.spans)]
     arrays = _united(spans)
     nbytes = sum(end - low for low, end in arrays)

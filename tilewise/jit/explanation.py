@@ -35,7 +35,7 @@ class ExplainedCall(JitCall):
         self._region_numbers: dict[
             int, int
         ] = {}  # by the variant's serial, from 1 in the order of first runs
-        # For each function and line: the regions that covered it, and an ordered set of reasons for NumPy.
+        # For each function and line: the regions that covered it, and an ordered set of reasons.
         self._regions = collections.defaultdict[_FunctionKey, dict[int, set[int]]](dict)
         self._reasons = collections.defaultdict[_FunctionKey, dict[int, dict[str, None]]](dict)
 
@@ -57,9 +57,13 @@ class ExplainedCall(JitCall):
         for code, line in variant.lines:
             self._regions[_function_key(code)].setdefault(line, set()).add(number)
 
-    def record_reason(self, code: types.CodeType, line: int, reason: str) -> None:
-        """Record why NumPy has run some of a line."""
-        self._reasons[_function_key(code)].setdefault(line, {})[reason] = None
+    def note_unqueued(self, code: types.CodeType, line: int, reason: str) -> None:
+        if reason:
+            self.record_reason(code, line, reason, "no waves")
+
+    def record_reason(self, code: types.CodeType, line: int, reason: str, label: str = "NumPy") -> None:
+        """Record why NumPy has run some of a line, or whatever else the label says of it."""
+        self._reasons[_function_key(code)].setdefault(line, {})[f"{label}: {reason}"] = None
 
     def report(self) -> str:
         """Return the text that `explain` gives."""
@@ -80,7 +84,7 @@ class ExplainedCall(JitCall):
             if line in regions:
                 yield f"{_INDENT}kernels: region {', '.join(map(str, sorted(regions[line])))}"
             for reason in reasons.get(line, ()):
-                yield f"{_INDENT}NumPy: {reason}"
+                yield f"{_INDENT}{reason}"
 
 
 class _ExplainedFrame(ForcedFrame):

@@ -30,7 +30,7 @@ from .regions.builder import Variant
 from .regions.cupy import RealArray
 from .regions.prologue import RegionInputs
 from .regions.region import NOT_QUICKER
-from .regions.sizes import FIELD
+from .regions.sizes import LARGE_GRID
 from .rounds import QueuedRounds
 
 # Some items of a loop, and whether they are for its gated body. It is a list so that the twin can pop both,
@@ -68,8 +68,8 @@ class JitCall:
 
     is_forced = os.environ.get("TILEWISE_FORCE_KERNELS") == "1"  # whether to ignore the sizes of arrays
     regions_run = 0
-    field_bytes = 0  # of the operands of those regions whose gate has seen a `FIELD` of NumPy's
-    field_reductions = 0  # the number of such regions that reduce, which no queue would take
+    grid_bytes = 0  # of the operands of those regions whose gate has seen a `LARGE_GRID` of NumPy's
+    grid_reductions = 0  # the number of such regions that reduce, which no queue would take
     wave_runs = 0  # the times that queued rounds have run in waves
     is_third_party = False  # The jitted function is a library's, and someone else has wrapped it.
     idle_helpers = 0  # of that library, which have been met since a region last ran
@@ -83,6 +83,9 @@ class JitCall:
         """Take note that a variant's region has run as kernels."""
         self.regions_run += 1
         self.idle_helpers = 0
+
+    def note_unqueued(self, code: types.CodeType, line: int, reason: str) -> None:
+        """Take note of why a queue of rounds has had to run before a line."""
 
     def new_frame(
         self, function: types.FunctionType, prepared: PreparedFunction, caller: TwinFrame | None
@@ -174,9 +177,9 @@ class TwinFrame:
         if not reason:
             self.next_step = variant.next_step
             self.call.count_region(variant)
-            if self._gate_size >= FIELD and not variant.region.is_on_gpu:
-                self.call.field_bytes += sum(getattr(operand, "nbytes", 0) for operand in inputs[0])
-                self.call.field_reductions += variant.region.reduces
+            if self._gate_size >= LARGE_GRID and not variant.region.is_on_gpu:
+                self.call.grid_bytes += sum(getattr(operand, "nbytes", 0) for operand in inputs[0])
+                self.call.grid_reductions += variant.region.reduces
         return reason
 
     def take_selected(self, array: RealArray, mask: RealArray) -> RealArray:
@@ -198,13 +201,13 @@ class TwinFrame:
         rounds = None
         ungated_count = _FIRST_UNGATED_BATCH
         for item in items:
-            regions_before, bytes_before = call.regions_run, call.field_bytes
-            reductions_before = call.field_reductions
+            regions_before, bytes_before = call.regions_run, call.grid_bytes
+            reductions_before = call.grid_reductions
             self.next_step = self.retry_step = self._backoff_size = 0
             yield [(item,), True]
-            if body and call.field_bytes > bytes_before and call.field_reductions == reductions_before:
+            if body and call.grid_bytes > bytes_before and call.grid_reductions == reductions_before:
                 rounds = rounds or QueuedRounds(self, self.prepared, body, call)
-                if unfinished := rounds.run_after(call.field_bytes - bytes_before, items):
+                if unfinished := rounds.run_after(call.grid_bytes - bytes_before, items):
                     self.retry_step = self._backoff_size = 0
                     self.next_step = unfinished.next_step
                     yield [(unfinished.item,), True]

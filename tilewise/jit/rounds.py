@@ -9,6 +9,7 @@ runs, and the twin goes on from that very step.
 from __future__ import annotations
 
 import itertools
+import types
 from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
@@ -20,6 +21,7 @@ from .regions.builder import Variant
 from .regions.region import FrameState
 
 _MAX_QUEUED_ROUNDS = 16  # More would gain little, and delay a signal for longer.
+_MAX_NOVEL_ROUNDS = 3  # that bring new calls to one queue. If shapes keep changing, each takes more memory.
 _PAUSE_GROWTH = 4
 
 
@@ -29,6 +31,8 @@ class _CallState(Protocol):
     wave_runs: int
 
     def count_region(self, variant: Variant) -> None: ...
+
+    def note_unqueued(self, code: types.CodeType, line: int, reason: str) -> None: ...
 
 
 class UnfinishedRound(NamedTuple):
@@ -66,32 +70,40 @@ class QueuedRounds:
 
     def _run(self, items: Iterator[object]) -> UnfinishedRound | None:
         """Run rounds until the items end, the waves gain nothing, or a round needs the twin."""
-        queue = CallQueue()
-        try:
-            while True:
+        while True:
+            queue = CallQueue()
+            try:
                 unfinished = self._queue_rounds(itertools.islice(items, _MAX_QUEUED_ROUNDS), queue)
                 is_in_waves = queue.run()
-                self._call.wave_runs += is_in_waves
-                if unfinished or not is_in_waves:
-                    return unfinished
-        finally:  # Whoever catches a KeyboardInterrupt finds arrays that agree with the variables.
-            queue.run()
+            finally:  # Whoever catches a KeyboardInterrupt finds arrays that agree with the variables.
+                queue.run()
+            self._call.wave_runs += is_in_waves
+            if unfinished or not is_in_waves:
+                return unfinished
 
     def _queue_rounds(self, items: Iterator[object], queue: CallQueue) -> UnfinishedRound | None:
+        novel_rounds = 0
         for item in items:
             if self._target:
                 self._cells[self._target].cell_contents = item
-            step = self._first_step
+            step, known_calls = self._first_step, len(queue.distinct_calls)
             while step < self._end and (next_step := self._queue_region(step, queue)) is not None:
                 step = next_step
             if step != self._end:  # It is past the end if a region has run a `return`.
                 return UnfinishedRound(item, step)
+            novel_rounds += len(queue.distinct_calls) > known_calls
+            if novel_rounds == _MAX_NOVEL_ROUNDS:
+                break
         return None
 
     def _queue_region(self, step: int, queue: CallQueue) -> int | None:
         """Queue the region that starts at a step. Return the step after it, or None if there is no region."""
         variant, inputs = self._prepared.variant_for(self._frame, step, is_queued=True)
-        if variant.region is None or inputs is None or variant.region.run(self._frame, inputs, queue):
+        if variant.region is None or inputs is None:
+            self._call.note_unqueued(self._prepared.code, variant.stop_line, variant.stop_reason)
+            return None
+        if reason := variant.region.add_to(queue, self._frame, inputs):
+            self._call.note_unqueued(*variant.lines[-1], reason)
             return None
         self._call.count_region(variant)
         return variant.next_step

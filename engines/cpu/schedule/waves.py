@@ -113,6 +113,8 @@ def _progress(course: Course, earlier_courses: dict[Course, Progress], wave_coun
                 first_blocked = _first_reaching(course, ours, theirs.low + starts * theirs.stride)
                 first_free = _first_past(course, ours, theirs.end(stop))
                 is_blocked = (starts < stop) & (first_blocked < first_free)
+                # If the first rows are blocked until the last wave, as on a ring, waiting for them would hold
+                # up all the others. They are passed over instead. Either choice keeps the order.
                 if is_blocked[-1] and first_free <= course.extent // 2:
                     head = max(head, first_free)
                 else:
@@ -124,7 +126,8 @@ def _progress(course: Course, earlier_courses: dict[Course, Progress], wave_coun
 
 def plan_waves(launches: Sequence[Sequence[Course]], wave_count: int) -> list[list[Progress]]:
     """Return the progress of each course of each launch, over two or more waves."""
-    # A course writes, so it never gets ahead of an equal one before it. Only the latest of those is kept.
+    # Two equal courses write the same bytes, so the later never gets ahead of the earlier. To wait for the
+    # later is therefore enough, and it takes the place of the earlier in this dict.
     earlier_courses: dict[Course, Progress] = {}
     result = []
     for courses in launches:

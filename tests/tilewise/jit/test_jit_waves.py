@@ -1,6 +1,7 @@
 """Time steps whose kernels are queued, and run in waves, give what NumPy gives."""
 
 import copy
+import itertools
 import signal
 import tracemalloc
 
@@ -13,7 +14,7 @@ from benchmarks.workloads.programs import time_steps
 from tilewise.engines.cpu import queue, waves
 from tilewise.jit import rounds
 
-SHAPE = 600, 231  # just large enough to count as a field
+SHAPE = 600, 231  # just large enough to count as a large grid
 
 
 @pytest.fixture(autouse=True)
@@ -140,9 +141,19 @@ def breaking(u, v, steps):
     return step
 
 
+def with_components(u, v, steps):
+    state = np.stack([u, v, u + v])
+    for _ in range(steps):
+        change = state[:, 2:, 1:] - state[:, :-2, :-1]
+        for _ in range(2):
+            change = change * 3 + 1
+        state[:, 1:-1, 1:] += change
+    return state
+
+
 STEPPERS = [
     *(in_place, swapping, with_boundaries, with_sources_and_probes, on_a_ring, with_new_arrays),
-    *(keeping_a_view, until_a_time, with_reports, returning_early, breaking),
+    *(keeping_a_view, until_a_time, with_reports, returning_early, breaking, with_components),
 ]
 
 
@@ -260,7 +271,41 @@ def test_an_interrupt_leaves_grids_that_agree_with_the_variables(name, monkeypat
     assert steps > 10 and (found == u).all()
 
 
-@pytest.mark.parametrize("function", [in_place, with_new_arrays])
+def test_an_interrupt_finds_no_kernel_queued_ahead_of_the_variables(monkeypatch):
+    own, calls = queue.CallQueue.prepare, itertools.count()
+
+    def prepare(*args):
+        prepared = own(*args)
+        if next(calls) == 5:
+            signal.raise_signal(signal.SIGINT)
+        return prepared
+
+    def run(u):
+        begun = 0
+        try:
+            for _ in range(1000):
+                begun += 1
+                u[1:-1] = (u[2:] + u[:-2] + u[1:-1]) // 3 + 1
+        except KeyboardInterrupt:
+            return begun
+
+    monkeypatch.setattr(queue.CallQueue, "prepare", prepare)
+    u = np.zeros(SHAPE, np.int32)
+    assert tw.jit(run)(u) == u[300, 0] == 6
+
+
+def test_explain_names_the_line_that_waits():
+    text = tw.jit(branching_on_the_grid).explain(grid(0), grid(1), 5)
+    assert "no waves: " in text.partition("if u[550, 9]")[2] and "ran together" not in text
+
+
+def growing(u, v, steps):
+    for step in range(steps):
+        active = u[: 570 + step % 30]
+        active[1:-1, 1:-1] = mixed(active)
+
+
+@pytest.mark.parametrize("function", [in_place, with_new_arrays, growing])
 def test_many_steps_take_the_memory_of_a_few(function, wave_runs):
     u, v, compiled = grid(0), grid(1), tw.jit(function)
     compiled(u, v, 40)
@@ -270,7 +315,8 @@ def test_many_steps_take_the_memory_of_a_few(function, wave_runs):
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert wave_runs and u.nbytes / 2 < peak < 6 * u.nbytes
+    assert bool(wave_runs) == (function is not growing)
+    assert u.nbytes / 2 < peak < 6 * u.nbytes
 
 
 def test_a_field_may_have_floats_and_helpers(wave_runs):

@@ -52,7 +52,7 @@ RESULT = "~result"  # the temporary in which a region that runs a `return` leave
 RETURNED = sys.maxsize  # the frame's `next_step` after such a region
 
 # Of a loop whose rounds may be queued: the number of its body's first step, the `end` of that block, and the
-# loop's variable, which is "" for a `while` loop.
+# loop's variable, or "" if nothing reads that. It is a plain tuple, as the twin holds it as a constant.
 LoopBody = tuple[int, int, str]
 
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
@@ -245,16 +245,17 @@ class _TwinWriter:
 
 
 def _loop_body(statement: Statement) -> LoopBody | None:
-    """Return the body of a `for` loop, or None unless it has one variable, which the body does not assign."""
+    """Return the body of a `for` loop, or None unless it has one variable, which a round does not change."""
     loop, block = statement.node, statement.blocks[0]
     assert isinstance(loop, ast.For)
     if not isinstance(loop.target, ast.Name):
         return None
+    target, first_step = loop.target.id, block.steps[0].number
+    if not any(target in live for live in (block.live_at_end, *(step.live for step in block.steps))):
+        return first_step, block.end, ""
     names = (node for part in loop.body for node in ast.walk(part) if isinstance(node, ast.Name))
-    if any(name.id == loop.target.id and not isinstance(name.ctx, ast.Load) for name in names):
-        return None
-    is_while_loop = isinstance(loop.iter, ast.Name) and loop.iter.id == FOREVER
-    return block.steps[0].number, block.end, "" if is_while_loop else loop.target.id
+    is_assigned = any(name.id == target and not isinstance(name.ctx, ast.Load) for name in names)
+    return None if is_assigned else (first_step, block.end, target)
 
 
 def _batched_loop(

@@ -53,8 +53,8 @@ class BuildOptions(NamedTuple):
     """These say how the variants of a function are built."""
 
     package: str  # of the jitted function; its other functions count as helpers
-    is_forced: bool  # as in `Tracer`
-    is_queued: bool  # likewise
+    is_forced: bool  # whether all that can be a kernel is one
+    is_queued: bool  # whether the kernels are left in a queue
 
 
 class _RegionEnd(NamedTuple):
@@ -205,10 +205,10 @@ def _retry_step(survey: _StepTracing, ends: Sequence[_RegionEnd], stop_step: Ste
 
 
 def _queued_end(ends: Sequence[_RegionEnd], steps: Sequence[Step], block: Block) -> _RegionEnd:
-    """Return where a queued region ends: as late as it can, with work or without, as no twin will follow it.
+    """Return where a queued region ends. Python runs no step between two of those, so it takes all it can.
 
-    If possible that is between statements. The next region would find that a view, which this one has taken
-    for it, overlaps the array that the statement writes.
+    It ends between statements if it can. If it ended within `u[:, 0] = u[:, 1]`, the next region would be
+    handed `u[:, 1]` as an array of its own, which overlaps `u` and would have to be copied.
     """
     inner_steps = {step for statement in block.statements for step in statement.steps[1:]}
     inner_counts = {count for count, step in enumerate(steps) if step in inner_steps}

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Sequence
 from typing import Any, Protocol
 
 from ...engines.calls.cache import QUEUE_LENGTH, Cache, Entry
-from ...engines.cpu.queue import CallQueue
+from ...engines.cpu.queue import CallQueue, QueuedCall
 from ...graphs.trace import Trace
 from ...memory.desc import MemoryDesc
 from ...memory.errors import IntegerOverflow, InvalidArguments, Unimplemented
@@ -23,6 +24,7 @@ from .trees import make_list, make_tuple
 
 Extents = tuple[int, ...]
 NOT_QUICKER = "a kernel would not be quicker"
+_NOT_QUIET = "np.errstate asks for more than a warning"
 _MIN_LAZY_WORK = 2  # operations on Dask's arrays, below which there is nothing to fuse
 _VERDICTS_COMPARED = 8  # the latest of each verdict by the cost model, with which new shapes are compared
 
@@ -47,21 +49,21 @@ class _RegionGraph(Entry):
         results = runnable.run(operands, outs)
         return results if runnable.result_count > 1 else (results,)
 
-    def add_to(
+    def prepare_for(
         self, queue: CallQueue, operands: Sequence[object], outs: Sequence[RealArray]
-    ) -> Sequence[RealArray]:
-        """Do as `run` does, but leave the kernels in a queue."""
+    ) -> QueuedCall:
+        """Return the outputs, not yet written, and the function that adds their kernels to a queue."""
         arguments = self.runnable.inspect(None, operands, outs)
-        return queue.add(self.runnable.prepare(None, arguments), arguments)
+        return queue.prepare(self.runnable.prepare(None, arguments), arguments)
 
 
 class _NoGraph:
     """This serves for the graph of a region with no kernel, as one whose work is all on Dask's arrays."""
 
-    def add_to(
+    def prepare_for(
         self, queue: CallQueue, operands: Sequence[object], outs: Sequence[RealArray]
-    ) -> Sequence[RealArray]:
-        return ()
+    ) -> QueuedCall:
+        return (), tuple
 
     def run(self, operands: Sequence[object], outs: Sequence[RealArray]) -> Sequence[RealArray]:
         return ()
@@ -175,15 +177,8 @@ class Region:
         self._live = _FrameLocations(live, variables)
         self._dead = _FrameLocations(dead, variables)
 
-    def run(self, frame: FrameState, inputs: RegionInputs, queue: CallQueue | None = None) -> str:
-        """Run the kernels, assign the results and return "". Otherwise change nothing, and return why.
-
-        A region that has been built to be queued takes a queue, and leaves its kernels in that.
-        """
-        if queue:
-            *inputs, read_early = inputs
-            if any(map(queue.writes_to, read_early)):
-                return "it reads what a queued kernel has yet to write"
+    def run(self, frame: FrameState, inputs: RegionInputs) -> str:
+        """Run the kernels, assign the results and return "". Otherwise change nothing, and return why."""
         operands, written, shapes, epilogue_inputs = inputs
         try:
             if self._verdicts:
@@ -193,16 +188,39 @@ class Region:
                 if not pays:
                     return NOT_QUICKER
             if not is_quiet():
-                return "np.errstate asks for more than a warning"
+                return _NOT_QUIET
             for index in self._copied:
                 operands[index] = operands[index].copy()
-            outputs = (
-                self._graph.add_to(queue, operands, written) if queue else self._graph.run(operands, written)
-            )
+            outputs = self._graph.run(operands, written)
         except (InvalidArguments, IntegerOverflow, Unimplemented) as error:  # NumPy may raise its own.
             return str(error)
+        self._assign(frame, self._epilogue(outputs, epilogue_inputs))
+        return ""
 
-        values = self._epilogue(outputs, epilogue_inputs)
+    def add_to(self, queue: CallQueue, frame: FrameState, inputs: RegionInputs) -> str:
+        """Do as `run` does, but leave the kernels in a queue. The region must have been built for that."""
+        operands, written, _, epilogue_inputs, read_early = inputs
+        if any(map(queue.writes_to, read_early)):
+            return "it reads what a queued kernel has yet to write"
+        if not is_quiet():
+            return _NOT_QUIET
+        try:
+            outputs, enqueue = self._graph.prepare_for(queue, operands, written)
+        except (InvalidArguments, IntegerOverflow, Unimplemented) as error:
+            return str(error)
+        values, cells = self._epilogue(outputs, epilogue_inputs), frame.variables.__closure__
+        # An interrupt must not find the kernels queued and the variables as they were. No signal is handled
+        # within one call of `list`, as long as that calls only built-in functions.
+        assignments = [
+            functools.partial(setattr, cells[cell], "cell_contents", values[index])
+            for index, cell in self._live.cells
+        ]
+        list(map(operator.methodcaller("__call__"), [enqueue, *assignments]))
+        self._assign(frame, values)
+        return ""
+
+    def _assign(self, frame: FrameState, values: Sequence[object]) -> None:
+        """Give the live names the epilogue's values, and delete the dead ones."""
         cells, temporaries = frame.variables.__closure__, frame.temporaries
         for index, cell in self._live.cells:
             cells[cell].cell_contents = values[index]
@@ -212,4 +230,3 @@ class Region:
             del cells[cell].cell_contents
         for _, name in self._dead.temporaries:
             del temporaries[name]
-        return ""

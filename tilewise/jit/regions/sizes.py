@@ -18,7 +18,7 @@ from .spellings import Inline, get_shape
 from .values import TracedArray
 
 LARGE = 1 << 10  # elements
-FIELD = 1 << 17  # the elements of an array that may be worth stepping in waves
+LARGE_GRID = 1 << 17  # the elements of an array that may be worth stepping in waves
 _has_at_least = Inline("{1}.size >= {0}")
 
 
@@ -64,9 +64,9 @@ def is_large(prologue: Prologue, arrays: Sequence[TracedArray], threshold: int) 
     return prologue.guard(_broadcast_to_at_least, threshold, *(prologue.derive(get_shape, x) for x in terms))
 
 
-def is_within_field(array: RealArray) -> bool:
-    """Return whether a real array is a `FIELD`, or a view of one."""
-    return array.size >= FIELD or (type(array.base) is np.ndarray and array.base.size >= FIELD)
+def is_within_large_grid(array: RealArray) -> bool:
+    """Return whether a real array is a `LARGE_GRID`, or a view of one."""
+    return array.size >= LARGE_GRID or (type(array.base) is np.ndarray and array.base.size >= LARGE_GRID)
 
 
 def _largest_size(*arrays: RealArray) -> int:

@@ -159,7 +159,7 @@ class Tracer:
 
     def may_lag(self, array: TracedArray) -> bool:
         """Return whether queued kernels are likely to write a real array, so that a kernel should read it."""
-        return self.is_queued and self.prologue.guard(sizes.is_within_field, array.storage.source)
+        return self.is_queued and self.prologue.guard(sizes.is_within_large_grid, array.storage.source)
 
     def term_argument(self, value: Traced) -> object:
         """Return a real value as the argument of a term: another term, or a constant."""
