@@ -17,9 +17,9 @@ from .launcher import LARGE_BYTES, JobLauncher, box_tilings
 from .runtime.threads import get_num_threads
 from .schedule.jobs import Tiling, pack_jobs
 from .schedule.waves import Course, Footprint, largest_share, merged, plan_waves, ranges_by_wave
+from .target import CACHES
 
-_WAVE_BYTES = LARGE_BYTES // 3  # of all the arrays together, by which a wave moves on
-_MAX_CACHED_BYTES = LARGE_BYTES  # that a wave may touch, with the rows by which its last launch lags
+_MIN_WAVE_BYTES = LARGE_BYTES // 6  # With less, a 3-D grid would move on by too few planes.
 _MIN_REUSE = 2.5  # the times that the launches must touch each byte, on average
 _MAX_COMPONENTS = 16  # An outermost loop of so few iterations may run over a vector's components.
 _THIN = 4  # A box is thin if the largest is so many times its size.
@@ -166,10 +166,20 @@ def _relative(launches: Sequence[Launch], arrays: Sequence[Span]) -> tuple[_Rela
     return tuple(result)
 
 
+def _wave_bytes() -> int:
+    """Return the bytes of all the arrays together by which a wave moves on: a second-level cache a thread."""
+    return max(get_num_threads() * CACHES.second, _MIN_WAVE_BYTES)
+
+
+def _cached_bytes(wave_bytes: int) -> int:
+    """Return the most bytes that a wave may touch, with the rows by which its last launch lags."""
+    return max(LARGE_BYTES, 2 * wave_bytes)
+
+
 @functools.lru_cache(maxsize=32)
-def _turns(launches: tuple[_RelativeLaunch, ...], nbytes: int) -> list[Turn] | None:
+def _turns(launches: tuple[_RelativeLaunch, ...], nbytes: int, wave_bytes: int) -> list[Turn] | None:
     """Do as `turns_in_waves` does, for launches that touch so many bytes."""
-    wave_count = max(-(-nbytes // _WAVE_BYTES), 2)
+    wave_count = -(-nbytes // wave_bytes)
     min_paced_size = max(box.size for stage, _ in launches for _, box in stage.boxes) // _THIN
     courses = [
         list(stage.courses(dict(zip(stage.spans, addresses, strict=True)), min_paced_size))
@@ -177,7 +187,7 @@ def _turns(launches: tuple[_RelativeLaunch, ...], nbytes: int) -> list[Turn] | N
     ]
     progresses = plan_waves(courses, wave_count)
     share = largest_share(list(itertools.chain(*courses)), list(itertools.chain(*progresses)))
-    if share * nbytes > _MAX_CACHED_BYTES:
+    if share * nbytes > _cached_bytes(wave_bytes):
         return None
     waves: list[list[Turn]] = [[] for _ in range(wave_count)]
     for number, (stage, _) in enumerate(launches):
@@ -200,6 +210,7 @@ def turns_in_waves(launches: Sequence[Launch]) -> list[Turn] | None:
     spans = [span for launch in launches for span in launch.spans(launch.stage.spans)]
     arrays = _united(spans)
     nbytes = sum(end - low for low, end in arrays)
-    if nbytes <= LARGE_BYTES or sum(end - low for low, end in spans) < _MIN_REUSE * nbytes:
+    wave_bytes = _wave_bytes()
+    if nbytes <= _cached_bytes(wave_bytes) or sum(end - low for low, end in spans) < _MIN_REUSE * nbytes:
         return None
-    return _turns(_relative(launches, arrays), nbytes)
+    return _turns(_relative(launches, arrays), nbytes, wave_bytes)

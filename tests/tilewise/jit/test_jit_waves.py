@@ -21,9 +21,8 @@ SHAPE = 600, 231  # just large enough to count as a large grid
 def wave_runs(monkeypatch):
     """Shrink the cache. Return a list that has, for each run of a queue in waves, how many turns it took."""
     monkeypatch.setattr(rounds, "LARGE_BYTES", 1 << 18)
-    monkeypatch.setattr(waves, "LARGE_BYTES", 1 << 18)
-    monkeypatch.setattr(waves, "_WAVE_BYTES", 1 << 17)
-    monkeypatch.setattr(waves, "_MAX_CACHED_BYTES", 1 << 20)
+    monkeypatch.setattr(waves, "LARGE_BYTES", 1 << 19)
+    monkeypatch.setattr(waves, "_wave_bytes", lambda: 1 << 16)
     runs = []
 
     def turns_in_waves(launches):
@@ -32,8 +31,7 @@ def wave_runs(monkeypatch):
         return turns
 
     monkeypatch.setattr(queue, "turns_in_waves", turns_in_waves)
-    yield runs
-    waves._turns.cache_clear()
+    return runs
 
 
 def grid(seed=0, shape=SHAPE):
