@@ -130,6 +130,11 @@ def _copy_elements(box: Box, src_bits: int, dst_bits: int, width: int) -> _Mover
     return _MoverChoice(mover, box, [dim], [extent, src_stride, dst_stride])
 
 
+def _extends_group(loop: Loop, size: int, width: int) -> bool:
+    """Return whether a loop repeats a group of so many elements in the destination, and leaves it short."""
+    return loop.strides[_DST] == size * width and size * loop.extent < _MAX_GROUP
+
+
 def _try_shuffle(box: Box, bits: int, width: int, target: Target, in_groups: bool) -> _MoverChoice | None:
     """Choose a `ShuffleMover` for a long loop with a small stride, around any short loops that make a group.
 
@@ -137,9 +142,7 @@ def _try_shuffle(box: Box, bits: int, width: int, target: Target, in_groups: boo
     byte pixels has the loops 3:(1, -1) and n:(3, 3), and gives the picks (0, -1, -2) with a stride of 3.
     """
     picks, loops = [0], list(box.loops)
-    while (
-        loops and loops[0].strides[_DST] == len(picks) * width and len(picks) * loops[0].extent < _MAX_GROUP
-    ):
+    while in_groups and loops and _extends_group(loops[0], len(picks), width):
         extent, (_, stride) = loops.pop(0)
         if abs(stride) * (extent - 1) >= _MAX_GROUP * width or stride % width:
             return None
@@ -188,9 +191,11 @@ def _try_transpose(box: Box, bits: int, width: int, tile: Tile) -> _MoverChoice 
     extent_x, extent_y = _extent(box, x_dims), _extent(box, y_dims)
     segment = SEGMENT_BYTES // width
     block_y = min(_power_of_two_under(extent_x, segment), _power_of_two_under(extent_y, segment))
-    # From memory a block stores whole vectors, unless its many source rows would evict one another.
+    # A block stores whole lines, as the rest of a line may have left the cache by the time of the next block.
+    # From memory, bytes take one vector, and so fewer rows. Source rows that would evict one another are few.
     is_spread = tile.large and bits != 4 and box.loops[x_dims[0]].strides[_SRC] % CACHE_WAY_BYTES != 0
-    dst_lanes = max((tile.target.vector_bytes if tile.large else CACHE_LINE) // width, block_y)
+    stored_bytes = tile.target.vector_bytes if tile.large and width == 1 else CACHE_LINE
+    dst_lanes = max(stored_bytes // width, block_y)
     block_x = _power_of_two_under(extent_x, dst_lanes if is_spread else min(dst_lanes, _MAX_BLOCK_ROWS))
     if bits == 4 and block_y < 4:
         return None

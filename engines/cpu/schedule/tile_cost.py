@@ -17,6 +17,7 @@ from ..target import CACHES
 from .tile import CACHE_WAY_BYTES, is_worth_streaming
 
 _BLOCK = 16  # the elements along each side of a mover's block
+_PAGE_BYTES = 4096
 _SECOND_LEVEL_WAYS = 16
 _FEW_LINES = 8  # that a tile may have in one set of a cache
 
@@ -25,6 +26,7 @@ class TileTerms(NamedTuple):
     """What a tiling of a box does that takes time. Each is a count over the whole box."""
 
     read_runs: float
+    skipped_bytes: float  # between read runs within a page, which the processor's prefetcher fetches in vain
     written_runs: float
     shared_lines: float  # the runs of the output whose ends share their lines with other runs
     cached_writes: float  # the bytes of an output whose runs are too short for streaming stores
@@ -38,6 +40,7 @@ class TileTerms(NamedTuple):
 # In picoseconds, on two cores of a Zen 5. Only their ratios matter.
 PRICES = TileTerms(
     read_runs=1150,
+    skipped_bytes=5,
     written_runs=700,
     shared_lines=1800,
     cached_writes=8,
@@ -101,6 +104,11 @@ def _is_crowded(lines: int, pitch: int, way_bytes: int) -> bool:
     return lines * min(pitch & -pitch, way_bytes) > _FEW_LINES * way_bytes
 
 
+def _skipped_bytes(runs: _Runs) -> int:
+    """Return the bytes that are fetched in vain after each run: up to as many again, if the next is near."""
+    return min(runs.pitch - runs.nbytes, runs.nbytes) if runs.nbytes < runs.pitch <= _PAGE_BYTES else 0
+
+
 def tile_terms(box: Box, shape: Sequence[int], widths: Mapping[int, int], buffered_width: int) -> TileTerms:
     """Count what tiles of a shape do. `widths` has the bytes of an element of each operand that counts."""
     runs = {n: _runs_of(box, shape, n, width) for n, width in widths.items()}
@@ -119,6 +127,7 @@ def tile_terms(box: Box, shape: Sequence[int], widths: Mapping[int, int], buffer
     lengths = [each.elements for each in runs.values() if each.elements > _BLOCK]
     return TileTerms(
         read_runs=sum(each.in_box for each in read.values()),
+        skipped_bytes=sum(each.in_box * _skipped_bytes(each) for each in read.values()),
         written_runs=written.in_box,
         shared_lines=written.in_box if any(each % CACHE_LINE for each in written.distances) else 0,
         cached_writes=0 if streams else box.size * widths[0],

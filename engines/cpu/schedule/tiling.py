@@ -36,7 +36,7 @@ _IN_CACHE = _TileGoals(256, 512, buffered=CACHES.first // 2, max_buffered=CACHES
 _FROM_MEMORY = [
     _TileGoals(write_lines * CACHE_LINE, read_run, buffered=16 << 10, max_buffered=CACHES.second // 4)
     for write_lines in (9, 3, 33)
-    for read_run in (512, 128)
+    for read_run in (512, 128, 2048)
 ]
 
 _UNBUFFERED_TILE_BYTES = 64 << 10  # moved by a tile that needs no buffer
