@@ -28,11 +28,16 @@ class Options:
     @property
     def budget(self) -> float:
         """Seconds of timing for one turn."""
-        return 0.03 if self.quick else 0.06
+        return 0.03 if self.quick or self._is_memory_bound else 0.06
 
     @property
     def rounds(self) -> int:
-        return 1 if self.quick else 3
+        return 1 if self.quick else 9 if self._is_memory_bound else 3
+
+    @property
+    def _is_memory_bound(self) -> bool:
+        """Whether the peers need many short turns, as a shared CPU's memory keeps changing its speed."""
+        return self.suite in ("large", "reductions", "awkward")
 
 
 def cpu_name() -> str:
