@@ -4,8 +4,8 @@
 f32 to such bits, which are called its code. The literal of both is the narrow type. `exp2` is a quick 2**x
 in f32. `mulhi` is the upper half of an unsigned product, and `mulwide` the whole product of two i32, as an
 i64. `larger` is the greater of two floats, or the first if the second is NaN. The first is never NaN, and of
-two zeros either may be given. `pair` joins two i16 in an i32, the first in its low half. For `random`, see
-`philox`.
+two zeros either may be given. `pair` joins two i16 in an i32, the first in its low half. `saturate` gives
+the bits of `saturated`, for an f32 and the 8-bit type that is its literal. For `random`, see `philox`.
 
 An f32 has a sign bit, 8 bits of exponent with a bias of 127, and 23 bits of mantissa.
 """
@@ -18,10 +18,10 @@ from typing import NamedTuple
 
 from ...memory.dtypes import BF16, E8M0, F4_E2M1, F8_E4M3, F8_E5M2, F16, DataType
 from .expression import Value, at_least, at_most, bits_of, select
-from .functions.maths import polynomial
+from .functions.maths import polynomial, round_to_integer
 from .philox import expand_random
 
-OPERATIONS = "decode", "encode", "exp2", "larger", "mulhi", "mulwide", "pair", "random"
+OPERATIONS = "decode", "encode", "exp2", "larger", "mulhi", "mulwide", "pair", "random", "saturate"
 
 
 class NarrowFloatFormat(NamedTuple):
@@ -67,7 +67,23 @@ def expand(op: str, args: Sequence[Value], literal: object) -> Value:
     (x,) = args
     if op == "decode":
         return _decode(x, literal)
+    if op == "saturate":
+        return saturated(x, literal).resized("i8")
     return _encode(x, literal).resized(f"i{8 * literal.width}")
+
+
+def at_least_bound(x: Value, dtype: DataType) -> Value:
+    """Return a float raised to about an integer type's least value, or about 0 if it is NaN."""
+    low, _ = dtype.bounds
+    # A quarter rounds to zero. With zero itself, LLVM would drop the select after a relu, and so keep a NaN.
+    return at_least(select(x.is_nan(), 0.0, x), float(low)) if low < 0 else select(x > 0.25, x, 0.25)
+
+
+def saturated(x: Value, dtype: DataType) -> Value:
+    """Round a float to nearest even, and saturate it to an integer type of up to 16 bits. NaN becomes 0."""
+    _, high = dtype.bounds
+    _, rounded = round_to_integer(at_most(at_least_bound(x, dtype), float(high)))
+    return rounded
 
 
 def high_product(a: Value, b: Value, *, partial: Callable[[Value], Value] = lambda x: x) -> Value:

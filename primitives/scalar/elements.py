@@ -10,9 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from ...memory.dtypes import BOOL, E8M0, F32, F64, S8, DataType
-from .composites import FORMATS
+from .composites import FORMATS, at_least_bound, saturated
 from .expression import Value, at_least, at_most, bits_of, select
-from .functions.maths import round_to_integer
 from .program import Operand
 
 S64_MAX = (1 << 63) - 1  # an integer that may exceed this is a u64, whose register is read as unsigned
@@ -144,15 +143,13 @@ def _make_odd(nearest: Value, too_large: Value, too_small: Value) -> Value:
 def _float_to_integer(x: Value, dtype: DataType) -> Element:
     """Round a float to nearest even and saturate it. NaN becomes 0."""
     low, high = dtype.bounds
-    is_signed = low < 0
-    # A quarter rounds to zero. With zero itself, LLVM would drop the select after a relu, and so keep a NaN.
-    x = at_least(select(x.is_nan(), 0.0, x), float(low)) if is_signed else select(x > 0.25, x, 0.25)
     if dtype.bits <= 16:
-        _, rounded = round_to_integer(at_most(x, float(high)))
-        return integer(rounded, low, high, dtype)
-    x = x.op("rint")
+        element = integer(saturated(x, dtype), low, high, dtype)
+        is_byte = dtype.bits == 8 and x.type == "f32"
+        return replace(element, bits=x.op("saturate", "i8", dtype)) if is_byte else element
+    x = at_least_bound(x, dtype).op("rint")
     fits = x < float(high + 1)  # a float holds this power of two, though it may not hold `high`
-    converted = select(fits, x, 0.0).op("fptosi" if is_signed else "fptoui", f"i{dtype.bits}")
+    converted = select(fits, x, 0.0).op("fptosi" if low < 0 else "fptoui", f"i{dtype.bits}")
     return stored(select(fits, converted, high), dtype)
 
 

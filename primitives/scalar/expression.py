@@ -17,6 +17,7 @@ has values as its arguments, and may have a literal: an attribute that is known 
     sext zext trunc bitcast sitofp uitofp fptosi fptoui fpext fptrunc
     decode encode exp2 mulhi      made of the above in `composites`, unless the hardware has them
     larger mulwide pair random    likewise; `random` gives 32 bits for a seed and an index
+    saturate                      likewise; an f32 as the 8-bit integer type that the literal names
     rare                          select(args[0], a subroutine of args[2:], args[1]); see `program.rarely`
     fetch                         the element of the table args[0] at a distance of args[1] address units,
                                   plus any args[2]; see `program.TapOffset`

@@ -9,10 +9,10 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ....memory.dtypes import F16
+from ....memory.dtypes import F16, DataType
 from ....primitives.graph.foreign import ForeignFunction
 from ....primitives.scalar.composites import high_product
-from ....primitives.scalar.expression import Value, bits_of, constant
+from ....primitives.scalar.expression import Value, bits_of, constant, select
 from ....primitives.scalar.functions.maths import floor
 from ....primitives.scalar.program import rarely
 from ...codegen.llvm import LlvmBuilder, typed
@@ -86,6 +86,8 @@ class CpuCode(LlvmBuilder):
         if op == "fma" and type == "f32" and not self.target.has_fma:  # The product is exact in f64.
             a, b, c = (arg.resized("f64") for arg in args)
             return (a * b + c).resized("f32")
+        if op == "saturate" and self.target.vector_bytes == 32 and self.lanes % 16 == 0:
+            return self._packed_bytes(args[0], literal)
         if op == "mulhi" and self.lanes > 1:
             return self._vector_high_product(type, *args)
         if op == "udiv" and type == "i32" and self.lanes > 1:  # Only floats have a vector division.
@@ -94,6 +96,30 @@ class CpuCode(LlvmBuilder):
             return _vector_quotient_i64(*args)
         result = super().apply(op, type, args, literal)
         return self._in_lockstep(result) if op == "fma" else result
+
+    def _packed_bytes(self, x: Value, dtype: DataType) -> Value:
+        """Do `saturate` with AVX2, whose instructions saturate as they pack.
+
+        Its conversion gives the least i32 for NaN and for whatever is out of range. So only the upper bound,
+        and the NaN of a signed type, need operations of their own.
+        """
+        low, high = dtype.bounds
+        if low:
+            x = select(x.is_nan(), 0.0, x)
+        x = select(x > float(high), float(high), x)
+        floats = [self.slice_lanes(x, start, 8) for start in range(0, self.lanes, 8)]
+        words = [self.vectors(8).call("i32", "llvm.x86.avx.cvt.ps2dq.256", register) for register in floats]
+        packs = []
+        for start in range(0, len(words), 4):
+            four = (words[start : start + 4] * 2)[:4]
+            halves = [
+                self.vectors(16).call("i16", "llvm.x86.avx2.packssdw", *pair) for pair in (four[:2], four[2:])
+            ]
+            packed = self.vectors(32).call("i8", f"llvm.x86.avx2.pack{'ss' if low else 'us'}wb", *halves)
+            # Each half of a register is packed by itself, which leaves the groups of four out of order.
+            order = [4 * group + n for group in (0, 4, 1, 5, 2, 6, 3, 7) for n in range(4)]
+            packs.append(self.shuffle(packed, packed, order))
+        return Value(self, "i8", self.slice_lanes(self.concatenate(packs), 0, self.lanes).ref)
 
     def _vector_high_product(self, type: str, a: Value, b: Value) -> Value:
         """Return the upper half of each lane's unsigned product."""

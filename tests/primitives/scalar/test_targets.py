@@ -4,6 +4,7 @@ import os
 import platform
 import sys
 
+import numpy as np
 import oracle
 import pytest
 import test_accuracy
@@ -17,7 +18,7 @@ from test_accumulators import ScatterDraw
 from test_prefixes import ScanDraw
 from test_properties import check_move
 from test_reductions import Draw
-from values import every_code
+from values import edges, every_code
 
 import tilewise as tw
 from tilewise.engines.cpu import compiler, launcher
@@ -55,6 +56,10 @@ def execute(cpu):
     for dtype in ("f16", "bf16", "f8_e4m3"):
         test_conversions.test_floats_round_once_around_every_tie(cpu, "f32", dtype)
         test_conversions.check_conversion(cpu, oracle.decode(every_code(dtype), dtype), dtype, "f32")
+    for dtype in ("s8", "u8"):  # AVX2 has instructions of its own for these.
+        test_conversions.check_conversion(
+            cpu, np.append(np.arange(-300, 300, 0.25), edges("f32")), "f32", dtype
+        )
     for name in list(oracle.FUNCTIONS) if budget(cpu, 1) > 1 else ("exp", "log", "gelu_erf", "round"):
         for real in ("f32", "f64"):
             test_accuracy.test_functions_are_within_their_bounds(cpu, name, real)
