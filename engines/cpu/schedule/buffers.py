@@ -15,9 +15,11 @@ from ..kernels.code import CACHE_LINE, WORD
 from ..kernels.lookahead import CacheLines
 from .jobs import TileStep
 from .mover_choice import choose_mover
-from .tile import Tile
+from .tile import Tile, is_close_in_rows
 
-_MOVER_SHARE = 0.4  # of its operand's lines that a mover prefetches, where the compute step takes the rest
+# The share of its operand's lines that a mover prefetches, where the compute step takes the rest. It follows
+# their shares of the time, of which a shuffle has most if the compute step only copies.
+_MOVER_SHARE, _SHUFFLE_SHARE = 0.4, 0.7
 
 
 class BufferPlane(NamedTuple):
@@ -133,7 +135,8 @@ def _share_prefetches(
     for first in sorted(sharers, key=lambda first: -len(all_lines[first])):
         lines = all_lines[first]
         if has_compute_step and lines and not compute_step_lines:
-            cut = int(len(lines) * _MOVER_SHARE)
+            is_shuffle = tile.program.is_move and is_close_in_rows(box, first)
+            cut = int(len(lines) * (_SHUFFLE_SHARE if is_shuffle else _MOVER_SHARE))
             compute_step_lines = {first: lines[cut:]}
             lines = lines[:cut]
         count = len(sharers[first])

@@ -77,6 +77,11 @@ def has_narrow_rows(loops: Sequence[Loop], nbytes: int) -> bool:
     return len(loops) > 1 and loops[0].strides[0] * loops[0].extent < min(nbytes, loops[1].strides[0])
 
 
+def is_close_in_rows(box: Box, operand: int) -> bool:
+    """Return whether an operand has several elements in a cache line, along the innermost loop of a box."""
+    return bool(box.loops) and abs(box.loops[0].strides[operand]) <= CACHE_LINE // 2
+
+
 def is_worth_streaming(run_bytes: int, distances: Sequence[int]) -> bool:
     """Return whether the runs of an output, which lie these strides apart, fill nearly whole lines."""
     if any(distance % STREAMING_STORE_BYTES for distance in distances):  # Each run shares two of its lines.

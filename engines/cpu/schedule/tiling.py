@@ -17,7 +17,7 @@ from ....primitives.scalar.program import Program, Role
 from ..kernels.code import CACHE_LINE, WORD
 from ..runtime.driver import MIN_THREAD_WORK
 from ..target import CACHES
-from .tile import contiguous_stride, has_narrow_rows
+from .tile import contiguous_stride, has_narrow_rows, is_close_in_rows
 from .tile_cost import tile_cost
 
 
@@ -109,9 +109,13 @@ def _tile_shape(program: Program, box: Box, large: bool) -> list[int]:
     distinct = {n: math.prod(loop.extent for loop in loops if loop.strides[n]) for n in widths}
     seldom_reused = {n: width for n, width in widths.items() if _MUCH_REUSE * distinct[n] > box.size}
 
+    # From memory, the gaps between close elements pass through the first-level cache too.
+    read_widths = [abs(loops[0].strides[n]) for n in widths if large and is_close_in_rows(box, n)]
+
     def shape_for(goals: _TileGoals) -> list[int]:
         if buffered_width:
-            wanted_size, max_size = goals.buffered // buffered_width, goals.max_buffered // buffered_width
+            wanted_size = goals.buffered // max([buffered_width, *read_widths])
+            max_size = goals.max_buffered // buffered_width
         else:
             wanted_size = _UNBUFFERED_TILE_BYTES // sum(widths.values())
             if large and len(loops) > 1 and loops[0].extent <= _MAX_UNCUT_ROW * wanted_size:
