@@ -44,6 +44,9 @@ _NARROW_STRIP, _MEDIUM_STRIP, _WIDE_STRIP = 64, 256, 512  # rows
 _ACROSS_LANES = 16
 _MAX_GROUP_ACROSS, _MAX_GROUP_ALONG = 8, 16  # vectors
 _MAX_LEAF_ELEMENTS = 4
+# With AVX2, a fold of so few operations spends most of its time on putting each leaf's lanes in order. So its
+# leaves are twice as long.
+_BARE_WORK = 4
 _LIGHT_WORK = 40  # operations for an element, up to which a strip takes a whole leaf in one sweep
 _READ_AHEAD_BYTES = 2 * PREFETCH_DISTANCE  # A pass that stores nothing reads twice as fast as a copy does.
 _MAX_SHORT_RUN = 1 << 13  # elements; a longer run is prefetched from within itself
@@ -167,7 +170,9 @@ def _along_key(
     run_length = rows.along[0].extent
     lanes = tree_lanes = max(target.vector_bytes // 4, 4)  # one register of f32
     if not any_strided:  # Take several registers at once, as far as a run fills them.
-        lanes = round_up_to_power_of_two(run_length // 2 + 1, tree_lanes, _MAX_LEAF_ELEMENTS * tree_lanes)
+        is_bare_fold = phases_of(program).usual_work <= _BARE_WORK and not _has_several_passes(program)
+        registers = _MAX_LEAF_ELEMENTS * (2 if is_bare_fold and target.vector_bytes == 32 else 1)
+        lanes = round_up_to_power_of_two(run_length // 2 + 1, tree_lanes, registers * tree_lanes)
     while lanes > tree_lanes and len(rows.along) > 1 and run_length % lanes:
         lanes //= 2  # A vector would straddle two subtrees.
     widths = [operand.dtype.width for operand in program.operands if operand.varies]

@@ -79,7 +79,11 @@ class FoldTree:
             pairs = zip(a.partial, b.partial, strict=True)
             return [Value(code, x.type, code.shuffle(x, y, picks).ref) for x, y in pairs]
 
-        return _Subtrees(self._fold.combiner.merge(children(0), children(1)), order)
+        evens, odds = children(0), children(1)
+        if len(odds) == 1 and code.target.vector_bytes < 64:
+            # LLVM would make a horizontal add of this, which is slower than the two shuffles and the add.
+            odds = [code.opaque(*odds)]
+        return _Subtrees(self._fold.combiner.merge(evens, odds), order)
 
     def push(self, group: Partial, groups_before: Value, stack: StackAddresses) -> None:
         """Add the partial of a full group to the stack, which carries as a binary counter does."""
