@@ -110,7 +110,8 @@ def _tile_shape(program: Program, box: Box, large: bool) -> list[int]:
     seldom_reused = {n: width for n, width in widths.items() if _MUCH_REUSE * distinct[n] > box.size}
 
     # From memory, the gaps between close elements pass through the first-level cache too.
-    read_widths = [abs(loops[0].strides[n]) for n in widths if large and is_close_in_rows(box, n)]
+    inputs = (n for n in widths if n >= program.outputs and not _is_contiguous_or_constant(program, box, n))
+    read_widths = [abs(loops[0].strides[n]) for n in inputs if large and is_close_in_rows(box, n)]
 
     def shape_for(goals: _TileGoals) -> list[int]:
         if buffered_width:
