@@ -27,7 +27,7 @@ from ..launcher import Launcher
 from ..streams import Stream
 from .launcher import JobLauncher, raise_out_of_memory
 from .runtime import builtins
-from .waves import Launch, SlicedStage, Turn, is_sliceable, turns_in_waves
+from .waves import Launch, SlicedStage, Turn, has_reuse, is_sliceable, turns_in_waves
 
 # What a call will have written once the queue has run, and a built-in function that adds it to the queue.
 QueuedCall = tuple[Sequence[NDArray[Any]], Callable[[], object]]
@@ -150,6 +150,10 @@ class CallQueue:
         spans = (span for launch in self._launches for span in launch.spans(launch.stage.written))
         return any(low < written_end and written_low < end for written_low, written_end in spans)
 
+    def has_reuse(self) -> bool:
+        """Return whether the queued calls are of the kind that waves are for, whatever the thread count."""
+        return has_reuse(self._launches)
+
     def run(self) -> bool:
         """Run the queued calls, and return whether any ran in waves.
 
@@ -182,7 +186,7 @@ def _whole_turns(launches: Sequence[Launch]) -> list[Turn]:
 def _in_series(launches: Sequence[Launch]) -> Iterator[_Series]:
     """Cut launches into series. One that cannot run in waves is halved, as a shorter one lags less."""
     turns = turns_in_waves(launches)
-    if turns is not None or len(launches) < 4:
+    if turns is not None or not has_reuse(launches):
         yield launches, turns
         return
     yield from _in_series(launches[: len(launches) // 2])

@@ -198,19 +198,33 @@ def _turns(launches: tuple[_RelativeLaunch, ...], nbytes: int, wave_bytes: int) 
     return list(itertools.chain(*waves))
 
 
+def _all_spans(launches: Sequence[Launch]) -> list[Span]:
+    return [span for launch in launches for span in launch.spans(launch.stage.spans)]
+
+
+def _total_bytes(spans: Iterable[Span]) -> int:
+    return sum(end - low for low, end in spans)
+
+
+def has_reuse(launches: Sequence[Launch]) -> bool:
+    """Return whether the same stages pass again and again over more bytes than the cache holds.
+
+    Stages that do not recur, as on a grid that grows, would take as long to slice as waves could gain.
+    """
+    spans = _all_spans(launches)
+    nbytes = _total_bytes(_united(spans))
+    stages_recur = len(launches) >= 2 * len({launch.stage for launch in launches})
+    return stages_recur and nbytes > LARGE_BYTES and _total_bytes(spans) >= _MIN_REUSE * nbytes
+
+
 def turns_in_waves(launches: Sequence[Launch]) -> list[Turn] | None:
     """Return the turns that run some launches in waves, or None if they would gain nothing by that.
 
-    They gain nothing if their arrays fit the cache anyway, if they seldom touch a byte again, or if the later
-    ones must lag so far that a wave would not fit the cache. Stages that do not recur, as on a grid that
-    grows, would take as long to slice as they gain.
+    They gain nothing without reuse, if their arrays fit the caches of so many threads anyway, or if the later
+    ones must lag so far that a wave would not fit.
     """
-    if len(launches) < 2 * len({launch.stage for launch in launches}):
-        return None
-    spans = [span for launch in launches for span in launch.spans(launch.stage.spans)]
-    arrays = _united(spans)
-    nbytes = sum(end - low for low, end in arrays)
-    wave_bytes = _wave_bytes()
-    if nbytes <= _cached_bytes(wave_bytes) or sum(end - low for low, end in spans) < _MIN_REUSE * nbytes:
+    arrays, wave_bytes = _united(_all_spans(launches)), _wave_bytes()
+    nbytes = _total_bytes(arrays)
+    if nbytes <= _cached_bytes(wave_bytes) or not has_reuse(launches):
         return None
     return _turns(_relative(launches, arrays), nbytes, wave_bytes)

@@ -62,23 +62,28 @@ class QueuedRounds:
         if self._rounds_to_skip:
             self._rounds_to_skip -= 1
             return None
-        wave_runs = self._call.wave_runs
+        self._pause = self._pause * _PAUSE_GROWTH + 1
         unfinished = self._run(items)
-        self._pause = 0 if self._call.wave_runs > wave_runs else self._pause * _PAUSE_GROWTH + 1
         self._rounds_to_skip = self._pause
         return unfinished
 
     def _run(self, items: Iterator[object]) -> UnfinishedRound | None:
-        """Run rounds until the items end, the waves gain nothing, or a round needs the twin."""
+        """Run rounds until the items end, they reuse no memory, or a round needs the twin.
+
+        Whether the queue has found waves decides nothing here. That depends on the thread count, and a
+        boundary that a queued kernel computes may differ from NumPy's in its last bits.
+        """
         while True:
             queue = CallQueue()
             try:
                 unfinished = self._queue_rounds(itertools.islice(items, _MAX_QUEUED_ROUNDS), queue)
-                is_in_waves = queue.run()
+                has_reuse = queue.has_reuse()
+                self._call.wave_runs += queue.run()
             finally:  # Whoever catches a KeyboardInterrupt finds arrays that agree with the variables.
                 queue.run()
-            self._call.wave_runs += is_in_waves
-            if unfinished or not is_in_waves:
+            if has_reuse:
+                self._pause = 0
+            if unfinished or not has_reuse:
                 return unfinished
 
     def _queue_rounds(self, items: Iterator[object], queue: CallQueue) -> UnfinishedRound | None:

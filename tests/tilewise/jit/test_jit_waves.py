@@ -317,6 +317,20 @@ def test_many_steps_take_the_memory_of_a_few(function, wave_runs):
     assert u.nbytes / 2 < peak < 6 * u.nbytes
 
 
+def test_the_bits_do_not_depend_on_whether_waves_are_found(wave_runs, monkeypatch):
+    def driven(u, steps):
+        for step in range(steps):
+            u[1:-1, 1:-1] = mixed(u) / 17
+            u[0] = np.sin(u[1] * 100 + step)
+
+    in_waves, whole = (np.random.default_rng(0).random(SHAPE, np.float32) for _ in range(2))
+    tw.jit(driven)(in_waves, 40)
+    found = len(wave_runs)
+    monkeypatch.setattr(waves, "_wave_bytes", lambda: 1 << 30)  # as with very many threads
+    tw.jit(driven)(whole, 40)
+    assert len(wave_runs) == found > 0 and in_waves.tobytes() == whole.tobytes()
+
+
 def test_a_field_may_have_floats_and_helpers(wave_runs):
     rng = np.random.default_rng(0)
     eta, depth = rng.random(SHAPE), 100 + rng.random(SHAPE)
