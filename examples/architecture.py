@@ -1,4 +1,4 @@
-"""Finds which of a checkpoint's tensors an inference engine can load in quantised form.
+"""Finds which of a checkpoint's tensors a loader, such as vLLM's, can take in quantised form.
 
 A file does not tell an embedding from a linear layer, so this builds the model, without its weights.
 A **key** is a tensor's name in a file, which may differ from its layer's name in Transformers.

@@ -10,13 +10,13 @@ from typing import Any
 from safetensors_files import Tensors, read, refuse_lfs_pointer
 
 CONFIG, INDEX, UNSHARDED = "config.json", "model.safetensors.index.json", "model.safetensors"
-# These paths hold the same weights for other engines, or what only training needs.
+# These paths hold the same weights for other loaders, or what only training needs.
 UNWANTED = (
     *("pytorch_model*", "tf_model*", "flax_model*", "consolidated*", "openvino_model*", "optimizer.pt"),
     *("*.gguf", "*.h5", "*.msgpack", "*.onnx", "*.onnx_data", "*.ot", "*.tflite"),
     *("checkpoint-*/*", "coreml/*", "metal/*", "onnx/*", "openvino/*", "original/*", "runs/*"),
 )
-# Beside the shards that are read, these are stale or of another type, and an engine might load them.
+# Beside the shards that are read, these are stale or of another type, and a loader might take them.
 _OTHER_SHARDS = "model[-.]*.safetensors", "model.safetensors.index.*.json"
 Shards = dict[str, tuple[dict[str, str], Tensors]]  # each file's metadata and tensors, by its name
 

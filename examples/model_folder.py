@@ -95,7 +95,7 @@ def _choose_block(scheme: str, group: int | None, shapes: Shapes) -> Block:
 
 
 def _ignored_layers(tensors: Tensors, shapes: Shapes, model: Architecture) -> list[str]:
-    """Name all that an engine could take for a linear layer, and that is not quantised.
+    """Name all that a loader could take for a linear layer, and that is not quantised.
 
     Transformers looks for its own names, and vLLM for those in the files. vLLM also counts routers and
     experts as linear layers, and asks about a block's experts by a name such as layers.3.mlp.experts.0.w1.

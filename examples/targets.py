@@ -51,7 +51,7 @@ def staging(target: Path, is_folder: bool) -> Iterator[Path]:
         yield staged
         _check_free(place, is_folder, ours=parent / staged.parent.name)  # Hours may have passed.
         if parent == place:
-            # No engine takes the folder for a model until it has its config.
+            # No loader takes the folder for a model until it has its config.
             for entry in sorted(staged.iterdir(), key=lambda entry: entry.name == CONFIG):
                 entry.rename(place / entry.name)
         else:

@@ -22,6 +22,7 @@ _MIN_PLANE = THREADS // 2  # pixels; a smaller plane would leave most of a block
 _MIN_SHIFTED_RUN = 4 * VECTOR_BYTES  # elements along y, from which shifted loads pay
 _MIN_STAGGERED_LINE = 512  # elements; in a shorter line, too many tiles are at its ends
 _STAGGERED_SECTORS = 8  # in a line of a staggered tile, of which one is its overlap with the next
+_MIN_STAGGERED_SHARE = 4  # the elements of a staggered tile for each thread
 _MAX_AXIS_RANK = 4  # the loops that are flattened into x, or into y
 _MAX_TRANSPOSED_INPUTS = 4  # any others are read directly
 
@@ -138,7 +139,7 @@ def _staggered_tile_size(aligned: AlignedBox, widths: Sequence[int], lanes_y: in
     """Return the size of a staggered tile along x and y."""
     size_x = _STAGGERED_SECTORS * SECTOR_BYTES // aligned.width(0)
     pixels = min(_TILE_BYTES // sum(widths), THREADS * MAX_INSTRUCTIONS // len(aligned.program.code))
-    return size_x, max(floor_power_of_two(pixels), THREADS * max(lanes_y, WORD_BYTES)) // size_x
+    return size_x, max(floor_power_of_two(pixels), THREADS * max(lanes_y, _MIN_STAGGERED_SHARE)) // size_x
 
 
 def _choose_tile_size(

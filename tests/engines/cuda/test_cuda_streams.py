@@ -9,7 +9,7 @@ import threading
 import numpy as np
 import pytest
 from conftest import need, need_engine
-from support import capturing_into
+from support import capturing_into, fetch
 
 import tilewise as tw
 
@@ -37,10 +37,6 @@ def stall(torch, stream):
         torch.cuda._sleep(BUSY)
 
 
-def to_host(memory):
-    return tw.reorder(memory, out=np.empty(memory.shape, np.float32))
-
-
 def in_use(cuda):
     gc.collect()
     cuda.runtime.release_unused()
@@ -58,7 +54,7 @@ def test_work_on_a_memory_follows_the_last_work_on_it(torch, side, packing, leav
         with torch.cuda.stream(torch.cuda.default_stream() if leaves else side):
             restored = tw.dequantize(packed, 1.0, layout="a")
             assert value == 3 or not side.query()
-            assert (to_host(restored) == value).all() and (to_host(packed) == value).all()
+            assert (fetch(restored) == value).all() and (fetch(packed) == value).all()
 
 
 @pytest.mark.parametrize("bound", [False, True])
@@ -74,7 +70,7 @@ def test_a_write_waits_for_reads_on_other_streams(cuda, torch, side, bound):
         read()
     write()
     torch.cuda.synchronize()
-    assert (seen == 1).all() and (to_host(memory) == 9).all()
+    assert (seen == 1).all() and (fetch(memory) == 9).all()
 
 
 def test_reads_on_two_streams_do_not_wait_for_each_other(cuda, torch, side):
@@ -104,7 +100,7 @@ def test_a_chain_through_memory_is_captured_whole(cuda, torch):
     for value in (5, 6):
         x.fill_(value)
         graph.replay()
-        assert (y == 2 * value).all() and (to_host(plain) == 2 * value).all()
+        assert (y == 2 * value).all() and (fetch(plain) == 2 * value).all()
 
 
 @pytest.fixture
@@ -226,7 +222,7 @@ def test_memory_outlives_an_external_stream_and_is_freed(cuda, torch, cupy, how)
         ):
             clear.execute(memory, dst=memory)
     cupy.cuda.runtime.streamDestroy(handle)
-    assert (to_host(memory.view((8,), (1000,))) == 3).all()
+    assert (fetch(memory.view((8,), (1000,))) == 3).all()
     del memory
     assert in_use(cuda) <= before
 
@@ -262,8 +258,8 @@ def test_a_memory_result_made_under_capture_lives_as_long_as_the_graph(cuda, cup
             x.fill(value)
             graph.launch()
             other = tw.quantize(x, 100.0, layout="A16a")
-            assert (y == value).all() and (to_host(other.view((16,), (0,))) == 0).all()
-        assert (to_host(kept) == 7).all()
+            assert (y == value).all() and (fetch(other.view((16,), (0,))) == 0).all()
+        assert (fetch(kept) == 7).all()
     del kept, graph, other
     assert any(in_use(cuda) <= before for _ in range(100))  # the driver tells from a thread of its own
 
@@ -311,7 +307,7 @@ def test_the_cuda_array_interface_goes_in_and_comes_out(cuda, torch, cupy, side)
         assert type(result) is tw.Memory and (cupy.asarray(Interfaced(result)) == value + 1).all()
     assert (torch.as_tensor(Interfaced(result.view((2, 3), (4, 5))), device="cuda") == 3).all()
     tw.reorder(result, out=Interfaced(out))
-    assert (out == 3).all() and (to_host(cuda.create_memory(result.desc, Interfaced(out))) == 3).all()
+    assert (out == 3).all() and (fetch(cuda.create_memory(result.desc, Interfaced(out))) == 3).all()
     with pytest.raises(tw.InvalidArguments, match="out: it is read-only"):
         tw.reorder(result, out=Interfaced(out, data=(out.data_ptr(), True)))
     with pytest.raises(tw.InvalidArguments, match="mask"):
@@ -349,7 +345,7 @@ def test_a_device_without_memory_pools(cuda, torch, side, monkeypatch):
     with torch.cuda.stream(side):
         for _ in range(300):
             memory = tw.binary("add", memory, 1.0)
-    assert (to_host(tw.concat([memory] * 9)) == 301).all() and engine.runtime.pool_bytes < 100 * DESC.nbytes
+    assert (fetch(tw.concat([memory] * 9)) == 301).all() and engine.runtime.pool_bytes < 100 * DESC.nbytes
     del memory
     assert in_use(engine) == 0
 
@@ -378,4 +374,4 @@ def test_a_repeated_call_on_memory_notices_a_change_of_stream(cuda, torch, side)
         for _ in range(3):
             tw.binary("mul", memory, 2.0, out=memory)
     tw.binary("add", memory, 1.0, out=memory)
-    assert (to_host(memory) == 25).all()
+    assert (fetch(memory) == 25).all()

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from children import ROOT
 from conftest import need, need_engine
+from support import fetch
 
 import tilewise as tw
 
@@ -33,10 +34,6 @@ def put(device, array):
     return tw.reorder(array, out=device.create_memory(tw.MemoryDesc(array.shape, array.dtype)))
 
 
-def get(memory):
-    return tw.reorder(memory, out=np.empty(memory.shape, np.float32))
-
-
 def axpy(device, offset=1):
     device.runtime.load_source("axpy", SOURCES[device.kind])
     return device.runtime.build_kernel("axpy", "axpy", [f"-DOFFSET={offset}"])
@@ -49,7 +46,7 @@ def test_run(device, whole, group):
     event = device.runtime.run(kernel, whole, group)
     assert event.seconds_since(start) >= 0
     device.runtime.synchronize()
-    np.testing.assert_array_equal(get(y), 2 * X + 1)
+    np.testing.assert_array_equal(fetch(y), 2 * X + 1)
 
 
 def test_builds_are_cached_by_options(device):
@@ -64,7 +61,7 @@ def test_streams_and_events(device):
     second.wait(first.record())
     square.execute(x, dst=x, stream=second)
     second.synchronize()
-    np.testing.assert_array_equal(get(x), np.square(np.square(X / 8)))
+    np.testing.assert_array_equal(fetch(x), np.square(np.square(X / 8)))
 
 
 def test_map(device):
@@ -77,7 +74,7 @@ def test_map(device):
         kernel.set_args(memory, memory, 1.0, 100)
         with pytest.raises(tw.InvalidArguments, match="still mapped"):
             runtime.run(kernel, 100)
-    np.testing.assert_array_equal(get(memory).ravel(), X)
+    np.testing.assert_array_equal(fetch(memory).ravel(), X)
     with pytest.raises(tw.InvalidArguments, match="not mapped"):
         runtime.unmap(memory)
 
@@ -120,7 +117,7 @@ def test_errors_name_the_cause(device):
         runtime.run(kernel, 2 * runtime.max_work_group_size, 2 * runtime.max_work_group_size)
     with pytest.raises(tw.InvalidArguments, match="not a multiple"):
         runtime.run(kernel, 100, 32)
-    np.testing.assert_array_equal(get(y), X)
+    np.testing.assert_array_equal(fetch(y), X)
 
 
 def test_a_custom_node_runs_between_fused_kernels_and_is_profiled(device):
@@ -134,7 +131,7 @@ def test_a_custom_node_runs_between_fused_kernels_and_is_profiled(device):
     compiled.profiling = True
     for count in (100, 30):
         np.testing.assert_array_equal(
-            get(compiled.execute(put(device, X[:count]), 3.0)), 6 * X[: count // 2] + 8
+            fetch(compiled.execute(put(device, X[:count]), 3.0)), 6 * X[: count // 2] + 8
         )
     rows = compiled.profile().kernels
     assert [(row.name, row.count) for row in rows] == [("add", 2), ("half", 2), ("mul", 2)]
@@ -161,12 +158,12 @@ def test_overlap_with_a_sub_buffer_is_seen(opencl):
     part = opencl.create_memory(tw.MemoryDesc((3000,), "f32"), region)
     tw.binary("add", whole.view((3000,), (0,)), 1.0, out=part)
     x[1024:4024] = x[:3000] + 1
-    np.testing.assert_array_equal(get(whole), x)
+    np.testing.assert_array_equal(fetch(whole), x)
     with pytest.raises(tw.InvalidArguments, match="too small"):
         opencl.create_memory(tw.MemoryDesc((3001,), "f32"), region)
     del native, whole, region
     gc.collect()
-    np.testing.assert_array_equal(get(part), x[1024:4024])
+    np.testing.assert_array_equal(fetch(part), x[1024:4024])
 
 
 def test_read_only_buffers_are_not_written_and_images_are_not_borrowed(opencl):
@@ -175,7 +172,7 @@ def test_read_only_buffers_are_not_written_and_images_are_not_borrowed(opencl):
     memory = opencl.create_memory(desc, native)
     with pytest.raises(tw.InvalidArguments, match=r"out: .*read-only"):
         tw.binary("add", memory, 1.0, out=memory)
-    np.testing.assert_array_equal(get(tw.binary("add", memory, 1.0)), X + 1)
+    np.testing.assert_array_equal(fetch(tw.binary("add", memory, 1.0)), X + 1)
     with pytest.raises(tw.InvalidArguments, match="pyopencl Buffer"):
         opencl.create_memory(desc, opencl.runtime.create_image(8, 8).handle)
 

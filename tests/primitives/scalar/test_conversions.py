@@ -3,6 +3,7 @@
 import itertools
 import math
 
+import ml_dtypes
 import numpy as np
 import oracle
 import pytest
@@ -74,6 +75,8 @@ def test_the_oracle_rounds_as_ml_dtypes_does(target):
     values = np.concatenate([with_neighbours(ties(target), "f32"), edges("f32")])
     if not FLOATS[target].has_infinity:  # there ml_dtypes overflows to NaN
         values = values[~(abs(values) > FLOATS[target].largest)]
+    if target == "e8m0" and np.lib.NumpyVersion(ml_dtypes.__version__) < "0.7.0":  # which rounds these up
+        values = values[~((values > 2.0**-127) & (values < 1.5 * 2.0**-127))]
     theirs = values.astype(np.float32).astype(FLOATS[target].numpy).astype(float)
     assert_same(oracle.convert(values, target), theirs, signed_zeros=True, src=values)
 
