@@ -111,7 +111,7 @@ class CpuCode(LlvmBuilder):
         words = [self.vectors(8).call("i32", "llvm.x86.avx.cvt.ps2dq.256", register) for register in floats]
         packs = []
         for start in range(0, len(words), 4):
-            four = (words[start : start + 4] * 2)[:4]
+            four = (words[start : start + 4] * 2)[:4]  # Two registers are repeated to fill a pack.
             halves = [
                 self.vectors(16).call("i16", "llvm.x86.avx2.packssdw", *pair) for pair in (four[:2], four[2:])
             ]

@@ -92,11 +92,9 @@ def _first_past(course: Course, footprint: Footprint, address: int) -> int:
     """Return the first iteration that touches nothing below an address, or else the course's extent."""
     if footprint.low >= address:
         return 0
-    return (
-        min(-((footprint.low - address) // footprint.stride), course.extent)
-        if footprint.stride
-        else course.extent
-    )
+    if not footprint.stride:
+        return course.extent
+    return min(-((footprint.low - address) // footprint.stride), course.extent)
 
 
 def _progress(course: Course, earlier_courses: dict[Course, Progress], wave_count: int) -> Progress:

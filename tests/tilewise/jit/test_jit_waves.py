@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import signal
 import tracemalloc
 
 import numpy as np
@@ -243,13 +242,13 @@ def test_an_error_leaves_the_steps_before_it_done(wave_runs):
 
 @pytest.mark.parametrize("name", ["turns_in_waves", "_whole_turns"])
 def test_an_interrupt_leaves_grids_that_agree_with_the_variables(name, monkeypatch):
-    own, interrupts = getattr(queue, name), [signal.SIGINT]
+    own, interrupts = getattr(queue, name), [KeyboardInterrupt]
     if name == "_whole_turns":
         monkeypatch.setattr(waves, "_MIN_REUSE", 1000)
 
     def interrupted(launches):
         if interrupts:
-            signal.raise_signal(interrupts.pop())
+            raise interrupts.pop()
         return own(launches)
 
     def run(u, v):
@@ -275,7 +274,7 @@ def test_an_interrupt_finds_no_kernel_queued_ahead_of_the_variables(monkeypatch)
     def prepare(*args):
         prepared = own(*args)
         if next(calls) == 5:
-            signal.raise_signal(signal.SIGINT)
+            raise KeyboardInterrupt
         return prepared
 
     def run(u):
