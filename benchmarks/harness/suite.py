@@ -32,7 +32,9 @@ class Options:
 
     @property
     def rounds(self) -> int:
-        return 1 if self.quick else 9 if self._is_memory_bound else 3
+        if self.quick:
+            return 1
+        return 9 if self._is_memory_bound else 3
 
     @property
     def _is_memory_bound(self) -> bool:

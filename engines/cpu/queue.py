@@ -161,8 +161,7 @@ class CallQueue:
         """
         series: list[_Series] = [(self._launches, None)]
         try:
-            if self._launches:
-                series = list(_in_series(self._launches))
+            series = list(_in_series(self._launches))
         finally:
             self._run_series(series)
         return any(turns for _, turns in series)
@@ -185,9 +184,10 @@ def _whole_turns(launches: Sequence[Launch]) -> list[Turn]:
 
 def _in_series(launches: Sequence[Launch]) -> Iterator[_Series]:
     """Cut launches into series. One that cannot run in waves is halved, as a shorter one lags less."""
-    turns = turns_in_waves(launches)
-    if turns is not None or not has_reuse(launches):
+    if not has_reuse(launches):
+        yield launches, None
+    elif turns := turns_in_waves(launches):
         yield launches, turns
-        return
-    yield from _in_series(launches[: len(launches) // 2])
-    yield from _in_series(launches[len(launches) // 2 :])
+    else:
+        yield from _in_series(launches[: len(launches) // 2])
+        yield from _in_series(launches[len(launches) // 2 :])

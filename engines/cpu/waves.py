@@ -218,13 +218,13 @@ def has_reuse(launches: Sequence[Launch]) -> bool:
 
 
 def turns_in_waves(launches: Sequence[Launch]) -> list[Turn] | None:
-    """Return the turns that run some launches in waves, or None if they would gain nothing by that.
+    """Return the turns that run launches with reuse in waves, or None if they would gain nothing by that.
 
-    They gain nothing without reuse, if their arrays fit the caches of so many threads anyway, or if the later
-    ones must lag so far that a wave would not fit.
+    They gain nothing if their arrays fit the caches of so many threads anyway, or if the later ones must lag
+    so far that a wave would not fit.
     """
     arrays, wave_bytes = _united(_all_spans(launches)), _wave_bytes()
     nbytes = _total_bytes(arrays)
-    if nbytes <= _cached_bytes(wave_bytes) or not has_reuse(launches):
+    if nbytes <= _cached_bytes(wave_bytes):
         return None
     return _turns(_relative(launches, arrays), nbytes, wave_bytes)

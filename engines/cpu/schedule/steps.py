@@ -21,11 +21,10 @@ from .buffers import TileBuffers, dense_strides
 from .jobs import TileStep, TileSteps
 from .mover_choice import WIDENED_ROW_BYTES, choose_mover, element_step
 from .tables import JobWords, offset_table
-from .tile import Tile, contiguous_stride, is_worth_streaming
+from .tile import PAGE_BYTES, Tile, contiguous_stride, is_worth_streaming
 
 PREFETCH_DISTANCE = 4096  # how far ahead to prefetch within a long contiguous run, in bytes
 _FEW_THREADS = 4  # which do not saturate the memory
-_PAGE_BYTES = 4096
 _LONG_ROW = 16  # vectors, beside which a partial one hardly counts
 
 # Costs are in thousandths of the time of one sweep over the tile.
@@ -140,7 +139,7 @@ def _streaming_pays(tile: Tile) -> bool:
     if (
         not tile.target.has_fast_streaming_stores
         and get_num_threads() <= _FEW_THREADS
-        and all(stride % _PAGE_BYTES for stride in row_strides)
+        and all(stride % PAGE_BYTES for stride in row_strides)
     ):
         return False
     run_bytes = math.prod(loops[dim].extent for dim in run_dims) * bits // 8

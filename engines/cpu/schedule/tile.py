@@ -11,6 +11,7 @@ from ..kernels.code import CACHE_LINE, STREAMING_STORE_BYTES
 from ..target import Target
 
 CACHE_WAY_BYTES = 4096  # Lines that lie so far apart share a set of the first-level cache.
+PAGE_BYTES = 4096
 _DISTANT_ROWS = 4 * CACHE_LINE  # the stride from which the short rows of an output are worth prefetching
 
 

@@ -14,10 +14,9 @@ from ....primitives.planning.boxes import Box
 from ....primitives.scalar.program import Program, Role
 from ..kernels.code import CACHE_LINE
 from ..target import CACHES
-from .tile import CACHE_WAY_BYTES, is_worth_streaming
+from .tile import CACHE_WAY_BYTES, PAGE_BYTES, is_worth_streaming
 
 _BLOCK = 16  # the elements along each side of a mover's block
-_PAGE_BYTES = 4096
 _SECOND_LEVEL_WAYS = 16
 _FEW_LINES = 8  # that a tile may have in one set of a cache
 
@@ -106,7 +105,7 @@ def _is_crowded(lines: int, pitch: int, way_bytes: int) -> bool:
 
 def _skipped_bytes(runs: _Runs) -> int:
     """Return the bytes that are fetched in vain after each run: up to as many again, if the next is near."""
-    return min(runs.pitch - runs.nbytes, runs.nbytes) if runs.nbytes < runs.pitch <= _PAGE_BYTES else 0
+    return min(runs.pitch - runs.nbytes, runs.nbytes) if runs.nbytes < runs.pitch <= PAGE_BYTES else 0
 
 
 def tile_terms(box: Box, shape: Sequence[int], widths: Mapping[int, int], buffered_width: int) -> TileTerms:

@@ -63,7 +63,7 @@ class _NoGraph:
     def prepare_for(
         self, queue: CallQueue, operands: Sequence[object], outs: Sequence[RealArray]
     ) -> QueuedCall:
-        return (), tuple
+        return (), tuple  # There is nothing to queue, and `tuple()` is a built-in that does nothing.
 
     def run(self, operands: Sequence[object], outs: Sequence[RealArray]) -> Sequence[RealArray]:
         return ()
