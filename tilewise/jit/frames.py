@@ -31,7 +31,6 @@ from .regions.cupy import RealArray
 from .regions.prologue import RegionInputs
 from .regions.region import NOT_QUICKER
 from .regions.sizes import LARGE_GRID
-from .rounds import QueuedRounds
 
 # Some items of a loop, and whether they are for its gated body. It is a list so that the twin can pop both,
 # and so keep no item alive.
@@ -206,6 +205,8 @@ class TwinFrame:
             self.next_step = self.retry_step = self._backoff_size = 0
             yield [(item,), True]
             if body and call.grid_bytes > bytes_before and call.grid_reductions == reductions_before:
+                from .rounds import QueuedRounds  # It imports the CPU engine, which a small call never needs.
+
                 rounds = rounds or QueuedRounds(self, self.prepared, body, call)
                 if unfinished := rounds.run_after(call.grid_bytes - bytes_before, items):
                     self.retry_step = self._backoff_size = 0

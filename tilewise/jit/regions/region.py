@@ -5,10 +5,9 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from ...engines.calls.cache import QUEUE_LENGTH, Cache, Entry
-from ...engines.cpu.queue import CallQueue, QueuedCall
 from ...graphs.trace import Trace
 from ...memory.desc import MemoryDesc
 from ...memory.errors import IntegerOverflow, InvalidArguments, Unimplemented
@@ -21,6 +20,9 @@ from .prologue import RegionInputs
 from .spellings import get_shape
 from .tracer import Tracer
 from .trees import make_list, make_tuple
+
+if TYPE_CHECKING:
+    from ...engines.cpu.queue import CallQueue, QueuedCall
 
 Extents = tuple[int, ...]
 NOT_QUICKER = "a kernel would not be quicker"
